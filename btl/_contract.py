@@ -1,0 +1,221 @@
+"""What a transport is: a component that opens devices, and devices that register memory."""
+
+import enum
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+PAGE = os.sysconf("SC_PAGE_SIZE")
+MEMORY_KINDS = ("host", "cuda")
+THREADING_LEVELS = ("caller", "serialized", "concurrent")
+
+
+class Access(enum.IntFlag):
+    """What a device may do to a region, besides reading it locally."""
+
+    NONE = 0
+    LOCAL_WRITE = 1
+    REMOTE_READ = 2
+    REMOTE_WRITE = 4
+    REMOTE_ATOMIC = 8
+    ALL = 15
+
+
+class Request(NamedTuple):
+    """A range to register, aligned as the device asks. `memory` is "host" or "cuda:N"."""
+
+    address: int
+    nbytes: int
+    access: Access
+    memory: str = "host"
+
+
+class Key(NamedTuple):
+    """What names a region: to this process, to a peer, and to the transport itself."""
+
+    local: int = 0
+    remote: int = 0
+    handle: int = 0
+
+
+class Device:
+    """One adapter. Set its traits as attributes, or pass them to `__init__`, which need not be called."""
+
+    name: str = "0"
+    active_ports: int = 1
+
+    alignment: int = PAGE
+    overlap: bool = True
+    max_region_bytes: int | None = None
+    max_regions: int | None = None
+    access: Access = Access.ALL
+    memory: tuple[str, ...] = ("host",)
+    threading: str = "caller"
+    keep_idle: bool = True
+    needs_writable: bool = False
+
+    def __init__(self, name: str = "0", *, active_ports: int = 1, **traits: Any) -> None:
+        refuse_unknown_traits(traits)
+        self.name = name
+        self.active_ports = active_ports
+        for trait, value in traits.items():
+            setattr(self, trait, value)
+        check_traits(self)
+
+    def register(self, request: Request) -> Any:
+        """Return a key, which is any object. On failure, raise and leave nothing registered."""
+        raise NotImplementedError(f"{type(self).__name__} does not define register(request)")
+
+    def deregister(self, key: Any) -> None:
+        """Called once for each key that `register` returned."""
+        raise NotImplementedError(f"{type(self).__name__} does not define deregister(key)")
+
+    def close(self) -> None:
+        """Called after the last deregister, and before the component closes."""
+
+
+class Component:
+    """A loadable transport. Its last user runs the `on_close` callbacks, closes the devices, and then calls
+    `close` and, if nothing failed, `unload`."""
+
+    name: str
+
+    def open(self) -> Sequence[Device]:
+        """Return the devices, or raise `UnavailableError`. May be called again after `close`."""
+        raise NotImplementedError(f"{type(self).__name__} does not define open()")
+
+    def close(self) -> None:
+        """Give back what `open` took."""
+
+    def unload(self) -> None:
+        """Remove the transport's code from the process."""
+
+    def after_fork(self) -> None:
+        """In a forked child: close inherited descriptors and forget state, never calling the transport."""
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        """Have `callback()` run once, while the devices are still open. The newest runs first."""
+        if not callable(callback):
+            raise TypeError(f"on_close needs a function, not {callback!r}")
+        vars(self).setdefault("_close_callbacks", []).append(callback)
+
+
+def take_close_callbacks(component: Component) -> list[Callable[[], object]]:
+    """Remove and return the component's `on_close` callbacks, newest first."""
+    return list(reversed(vars(component).pop("_close_callbacks", ())))
+
+
+def _integer(value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"an integer of at least {least}")
+    return operator.index(value)
+
+
+def _cap(value: Any) -> int | None:
+    try:
+        return None if value is None else _integer(value, 1)
+    except ValueError:
+        raise ValueError("a positive integer, or None for no cap") from None
+
+
+def _alignment(value: Any) -> int:
+    alignment = _integer(value, 1)
+    if alignment & (alignment - 1):
+        raise ValueError("a power of two")
+    return alignment
+
+
+def _flag(value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError("True or False")
+    return bool(value)
+
+
+def _access(value: Any) -> Access:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value <= Access.ALL:
+        raise ValueError("a combination of btl.Access flags")
+    return Access(value)
+
+
+def _memory(value: Any) -> tuple[str, ...]:
+    kinds = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not kinds or any(kind not in MEMORY_KINDS for kind in kinds):
+        raise ValueError("'host', 'cuda' or a tuple of both")
+    return tuple(kind for kind in MEMORY_KINDS if kind in kinds)
+
+
+def _threading(value: Any) -> str:
+    if value not in THREADING_LEVELS:
+        raise ValueError("'caller', 'serialized' or 'concurrent'")
+    return str(value)
+
+
+def _device_name(value: Any) -> str:
+    if not (isinstance(value, str) and value.strip() and value.isprintable()):
+        raise ValueError("a string of printable characters")
+    return value
+
+
+# Each function returns its trait's normal form, or raises ValueError with what the trait must be.
+TRAITS: Mapping[str, Callable[[Any], object]] = {
+    "alignment": _alignment,
+    "overlap": _flag,
+    "max_region_bytes": _cap,
+    "max_regions": _cap,
+    "access": _access,
+    "memory": _memory,
+    "threading": _threading,
+    "keep_idle": _flag,
+    "needs_writable": _flag,
+}
+_ATTRIBUTES: Mapping[str, Callable[[Any], object]] = {
+    "name": _device_name,
+    "active_ports": lambda value: _integer(value, 0),
+    **TRAITS,
+}
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing if no choice is near."""
+    import difflib
+
+    near = difflib.get_close_matches(word[:100].lower(), list(choices), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def refuse_unknown_traits(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in TRAITS:
+            raise TypeError(
+                f"unknown trait {name!r}.{did_you_mean(name, TRAITS)} The traits are {', '.join(TRAITS)}."
+            )
+
+
+def check_traits(device: Device) -> None:
+    """Put a device's name, ports and traits in normal form, in place, or raise ValueError."""
+    for attribute, normalise in _ATTRIBUTES.items():
+        given = getattr(device, attribute)
+        try:
+            normal = normalise(given)
+        except ValueError as wanted:
+            raise ValueError(f"device {device.name!r}: {attribute} must be {wanted}, not {given!r}") from None
+        # A trait may be a read-only property, which is fine while it is already normal.
+        if type(normal) is not type(given) or normal != given:
+            setattr(device, attribute, normal)
+    if (cap := device.max_region_bytes) is not None and cap % device.alignment:
+        if cap < device.alignment:
+            raise ValueError(
+                f"device {device.name!r}: max_region_bytes ({cap}) is below alignment ({device.alignment}), "
+                "so nothing could be registered"
+            )
+        device.max_region_bytes = cap - cap % device.alignment
+
+
+def check_component_name(name: object) -> str:
+    """Refuse a name that would be ambiguous in a selection (`^a,b`) or a pool's name (`a:0`)."""
+    if not (isinstance(name, str) and name and name.isprintable()) or any(mark in name for mark in " ,:^"):
+        raise ValueError(
+            f"a transport's name must be printable text with no space, ',', ':' or '^', not {name!r}"
+        )
+    return name
