@@ -1,0 +1,233 @@
+"""A process's ledger of who holds what: its books, its scopes, and its end at exit or fork."""
+
+import atexit
+import os
+import sys
+from _thread import RLock, get_ident
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from leakcheck import _procfs
+from leakcheck._book import Book
+from leakcheck._findings import DEFAULT_CALLERS, Stack
+from leakcheck._journal import CALLERS_VARIABLE, join_run
+from leakcheck._layout import SITE_LINE_SHIFT
+from leakcheck._names import NAME_BITS, Names, frames_from, stack_of
+from leakcheck._opaque import Opaque
+from leakcheck._scope import Scope
+from leakcheck._verdicts import Choice, Verdict, classify
+
+if TYPE_CHECKING:
+    from leakcheck._watch import Watch
+
+__all__ = ["Book", "Ledger", "Scope", "current"]
+
+_MAX_SCOPES = (1 << 31 - NAME_BITS) - 1
+
+
+class _Dictation:
+    __slots__ = ("_ledger", "_outer", "_site")
+
+    def __init__(self, ledger: "Ledger", site: int) -> None:
+        self._ledger = ledger
+        self._site = site
+
+    def __enter__(self) -> None:
+        self._outer = self._ledger.dictate(self._site)
+
+    def __exit__(self, *_: object) -> None:
+        self._ledger.dictate(self._outer)
+
+
+class Ledger(Opaque):
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._journal = join_run()
+        self.under_command = self._journal is not None
+        self.names = Names(self._journal)
+        self.books: list[Book] = []
+        self.scopes: dict[int, Scope] = {}
+        self.watches: list[Watch] = []
+        # Guards the settings that every book's header repeats, and error counts. No other lock is taken
+        # under it. Reentrant, for signal handlers and finalizers.
+        self.lock = RLock()
+        self.process_scope = self.scopes[0] = Scope(self, 0)  # For what belongs to no runtime.
+        self._scope_numbers = count()
+        self._epoch = 0
+        self._callers = int(os.environ.get(CALLERS_VARIABLE, DEFAULT_CALLERS)) if self._journal else 1
+        self._dictated: dict[int, int] = {}
+        self._snapshot_hooks: list[Callable[[], None]] = []
+        self._exit_hooks: list[Callable[[], None]] = []
+        self._closed = False
+
+    def open_book(self) -> Book:
+        book = Book(self._journal)
+        with self.lock:
+            self.books.append(book)
+            self._update_headers()
+        return book
+
+    def open_scope(self) -> Scope:
+        for _ in range(_MAX_SCOPES):
+            scope = Scope(self, next(self._scope_numbers) % _MAX_SCOPES + 1)
+            if self.scopes.setdefault(scope.number, scope) is scope:
+                return scope
+        raise RuntimeError(f"{_MAX_SCOPES:,} runtimes are open at once, which is the limit. Finalize some.")
+
+    def _update_headers(self) -> None:
+        for book in self.books:
+            book.header.epoch = self._epoch
+            book.header.num_callers = max(self._callers, DEFAULT_CALLERS) if self.watches else self._callers
+            book.header.sites_overridden = len(self._dictated)
+
+    def next_epoch(self) -> int:
+        """Records made from now on carry this number or a later one."""
+        with self.lock:
+            self._epoch += 1
+            self._update_headers()
+            return self._epoch
+
+    def site(self, frame: FrameType | None, depth: int) -> int:
+        """The number of the stack that starts at `frame`."""
+        return self._dictated.get(get_ident()) or self.names.site(frames_from(frame, depth))
+
+    def named_site(self, function: str, file: str = "", line: int = 0) -> int:
+        return self.names.site(((function, file, line),))
+
+    def stack(self, site: int) -> Stack:
+        return stack_of(site, self.names.stacks)
+
+    def dictated_site(self, function: str, file: str, line: int) -> _Dictation:
+        """A context in which `site` gives this one frame, on the calling thread."""
+        return _Dictation(self, self.named_site(function, file) | line << SITE_LINE_SHIFT)
+
+    def dictate(self, site: int) -> int:
+        """Set the calling thread's dictated site, or 0 for none, and return the one before."""
+        with self.lock:
+            before = self._dictated.pop(get_ident(), 0)
+            if site:
+                self._dictated[get_ident()] = site
+            for book in self.books:
+                book.header.sites_overridden = len(self._dictated)
+        return before
+
+    def publish(self, *entry: object) -> None:
+        """Tell the command, if there is one."""
+        if self._journal:
+            self._journal.append(*entry)
+
+    def on_snapshot(self, hook: Callable[[], None]) -> None:
+        """Run `hook` before each look at a running program, so that a writer can catch up."""
+        self._snapshot_hooks.append(hook)
+
+    def inspect(self, choice: Choice | None = None) -> list[Verdict]:
+        """Classify outstanding records, and leave them outstanding."""
+        for hook in list(self._snapshot_hooks):
+            hook()
+        return classify(self.books, self.names.owners, choice)[1]
+
+    def judge(self, choice: Choice | None = None) -> list[Verdict]:
+        """Classify outstanding records as leaks, once and for all."""
+        records, verdicts = classify(self.books, self.names.owners, choice)
+        if verdicts:
+            # In this order, a kill between the two counts a leak twice rather than never.
+            self.publish("leaks", [verdict[:-1] for verdict in verdicts])
+            records.mark_judged()
+            for watch in list(self.watches):
+                watch.witness(verdicts)
+        return verdicts
+
+    def at_exit(self, hook: Callable[[], None]) -> None:
+        """Run `hook` before the ledger closes. The newest runs first."""
+        self._exit_hooks.append(hook)
+
+    def close(self) -> None:
+        if self._closed or os.getpid() != self._pid:
+            return
+        self._closed = True
+        while self._exit_hooks:
+            try:
+                self._exit_hooks.pop()()
+            except Exception as error:
+                self.process_scope.failure(f"A step at exit failed: {error!r}")
+        for scope in list(self.scopes.values()):
+            scope.judge()
+            report = scope.close()
+            if not report.ok and not self.under_command:
+                from leakcheck._text import print_report
+
+                print_report(report)
+        if self.under_command:
+            with suppress(OSError):
+                self.publish("kernel", self.unexplained_bytes())
+            self.publish("exit")
+
+    def unexplained_bytes(self) -> int:
+        """What the kernel counts as pinned, beyond all that the books can account for."""
+        explained = 0
+        for book in self.books:
+            if book.header.pinned_bytes:
+                # The kernel counts whole pages, so each record may have a part page at either end.
+                records = len(kinds := book.table().kinds()) - kinds.count(0)
+                explained += book.header.pinned_bytes + 2 * os.sysconf("SC_PAGE_SIZE") * records
+        return max(_procfs.pinned_bytes() - explained, 0)
+
+    def disown(self) -> None:
+        """In a forked child: cut this copy of the parent's ledger off from the parent's files."""
+        self.lock = RLock()
+        self._journal = None
+        for book in self.books:
+            book.disown()
+
+
+_ledgers: dict[str, Ledger] = {}
+# Never dropped: their books hold the handles that keep inherited memory alive.
+_inherited: list[Ledger] = []
+
+
+def current() -> Ledger:
+    """This process's ledger, made at first need."""
+    if ledger := _ledgers.get("current"):
+        return ledger
+    made = Ledger()
+    ledger = _ledgers.setdefault("current", made)
+    if ledger is not made:
+        made.publish("exit")
+    elif util := sys.modules.get("multiprocessing.util"):
+        _close_with_multiprocessing(ledger)
+        util.register_after_fork(ledger, _close_with_multiprocessing)
+    return ledger
+
+
+def _close_with_multiprocessing(ledger: Ledger) -> None:
+    """Its forked children leave through os._exit, and drop the exit handlers that they inherited."""
+    import multiprocessing.util
+    import threading
+
+    def close() -> None:
+        # Finalizers run before the child waits for its threads, which may still be using their memory.
+        threading._shutdown()  # type: ignore[attr-defined]
+        ledger.close()
+
+    is_child = multiprocessing.parent_process() is not None
+    if is_child and ledger is _ledgers.get("current") and multiprocessing.get_start_method(True) != "spawn":
+        multiprocessing.util.Finalize(None, close, exitpriority=-1000)
+
+
+def _close_at_exit() -> None:
+    if ledger := _ledgers.get("current"):
+        ledger.close()
+
+
+def _start_afresh_in_child() -> None:
+    if ledger := _ledgers.pop("current", None):
+        _inherited.append(ledger)
+        ledger.disown()
+
+
+# Registered at import, so that it runs after the program's own exit handlers, which may free things.
+atexit.register(_close_at_exit)
+os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -1,0 +1,83 @@
+"""What the kernel and the launcher say about a process."""
+
+import os
+import sys
+
+from leakcheck._findings import Process
+
+# MPI launchers before Slurm: under mpirun in an allocation, SLURM_PROCID numbers the daemons.
+_RANK_VARIABLES = (
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "PALS_RANKID",
+    "RANK",
+    "SLURM_PROCID",
+)
+_FORKED_WITHOUT_EXEC = 0x40
+_STATE, _PARENT, _FLAGS, _STARTED = 0, 1, 6, 19  # Fields of /proc/PID/stat, counted from after the name.
+
+
+def read(path: str) -> bytes:
+    """The file's contents, or nothing if its process has gone or there is no /proc."""
+    try:
+        with open(f"/proc/{path}", "rb") as file:
+            return file.read()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def _stat(pid: int) -> list[bytes]:
+    return read(f"{pid}/stat").rpartition(b")")[2].split()
+
+
+def start_time(pid: int) -> int:
+    """Tells a process from a later one with the same pid. Zero once it has ended."""
+    fields = _stat(pid)
+    return int(fields[_STARTED]) if fields and fields[_STATE] not in b"ZX" else 0
+
+
+def launcher() -> int:
+    """The pid that started this program, looking through forks that ran no program of their own."""
+    fields = _stat(os.getpid())
+    while fields and int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC:
+        fields = _stat(int(fields[_PARENT]))
+    return int(fields[_PARENT]) if fields else 0
+
+
+def rank() -> int | None:
+    for name in _RANK_VARIABLES:
+        value = os.environ.get(name, "")
+        if value.isdecimal() and len(value) < 10:
+            return int(value)
+    return None
+
+
+def this_process() -> Process:
+    return Process(os.getpid(), os.getppid(), os.uname().nodename, rank(), tuple(sys.orig_argv))
+
+
+def pinned_bytes() -> int:
+    """The kernel's count of this process's locked and pinned memory."""
+    counts = {b"VmLck:": 0, b"VmPin:": 0}
+    for words in map(bytes.split, read("self/status").splitlines()):
+        if words and words[0] in counts:
+            counts[words[0]] = int(words[1]) * 1024
+    # io_uring leaves VmPin alone for a privileged process, but its rings list their buffers.
+    return counts[b"VmLck:"] + max(counts[b"VmPin:"], _ring_bytes())
+
+
+def _ring_bytes() -> int:
+    import re
+
+    total = 0
+    for descriptor in os.listdir("/proc/self/fd"):
+        try:
+            is_ring = os.readlink(f"/proc/self/fd/{descriptor}") == "anon_inode:[io_uring]"
+        except FileNotFoundError:
+            continue
+        if is_ring:
+            sizes = re.findall(rb"^ *\d+: 0x[0-9a-f]+/(\d+)$", read(f"self/fdinfo/{descriptor}"), re.M)
+            total += sum(map(int, sizes))
+    return total

@@ -1,0 +1,89 @@
+"""Checks on a running program."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from leakcheck import _procfs
+from leakcheck._findings import Findings, group_errors, group_leaks
+from leakcheck._ledger import current
+from leakcheck._opaque import Opaque
+from leakcheck._report import LeakError, Report
+from leakcheck._verdicts import Verdict
+
+_FOR_EVER = 1 << 63
+
+
+class Watch(Opaque):
+    """Answers for whatever is made, on any thread, while it is not paused."""
+
+    def __init__(self) -> None:
+        self._ledger = current()
+        self._periods: list[range] = []
+        self._judged: list[Verdict] = []
+        self._ledger.watches.append(self)
+        self.resume()
+
+    def resume(self) -> None:
+        self._periods.append(range(self._ledger.next_epoch(), _FOR_EVER))
+
+    def pause(self) -> None:
+        last = self._periods[-1]
+        self._periods[-1] = range(last.start, min(last.stop, self._ledger.next_epoch()))
+
+    def _covers(self, epoch: int) -> bool:
+        return any(epoch in period for period in self._periods)
+
+    def witness(self, verdicts: Iterable[Verdict]) -> None:
+        """Keep our share of what a runtime leaked when it finalized."""
+        self._judged += [verdict for verdict in verdicts if self._covers(verdict.epoch)]
+
+    def cancel(self) -> None:
+        self._ledger.watches.remove(self)
+        self.pause()
+
+    def finish(self) -> Findings:
+        try:
+            # A forked child that leaves the watched code is not blamed for its parent's leaks.
+            mine = self._ledger is current()
+            verdicts = self._ledger.inspect(("epoch", self._covers)) + self._judged if mine else []
+        finally:
+            self.cancel()
+        leaks = group_leaks(verdict.leak(self._ledger.names.stacks) for verdict in verdicts)
+        return Findings(_procfs.this_process(), leaks)
+
+
+@contextmanager
+def check() -> Iterator[None]:
+    """Raise `LeakError` if anything made during the body, on any thread, is outstanding at its end.
+
+    What a runtime leaked by finalizing inside the body counts too. If the body raises, nothing is checked.
+    """
+    watch = Watch()
+    try:
+        yield
+    except BaseException:
+        watch.cancel()
+        raise
+    findings = watch.finish()
+    if not findings.ok:
+        raise LeakError(Report(findings))
+
+
+def describe_unexplained(nbytes: int) -> str:
+    return (
+        f"The kernel counts {nbytes:,} bytes of pinned memory that the ledger does not know of:"
+        " something pinned them directly."
+    )
+
+
+def snapshot() -> Report:
+    """What would be reported if every open runtime finalized now. It changes nothing."""
+    ledger = current()
+    outstanding = [verdict.leak(ledger.names.stacks) for verdict in ledger.inspect()]
+    scopes = [scope.findings() for scope in list(ledger.scopes.values())]
+    notes = [note for scope in scopes for note in scope.notes]
+    with suppress(OSError):
+        if nbytes := ledger.unexplained_bytes():
+            notes.append(describe_unexplained(nbytes))
+    errors = group_errors(error for scope in scopes for error in scope.errors)
+    return Report(Findings(_procfs.this_process(), group_leaks(outstanding), errors, tuple(notes)))
