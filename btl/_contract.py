@@ -212,6 +212,12 @@ def check_traits(device: Device) -> None:
         device.max_region_bytes = cap - cap % device.alignment
 
 
+def check_range(address: int, nbytes: int) -> None:
+    """Refuse what C would wrap around or truncate."""
+    if address < 0 or nbytes <= 0 or address + nbytes >= 1 << 64:
+        raise ValueError(f"{nbytes} bytes at {address:#x} is an empty or overflowing range")
+
+
 def check_component_name(name: object) -> str:
     """Refuse a name that would be ambiguous in a selection (`^a,b`) or a pool's name (`a:0`)."""
     if not (isinstance(name, str) and name and name.isprintable()) or any(mark in name for mark in " ,:^"):

@@ -1,5 +1,8 @@
 """What a transport raises."""
 
+import errno
+import os
+
 
 class TransportError(Exception):
     """A transport refused or failed a call. `status` is a positive errno, or the transport's own code."""
@@ -15,3 +18,24 @@ class ExhaustedError(TransportError):
 
 class UnavailableError(TransportError):
     """A transport is not there or cannot open. The message gives the reason and the remedy."""
+
+
+def from_errno(what: str, number: int, advice: str = "") -> TransportError:
+    kind = ExhaustedError if number in (errno.ENOMEM, errno.EAGAIN, errno.ENOSPC) else TransportError
+    return kind(f"{what}: {describe_errno(number)}{advice and '. '}{advice}", status=number)
+
+
+def closed_error(device: str) -> TransportError:
+    return TransportError(f"{device} is closed", status=errno.ENODEV)
+
+
+def describe_errno(number: int) -> str:
+    name = errno.errorcode.get(number)
+    return f"{os.strerror(number)} ({name})" if name else f"status {number}"
+
+
+def describe_memlock_limit() -> str:
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return "RLIMIT_MEMLOCK is " + ("unlimited" if limit == resource.RLIM_INFINITY else f"{limit >> 10} KiB")

@@ -1,28 +1,29 @@
 """A transport made from a pair of Python functions."""
 
-import errno
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ._contract import Component, Device, Request, check_component_name
-from ._errors import ExhaustedError, TransportError
+from ._errors import ExhaustedError, TransportError, closed_error
 
 
 class _FunctionDevice(Device):
     def __init__(self, component: "_FunctionComponent") -> None:
         super().__init__(**component.traits)
         self._transport = component.name
+        self.closed = False
         # The user's functions shadow the methods below until close, so wrapping adds nothing to a call.
         vars(self).update(register=component.register, deregister=component.deregister)
 
     def register(self, request: Request) -> Any:
-        raise TransportError(f"{self._transport}:0 is closed", status=errno.ENODEV)
+        raise closed_error(f"{self._transport}:0")
 
     def deregister(self, key: Any) -> None:
-        raise TransportError(f"{self._transport}:0 is closed", status=errno.ENODEV)
+        raise closed_error(f"{self._transport}:0")
 
     def close(self) -> None:
+        self.closed = True
         vars(self).pop("register", None)
         vars(self).pop("deregister", None)
 
@@ -39,11 +40,11 @@ class _FunctionComponent(Component):
         self.name = check_component_name(name)
         self.register, self.deregister, self.traits = register, deregister, traits
         self._close = close
-        self._device: Device | None = None
+        self._device: _FunctionDevice | None = None
         _FunctionDevice(self)  # Refuses a bad trait at the line that gave it.
 
     def open(self) -> Sequence[Device]:
-        if self._device is None:
+        if self._device is None or self._device.closed:
             self._device = _FunctionDevice(self)
         return [self._device]
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ._contract import Component, check_component_name, did_you_mean
 from ._errors import UnavailableError
+from ._native import from_library
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -66,8 +67,6 @@ def make(name: str) -> Component:
         component: Component = getattr(importlib.import_module(module), factory)()
         return component
     if _is_library(name):
-        from ._library import from_library
-
         return from_library(name)
     if entry := _entry_points().get(name):
         return _load_entry_point(entry)

@@ -1,0 +1,180 @@
+"""A native transport: a shared library that is mapped only from open() to unload()."""
+
+import _ctypes
+import ctypes
+import errno
+import os
+import struct
+from collections.abc import Sequence
+
+from . import _abi
+from ._contract import PAGE, Access, Component, Device, Key, Request, check_component_name, check_range
+from ._errors import TransportError, UnavailableError, closed_error, describe_errno, from_errno
+
+_REQUEST_BYTES = ctypes.sizeof(_abi.CRequest)
+_HOST = (_abi.MEMORY_BITS["host"], 0)
+_ELF64_HEADER = struct.Struct("=5s35xQ10xHH2x")  # magic and class, e_shoff, e_shentsize, e_shnum
+
+
+def _memory_and_id(memory: str) -> tuple[int, int]:
+    kind, _, number = memory.partition(":")
+    if kind != "cuda" or not number.isdecimal() or int(number) >= 1 << 32:
+        raise ValueError(f"memory must be 'host' or 'cuda:N', not {memory!r}")
+    return _abi.MEMORY_BITS[kind], int(number)
+
+
+class _NativeDevice(Device):
+    def __init__(self, transport: str, table: _abi.CComponent, described: _abi.CDevice) -> None:
+        flags, memory = described.flags, described.memory or _abi.MEMORY_BITS["host"]
+        threading = (
+            "serialized" if flags & _abi.SERIALIZED else "concurrent" if flags & _abi.CONCURRENT else "caller"
+        )
+        super().__init__(
+            described.name.decode(errors="replace"),
+            active_ports=described.active_ports,
+            alignment=described.alignment or PAGE,
+            overlap=not flags & _abi.NO_OVERLAP,
+            max_region_bytes=described.max_region_bytes or None,
+            max_regions=described.max_regions or None,
+            access=described.access & int(Access.ALL) if described.access else Access.ALL,
+            memory=[kind for kind, bit in _abi.MEMORY_BITS.items() if memory & bit],
+            threading=threading,
+        )
+        self._full_name = f"{transport}:{self.name}"
+        self._context = ctypes.c_void_p(described.context)
+        self._reg, self._dereg = table.reg, table.dereg
+
+    def register(self, request: Request) -> Key:
+        address, nbytes, access, memory = request
+        check_range(address, nbytes)
+        kind, number = _HOST if memory == "host" else _memory_and_id(memory)
+        asked, key = _abi.CRequest(_REQUEST_BYTES, address, nbytes, access, kind, number), _abi.CKey()
+        if (reg := self._reg) is None:
+            raise closed_error(self._full_name)
+        if status := reg(self._context, asked, key):
+            raise from_errno(f"{self._full_name} cannot register {nbytes} bytes at {address:#x}", abs(status))
+        return Key(key[0], key[1], key[2])
+
+    def deregister(self, key: Key) -> None:
+        if (dereg := self._dereg) is None:
+            raise closed_error(self._full_name)
+        if not isinstance(key, Key):
+            raise TransportError(f"{key!r} is not a key of {self._full_name}", status=errno.EINVAL)
+        if status := dereg(self._context, _abi.CKey(*key)):
+            raise from_errno(f"{self._full_name} cannot deregister {key}", abs(status))
+
+    def close(self) -> None:
+        self._reg = self._dereg = None
+
+
+def _is_cut_short(path: str) -> bool:
+    """The loader dies of SIGBUS on a library that is half written or half copied."""
+    try:
+        with open(path, "rb") as file:
+            magic, sections_at, section_bytes, sections = _ELF64_HEADER.unpack(file.read(_ELF64_HEADER.size))
+            end = sections_at + section_bytes * sections
+            return bool(magic == b"\x7fELF\x02" and end > os.fstat(file.fileno()).st_size)
+    except (OSError, struct.error):
+        return False  # dlopen says what is wrong.
+
+
+class _NativeComponent(Component):
+    def __init__(self, path: str, options: bytes) -> None:
+        self._path, self._options = path, options
+        self._library: ctypes.CDLL | None = None
+        self._table: _abi.CComponent | None = None  # Set only while open.
+        self._state = ctypes.c_void_p()
+        self._described: list[_abi.CDevice] = []
+        self._devices: list[_NativeDevice] = []
+        try:
+            self.name = check_component_name(self._load().name.decode(errors="replace"))
+        except ValueError as error:
+            raise self._unusable(error) from None
+        finally:
+            self.unload()
+
+    def _unusable(self, reason: object) -> UnavailableError:
+        return UnavailableError(f"cannot use {self._path} as a transport: {reason}")
+
+    def _load(self) -> _abi.CComponent:
+        if self._library is None:
+            if _is_cut_short(self._path):
+                raise ValueError("the file is cut short. Build or copy it again")
+            try:
+                self._library = ctypes.CDLL(self._path, os.RTLD_NOW | os.RTLD_LOCAL)
+            except OSError as error:
+                raise ValueError(str(error).removeprefix(f"{self._path}: ")) from None
+        try:
+            symbol = ctypes.c_char.in_dll(self._library, _abi.SYMBOL)
+        except ValueError:
+            raise ValueError(
+                f"it does not export {_abi.SYMBOL}. Include btl.h, and define a `const btl_component` "
+                "of that name"
+            ) from None
+        return _abi.read_component(ctypes.addressof(symbol))
+
+    def open(self) -> Sequence[Device]:
+        try:
+            table = self._table or self._open_library()
+            # A teardown that failed half way leaves the library open and some devices closed.
+            if not self._devices or any(device._reg is None for device in self._devices):
+                self._drop_devices()
+                self._devices = [_NativeDevice(self.name, table, each) for each in self._described]
+            if len({device.name for device in self._devices}) < len(self._devices):
+                raise ValueError("open gave two devices with the same name")
+        except BaseException as error:
+            self.unload()
+            if isinstance(error, ValueError):
+                raise self._unusable(error) from None
+            raise
+        return list(self._devices)
+
+    def _open_library(self) -> _abi.CComponent:
+        table = self._load()
+        self._state, devices, count = ctypes.c_void_p(), _abi.DeviceList(), ctypes.c_size_t()
+        if status := abs(table.open(self._options, self._state, devices, count)):
+            raise UnavailableError(
+                f"{self.name} is unavailable: open({os.fsdecode(self._options)!r}) in {self._path} failed: "
+                f"{describe_errno(status)}. Check its options and its hardware.",
+                status=status,
+            )
+        self._table = table
+        if count.value and not devices:
+            raise ValueError(f"open gave a count of {count.value} but no devices")
+        self._described = [_abi.read_device(devices[index]) for index in range(count.value)]
+        return table
+
+    def _drop_devices(self) -> None:
+        for device in self._devices:
+            device.close()
+        self._devices = []
+
+    def close(self) -> None:
+        self._drop_devices()
+        table, self._table = self._table, None
+        if table is not None and (status := table.close(self._state)):
+            self._library = None  # Its threads may still be running, so this mapping is never given up.
+            raise from_errno(f"{self.name} failed to close", abs(status))
+
+    def unload(self) -> None:
+        self.close()
+        library, self._library = self._library, None
+        if library is not None:
+            _ctypes.dlclose(library._handle)
+
+    def after_fork(self) -> None:
+        # No dlclose either: it would run the library's destructors on the parent's behalf.
+        self._drop_devices()
+        self._table = self._library = None
+
+
+def load_component(path: str | os.PathLike[str], options: str) -> Component:
+    if not isinstance(options, str):
+        raise TypeError(f"options must be a string, not {options!r}")
+    name = os.fsdecode(path)
+    if not name or "\0" in name + options:
+        raise ValueError("the path cannot be empty, and neither it nor the options can hold a NUL character")
+    # A bare name that is no file here is left to the loader's search path. The rest must survive a chdir.
+    if "/" in name or os.path.exists(name):
+        name = os.path.abspath(name)
+    return _NativeComponent(name, os.fsencode(options))

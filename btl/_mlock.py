@@ -1,0 +1,154 @@
+"""The `mlock` transport: pins pages and moves no data. It works wherever io_uring is blocked."""
+
+import ctypes
+import errno
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+
+from ._contract import PAGE, Component, Device, Key, Request, check_range
+from ._errors import TransportError, closed_error, describe_memlock_limit, from_errno
+from ._page_counts import PageCounts, Pages
+
+_NAME = "mlock:0"
+_MS_ASYNC, _MS_INVALIDATE = 1, 2
+_MLOCK_ONFAULT = 1
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mlock.argtypes = _libc.munlock.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
+_libc.msync.argtypes = _libc.mlock2.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+
+# The kernel's locks do not nest, so all devices count pages together. The lock guards the counts and every
+# device's regions, and spans the system call: otherwise an unlock could undo another thread's fresh lock.
+_lock = threading.RLock()
+_counts = PageCounts()
+_handles = itertools.count(1)
+_devices: "weakref.WeakSet[MlockDevice]" = weakref.WeakSet()
+
+
+def _has_hole(address: int, nbytes: int) -> bool:
+    return bool(_libc.msync(address, nbytes, _MS_ASYNC))
+
+
+def _has_locked_pages(address: int, nbytes: int) -> bool:
+    # MS_INVALIDATE changes nothing on Linux. It looks past holes, and gives EBUSY at a locked mapping.
+    return bool(_libc.msync(address, nbytes, _MS_INVALIDATE)) and ctypes.get_errno() == errno.EBUSY
+
+
+def _unlock(first: int, end: int) -> None:
+    address, nbytes = first * PAGE, (end - first) * PAGE
+    if not _libc.munlock(address, nbytes) or not _has_locked_pages(address, nbytes):
+        return
+    if end - first > 1 and _has_hole(address, nbytes):
+        # munlock stops at the first hole, and what lies behind it is still locked.
+        middle = (first + end) // 2
+        _unlock(first, middle)
+        _unlock(middle, end)
+    elif _libc.munlock(address, nbytes) and not _has_hole(address, nbytes):
+        raise TransportError(
+            f"{_NAME} cannot unlock {nbytes} bytes at {address:#x}: that would split a mapping, and the "
+            "process has as many as the sysctl vm.max_map_count allows",
+            status=errno.ENOMEM,
+        )
+
+
+def _lock_error(address: int, nbytes: int, number: int) -> TransportError:
+    what = f"{_NAME} cannot lock {nbytes} bytes at {address:#x}"
+    # The kernel says ENOMEM for bad addresses too, where evicting other regions would not help.
+    if number == errno.ENOMEM and _has_hole(address, nbytes):
+        return from_errno(what, errno.EFAULT, "Part of the range is not mapped.")
+    if number == errno.ENOMEM and not _libc.mlock2(address, nbytes, _MLOCK_ONFAULT):
+        return from_errno(what, errno.EFAULT, "Part of the range is PROT_NONE, or past the end of its file.")
+    if number in (errno.ENOMEM, errno.EPERM):
+        advice = f"{describe_memlock_limit()}. Raise it with `ulimit -l`, or grant CAP_IPC_LOCK."
+        return from_errno(what, number, advice)
+    return from_errno(what, number)
+
+
+class MlockDevice(Device):
+    threading = "concurrent"
+    keep_idle = False  # A lock dies with munmap and follows mremap.
+
+    def __init__(self) -> None:
+        self._regions: dict[int, Pages] = {}
+        self.closed = False
+        _devices.add(self)
+
+    def register(self, request: Request) -> Key:
+        address, nbytes, _, _ = request
+        check_range(address, nbytes)
+        first, end = pages = address // PAGE, -(-(address + nbytes) // PAGE)
+        address, nbytes = first * PAGE, (end - first) * PAGE
+        check_range(address, nbytes)
+        handle = next(_handles)
+        with _lock:
+            if self.closed:
+                raise closed_error(_NAME)
+            try:
+                # Written down first and struck off last, so that close() finds whatever an interrupt leaves.
+                self._regions[handle] = pages
+                _counts.add(handle, pages)
+                # Even where pages are counted already: they may have been unmapped and mapped again since.
+                if _libc.mlock(address, nbytes):
+                    raise _lock_error(address, nbytes, ctypes.get_errno())
+                return Key(handle, 0, handle)
+            except BaseException:
+                self._drop(handle)
+                raise
+
+    def deregister(self, key: Key) -> None:
+        with _lock:
+            if self.closed:
+                raise closed_error(_NAME)
+            if not isinstance(key, Key) or key.handle not in self._regions:
+                raise TransportError(f"{key!r} is not registered with {_NAME}", status=errno.EINVAL)
+            self._drop(key.handle)
+
+    def _drop(self, handle: int) -> None:
+        if pages := self._regions.get(handle):
+            for first, end in _counts.remove(handle, pages):
+                _unlock(first, end)
+            self._regions.pop(handle, None)
+
+    def close(self) -> None:
+        with _lock:
+            self.closed = True
+            for handle in list(self._regions):
+                self._drop(handle)
+
+    def _forget(self) -> None:
+        self.closed = True
+        self._regions = {}
+
+
+class MlockComponent(Component):
+    name = "mlock"
+    _device: MlockDevice | None = None
+
+    def open(self) -> Sequence[Device]:
+        if self._device is None or self._device.closed:
+            self._device = MlockDevice()
+        return [self._device]
+
+    def close(self) -> None:
+        if self._device is not None:
+            self._device.close()
+        self._device = None
+
+    def after_fork(self) -> None:
+        if self._device is not None:
+            self._device._forget()
+        self._device = None
+
+
+def _forget_parents_locks() -> None:
+    # A child inherits no memory locks.
+    global _lock, _counts
+    _lock, _counts = threading.RLock(), PageCounts()
+    for device in list(_devices):
+        device._forget()
+
+
+os.register_at_fork(after_in_child=_forget_parents_locks)

@@ -1,0 +1,214 @@
+"""The `uring` transport: regions are io_uring fixed buffers, which really move data."""
+
+import errno
+import itertools
+import operator
+import os
+import select
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+
+from ._contract import Component, Device, Key, Request, check_range
+from ._errors import ExhaustedError, TransportError, closed_error, describe_memlock_limit, from_errno
+from ._ring import MAX_SLOT_BYTES, READ_FIXED, SLOTS, WRITE_FIXED, Ring
+
+_NAME = "uring:0"
+_CANCEL_SECONDS = 1.0
+# Another thread can reap a waiter's completion just before it sleeps, so it never sleeps for long.
+_POLL_MILLISECONDS = 10
+
+_serials = itertools.count(1)
+_devices: "weakref.WeakSet[UringDevice]" = weakref.WeakSet()
+
+
+def _pin_error(request: Request, number: int) -> TransportError:
+    advice = ""
+    if number == errno.ENOMEM:
+        advice = f"{describe_memlock_limit()} for all of this user's processes. Raise it with `ulimit -l`."
+    elif request.nbytes > MAX_SLOT_BYTES:
+        advice = "One region holds at most 1 GiB."
+    elif number in (errno.EFAULT, errno.EOPNOTSUPP):
+        advice = "io_uring pins only mapped, writable memory that is not a shared mapping of a disk file."
+    return from_errno(f"{_NAME} cannot pin {request.nbytes} bytes at {request.address:#x}", number, advice)
+
+
+class UringDevice(Device):
+    """A key's `local` is its slot (an entry's `buf_index`); its `handle` tells the slot's tenants apart."""
+
+    max_region_bytes = MAX_SLOT_BYTES
+    max_regions = SLOTS
+    threading = "concurrent"
+    needs_writable = True
+
+    def __init__(self) -> None:
+        # Guards everything below, and is never held while a transfer waits. Re-entrant, because garbage
+        # collection or a signal handler may deregister in the middle of a transfer.
+        self._lock = threading.RLock()
+        self._ring = Ring()
+        self._keys: dict[int, Key] = {}
+        self._free_slots: list[int] = []
+        self._unused_slots = iter(range(SLOTS))
+        self._results: dict[int, int | None] = {}  # By ticket; None while the transfer is in flight.
+        self.closed = False
+        _devices.add(self)
+        try:
+            self._ring.open()
+        except BaseException:
+            self._ring.close()
+            raise
+
+    def fileno(self) -> int:
+        """The ring's descriptor. /proc/self/fdinfo lists its slots."""
+        if self.closed:
+            raise closed_error(_NAME)
+        return self._ring.fd
+
+    def register(self, request: Request) -> Key:
+        address, nbytes, _, _ = request
+        check_range(address, nbytes)
+        with self._lock:
+            if self.closed:
+                raise closed_error(_NAME)
+            slot = self._free_slots.pop() if self._free_slots else next(self._unused_slots, None)
+            if slot is None:
+                raise ExhaustedError(f"{_NAME} has all {SLOTS} slots in use", status=errno.ENOSPC)
+            try:
+                if failure := self._ring.set_slot(slot, address, nbytes):
+                    raise _pin_error(request, failure)
+                key = self._keys[slot] = Key(slot, 0, next(_serials))
+            except BaseException:
+                self._ring.set_slot(slot, 0, 0)
+                self._free_slots.append(slot)
+                raise
+            return key
+
+    def deregister(self, key: Key) -> None:
+        with self._lock:
+            slot = self._slot_of(key)
+            if failure := self._ring.set_slot(slot, 0, 0):
+                raise from_errno(f"{_NAME} cannot empty slot {slot}", failure)
+            del self._keys[slot]
+            self._free_slots.append(slot)
+
+    def _slot_of(self, key: Key) -> int:
+        if self.closed:
+            raise closed_error(_NAME)
+        if not isinstance(key, Key) or self._keys.get(key.local) != key:
+            raise TransportError(f"{key!r} is not registered with {_NAME}", status=errno.EINVAL)
+        return key.local
+
+    def read_fixed(self, fd: int, address: int, nbytes: int, key: Key, *, offset: int = 0) -> int:
+        """Read from `fd` into the pages that `key` pinned. Returns the count, which may be short."""
+        return self._transfer(READ_FIXED, fd, address, nbytes, key, offset)
+
+    def write_fixed(self, fd: int, address: int, nbytes: int, key: Key, *, offset: int = 0) -> int:
+        """Write the pages that `key` pinned to `fd`. Returns the count, which may be short."""
+        return self._transfer(WRITE_FIXED, fd, address, nbytes, key, offset)
+
+    def _transfer(self, opcode: int, fd: int, address: int, nbytes: int, key: Key, offset: int) -> int:
+        fd, address, nbytes, offset = map(operator.index, (fd, address, nbytes, offset))
+        check_range(address, nbytes)
+        if nbytes > MAX_SLOT_BYTES:
+            raise ValueError(f"{nbytes} bytes is more than the 1 GiB that one key can cover")
+        if not 0 <= fd < 1 << 31:
+            raise ValueError(f"{fd} is not a file descriptor")
+        if not -1 <= offset < 1 << 63:
+            raise ValueError(
+                f"offset must be a position in the file, or -1 for the current one, not {offset}"
+            )
+        ticket = next(_serials)
+        try:
+            with self._lock:
+                slot = self._slot_of(key)
+                self._results[ticket] = None
+                if failure := self._ring.submit(
+                    opcode, fd, offset % (1 << 64), address, nbytes, ticket, slot
+                ):
+                    self._results[ticket] = -failure
+            while (result := self._result_of(ticket)) is None:
+                self._sleep()
+        except BaseException as error:
+            # Left running, a read would land in memory that the caller believes is its own again.
+            self._cancel([ticket])
+            if self.closed and isinstance(error, ValueError):  # A signal handler unmapped the queues.
+                raise closed_error(_NAME) from None
+            raise
+        finally:
+            self._results.pop(ticket, None)
+        if result >= 0:
+            return result
+        if self.closed:
+            raise closed_error(_NAME)
+        verb = "read" if opcode == READ_FIXED else "write"
+        advice = "The range must lie inside the key's region." if result == -errno.EFAULT else ""
+        raise from_errno(f"{_NAME} cannot {verb} {nbytes} bytes at {address:#x} on fd {fd}", -result, advice)
+
+    def _result_of(self, ticket: int) -> int | None:
+        with self._lock:
+            if self._ring.fd >= 0:
+                self._ring.reap(self._results)
+            result = self._results.get(ticket, -errno.ECANCELED)
+            return -errno.ECANCELED if result is None and self._ring.fd < 0 else result
+
+    def _sleep(self) -> None:
+        if (fd := self._ring.fd) >= 0:
+            poller = select.poll()
+            poller.register(fd, select.POLLIN)
+            poller.poll(_POLL_MILLISECONDS)
+
+    def _cancel(self, tickets: Iterable[int]) -> None:
+        with self._lock:
+            running = [ticket for ticket in tickets if self._results.get(ticket, 0) is None]
+            for ticket in running:
+                if self._result_of(ticket) is None:
+                    self._ring.cancel(ticket)
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        while any(self._result_of(ticket) is None for ticket in running) and time.monotonic() < deadline:
+            self._sleep()
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+        try:
+            self._cancel(list(self._results))
+        finally:
+            with self._lock:
+                self._ring.unpin_all()
+                self._ring.close()
+                self._keys.clear()
+
+    def _forget(self) -> None:
+        self._lock = threading.RLock()
+        self.closed = True
+        self._ring.close()
+
+
+class UringComponent(Component):
+    name = "uring"
+    _device: UringDevice | None = None
+
+    def open(self) -> Sequence[Device]:
+        if self._device is None or self._device.closed:
+            self._device = UringDevice()
+        return [self._device]
+
+    def close(self) -> None:
+        if self._device is not None:
+            self._device.close()
+        self._device = None
+
+    def after_fork(self) -> None:
+        if self._device is not None:
+            self._device._forget()
+        self._device = None
+
+
+def _forget_inherited_rings() -> None:
+    # A child shares its parent's table, so an ordinary close would unpin the parent's regions.
+    for device in list(_devices):
+        device._forget()
+
+
+os.register_at_fork(after_in_child=_forget_inherited_rings)
