@@ -1,11 +1,28 @@
 """Transports: what registers memory with a device, and how one is found, loaded and unloaded."""
 
+import typing as _typing
+
 from ._contract import Access, Component, Device, Key, Request
 from ._errors import ExhaustedError, TransportError, UnavailableError
 from ._functions import from_functions, from_status_functions
 from ._native import from_library, get_include
 from ._registry import find, names, select
-from ._simulated import Simulated
+
+if _typing.TYPE_CHECKING:
+    from ._simulated import Simulated
+else:
+
+    def __getattr__(name):
+        # Only tests and replays need it, so other programs do not pay for its import.
+        if name == "Simulated":
+            from ._simulated import Simulated
+
+            return Simulated
+        raise AttributeError(f"module 'btl' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Access",

@@ -5,12 +5,11 @@ import errno
 import itertools
 import os
 import threading
-import weakref
-from collections.abc import Sequence
 
-from ._contract import PAGE, Component, Device, Key, Request, check_range
+from ._contract import PAGE, Key, Request, check_range
 from ._errors import TransportError, closed_error, describe_memlock_limit, from_errno
 from ._page_counts import PageCounts, Pages
+from ._single_device import KernelDevice, SingleDeviceComponent
 
 _NAME = "mlock:0"
 _MS_ASYNC, _MS_INVALIDATE = 1, 2
@@ -25,7 +24,6 @@ _libc.msync.argtypes = _libc.mlock2.argtypes = [ctypes.c_size_t, ctypes.c_size_t
 _lock = threading.RLock()
 _counts = PageCounts()
 _handles = itertools.count(1)
-_devices: "weakref.WeakSet[MlockDevice]" = weakref.WeakSet()
 
 
 def _has_hole(address: int, nbytes: int) -> bool:
@@ -67,14 +65,13 @@ def _lock_error(address: int, nbytes: int, number: int) -> TransportError:
     return from_errno(what, number)
 
 
-class MlockDevice(Device):
+class MlockDevice(KernelDevice):
     threading = "concurrent"
     keep_idle = False  # A lock dies with munmap and follows mremap.
 
     def __init__(self) -> None:
         self._regions: dict[int, Pages] = {}
-        self.closed = False
-        _devices.add(self)
+        super().__init__()
 
     def register(self, request: Request) -> Key:
         address, nbytes, _, _ = request
@@ -123,32 +120,15 @@ class MlockDevice(Device):
         self._regions = {}
 
 
-class MlockComponent(Component):
+class MlockComponent(SingleDeviceComponent):
     name = "mlock"
-    _device: MlockDevice | None = None
-
-    def open(self) -> Sequence[Device]:
-        if self._device is None or self._device.closed:
-            self._device = MlockDevice()
-        return [self._device]
-
-    def close(self) -> None:
-        if self._device is not None:
-            self._device.close()
-        self._device = None
-
-    def after_fork(self) -> None:
-        if self._device is not None:
-            self._device._forget()
-        self._device = None
+    _device_class = MlockDevice
 
 
 def _forget_parents_locks() -> None:
     # A child inherits no memory locks.
     global _lock, _counts
     _lock, _counts = threading.RLock(), PageCounts()
-    for device in list(_devices):
-        device._forget()
 
 
 os.register_at_fork(after_in_child=_forget_parents_locks)

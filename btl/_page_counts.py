@@ -93,6 +93,8 @@ class PageCounts:
     def add(self, handle: int, pages: Pages) -> None:
         tree, self._tree = self._tree, None
         self._ranges[handle] = pages
+        if len(self._ranges) == 1:
+            return  # A lone range needs no index.
         if tree is None or pages[1] - pages[0] > tree.longest:
             tree = _Tree(self._ranges.values())
         else:

@@ -3,16 +3,15 @@
 import errno
 import itertools
 import operator
-import os
 import select
 import threading
 import time
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from ._contract import Component, Device, Key, Request, check_range
+from ._contract import Key, Request, check_range
 from ._errors import ExhaustedError, TransportError, closed_error, describe_memlock_limit, from_errno
 from ._ring import MAX_SLOT_BYTES, READ_FIXED, SLOTS, WRITE_FIXED, Ring
+from ._single_device import KernelDevice, SingleDeviceComponent
 
 _NAME = "uring:0"
 _CANCEL_SECONDS = 1.0
@@ -20,7 +19,6 @@ _CANCEL_SECONDS = 1.0
 _POLL_MILLISECONDS = 10
 
 _serials = itertools.count(1)
-_devices: "weakref.WeakSet[UringDevice]" = weakref.WeakSet()
 
 
 def _pin_error(request: Request, number: int) -> TransportError:
@@ -34,7 +32,7 @@ def _pin_error(request: Request, number: int) -> TransportError:
     return from_errno(f"{_NAME} cannot pin {request.nbytes} bytes at {request.address:#x}", number, advice)
 
 
-class UringDevice(Device):
+class UringDevice(KernelDevice):
     """A key's `local` is its slot (an entry's `buf_index`); its `handle` tells the slot's tenants apart."""
 
     max_region_bytes = MAX_SLOT_BYTES
@@ -51,8 +49,7 @@ class UringDevice(Device):
         self._free_slots: list[int] = []
         self._unused_slots = iter(range(SLOTS))
         self._results: dict[int, int | None] = {}  # By ticket; None while the transfer is in flight.
-        self.closed = False
-        _devices.add(self)
+        super().__init__()
         try:
             self._ring.open()
         except BaseException:
@@ -180,35 +177,12 @@ class UringDevice(Device):
                 self._keys.clear()
 
     def _forget(self) -> None:
+        # A child shares its parent's table, so an ordinary close would unpin the parent's regions.
         self._lock = threading.RLock()
         self.closed = True
         self._ring.close()
 
 
-class UringComponent(Component):
+class UringComponent(SingleDeviceComponent):
     name = "uring"
-    _device: UringDevice | None = None
-
-    def open(self) -> Sequence[Device]:
-        if self._device is None or self._device.closed:
-            self._device = UringDevice()
-        return [self._device]
-
-    def close(self) -> None:
-        if self._device is not None:
-            self._device.close()
-        self._device = None
-
-    def after_fork(self) -> None:
-        if self._device is not None:
-            self._device._forget()
-        self._device = None
-
-
-def _forget_inherited_rings() -> None:
-    # A child shares its parent's table, so an ordinary close would unpin the parent's regions.
-    for device in list(_devices):
-        device._forget()
-
-
-os.register_at_fork(after_in_child=_forget_inherited_rings)
+    _device_class = UringDevice

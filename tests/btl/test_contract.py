@@ -20,9 +20,15 @@ def test_importing_btl_loads_no_transport_and_nothing_slow():
         assert "importlib.metadata" not in sys.modules
     """)
     assert result.returncode == 0, result.stderr
-    assert not {"btl._uring", "btl._mlock", "ctypes", "inspect", "mpool", "leakcheck"} & set(
-        result.stdout.split()
-    )
+    assert not {
+        "btl._uring",
+        "btl._mlock",
+        "btl._simulated",
+        "ctypes",
+        "inspect",
+        "mpool",
+        "leakcheck",
+    } & set(result.stdout.split())
 
 
 def test_the_header_is_in_the_package():

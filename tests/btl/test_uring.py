@@ -105,8 +105,8 @@ def test_bad_ranges_are_explained_and_are_no_exhaustion(device, pages, pipe):
 
 
 def test_a_full_table_is_exhaustion(device, pages):
-    if os.geteuid():
-        pytest.skip("a full table is past an ordinary user's RLIMIT_MEMLOCK")
+    if os.geteuid():  # The whole table is past an ordinary user's RLIMIT_MEMLOCK.
+        device.max_regions, device._unused_slots = 8, iter(range(8))
     request = pages.request()
     keys = [device.register(request) for _ in range(device.max_regions)]
     with pytest.raises(btl.ExhaustedError, match="slots"):
