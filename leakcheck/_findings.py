@@ -1,6 +1,6 @@
 """What a check found, as plain records. Every output format is rendered from a `Findings`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
@@ -94,11 +94,22 @@ class SuppressionUse(NamedTuple):
     matches: int
 
 
+class Run(NamedTuple):
+    """One program run under the command."""
+
+    id: str
+    program: Process
+    status: int | None  # Negative for a signal, and None while it runs.
+    seconds: float
+
+
 class Findings(NamedTuple):
     program: Process
     leaks: tuple[Leak, ...] = ()
     errors: tuple[Error, ...] = ()
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # Notes that are printed even under -q.
+    runs: tuple[Run, ...] = ()
     usage: Mapping[Process, Usage] = MappingProxyType({})
     policy: Policy = Policy()
     suppressions: tuple[SuppressionUse, ...] = ()
@@ -126,6 +137,18 @@ class Findings(NamedTuple):
 
 def distinct(items: Iterable[_Item]) -> tuple[_Item, ...]:
     return tuple(dict.fromkeys(items))
+
+
+def combine(program: Process, parts: Sequence[Findings]) -> Findings:
+    return Findings(
+        program,
+        leaks=tuple(leak for part in parts for leak in part.leaks),
+        errors=tuple(error for part in parts for error in part.errors),
+        notes=distinct(note for part in parts for note in part.notes),
+        warnings=distinct(warning for part in parts for warning in part.warnings),
+        runs=tuple(run for part in parts for run in part.runs),
+        usage={process: usage for part in parts for process, usage in part.usage.items()},
+    )
 
 
 def group_leaks(leaks: Iterable[Leak], depth: int | None = None) -> tuple[Leak, ...]:

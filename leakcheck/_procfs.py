@@ -46,6 +46,13 @@ def launcher() -> int:
     return int(fields[_PARENT]) if fields else 0
 
 
+def variable(pid: int, name: str) -> str:
+    """From the environment that a process started with."""
+    prefix = f"{name}=".encode()
+    entries = read(f"{pid}/environ").split(b"\0")
+    return next((os.fsdecode(entry[len(prefix) :]) for entry in entries if entry.startswith(prefix)), "")
+
+
 def rank() -> int | None:
     for name in _RANK_VARIABLES:
         value = os.environ.get(name, "")
@@ -58,26 +65,26 @@ def this_process() -> Process:
     return Process(os.getpid(), os.getppid(), os.uname().nodename, rank(), tuple(sys.orig_argv))
 
 
-def pinned_bytes() -> int:
-    """The kernel's count of this process's locked and pinned memory."""
+def pinned_bytes(pid: int | str = "self") -> int:
+    """The kernel's count of a process's locked and pinned memory."""
     counts = {b"VmLck:": 0, b"VmPin:": 0}
-    for words in map(bytes.split, read("self/status").splitlines()):
+    for words in map(bytes.split, read(f"{pid}/status").splitlines()):
         if words and words[0] in counts:
             counts[words[0]] = int(words[1]) * 1024
     # io_uring leaves VmPin alone for a privileged process, but its rings list their buffers.
-    return counts[b"VmLck:"] + max(counts[b"VmPin:"], _ring_bytes())
+    return counts[b"VmLck:"] + max(counts[b"VmPin:"], _ring_bytes(pid))
 
 
-def _ring_bytes() -> int:
+def _ring_bytes(pid: int | str) -> int:
     import re
 
     total = 0
-    for descriptor in os.listdir("/proc/self/fd"):
+    for descriptor in os.listdir(f"/proc/{pid}/fd"):
         try:
-            is_ring = os.readlink(f"/proc/self/fd/{descriptor}") == "anon_inode:[io_uring]"
+            is_ring = os.readlink(f"/proc/{pid}/fd/{descriptor}") == "anon_inode:[io_uring]"
         except FileNotFoundError:
             continue
         if is_ring:
-            sizes = re.findall(rb"^ *\d+: 0x[0-9a-f]+/(\d+)$", read(f"self/fdinfo/{descriptor}"), re.M)
+            sizes = re.findall(rb"^ *\d+: 0x[0-9a-f]+/(\d+)$", read(f"{pid}/fdinfo/{descriptor}"), re.M)
             total += sum(map(int, sizes))
     return total

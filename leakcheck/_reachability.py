@@ -49,7 +49,7 @@ class Graph(dict[type, bool]):
         found: list[Any] = []
         if FunctionType in types:
             for function in (item for item in objects if type(item) is FunctionType):
-                shared = id(function.__globals__), id(function.__builtins__)
+                shared = id(function.__globals__), id(function.__builtins__)  # type: ignore[attr-defined]
                 found += [item for item in gc.get_referents(function) if id(item) not in shared]
             objects = [item for item in objects if type(item) is not FunctionType]
         found += gc.get_referents(*objects)

@@ -9,6 +9,7 @@ from leakcheck._layout import RECORD_BYTES, RECORDS_OFFSET, Record
 
 _CAN_LEAK = bytes(kind in (_layout.BLOCK, _layout.REGISTRATION, _layout.TRACKED) for kind in range(256))
 _COUNTS = bytes(not (flags << 8) & (_layout.PERMANENT | _layout.JUDGED) for flags in range(256))
+_JUDGED = bytes(bool((flags << 8) & _layout.JUDGED) for flags in range(256))
 
 
 class Table:
@@ -25,10 +26,17 @@ class Table:
     def kinds(self) -> bytes:
         return self._state_bytes(0)
 
+    def _live_with(self, flags: bytes) -> int:
+        """A byte for each slot: 1 where the record could leak and the table `flags` accepts its flags."""
+        can_leak = int.from_bytes(self.kinds().translate(_CAN_LEAK))
+        return can_leak and can_leak & int.from_bytes(self._state_bytes(1).translate(flags))
+
+    def count_judged(self) -> int:
+        return self._live_with(_JUDGED).bit_count()
+
     def outstanding(self) -> list[int]:
         """The slots that would be leaks if the program ended now."""
-        can_leak = int.from_bytes(self.kinds().translate(_CAN_LEAK))
-        chosen = can_leak and can_leak & int.from_bytes(self._state_bytes(1).translate(_COUNTS))
+        chosen = self._live_with(_COUNTS)
         return list(compress(range(self._used), chosen.to_bytes(self._used))) if chosen else []
 
     def column(self, name: str, slots: Iterable[int]) -> list[int]:

@@ -152,7 +152,7 @@ def _heap_summary(findings: Findings, layout: Layout) -> Iterator[_Line]:
 
 
 def _leak_summary(findings: Findings) -> Iterator[_Line]:
-    if not findings.leaks:
+    if not findings.leaks and not any(error.kind.startswith("ledger-") for error in findings.errors):
         yield _Line("All heap blocks were freed -- no leaks are possible", "green")
     else:
         yield _Line("LEAK SUMMARY:", "bold")
@@ -200,8 +200,8 @@ def _report_lines(findings: Findings, layout: Layout) -> Iterator[_Line]:
         yield from _entry_lines(headline, leak, findings, layout)
     if summaries and findings.policy.leak_check != "no":
         yield from _leak_summary(findings)
-    if findings.notes and (summaries or not findings.ok):
-        yield from (_Line(line, "yellow") for note in findings.notes for line in note.split("\n"))
+    if remarks := (findings.notes if summaries or not findings.ok else ()) + findings.warnings:
+        yield from (_Line(line, "yellow") for remark in remarks for line in remark.split("\n"))
         yield _BLANK
     if layout.list_suppressions:
         yield from _suppression_lines(findings)
@@ -246,10 +246,14 @@ def write(findings: Findings, layout: Layout, stream: TextIO) -> None:
     stream.flush()
 
 
-def print_report(report: Report) -> None:
-    """Print to standard error. A closed one must not break the teardown that is reporting."""
+def print_findings(findings: Findings, layout: Layout) -> None:
+    """Print to standard error. A closed one must change neither teardown nor the exit status."""
     try:
         if sys.stderr is not None:
-            write(report._findings, _PLAIN, sys.stderr)
+            write(findings, layout, sys.stderr)
     except (OSError, ValueError):
         pass
+
+
+def print_report(report: Report) -> None:
+    print_findings(report._findings, _PLAIN)

@@ -14,24 +14,24 @@ _FOR_EVER = 1 << 63
 
 
 class Watch(Opaque):
-    """Answers for whatever is made, on any thread, while it is not paused."""
+    """Answers for whatever is made, on any thread, between each `resume` and `pause`."""
 
     def __init__(self) -> None:
         self._ledger = current()
         self._periods: list[range] = []
         self._judged: list[Verdict] = []
+        self._since = _FOR_EVER
         self._ledger.watches.append(self)
-        self.resume()
 
     def resume(self) -> None:
-        self._periods.append(range(self._ledger.next_epoch(), _FOR_EVER))
+        self._since = min(self._since, self._ledger.next_epoch())
 
     def pause(self) -> None:
-        last = self._periods[-1]
-        self._periods[-1] = range(last.start, min(last.stop, self._ledger.next_epoch()))
+        self._periods.append(range(self._since, self._ledger.next_epoch()))
+        self._since = _FOR_EVER
 
     def _covers(self, epoch: int) -> bool:
-        return any(epoch in period for period in self._periods)
+        return epoch >= self._since or any(epoch in period for period in self._periods)
 
     def witness(self, verdicts: Iterable[Verdict]) -> None:
         """Keep our share of what a runtime leaked when it finalized."""
@@ -59,6 +59,7 @@ def check() -> Iterator[None]:
     What a runtime leaked by finalizing inside the body counts too. If the body raises, nothing is checked.
     """
     watch = Watch()
+    watch.resume()
     try:
         yield
     except BaseException:

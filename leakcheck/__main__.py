@@ -1,0 +1,5 @@
+import sys
+
+from leakcheck._cli import main
+
+sys.exit(main())

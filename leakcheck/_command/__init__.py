@@ -1,0 +1,1 @@
+"""The `leakcheck` command. A checked program never imports any of this."""

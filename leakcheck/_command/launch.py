@@ -1,0 +1,99 @@
+"""Runs the program as if we were not there: same streams, descriptors, signals and fate."""
+
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from leakcheck import _journal
+from leakcheck._command.options import Options
+
+# A terminal sends these to the whole process group, so the program already has its own.
+_FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
+_FORWARDED = {*_FROM_TERMINAL, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
+_SI_KERNEL = 0x80
+_PR_SET_PDEATHSIG = 1
+
+
+class LaunchError(Exception):
+    def __init__(self, program: str, error: OSError) -> None:
+        super().__init__(f"{program}: {error.strerror}")
+        self.status = 127 if isinstance(error, FileNotFoundError) else 126  # As a shell has it.
+
+
+class Ending(NamedTuple):
+    pid: int
+    status: int  # Negative for a signal.
+    seconds: float
+
+
+def _command_line(operands: Sequence[str]) -> list[str]:
+    program, *arguments = operands
+    if program.endswith(".py") and os.path.isfile(program):
+        with open(program, "rb") as file:
+            names_its_interpreter = os.access(program, os.X_OK) and file.read(2) == b"#!"
+        if not names_its_interpreter:
+            return [sys.executable, "--", program, *arguments]
+        program = os.path.join(os.curdir, program)
+    return [program, *arguments]
+
+
+def _environment(folder: str, options: Options) -> dict[str, str]:
+    return {
+        **os.environ,
+        _journal.RUN_VARIABLE: folder,
+        _journal.CALLERS_VARIABLE: str(options.num_callers),
+        _journal.PARENT_VARIABLE: "" if options.trace_children else str(os.getpid()),
+    }
+
+
+def run(options: Options, folder: str, sample: Callable[[float], None]) -> Ending:
+    """Run the program to its end, calling `sample` with the seconds since its start every so often."""
+    awaited = {*_FORWARDED, signal.SIGCHLD}
+    prctl = ctypes.CDLL(None).prctl
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If our parent left it ignored, the status would be lost.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+
+    def prepare() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # The one signal that we cannot forward.
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    try:
+        try:
+            command, environment = _command_line(options.operands), _environment(folder, options)
+            child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
+        except OSError as error:
+            raise LaunchError(options.operands[0], error) from None
+        started = time.monotonic()
+        while child.poll() is None:
+            elapsed = time.monotonic() - started
+            sample(elapsed)
+            received = signal.sigtimedwait(awaited, min(max(elapsed / 100, 0.01), 0.25))
+            if received and _is_for_the_program(received, child.pid):
+                child.send_signal(received.si_signo)
+        return Ending(child.pid, child.returncode, time.monotonic() - started)
+    finally:
+        while signal.sigtimedwait(awaited, 0):
+            pass  # What ended the program must not also end us before we have reported.
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _is_for_the_program(received: signal.struct_siginfo, pid: int) -> bool:
+    from_terminal = received.si_code == _SI_KERNEL and received.si_signo in _FROM_TERMINAL
+    return received.si_signo in _FORWARDED and not from_terminal and received.si_pid != pid
+
+
+def die_of(number: int) -> int:
+    """End as the program did. Returns a shell's status for that, in case we survive, as pid 1 does."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core would replace the program's.
+    with suppress(OSError):  # SIGKILL takes no handler.
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+    os.kill(os.getpid(), number)
+    return 128 + number

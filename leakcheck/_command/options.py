@@ -1,0 +1,299 @@
+"""The command's options: one table, read from pyproject.toml, then LEAKCHECK_OPTS, then the command line.
+
+Not argparse, because valgrind's rules differ: a value always follows `=`, the first other word starts the
+program, and a later option overrides an earlier one, even of another name.
+"""
+
+import os
+import re
+import shlex
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from leakcheck._findings import DEFAULT_CALLERS, LEAK_KINDS, Policy
+from leakcheck._input import InputError, read_text
+
+_ALL_KINDS = frozenset(LEAK_KINDS)
+_YES_NO = {"yes": True, "no": False}
+
+
+class Options:
+    """Each attribute is set by the row of `_TABLE` with the same name."""
+
+    tool = "memcheck"
+    leak_check = "full"
+    show_leak_kinds = _ALL_KINDS
+    errors_for_leak_kinds = _ALL_KINDS
+    num_callers = DEFAULT_CALLERS
+    leak_resolution: int | None = None
+    error_exitcode = 23
+    suppressions: tuple[str, ...] = ()
+    gen_suppressions = False
+    trace_children = True
+    require_activity = False
+    max_pinned_bytes: int | None = None
+    kernel_check = "warn"
+    log_file: str | int | None = None
+    xml: bool | None = None
+    xml_file: str | int | None = None
+    json_file: str | None = None
+    junit_file: str | None = None
+    html_file: str | None = None
+    report_dir: str | None = None
+    fullpath_after: tuple[str, ...] = ()
+    show_error_list = False
+    verbosity = 1
+    merge = False
+    expect_reports: int | None = None
+    snapshot: int | None = None
+    help = False
+    version = False
+
+    given: tuple[str, ...] = ()  # The options as typed, from all three sources.
+    ignored: tuple[str, ...] = ()
+    operands: tuple[str, ...] = ()  # The program and its arguments, or the reports to merge.
+
+    @property
+    def writes_xml(self) -> bool:
+        return self.xml is not False and self.xml_file is not None
+
+    @property
+    def policy(self) -> Policy:
+        leak_check = "full" if self.writes_xml else self.leak_check  # As in valgrind.
+        return Policy(leak_check, self.show_leak_kinds, self.errors_for_leak_kinds)
+
+
+# Turns an option's text into the attribute's new value, given the old one.
+_Parse = Callable[[str, Any], object]
+
+
+def _one_of(choices: dict[str, Any]) -> _Parse:
+    def parse(text: str, _: object) -> object:
+        if text not in choices:
+            raise ValueError(f"must be {' or '.join(choices)}")
+        return choices[text]
+
+    return parse
+
+
+def _number(least: int, most: int) -> _Parse:
+    def parse(text: str, _: object) -> int:
+        if not re.fullmatch(r"[0-9]{1,18}", text) or not least <= int(text) <= most:
+            raise ValueError(f"must be a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def parse_kinds(text: str, _: object = None) -> frozenset[str]:
+    kinds = frozenset(kind.strip() for kind in text.split(","))
+    if kinds in ({"all"}, {"none"}):
+        return _ALL_KINDS if "all" in kinds else frozenset()
+    if not kinds <= _ALL_KINDS:
+        raise ValueError(f"must be all, none, or some of {','.join(LEAK_KINDS)}")
+    return kinds
+
+
+def _show_reachable(text: str, shown: frozenset[str]) -> frozenset[str]:
+    return _ALL_KINDS if _yes_no(text, None) else shown - {"reachable", "indirect"}
+
+
+def _show_possibly_lost(text: str, shown: frozenset[str]) -> frozenset[str]:
+    return shown | {"possible"} if _yes_no(text, None) else shown - {"possible"}
+
+
+def _size(text: str, _: object) -> int:
+    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) *(?:([KMGT])(?:iB)?|B)?", text, re.I | re.A)
+    if not match:
+        raise ValueError("must be a size such as 4096, 64KiB, 8MiB or 1.5GiB")
+    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+
+
+def _path(text: str, _: object) -> str:
+    if not text or "\0" in text:
+        raise ValueError("must name a file")
+    return text
+
+
+_yes_no = _one_of(_YES_NO)
+_descriptor = _number(0, 1 << 20)
+
+
+class _Row(NamedTuple):
+    name: str
+    value: str  # As help shows it. Empty for an option that takes none.
+    parse: _Parse
+    help: str
+    attribute: str = ""  # If not the name.
+
+
+# fmt: off
+_TABLE = {row.name: row for row in (
+    _Row("tool", "memcheck", _one_of({"memcheck": "memcheck"}), "the only tool"),
+    _Row("leak-check", "no|summary|full",
+         _one_of({"no": "no", "summary": "summary", "yes": "full", "full": "full"}),
+         "only with full are leaks listed, and errors [full]"),
+    _Row("show-leak-kinds", "KINDS", parse_kinds, "kinds to list, besides those that fail the gate [all]"),
+    _Row("errors-for-leak-kinds", "KINDS", parse_kinds, "kinds that fail the gate [all]"),
+    _Row("show-reachable", "yes|no", _show_reachable, "list reachable and indirect leaks", "show_leak_kinds"),
+    _Row("show-possibly-lost", "yes|no", _show_possibly_lost, "list possible leaks", "show_leak_kinds"),
+    _Row("num-callers", "N", _number(1, 500), f"frames in a stack [{DEFAULT_CALLERS}]"),
+    _Row("leak-resolution", "low|med|high", _one_of({"low": 2, "med": 4, "high": None}),
+         "group leaks by 2, 4 or all frames [high]"),
+    _Row("error-exitcode", "N", _number(0, 255), "status when the gate fails; 0 turns that off [23]"),
+    _Row("suppressions", "FILE", lambda text, old: (*old, _path(text, None)), "may be repeated"),
+    _Row("gen-suppressions", "no|all", _one_of({"no": False, "yes": True, "all": True}),
+         "print a suppression for each finding [no]"),
+    _Row("trace-children", "yes|no", _yes_no, "check the programs that PROGRAM starts [yes]"),
+    _Row("require-activity", "yes|no", _yes_no, "fail if nothing was tracked [no]"),
+    _Row("max-pinned-bytes", "SIZE", _size, "fail if a process ever has more than this pinned"),
+    _Row("kernel-check", "no|warn|fail", _one_of({"no": "no", "warn": "warn", "fail": "fail"}),
+         "when the kernel counts pinned memory at exit that the ledger does not [warn]"),
+    _Row("log-file", "FILE", _path, "write the text report here, not to standard error"),
+    _Row("log-fd", "N", _descriptor, "or to this descriptor", "log_file"),
+    _Row("xml", "yes|no", _yes_no, "write valgrind's XML; needs --xml-file"),
+    _Row("xml-file", "FILE", _path, "where the XML goes"),
+    _Row("xml-fd", "N", _descriptor, "or to this descriptor", "xml_file"),
+    _Row("json-file", "FILE", _path, "write a JSON report"),
+    _Row("junit-file", "FILE", _path, "write a JUnit report"),
+    _Row("html-file", "FILE", _path, "write one self-contained page"),
+    _Row("report-dir", "DIR", _path, "write a uniquely named JSON report here, for --merge"),
+    _Row("fullpath-after", "TEXT", lambda text, old: (*old, text),
+         "show source paths from after TEXT, or whole if it is empty"),
+    _Row("show-error-list", "yes|no", _yes_no, "list used and unused suppressions; also -s [no]"),
+    _Row("quiet", "", lambda _, old: old - 1, "print only findings and warnings; also -q", "verbosity"),
+    _Row("verbose", "", lambda _, old: old + 1, "add totals for each process, and -s; also -v", "verbosity"),
+    _Row("merge", "", lambda *_: True, "join JSON reports, or folders of them, and gate on the result"),
+    _Row("expect-reports", "N", _number(1, 1 << 24), "with --merge: fail if a report or a rank is missing"),
+    _Row("snapshot", "PID", _number(1, 1 << 22), "report what a program running under leakcheck holds now"),
+    _Row("help", "", lambda *_: True, "show this text; also -h"),
+    _Row("version", "", lambda *_: True, "show the version"),
+)}
+# fmt: on
+_SHORT = {"-q": "--quiet", "-v": "--verbose", "-s": "--show-error-list=yes", "-h": "--help"}
+_COMMAND_LINE_ONLY = ("merge", "snapshot", "help", "version")
+_REPEATABLE = ("suppressions", "fullpath-after")
+# Valgrind's options that mean nothing here. Existing command lines carry them, so they are let through.
+_WITHOUT_EFFECT = re.compile(
+    "alignment|allow-mismatched-debuginfo|aspace-minaddr|child-silent-after-fork|default-suppressions"
+    "|demangle|dsymutil|enable-debuginfod|error-limit|error-markers|exit-on-first-error"
+    "|expensive-definedness-checks|extra-debuginfo-path|fair-sched|free-fill|freelist-big-blocks"
+    "|freelist-vol|ignore-range-below-sp|ignore-ranges|input-fd|keep-debuginfo|keep-stacktraces"
+    "|leak-check-heuristics|main-stacksize|malloc-fill|max-stackframe|max-threads|merge-recursive-frames"
+    "|partial-loads-ok|read-inline-info|read-var-info|realloc-zero-bytes-frees|redzone-size"
+    "|run-cxx-freeres|run-libc-freeres|show-below-main|show-emwarns|show-mismatched-frees"
+    "|show-realloc-size-zero|sigill-diagnostics|sim-hints|smc-check|soname-synonyms|time-stamp"
+    "|trace-children-skip|trace-children-skip-by-arg|track-fds|track-origins|undef-value-errors"
+    "|unw-stack-scan-frames|unw-stack-scan-thresh|valgrind-stacksize|vgdb|vgdb-[a-z-]+|workaround-gcc296-bugs"
+    "|xml-user-comment|xtree-[a-z-]+"
+)
+
+
+def usage() -> str:
+    lines = [
+        "usage: leakcheck [options] PROGRAM [ARGS...]",
+        "       leakcheck [options] --merge FILE_OR_DIR...",
+        "       leakcheck [options] --snapshot=PID",
+        "",
+        "Runs PROGRAM, and fails if it or its children leak registered memory.",
+        "",
+    ]
+    for row in _TABLE.values():
+        spelling = f"--{row.name}={row.value}".rstrip("=")
+        lines.append(
+            textwrap.fill(row.help, 100, initial_indent=f"  {spelling:34}", subsequent_indent=" " * 36)
+        )
+    lines += [
+        "",
+        f"KINDS is all, none, or some of {','.join(LEAK_KINDS)}.",
+        "In the name of an output FILE, %p is the process id and %q{VAR} is an environment variable.",
+        "Options also come from [tool.leakcheck] in pyproject.toml, and from LEAKCHECK_OPTS.",
+    ]
+    return "\n".join(lines)
+
+
+def _apply(options: Options, word: str, source: str = "") -> None:
+    name, equals, text = _SHORT.get(word, word).removeprefix("--").partition("=")
+    name = name.removeprefix("memcheck:")
+    options.given += (word,)
+    row = _TABLE.get(name) if word.startswith("-") else None
+    try:
+        if row is None and _WITHOUT_EFFECT.fullmatch(name):
+            options.ignored += (f"--{name}",)
+        elif row is None:
+            raise ValueError(_unknown(name))
+        elif source and name in _COMMAND_LINE_ONLY:
+            raise ValueError("belongs on the command line")
+        elif bool(equals) != bool(row.value):
+            raise ValueError(f"needs a value: --{name}={row.value}" if row.value else "takes no value")
+        else:
+            attribute = row.attribute or name.replace("-", "_")
+            setattr(options, attribute, row.parse(text, getattr(options, attribute)))
+    except ValueError as error:
+        raise InputError(f"{source}{word}: {error}") from None
+
+
+def _unknown(name: str) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(name, _TABLE, n=1)
+    return f"unknown option. Did you mean --{close[0]}?" if close else "unknown option. See leakcheck --help."
+
+
+def _project_table(folder: Path) -> tuple[Path, dict[str, object]]:
+    """[tool.leakcheck] of the nearest pyproject.toml."""
+    for path in (parent / "pyproject.toml" for parent in (folder, *folder.parents)):
+        if os.path.isfile(path):
+            text = read_text(str(path), max_bytes=16 << 20)
+            if "leakcheck" not in text:
+                break
+            import tomllib
+
+            try:
+                tools = tomllib.loads(text).get("tool", {})
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{path}: is not valid TOML: {error}") from None
+            table = tools.get("leakcheck", {}) if isinstance(tools, dict) else {}
+            if not isinstance(table, dict):
+                raise InputError(f"{path}: tool.leakcheck must be a table")
+            return path, table
+    return folder, {}
+
+
+def _project_words(table: dict[str, object], folder: Path) -> Iterator[str]:
+    for key, value in table.items():
+        name = key.replace("_", "-")
+        if isinstance(value, bool) and name in _TABLE and not _TABLE[name].value:
+            yield from [f"--{name}"] * value
+            continue
+        items = value if isinstance(value, list) else [value]
+        texts = [("yes" if item else "no") if isinstance(item, bool) else str(item) for item in items]
+        if name == "suppressions":
+            texts = [str(folder / text) for text in texts]
+        for text in texts if name in _REPEATABLE else [",".join(texts) if texts else "none"]:
+            yield f"--{name}={text}"
+
+
+def load(arguments: Sequence[str], folder: Path) -> Options:
+    options = Options()
+    path, table = _project_table(folder)
+    for word in _project_words(table, path.parent):
+        _apply(options, word, f"{path}: [tool.leakcheck]: ")
+    try:
+        words = shlex.split(os.environ.get("LEAKCHECK_OPTS", ""))
+    except ValueError as error:
+        raise InputError(f"LEAKCHECK_OPTS: {error}") from None
+    for word in words:
+        _apply(options, word, "LEAKCHECK_OPTS: ")
+
+    rest = iter(arguments)
+    for word in rest:
+        if word == "--":
+            options.operands += tuple(rest)
+        elif word.startswith("-"):
+            _apply(options, word)
+        else:
+            options.operands += (word,) if options.merge else (word, *rest)
+    return options

@@ -1,0 +1,246 @@
+"""Reads what a run's processes wrote. `leakcheck._journal` describes the files.
+
+Nothing here is trusted: a program that scribbles on its memory can scribble on its books. Whatever does not
+add up becomes an error, so that a gate which could not see never passes.
+"""
+
+import ctypes
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from leakcheck import _journal, _layout, _procfs
+from leakcheck._findings import LEAK_KINDS, Error, Findings, Frame, Leak, Process, Stack, Usage, combine
+from leakcheck._input import Nullable, check_shape
+from leakcheck._layout import RECORD_BYTES, RECORDS_OFFSET, BookHeader
+from leakcheck._names import stack_of
+from leakcheck._table import Table
+from leakcheck._verdicts import Records, Verdict
+from leakcheck._watch import describe_unexplained
+
+_GRACE_SECONDS = 2.0
+_SHAPES: dict[str, tuple[object, ...]] = {
+    "process": (int, int, int, str, Nullable(int), [str]),
+    "book": (str,),
+    "site": (int, [(str, str, int, str, int)]),
+    "name": (int, str),
+    "leaks": ([(frozenset(LEAK_KINDS), int, int, int, int, str, [str])],),
+    "error": (int, str, str, int, int, [(str, int)]),
+    "note": (str,),
+    "kernel": (int,),
+    "exit": (),
+}
+
+
+def _entry(line: bytes, number: int) -> list[Any]:
+    try:
+        entry: list[Any] = json.loads(line)
+        check_shape(entry, (str, *_SHAPES[entry[0]]), "entry")
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise ValueError(f"line {number} of its journal makes no sense") from None
+    return entry
+
+
+def _identity(journal: Path) -> tuple[Process, int]:
+    """The writer's process, and when that started."""
+    with journal.open("rb") as file:
+        tag, *fields = _entry(file.readline(), 1)
+    if tag != "process":
+        raise ValueError("its journal has lost its first line")
+    pid, started, parent, host, rank, command = fields
+    return Process(pid, parent, host, rank, tuple(command)), started
+
+
+def _is_running(process: Process, started: int) -> bool:
+    return started != 0 and _procfs.start_time(process.pid) == started
+
+
+class _BookCopy:
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            head = file.read(RECORDS_OFFSET)
+            self.header = BookHeader.from_buffer_copy(head.ljust(RECORDS_OFFSET, b"\0"))
+            if (self.header.magic, self.header.version) != (_layout.MAGIC, _layout.VERSION):
+                raise ValueError("a book's header is overwritten, or is of another version")
+            totals = self.header.total_made, self.header.total_ended, self.header.total_bytes
+            if not 1 <= self.header.used <= _layout.MAX_RECORDS + 1 or min(totals) < 0:
+                raise ValueError("a book's header is overwritten")
+            used = min(self.header.used, (os.fstat(file.fileno()).st_size - RECORDS_OFFSET) // RECORD_BYTES)
+            if used < min(self.header.used, self.header.limit) and not self.header.full:
+                raise ValueError("a book is cut short")
+            self._memory = ctypes.create_string_buffer(RECORDS_OFFSET + max(used, 0) * RECORD_BYTES)
+            file.seek(0)
+            file.readinto(self._memory)
+        self.table = Table(ctypes.addressof(self._memory), max(used, 0))
+        if max(self.table.kinds(), default=0) > _layout.FREED_BLOCK:
+            raise ValueError("a book's records are overwritten")
+
+
+class _Writer:
+    """One journal and its books."""
+
+    def __init__(self, journal: Path, process: Process, *, running: bool) -> None:
+        self._process = process
+        self._running = running
+        # Books first: a live writer journals a site before a record uses it.
+        names = [name for (name,) in self._read(journal)["book"]]
+        self._books = [_BookCopy(journal.with_name(name)) for name in names]
+        self._entries = self._read(journal)
+        for path in journal.parent.glob(f"{journal.stem}.*.book") if not running else ():
+            if path.name not in names and path.read_bytes()[RECORDS_OFFSET:].strip(b"\0"):
+                raise ValueError("its journal has lost a book")
+        self._stacks: dict[int, Stack] = {
+            number: tuple(Frame(*frame) for frame in frames) for number, frames in self._entries["site"]
+        }
+
+    def _read(self, journal: Path) -> dict[str, list[list[Any]]]:
+        *lines, unfinished = journal.read_bytes().split(b"\n")
+        if unfinished and not self._running:
+            raise ValueError("its journal is cut short")
+        entries: dict[str, list[list[Any]]] = {tag: [] for tag in _SHAPES}
+        for number, line in enumerate(lines, 1):
+            tag, *fields = _entry(line, number)
+            entries[tag].append(fields)
+        return entries
+
+    def _judged(self) -> list[Verdict]:
+        verdicts = [Verdict(*fields) for (group,) in self._entries["leaks"] for fields in group]
+        if sum(book.table.count_judged() for book in self._books) > sum(each.blocks for each in verdicts):
+            raise ValueError("its journal has lost leaks")
+        return verdicts
+
+    def _unjudged(self) -> list[Verdict]:
+        records = Records()
+        for book in self._books:
+            records.add(book.table, book.table.outstanding())
+        if min(records.sizes, default=0) < 0:
+            raise ValueError("a book's records are overwritten")
+        return records.verdicts(dict(self._entries["name"]))
+
+    def _errors(self) -> list[Error]:
+        errors = []
+        latest = {number: fields for number, *fields in self._entries["error"]}
+        for kind, message, site, count, related in latest.values():
+            stacks = tuple((title, stack_of(at, self._stacks)) for title, at in related)
+            errors.append(Error(kind, message, stack_of(site, self._stacks), count, stacks))
+        if any(book.header.full for book in self._books):
+            errors.append(Error("ledger-full", "The leak ledger is full, so leaks may have gone unseen"))
+        return errors
+
+    def _usage(self) -> Usage:
+        headers = [book.header for book in self._books]
+        return Usage(
+            sum(header.total_made for header in headers),
+            sum(header.total_ended for header in headers),
+            sum(header.total_bytes for header in headers),
+            sum(max(header.peak_pinned_bytes, 0) for header in headers),
+        )
+
+    def findings(self, kernel_check: str) -> Findings:
+        unjudged = self._unjudged()
+        leaks: list[Leak] = [verdict.leak(self._stacks) for verdict in (*self._judged(), *unjudged)]
+        errors = self._errors()
+        notes = [text for (text,) in self._entries["note"]]
+        warnings = []
+        if self._running and not self._entries["exit"]:
+            warnings.append(self._still_running())
+        elif unjudged and not self._entries["exit"]:
+            notes.append(
+                f"{self._process} ended without its exit handlers (a signal, os._exit or exec),"
+                " so what it held counts as possibly lost."
+            )
+        for (nbytes,) in self._entries["kernel"]:
+            if nbytes and kernel_check == "fail":
+                errors.append(Error("unexplained-pinning", describe_unexplained(nbytes)))
+            elif nbytes and kernel_check == "warn":
+                warnings.append(f"{self._process}: {describe_unexplained(nbytes)}")
+        processes = (self._process,)
+        return Findings(
+            self._process,
+            tuple(leak._replace(processes=processes) for leak in leaks),
+            tuple(error._replace(processes=processes) for error in errors),
+            tuple(notes),
+            tuple(warnings),
+            usage={self._process: self._usage()},
+        )
+
+    def _still_running(self) -> str:
+        text = f"{self._process} is still running, so what it holds counts as possibly lost."
+        try:
+            kernel = _procfs.pinned_bytes(self._process.pid)
+        except OSError:
+            return text
+        pinned = sum(book.header.pinned_bytes for book in self._books)
+        return f"{text} It has {pinned:,} bytes pinned by the ledger's count, and {kernel:,} by the kernel's."
+
+
+def _damage(whose: str, error: Exception) -> Error:
+    cause = str(error)
+    if isinstance(error, KeyError):
+        cause = "a record names a call site that its journal does not have"
+    elif isinstance(error, OSError):
+        cause = f"{os.path.basename(error.filename or 'a file')}: {error.strerror}"
+    return Error(
+        "ledger-damaged", f"The leak ledger of {whose} is damaged, so leaks may have gone unseen: {cause}"
+    )
+
+
+def _folder_errors(folder: Path) -> list[Error]:
+    errors = []
+    for marker in folder.glob(f"{_journal.BROKEN}.*.*"):
+        pid, _, number = marker.name.partition(".")[2].partition(".")
+        cause = os.strerror(int(number)) if number.isdecimal() and len(number) < 5 else number
+        message = f"pid {pid} could not write its leak ledger in {folder.parent}: {cause}"
+        errors.append(Error("ledger-full", f"{message}. Leaks may have gone unseen."))
+    if not errors and not (folder / _journal.INTACT).exists():
+        errors.append(_damage("this run", ValueError(f"files were removed from {folder}")))
+    return errors
+
+
+def _journals(folder: Path) -> list[Path]:
+    """Each writer's journal, whether or not it is still there."""
+    with_books = {folder / f"{book.name.partition('.')[0]}.journal" for book in folder.glob("*.book")}
+    # An empty one with no books is of a process that was killed before it could track anything.
+    return sorted(with_books | {journal for journal in folder.glob("*.journal") if journal.stat().st_size})
+
+
+def await_stragglers(folder: Path) -> None:
+    """Give children that outlive the program a moment to finish."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for journal in _journals(folder):
+        try:
+            identity = _identity(journal)
+        except (OSError, ValueError):
+            continue
+        while _is_running(*identity) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _one_process(writers: Sequence[Findings], series: Sequence[tuple[float, int]]) -> Findings:
+    process = writers[0].program
+    totals = zip(*(writer.usage[process][:-1] for writer in writers), strict=True)
+    return combine(process, writers)._replace(
+        usage={process: Usage._make((*map(sum, totals), tuple(series)))}
+    )
+
+
+def read(
+    folder: Path, kernel_check: str, series: Mapping[int, Sequence[tuple[float, int]]]
+) -> tuple[list[Findings], list[Error]]:
+    """Each process's findings, and the errors of the run as a whole."""
+    errors = _folder_errors(folder)
+    processes: dict[tuple[int, int], Process] = {}
+    writers: dict[Process, list[Findings]] = {}
+    for journal in _journals(folder):
+        try:
+            process, started = _identity(journal)
+            process = processes.setdefault((process.pid, started), process)
+            findings = _Writer(journal, process, running=_is_running(process, started)).findings(kernel_check)
+        except (OSError, ValueError, KeyError) as error:
+            errors.append(_damage(f"pid {journal.name.partition('-')[0]}", error))
+        else:
+            writers.setdefault(process, []).append(findings)
+    return [_one_process(parts, series.get(process.pid, ())) for process, parts in writers.items()], errors

@@ -1,0 +1,1 @@
+"""Report formats for programs and browsers, each rendered from a `Findings`."""

@@ -1,0 +1,17 @@
+"""XML helpers. ElementTree escapes markup, but lets through control characters that XML forbids."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from leakcheck._text import printable
+
+
+def add_text(parent: Element, /, **children: object) -> None:
+    for tag, value in children.items():
+        SubElement(parent, tag).text = printable(str(value))
+
+
+def document(root: Element) -> str:
+    indent(root)
+    return (
+        f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode", short_empty_elements=False)}\n'
+    )

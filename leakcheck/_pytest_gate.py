@@ -1,0 +1,141 @@
+"""`pytest --leakcheck`. At any moment one test, or one fixture of wider scope, answers for what is made."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+from leakcheck._command import options
+from leakcheck._command.gate import Gate
+from leakcheck._findings import Findings
+from leakcheck._input import InputError
+from leakcheck._text import Layout, render
+from leakcheck._watch import Watch
+
+_MARKER = "allow_leaks"
+
+
+def _leaked_bytes(findings: Findings) -> int:
+    return sum(leak.nbytes for leak in findings.failing_leaks)
+
+
+def _describe(culprit: str, findings: Findings, limit: str = "") -> str:
+    blocks = sum(leak.blocks for leak in findings.failing_leaks)
+    headline = f"{culprit} leaked {_leaked_bytes(findings):,} bytes in {blocks:,} blocks{limit}"
+    return f"{headline}\n{render(findings, Layout(verbosity=0))}"
+
+
+def _allowance(item: pytest.Item) -> float | None:
+    """How many bytes the test may leak, or None if it has no marker."""
+    marker = item.get_closest_marker(_MARKER)
+    if marker is None:
+        return None
+    values = [*marker.args, *marker.kwargs.values()] or [None]
+    if len(values) == 1 and set(marker.kwargs) <= {"max_bytes"}:
+        if values[0] is None:
+            return float("inf")
+        if type(values[0]) is int and values[0] >= 0:
+            return values[0]
+    raise pytest.UsageError(f"{item.nodeid}: {_MARKER} takes only max_bytes, a number of bytes or None")
+
+
+class PytestGate:
+    def __init__(self, config: pytest.Config) -> None:
+        try:
+            self._gate = Gate(options.load([], config.rootpath))
+        except InputError as error:
+            raise pytest.UsageError(f"leakcheck: {error}") from None
+        self._watches: list[Watch] = []  # The last is running, and the others are paused.
+        self._test: Watch | None = None
+        self._call: pytest.TestReport | None = None
+        self._holding_reports = False
+
+    def _enter(self, watch: Watch) -> None:
+        if self._watches:
+            self._watches[-1].pause()
+        self._watches.append(watch)
+        watch.resume()
+
+    def _leave(self, watch: Watch) -> None:
+        watch.pause()
+        self._watches.remove(watch)
+        if self._watches:
+            self._watches[-1].resume()
+
+    def _judge(self, watch: Watch) -> Findings:
+        self._leave(watch)
+        return self._gate.apply(watch.finish())
+
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        """As pytest's own, but reports wait for teardown: only then is it known whether the test leaked."""
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        self._holding_reports = True
+        try:
+            reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        finally:
+            self._holding_reports = False
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        _allowance(item)
+        self._call = None
+        self._test = Watch()
+        self._enter(self._test)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.when == "call":
+            self._call = report
+        if report.when == "teardown" and self._test:
+            findings, self._test = self._judge(self._test), None
+            allowed = _allowance(item)
+            if not findings.ok and (allowed is None or _leaked_bytes(findings) > allowed):
+                limit = "" if allowed is None else f", and {_MARKER} allows {allowed:,}"
+                self._blame(report, _describe("The test", findings, limit))
+        return report
+
+    def _blame(self, teardown: pytest.TestReport, text: str) -> None:
+        call = self._call
+        if call is None or not call.passed:
+            # It was cut short, which is reason enough for a leak. Its own outcome stands.
+            (call or teardown).sections.append(("leakcheck", text))
+            return
+        # If another plugin runs the protocol, the call's report has gone out already.
+        report = call if self._holding_reports else teardown
+        report.longrepr = f"{report.longreprtext}\n{text}" if report.failed else text
+        report.outcome = "failed"
+        vars(report).pop("wasxfail", None)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        if fixturedef.scope == "function":
+            return (yield)
+        watch = Watch()
+
+        def judge() -> None:
+            findings = self._judge(watch)
+            # With no test in progress, the session was cut short and there is no report to fail.
+            if not findings.ok and completed and self._test:
+                culprit = f"The {fixturedef.scope}-scoped fixture {fixturedef.argname!r}"
+                pytest.fail(_describe(culprit, findings), pytrace=False)
+
+        # Finalizers run newest first, so these two enclose the fixture's own.
+        completed = False
+        fixturedef.addfinalizer(judge)
+        self._enter(watch)
+        try:
+            value = yield
+            completed = True
+            return value
+        finally:
+            self._leave(watch)
+            fixturedef.addfinalizer(lambda: self._enter(watch))
