@@ -49,6 +49,7 @@ class PytestGate:
         self._watches: list[Watch] = []  # The last is running, and the others are paused.
         self._test: Watch | None = None
         self._call: pytest.TestReport | None = None
+        self._allowed: float | None = None
         self._holding_reports = False
 
     def _enter(self, watch: Watch) -> None:
@@ -82,22 +83,20 @@ class PytestGate:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        _allowance(item)
-        self._call = None
+        self._call = self._allowed = None
         self._test = Watch()
         self._enter(self._test)
-        return (yield)
+        yield
+        self._allowed = _allowance(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.when == "call":
             self._call = report
         if report.when == "teardown" and self._test:
             findings, self._test = self._judge(self._test), None
-            allowed = _allowance(item)
+            allowed = self._allowed
             if not findings.ok and (allowed is None or _leaked_bytes(findings) > allowed):
                 limit = "" if allowed is None else f", and {_MARKER} allows {allowed:,}"
                 self._blame(report, _describe("The test", findings, limit))

@@ -97,7 +97,7 @@ def parse_kinds(text: str, _: object = None) -> frozenset[str]:
 
 
 def _show_reachable(text: str, shown: frozenset[str]) -> frozenset[str]:
-    return _ALL_KINDS if _yes_no(text, None) else shown - {"reachable", "indirect"}
+    return _ALL_KINDS if _yes_no(text, None) else shown - {"reachable"}
 
 
 def _show_possibly_lost(text: str, shown: frozenset[str]) -> frozenset[str]:
@@ -137,7 +137,7 @@ _TABLE = {row.name: row for row in (
          "only with full are leaks listed, and errors [full]"),
     _Row("show-leak-kinds", "KINDS", parse_kinds, "kinds to list, besides those that fail the gate [all]"),
     _Row("errors-for-leak-kinds", "KINDS", parse_kinds, "kinds that fail the gate [all]"),
-    _Row("show-reachable", "yes|no", _show_reachable, "list reachable and indirect leaks", "show_leak_kinds"),
+    _Row("show-reachable", "yes|no", _show_reachable, "list all kinds, or not reachable", "show_leak_kinds"),
     _Row("show-possibly-lost", "yes|no", _show_possibly_lost, "list possible leaks", "show_leak_kinds"),
     _Row("num-callers", "N", _number(1, 500), f"frames in a stack [{DEFAULT_CALLERS}]"),
     _Row("leak-resolution", "low|med|high", _one_of({"low": 2, "med": 4, "high": None}),

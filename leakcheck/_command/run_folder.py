@@ -120,6 +120,13 @@ class _Writer:
             raise ValueError("a book's records are overwritten")
         return records.verdicts(dict(self._entries["name"]))
 
+    def _check_none_vanished(self, judged: int) -> None:
+        """Where the books are the only witness, they must hold what their totals say was never ended."""
+        unended = sum(book.header.total_made - book.header.total_ended for book in self._books)
+        kinds = b"".join(book.table.kinds() for book in self._books)
+        if len(kinds) - kinds.count(_layout.VACANT) + judged < unended:
+            raise ValueError("a book has lost records")
+
     def _errors(self) -> list[Error]:
         errors = []
         latest = {number: fields for number, *fields in self._entries["error"]}
@@ -140,8 +147,10 @@ class _Writer:
         )
 
     def findings(self, kernel_check: str) -> Findings:
-        unjudged = self._unjudged()
-        leaks: list[Leak] = [verdict.leak(self._stacks) for verdict in (*self._judged(), *unjudged)]
+        judged, unjudged = self._judged(), self._unjudged()
+        if not self._running and not self._entries["exit"]:
+            self._check_none_vanished(sum(verdict.blocks for verdict in judged))
+        leaks: list[Leak] = [verdict.leak(self._stacks) for verdict in (*judged, *unjudged)]
         errors = self._errors()
         notes = [text for (text,) in self._entries["note"]]
         warnings = []
