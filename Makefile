@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow test-rdma soak bench lint venv
+
+demo: $(VENV)/.installed
+	$(BIN)/mpool replay --backend auto scenarios/teardown/orphaned-pool.scn scenarios/teardown/no-ports.scn
+
+# The first line compiles the kernels once, so that no test's time limit has to cover that.
+test: $(VENV)/.installed-test
+	$(BIN)/python -c "import mpool; mpool.Runtime([]).finalize()"
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+test-slow: $(VENV)/.installed-test
+	$(BIN)/pytest -q -m slow --ignore tests/guest $(ARGS)
+
+test-rdma: $(VENV)/.installed-test
+	$(BIN)/python tests/guest/run.py $(ARGS)
+
+soak: $(VENV)/.installed-test
+	$(BIN)/python tests/soak.py $(ARGS)
+
+bench: $(VENV)/.installed
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+venv: $(VENV)/.installed-test
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@

@@ -1,0 +1,255 @@
+"""An arena: one native heap, with chunks that are all registered with the same pools. Freeing happens here."""
+
+import contextlib
+from collections import Counter
+from types import FrameType
+from typing import TYPE_CHECKING, NoReturn
+
+from leakcheck._layout import BLOCK, KIND_MASK
+from leakcheck._opaque import Opaque
+from mpool._block import Block, Lease
+from mpool._chunk import Chunk
+from mpool._errors import InvalidFreeError
+from mpool._memory import Mapping
+from mpool._misuse import locate, refuse_free, report_damage
+from mpool._native.layout import EVERYTHING, INDEX_MASK, PAGE, Heap
+from mpool._native.loader import immortal, native
+from mpool._process import program_frame
+from mpool._sizes import counted, format_size
+
+if TYPE_CHECKING:
+    from mpool._allocator import Allocator
+    from mpool._cache import Cache
+
+# Waiting for more raw registrations than this, an arena looks for their end only when it needs memory.
+_EAGER_WAITS = 8
+
+# Chunks with a leaked block whose address the program read: C may use it for as long as the process lives.
+_kept_for_c: set[Chunk] = set()
+immortal(_kept_for_c)
+
+
+class Arena(Opaque):
+    def __init__(self, allocator: "Allocator", caches: "tuple[Cache, ...]") -> None:
+        context, settings = allocator.context, allocator.context.settings
+        self.allocator, self.context, self.process = allocator, context, context.process
+        self.name = allocator.name
+        self.caches = caches
+        self.chunks: list[Chunk] = []
+        self.cap = min((cache.cap for cache in caches), default=EVERYTHING)
+        self.unit = max(PAGE, context.backing.unit, *(cache.alignment for cache in caches))
+        self._memory = Mapping(PAGE)
+        self.address = self._memory.start
+        self.table = table = Heap.from_address(self.address)
+        table.owner = context.scope.owner(self.name)
+        table.num_callers = settings.num_callers
+        table.checking = settings.checking
+        table.red_zone = settings.red_zone_bytes if settings.checking else 0
+        table.quarantine_limit = settings.quarantine_bytes
+        table.spare_limit = settings.pool_spare_bytes
+        table.requested = allocator.requested_address
+        table.largest = self.cap - 2 * PAGE if table.red_zone else self.cap
+        table.fast = context.observer is None
+        table.open = 1
+        self.is_retired = False
+        self.set_aside_blocks: dict[int, Lease] = {}
+        self._awaited: list[Lease] = []  # Freed blocks under registrations that keep no lease.
+
+    def site_of(self, frame: FrameType | None) -> int:
+        return 0 if self.process.inherited else int(native.site_of(frame, self.table.num_callers))
+
+    def chunk_at(self, address: int) -> Chunk | None:
+        chunks = self.process.chunks_touching(address, address + 1) if self.table.open else self.chunks[:]
+        return next(
+            (chunk for chunk in chunks if chunk.arena is self and chunk.start <= address < chunk.end), None
+        )
+
+    def is_live(self, block: Block) -> bool:
+        if self.table.open or self.process.inherited or not block._ticket:
+            return block._ticket != 0
+        chunk = self.chunk_at(block._address)
+        return chunk is not None and block._address in chunk.survivors
+
+    def chunk_of(self, block: Block) -> Chunk:
+        chunk = self.chunk_at(block._address)
+        if chunk is None or not self.is_live(block):
+            where = f" at {self.process.describe_site(block._end_site)}" if block._end_site else ""
+            raise InvalidFreeError(
+                f"this block of {format_size(block._nbytes)} was freed{where}, and cannot be used"
+            )
+        return chunk
+
+    def _is_registered(self, start: int, nbytes: int) -> bool:
+        return any(
+            native.is_registered(cache.address, start, start + nbytes) for cache in self.process.caches[:]
+        )
+
+    def free(self, block: Block, frame: FrameType | None, *, poison: bool = True) -> None:
+        site = self.site_of(frame)
+        if self.table.open and block._ticket:
+            report_damage(self.context, self.address, block._ticket & INDEX_MASK, site)
+            chunk = self.chunk_at(block._address)
+            may_be_raw = chunk is not None and (self.process.world.block_holds or chunk.table.exposed)
+            if (may_be_raw or (block._leases and self.table.checking)) and self._is_registered(
+                block._address, block._nbytes
+            ):
+                poison = False  # A transfer may still read or write it, and that is no misuse.
+                if may_be_raw:
+                    with contextlib.suppress(InvalidFreeError):
+                        self._awaited.append(Lease.of(block))
+        if native.free_block(block, site, poison):
+            self.tend()
+        elif not self.table.open and self.is_live(block):
+            self.free_survivor(block._address)
+            block._ticket, block._end_site = 0, site
+        else:
+            detail = locate(block._address, block._address, block._nbytes, True)
+            refuse_free(self.context, site, detail, allocated=block._site, freed=block._end_site)
+        if self.context.observer and self.table.open:
+            self.context.observer.freed(block)
+
+    def free_address(self, chunk: Chunk, address: int, frame: FrameType) -> None:
+        if not self.table.open and address in chunk.survivors:
+            return self.free_survivor(address)
+        index = native.block_at(chunk.address, address) if self.table.open and chunk.table.added else 0
+        if not index:
+            self.refuse_unknown(address, frame)
+        record, block = self.process.book.record(index), self.process.book.handles[index]
+        if isinstance(block, Block) and block._address == address:
+            return self.free(block, frame)
+        detail = locate(address, record.address, record.nbytes, record.state & KIND_MASK != BLOCK)
+        refuse_free(self.context, self.site_of(frame), detail, allocated=record.site, freed=record.end_site)
+
+    def refuse_unknown(self, address: int, frame: FrameType) -> NoReturn:
+        detail = f"Address {address:#x} is in no live block of {self.name}: it was free'd already, or never alloc'd"
+        refuse_free(self.context, self.site_of(frame), detail)
+
+    def free_survivor(self, address: int) -> None:
+        if (chunk := self.chunk_at(address)) and not self.process.inherited:
+            chunk.survivors.discard(address)
+            chunk.exposed_survivors.discard(address)
+            self._keep_while_needed(chunk)
+
+    def _keep_while_needed(self, chunk: Chunk) -> None:
+        if chunk.exposed_survivors:
+            _kept_for_c.add(chunk)
+        else:
+            _kept_for_c.discard(chunk)
+        if not chunk.survivors:
+            self._forget(chunk)
+
+    def set_aside(self, block: Block, frame: FrameType) -> None:
+        if self.table.open and block._ticket:
+            self.set_aside_blocks[id(block)] = Lease.of(block)
+        self.free(block, frame, poison=False)
+
+    def take_back(self, block: Block) -> None:
+        if self.set_aside_blocks.pop(id(block), None) is None and self.table.open:
+            raise InvalidFreeError("this block is not set aside, so it cannot be returned")
+        self.tend()
+
+    def end_waits(self) -> None:
+        for lease in self._awaited[:]:
+            if not self._is_registered(lease._owner._address, lease._owner._nbytes):
+                with contextlib.suppress(ValueError):
+                    self._awaited.remove(lease)
+
+    def _shrink_quarantine(self, limit: int) -> None:
+        while self.table.open and (damaged := native.shrink_quarantine(self.address, limit)):
+            report_damage(self.context, self.address, damaged, self.site_of(program_frame()))
+
+    def tend(self) -> None:
+        """The work that the kernels leave to Python."""
+        table = self.table
+        if not table.open or not (table.pending or self._awaited):
+            return
+        if len(self._awaited) <= _EAGER_WAITS:
+            self.end_waits()
+        self._shrink_quarantine(table.quarantine_limit)
+        table.pending = 0 < len(self._awaited) <= _EAGER_WAITS
+        self.release_spare(table.spare_limit)
+
+    def release_spare(self, keep: int) -> int:
+        """Gives back empty chunks, the smallest first, until `keep` spare bytes are left. Returns how many."""
+        released = 0
+        for chunk in (
+            sorted(self.chunks, key=lambda chunk: chunk.nbytes) if self.table.spare_bytes > keep else ()
+        ):
+            if not self.table.open or self.table.spare_bytes <= keep:
+                break
+            if chunk.is_reserved or chunk.table.occupied or self._is_registered(chunk.start, chunk.nbytes):
+                continue
+            if chunk.table.added and native.remove_chunk(self.address, chunk.address, None, None):
+                self.discard(chunk)
+                released += 1
+        if self.is_retired and not self.chunks:
+            self.allocator.forget(self)
+        return released
+
+    def give_back_spare(self) -> int:
+        """Under pressure, the quarantine goes too."""
+        self.end_waits()
+        self._shrink_quarantine(0)
+        return self.release_spare(0)
+
+    def discard(self, chunk: Chunk) -> None:
+        try:
+            chunk.deregister()
+        finally:
+            self._forget(chunk)
+
+    def _forget(self, chunk: Chunk) -> None:
+        for chunks in (self.chunks, self.process.chunks):
+            with contextlib.suppress(ValueError):
+                chunks.remove(chunk)
+
+    def retire(self) -> None:
+        """It gets no new blocks, and goes when its last one does."""
+        self.is_retired = True
+        self.table.spare_limit = 0
+        for chunk in self.chunks:
+            chunk.is_reserved = False
+        self.release_spare(0)
+
+    def check_blocks(self) -> int:
+        found: list[int] = []
+        for chunk in self.chunks[:] if self.table.open and self.table.checking else ():
+            native.list_blocks(self.address, chunk.address, True, found)
+        return sum(
+            report_damage(self.context, self.address, index, self.site_of(program_frame())) for index in found
+        )
+
+    def who_holds(self) -> str:
+        found: list[int] = []
+        for chunk in self.chunks[:]:
+            native.list_blocks(self.address, chunk.address, False, found)
+        by_site = Counter[int]()
+        for record in map(self.process.book.record, found):
+            by_site[record.site] += record.nbytes
+        text = f"{format_size(sum(chunk.nbytes for chunk in self.chunks if chunk.table.added))} is in chunks of {self.name}"
+        for site, nbytes in by_site.most_common(1):
+            text += f" with {counted(len(found), 'block')} (largest: {format_size(nbytes)} at {self.process.describe_site(site)})"
+        return text
+
+    def close(self) -> None:
+        """Its blocks are judged, and its chunks deregistered. Those with a block not yet freed stay mapped."""
+        self.table.fast = self.table.open = 0
+        self.set_aside_blocks.clear()
+        self._awaited.clear()
+        for chunk in self.chunks[:]:
+            live: list[int] = []
+            exposed: list[int] = []
+            try:
+                native.remove_chunk(self.address, chunk.address, live, exposed)
+            finally:
+                chunk.survivors.update(live, exposed)
+                chunk.exposed_survivors.update(exposed)
+            with contextlib.suppress(ValueError):
+                self.process.chunks.remove(chunk)
+            self._keep_while_needed(chunk)
+
+    def disown(self) -> None:
+        self.table.fast = self.table.open = 0
+        for chunk in self.chunks:
+            if chunk.start:
+                chunk.mapping.close_descriptor()

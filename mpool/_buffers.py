@@ -1,0 +1,97 @@
+"""Where an object's bytes are, and what keeps them there."""
+
+import ctypes
+import sys
+from typing import Any, NamedTuple
+
+from mpool._block import Block, Lease
+from mpool._native.layout import BufferFacts
+from mpool._native.loader import native
+from mpool._process import note_array_type
+
+
+class Buffer(NamedTuple):
+    address: int
+    nbytes: int
+    readonly: bool
+    memory: str
+    kept: object
+
+
+def _not_contiguous(value: object, remedy: str) -> ValueError:
+    return ValueError(
+        f"cannot register this {type(value).__name__}: it is not contiguous. Register its base, or a copy from {remedy}."
+    )
+
+
+def _tensor_memory(tensor: Any) -> str:
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"cannot register a tensor on {tensor.device}: only cpu and cuda memory can be")
+    return "host" if tensor.device.type == "cpu" else f"cuda:{tensor.device.index or 0}"
+
+
+def _is_dense(tensor: Any) -> bool:
+    """Whether its elements fill one range, in any order of dimensions, as a transposed tensor's do."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _describe_tensor(tensor: Any, torch: Any) -> Buffer:
+    if tensor.layout != torch.strided or not (tensor.is_contiguous() or _is_dense(tensor)):
+        raise _not_contiguous(tensor, "tensor.contiguous()")
+    storage, nbytes = tensor.untyped_storage(), tensor.numel() * tensor.element_size()
+    if tensor.storage_offset() * tensor.element_size() + nbytes > storage.nbytes() and nbytes:
+        raise ValueError(f"cannot register this tensor: its storage was resized to {storage.nbytes()} bytes")
+    # The storage too, since `tensor.set_` would let it go.
+    return Buffer(tensor.data_ptr(), nbytes, False, _tensor_memory(tensor), (tensor, storage))
+
+
+def describe(value: Any) -> Buffer:
+    numpy = sys.modules.get("numpy") if native.bindings.array_type else note_array_type()
+    facts = BufferFacts()
+    if numpy and type(value) is not numpy.ndarray and isinstance(value, numpy.ndarray):
+        value = numpy.ndarray.view(value, numpy.ndarray)
+    kept = native.keep_buffer(value, ctypes.addressof(facts))
+    if kept is not None:
+        return tuple.__new__(Buffer, (facts.address, facts.nbytes, facts.readonly, "host", kept))
+    if isinstance(value, Block):
+        return Buffer(value._address, value._nbytes, False, "host", Lease.of(value))
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return _describe_tensor(value, torch)
+    if torch and isinstance(value, torch.UntypedStorage):
+        return Buffer(value.data_ptr(), value.nbytes(), False, _tensor_memory(value), value)
+    if not (numpy and isinstance(value, numpy.ndarray)):
+        try:
+            memoryview(value).release()  # A closed mmap or a released view says so here.
+        except TypeError:
+            raise TypeError(
+                f"cannot register a {type(value).__name__}: give a contiguous buffer, numpy array, torch tensor "
+                "or Block, or use register_range for raw memory"
+            ) from None
+    raise _not_contiguous(value, "numpy.ascontiguousarray")
+
+
+def describe_base(value: Any, view: Buffer) -> Buffer:
+    """The largest contiguous buffer that `value` is a view of."""
+    widest = view
+    while True:
+        if isinstance(value, Lease):
+            block = value._owner
+            return view._replace(address=block._address, nbytes=block._nbytes)
+        if hasattr(value, "untyped_storage"):
+            value = value.untyped_storage()
+        else:
+            value = value.obj if isinstance(value, memoryview) else getattr(value, "base", None)
+        if value is None:
+            return widest
+        try:
+            base = describe(value)
+        except (TypeError, ValueError):
+            continue
+        if base.address <= widest.address and base.address + base.nbytes >= widest.address + widest.nbytes:
+            widest = base._replace(kept=(view.kept, base.kept))

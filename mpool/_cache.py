@@ -1,0 +1,279 @@
+"""A pool's registration cache: serving a request that the native hit path could not.
+
+A request gathers holds in a list that its caller owns. Each step adds to that list natively, so however the
+request ends, even by KeyboardInterrupt, the list says what to undo.
+"""
+
+import ctypes
+import errno
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import btl
+from leakcheck._layout import Record
+from leakcheck._opaque import Opaque
+from mpool import _limits, _overlap, _segments
+from mpool._context import Context
+from mpool._drain import Drain
+from mpool._errors import LimitError, MpoolError, RegistrationError, TransportGoneError
+from mpool._gate import DeviceGate, describe, is_exhaustion, status_of
+from mpool._native import layout
+from mpool._native.layout import (
+    CHUNK,
+    EVERYTHING,
+    FRESH,
+    HOLD_SHIFT,
+    HOST_LIMIT,
+    MANUAL,
+    PRIVATE,
+    SHARED,
+    WATCHED,
+)
+from mpool._native.loader import native
+from mpool._request import Options
+from mpool._sizes import format_size
+
+Result = TypeVar("Result")
+
+_SAFE_KINDS = 1 << WATCHED | 1 << SHARED | 1 << CHUNK
+HIT_KINDS = {
+    "auto": _SAFE_KINDS,
+    "held": _SAFE_KINDS,
+    "manual": _SAFE_KINDS | 1 << MANUAL,
+    "off": 0,
+    "chunk": 0,
+}
+_UNWATCHED_KIND = {"auto": SHARED, "held": SHARED, "manual": MANUAL, "off": PRIVATE, "chunk": CHUNK}
+_ACCESS = [btl.Access(bits) for bits in range(btl.Access.ALL + 1)]
+_MOST_WINDOWS = 127
+
+
+def _least(*limits: int | None) -> int:
+    return min(limit for limit in (*limits, EVERYTHING) if limit is not None)
+
+
+class Cache(Opaque):
+    FIGURES = (
+        "hits",
+        "misses",
+        "evictions",
+        "invalidations",
+        "deregister_failures",
+        "regions",
+        "registered_bytes",
+        "peak_registered_bytes",
+        "total_registered_bytes",
+    )
+
+    def __init__(self, context: Context, gate: DeviceGate) -> None:
+        device, settings, process = gate.device, context.settings, context.process
+        self.context = context
+        self.process = process
+        self.gate = gate
+        self.name = gate.name
+        self.alignment = device.alignment
+        self.access = int(device.access)
+        self.overlap = device.overlap
+        self.keeps_idle = device.keep_idle
+        self.cap = _least(device.max_region_bytes)
+        self.hits = self.misses = 0  # The table counts the native paths' hits.
+        self.table = layout.Cache(
+            number=next(process.cache_numbers),
+            budget=context.idle_budget_address,
+            kinds=HIT_KINDS[settings.cache],
+            access=self.access,
+            alignment=self.alignment,
+            exact_tickets=not self.overlap or process.ledger.under_command,
+            fast=context.observer is None,
+            owner=context.scope.owner(self.name),
+            num_callers=settings.num_callers,
+            book=process.book.address,
+            max_regions=_least(settings.max_regions, device.max_regions),
+            max_bytes=_least(settings.max_bytes),
+        )
+        self.address = ctypes.addressof(self.table)
+        self.drain = Drain(self)
+        self.num_callers = settings.num_callers
+        self.takes_host_memory = "host" in device.memory
+        self.c_table: layout.CacheTable | None = None
+        self._is_enlisted = False
+        # One tree indexes all memory: each kind of it, and each value of the top byte, has its own window.
+        self._windows: list[tuple[str, int]] = [("host", 0)]
+
+    def open(self) -> None:
+        self.gate.caches.append(self)
+        self.process.caches.append(self)
+        native.open_cache(self.address)
+
+    def close(self) -> None:
+        native.close_cache(self.address)
+        if self in self.process.caches:
+            self.process.caches.remove(self)
+
+    def figures(self) -> dict[str, int]:
+        table = self.table
+        if table.open and table.regions:
+            native.settle()  # So that an unmap that has returned is counted.
+        hits = self.hits + table.hits
+        if table.hit_counters:
+            counters = (layout.HitCounter * layout.HIT_COUNTERS).from_address(table.hit_counters)
+            hits += sum(counter.hits + counter.guest_hits for counter in counters)
+        counts = (hits, self.misses, table.evictions, table.invalidations, self.drain.failures, table.regions)
+        return dict(
+            zip(self.FIGURES, (*counts, table.nbytes, table.peak_bytes, table.total_bytes), strict=True)
+        )
+
+    def bring_ledger_up_to_date(self) -> None:
+        """Adds what native code could not write down at the time."""
+        if self.process.world.unreported:
+            self.drain.report_unmapped()
+        while self.c_table is not None and not native.adopt_first_tickets(self.address):
+            self.process.grow_ledger()
+
+    def refusal(self) -> MpoolError:
+        return self.context.refusal(self.name) or self.revoked()
+
+    def revoked(self) -> TransportGoneError:
+        if self.process.inherited:
+            return TransportGoneError(f"{self.name} and its keys belong to the parent process")
+        return TransportGoneError(
+            f"{self.name} is detached: {self.gate.component.name} was unloaded, and its keys are revoked"
+        )
+
+    def to_index(self, address: int, nbytes: int, memory: str) -> int:
+        """Where a range of this memory starts in the tree."""
+        if memory.partition(":")[0] not in self.gate.device.memory:
+            supported = " and ".join(self.gate.device.memory)
+            raise RegistrationError(
+                f"{self.name} supports {supported} memory, but {memory} was requested", status=errno.ENOTSUP
+            )
+        top, start = divmod(address, HOST_LIMIT)
+        if start + nbytes > HOST_LIMIT - self.alignment:
+            raise ValueError(f"{nbytes} bytes at {address:#x} overflow the address space")
+        if (memory, top) not in self._windows:
+            if len(self._windows) == _MOST_WINDOWS:
+                raise LimitError(f"{self.name} can index {_MOST_WINDOWS} address spaces", status=errno.ENOSPC)
+            self._windows.append((memory, top))
+        return self._windows.index((memory, top)) * HOST_LIMIT + start
+
+    def from_index(self, start: int) -> tuple[int, str]:
+        memory, top = self._windows[start // HOST_LIMIT]
+        return top * HOST_LIMIT + start % HOST_LIMIT, memory
+
+    def holders(self, start: int = 0, end: int = EVERYTHING) -> list[Record]:
+        found: list[int] = []
+        native.list_holders(self.table.owner, start, end, found)
+        return [self.process.book.record(index) for index in found]
+
+    def operate(self, holds: list[int], work: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs `work` as one operation: teardown waits for it, and if it fails, `holds` are undone."""
+        operations = self.process.operations
+        token = object()
+        try:
+            try:
+                operations[token] = self, get_ident()
+                if not self.table.open:
+                    raise self.refusal()
+                return work(*arguments)
+            except BaseException:
+                if holds and not self.process.inherited:
+                    self._undo(holds)
+                raise
+        finally:
+            operations.pop(token, None)
+
+    def _undo(self, holds: list[int]) -> None:
+        if not self.table.open:  # Teardown may have stopped waiting for us, and would not see these.
+            self.drain.deregister_now([hold >> HOLD_SHIFT for hold in reversed(holds) if hold & FRESH])
+        native.drop_holds(self.address, holds, 0, True)
+        self.process.queued.add(self)
+
+    def catch_up(self, kept: object = None, *, patient: bool = False) -> None:
+        self.drain.catch_up(kept, patient)
+
+    def hold(self, holds: list[int], start: int, end: int, options: Options) -> None:
+        """Adds holds that cover a range, in order of address. Call it within `operate`."""
+        kinds, registered = HIT_KINDS[options.cache], False
+        if end - start + 2 * self.alignment <= self.cap:
+            pieces: Any = ((start, end),)
+        else:
+            pieces = _segments.split(self, start, end, options.granule)
+        for low, high in pieces:
+            misses = self.misses
+            if kinds and native.hold_hit(self.address, low, high, options.access, kinds, holds):
+                continue
+            if not self.gate.misses_take_turns:
+                registered |= self._miss(holds, low, high, options, start)
+                continue
+            with self.gate.turn:
+                if not self.table.open:
+                    raise self.refusal()
+                if misses == self.misses or not native.hold_hit(
+                    self.address, low, high, options.access, kinds, holds
+                ):
+                    registered |= self._miss(holds, low, high, options, start)
+        if options.cache != "chunk":
+            self.misses += registered
+            self.hits += not registered
+
+    def _choose_kind(self, start: int, end: int, mode: str) -> int:
+        if not self.keeps_idle and mode == "manual" and start < HOST_LIMIT:
+            return SHARED
+        if mode == "auto" and self.keeps_idle and start < HOST_LIMIT:
+            monitor = self.process.monitor
+            self._is_enlisted = self._is_enlisted or monitor.enlist(self)
+            if self._is_enlisted and (monitor.is_watched(start, end) or monitor.watch(start, end)):
+                return WATCHED
+        return _UNWATCHED_KIND[mode]
+
+    def _miss(self, holds: list[int], start: int, end: int, options: Options, origin: int) -> bool:
+        """Returns whether anything had to be registered."""
+        low, high = start & -self.alignment, end + self.alignment - 1 & -self.alignment
+        kind = self._choose_kind(low, high, options.cache)
+        if self.table.pending or self.drain.callbacks:
+            self.drain.run()
+        if self.process.chunks and kind != CHUNK:
+            for chunk in self.process.chunks_touching(low, high):
+                chunk.table.exposed = 1
+        if not self.overlap:
+            return _overlap.hold_without_overlap(self, holds, start, end, options, kind, origin)
+        neighbours: list[int] = []
+        if kind <= SHARED:
+            native.list_regions(self.address, low, high, 1 << kind, neighbours)
+        if neighbours:
+            return _overlap.hold_among(self, holds, start, end, options.access, kind, neighbours)
+        self.register(holds, low, high, options.access, kind)
+        return True
+
+    def register(self, holds: list[int], start: int, end: int, access: int, kind: int) -> None:
+        """Makes a region and holds it, evicting for as long as that may help."""
+        index = native.reserve_region(self.address, start, end, access, kind, holds)
+        if index <= 0 or len(self.gate.caches) > 1:
+            index = _limits.make_room(self, holds, index, start, end, access, kind)
+        wanted = end - start
+        while True:
+            try:
+                return self.call_register(index, start, end, access)
+            except Exception as error:
+                if not self.table.open:
+                    raise self.refusal() from None
+                if not is_exhaustion(error):
+                    what = f"{self.name} could not register {format_size(end - start)} at {self.from_index(start)[0]:#x}"
+                    raise RegistrationError(f"{what}: {describe(error)}", status=status_of(error)) from error
+                if not _limits.relieve(self, wanted):
+                    raise _limits.exhausted(self, end - start, error) from error
+                wanted *= 2
+
+    def call_register(self, index: int, start: int, end: int, access: int) -> None:
+        address, memory = (start, "host") if start < HOST_LIMIT else self.from_index(start)
+        request = tuple.__new__(btl.Request, (address, end - start, _ACCESS[access], memory))
+        keys: list[Any] = []
+        try:
+            if self.table.open:
+                self.gate.call("register", iter((request,)), keys)
+        finally:
+            if keys:
+                native.publish_region(self.address, index, keys[0])
+        if not self.table.open:
+            raise self.refusal()

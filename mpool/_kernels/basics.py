@@ -1,0 +1,62 @@
+"""The lock, the tables' accessors, and small services of the interpreter."""
+
+from leakcheck._layout import RECORDS_OFFSET, BookHeader, Record
+from mpool._kernels import externals as c
+from mpool._kernels.externals import ObjectHead
+from mpool._kernels.intrinsics import at, bindings, inlined, item, kernel, world
+from mpool._native.layout import Node, Object, Region
+
+
+@inlined
+def lock() -> None:
+    c.pthread_mutex_lock(world().address_of_lock)
+
+
+@inlined
+def unlock() -> None:
+    c.pthread_mutex_unlock(world().address_of_lock)
+
+
+@inlined
+def region_at(index: int) -> Region:
+    return item(Region, world().regions, index)
+
+
+@inlined
+def node_at(index: int) -> Node:
+    return item(Node, world().nodes, index)
+
+
+@inlined
+def book() -> BookHeader:
+    return at(BookHeader, world().book)
+
+
+@inlined
+def record_at(index: int) -> Record:
+    return item(Record, world().book + RECORDS_OFFSET, index)
+
+
+@inlined
+def type_of(value: Object) -> Object:
+    return at(ObjectHead, value).type
+
+
+@inlined
+def new_reference(value: Object) -> Object:
+    c.Py_IncRef(value)
+    return value
+
+
+@kernel
+def append_int(items: Object, value: int) -> None:
+    number = c.PyLong_FromLongLong(value)
+    c.PyList_Append(items, number)
+    c.Py_DecRef(number)
+
+
+@kernel
+def is_tracing() -> bool:
+    answer = c.PyObject_CallNoArgs(bindings().is_tracing)
+    c.Py_DecRef(answer)
+    return answer == bindings().true

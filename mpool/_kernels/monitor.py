@@ -1,0 +1,263 @@
+"""The monitor: a native thread that reads userfaultfd's events and invalidates what they touch.
+
+It never needs the GIL, because the thread that unmaps usually holds it, asleep until its event is read. It
+queues nothing: an event changes the regions at once, so a burst takes no memory.
+"""
+
+import errno
+import select
+
+from leakcheck._struct import I32, I64, Struct, layout
+from mpool._kernels import externals as c
+from mpool._kernels.basics import lock, region_at, unlock
+from mpool._kernels.intrinsics import (
+    address_of,
+    at,
+    atomic_add,
+    atomic_load,
+    builtin,
+    entry_point,
+    inlined,
+    item,
+    kernel,
+    load32,
+    scratch,
+    store_release,
+    world,
+)
+from mpool._kernels.regions import (
+    insert_region,
+    invalidate_range,
+    kind_of,
+    leave_tree,
+    vacate_region,
+    withdraw,
+)
+from mpool._kernels.tree import next_overlap
+from mpool._native.layout import (
+    EVENT_LOG_SLOTS,
+    EVERYTHING,
+    MONITOR_FAILED,
+    MONITOR_RUNNING,
+    MONITOR_STOPPED,
+    VALID,
+    WATCHED,
+    Cache,
+    Extent,
+)
+
+UFFDIO_WRITEPROTECT = 0xC018AA06
+EVENT_REMAP, EVENT_REMOVE, EVENT_UNMAP = 0x14, 0x15, 0x16
+EVENT_BYTES = 32
+
+
+@layout
+class Event(Struct):
+    """struct uffd_msg. A remap has its length in `length`; the others have their end in `end`."""
+
+    code: I64
+    start: I64
+    end: I64
+    length: I64
+
+
+@layout
+class PollPair(Struct):
+    """Two of struct pollfd, each with its two shorts as one field: events below, results above."""
+
+    events_fd: I32
+    events: I32
+    stop_fd: I32
+    stop: I32
+
+
+@kernel
+def forget_watches(start: int, end: int) -> None:
+    """A mapping that lost a part is forgotten whole, and looked up afresh at the next miss."""
+    watches = at(Cache, world().watches)
+    index = next_overlap(watches.root, start, end, 0)
+    while index != 0:
+        leave_tree(watches, index)
+        vacate_region(index)
+        index = next_overlap(watches.root, start, end, 0)
+
+
+@kernel
+def wake_python() -> None:
+    if world().wake_fd >= 0:
+        c.eventfd_write(world().wake_fd, 1)
+
+
+@kernel
+def apply_event(event: Event) -> None:
+    code = event.code & 0xFF
+    end = event.start + event.length if code == EVENT_REMAP else event.end
+    if code == EVENT_REMOVE:
+        world().last_discard = c.time(0)
+    else:
+        forget_watches(event.start, end)
+    if world().event_log != 0:
+        entry = item(Extent, world().event_log, world().events_logged % EVENT_LOG_SLOTS)
+        entry.start = event.start
+        entry.end = end
+        store_release(world().address_of_events_logged, world().events_logged + 1)
+    made_work = False
+    cache = at(Cache, world().first_cache)
+    while address_of(cache) != 0:
+        was_pending = cache.pending
+        invalidate_range(cache, event.start, end, True)
+        made_work |= cache.pending != was_pending
+        cache = at(Cache, cache.next_cache)
+    if made_work:
+        wake_python()
+
+
+@kernel
+def give_up(cause: int) -> None:
+    """Events may be lost from here on, so nothing that depends on them may be hit again."""
+    lock()
+    if world().monitor_state == MONITOR_RUNNING:
+        world().monitor_state = MONITOR_FAILED
+        world().monitor_errno = cause
+        forget_watches(0, EVERYTHING)
+        cache = at(Cache, world().first_cache)
+        while address_of(cache) != 0:
+            index = next_overlap(cache.root, 0, EVERYTHING, 0)
+            while index != 0:
+                if kind_of(region_at(index).state) == WATCHED:
+                    withdraw(cache, index, 0)
+                index = next_overlap(cache.root, 0, EVERYTHING, index)
+            cache.pending = 1
+            cache = at(Cache, cache.next_cache)
+        wake_python()
+    unlock()
+
+
+@kernel
+def read_event() -> int:
+    """Returns 0 or an errno."""
+    event = scratch(Event)
+    lock()
+    # Raised before read(): munmap returns as soon as the event is read, and a lookup must not slip in between.
+    atomic_add(world().address_of_monitor_busy, 1)
+    count = c.read(world().userfaultfd, address_of(event), EVENT_BYTES)
+    status = load32(c.__errno_location()) if count < 0 else errno.EIO
+    if count == EVENT_BYTES and EVENT_REMAP <= event.code & 0xFF <= EVENT_UNMAP:
+        apply_event(event)
+        status = 0
+    store_release(world().address_of_monitor_busy, 0)
+    unlock()
+    return status
+
+
+@entry_point
+def monitor_main(unused: int) -> int:
+    fds = scratch(PollPair)
+    fds.events_fd = world().userfaultfd
+    fds.stop_fd = world().stop_fd
+    status = 0
+    while status == 0 or status == errno.EAGAIN or status == errno.EINTR:
+        fds.events = select.POLLIN
+        fds.stop = select.POLLIN
+        if c.poll(address_of(fds), 2, -1) < 0:
+            status = load32(c.__errno_location())
+        elif fds.events >> 16 & ~select.POLLIN or fds.stop >> 16:
+            status = errno.EBADF
+        else:
+            status = read_event()
+    give_up(status)
+    # With no reader left, any munmap of a watched range would sleep for ever: this thread's own exit, even.
+    # A descriptor that no longer answers as ours was closed by the program, and its number may be another's.
+    if ask_kernel() != errno.EBADF:
+        c.close(fds.events_fd)
+    world().userfaultfd = -1
+    return 0
+
+
+@inlined
+def ask_kernel() -> int:
+    """An empty write-protect: EAGAIN while a watched mapping is changing, else EINVAL. EBADF for all else."""
+    c.ioctl(world().userfaultfd, UFFDIO_WRITEPROTECT, address_of(scratch(Event)))
+    status = load32(c.__errno_location())
+    return status if status == errno.EAGAIN or status == errno.EINVAL else errno.EBADF
+
+
+@builtin
+def settle() -> None:
+    """The kernel check. Returns once every change that began before the call has reached the regions.
+
+    The kernel frees an address before it queues the event, so another thread can map it and get here first.
+    """
+    status = errno.EAGAIN
+    while status == errno.EAGAIN and world().monitor_state == MONITOR_RUNNING:
+        status = ask_kernel()
+        if status == errno.EAGAIN:
+            c.sched_yield()
+    if status == errno.EBADF:
+        give_up(status)
+    elif status == errno.EAGAIN or atomic_load(world().address_of_monitor_busy):
+        lock()
+        unlock()
+
+
+@builtin
+def find_watch(start: int, end: int, bounds: Extent) -> int:
+    """Whether the range lies in a mapping that is known to be watched."""
+    settle()
+    lock()
+    index = next_overlap(at(Cache, world().watches).root, end - 1, start + 1, 0)
+    found = region_at(index).state & VALID != 0
+    bounds.start = region_at(index).start
+    bounds.end = region_at(index).end
+    unlock()
+    return found
+
+
+@builtin
+def begin_watch(start: int, end: int) -> None:
+    """Notes a mapping before it is watched, so that an event in between takes the note away."""
+    lock()
+    forget_watches(start, end)
+    insert_region(at(Cache, world().watches), start, end, 0)
+    unlock()
+
+
+@builtin
+def confirm_watch(start: int, end: int) -> None:
+    lock()
+    region = region_at(next_overlap(at(Cache, world().watches).root, start, end, 0))
+    if region.start == start and region.end == end:
+        region.state |= VALID
+    unlock()
+
+
+@builtin
+def stop_monitor(thread: int) -> None:
+    """Joins the thread whose id is at this address. It needs no GIL, so it cannot keep us waiting."""
+    lock()
+    world().monitor_state = MONITOR_STOPPED
+    world().wake_fd = -1
+    forget_watches(0, EVERYTHING)
+    unlock()
+    # The write fails only if the program closed the descriptor. The thread then ends at its next event.
+    if c.eventfd_write(world().stop_fd, 1) == 0:
+        c.pthread_join(atomic_load(thread), 0)
+    store_release(thread, 0)
+
+
+@entry_point
+def after_fork_in_child() -> None:
+    """For every fork, C's too. While a child holds the descriptor, closing it in the parent ends no watch."""
+    tables = world()
+    if tables.stop_fd > 0:
+        c.close(tables.userfaultfd)
+        c.close(tables.stop_fd)
+        tables.stop_fd = 0
+    tables.monitor_state = MONITOR_STOPPED
+    cache = at(Cache, tables.first_cache)
+    while address_of(cache) != 0:
+        cache.open = 0
+        cache.fast = 0
+        cache = at(Cache, cache.next_cache)
+    tables.first_cache = 0
+    tables.book = 0

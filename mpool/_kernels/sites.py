@@ -1,0 +1,54 @@
+"""Call sites: a memo in front of the ledger's, keyed on a hash of the frames' code objects and positions."""
+
+from leakcheck._struct import Struct, layout
+from mpool._kernels import externals as c
+from mpool._kernels.basics import book
+from mpool._kernels.intrinsics import address_of, bindings, builtin, item, kernel, scratch, world
+from mpool._native.layout import SITE_MEMO_SLOTS, Object, SiteMemo
+
+
+@layout
+class ArgumentPair(Struct):
+    first: Object
+    second: Object
+
+
+@kernel
+def hash_frames(frame: Object, depth: int) -> int:
+    """A borrowed frame. The code objects are kept alive by `intern_site`, so their addresses identify them."""
+    mixed = depth
+    c.Py_IncRef(frame)
+    while frame != 0:
+        code = c.PyFrame_GetCode(frame)
+        mixed = (mixed ^ code ^ c.PyFrame_GetLasti(frame) << 44) * 0x5851F42D4C957F2D
+        mixed ^= mixed >> 31
+        c.Py_DecRef(code)
+        depth -= 1
+        caller = c.PyFrame_GetBack(frame) if depth > 0 else 0
+        c.Py_DecRef(frame)
+        frame = caller
+    return mixed | 1 << 62
+
+
+@builtin
+def site_of(frame: Object, depth: int) -> int:
+    """Returns -1 with an exception set if Python failed. Python code may run in here."""
+    depth = max(depth, book().num_callers)
+    mixed = hash_frames(frame, depth)
+    memo = item(SiteMemo, world().site_memo, mixed & SITE_MEMO_SLOTS - 1)
+    dictated = book().sites_overridden
+    if memo.hash == mixed and not dictated:
+        return memo.site
+    arguments = scratch(ArgumentPair)
+    arguments.first = frame or bindings().none
+    arguments.second = c.PyLong_FromLongLong(depth)
+    answer = c.PyObject_Vectorcall(bindings().intern_site, address_of(arguments), 2, 0)
+    c.Py_DecRef(arguments.second)
+    if answer == 0:
+        return -1
+    site = c.PyLong_AsLongLong(answer)
+    c.Py_DecRef(answer)
+    if not dictated:
+        memo.hash = mixed
+        memo.site = site
+    return site

@@ -1,0 +1,82 @@
+"""A cache's index: an interval tree of regions, as a treap ordered by (start, index). The lock is held."""
+
+from mpool._kernels.basics import node_at, region_at
+from mpool._kernels.intrinsics import inlined, kernel
+
+
+@inlined
+def priority(index: int) -> int:
+    mixed = index * 0x5851F42D4C957F2D
+    return (mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D
+
+
+@inlined
+def precedes(first: int, second: int) -> bool:
+    difference = region_at(first).start - region_at(second).start
+    return (difference or first - second) < 0
+
+
+@kernel
+def refreshed(index: int) -> int:
+    node = node_at(index)
+    node.max_end = max(region_at(index).end, max(node_at(node.left).max_end, node_at(node.right).max_end))
+    return index
+
+
+@kernel
+def tree_insert(root: int, index: int) -> int:
+    """Returns the new root. The new node has no children."""
+    if root == 0:
+        return refreshed(index)
+    node = node_at(root)
+    if precedes(index, root):
+        child = node.left = tree_insert(node.left, index)
+        if priority(child) > priority(root):
+            node.left = node_at(child).right
+            node_at(child).right = refreshed(root)
+            return refreshed(child)
+    else:
+        child = node.right = tree_insert(node.right, index)
+        if priority(child) > priority(root):
+            node.right = node_at(child).left
+            node_at(child).left = refreshed(root)
+            return refreshed(child)
+    node.max_end = max(node.max_end, region_at(index).end)
+    return root
+
+
+@kernel
+def tree_join(low: int, high: int) -> int:
+    if low == 0 or high == 0:
+        return low | high
+    if priority(low) > priority(high):
+        node_at(low).right = tree_join(node_at(low).right, high)
+        return refreshed(low)
+    node_at(high).left = tree_join(low, node_at(high).left)
+    return refreshed(high)
+
+
+@kernel
+def tree_remove(root: int, index: int) -> int:
+    node = node_at(root)
+    if root == index:
+        return tree_join(node.left, node.right)
+    if precedes(index, root):
+        node.left = tree_remove(node.left, index)
+    else:
+        node.right = tree_remove(node.right, index)
+    return refreshed(root)
+
+
+@kernel
+def next_overlap(root: int, start: int, end: int, after: int) -> int:
+    """The first region after `after` (0: the first of all) that starts below `end` and ends above `start`."""
+    while root != 0 and node_at(root).max_end > start:
+        if after == 0 or precedes(after, root):
+            found = next_overlap(node_at(root).left, start, end, after)
+            if found != 0 or region_at(root).start >= end:
+                return found
+            if region_at(root).end > start:
+                return root
+        root = node_at(root).right
+    return 0

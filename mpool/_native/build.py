@@ -1,0 +1,152 @@
+"""Compiles the kernels into one object file that needs only libc and the interpreter.
+
+`python -m mpool._native.build` writes it to standard output. The code is for the architecture's baseline CPU, so
+machines of different models can share one cache.
+"""
+
+import ctypes
+import inspect
+import sys
+from typing import Any
+
+import numba
+from llvmlite import binding as llvm
+from llvmlite import ir
+
+from mpool._kernels import c_api, methods  # noqa: F401 (between them, they import every kernel)
+from mpool._kernels.intrinsics import (
+    EXTERNAL_PREFIX,
+    EXTERNALS,
+    GLOBALS,
+    KERNEL_PREFIX,
+    KERNELS,
+    WORD,
+    Kernel,
+)
+from mpool._native.layout import CACHE_LINE, Bindings, Object
+from mpool._native.loader import BUILTIN_NAMES, BUILTIN_PREFIX, target_machine
+
+
+def _define_global(glue: Any, name: str, value: Any) -> None:
+    variable = ir.GlobalVariable(glue, value.type, name)
+    variable.initializer = value
+    variable.align = CACHE_LINE
+
+
+def _define_kernel(glue: Any, name: str, kernel: Kernel, compiled: Any) -> Any:
+    """Gives the compiled function the symbol by which the other kernels call it."""
+    context = numba.core.registry.cpu_target.target_context
+    result = kernel.signature.return_type
+    arguments = [context.get_argument_type(argument) for argument in kernel.signature.args]
+    returned = context.get_value_type(result)
+    inner = ir.Function(glue, ir.FunctionType(returned, arguments), compiled.native_name)
+    function = ir.Function(glue, inner.function_type, KERNEL_PREFIX + name)
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(builder.call(inner, function.args))
+    return function
+
+
+def _interpreter(builder: Any, name: str, *arguments: Any) -> Any:
+    symbol = EXTERNAL_PREFIX + name
+    shape = ir.FunctionType(ir.VoidType() if name == "Py_IncRef" else WORD, [WORD] * len(arguments))
+    return builder.call(
+        builder.module.globals.get(symbol) or ir.Function(builder.module, shape, symbol), arguments
+    )
+
+
+def _define_builtin(glue: Any, name: str, kernel: Kernel, function: Any) -> None:
+    """A METH_FASTCALL function that converts its arguments and result as the kernel's annotations say."""
+    hints = inspect.get_annotations(kernel.function)
+    result_hint = hints.pop("return")
+    wrapper = ir.Function(glue, ir.FunctionType(WORD, [WORD, WORD.as_pointer(), WORD]), BUILTIN_PREFIX + name)
+    builder = ir.IRBuilder(wrapper.append_basic_block())
+    with builder.if_then(builder.icmp_signed("!=", wrapper.args[2], WORD(len(hints)))):
+        builder.ret(WORD(0))  # The interpreter raises SystemError.
+    arguments = []
+    for position, hint in enumerate(hints.values()):
+        value = builder.load(builder.gep(wrapper.args[1], [WORD(position)]))
+        arguments.append(value if hint == Object else _interpreter(builder, "PyLong_AsLongLong", value))
+
+    def leave_on_error() -> None:
+        with builder.if_then(builder.icmp_signed("!=", _interpreter(builder, "PyErr_Occurred"), WORD(0))):
+            builder.ret(WORD(0))
+
+    leave_on_error()
+    result = builder.call(function, arguments)
+    if result_hint != Object:
+        leave_on_error()
+    if result_hint is None:
+        result = builder.load(
+            builder.gep(glue.globals["mpool_bindings"], [WORD(0), WORD(Bindings.none.offset // 8)])
+        )
+        _interpreter(builder, "Py_IncRef", result)
+    elif result_hint != Object:
+        result = _interpreter(builder, "PyLong_FromLongLong", result)
+    builder.ret(result)
+
+
+def _link() -> Any:
+    glue = ir.Module()
+    for name, layout in GLOBALS.items():
+        _define_global(glue, name, ir.ArrayType(WORD, ctypes.sizeof(layout) // 8)(None))
+    names = bytearray(" ".join(name for name in KERNELS if KERNELS[name].role == "builtin").encode() + b"\0")
+    _define_global(glue, BUILTIN_NAMES, ir.ArrayType(ir.IntType(8), len(names))(names))
+    # Numba insists on linking what it compiles. Its copies never run, so any address will do.
+    for symbol in [
+        *GLOBALS,
+        *(KERNEL_PREFIX + n for n in KERNELS),
+        *(EXTERNAL_PREFIX + n for n in EXTERNALS),
+    ]:
+        llvm.add_symbol(symbol, id(glue))
+    parts = []
+    for name, kernel in KERNELS.items():
+        compiled = numba.cfunc(kernel.signature, error_model="numpy")(kernel.function)
+        parts.append(llvm.parse_assembly(compiled.inspect_llvm()))
+        function = _define_kernel(glue, name, kernel, compiled)
+        if kernel.role == "inlined":
+            function.attributes.add("alwaysinline")
+        if kernel.role == "builtin":
+            _define_builtin(glue, name, kernel, function)
+    module = llvm.parse_assembly(str(glue))
+    module.triple, module.data_layout = parts[0].triple, parts[0].data_layout
+    for part in parts:
+        module.link_in(part)
+    return module
+
+
+def _optimize(module: Any, machine: Any) -> None:
+    entry_points = {KERNEL_PREFIX + name for name, kernel in KERNELS.items() if kernel.role == "entry point"}
+    for value in [*module.functions, *module.global_variables]:
+        exported = value.name in {*entry_points, *GLOBALS, BUILTIN_NAMES} or value.name.startswith(
+            BUILTIN_PREFIX
+        )
+        if not value.is_declaration and not exported:
+            value.linkage = "internal"
+    for function in module.functions:
+        if not function.is_declaration and function.name.startswith(("cfunc.", "_ZN")):
+            function.add_function_attribute("alwaysinline")  # Numba's two layers around each kernel.
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+    passes.getModulePassManager().run(module, passes)
+
+
+def _resolve_externals(module: Any) -> None:
+    """A kernel that can raise or allocate would need Numba's runtime, which a warm start does not have."""
+    for function in list(module.functions):
+        if function.is_declaration and not function.name.startswith("llvm."):
+            name = function.name.removeprefix(EXTERNAL_PREFIX)
+            function.name = name
+            if function.name != name or name not in EXTERNALS:
+                raise RuntimeError(f"the kernels call {name}, which is not one of their declared externals")
+
+
+def build() -> bytes:
+    machine = target_machine()
+    module = _link()
+    _optimize(module, machine)
+    _resolve_externals(module)
+    module.verify()
+    return bytes(machine.emit_object(module))
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(build())

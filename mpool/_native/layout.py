@@ -1,0 +1,387 @@
+"""Every table that Python and the kernels share, declared once. Index 0 of each table means "none"."""
+
+import ctypes
+import os
+from typing import Annotated, Any
+
+from leakcheck._layout import FIRST_WRITER_FLAG
+from leakcheck._struct import I32, I64, Struct, layout
+
+PAGE = os.sysconf("SC_PAGE_SIZE")
+CACHE_LINE = 64
+Padding = Annotated[Any, ctypes.c_int64 * 8]
+Object = Annotated[int, ctypes.c_void_p]  # A PyObject *.
+
+# Region.state
+FIRST_TICKET = 1  # One C caller holds the region here, with no ledger record.
+HOLD = 2  # Bits 1 to 24 count all other holds.
+HOLDERS = (1 << 25) - 1
+VALID = 1 << 25  # A lookup may find it.
+STALE = 1 << 26  # Its pages changed hands.
+REFERENCED = 1 << 27  # Used by a path that does not reorder the LRU list, so it gets a second chance.
+LISTED = 1 << 28  # In the LRU list.
+ADOPTED = 1 << 29  # The first ticket has been given a ledger record after all.
+PHASE = 3 << 30
+PENDING = 0 << 30  # The device is being asked. It is in the tree already, so that no event is missed.
+LIVE = 1 << 30
+DOOMED = 2 << 30  # In the list of regions to deregister.
+CLAIMED = 3 << 30  # One thread is deregistering it, or tried and failed.
+ACCESS_SHIFT = 32
+ACCESS_BITS = 15
+KIND_SHIFT = 36
+KIND_BITS = 7
+KEY_FORM = 3 << 39
+INTEGER_KEY = 1 << 39
+STRUCT_KEY = 2 << 39
+OBJECT_KEY = 3 << 39  # `key_local` is a reference that the region owns.
+REGION_GENERATION_SHIFT = 41
+REGION_GENERATION_BITS = (1 << 22) - 1
+
+# What keeps a region from going stale. The first two kinds are kept while idle.
+WATCHED = 0  # The monitor.
+MANUAL = 1  # The caller, who invalidates.
+SHARED = 2  # Its holders: it goes at the last release.
+PRIVATE = 3  # Its one holder; no lookup finds it.
+CHUNK = 4  # The heap that mapped it.
+
+# A hold is a region's index, shifted, with these flags.
+HOLD_SHIFT = 2
+COVERS = 1  # The holder's bytes reach every page of a SHARED region.
+FRESH = 2  # The region was registered for this hold.
+
+# A record's ticket is its generation above its index.
+INDEX_BITS = 24
+INDEX_MASK = (1 << INDEX_BITS) - 1
+
+# Our flags in a ledger record's state.
+DAMAGED = FIRST_WRITER_FLAG  # Held bytes were unmapped or invalidated.
+UNREPORTED = FIRST_WRITER_FLAG << 1  # They were unmapped, and Python has not recorded the error yet.
+ON_BLOCK = FIRST_WRITER_FLAG << 2  # A raw range of a heap's memory: no view keeps its block from reuse.
+GUARDED = FIRST_WRITER_FLAG << 3  # The block has red zones.
+POISONED = FIRST_WRITER_FLAG << 4
+TRACED = FIRST_WRITER_FLAG << 5  # tracemalloc knows the block.
+FIRST_TICKET_RECORD = FIRST_WRITER_FLAG << 6  # `link` is a C ticket, not a hold.
+
+# Why `reserve_region` or `allocate` gave no index.
+NO_ROOM = 0
+LEDGER_AT_LIMIT = -1
+TABLE_FULL = -2
+
+MONITOR_STOPPED, MONITOR_RUNNING, MONITOR_FAILED = range(3)
+
+EVERYTHING = (1 << 63) - 1
+HOST_LIMIT = 1 << 56  # Host addresses lie below. Other memory is indexed in windows of this size above.
+HINT_SLOTS = 1 << 23
+SITE_MEMO_SLOTS = 1 << 14
+EVENT_LOG_SLOTS = 1 << 16
+HIT_COUNTERS = 64
+BLOCK_DOMAIN = 0x6D700001
+REGION_DOMAIN = 0x6D700002
+HIT_ONLY = 1 << 16
+
+MIN_ALIGNMENT = 64
+LARGEST_SMALL_BLOCK = 16 << 10
+SIZE_CLASSES = 28
+SLAB_BYTES = 32 << 10
+SLAB_SLOTS = 64
+SPAN_BINS = 320
+LARGEST_BLOCK = 1 << 47
+POISON_BYTE = 0xDD
+RED_ZONE_BYTE = 0xFB
+
+
+@layout
+class Region(Struct):
+    """All that a hit reads, in one cache line."""
+
+    state: I64
+    start: I64
+    end: I64
+    key_local: I64
+    key_remote: I64
+    key_handle: I64
+    cache: I32  # `Cache.number`; 0 once it has left the tree.
+    covering: I32  # Holds with COVERS. With none, parts of a SHARED region may have been freed unseen.
+    previous: I32
+    next: I32
+
+
+@layout
+class Node(Struct):
+    """The rest of a region, at the same index: its place in the interval tree, and its age."""
+
+    left: I32
+    right: I32
+    max_end: I64
+    serial: I64
+
+
+@layout
+class Extent(Struct):
+    start: I64
+    end: I64
+
+
+@layout
+class RegionList(Struct):
+    head: I32
+    tail: I32
+
+
+@layout
+class IdleBudget(Struct):
+    idle_bytes: I64
+    limit: I64
+    below: I64  # Only regions that start below this count.
+
+
+@layout
+class HitCounter(Struct):
+    thread: I64
+    hits: I64
+    guest_hits: I64  # Of other threads that hash to this counter.
+    padding: Annotated[Any, ctypes.c_int64 * 5]
+
+
+@layout
+class Cache(Struct):
+    # Read by every hit.
+    open: I64
+    number: I64  # Never reused.
+    budget: I64  # An `IdleBudget`, or 0.
+    hit_counters: I64
+    kinds: I64  # Bit mask of the region kinds that the pool's default mode may hit.
+    access: I64
+    alignment: I64
+    exact_tickets: I64  # Every C hold needs a ledger record.
+    fast: I64  # Python calls may be served without entering Python.
+    owner: I64
+    num_callers: I64
+    ticket_site: I64
+    book: I64
+    padding: Padding
+    pending: I64  # There is work for Python.
+    root: I64
+    recent: Annotated[RegionList, RegionList]  # Least recently used first. Held regions leave it lazily.
+    doomed: Annotated[RegionList, RegionList]
+    next_cache: I64
+    max_regions: I64
+    max_bytes: I64
+    regions: I64
+    nbytes: I64
+    peak_bytes: I64
+    total_bytes: I64
+    hits: I64
+    evictions: I64
+    invalidations: I64
+
+
+@layout
+class World(Struct):
+    """The process's one set of tables."""
+
+    lock: Padding  # A pthread_mutex_t.
+    first_cache: I64
+    watches: I64  # A `Cache` whose regions are the mappings known to be watched.
+    regions_used: I64
+    first_vacant_region: I64
+    last_serial: I64
+    spans_used: I64
+    first_vacant_span: I64
+    block_holds: I64  # Records with ON_BLOCK.
+    unreported: I64  # Records with UNREPORTED.
+    last_discard: I64  # When pages were last discarded, in seconds.
+    monitor_errno: I64
+    event_log: I64  # While recording, a ring of the `Extent`s that events touched.
+    events_logged: I64
+    padding: Padding
+    # Read by every hit, and seldom written.
+    regions: I64
+    nodes: I64
+    hints: I64
+    region_limit: I64
+    spans: I64
+    span_limit: I64
+    book: I64
+    handles: Object
+    site_memo: I64
+    monitor_state: I64
+    monitor_busy: I64
+    userfaultfd: I64
+    stop_fd: I64
+    wake_fd: I64
+
+
+@layout
+class Bindings(Struct):
+    """The Python objects and callbacks that the kernels use."""
+
+    none: Object
+    int_type: Object
+    array_type: Object  # numpy.ndarray, once the program has imported it.
+    true: Object
+    key_type: Object
+    registration_type: Object
+    block_type: Object
+    is_tracing: Object
+    intern_site: Object
+    after_release: Object
+    after_free: Object
+    pool_register: Object
+    pool_register_range: Object
+    pool_alloc: Object
+    runtime_alloc: Object
+    registration_release: Object
+    registration_exit: Object
+    block_free: Object
+    block_exit: Object
+    c_miss: I64
+    c_catch_up: I64
+
+
+@layout
+class SiteMemo(Struct):
+    hash: I64
+    site: I64
+
+
+@layout
+class Span(Struct):
+    """A run of pages in a chunk: free, one large block, or a slab of small ones."""
+
+    start: I64
+    nbytes: I64
+    chunk: I64
+    slot_bytes: I64  # 0 if the span is free.
+    vacant_slots: I64
+    all_slots: I64
+    size_class: I64  # -1 for a large block.
+    previous: I32
+    next: I32
+    records: Annotated[Any, ctypes.c_int32 * SLAB_SLOTS]
+
+
+@layout
+class Chunk(Struct):
+    start: I64
+    nbytes: I64
+    occupied: I64  # Slots in use, quarantined ones too.
+    exposed: I64  # Some of it was registered as foreign memory.
+    added: I64  # Its spans are in the heap's lists.
+    page_map: I64  # A span's index for each page. Of a free span, only the first and last are kept right.
+
+
+@layout
+class Totals(Struct):
+    current: I64
+    peak: I64
+    total: I64
+
+
+@layout
+class Heap(Struct):
+    open: I64
+    fast: I64
+    pending: I64
+    owner: I64
+    num_callers: I64
+    checking: I64
+    red_zone: I64
+    quarantine_limit: I64
+    quarantine_bytes: I64
+    quarantine_head: I64
+    quarantine_tail: I64
+    spare_bytes: I64
+    spare_limit: I64
+    blocks: I64
+    requested: I64  # A `Totals`.
+    frugal: I64  # A slab could not be had, so small blocks may take pages of their own.
+    spans: I64
+    largest: I64  # The most that the fast path may allocate.
+    slabs: Annotated[Any, ctypes.c_int32 * SIZE_CLASSES]  # Those with a vacant slot.
+    bins: Annotated[Any, ctypes.c_int32 * SPAN_BINS]  # Free spans, by size.
+
+
+@layout
+class HandleFields(Struct):
+    """A Registration or a Block, as it lies in memory."""
+
+    refcount: I64
+    type: I64
+    table: I64  # Its `Cache` or `Heap`.
+    ticket: I64  # Of its ledger record; 0 once released or freed.
+    address: I64
+    nbytes: I64
+    site: I64
+    end_site: I64
+    revokes: I64  # Its regions are its own, and its release waits until they are deregistered.
+    leases: I64  # Views and other claims that keep a block from reuse.
+    freed_record: I64  # Of a freed block that waits for its leases.
+    kept: Object
+    owner: Object
+    parts: Object
+
+
+@layout
+class OwnerFields(Struct):
+    """A Pool or a Runtime, as it lies in memory."""
+
+    refcount: I64
+    type: I64
+    cache_table: I64
+    heap_table: I64
+    heap: Object
+
+
+@layout
+class RegionOut(Struct):
+    """mpool_region, of mpool.h."""
+
+    base: I64
+    nbytes: I64
+    key_local: I64
+    key_remote: I64
+    key_handle: I64
+
+
+@layout
+class CacheTable(Struct):
+    """mpool_cache, of mpool.h."""
+
+    struct_size: I64
+    cache: I64
+    acquire: I64
+    release: I64
+    invalidate: I64
+
+
+@layout
+class BatchTable(Struct):
+    """The arrays of one `register_many`, each of `count` 64-bit integers."""
+
+    count: I64
+    recorded: I64
+    flags: I64
+    starts: I64
+    sizes: I64
+    holds: I64
+    tickets: I64
+
+
+@layout
+class MissRequest(Struct):
+    """What `mpool_cache.acquire` hands to Python when it finds nothing."""
+
+    cache: I64
+    address: I64
+    nbytes: I64
+    access: I64
+    region: I64
+    result: I64
+
+
+@layout
+class BufferFacts(Struct):
+    address: I64
+    nbytes: I64
+    readonly: I64
