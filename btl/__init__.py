@@ -9,16 +9,24 @@ from ._native import from_library, get_include
 from ._registry import find, names, select
 
 if _typing.TYPE_CHECKING:
+    from ._discovery import Hints
+    from ._query import Offer, query
     from ._simulated import Simulated
 else:
+    # Most programs need none of these, so they do not pay for the imports.
+    _ON_DEMAND = {
+        "Hints": "_discovery",
+        "Offer": "_query",
+        "Simulated": "_simulated",
+        "query": "_query",
+    }
 
     def __getattr__(name):
-        # Only tests and replays need it, so other programs do not pay for its import.
-        if name == "Simulated":
-            from ._simulated import Simulated
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module 'btl' has no attribute {name!r}")
+        from importlib import import_module
 
-            return Simulated
-        raise AttributeError(f"module 'btl' has no attribute {name!r}")
+        return getattr(import_module(f"btl.{_ON_DEMAND[name]}"), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})
@@ -29,7 +37,9 @@ __all__ = [
     "Component",
     "Device",
     "ExhaustedError",
+    "Hints",
     "Key",
+    "Offer",
     "Request",
     "Simulated",
     "TransportError",
@@ -40,5 +50,6 @@ __all__ = [
     "from_status_functions",
     "get_include",
     "names",
+    "query",
     "select",
 ]

@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 PAGE = os.sysconf("SC_PAGE_SIZE")
 MEMORY_KINDS = ("host", "cuda")
 THREADING_LEVELS = ("caller", "serialized", "concurrent")
+CAPABILITIES = ("rma", "network", "transfers", "revocation")
+ADDRESSING_MODES = ("virtual", "offset")
+MODES = ("local_key", "provider_key", "mapped", "no_overlap", "writable")
+PROGRESS_MODES = ("manual", "auto")
 
 
 class Access(enum.IntFlag):
@@ -55,6 +59,13 @@ class Device:
     keep_idle: bool = True
     needs_writable: bool = False
 
+    # What it offers to peers. Only hints look at these, and they are set as attributes.
+    capabilities: tuple[str, ...] = ()
+    addressing: str | None = None
+    modes: tuple[str, ...] = ()
+    progress: str = "auto"
+    max_transfer_bytes: int | None = None
+
     def __init__(self, name: str = "0", *, active_ports: int = 1, **traits: Any) -> None:
         refuse_unknown_traits(traits)
         self.name = name
@@ -80,6 +91,10 @@ class Component:
     `close` and, if nothing failed, `unload`."""
 
     name: str
+    _devices_in_use: Sequence[Device] | None = None  # Set by whoever holds it open, so a query leaves it so.
+
+    def probe(self) -> None:
+        """Raise `UnavailableError` if `open` is sure to fail. It must be quick, and start no library."""
 
     def open(self) -> Sequence[Device]:
         """Return the devices, or raise `UnavailableError`. May be called again after `close`."""
@@ -145,10 +160,23 @@ def _memory(value: Any) -> tuple[str, ...]:
     return tuple(kind for kind in MEMORY_KINDS if kind in kinds)
 
 
-def _threading(value: Any) -> str:
-    if value not in THREADING_LEVELS:
-        raise ValueError("'caller', 'serialized' or 'concurrent'")
-    return str(value)
+def _some_of(choices: tuple[str, ...]) -> Callable[[Any], tuple[str, ...]]:
+    def normalise(value: Any) -> tuple[str, ...]:
+        words = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+        if any(word not in choices for word in words):
+            raise ValueError(f"a tuple of some of {choices}")
+        return tuple(word for word in choices if word in words)
+
+    return normalise
+
+
+def _one_of(*choices: str | None) -> Callable[[Any], object]:
+    def normalise(value: Any) -> object:
+        if value not in choices:
+            raise ValueError(f"one of {choices}")
+        return value
+
+    return normalise
 
 
 def _device_name(value: Any) -> str:
@@ -165,7 +193,7 @@ TRAITS: Mapping[str, Callable[[Any], object]] = {
     "max_regions": _cap,
     "access": _access,
     "memory": _memory,
-    "threading": _threading,
+    "threading": _one_of(*THREADING_LEVELS),
     "keep_idle": _flag,
     "needs_writable": _flag,
 }
@@ -173,6 +201,11 @@ _ATTRIBUTES: Mapping[str, Callable[[Any], object]] = {
     "name": _device_name,
     "active_ports": lambda value: _integer(value, 0),
     **TRAITS,
+    "capabilities": _some_of(CAPABILITIES),
+    "addressing": _one_of(*ADDRESSING_MODES, None),
+    "modes": _some_of(MODES),
+    "progress": _one_of(*PROGRESS_MODES),
+    "max_transfer_bytes": _cap,
 }
 
 

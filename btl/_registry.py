@@ -83,6 +83,11 @@ def find(name: str) -> Component:
     return _shared[identity]
 
 
+def private_copy(component: Component) -> Component:
+    """In place of one that `find` shares, a component that can be closed without disturbing its users."""
+    return next((make(name) for name, shared in list(_shared.items()) if shared is component), component)
+
+
 def _is_library(name: str) -> bool:
     stem, dot_so, version = name.rpartition(".so")
     return bool(stem and dot_so) and version[:1] in ("", ".") and not version.strip(".0123456789")
