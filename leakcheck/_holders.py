@@ -4,13 +4,14 @@ One breadth-first search goes forward from every thread's frames and every modul
 of the program's runs: containers are read through their base types, and only plain keys are printed.
 """
 
-import gc
 import sys
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from inspect import CO_OPTIMIZED
+from itertools import compress, repeat
+from operator import indexOf, is_
 from types import (
     CellType,
     FrameType,
@@ -21,12 +22,11 @@ from types import (
     ModuleType,
     TracebackType,
 )
-from typing import Any, TypeVar
+from typing import Any
 
-from leakcheck._opaque import Opaque
 from leakcheck._reachability import Graph
 
-BUDGET_SECONDS = 1.0
+BUDGET_SECONDS = 1.0  # For the search, and as much again for spelling what it found.
 _BATCH = 512
 _MAX_STEPS = 12
 _MAX_KEY = 60
@@ -38,8 +38,6 @@ _BUILT_IN_LINKS = {
     TracebackType: ("tb_frame", "tb_next"),
     BaseException: ("__traceback__", "__context__", "__cause__", "args"),
 }
-
-_Group = TypeVar("_Group", bound=Hashable)
 
 
 def _is_ours(module_name: object) -> bool:
@@ -118,9 +116,8 @@ def _step(parent: Any, child: Any) -> str | None:
                 return ".<key>"
     for sequence in (list, tuple, deque):
         if issubclass(cls, sequence):
-            for index, value in enumerate(list(sequence.__iter__(parent))):
-                if value is child:
-                    return f"[{index}]"
+            with suppress(ValueError, RuntimeError):
+                return f"[{indexOf(map(is_, sequence.__iter__(parent), repeat(child)), True)}]"
     return next((f".{name}" for name, value in _attributes(parent) if value is child), None)
 
 
@@ -130,7 +127,7 @@ def _spell(root: str, chain: list[Any]) -> str:
     while position < len(chain) - 1:
         parent, child = chain[position : position + 2]
         position += 1
-        if type(parent) is memoryview or _is_ours(type(parent).__module__):
+        if type(parent).__name__ in ("memoryview", "ndarray") or _is_ours(type(parent).__module__):
             break  # From a view or a handle on, the way is ours and not the program's.
         if type(child) is dict and position < len(chain) - 1 and (step := _step(parent, chain[position + 1])):
             position += 1  # The child is only the parent's __dict__.
@@ -153,62 +150,74 @@ class _WithClasses(Graph):
 
 
 class _Search:
-    def __init__(self) -> None:
+    """Goes a batch of objects at a time. Which of a batch led where is worked out only for what is wanted."""
+
+    def __init__(self, wanted: Iterable[int]) -> None:
+        self.wanted = set(wanted)
         self._graph = _WithClasses()
         self._deadline = time.monotonic() + BUDGET_SECONDS
-        self._roots: dict[int, str] = {}
-        # Each object met, with the batch that led to it. Finding the one parent is left until it is needed.
-        self._met: dict[int, tuple[Any, list[Any]]] = {}
+        self._root_names: dict[int, str] = {}
+        self._batch_before: dict[int, list[Any]] = {}
+        self._found: list[Any] = []
 
-    def meet(self, roots: Iterator[tuple[str, Any]]) -> Iterator[int]:
-        """The id of every new object under the roots, nearest first, until time runs out."""
+    def _note(self, objects: list[Any], batch: list[Any]) -> list[Any]:
+        """Remember where the objects came from, and return those that are still worth following."""
+        hits = {id(item): item for item in compress(objects, map(self.wanted.__contains__, map(id, objects)))}
+        self._found += hits.values()
+        self.wanted -= hits.keys()
+        if not self.wanted:
+            objects = list(hits.values())
+        new = {id(item): item for item in objects if id(item) not in self._batch_before}
+        self._batch_before.update(dict.fromkeys(new, batch))
+        return list(new.values())
+
+    def explore(self, roots: Iterable[tuple[str, Any]]) -> None:
         queue: deque[Any] = deque()
         for name, value in list(roots):
-            if id(value) not in self._met and self._graph[type(value)] and not self._is_our_class(value):
-                self._roots[id(value)] = name
-                self._met[id(value)] = value, []
+            if self._graph[type(value)] and self._note([value], []):
+                self._root_names[id(value)] = name
                 queue.append(value)
-                yield id(value)
-        while queue and time.monotonic() < self._deadline:
+        while queue and self.wanted and time.monotonic() < self._deadline:
             batch = [queue.popleft() for _ in range(min(_BATCH, len(queue)))]
-            for child in self._graph.under(batch):
-                if id(child) not in self._met:
-                    self._met[id(child)] = child, batch
-                    queue.append(child)
-                    yield id(child)
+            queue += self._note(self._graph.under(batch), batch)
 
-    @staticmethod
-    def _is_our_class(value: Any) -> bool:
-        return issubclass(type(value), type) and issubclass(value, Opaque)
+    def _parents(self) -> dict[int, Any]:
+        """The parent of each object on the way from a root to something found."""
+        parents: dict[int, Any] = {}
+        orphans = set(map(id, self._found))
+        while orphans := orphans - self._root_names.keys() - parents.keys():
+            batches = {id(batch): batch for batch in map(self._batch_before.__getitem__, orphans)}
+            adopted = {}
+            for batch in batches.values():
+                for parent in batch:
+                    for child in orphans.intersection(map(id, self._graph.under([parent]))):
+                        if self._batch_before[child] is batch:
+                            adopted[child] = parent
+            parents.update(adopted)
+            orphans = set(map(id, adopted.values()))
+            if self._is_overdue():
+                break
+        return parents
 
-    def path(self, key: int) -> str | None:
-        chain = [self._met[key][0]]
-        while id(chain[-1]) not in self._roots:
-            batch = self._met[id(chain[-1])][1]
-            while len(batch) > 1:
-                half = batch[: len(batch) // 2]
-                batch = half if id(chain[-1]) in map(id, self._graph.under(half)) else batch[len(half) :]
-            chain.append(batch[0])
-            if time.monotonic() > self._deadline + BUDGET_SECONDS:
-                return None
-        return _spell(self._roots[id(chain[-1])], chain[::-1])
+    def _is_overdue(self) -> bool:
+        return time.monotonic() > self._deadline + BUDGET_SECONDS
+
+    def paths(self) -> Iterator[tuple[int, str]]:
+        parents = self._parents()
+        for handle in self._found:
+            chain = [handle]
+            while id(chain[-1]) in parents:
+                chain.append(parents[id(chain[-1])])
+            if id(chain[-1]) in self._root_names:  # Unless another thread has moved it meanwhile.
+                yield id(handle), _spell(self._root_names[id(chain[-1])], chain[::-1])
+            if self._is_overdue():
+                return
 
 
-def find_paths(groups: Mapping[int, _Group]) -> dict[_Group, str]:
-    """A path to one handle of each group, for as many as the budget allows. Handles are given by `id`."""
-    paths: dict[_Group, str] = {}
-    wanted = len(set(groups.values()))
-    search = _Search()
-    collecting = gc.isenabled()
-    gc.disable()  # The search makes an object for each that it meets, and none is garbage.
-    try:
-        for roots in (_program_roots(), _module_roots()):
-            for key in filter(groups.__contains__, search.meet(roots)):
-                if groups[key] not in paths and (path := search.path(key)):
-                    paths[groups[key]] = path
-                    if len(paths) == wanted:
-                        return paths
-        return paths
-    finally:
-        if collecting:
-            gc.enable()
+def find_paths(handles: Iterable[int]) -> dict[int, str]:
+    """A path to each handle, by `id`, for as many as the budget allows."""
+    search = _Search(handles)
+    search.explore(_program_roots())
+    if search.wanted:
+        search.explore(_module_roots())
+    return dict(search.paths())

@@ -5,15 +5,15 @@ handles, and subtract from each one's reference count the references from within
 What has references left is held from outside, and so is everything under it. The rest is lost.
 
 An edge that we cannot see only ever makes something look reachable, never lost. The work goes a level at a
-time through `map` and `compress`, so a million handles with nothing under them cost no Python loop.
+time through `map` and `compress`, so a million handles cost no Python loop unless lost ones hold others.
 """
 
 import gc
 import sys
 from collections import Counter
 from collections.abc import Iterable
-from itertools import compress, repeat
-from operator import gt
+from itertools import compress, islice, repeat
+from operator import add, eq, gt, not_
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -31,50 +31,51 @@ class Graph(dict[type, bool]):
     def __init__(self) -> None:
         # Arrays hide from the collector. If numpy was never imported, there are none.
         self._array: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
-        self._arrays: set[type] = set()
+        self._special: set[type] = {FunctionType}  # For which the collector's answer is not ours.
 
     def __missing__(self, cls: type) -> bool:
         if self._array and issubclass(cls, self._array):
-            self._arrays.add(cls)
-        can_hold = bool(cls.__flags__ & _HAS_GC) or cls in self._arrays
+            self._special.add(cls)
+        can_hold = bool(cls.__flags__ & _HAS_GC) or cls in self._special
         self[cls] = enter = can_hold and not issubclass(cls, (Opaque, ModuleType, type))
         return enter
 
-    def worth_entering(self, objects: list[Any]) -> list[Any]:
-        return list(compress(objects, map(self.__getitem__, map(type, objects))))
+    def referents(self, item: Any) -> list[Any]:
+        """What one object refers to, once for each reference."""
+        found = gc.get_referents(item)
+        if type(item) is FunctionType:
+            shared = id(item.__globals__), id(item.__builtins__)  # type: ignore[attr-defined]
+            return [each for each in found if id(each) not in shared]
+        if self[type(item)] and type(item) in self._special:
+            found.append(self._array.base.__get__(item))
+        return found
 
     def under(self, objects: list[Any]) -> list[Any]:
-        """What the objects refer to, once for each reference."""
-        types = set(map(type, objects))
+        """What the objects refer to that is worth looking inside, once for each reference."""
+        special = {cls for cls in set(map(type, objects)) if self[cls] and cls in self._special}
         found: list[Any] = []
-        if FunctionType in types:
-            for function in (item for item in objects if type(item) is FunctionType):
-                shared = id(function.__globals__), id(function.__builtins__)  # type: ignore[attr-defined]
-                found += [item for item in gc.get_referents(function) if id(item) not in shared]
-            objects = [item for item in objects if type(item) is not FunctionType]
+        if special:
+            found = [each for item in objects if type(item) in special for each in self.referents(item)]
+            objects = [item for item in objects if type(item) not in special]
         found += gc.get_referents(*objects)
-        if any([self[cls] and cls in self._arrays for cls in types]):  # noqa: C419  # Looks at every type.
-            found += [self._array.base.__get__(item) for item in objects if type(item) in self._arrays]
-        return self.worth_entering(found)
+        return list(compress(found, map(self.__getitem__, map(type, found))))
 
 
 class Reachability(NamedTuple):
-    """By `id` of handle. Those in neither are lost, and nothing lost leads to them."""
-
-    reachable: set[int]
-    lost_through: dict[int, int]  # To the handle at the head of its chain.
+    fates: list[str]  # For each handle: "reachable", "indirect" or "lost".
+    lost_through: dict[int, int]  # From the `id` of an indirect handle to that of the head of its chain.
 
 
 def _by_id(objects: list[Any]) -> dict[int, Any]:
     return dict(zip(map(id, objects), objects, strict=True))
 
 
-def _explore(graph: Graph, handles: list[Any]) -> tuple[dict[int, Any], Counter[int]]:
-    """The objects under the handles, and how often each is referred to from among them."""
-    nodes = _by_id(handles)
-    limit = _SPARE_OBJECTS + _OBJECTS_PER_HANDLE * len(nodes)
+def _explore(graph: Graph, alone: list[Any], held: list[Any]) -> tuple[dict[int, Any], Counter[int]]:
+    """The held handles and the objects under any handle, and how often each is referred to from among them."""
+    nodes = _by_id(held)
+    limit = _SPARE_OBJECTS + _OBJECTS_PER_HANDLE * (len(alone) + len(held))
     inward: Counter[int] = Counter()
-    level = list(nodes.values())
+    level = [*alone, *nodes.values()]
     while level and len(nodes) < limit:
         below = graph.under(level)
         inward.update(map(id, below))
@@ -84,11 +85,15 @@ def _explore(graph: Graph, handles: list[Any]) -> tuple[dict[int, Any], Counter[
     return nodes, inward
 
 
-def _held_from_outside(nodes: dict[int, Any], known: Counter[int]) -> set[int]:
-    # An object that only `nodes` holds shows how many references the counting itself adds.
-    probe = {0: object()}
-    (counting,) = map(sys.getrefcount, probe.values())
-    accounted = map(counting.__add__, map(known.get, nodes, repeat(0)))
+def _counting_overhead() -> int:
+    """The count of an object that only a container holds, taken the way that the real ones are."""
+    return next(map(sys.getrefcount, [object()]))
+
+
+def _held_from_outside(nodes: dict[int, Any], inward: Counter[int], held: list[Any]) -> set[int]:
+    # Each entry of `held` stands for three references: its own, the caller's list's and a book's.
+    ours = map((3).__mul__, map(Counter(map(id, held)).get, nodes, repeat(0)))
+    accounted = map(_counting_overhead().__add__, map(add, ours, map(inward.get, nodes, repeat(0))))
     return set(compress(nodes, map(gt, map(sys.getrefcount, nodes.values()), accounted)))
 
 
@@ -99,43 +104,51 @@ def _spread(graph: Graph, nodes: dict[int, Any], reachable: set[int]) -> None:
         reachable |= level
 
 
-def _chains(graph: Graph, nodes: dict[int, Any], lost: list[int], reachable: set[int]) -> dict[int, int]:
-    """As in valgrind: each lost handle in turn claims those under it, so one heads each cycle."""
-    handles = set(lost)
+def _chains(
+    graph: Graph, nodes: dict[int, Any], starts: list[Any], lost: set[int], seen: set[int]
+) -> dict[int, int]:
+    """As in valgrind: each lost handle in turn claims the lost ones under it, so one heads each cycle."""
     through: dict[int, int] = {}
-    seen: set[int] = set()
-    for head in lost:
+    for start in starts:
+        head = id(start)
         if head in seen:
             continue
         seen.add(head)
-        level = [head]
-        while level:
-            below = [key for key in map(id, graph.under([nodes[key] for key in level])) if key in nodes]
-            level = []
-            for key in below:
-                if key in handles and key != head:
+        stack = [start]
+        while stack:
+            for key in map(id, graph.referents(stack.pop())):
+                if key in lost and key != head:
                     through.setdefault(key, head)
-                if key not in seen and key not in reachable:
+                if key in nodes and key not in seen:
                     seen.add(key)
-                    level.append(key)
+                    stack.append(nodes[key])
     # A head is only ever claimed by a later one, so going backwards finds each final head in one step.
     for key in reversed(through):
         through[key] = through.get(through[key], through[key])
     return through
 
 
+def _are_independent(graph: Graph, handles: list[Any]) -> bool:
+    """Whether no handle is listed twice or lies under another. Then any other reference is the program's."""
+    ids = sorted(map(id, handles))
+    if any(map(eq, ids, islice(ids, 1, None))):
+        return False
+    below = _explore(graph, handles, [])[0]
+    return not below or set(map(type, below.values())).isdisjoint(map(type, handles))
+
+
 def analyse(handles: list[Any]) -> Reachability:
-    """Each entry stands for two references that do not count: a book's, and this list's."""
+    """`handles` has an entry for each reference from a book, and is the caller's only reference to them."""
+    is_held = list(map((_counting_overhead() + 1).__lt__, map(sys.getrefcount, handles)))
     graph = Graph()
-    nodes, inward = _explore(graph, handles)
-    known = inward.copy()
-    known.update(map(id, handles))
-    known.update(map(id, handles))
-    reachable = _held_from_outside(nodes, known)
-    if not inward:
-        return Reachability(reachable, {})
+    if not any(is_held) or _are_independent(graph, handles):
+        return Reachability(list(map(("lost", "reachable").__getitem__, is_held)), {})
+
+    alone, held = list(compress(handles, map(not_, is_held))), list(compress(handles, is_held))
+    nodes, inward = _explore(graph, alone, held)
+    reachable = _held_from_outside(nodes, inward, held)
     _spread(graph, nodes, reachable)
-    lost = [key for key in dict.fromkeys(map(id, handles)) if key not in reachable]
-    if inward.keys().isdisjoint(lost):
-        return Reachability(reachable, {})
-    return Reachability(reachable, _chains(graph, nodes, lost, reachable))
+    lost = set(map(id, held)) - reachable
+    lost_through = _chains(graph, nodes, alone + held, lost, set(reachable)) if lost else {}
+    fates = dict.fromkeys(reachable, "reachable") | dict.fromkeys(lost_through, "indirect")
+    return Reachability(list(map(fates.get, map(id, handles), repeat("lost"))), lost_through)

@@ -1,8 +1,8 @@
 """Reads a book's records a column at a time, which keeps a million of them at C speed."""
 
 import ctypes
-from collections.abc import Iterable
-from itertools import compress
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from leakcheck import _layout
 from leakcheck._layout import RECORD_BYTES, RECORDS_OFFSET, Record
@@ -10,6 +10,26 @@ from leakcheck._layout import RECORD_BYTES, RECORDS_OFFSET, Record
 _CAN_LEAK = bytes(kind in (_layout.BLOCK, _layout.REGISTRATION, _layout.TRACKED) for kind in range(256))
 _COUNTS = bytes(not (flags << 8) & (_layout.PERMANENT | _layout.JUDGED) for flags in range(256))
 _JUDGED = bytes(bool((flags << 8) & _layout.JUDGED) for flags in range(256))
+_WITH_JUDGED = bytes(flags | _layout.JUDGED >> 8 for flags in range(256))
+
+# Some of a book's slots, as runs of neighbours.
+Runs = list[slice]
+_Item = TypeVar("_Item")
+
+
+def _runs_of_ones(mask: bytes, offset: int = 0) -> Iterator[slice]:
+    mask += b"\0"
+    end = 0
+    while (start := mask.find(1, end)) >= 0:
+        end = mask.find(0, start)
+        yield slice(offset + start, offset + end)
+
+
+def pick(items: Sequence[_Item], runs: Runs) -> list[_Item]:
+    picked: list[_Item] = []
+    for run in runs:
+        picked += items[run]
+    return picked
 
 
 class Table:
@@ -17,6 +37,7 @@ class Table:
 
     def __init__(self, address: int, used: int) -> None:
         self._used = used
+        # One type for every size, since ctypes keeps each array type that it makes.
         self._array = (ctypes.c_char * (1 << 40)).from_address(address + RECORDS_OFFSET)
         self._bytes = memoryview(self._array).cast("B")[: used * RECORD_BYTES]
 
@@ -34,22 +55,33 @@ class Table:
     def count_judged(self) -> int:
         return self._live_with(_JUDGED).bit_count()
 
-    def outstanding(self) -> list[int]:
+    def outstanding(self) -> Runs:
         """The slots that would be leaks if the program ended now."""
         chosen = self._live_with(_COUNTS)
-        return list(compress(range(self._used), chosen.to_bytes(self._used))) if chosen else []
+        return list(_runs_of_ones(chosen.to_bytes(self._used))) if chosen else []
 
-    def column(self, name: str, slots: Iterable[int]) -> list[int]:
+    def _field(self, name: str) -> Sequence[int]:
         field = getattr(Record, name)
         words = self._bytes.cast("q") if field.size == 8 else self._bytes.cast("i")
-        return list(map(words[field.offset // field.size :: RECORD_BYTES // field.size].__getitem__, slots))
+        return words[field.offset // field.size :: RECORD_BYTES // field.size]
 
-    def meanings(self, slots: Iterable[int]) -> list[int]:
+    def where(self, runs: Runs, name: str, wanted: Callable[[int], bool]) -> Runs:
+        field = self._field(name)
+        present = set(pick(field, runs))
+        accepted = set(filter(wanted, present))
+        if accepted == present or not accepted:
+            return runs if accepted else []
+        masks = ((bytes(map(accepted.__contains__, field[run])), run.start) for run in runs)
+        return [part for mask in masks for part in _runs_of_ones(*mask)]
+
+    def column(self, name: str, runs: Runs) -> list[int]:
+        return pick(self._field(name), runs)
+
+    def meanings(self, runs: Runs) -> list[int]:
         """The low half-word of each state: its kind and the flags that every reader understands."""
-        return list(map(self._bytes.cast("H")[:: RECORD_BYTES // 2].__getitem__, slots))
+        return pick(self._bytes.cast("H")[:: RECORD_BYTES // 2], runs)
 
-    def mark_judged(self, slots: Iterable[int]) -> None:
-        kinds, flags = self._bytes[::RECORD_BYTES], self._bytes[1::RECORD_BYTES]
-        for slot in slots:
-            if kinds[slot]:
-                flags[slot] |= _layout.JUDGED >> 8
+    def mark_judged(self, runs: Runs) -> None:
+        flags = self._bytes[1::RECORD_BYTES]
+        for run in runs:
+            flags[run] = flags[run].tobytes().translate(_WITH_JUDGED)

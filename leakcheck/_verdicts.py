@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any, NamedTuple
@@ -11,18 +11,19 @@ from leakcheck import _layout
 from leakcheck._book import Book
 from leakcheck._findings import Leak, Stack
 from leakcheck._names import NAME_MASK, stack_of
-from leakcheck._reachability import Reachability, analyse
-from leakcheck._table import Table
+from leakcheck._reachability import analyse
+from leakcheck._table import Runs, Table, pick
 
 _RECORD_NAMES = {
     _layout.BLOCK: "block",
     _layout.REGISTRATION: "registration",
     _layout.TRACKED: "tracked memory",
 }
-_NO_HANDLE = id(None)
+_MANY = 50_000  # From here on, a collection costs less than finding out whether one is needed.
 
 # Picks records by one field, such as "owner" or "epoch".
 Choice = tuple[str, Callable[[int], bool]]
+_Row = tuple[Any, ...]  # A `_Key`, as `zip` makes it.
 
 
 class Verdict(NamedTuple):
@@ -50,23 +51,31 @@ class Verdict(NamedTuple):
         )
 
 
+class _Holding(NamedTuple):
+    """Each record's handle, and its fate."""
+
+    handles: list[object]
+    fates: list[str]
+    lost_through: dict[int, int]
+
+
 class _Key(NamedTuple):
-    handle_is: str  # "reachable", "indirect", "lost" or "unknown"
+    fate: str  # "reachable", "indirect", "lost" or "unknown"
     meaning: int
     site: int
     owner: int
     epoch: int
 
     def kind(self) -> str:
-        if self.handle_is == "unknown" or self.meaning & _layout.NATIVE:
+        if self.fate == "unknown" or self.meaning & _layout.NATIVE:
             return "possible"
-        if self.handle_is != "lost":
-            return self.handle_is
+        if self.fate != "lost":
+            return self.fate
         is_block = self.meaning & _layout.KIND_MASK == _layout.BLOCK
         return "possible" if is_block and self.meaning & _layout.ADDRESS_READ else "definite"
 
     def origin(self, owners: Mapping[int, str]) -> str:
-        what = _RECORD_NAMES.get(self.meaning & _layout.KIND_MASK, "memory")
+        what = _RECORD_NAMES[self.meaning & _layout.KIND_MASK]
         owner = owners.get(self.owner & NAME_MASK)
         return f"{what} ({owner})" if owner else what
 
@@ -75,96 +84,116 @@ class Records:
     """Outstanding records of any number of books, as columns."""
 
     def __init__(self) -> None:
-        self.handle_ids: list[int] = []
         self.sizes: list[int] = []
         self._columns: tuple[list[int], ...] = ([], [], [], [])
-        self._slots: list[tuple[Table, list[int]]] = []
+        self._runs: list[tuple[Table, Runs]] = []
 
-    def add(self, table: Table, slots: list[int], handle_ids: Iterable[int] | None = None) -> None:
-        self._slots.append((table, slots))
-        self.handle_ids += repeat(_NO_HANDLE, len(slots)) if handle_ids is None else handle_ids
-        self.sizes += table.column("nbytes", slots)
+    def add(self, table: Table, runs: Runs) -> None:
+        self._runs.append((table, runs))
+        self.sizes += table.column("nbytes", runs)
         meanings, *others = self._columns
-        meanings += table.meanings(slots)
+        meanings += table.meanings(runs)
         for column, name in zip(others, ("site", "owner", "epoch"), strict=True):
-            column += table.column(name, slots)
+            column += table.column(name, runs)
 
     def mark_judged(self) -> None:
-        for table, slots in self._slots:
-            table.mark_judged(slots)
+        for table, runs in self._runs:
+            table.mark_judged(runs)
 
-    def verdicts(self, owners: Mapping[int, str], found: Reachability | None = None) -> list[Verdict]:
-        reachable, lost_through = found or (set(), {})
-        fates = dict.fromkeys(reachable, "reachable") | dict.fromkeys(lost_through, "indirect")
-        fates[_NO_HANDLE] = "unknown"
-        columns: list[list[Any]] = [list(map(fates.get, self.handle_ids, repeat("lost"))), *self._columns]
+    def verdicts(self, owners: Mapping[int, str], holding: _Holding | None = None) -> list[Verdict]:
+        """Without `holding`, nothing is known of the handles, as when their process has gone."""
+        handles, fates, lost_through = holding or ([], ["unknown"] * len(self.sizes), {})
+        columns: list[list[Any]] = [fates, *self._columns]
 
-        nbytes: Counter[tuple[object, ...]] = Counter()
-        blocks: Counter[tuple[object, ...]] = Counter()
+        nbytes: Counter[_Row] = Counter()
+        blocks: Counter[_Row] = Counter()
         for row, repeats in Counter(zip(*columns, self.sizes, strict=True)).items():
             nbytes[row[:-1]] += row[-1] * repeats
             blocks[row[:-1]] += repeats
 
-        indirect_bytes: Counter[tuple[object, ...]] = Counter()
+        indirect_bytes: Counter[_Row] = Counter()
         if lost_through:
-            key_of = dict(zip(self.handle_ids, zip(*columns, strict=True), strict=True))
-            for handle, size in zip(self.handle_ids, self.sizes, strict=True):
-                if head := key_of.get(lost_through.get(handle, 0)):
-                    indirect_bytes[head] += size
+            row_of = dict(zip(map(id, handles), zip(*columns, strict=True), strict=True))
+            for head, size in zip(map(lost_through.get, map(id, handles)), self.sizes, strict=True):
+                if head in row_of:
+                    indirect_bytes[row_of[head]] += size
 
-        holders = _holders(columns, self.handle_ids) if reachable else {}
+        holders = _holders([row for row in blocks if row[0] == "reachable"], columns, handles)
         verdicts = []
         for row in blocks:
             key = _Key._make(row)
+            if key.meaning & _layout.KIND_MASK not in _RECORD_NAMES:
+                continue  # Another thread freed it while we were looking.
             sizes = nbytes[row], blocks[row], key.site, indirect_bytes[row]
             verdicts.append(Verdict(key.kind(), *sizes, key.origin(owners), holders.get(row, ()), key.epoch))
         return verdicts
 
 
-def _holders(columns: Sequence[Sequence[object]], ids: list[int]) -> dict[tuple[object, ...], tuple[str]]:
-    """The path to one handle of each reachable group."""
+def _holders(rows: list[_Row], columns: list[list[Any]], handles: list[object]) -> dict[_Row, tuple[str]]:
+    """The path to one handle of each of these groups."""
+    if not rows:
+        return {}
     from leakcheck._holders import find_paths
 
-    pairs = zip(ids, zip(*columns, strict=True), strict=True)
-    return {
-        key: (path,)
-        for key, path in find_paths(dict(compress(pairs, map("reachable".__eq__, columns[0])))).items()
-    }
+    for stride in (997, 1):  # A sample usually meets every group of a large book.
+        sampled = zip(*(column[::stride] for column in columns), strict=True)
+        examples = dict(zip(sampled, map(id, handles[::stride]), strict=True))
+        if examples.keys() >= set(rows):
+            break
+    paths = find_paths(examples[row] for row in rows)
+    return {row: (paths[examples[row]],) for row in rows if examples[row] in paths}
 
 
-def _without_none(handles: list[object]) -> list[object]:
-    return list(compress(handles, map(is_not, handles, repeat(None))))
-
-
-def _gather(books: Sequence[Book], choice: Choice | None) -> tuple[Records, list[object]]:
-    records = Records()
-    handles: list[object] = []
+def _select(books: Sequence[Book], choice: Choice | None) -> dict[Book, tuple[Table, Runs]]:
+    selection = {}
     for book in books:
         table = book.table()
-        slots = table.outstanding()
-        if slots and choice:
-            field, wanted = choice
-            values = table.column(field, slots)
-            slots = list(compress(slots, map(set(filter(wanted, set(values))).__contains__, values)))
-        if slots:
-            chosen = list(map(book.handles.__getitem__, slots))
-            records.add(table, slots, map(id, chosen))
-            handles += _without_none(chosen)
-    return records, handles
+        runs = table.outstanding()
+        selection[book] = table, table.where(runs, *choice) if runs and choice else runs
+    return selection
+
+
+def _holding(selection: dict[Book, tuple[Table, Runs]], *, with_others: bool) -> _Holding:
+    handles: list[object] = []
+    for book, (_, runs) in selection.items():
+        handles += pick(book.handles, runs)
+    selected = len(handles)
+    for book, (_, runs) in selection.items() if with_others else ():
+        gaps = map(slice, [0, *(run.stop for run in runs)], [*(run.start for run in runs), book.header.used])
+        handles += [handle for handle in pick(book.handles, list(gaps)) if handle is not None]
+
+    has_handle = list(map(is_not, handles, repeat(None)))
+    if all(has_handle):
+        fates, lost_through = analyse(handles)
+    else:
+        handles = list(compress(handles, has_handle))
+        fates, lost_through = analyse(handles)
+        handles, fates = _with_gaps(handles, has_handle, None), _with_gaps(fates, has_handle, "unknown")
+    del handles[selected:], fates[selected:]
+    return _Holding(handles, fates, lost_through)
+
+
+def _with_gaps(items: list[Any], is_present: list[bool], gap: object) -> list[Any]:
+    rest = iter(items)
+    return [next(rest) if present else gap for present in is_present]
 
 
 def classify(
     books: Sequence[Book], owners: Mapping[int, str], choice: Choice | None = None
 ) -> tuple[Records, list[Verdict]]:
-    records, handles = _gather(books, choice)
-    if not records.sizes:
+    records = Records()
+    selection = _select(books, choice)
+    count = sum(run.stop - run.start for _, runs in selection.values() for run in runs)
+    if not count:
         return records, []
-    found = analyse(handles)
-    if not found.reachable.isdisjoint(records.handle_ids):
-        # What holds it may be garbage, or a lost handle that was not chosen. Ruling those out is dear, so
+    holding = _holding(selection, with_others=False) if count < _MANY else None
+    if holding is None or "reachable" in holding.fates:
+        # What holds it may be garbage, or a lost handle that was not selected. Ruling those out is dear, so
         # it is done only now. Collecting runs finalizers, which may free things.
-        handles.clear()
+        del holding
         gc.collect()
-        records = _gather(books, choice)[0]
-        found = analyse(_without_none([handle for book in books for handle in book.handles]))
-    return records, records.verdicts(owners, found)
+        selection = _select(books, choice)
+        holding = _holding(selection, with_others=True)
+    for table, runs in selection.values():
+        records.add(table, runs)
+    return records, records.verdicts(owners, holding)

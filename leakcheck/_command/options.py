@@ -105,7 +105,7 @@ def _show_possibly_lost(text: str, shown: frozenset[str]) -> frozenset[str]:
 
 
 def _size(text: str, _: object) -> int:
-    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) *(?:([KMGT])(?:iB)?|B)?", text, re.I | re.A)
+    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) *(?:([KMGT])(?:i?B|i)?|B)?", text, re.I | re.A)
     if not match:
         raise ValueError("must be a size such as 4096, 64KiB, 8MiB or 1.5GiB")
     return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))

@@ -74,9 +74,16 @@ class _BookCopy:
             self._memory = ctypes.create_string_buffer(RECORDS_OFFSET + max(used, 0) * RECORD_BYTES)
             file.seek(0)
             file.readinto(self._memory)
+            self._first_unused = file.read(RECORD_BYTES)
         self.table = Table(ctypes.addressof(self._memory), max(used, 0))
         if max(self.table.kinds(), default=0) > _layout.FREED_BLOCK:
             raise ValueError("a book's records are overwritten")
+
+    def check_none_vanished(self) -> None:
+        """For a book that is its process's only witness. A slot that was ever used still has a site."""
+        sites = self.table.column("site", [slice(1, None)])
+        if len(sites) - sites.count(0) < min(len(sites), self.header.total_made) or any(self._first_unused):
+            raise ValueError("a book has lost records")
 
 
 class _Writer:
@@ -120,13 +127,6 @@ class _Writer:
             raise ValueError("a book's records are overwritten")
         return records.verdicts(dict(self._entries["name"]))
 
-    def _check_none_vanished(self, judged: int) -> None:
-        """Where the books are the only witness, they must hold what their totals say was never ended."""
-        unended = sum(book.header.total_made - book.header.total_ended for book in self._books)
-        kinds = b"".join(book.table.kinds() for book in self._books)
-        if len(kinds) - kinds.count(_layout.VACANT) + judged < unended:
-            raise ValueError("a book has lost records")
-
     def _errors(self) -> list[Error]:
         errors = []
         latest = {number: fields for number, *fields in self._entries["error"]}
@@ -149,7 +149,8 @@ class _Writer:
     def findings(self, kernel_check: str) -> Findings:
         judged, unjudged = self._judged(), self._unjudged()
         if not self._running and not self._entries["exit"]:
-            self._check_none_vanished(sum(verdict.blocks for verdict in judged))
+            for book in self._books:
+                book.check_none_vanished()
         leaks: list[Leak] = [verdict.leak(self._stacks) for verdict in (*judged, *unjudged)]
         errors = self._errors()
         notes = [text for (text,) in self._entries["note"]]

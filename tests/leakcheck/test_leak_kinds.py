@@ -12,7 +12,7 @@ from handmade import Writer, summary
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leakcheck import _holders, _layout, _reachability
+from leakcheck import _holders, _layout, _reachability, _verdicts
 from leakcheck._ledger import Ledger
 from leakcheck._opaque import Opaque
 
@@ -113,6 +113,17 @@ def test_what_a_finalizer_frees_during_collection_is_no_leak(writer):
     assert writer.finalize().ok
 
 
+def test_what_is_freed_while_we_look_is_no_leak(writer, monkeypatch):
+    kept = writer.make(1)
+    monkeypatch.setattr(gc, "collect", lambda: monkeypatch.setattr(_verdicts, "analyse", free_meanwhile))
+
+    def free_meanwhile(handles):
+        writer.free(kept)
+        return _reachability.analyse(handles)
+
+    assert writer.finalize().ok
+
+
 def test_a_lost_handle_of_another_scope_does_not_make_a_block_reachable(writer):
     other = Writer(writer.ledger)
     other.make(1, holds=writer.make(2))
@@ -156,10 +167,10 @@ def test_any_graph_of_handles_agrees_with_a_plain_search(edges, roots):
         handles[start].append(handles[end])
     number = {id(handle): index for index, handle in enumerate(handles)}
     book, kept = list(handles), [handles[root] for root in roots]
-    reachable, lost_through = _reachability.analyse(handles)
+    fates, lost_through = _reachability.analyse(handles)
     del book, kept
 
-    assert {number[key] for key in reachable} == roots | under(roots)
+    assert {index for index, fate in enumerate(fates) if fate == "reachable"} == roots | under(roots)
     lost = set(range(8)) - roots - under(roots)
     heads = lost - {number[key] for key in lost_through}
     assert all(head not in under({other}) for head in heads for other in heads - {head})
@@ -234,6 +245,17 @@ def test_out_of_time_the_kind_stands_and_the_path_is_left_out(writer, monkeypatc
     kept = [[writer.make(1)]]
     (leak,) = writer.finalize().leaks
     assert (leak.kind, leak.holders, len(kept)) == ("reachable", (), 1)
+
+
+def test_a_large_holder_is_gone_through_a_few_times_not_once_a_handle(writer, monkeypatch):
+    visits = []
+    under = _reachability.Graph.under
+    monkeypatch.setattr(_reachability.Graph, "under", lambda *given: visits.append(1) or under(*given))
+    monkeypatch.setattr(_holders, "_program_roots", lambda: [("kept", kept)])
+    kept = [writer.make(1, site=writer.ledger.named_site("f", "a.py", index % 10)) for index in range(3000)]
+    leaks = writer.finalize().leaks
+    assert sorted(int(leak.holders[0][5:-1]) % 10 for leak in leaks) == list(range(10))
+    assert len(visits) < 10
 
 
 def test_looking_at_locals_does_not_keep_them_alive(writer):

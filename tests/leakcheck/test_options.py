@@ -59,7 +59,7 @@ def test_each_source_overrides_the_one_before(load, project, monkeypatch):
         ("--num-callers 8 true", "needs a value"),
         ("--error-exitcode=256 true", "from 0 to 255"),
         ("--show-leak-kinds=lost true", "some of definite,indirect"),
-        ("--max-pinned-bytes=8MB true", "such as 4096, 64KiB"),
+        ("--max-pinned-bytes=lots true", "such as 4096, 64KiB"),
         ("--xml=yes true", "needs --xml-file"),
         ("--log-file=%q{NOT_SET_ANYWHERE} true", "NOT_SET_ANYWHERE is not set"),
         ("--log-file=a%z true", "expected %p"),
