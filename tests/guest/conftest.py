@@ -1,0 +1,5 @@
+"""These tests need an RDMA adapter, so they are collected only in the guest that run.py starts."""
+
+import os
+
+collect_ignore_glob = [] if os.environ.get("MPOOL_TEST_GUEST") else ["test_*.py"]
