@@ -10,14 +10,30 @@ from ._registry import find, names, select
 
 if _typing.TYPE_CHECKING:
     from ._discovery import Hints
+    from ._names.client import NameClient
+    from ._names.server import NameServer
+    from ._ofi.component import Ofi
+    from ._ofi.endpoint import Endpoint
+    from ._ofi.transfer import Transfer
+    from ._ofi.window import Window
     from ._query import Offer, query
     from ._simulated import Simulated
+    from ._ucx import Ucx
+    from ._verbs import Verbs
 else:
     # Most programs need none of these, so they do not pay for the imports.
     _ON_DEMAND = {
+        "Endpoint": "_ofi.endpoint",
         "Hints": "_discovery",
+        "NameClient": "_names.client",
+        "NameServer": "_names.server",
         "Offer": "_query",
+        "Ofi": "_ofi.component",
         "Simulated": "_simulated",
+        "Transfer": "_ofi.transfer",
+        "Ucx": "_ucx",
+        "Verbs": "_verbs",
+        "Window": "_ofi.window",
         "query": "_query",
     }
 
@@ -36,14 +52,22 @@ __all__ = [
     "Access",
     "Component",
     "Device",
+    "Endpoint",
     "ExhaustedError",
     "Hints",
     "Key",
+    "NameClient",
+    "NameServer",
     "Offer",
+    "Ofi",
     "Request",
     "Simulated",
+    "Transfer",
     "TransportError",
+    "Ucx",
     "UnavailableError",
+    "Verbs",
+    "Window",
     "find",
     "from_functions",
     "from_library",

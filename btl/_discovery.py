@@ -1,6 +1,6 @@
 """Matching devices against hints, in the manner of fi_getinfo.
 
-An unset hint matches anything. What is asked for must be offered, and what a device requires must be accepted.
+An unset hint matches anything. What is asked for must be offered; what a device requires must be accepted.
 """
 
 import fnmatch

@@ -39,3 +39,9 @@ def describe_memlock_limit() -> str:
 
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return "RLIMIT_MEMLOCK is " + ("unlimited" if limit == resource.RLIM_INFINITY else f"{limit >> 10} KiB")
+
+
+def checked_timeout(timeout: object) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= 1e9:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r:.80}")
+    return float(timeout)

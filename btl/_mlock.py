@@ -80,20 +80,21 @@ class MlockDevice(KernelDevice):
         address, nbytes = first * PAGE, (end - first) * PAGE
         check_range(address, nbytes)
         handle = next(_handles)
-        with _lock:
-            if self.closed:
-                raise closed_error(_NAME)
-            try:
+        try:
+            with _lock:
+                if self.closed:
+                    raise closed_error(_NAME)
                 # Written down first and struck off last, so that close() finds whatever an interrupt leaves.
                 self._regions[handle] = pages
                 _counts.add(handle, pages)
                 # Even where pages are counted already: they may have been unmapped and mapped again since.
                 if _libc.mlock(address, nbytes):
                     raise _lock_error(address, nbytes, ctypes.get_errno())
-                return Key(handle, 0, handle)
-            except BaseException:
+            return Key(handle, 0, handle)
+        except BaseException:
+            with _lock:
                 self._drop(handle)
-                raise
+            raise
 
     def deregister(self, key: Key) -> None:
         with _lock:
@@ -101,6 +102,11 @@ class MlockDevice(KernelDevice):
                 raise closed_error(_NAME)
             if not isinstance(key, Key) or key.handle not in self._regions:
                 raise TransportError(f"{key!r} is not registered with {_NAME}", status=errno.EINVAL)
+            self._drop(key.handle)
+
+    def _resume_deregister(self, key: Key) -> None:
+        """Finishes a deregister that was interrupted, however far it got."""
+        with _lock:
             self._drop(key.handle)
 
     def _drop(self, handle: int) -> None:

@@ -14,7 +14,13 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "btl.components"
 DEFAULTS = ("uring", "mlock")
-_SHIPPED = {"uring": ("btl._uring", "UringComponent"), "mlock": ("btl._mlock", "MlockComponent")}
+_SHIPPED = {
+    "uring": ("btl._uring", "UringComponent"),
+    "mlock": ("btl._mlock", "MlockComponent"),
+    "ofi": ("btl._ofi.component", "Ofi"),
+    "ucx": ("btl._ucx", "Ucx"),
+    "verbs": ("btl._verbs", "Verbs"),
+}
 
 Selection = str | os.PathLike[str] | Component | Iterable[str | os.PathLike[str] | Component]
 

@@ -65,29 +65,39 @@ class UringDevice(KernelDevice):
     def register(self, request: Request) -> Key:
         address, nbytes, _, _ = request
         check_range(address, nbytes)
-        with self._lock:
-            if self.closed:
-                raise closed_error(_NAME)
-            slot = self._free_slots.pop() if self._free_slots else next(self._unused_slots, None)
-            if slot is None:
-                raise ExhaustedError(f"{_NAME} has all {SLOTS} slots in use", status=errno.ENOSPC)
-            try:
+        slot = None
+        try:
+            with self._lock:
+                if self.closed:
+                    raise closed_error(_NAME)
+                slot = self._free_slots.pop() if self._free_slots else next(self._unused_slots, None)
+                if slot is None:
+                    raise ExhaustedError(f"{_NAME} has all {SLOTS} slots in use", status=errno.ENOSPC)
                 if failure := self._ring.set_slot(slot, address, nbytes):
                     raise _pin_error(request, failure)
                 key = self._keys[slot] = Key(slot, 0, next(_serials))
-            except BaseException:
-                self._ring.set_slot(slot, 0, 0)
-                self._free_slots.append(slot)
-                raise
             return key
+        except BaseException:
+            with self._lock:
+                if slot is not None and not self.closed:
+                    self._empty(slot)
+            raise
 
     def deregister(self, key: Key) -> None:
         with self._lock:
-            slot = self._slot_of(key)
-            if failure := self._ring.set_slot(slot, 0, 0):
-                raise from_errno(f"{_NAME} cannot empty slot {slot}", failure)
-            del self._keys[slot]
-            self._free_slots.append(slot)
+            self._empty(self._slot_of(key))
+
+    def _resume_deregister(self, key: Key) -> None:
+        """Finishes a deregister that was interrupted, however far it got."""
+        with self._lock:
+            if self._keys.get(key.local) == key:
+                self._empty(key.local)
+
+    def _empty(self, slot: int) -> None:
+        if (failure := self._ring.set_slot(slot, 0, 0)) and slot in self._keys:
+            raise from_errno(f"{_NAME} cannot empty slot {slot}", failure)
+        self._keys.pop(slot, None)
+        self._free_slots.append(slot)
 
     def _slot_of(self, key: Key) -> int:
         if self.closed:

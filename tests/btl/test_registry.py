@@ -4,6 +4,8 @@ import btl
 from btl import _registry
 from support import run_python
 
+FABRICS = ["ofi", "ucx", "verbs"]
+
 
 def selected(spec):
     return [component.name for component in btl.select(spec)]
@@ -30,9 +32,9 @@ def installed(tmp_path, monkeypatch):
     [
         ("mlock,uring", ["mlock", "uring"]),
         (" uring ,\tmlock, \r\n", ["uring", "mlock"]),
-        (" ^ uring", ["mlock"]),
-        ("^", ["uring", "mlock"]),
-        ("^uring,mlock", []),
+        (" ^ uring", ["mlock", *FABRICS]),
+        ("^", ["uring", "mlock", *FABRICS]),
+        ("^uring,mlock,ofi,ucx,verbs", []),
         ([], []),
         ([btl.Simulated("openib"), "mlock"], ["openib", "mlock"]),
         (btl.Simulated("openib"), ["openib"]),
@@ -69,9 +71,9 @@ def test_a_path_selects_one_shared_library(openib_library):
 
 
 def test_entry_points_are_found_and_broken_ones_explained(installed):
-    assert btl.names() == ["uring", "mlock", "alias", "broken", "card", "wrong"]
+    assert btl.names() == ["uring", "mlock", *FABRICS, "alias", "broken", "card", "wrong"]
     assert btl.find("card") is btl.find("card")
-    assert selected("^uring") == ["mlock", "card"]
+    assert selected("^uring") == ["mlock", *FABRICS, "card"]
     for name, reason in ("broken", "No module named"), ("wrong", "gave a dict"), ("alias", "calls itself"):
         with pytest.raises(btl.UnavailableError, match=reason):
             btl.find(name)

@@ -157,7 +157,10 @@ def main():
     kernel = cached_kernel()
     # The guest finds mpool's compiled kernels in this machine's cache. Compiling them there takes minutes.
     output_of(sys.executable, "-c", "import mpool; mpool.Runtime([]).finalize()")
-    usable = ["kvm", "tcg"] if os.access("/dev/kvm", os.R_OK | os.W_OK) else ["tcg"]
+    kvm_failed = CACHE / f"kvm-failed-{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+    usable = (
+        ["kvm", "tcg"] if os.access("/dev/kvm", os.R_OK | os.W_OK) and not kvm_failed.exists() else ["tcg"]
+    )
     with tempfile.TemporaryDirectory() as scratch:
         initrd, exchange = write_initramfs(kernel, Path(scratch)), Path(scratch, "exchange")
         exchange.mkdir()
@@ -166,6 +169,8 @@ def main():
             print(f"Starting the guest with {accelerator}", flush=True)
             if boot(accelerator, kernel, initrd, exchange, options.guest_timeout):
                 break
+            if accelerator == "kvm":
+                kvm_failed.touch()
         status = exchange / "status"
         sys.exit(int(status.read_text()) if status.exists() else "The guest stopped before the tests ended.")
 

@@ -1,0 +1,209 @@
+"""The name service's server: one thread, which never blocks on a client."""
+
+import contextlib
+import errno
+import os
+import selectors
+import socket
+import threading
+import time
+import weakref
+from typing import Self
+
+from .._contract import Component
+from .._errors import TransportError, checked_timeout
+from .protocol import FRAME, MAGIC, MAX_BODY_BYTES, NONCE_BYTES, REFUSAL, REQUEST, Job, Operation, Status
+
+MAX_CONNECTIONS = 128
+MAX_STORED_BYTES = 64 << 20
+_ENTRY_BYTES = 256  # What an entry costs besides its name and value.
+
+
+class _Connection:
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
+        self.greeting = MAGIC + os.urandom(NONCE_BYTES)
+        self.received = b""
+        self.unsent = self.greeting
+        self.is_answered = False
+
+
+class NameServer:
+    """Serves a job's names until `close`, or until `component` closes, which joins its thread.
+
+    host: the address to listen on. port: by default it follows from `job`; 0 takes a free one.
+    timeout: how long a client may take over its request.
+    """
+
+    def __init__(
+        self,
+        component: Component,
+        job: str | int,
+        *,
+        secret: str | bytes,
+        host: str = "127.0.0.1",
+        port: int | None = None,
+        timeout: float = 5.0,
+    ) -> None:
+        if not isinstance(component, Component):
+            raise TypeError(
+                f"a name server belongs to a component, such as btl.find('ofi'), not {component!r:.80}"
+            )
+        self._job, self._timeout = Job(job, secret, host, port), checked_timeout(timeout)
+        # These belong to the thread. Connections are in order of age, and so of deadline.
+        self._entries: dict[bytes, bytes] = {}
+        self._stored_bytes = 0
+        self._connections: dict[socket.socket, _Connection] = {}
+        self._selector = selectors.PollSelector()
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._serve, name="btl name server", daemon=True)
+        self._listener = self._listen()
+        try:
+            self._port: int = self._listener.getsockname()[1]
+            _servers.add(self)
+            component.on_close(self.close)
+            self._thread.start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def port(self) -> int:
+        return self._port
+
+    def _listen(self) -> socket.socket:
+        host, port = self._job.host, self._job.port
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            taken = " Only one process of a job serves; if another job has this port, give `port`."
+            raise TransportError(
+                f"the name server cannot listen on {host} port {port}: {error.strerror}."
+                + taken * (error.errno == errno.EADDRINUSE),
+                status=error.errno,
+            ) from None
+        listener.setblocking(False)
+        return listener
+
+    def _serve(self) -> None:
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        try:
+            while not self._is_closing:
+                oldest = next(iter(self._connections.values()), None)
+                patience = max(oldest.deadline - time.monotonic(), 0) if oldest else None
+                for ready, _ in self._selector.select(patience):
+                    if ready.data is None:
+                        self._accept()
+                    elif ready.data in self._connections:
+                        self._talk(ready.data)
+                now = time.monotonic()
+                for client in [client for client, each in self._connections.items() if each.deadline <= now]:
+                    self._drop(client)
+        finally:
+            while self._connections:
+                self._connections.popitem()[0].close()
+
+    def _accept(self) -> None:
+        try:
+            client, _ = self._listener.accept()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                time.sleep(0.01)  # The listener stays readable, so the loop would spin.
+            return
+        if len(self._connections) >= MAX_CONNECTIONS:
+            # Idle connections must not lock the job out. A client that loses its turn tries again.
+            self._drop(next(iter(self._connections)))
+        client.setblocking(False)
+        self._connections[client] = _Connection(time.monotonic() + self._timeout)
+        self._selector.register(client, selectors.EVENT_WRITE, client)
+
+    def _drop(self, client: socket.socket) -> None:
+        self._selector.unregister(client)
+        del self._connections[client]
+        client.close()
+
+    def _talk(self, client: socket.socket) -> None:
+        connection = self._connections[client]
+        try:
+            if connection.unsent:
+                connection.unsent = connection.unsent[client.send(connection.unsent, socket.MSG_NOSIGNAL) :]
+            elif data := client.recv(FRAME.size + MAX_BODY_BYTES - len(connection.received)):
+                connection.received += data
+                connection.unsent = self._reply(connection)
+                connection.is_answered = bool(connection.unsent)
+            else:
+                return self._drop(client)
+        except BlockingIOError:
+            return
+        except OSError:
+            return self._drop(client)
+        if connection.is_answered and not connection.unsent:
+            return self._drop(client)
+        self._selector.modify(
+            client, selectors.EVENT_WRITE if connection.unsent else selectors.EVENT_READ, client
+        )
+
+    def _reply(self, connection: _Connection) -> bytes:
+        """Empty while the request is incomplete."""
+        if len(connection.received) < FRAME.size:
+            return b""
+        size, signature = FRAME.unpack_from(connection.received)
+        if not REQUEST.size <= size <= MAX_BODY_BYTES:
+            return REFUSAL
+        if len(body := connection.received[FRAME.size :]) < size:
+            return b""
+        if not self._job.is_signed(connection.greeting, body, signature):
+            return REFUSAL
+        _, operation, name_bytes = REQUEST.unpack_from(body)
+        value_at = REQUEST.size + name_bytes
+        status, value = self._perform(operation, body[REQUEST.size : value_at], body[value_at:])
+        return self._job.frame(signature, bytes([status]) + value)
+
+    def _perform(self, operation: int, name: bytes, value: bytes) -> tuple[Status, bytes]:
+        old = self._entries.get(name)
+        others = self._stored_bytes - (0 if old is None else _ENTRY_BYTES + len(name) + len(old))
+        match operation:
+            case Operation.LOOKUP:
+                return (Status.MISSING, b"") if old is None else (Status.OK, old)
+            case Operation.WITHDRAW:
+                self._entries.pop(name, None)
+                self._stored_bytes = others
+            case Operation.PUBLISH:
+                if (total := others + _ENTRY_BYTES + len(name) + len(value)) > MAX_STORED_BYTES:
+                    return Status.FULL, b""
+                self._entries[name], self._stored_bytes = value, total
+            case _:
+                return Status.REFUSED, b""
+        return Status.OK, b""
+
+    def close(self) -> None:
+        """Stops listening and joins the thread. A second close does nothing."""
+        self._is_closing = True
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # Wakes the thread.
+        if self._thread is threading.current_thread():
+            return
+        if self._thread.is_alive():
+            self._thread.join()
+        self._listener.close()
+
+    def _forget(self) -> None:
+        # A shutdown would reach the parent's listener, and a copy left open would keep its port taken.
+        for each in (self._listener, *self._connections):
+            each.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _forget_inherited_servers() -> None:
+    for server in list(_servers):
+        server._forget()
+
+
+_servers: weakref.WeakSet[NameServer] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_forget_inherited_servers)

@@ -1,0 +1,147 @@
+"""Put and get between processes, on the registrations and blocks of an ofi pool."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from .._contract import Access, Key
+from .._errors import TransportError, checked_timeout
+from .device import OfiDevice
+from .engine import Engine
+from .transfer import Piece, Transfer
+from .window import Peer, Span, Window
+
+TIMEOUT_SECONDS = 30.0
+
+
+def _covering(address: int, nbytes: int, segments: Sequence[Any]) -> Iterator[tuple[int, int, Any]]:
+    """The start, size and segment of each part of a range. Segments are in order, and may overlap."""
+    end = address + nbytes
+    for segment in segments:
+        if (stop := min(end, segment.address + segment.nbytes)) > address:
+            yield address, stop - address, segment
+            address = stop
+
+
+class Endpoint:
+    """This process's place on a fabric. A thread serves its peers until `close`, or until the transport unloads.
+
+    `pool` is a pool whose device has the capability "transfers". Any thread may use the endpoint.
+    """
+
+    def __init__(self, pool: Any) -> None:
+        device = getattr(pool, "device", None)
+        if not isinstance(device, OfiDevice):
+            raise TypeError(f"an Endpoint needs a pool of the ofi transport, not {pool!r:.80}")
+        if "transfers" not in device.capabilities:
+            raise TransportError(
+                f"{pool.name} cannot have an Endpoint: an adopted domain needs its `info`, with FI_RMA, "
+                "FI_EP_RDM and FI_THREAD_SAFE",
+                status=errno.ENOTSUP,
+            )
+        self._pool, self._device = pool, device
+        self._engine = Engine(device)
+        self._self = Peer(device.provider, self._engine.start(), os.getpid())
+
+    @property
+    def address(self) -> bytes:
+        """As `fi_getname` gives it. Every window carries it."""
+        return self._self.address
+
+    def expose(self, memory: Any) -> Window:
+        """What a peer needs to reach a registration or block. Keep that held while the peer uses it."""
+        self._engine.check_open()
+        segments = getattr(memory, "segments", None)
+        if segments is None:
+            raise TypeError(f"expose takes a registration or a block, not a {type(memory).__name__}")
+        if hasattr(segments, "keys"):
+            if self._pool.name not in segments:
+                raise ValueError(f"this block is not registered with {self._pool.name}")
+            segments = segments[self._pool.name]
+        spans, access = [], Access.ALL
+        for address, nbytes, segment in _covering(memory.address, memory.nbytes, segments):
+            region = self._device._region_of(segment.key)
+            origin = 0 if self._device.addressing == "virtual" else region.address
+            spans.append(Span(address - origin, nbytes, segment.key.remote))
+            access &= region.access
+        return Window(self._self, access, tuple(spans))
+
+    def put(self, source: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> None:
+        """Copies a buffer, registration or block to the start of the window. Returns once it has landed."""
+        self.start_put(source, window, timeout=timeout).wait()
+
+    def get(self, target: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> None:
+        """Fills a buffer, registration or block from the start of the window."""
+        self.start_get(target, window, timeout=timeout).wait()
+
+    def start_put(self, source: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> Transfer:
+        """Like `put`, but returns at once. Transfers may land in any order."""
+        return self._start(True, source, window, timeout)
+
+    def start_get(self, target: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> Transfer:
+        """Like `get`, but returns at once."""
+        return self._start(False, target, window, timeout)
+
+    def _check_window(self, window: Window, is_put: bool) -> None:
+        if not isinstance(window, Window):
+            raise TypeError(f"a window comes from Endpoint.expose or Window.from_bytes, not {window!r:.80}")
+        if window._peer.provider != self._self.provider:
+            raise ValueError(f"the window is on {window._peer.provider}, and this is {self._self.provider}")
+        # Providers answer this late, or not at all.
+        if not window._access & (needed := Access.REMOTE_WRITE if is_put else Access.REMOTE_READ):
+            raise TransportError(f"the window was not registered for {needed.name}", status=errno.EACCES)
+
+    def _hold(self, memory: Any, access: Access) -> Any:
+        """A hold of the transfer's own. It is permanent because one that a dead peer strands is no leak."""
+        if hasattr(memory, "segments") and hasattr(memory, "release"):
+            # A registration. What it keeps alive must outlast it, since the program may release it first.
+            owner = getattr(memory, "_kept", None)
+            regions = [self._device._region_of(segment.key) for segment in memory.segments]
+            if any(access & ~region.access for region in regions):
+                raise TransportError(f"the target was not registered for {access.name}", status=errno.EACCES)
+            return self._pool.register_range(
+                memory.address, memory.nbytes, owner=owner, access=access, permanent=True
+            )
+        return self._pool.register(memory, access=access, permanent=True)
+
+    def _pieces(self, hold: Any, window: Window) -> Iterator[Piece]:
+        if hold.nbytes > window.nbytes:
+            raise ValueError(f"{hold.nbytes} bytes do not fit a window of {window.nbytes} bytes")
+        cap, start = self._device.max_transfer_bytes or hold.nbytes, hold.address
+        for address, nbytes, segment in _covering(start, hold.nbytes, hold.segments):
+            key: Key = segment.key
+            for span in window._pieces(address - start, address - start + nbytes):
+                for done in range(0, span.nbytes, cap):
+                    remote = Span(span.address + done, min(cap, span.nbytes - done), span.key)
+                    yield Piece(address + done, key, remote)
+                address += span.nbytes
+
+    def _start(self, is_put: bool, memory: Any, window: Window, timeout: float) -> Transfer:
+        self._engine.check_open()
+        self._check_window(window, is_put)
+        timeout, transfer = checked_timeout(timeout), None
+        hold = self._hold(memory, Access.NONE if is_put else Access.LOCAL_WRITE)
+        try:
+            action = f"put of {hold.nbytes} bytes to" if is_put else f"get of {hold.nbytes} bytes from"
+            what = f"the {action} process {window._peer.pid} on {self._pool.name}"
+            transfer = Transfer(what, is_put, window._peer, hold, list(self._pieces(hold, window)), timeout)
+            self._engine.submit(transfer)
+        except BaseException:
+            if transfer is None or not self._engine.has(transfer):
+                hold.release()
+            raise
+        return transfer
+
+    def close(self) -> None:
+        """Cancels what is in flight, and joins the thread. A second close does nothing."""
+        self._engine.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<btl.Endpoint on {self._pool.name}{', closed' if self._engine._refusal else ''}>"
