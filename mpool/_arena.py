@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _EAGER_WAITS = 8
 
 # Chunks with a leaked block whose address the program read: C may use it for as long as the process lives.
-_kept_for_c: set[Chunk] = set()
+_kept_for_c: set[Mapping] = set()
 immortal(_kept_for_c)
 
 
@@ -132,9 +132,9 @@ class Arena(Opaque):
 
     def _keep_while_needed(self, chunk: Chunk) -> None:
         if chunk.exposed_survivors:
-            _kept_for_c.add(chunk)
-        else:
-            _kept_for_c.discard(chunk)
+            _kept_for_c.add(chunk.mapping)
+        elif chunk.start:
+            _kept_for_c.discard(chunk.mapping)
         if not chunk.survivors:
             self._forget(chunk)
 
@@ -226,9 +226,11 @@ class Arena(Opaque):
         by_site = Counter[int]()
         for record in map(self.process.book.record, found):
             by_site[record.site] += record.nbytes
-        text = f"{format_size(sum(chunk.nbytes for chunk in self.chunks if chunk.table.added))} is in chunks of {self.name}"
+        reserved = sum(chunk.nbytes for chunk in self.chunks if chunk.table.added)
+        text = f"{format_size(reserved)} is in chunks of {self.name}"
         for site, nbytes in by_site.most_common(1):
-            text += f" with {counted(len(found), 'block')} (largest: {format_size(nbytes)} at {self.process.describe_site(site)})"
+            largest = f"{format_size(nbytes)} at {self.process.describe_site(site)}"
+            text += f" with {counted(len(found), 'block')} (largest: {largest})"
         return text
 
     def close(self) -> None:

@@ -20,7 +20,8 @@ class Buffer(NamedTuple):
 
 def _not_contiguous(value: object, remedy: str) -> ValueError:
     return ValueError(
-        f"cannot register this {type(value).__name__}: it is not contiguous. Register its base, or a copy from {remedy}."
+        f"cannot register this {type(value).__name__}: it is not contiguous. "
+        f"Register its base, or a copy from {remedy}."
     )
 
 

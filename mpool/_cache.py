@@ -103,6 +103,11 @@ class Cache(Opaque):
 
     def open(self) -> None:
         self.gate.caches.append(self)
+        if not self.overlap and len(self.gate.caches) > 1:
+            self.gate.caches.remove(self)
+            raise MpoolError(
+                f"{self.name} forbids overlap, so it belongs to one runtime at a time, and another has it"
+            )
         self.process.caches.append(self)
         native.open_cache(self.address)
 
@@ -259,7 +264,8 @@ class Cache(Opaque):
                 if not self.table.open:
                     raise self.refusal() from None
                 if not is_exhaustion(error):
-                    what = f"{self.name} could not register {format_size(end - start)} at {self.from_index(start)[0]:#x}"
+                    where = f"{format_size(end - start)} at {self.from_index(start)[0]:#x}"
+                    what = f"{self.name} could not register {where}"
                     raise RegistrationError(f"{what}: {describe(error)}", status=status_of(error)) from error
                 if not _limits.relieve(self, wanted):
                     raise _limits.exhausted(self, end - start, error) from error

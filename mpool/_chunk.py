@@ -38,7 +38,8 @@ class Backing:
                 mapping = Mapping(nbytes, alignment=alignment, shared=settings.shared, hugetlb=True)
             except OSError as error:
                 fall_back(
-                    f"explicit huge pages are not to be had ({error.strerror}; see the sysctl vm.nr_hugepages), so chunks ask for transparent ones"
+                    f"explicit huge pages are not to be had ({error.strerror}; see the sysctl vm.nr_hugepages), "
+                    "so chunks ask for transparent ones"
                 )
         if mapping is None:
             mapping = self._map_ordinary(nbytes, alignment, skew)

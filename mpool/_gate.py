@@ -133,6 +133,7 @@ class Gate:
             finally:
                 self.is_open = bool(opened)
             devices = list(opened[0])
+            self._component._devices_in_use = devices
             self.devices = [DeviceGate(self, device) for device in devices]
             for device in devices:
                 check_traits(device)
@@ -156,6 +157,7 @@ class Gate:
                     (f"Unloading {self.name}", self._unload),
                 ]
                 self._closing, self.is_open, self._close_failed = steps[::-1], False, False
+                self._component._devices_in_use = None
             self._finish_closing(on_failure, on_step)
 
     def _unload(self) -> None:
@@ -183,5 +185,6 @@ class Gate:
         """In a forked child."""
         was_open, self.is_open, self._closing = self.is_open, False, []
         if was_open:
+            self._component._devices_in_use = None
             take_close_callbacks(self._component)
             self._component.after_fork()

@@ -30,8 +30,8 @@ from mpool._native.loader import immortal, native
 from mpool._native.objects import install_fast_methods
 
 if TYPE_CHECKING:
-    from mpool._arena import Chunk
     from mpool._cache import Cache
+    from mpool._chunk import Chunk
     from mpool._runtime import Runtime
 
 _MOST_REGIONS = 1 << layout.INDEX_BITS

@@ -13,6 +13,7 @@ from btl._registry import Selection
 from leakcheck import Report
 from leakcheck._findings import Findings
 from leakcheck._opaque import Opaque
+from leakcheck._procfs import this_process
 from mpool import _freeing, _process
 from mpool._allocator import Allocator
 from mpool._block import Block
@@ -244,7 +245,7 @@ class Runtime(Owner, Opaque):
     def _finalize(self, *, exiting: bool) -> Report:
         context = self._context
         if context.process.inherited and self._report is None:
-            self._report = Report(Findings(context.scope.findings().process, (), (), ()))
+            self._report = Report(Findings(this_process()))
         if self._report is not None:
             return self._report
         is_inside = self._finalizer and (

@@ -86,7 +86,7 @@ def span_bytes_for(nbytes: int, alignment: int, red_zone: int) -> int:
 
 @inlined
 def slab_head(heap: Heap, size_class: int) -> int:
-    return heap.address_of_slabs + 4 * size_class
+    return int(heap.address_of_slabs) + 4 * size_class
 
 
 @kernel

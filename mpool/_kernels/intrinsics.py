@@ -267,7 +267,10 @@ def call(function: int, argument: int) -> int: ...
 
 
 def _over_layout(typer: Callable[..., Any]) -> Callable[[Function], Function]:
-    return lambda function: cast(Function, intrinsic(typer))
+    def decorate(function: Function) -> Function:
+        return cast(Function, intrinsic(typer))
+
+    return decorate
 
 
 def _type_at(context: Any, name: LayoutName, address: Any) -> Any:

@@ -95,8 +95,8 @@ def pool_register(pool: Object, arguments: int, count: int, names: Object) -> Ob
         facts = scratch(BufferFacts)
         kept = keep_buffer(load(arguments), facts)
         if kept == 0:
-            return 0
-        if facts.nbytes > 0:
+            c.PyErr_Clear()
+        elif facts.nbytes > 0:
             result = try_hit(pool, facts.address, facts.nbytes, READ_ACCESS if facts.readonly else -1, kept)
         c.Py_DecRef(kept)
     return or_python(result, bindings().pool_register, pool, arguments, count, names)

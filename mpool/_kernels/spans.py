@@ -57,7 +57,7 @@ def unlink_span(head: int, index: int) -> None:
 
 @inlined
 def bin_head(heap: Heap, nbytes: int) -> int:
-    return heap.address_of_bins + 4 * bin_number(nbytes)
+    return int(heap.address_of_bins) + 4 * bin_number(nbytes)
 
 
 @inlined
@@ -115,7 +115,7 @@ def take_free_span(heap: Heap, index: int) -> int:
 def best_fit(heap: Heap, nbytes: int, alignment: int, skew: int) -> int:
     for number in range(bin_number(nbytes), SPAN_BINS):
         best = 0
-        index = heap.bins[number] + 0
+        index = load32(int(heap.address_of_bins) + 4 * number)
         seen = 0
         while index != 0 and (seen < CANDIDATES or best == 0):
             span = span_at(index)

@@ -4,8 +4,12 @@
 machines of different models can share one cache.
 """
 
+import contextlib
 import ctypes
+import gc
 import inspect
+import marshal
+import os
 import sys
 from typing import Any
 
@@ -26,6 +30,8 @@ from mpool._kernels.intrinsics import (
 from mpool._native.layout import CACHE_LINE, Bindings, Object
 from mpool._native.loader import BUILTIN_NAMES, BUILTIN_PREFIX, target_machine
 
+_MOST_WORKERS = 4
+
 
 def _define_global(glue: Any, name: str, value: Any) -> None:
     variable = ir.GlobalVariable(glue, value.type, name)
@@ -33,13 +39,13 @@ def _define_global(glue: Any, name: str, value: Any) -> None:
     variable.align = CACHE_LINE
 
 
-def _define_kernel(glue: Any, name: str, kernel: Kernel, compiled: Any) -> Any:
+def _define_kernel(glue: Any, name: str, kernel: Kernel, compiled_name: str) -> Any:
     """Gives the compiled function the symbol by which the other kernels call it."""
     context = numba.core.registry.cpu_target.target_context
     result = kernel.signature.return_type
     arguments = [context.get_argument_type(argument) for argument in kernel.signature.args]
     returned = context.get_value_type(result)
-    inner = ir.Function(glue, ir.FunctionType(returned, arguments), compiled.native_name)
+    inner = ir.Function(glue, ir.FunctionType(returned, arguments), compiled_name)
     function = ir.Function(glue, inner.function_type, KERNEL_PREFIX + name)
     builder = ir.IRBuilder(function.append_basic_block())
     builder.ret(builder.call(inner, function.args))
@@ -77,12 +83,45 @@ def _define_builtin(glue: Any, name: str, kernel: Kernel, function: Any) -> None
         leave_on_error()
     if result_hint is None:
         result = builder.load(
-            builder.gep(glue.globals["mpool_bindings"], [WORD(0), WORD(Bindings.none.offset // 8)])
+            builder.gep(glue.globals["mpool_bindings"], [WORD(0), WORD(vars(Bindings)["none"].offset // 8)])
         )
         _interpreter(builder, "Py_IncRef", result)
     elif result_hint != Object:
         result = _interpreter(builder, "PyLong_FromLongLong", result)
     builder.ret(result)
+
+
+def _compile(names: list[str]) -> dict[str, tuple[str, str]]:
+    """For each kernel, Numba's name for it and its LLVM IR."""
+    compiled = {
+        name: numba.cfunc(KERNELS[name].signature, error_model="numpy")(KERNELS[name].function)
+        for name in names
+    }
+    return {name: (function.native_name, function.inspect_llvm()) for name, function in compiled.items()}
+
+
+def _compile_all() -> dict[str, tuple[str, str]]:
+    """On as many cores as there are. Whatever a worker fails to deliver is compiled here."""
+    names = list(KERNELS)
+    compiled = _compile(names[:1])  # Numba sets itself up once, for all the workers.
+    shares = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    pipes = []
+    for share in range(1, shares):
+        with contextlib.suppress(OSError):
+            reader, writer = os.pipe()
+            with open(writer, "wb") as output:
+                if os.fork() == 0:
+                    try:
+                        marshal.dump(_compile(names[share::shares]), output)
+                        output.flush()
+                    finally:
+                        os._exit(0)
+            pipes.append(reader)
+    compiled |= _compile(names[shares::shares])
+    for reader in pipes:
+        with open(reader, "rb") as results, contextlib.suppress(EOFError, ValueError):
+            compiled |= marshal.loads(results.read())
+    return compiled | _compile([name for name in names if name not in compiled])
 
 
 def _link() -> Any:
@@ -98,11 +137,12 @@ def _link() -> Any:
         *(EXTERNAL_PREFIX + n for n in EXTERNALS),
     ]:
         llvm.add_symbol(symbol, id(glue))
+    compiled = _compile_all()
     parts = []
     for name, kernel in KERNELS.items():
-        compiled = numba.cfunc(kernel.signature, error_model="numpy")(kernel.function)
-        parts.append(llvm.parse_assembly(compiled.inspect_llvm()))
-        function = _define_kernel(glue, name, kernel, compiled)
+        compiled_name, code = compiled[name]
+        parts.append(llvm.parse_assembly(code))
+        function = _define_kernel(glue, name, kernel, compiled_name)
         if kernel.role == "inlined":
             function.attributes.add("alwaysinline")
         if kernel.role == "builtin":
@@ -149,4 +189,5 @@ def build() -> bytes:
 
 
 if __name__ == "__main__":
+    gc.disable()  # It would take a fifth of the time, in a process that is about to end.
     sys.stdout.buffer.write(build())

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import MutableSequence
 from typing import Annotated, Any
 
 from leakcheck._layout import FIRST_WRITER_FLAG
@@ -258,7 +259,7 @@ class Span(Struct):
     size_class: I64  # -1 for a large block.
     previous: I32
     next: I32
-    records: Annotated[Any, ctypes.c_int32 * SLAB_SLOTS]
+    records: Annotated[MutableSequence[int], ctypes.c_int32 * SLAB_SLOTS]
 
 
 @layout
@@ -298,8 +299,8 @@ class Heap(Struct):
     frugal: I64  # A slab could not be had, so small blocks may take pages of their own.
     spans: I64
     largest: I64  # The most that the fast path may allocate.
-    slabs: Annotated[Any, ctypes.c_int32 * SIZE_CLASSES]  # Those with a vacant slot.
-    bins: Annotated[Any, ctypes.c_int32 * SPAN_BINS]  # Free spans, by size.
+    slabs: Annotated[MutableSequence[int], ctypes.c_int32 * SIZE_CLASSES]  # Those with a vacant slot.
+    bins: Annotated[MutableSequence[int], ctypes.c_int32 * SPAN_BINS]  # Free spans, by size.
 
 
 @layout

@@ -1,0 +1,115 @@
+"""Live blocks never overlap or change: each is filled with its own byte, across threads and failures."""
+
+import itertools
+import random
+import sys
+import threading
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import mpool
+from memory import simulated
+from support import KiB, MiB
+
+sizes = st.integers(1, 600) | st.integers(600, 20 * KiB) | st.integers(20 * KiB, 300 * KiB)
+
+
+class HeapModel(RuleBasedStateMachine):
+    @initialize(
+        checking=st.booleans(), budget=st.sampled_from([None, MiB]), cap=st.sampled_from([None, 128 * KiB])
+    )
+    def start(self, checking, budget, cap):
+        self.sims = [simulated("a", max_region_bytes=cap), simulated("b", overlap=False)]
+        options = {"pool_max_bytes": budget, "pool_spare_bytes": 256 * KiB, "quarantine_bytes": 64 * KiB}
+        self.runtime = mpool.Runtime(self.sims, report=None, checking=checking, **options)
+        self.live, self.views, self.fills = [], [], itertools.cycle(range(1, 200))
+        self.checking, self.budget = checking, budget
+
+    def allocate(self, nbytes, power, from_pool):
+        try:
+            block = (self.runtime.pool() if from_pool else self.runtime).alloc(nbytes, alignment=1 << power)
+        except mpool.RegistrationError:
+            return None
+        assert block.address % (1 << power) == 0
+        block.array()[:] = fill = next(self.fills)
+        return block, fill
+
+    @rule(nbytes=sizes, power=st.integers(0, 15), from_pool=st.booleans())
+    def alloc(self, nbytes, power, from_pool):
+        self.live += filter(None, [self.allocate(nbytes, power, from_pool)])
+
+    @precondition(lambda self: self.live)
+    @rule(index=st.integers(0, 99), how=st.sampled_from(["handle", "address", "viewed"]))
+    def free(self, index, how):
+        block, fill = self.live.pop(index % len(self.live))
+        if how == "viewed" and not self.checking:
+            self.views.append((block.array(), fill))
+        self.runtime.free(block.address if how == "address" else block)
+
+    @rule(seed=st.integers(0, 999))
+    def churn_on_threads(self, seed):
+        def churn(chance):
+            mine = []
+            for _ in range(15):
+                mine += filter(
+                    None, [self.allocate(int(2 ** chance.uniform(0, 17)), 6, chance.random() < 0.5)]
+                )
+                if mine and chance.random() < 0.8:
+                    block, fill = mine.pop(chance.randrange(len(mine)))
+                    assert (block.array() == fill).all()
+                    block.free()
+            self.live += mine
+
+        threads = [threading.Thread(target=churn, args=[random.Random(seed + index)]) for index in range(3)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    @rule(which=st.integers(0, 1), error=st.sampled_from(["EIO", "ENOMEM"]))
+    def inject(self, which, error):
+        self.sims[which].fail("0", "register", error)
+
+    @rule()
+    def trim(self):
+        self.views.clear()
+        self.runtime.trim()
+
+    @invariant()
+    def blocks_are_apart_intact_and_registered(self):
+        arrays = [(block.array(), fill) for block, fill in self.live] + self.views
+        spans = sorted((array.ctypes.data, array.ctypes.data + array.nbytes) for array, _ in arrays)
+        assert all(low[1] <= high[0] for low, high in itertools.pairwise(spans))
+        assert all(array.min() == fill == array.max() for array, fill in arrays)
+        stats = self.runtime.stats()
+        assert (stats.blocks, stats.requested_bytes) == (
+            len(self.live),
+            sum(block.nbytes for block, _ in self.live),
+        )
+        assert (
+            stats.reserved_bytes
+            == sum(region.nbytes for region in self.sims[0].live)
+            <= 2 * (self.budget or 1 << 40)
+        )
+
+    def teardown(self):
+        if hasattr(self, "runtime"):
+            for block, _ in self.live:
+                block.free()
+            self.trim()
+            assert self.runtime.stats().spans == 0 and self.runtime.finalize().ok
+            assert [(sim.violations, sim.live) for sim in self.sims] == [([], [])] * 2
+
+
+@pytest.mark.parametrize("examples", [25, pytest.param(1000, marks=pytest.mark.slow)])
+def test_live_blocks_never_overlap_or_change(examples):
+    case, interval = HeapModel.TestCase, sys.getswitchinterval()
+    case.settings = settings(max_examples=examples, stateful_step_count=30)
+    sys.setswitchinterval(1e-5)
+    try:
+        case().runTest()
+    finally:
+        sys.setswitchinterval(interval)
