@@ -191,6 +191,7 @@ class Simulated(Component):
         self.before_call: Callable[[Call], object] | None = None
         self.backend_device: Device | None = None
         self.registers = self.deregisters = 0
+        self.failures: Counter[str] = Counter()
         self.violations: list[str] = []
         self.loaded = False
 
@@ -273,6 +274,9 @@ class Simulated(Component):
                 where = f"{self.name}:{device.name}" if device else self.name
                 raise from_errno(f"{where}: injected failure of {name}", fault)
             yield
+        except BaseException:
+            self.failures[name] += 1
+            raise
         finally:
             self._in_flight.pop(token, None)
 
@@ -327,7 +331,7 @@ class Simulated(Component):
         for device in self._devices or ():
             device._closed = True
         self._devices = self.backend_device = None
-        self._live, self._in_flight = {}, {}
+        self._live, self._in_flight, self.failures = {}, {}, Counter()
         self.loaded = False
         if self._backend:
             self._backend.after_fork()
