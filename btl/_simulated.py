@@ -30,7 +30,8 @@ _FOUNDING_LAYOUT = MappingProxyType({"hca0": 2, "hca1": 0})
 _FALLIBLE_CALLS = ("open", "register", "deregister", "close")
 _MAX_VIOLATIONS = 1000
 
-_serials = itertools.count(1)
+# Each field of a key is its serial, so keys also tell which region is the older.
+next_serial = itertools.count(1).__next__
 
 
 class Call(NamedTuple):
@@ -95,7 +96,7 @@ class _SimulatedDevice(Device):
             if owner.capacity_bytes is not None and self._bytes + nbytes > owner.capacity_bytes:
                 raise from_errno(what, errnos.ENOMEM, f"It holds at most {owner.capacity_bytes} bytes.")
             backend_key = owner.backend_device.register(request) if owner.backend_device else None
-            serial = next(_serials)
+            serial = next_serial()
             key = Key(serial, serial, serial)
             self._regions[key] = owner._live[key] = Region(
                 self.name, address, nbytes, access, memory, key, backend_key

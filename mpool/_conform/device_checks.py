@@ -57,9 +57,8 @@ def balance(probe: Probe) -> str:
         try:
             probe.deregister(probe.register(address, probe.size))
         except Untestable as exhausted:
-            raise Fault(
-                f"deregister does not give back what register took: after {counted(done, 'balanced round')}, {exhausted}"
-            ) from None
+            after = f"after {counted(done, 'balanced round')}, {exhausted}"
+            raise Fault(f"deregister does not give back what register took: {after}") from None
     return f"{counted(len(keys), 'region')} at once, and {rounds:,} rounds"
 
 

@@ -37,6 +37,7 @@ class Pages:
     _unmap = libc.munmap
 
     def __init__(self, nbytes: int, room: int, kind: str, alignment: int) -> None:
+        self.is_shared, self.is_readonly = kind == "shared", kind == "readonly"
         self._protection = {"readonly": mmap.PROT_READ, "device": PROT_NONE}.get(kind, _READ_WRITE)
         self._sharing = mmap.MAP_SHARED if kind == "shared" else mmap.MAP_PRIVATE
         self._alignment = max(alignment, PAGE)
