@@ -186,6 +186,8 @@ class Runtime(Owner, Opaque):
         """Gives back the spare chunks of the runtime and of its pools, and empties their quarantines."""
         for allocator in self._allocators():
             allocator.trim()
+        if self._context.observer:
+            self._context.observer.did("trim", "")
 
     def check_blocks(self) -> int:
         """In checking mode, looks now for overruns and writes after free. Returns how many it recorded."""

@@ -35,7 +35,7 @@ def site_of(frame: Object, depth: int) -> int:
     """Returns -1 with an exception set if Python failed. Python code may run in here."""
     depth = max(depth, book().num_callers)
     mixed = hash_frames(frame, depth)
-    memo = item(SiteMemo, world().site_memo, mixed & SITE_MEMO_SLOTS - 1)
+    memo = item(SiteMemo, world().site_memo, mixed * 0x2545F4914F6CDD1D >> 48 & SITE_MEMO_SLOTS - 1)
     dictated = book().sites_overridden
     if memo.hash == mixed and not dictated:
         return memo.site

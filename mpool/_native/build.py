@@ -141,7 +141,7 @@ def _link() -> Any:
     parts = []
     for name, kernel in KERNELS.items():
         compiled_name, code = compiled[name]
-        parts.append(llvm.parse_assembly(code))
+        parts.append(llvm.parse_assembly(code.replace(" noinline ", " nounwind ")))  # Its wrapper's call.
         function = _define_kernel(glue, name, kernel, compiled_name)
         if kernel.role == "inlined":
             function.attributes.add("alwaysinline")
