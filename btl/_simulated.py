@@ -74,7 +74,7 @@ _STRICTER: Mapping[str, Callable[[Any, Any], Any]] = {
 
 class _SimulatedDevice(Device):
     def __init__(self, owner: "Simulated", name: str, ports: int, traits: Mapping[str, Any]) -> None:
-        super().__init__(name, active_ports=ports, **traits)
+        vars(self).update(traits, name=name, active_ports=ports)  # All checked already, and in normal form.
         self._owner = owner
         self._closed = False
         self._regions: dict[Key, Region] = {}
@@ -181,11 +181,11 @@ class Simulated(Component):
             if value is not None and not (isinstance(value, int) and value >= 0):
                 raise ValueError(f"{option} must be an integer of at least 0, or None, not {value!r}")
         refuse_unknown_traits(traits)
-        for device, ports in devices.items():
-            Device(device, active_ports=ports)
-        normal = Device(**traits)
+        self._layout = {
+            device: Device(device, active_ports=ports).active_ports for device, ports in devices.items()
+        }
+        normal = Device(**traits) if traits else None
         self._traits = {trait: getattr(normal, trait) for trait in traits}
-        self._layout = dict(devices)
         self._backend = make(backend) if isinstance(backend, str) else backend
 
         self.capacity_bytes = capacity_bytes
@@ -300,7 +300,7 @@ class Simulated(Component):
             check_traits(devices[0])
             traits = {trait: getattr(devices[0], trait) for trait in TRAITS}
             traits |= {trait: _STRICTER[trait](ours, traits[trait]) for trait, ours in self._traits.items()}
-            Device(**traits)
+            normal = Device(**traits)
             if len(self._layout) > 1 and not devices[0].overlap:
                 raise ValueError("it forbids overlap, so it can stand behind one device only")
         except ValueError as error:
@@ -308,7 +308,7 @@ class Simulated(Component):
             backend.unload()
             raise UnavailableError(f"{self.name} cannot pin through {backend.name}: {error}") from None
         self.backend_device = devices[0]
-        return traits
+        return {trait: getattr(normal, trait) for trait in TRAITS}
 
     def close(self) -> None:
         with self._call("close"), self._lock:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import threading
 from typing import TYPE_CHECKING
 
 import leakcheck
@@ -63,7 +62,7 @@ def _error(player: "Player", step: Step) -> None:
     if raised and was_raised:
         _check_raised(raised, step)
         player.is_explained = True
-    recorded = []
+    recorded: list[str] = []
     wanted = step.options.get("runtime")
     for session_name, session in list(player.machine.sessions.items()):
         if wanted in (None, session_name):
@@ -182,7 +181,7 @@ def _threads(player: "Player", step: Step) -> None:
     """By the kernel's count, without the scenario's own and io_uring's workers."""
 
     def others() -> int:
-        own = {str(thread.native_id) for thread in (threading.main_thread(), *player.machine.threads)}
+        own = {str(os.getpid()), *(str(thread.native_id) for thread in player.machine.threads)}
         names = [read(f"self/task/{task}/comm") for task in os.listdir("/proc/self/task") if task not in own]
         return sum(bool(name) and not name.startswith(b"iou-") for name in names)
 

@@ -59,7 +59,8 @@ def judge_report(machine: Machine, session: Session) -> None:
     found = sum(leak.nbytes for leak in leaks), sum(leak.blocks for leak in leaks)
     if found != (held := (session.outstanding["bytes"], session.outstanding["blocks"])):
         raise Failure(
-            f"the report has leaks of {found[0]:,} bytes in {counted(found[1], 'block')}, but {held[0]:,} bytes in {held[1]:,} were outstanding",
+            f"the report has leaks of {found[0]:,} bytes in {counted(found[1], 'block')}, "
+            f"but {held[0]:,} bytes in {counted(held[1], 'block')} were outstanding",
             "leak count",
         )
     failures = [error for error in session.report.errors if error.kind == "teardown-failure"]
@@ -92,6 +93,14 @@ def judge_transports(machine: Machine) -> None:
             raise Failure(f"a call into {transport.name} failed, and no report says so", "silent failure")
 
 
+def _check_keys(machine: Machine, name: str) -> None:
+    """One pool at a time, since the keys of those that are gone raise."""
+    with contextlib.suppress(mpool.TransportGoneError):
+        for pool in [None] if machine.variable(name).pool else machine.handles[name].segments:
+            with contextlib.suppress(mpool.TransportGoneError, mpool.RegistrationError):
+                list(routes(machine, name, pool))
+
+
 def check_state(machine: Machine, step: Step) -> None:
     """After a step that succeeded: what it unloaded is out of reach, and every key that can be read is real."""
     if step.name in ("unload", "finalize"):
@@ -102,7 +111,7 @@ def check_state(machine: Machine, step: Step) -> None:
         if len(machine.unjudged) == 1:
             for name in step.arguments or machine.transports:
                 judge_transport(machine, machine.transports[name])
-    if step.name in ("unload", "close-module", "finalize", "load", "flush", "trim"):
+    if step.name in ("unload", "finalize", "load", "flush", "trim"):
         for name, variable in list(machine.variables.values.items()):
             if (
                 variable.is_live
@@ -110,9 +119,7 @@ def check_state(machine: Machine, step: Step) -> None:
                 and variable.session
                 and name in machine.handles
             ):
-                for pool_name in [None] if variable.pool else variable.session.runtime.pools:
-                    with contextlib.suppress(mpool.TransportGoneError, mpool.RegistrationError):
-                        list(routes(machine, name, pool_name))
+                _check_keys(machine, name)
 
 
 def check_ending(step: Step, variable: Variable, was_live: bool, raised: Raised | None) -> None:

@@ -11,7 +11,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import Generic, NamedTuple, NoReturn, TypeVar
 
 import mpool
 from mpool._memory import libc
@@ -46,34 +46,48 @@ def warm_up() -> None:
     mpool.Runtime([], report=None).finalize()
 
 
+class Child(Generic[Result]):
+    """Starts at once. Whoever makes one calls `stop` in the end."""
+
+    def __init__(self, work: Callable[[], Result], beacon: Beacon) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self.beacon = beacon
+        self._source, sink = os.pipe()
+        parent = os.getpid()
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            self._pid = os.fork()
+        if not self._pid:
+            _be_child(work, sink, parent)
+        os.close(sink)
+
+    def result(self, timeout: float, on_tick: Callable[[], object] = int) -> Result | Died:
+        if (answer := _listen(self._source, self._pid, self.beacon, timeout, on_tick)) is None:
+            return Died(f"hung for {timeout:g} s")
+        pid, self._pid = self._pid, 0
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if status < 0:
+            return Died(f"crashed with {_signal_name(-status)}")
+        if status or not answer:
+            return Died(f"ended the process with status {status}")
+        result: Result = pickle.loads(answer)
+        return result
+
+    def stop(self) -> None:
+        os.close(self._source)
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+
+
 def run_isolated(
     work: Callable[[], Result], beacon: Beacon, timeout: float, on_tick: Callable[[], object] = int
 ) -> Result | Died:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    source, sink = os.pipe()
-    parent = os.getpid()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        child = os.fork()
-    if not child:
-        _be_child(work, sink, parent)
-    os.close(sink)
-    answer = None
+    child = Child(work, beacon)
     try:
-        answer = _listen(source, child, beacon, timeout, on_tick)
+        return child.result(timeout, on_tick)
     finally:
-        os.close(source)
-        if answer is None:
-            os.kill(child, signal.SIGKILL)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if answer is None:
-        return Died(f"hung for {timeout:g} s")
-    if status < 0:
-        return Died(f"crashed with {_signal_name(-status)}")
-    if status or not answer:
-        return Died(f"ended the process with status {status}")
-    result: Result = pickle.loads(answer)
-    return result
+        child.stop()
 
 
 def _signal_name(number: int) -> str:

@@ -147,7 +147,8 @@ class Outline:
             component, colon, device = target.partition(":")
             is_pool = device in self._layouts.get(component, ())
             if not (
-                (is_pool and kind != "TRANSPORT") or (not colon and component in self._layouts and kind != "POOL")
+                (is_pool and kind != "TRANSPORT")
+                or (not colon and component in self._layouts and kind != "POOL")
             ):
                 pools = [f"{name}:{device}" for name, layout in self._layouts.items() for device in layout]
                 known = {"POOL": pools, "TRANSPORT": [*self._layouts], "TARGET": [*self._layouts, *pools]}[

@@ -202,7 +202,8 @@ class Machine:
     def variable(self, name: str) -> Variable:
         if name not in self.variables.values:
             raise Absent(
-                f"{name} does not exist: the step that makes it failed or never ran, or it ended more than {MAX_ENDED:,} variables ago"
+                f"{name} does not exist: the step that makes it failed or never ran, "
+                f"or it ended more than {MAX_ENDED:,} variables ago"
             )
         return self.variables.values[name]
 
