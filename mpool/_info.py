@@ -6,16 +6,39 @@ import warnings
 from collections.abc import Iterator
 
 import btl
+from btl._discovery import RULES, component_rejections, device_rejections, offered_by, show
+from leakcheck._input import InputError
+from leakcheck._text import printable
 from mpool._gate import describe
 from mpool._monitor import why_unavailable
 from mpool._pool import Pool
 from mpool._runtime import Runtime
 from mpool._settings import SETTINGS, memlock_limit, read_settings
-from mpool._sizes import counted, format_size
+from mpool._sizes import counted, format_size, parse_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("transports", nargs="?", help="which to show, as 'a,b' or '^a,b' (default: all)")
+    hints = parser.add_argument_group(
+        "hints", "What a device must offer. If none does, the exit status is 1."
+    )
+    for name, rule in RULES.items():
+        hints.add_argument(_option(name), dest=name, help=rule.help)
+
+
+def _option(hint: str) -> str:
+    return "--" + hint.replace("_", "-")
+
+
+def _read_hints(arguments: argparse.Namespace) -> btl.Hints:
+    given = {}
+    for name, rule in RULES.items():
+        if (text := getattr(arguments, name)) is not None:
+            try:
+                given[name] = rule.read(parse_size(text) if name.endswith(("_bytes", "regions")) else text)
+            except ValueError as problem:
+                raise InputError(f"{_option(name)}: {problem}") from None
+    return btl.Hints(**given)
 
 
 def _describe_pool(pool: Pool) -> Iterator[str]:
@@ -37,18 +60,34 @@ def _describe_pool(pool: Pool) -> Iterator[str]:
     yield f"      {', '.join(traits)}"
 
 
-def _describe_transport(transport: str | btl.Component) -> Iterator[str]:
+def _describe_offer(component: btl.Component, device: btl.Device) -> Iterator[str]:
+    if device.capabilities:
+        offered = offered_by(component, device)
+        shown = ("capabilities", "addressing", "modes", "progress", "transfer_bytes")
+        yield "      " + "; ".join(f"{name} {show(offered[name])}" for name in shown if offered[name])
+
+
+def _describe_transport(transport: str | btl.Component, hints: btl.Hints) -> tuple[list[str], bool]:
+    """Its lines, and whether a device of it matches."""
     name = transport if isinstance(transport, str) else transport.name
+    lines, matches = [], False
     try:
-        with warnings.catch_warnings(action="ignore"), Runtime([transport], pool_reserve_bytes=0) as runtime:
+        component = btl.find(transport) if isinstance(transport, str) else transport
+        component.probe()
+        if rejections := component_rejections(hints, component):
+            return [f"  {name}: rejected: {reason}" for reason in rejections], False
+        with warnings.catch_warnings(action="ignore"), Runtime([component], pool_reserve_bytes=0) as runtime:
             pools = list(runtime.pools.values())
             is_usable = any(pool.state == "owned" for pool in pools)
-            lines = [line for pool in pools for line in _describe_pool(pool)]
+            for pool in pools:
+                rejections = device_rejections(hints, component, pool.device)
+                lines += [*_describe_pool(pool), *_describe_offer(component, pool.device)]
+                lines += [f"      rejected: {reason}" for reason in rejections]
+                matches |= is_usable and not rejections
     except Exception as error:
-        yield f"  {name}: unavailable: {describe(error)}"
-    else:
-        yield f"  {name}: {'available' if is_usable else 'unavailable: no device has an active port'}"
-        yield from lines
+        return [f"  {name}: unavailable: {describe(error)}"], False
+    state = "available" if is_usable else "unavailable: no device has an active port"
+    return [f"  {name}: {state}{', but no device matches' * (is_usable and not matches)}", *lines], matches
 
 
 def _describe_limits() -> Iterator[str]:
@@ -65,13 +104,20 @@ def _describe_limits() -> Iterator[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = vars(read_settings({}))
+    hints, has_match = _read_hints(arguments), False
+    try:
+        transports = btl.names() if arguments.transports is None else btl.select(arguments.transports)
+    except (ValueError, btl.UnavailableError) as problem:
+        raise InputError(str(problem)) from None
     print("Transports")
-    for transport in btl.names() if arguments.transports is None else btl.select(arguments.transports):
-        print(*_describe_transport(transport), sep="\n")
+    for transport in transports:
+        lines, matches = _describe_transport(transport, hints)
+        print(*map(printable, lines), sep="\n")
+        has_match |= matches
     print("", "Limits", *_describe_limits(), sep="\n")
     print("\nSettings (an argument of Runtime, or MPOOL_<NAME> in the environment)")
     for name, setting in SETTINGS.items():
         value = settings[name]
         shown = format_size(value) if name.endswith("_bytes") and isinstance(value, int) else str(value)
         print(f"  {name:<19}{shown:<10}{setting.help}")
-    return 0
+    return 0 if has_match or hints == btl.Hints() else 1

@@ -23,13 +23,12 @@ FI_MR_RAW, FI_MR_ENDPOINT = 8, 512
 FI_EP_RDM = 3
 FI_THREAD_SAFE = 1
 FI_PROGRESS_AUTO = 1
-FI_SOCKADDR_IN6, FI_ADDR_STR = 3, 9
+FI_SOCKADDR_IN6 = 3
 FI_CLASS_DOMAIN = 2
 FI_GETWAIT, FI_ENABLE = 5, 6
 FI_WAIT_NONE, FI_WAIT_FD = 0, 3
 FI_CQ_FORMAT_CONTEXT = 1
 FI_EAVAIL, FI_ENOKEY = 259, 266
-FI_NAME_MAX = 64
 
 _out = POINTER(c_void_p)
 _open = CFUNCTYPE(c_int, c_void_p, c_void_p, _out, c_void_p)  # (parent, attributes, result, context)

@@ -55,6 +55,7 @@ class OfiDevice(FabricDevice):
         self._fabric, self._domain = c_void_p(adopted_fabric), c_void_p(adopted_domain)
         self._key_bytes = 4
         self._engines: list[Engine] = []
+        self._revoking: set[Key] = set()
         self._is_closing = False
         self._info = self._library.fi_dupinfo(info) if info else 0
         try:
@@ -147,10 +148,18 @@ class OfiDevice(FabricDevice):
 
     def deregister(self, key: Key) -> None:
         # Only an unload takes a region from under a transfer. The provider must let go of it first.
-        for engine in self._engines[:]:
-            if engine.uses(key):
-                engine.stop()
-        super().deregister(key)
+        self._region_of(key)
+        try:
+            self._revoking.add(key)
+            for engine in self._engines[:]:
+                if engine.uses(key):
+                    engine.stop()
+            super().deregister(key)
+        finally:
+            self._revoking.discard(key)
+
+    def _is_live(self, key: Key) -> bool:
+        return key not in self._revoking and key in self._regions
 
     def _add_engine(self, engine: "Engine") -> None:
         with self._lock:

@@ -12,13 +12,14 @@ import os
 import select
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 
 from .._contract import Key
 from .._errors import TransportError
 from . import abi
 from .device import OfiDevice
 from .lane import Lane
+from .shared_memory import has_exited
 from .transfer import Transfer
 from .window import Peer
 
@@ -35,12 +36,12 @@ _ADVICE = "The peer may be gone, or have closed its endpoint or revoked the key.
 _never_released: list[object] = []
 
 
-def _has_exited(peer: Peer) -> bool:
-    try:
-        with open(f"/proc/{peer.pid}/stat", "rb", buffering=0) as status:
-            return status.read(256).rpartition(b") ")[2][:1] in (b"Z", b"X")
-    except (FileNotFoundError, ProcessLookupError):
-        return True
+def _peer_exited(transfer: Transfer) -> TransportError:
+    return TransportError(f"{transfer._what} failed: that process has exited", status=errno.ECONNRESET)
+
+
+def _cancelled(transfer: Transfer, reason: object) -> TransportError:
+    return TransportError(f"{transfer._what} was cancelled: {reason}", status=errno.ECANCELED)
 
 
 class Engine:
@@ -48,18 +49,20 @@ class Engine:
         self._device = device
         self._name = f"this endpoint of {device._full_name}"
         self._is_local = "network" not in device.capabilities
-        # Guards `_refusal`, additions to `_submitted` and `_transfers`, and the doorbell's lifetime. Nothing
-        # is waited for while it is held.
+        # Guards `_refusal`, `_transfers`, `_users`, additions to `_submitted`, and the doorbell's lifetime.
+        # Nothing is waited for while it is held.
         self._lock = threading.RLock()
         self._refusal: TransportError | None = None
         self._submitted: deque[Transfer] = deque()
         self._transfers: dict[Transfer, None] = {}  # All that hold a registration.
+        self._users: Counter[Key] = Counter()  # How many of them use each key.
         self._doorbell = -1
         self._nudge = threading.Lock()  # The doorbell's stand-in for naps below a millisecond.
         self._started, self._let_go = threading.Event(), threading.Event()
         self._close_failure: TransportError | None = None
-        # These two belong to the thread. The first lane has our address, and the last takes new transfers.
+        # These belong to the thread. The first lane has our address.
         self._lanes: list[Lane] = []
+        self._outgoing: Lane | None = None
         self._waiting: dict[Peer, deque[Transfer]] = {}
         self._thread = threading.Thread(target=self._run, name=f"btl {device._full_name}", daemon=True)
 
@@ -85,15 +88,16 @@ class Engine:
         with self._lock:
             self.check_open()
             self._transfers[transfer] = None
+            self._users.update(transfer._keys)
             self._submitted.append(transfer)
             self._ring()
 
     def has(self, transfer: Transfer) -> bool:
         """Whether it is up to the engine to release the transfer's registration."""
-        return transfer in self._transfers or transfer._is_decided or transfer._hold is None
+        return transfer in self._transfers or not transfer.uses_buffer
 
     def uses(self, key: Key) -> bool:
-        return not self._let_go.is_set() and any(key in each._keys for each in list(self._transfers))
+        return not self._let_go.is_set() and key in self._users
 
     def _ring(self) -> None:
         if self._doorbell >= 0:
@@ -152,6 +156,8 @@ class Engine:
     def _open(self) -> None:
         self._lanes.append(lane := Lane(self._device))
         self._address = lane.address
+        # shm sends on lanes of their own, which can be closed when they block.
+        self._outgoing = None if self._is_local else lane
         if lane.wait_descriptor is not None:
             with self._lock:
                 self._doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -183,24 +189,27 @@ class Engine:
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self._doorbell)
 
-    def _post(self) -> bool:
+    def _admit(self) -> None:
         while self._submitted:
             transfer = self._submitted.popleft()
-            self._waiting.setdefault(transfer._peer, deque()).append(transfer)
+            # Asked after `submit` counted its keys: an unload is either seen here, or sees them and stops us.
+            if all(map(self._device._is_live, transfer._keys)):
+                self._waiting.setdefault(transfer._peer, deque()).append(transfer)
+            else:
+                self._fail(transfer, _cancelled(transfer, "the transport is being unloaded"))
+
+    def _post(self) -> bool:
+        self._admit()
         has_posted = False
         # A queue for each peer, so that one which cannot be reached delays no other.
         for peer, queue in list(self._waiting.items()):
-            is_gone = self._is_local and _has_exited(peer)
+            is_gone = self._is_local and has_exited(peer)
             while queue:
                 transfer = queue[0]
                 try:
-                    if is_gone:
-                        raise self._peer_exited(transfer)
-                    while transfer._unposted and not transfer.done:
-                        if not self._lanes[-1].post(transfer, transfer._unposted[0]):
-                            break
-                        transfer._unposted.popleft()
-                        transfer._in_flight += 1
+                    if is_gone and transfer._unposted:
+                        raise _peer_exited(transfer)
+                    while transfer._unposted and not transfer.done and self._post_piece(transfer):
                         has_posted = True
                 except TransportError as error:
                     self._fail(transfer, error)
@@ -210,6 +219,15 @@ class Engine:
             if not queue:
                 del self._waiting[peer]
         return has_posted
+
+    def _post_piece(self, transfer: Transfer) -> bool:
+        if self._outgoing is None:
+            self._outgoing = Lane(self._device)
+            self._lanes.append(self._outgoing)
+        if is_posted := self._outgoing.post(transfer, transfer._unposted[0]):
+            transfer._unposted.popleft()
+            transfer._in_flight += 1
+        return is_posted
 
     def _progress(self) -> bool:
         has_finished = False
@@ -223,9 +241,6 @@ class Engine:
                     self._settle(transfer)
         return has_finished
 
-    def _peer_exited(self, transfer: Transfer) -> TransportError:
-        return TransportError(f"{transfer._what} failed: that process has exited", status=errno.ECONNRESET)
-
     def _fail(self, transfer: Transfer, failure: TransportError) -> None:
         transfer._failure = transfer._failure or failure
         transfer._unposted.clear()
@@ -233,54 +248,65 @@ class Engine:
 
     def _settle(self, transfer: Transfer) -> None:
         """Ends a transfer that has nothing left to do. Its waiter wakes after the release."""
-        if transfer._in_flight <= 0 and not transfer._unposted:
-            self._transfers.pop(transfer, None)
-            hold, transfer._hold = transfer._hold, None
-            try:
-                if hold is not None:
-                    hold.release()
-            finally:
-                transfer._decide(transfer._failure)
+        if transfer._in_flight or transfer._unposted or not transfer.uses_buffer:
+            return
+        hold, transfer._hold = transfer._hold, None
+        self._dismiss(transfer)
+        try:
+            hold.release()
+        except Exception as error:
+            failure = TransportError(
+                f"{transfer._what} cannot release its registration: {error}", status=errno.EIO
+            )
+            transfer._failure = transfer._failure or failure
+        transfer._decide()
+
+    def _dismiss(self, transfer: Transfer) -> None:
+        with self._lock:
+            del self._transfers[transfer]
+            for key in transfer._keys:
+                self._users[key] -= 1
+                if self._users[key] <= 0:
+                    del self._users[key]
 
     def _expire(self, now: float) -> None:
-        transfers = list(self._transfers)
-        peers = {transfer._peer for transfer in transfers} if self._is_local else set()
-        gone = set(filter(_has_exited, peers))
-        for transfer in transfers:
-            if transfer._peer in gone:
-                transfer._in_flight = 0  # The peer does the copying, so the buffer is free now.
-                self._fail(transfer, self._peer_exited(transfer))
-            elif now > transfer._deadline and not transfer._is_decided:
-                self._fail(transfer, transfer._timed_out())
-                transfer._decide(transfer._failure)
+        running = [transfer for transfer in list(self._transfers) if not transfer._is_decided]
+        gone = set(filter(has_exited, {transfer._peer for transfer in running})) if self._is_local else set()
+        if gone:
+            self._progress()  # A peer may have finished its part just before it exited.
+        ended = [
+            each for each in running if not each._is_decided and (each._peer in gone or now > each._deadline)
+        ]
+        for transfer in ended:
+            self._fail(transfer, _peer_exited(transfer) if transfer._peer in gone else transfer._timed_out())
         if self._is_local:
-            self._replace_blocked_lane()
+            # shm completes operations in order, and never answers one with a bad key or a dead peer.
+            if self._outgoing and not self._outgoing.transfers().isdisjoint(ended):
+                self._outgoing = None
+            self._close_spent_lanes()
+        for transfer in ended:
+            transfer._decide()
 
-    def _replace_blocked_lane(self) -> None:
-        """shm completes operations in order, and never answers one with a bad key or a dead peer."""
-        if any(transfer._is_decided for transfer, *_ in self._lanes[-1].in_flight.values()):
-            self._lanes.append(Lane(self._device))
-        for lane in self._lanes[1:-1]:
-            if len(self._lanes) > _MAX_LANES or not any(
-                each.uses_buffer for each, *_ in lane.in_flight.values()
+    def _close_spent_lanes(self) -> None:
+        for lane in self._lanes[1:]:
+            if lane is not self._outgoing and (
+                len(self._lanes) > _MAX_LANES or not lane.is_needed_by_a_peer()
             ):
-                self._lanes.remove(lane)
                 lane.close()
+                self._lanes.remove(lane)
                 for transfer, *_ in lane.in_flight.values():
-                    self._abandon(transfer, transfer._timed_out())
+                    self._abandon(transfer, 1, _cancelled(transfer, "an earlier one blocked it"))
 
-    def _abandon(self, transfer: Transfer, failure: TransportError) -> None:
-        """Ends a transfer whose lane is closed."""
-        stops_at_close = self._device.provider.partition(";")[0] in _STOP_AT_CLOSE and not self._close_failure
-        transfer._failure = transfer._failure or failure
-        if transfer._in_flight > 0 and transfer.uses_buffer and not stops_at_close:
-            _never_released.append(transfer._hold)
-            self._transfers.pop(transfer, None)
-            transfer._unposted.clear()
-            transfer._decide(transfer._failure)
+    def _abandon(self, transfer: Transfer, operations: int, failure: TransportError) -> None:
+        """Ends a transfer that had so many operations on a lane that is now closed."""
+        if self._is_local:
+            have_stopped = has_exited(transfer._peer)
         else:
-            transfer._in_flight = 0
-            self._fail(transfer, failure)
+            have_stopped = self._device.provider.partition(";")[0] in _STOP_AT_CLOSE
+        if have_stopped and not self._close_failure:
+            transfer._in_flight -= operations
+        self._fail(transfer, failure)
+        transfer._decide()
 
     def _shut_down(self) -> None:
         for lane in reversed(self._lanes):
@@ -288,12 +314,12 @@ class Engine:
                 lane.close()
             except TransportError as error:
                 self._close_failure = error
-        self._close_doorbell()
         if not self._close_failure:
             self._let_go.set()
+        self._close_doorbell()
         for transfer in list(self._transfers):
-            cancelled = f"{transfer._what} was cancelled: {self._refusal}"
-            self._abandon(transfer, TransportError(cancelled, status=errno.ECANCELED))
-        self._lanes.clear()
+            self._abandon(transfer, transfer._in_flight, _cancelled(transfer, self._refusal))
+        _never_released.extend(transfer._hold for transfer in self._transfers)
+        self._lanes, self._outgoing = [], None
         self._waiting.clear()
         self._submitted.clear()

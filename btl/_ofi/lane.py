@@ -1,5 +1,6 @@
 """One libfabric endpoint, with its address vector and completion queue. Only an engine's thread touches it."""
 
+import contextlib
 import ctypes
 import errno
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from ctypes import c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from .._errors import TransportError
-from . import abi
+from . import abi, shared_memory
 from .device import OfiDevice
 from .transfer import Piece, Transfer
 from .window import MAX_ADDRESS_BYTES, Peer
@@ -20,6 +21,8 @@ class Lane:
         self._name = f"an endpoint of {device._full_name}"
         self._opened: list[int] = []
         self._peers: dict[Peer, int] = {}
+        self._connected: set[Peer] = set()
+        self._is_local = "network" not in device.capabilities
         self._completed = (c_void_p * _BATCH)()
         # By the address of its context, which the provider may write to until the operation completes.
         self.in_flight: dict[int, tuple[Transfer, abi.fi_msg_rma, abi.fi_context2]] = {}
@@ -38,7 +41,7 @@ class Lane:
 
     def _open_queue(self, device: OfiDevice, create: Any) -> int:
         attributes = abi.fi_cq_attr(format=abi.FI_CQ_FORMAT_CONTEXT, wait_obj=abi.FI_WAIT_NONE)
-        if device.fabric and "network" in device.capabilities:
+        if device.fabric and not self._is_local:
             try:
                 attributes.wait_obj, descriptor = abi.FI_WAIT_FD, c_int()
                 queue = self._create(create, device.domain, ctypes.byref(attributes))
@@ -98,6 +101,7 @@ class Lane:
         if status == -errno.EAGAIN:
             return False
         abi.check(status, f"{transfer._what} cannot start")
+        self._connected.add(transfer._peer)
         self.in_flight[ctypes.addressof(context)] = (transfer, message, context)
         return True
 
@@ -123,6 +127,18 @@ class Lane:
         """Whether `wait_descriptor` will show the next event."""
         return not self._try_wait(self._fabric, c_void_p(self._queue), 1)
 
+    def transfers(self) -> set[Transfer]:
+        return {transfer for transfer, *_ in self.in_flight.values()}
+
+    def _awaits_an_answer(self) -> bool:
+        return self._is_local and any(map(shared_memory.is_listening, self._peers.keys() - self._connected))
+
+    def is_needed_by_a_peer(self) -> bool:
+        """For shm: whether a live peer may yet act on something that it was sent from here."""
+        peers = {transfer._peer for transfer in self.transfers()}
+        return self._awaits_an_answer() or not all(map(shared_memory.has_exited, peers))
+
     def close(self) -> None:
-        while self._opened:
-            abi.close(self._opened.pop(), self._name)
+        with shared_memory.file_kept(self.address) if self._awaits_an_answer() else contextlib.nullcontext():
+            while self._opened:
+                abi.close(self._opened.pop(), self._name)

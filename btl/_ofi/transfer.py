@@ -74,10 +74,10 @@ class Transfer:
             status=errno.ETIMEDOUT,
         )
 
-    def _decide(self, failure: TransportError | None) -> None:
+    def _decide(self) -> None:
         if not self._is_decided:
             self._is_decided = True
-            self._outcomes.append(failure)
+            self._outcomes.append(self._failure)
             self._running.release()
 
     def __repr__(self) -> str:

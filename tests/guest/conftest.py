@@ -2,4 +2,4 @@
 
 import os
 
-collect_ignore_glob = [] if os.environ.get("MPOOL_TEST_GUEST") else ["test_*.py"]
+collect_ignore_glob = [] if os.environ.get("IN_RDMA_GUEST") else ["test_*.py"]

@@ -109,7 +109,7 @@ def write_initramfs(kernel, scratch):
 
 def guest_command(pytest_arguments):
     variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-    variables |= {"PATH": PATH, "MPOOL_TEST_GUEST": "1", "COLUMNS": "110"}
+    variables |= {"PATH": PATH, "IN_RDMA_GUEST": "1", "COLUMNS": "110"}
     pytest = [sys.executable, "-m", "pytest", "-m", "", "-o", f"testpaths={HERE}", "--color=no"]
     return "\n".join(
         [
