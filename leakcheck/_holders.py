@@ -12,6 +12,7 @@ from contextlib import suppress
 from inspect import CO_OPTIMIZED
 from itertools import compress, repeat
 from operator import indexOf, is_
+from threading import get_ident
 from types import (
     CellType,
     FrameType,
@@ -60,7 +61,8 @@ def _locals(frame: FrameType) -> dict[str, Any]:
 
 def _program_roots() -> Iterator[tuple[str, Any]]:
     yield from _globals("__main__")
-    for top in sys._current_frames().values():
+    # Not this frame, which would hold itself, and so everything found, until the next collection.
+    for top in (sys._current_frames() | {get_ident(): sys._getframe(1)}).values():
         frame: FrameType | None = top
         while frame is not None:
             if not _is_ours(frame.f_globals.get("__name__")):

@@ -29,6 +29,7 @@ from leakcheck import _procfs
 
 RUN_VARIABLE = "LEAKCHECK_RUN"
 CALLERS_VARIABLE = "LEAKCHECK_RUN_CALLERS"
+KERNEL_VARIABLE = "LEAKCHECK_RUN_KERNEL_CHECK"
 # Set by --trace-children=no, to the command's pid: only its own child, and forks of that, take part.
 PARENT_VARIABLE = "LEAKCHECK_RUN_PARENT"
 INTACT = "intact"

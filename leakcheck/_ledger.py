@@ -10,10 +10,10 @@ from itertools import count
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from leakcheck import _procfs
 from leakcheck._book import Book
 from leakcheck._findings import DEFAULT_CALLERS, Stack
-from leakcheck._journal import CALLERS_VARIABLE, join_run
+from leakcheck._journal import CALLERS_VARIABLE, KERNEL_VARIABLE, join_run
+from leakcheck._kernel_check import unexplained_bytes_at_exit
 from leakcheck._layout import SITE_LINE_SHIFT
 from leakcheck._names import NAME_BITS, Names, frames_from, stack_of
 from leakcheck._opaque import Opaque
@@ -160,20 +160,10 @@ class Ledger(Opaque):
                 from leakcheck._text import print_report
 
                 print_report(report)
-        if self.under_command:
+        if self.under_command and os.environ.get(KERNEL_VARIABLE) != "no":
             with suppress(OSError):
-                self.publish("kernel", self.unexplained_bytes())
-            self.publish("exit")
-
-    def unexplained_bytes(self) -> int:
-        """What the kernel counts as pinned, beyond all that the books can account for."""
-        explained = 0
-        for book in self.books:
-            if book.header.pinned_bytes:
-                # The kernel counts whole pages, so each record may have a part page at either end.
-                records = len(kinds := book.table().kinds()) - kinds.count(0)
-                explained += book.header.pinned_bytes + 2 * os.sysconf("SC_PAGE_SIZE") * records
-        return max(_procfs.pinned_bytes() - explained, 0)
+                self.publish("kernel", unexplained_bytes_at_exit(self.books))
+        self.publish("exit")
 
     def disown(self) -> None:
         """In a forked child: cut this copy of the parent's ledger off from the parent's files."""

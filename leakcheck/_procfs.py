@@ -65,14 +65,15 @@ def this_process() -> Process:
     return Process(os.getpid(), os.getppid(), os.uname().nodename, rank(), tuple(sys.orig_argv))
 
 
+def status_bytes(field: str, pid: int | str = "self") -> int:
+    words = read(f"{pid}/status").partition(f"\n{field}:".encode())[2].split()
+    return int(words[0]) * 1024 if words else 0
+
+
 def pinned_bytes(pid: int | str = "self") -> int:
     """The kernel's count of a process's locked and pinned memory."""
-    counts = {b"VmLck:": 0, b"VmPin:": 0}
-    for words in map(bytes.split, read(f"{pid}/status").splitlines()):
-        if words and words[0] in counts:
-            counts[words[0]] = int(words[1]) * 1024
     # io_uring leaves VmPin alone for a privileged process, but its rings list their buffers.
-    return counts[b"VmLck:"] + max(counts[b"VmPin:"], _ring_bytes(pid))
+    return status_bytes("VmLck", pid) + max(status_bytes("VmPin", pid), _ring_bytes(pid))
 
 
 def _ring_bytes(pid: int | str) -> int:

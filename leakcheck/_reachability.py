@@ -58,7 +58,10 @@ class Graph(dict[type, bool]):
             found = [each for item in objects if type(item) in special for each in self.referents(item)]
             objects = [item for item in objects if type(item) not in special]
         found += gc.get_referents(*objects)
-        return list(compress(found, map(self.__getitem__, map(type, found))))
+        enter = {cls: self[cls] for cls in set(map(type, found))}
+        if all(enter.values()) or not any(enter.values()):
+            return found if any(enter.values()) else []
+        return list(compress(found, map(enter.__getitem__, map(type, found))))
 
 
 class Reachability(NamedTuple):
@@ -139,10 +142,14 @@ def _are_independent(graph: Graph, handles: list[Any]) -> bool:
 
 def analyse(handles: list[Any]) -> Reachability:
     """`handles` has an entry for each reference from a book, and is the caller's only reference to them."""
-    is_held = list(map((_counting_overhead() + 1).__lt__, map(sys.getrefcount, handles)))
+    unheld = _counting_overhead() + 1
+    counts = list(map(sys.getrefcount, handles))
+    if counts.count(unheld) == len(counts):
+        return Reachability(["lost"] * len(counts), {})
+    is_held = list(map(gt, counts, repeat(unheld)))
     graph = Graph()
-    if not any(is_held) or _are_independent(graph, handles):
-        return Reachability(list(map(("lost", "reachable").__getitem__, is_held)), {})
+    if _are_independent(graph, handles):
+        return Reachability(["reachable" if held else "lost" for held in is_held], {})
 
     alone, held = list(compress(handles, map(not_, is_held))), list(compress(handles, is_held))
     nodes, inward = _explore(graph, alone, held)

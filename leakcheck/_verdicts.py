@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any, NamedTuple
@@ -107,7 +107,7 @@ class Records:
 
         nbytes: Counter[_Row] = Counter()
         blocks: Counter[_Row] = Counter()
-        for row, repeats in Counter(zip(*columns, self.sizes, strict=True)).items():
+        for row, repeats in _count_rows([*columns, self.sizes]):
             nbytes[row[:-1]] += row[-1] * repeats
             blocks[row[:-1]] += repeats
 
@@ -123,10 +123,22 @@ class Records:
         for row in blocks:
             key = _Key._make(row)
             if key.meaning & _layout.KIND_MASK not in _RECORD_NAMES:
-                continue  # Another thread freed it while we were looking.
+                continue  # A finalizer or another thread freed it while we were looking.
             sizes = nbytes[row], blocks[row], key.site, indirect_bytes[row]
             verdicts.append(Verdict(key.kind(), *sizes, key.origin(owners), holders.get(row, ()), key.epoch))
         return verdicts
+
+
+def _count_rows(columns: list[list[Any]]) -> Iterator[tuple[_Row, int]]:
+    """Each distinct row, and how often it occurs. Most columns never vary, and those are not hashed."""
+    if not columns[0]:
+        return
+    row = [column[0] for column in columns]
+    varying = [index for index, column in enumerate(columns) if column.count(row[index]) < len(column)] or [0]
+    for values, repeats in Counter(zip(*(columns[index] for index in varying), strict=True)).items():
+        for index, value in zip(varying, values, strict=True):
+            row[index] = value
+        yield tuple(row), repeats
 
 
 def _holders(rows: list[_Row], columns: list[list[Any]], handles: list[object]) -> dict[_Row, tuple[str]]:
@@ -189,10 +201,12 @@ def classify(
     holding = _holding(selection, with_others=False) if count < _MANY else None
     if holding is None or "reachable" in holding.fates:
         # What holds it may be garbage, or a lost handle that was not selected. Ruling those out is dear, so
-        # it is done only now. Collecting runs finalizers, which may free things.
+        # it is done only now.
         del holding
+        made = [book.header.total_made for book in books]
         gc.collect()
-        selection = _select(books, choice)
+        if made != [book.header.total_made for book in books]:  # Finalizers may have reused slots.
+            selection = _select(books, choice)
         holding = _holding(selection, with_others=True)
     for table, runs in selection.values():
         records.add(table, runs)

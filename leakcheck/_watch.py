@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 from leakcheck import _procfs
 from leakcheck._findings import Findings, group_errors, group_leaks
+from leakcheck._kernel_check import describe_unexplained, unexplained_bytes
 from leakcheck._ledger import current
 from leakcheck._opaque import Opaque
 from leakcheck._report import LeakError, Report
@@ -70,13 +71,6 @@ def check() -> Iterator[None]:
         raise LeakError(Report(findings))
 
 
-def describe_unexplained(nbytes: int) -> str:
-    return (
-        f"The kernel counts {nbytes:,} bytes of pinned memory that the ledger does not know of:"
-        " something pinned them directly."
-    )
-
-
 def snapshot() -> Report:
     """What would be reported if every open runtime finalized now. It changes nothing."""
     ledger = current()
@@ -84,7 +78,7 @@ def snapshot() -> Report:
     scopes = [scope.findings() for scope in list(ledger.scopes.values())]
     notes = [note for scope in scopes for note in scope.notes]
     with suppress(OSError):
-        if nbytes := ledger.unexplained_bytes():
+        if nbytes := unexplained_bytes(ledger.books):
             notes.append(describe_unexplained(nbytes))
     errors = group_errors(error for scope in scopes for error in scope.errors)
     return Report(Findings(_procfs.this_process(), group_leaks(outstanding), errors, tuple(notes)))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from leakcheck import _journal
 from leakcheck._command.options import Options
 
-# A terminal sends these to the whole process group, so the program already has its own.
+# A terminal sends these to the whole process group, so the program has its own unless it left the group.
 _FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
 _FORWARDED = {*_FROM_TERMINAL, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 _SI_KERNEL = 0x80
@@ -49,6 +49,7 @@ def _environment(folder: str, options: Options) -> dict[str, str]:
         **os.environ,
         _journal.RUN_VARIABLE: folder,
         _journal.CALLERS_VARIABLE: str(options.num_callers),
+        _journal.KERNEL_VARIABLE: options.kernel_check,
         _journal.PARENT_VARIABLE: "" if options.trace_children else str(os.getpid()),
     }
 
@@ -74,19 +75,25 @@ def run(options: Options, folder: str, sample: Callable[[float], None]) -> Endin
         while child.poll() is None:
             elapsed = time.monotonic() - started
             sample(elapsed)
-            received = signal.sigtimedwait(awaited, min(max(elapsed / 100, 0.01), 0.25))
-            if received and _is_for_the_program(received, child.pid):
+            # Not sigtimedwait, whose answer is unreliable if we are stopped (Ctrl-Z) past its timeout.
+            signal.setitimer(signal.ITIMER_REAL, min(max(elapsed / 100, 0.01), 0.25))
+            received = signal.sigwaitinfo(awaited)
+            if _is_for_the_program(received, child.pid):
                 child.send_signal(received.si_signo)
         return Ending(child.pid, child.returncode, time.monotonic() - started)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         while signal.sigtimedwait(awaited, 0):
             pass  # What ended the program must not also end us before we have reported.
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _is_for_the_program(received: signal.struct_siginfo, pid: int) -> bool:
-    from_terminal = received.si_code == _SI_KERNEL and received.si_signo in _FROM_TERMINAL
-    return received.si_signo in _FORWARDED and not from_terminal and received.si_pid != pid
+    if received.si_code == _SI_KERNEL and received.si_signo == signal.SIGALRM:
+        return False  # Our own timer.
+    if received.si_code == _SI_KERNEL and received.si_signo in _FROM_TERMINAL:
+        return os.getpgid(pid) != os.getpgrp()
+    return received.si_signo in _FORWARDED and received.si_pid != pid
 
 
 def die_of(number: int) -> int:

@@ -15,11 +15,11 @@ from typing import Any
 from leakcheck import _journal, _layout, _procfs
 from leakcheck._findings import LEAK_KINDS, Error, Findings, Frame, Leak, Process, Stack, Usage, combine
 from leakcheck._input import Nullable, check_shape
+from leakcheck._kernel_check import describe_unexplained
 from leakcheck._layout import RECORD_BYTES, RECORDS_OFFSET, BookHeader
 from leakcheck._names import stack_of
 from leakcheck._table import Table
 from leakcheck._verdicts import Records, Verdict
-from leakcheck._watch import describe_unexplained
 
 _GRACE_SECONDS = 2.0
 _SHAPES: dict[str, tuple[object, ...]] = {
@@ -76,7 +76,7 @@ class _BookCopy:
             file.readinto(self._memory)
             self._first_unused = file.read(RECORD_BYTES)
         self.table = Table(ctypes.addressof(self._memory), max(used, 0))
-        if max(self.table.kinds(), default=0) > _layout.FREED_BLOCK:
+        if self.table.kinds().translate(None, bytes(range(_layout.FREED_BLOCK + 1))):
             raise ValueError("a book's records are overwritten")
 
     def check_none_vanished(self) -> None:

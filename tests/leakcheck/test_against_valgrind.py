@@ -53,9 +53,9 @@ def c_leaks(tmp_path_factory):
     "options",
     [
         "",
-        "--leak-resolution=low",
+        slow("--leak-resolution=low"),
         "--leak-check=yes --num-callers=8 --leak-resolution=med",
-        "--leak-check=summary",
+        slow("--leak-check=summary"),
         "--suppressions=a.supp",
         "--show-leak-kinds=definite,possible --errors-for-leak-kinds=definite --error-exitcode=3",
         slow("--leak-check=no"),

@@ -7,7 +7,7 @@ import pytest
 from handmade import Writer, summary
 
 import leakcheck
-from leakcheck import _ledger
+from leakcheck import _kernel_check, _ledger, _procfs
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +91,13 @@ def test_bad_arguments_to_track_change_nothing(arguments, error):
     with pytest.raises(error):
         leakcheck.track(*arguments)
     assert summary(leakcheck.snapshot()) == [("possible", 1, 1)]
+
+
+def test_the_kernel_check_at_exit_waits_for_a_late_unpin(monkeypatch):
+    counts = [0, 4096, 4096]
+    monkeypatch.setattr(_procfs, "pinned_bytes", counts.pop)
+    monkeypatch.setattr(_procfs, "status_bytes", {"VmPin": 4096}.get)
+    assert (_kernel_check.unexplained_bytes_at_exit([]), counts) == (0, [])
 
 
 def test_threads_track_at_once():

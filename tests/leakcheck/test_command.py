@@ -38,7 +38,7 @@ def running(project, source):
     project.write("program.py", source)
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     command = [sys.executable, "-m", "leakcheck", "program.py"]
-    environment = {**os.environ, "TMPDIR": str(project.path)}
+    environment = {**os.environ, **project.env, "TMPDIR": str(project.path)}
     with subprocess.Popen(command, cwd=project.path, env=environment, text=True, **pipes) as process:
         try:
             yield process, int(process.stdout.readline())
@@ -111,20 +111,28 @@ def test_a_signal_reaches_the_program_and_we_die_as_it_did(project):
     assert "signal 15 (SIGTERM)" in report
 
 
-def test_ctrl_c_at_a_terminal_arrives_once(project):
+# The command is stopped until the program has taken the terminal's signal, or the kernel would merge the two.
+IN_OUR_GROUP = "os.kill(os.getppid(), signal.SIGSTOP)"
+
+
+@pytest.mark.parametrize("preparation", [IN_OUR_GROUP, "os.setpgid(0, 0)"])
+def test_ctrl_c_at_a_terminal_arrives_once(project, preparation):
     project.write(
         "program.py",
-        """
-        import signal
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        f"""
+        import os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        {preparation}
         print("ready", flush=True)
-        signal.sigwait({signal.SIGINT})
-        raise SystemExit(9 if signal.sigtimedwait({signal.SIGINT}, 0.5) else 5)
+        first = signal.sigtimedwait([signal.SIGINT], 30)
+        os.kill(os.getppid(), signal.SIGCONT)
+        raise SystemExit(5 if first and not signal.sigtimedwait([signal.SIGINT], 0.3) else 9)
         """,
     )
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "leakcheck", "-q", "program.py"]
-    with subprocess.Popen(command, cwd=project.path, preexec_fn=lambda: os.login_tty(theirs)) as process:
+    surroundings = {"cwd": project.path, "env": {**os.environ, **project.env}}
+    with subprocess.Popen(command, preexec_fn=lambda: os.login_tty(theirs), **surroundings) as process:
         assert b"ready" in os.read(ours, 100)
         os.write(ours, b"\x03")
         assert process.wait(60) == 5
