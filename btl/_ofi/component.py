@@ -103,11 +103,13 @@ class Ofi(FabricComponent):
         layers = provider.split(";")
         if self._domains and domain_of(info) not in (*self._domains, provider):
             return None
-        if self._providers:
-            wanted = (place for place, name in enumerate(self._providers) if name in (provider, layers[0]))
-            return next(wanted, None)
-        named = os.environ.get("FI_PROVIDER", "").replace(";", ",").split(",")
-        return None if _ONLY_BY_NAME.intersection(layers) and layers[0] not in named else 0
+        named = self._providers or os.environ.get("FI_PROVIDER", "").split(",")
+        # "verbs" names verbs;ofi_rxm but not verbs;ofi_rxd, while "udp" does name udp;ofi_rxd.
+        is_spare_layer = layers[0] not in _ONLY_BY_NAME and not _ONLY_BY_NAME.isdisjoint(layers)
+        for place, name in enumerate(named):
+            if name == provider or (name == layers[0] and not is_spare_layer):
+                return place
+        return None if self._providers or not _ONLY_BY_NAME.isdisjoint(layers) else len(named)
 
     def _open_devices(self) -> Iterator[FabricDevice]:
         if self._adopted:

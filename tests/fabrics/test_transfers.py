@@ -1,5 +1,6 @@
 """Put and get between two processes. Checksums of the bytes that moved are the oracle."""
 
+import contextlib
 import errno
 import random
 import secrets
@@ -115,7 +116,7 @@ def test_the_same_works_between_two_network_namespaces(libfabric):
     ],
     ids=["released", "remapped"],
 )
-def test_a_revoked_key_cannot_change_or_read_the_target(pair, here, there, revoke):
+def test_a_revoked_key_cannot_change_or_read_the_target(pair, here, there, provider, revoke):
     cache = "auto" if "remap" in revoke else "off"
     there("memory = fresh(MiB); held = pool.register(memory, cache=cache)", cache=cache)
     here(ACCEPT, offer=there("bytes(endpoint.expose(held))"))
@@ -123,8 +124,10 @@ def test_a_revoked_key_cannot_change_or_read_the_target(pair, here, there, revok
     # Registered anew, so that only the key stands between the writer and the memory.
     there(f"{revoke}; held = pool.register(memory)")
     here("kept = fresh(MiB, 2)")
+    # From libfabric 2, shm may report what it refused as a success.
+    is_told = provider == "tcp" or here("btl._ofi.abi.LIBRARY.load().fi_version()") < 2 << 16
     for attempt in ("put(b'x' * 8, window", "put(fresh(MiB, 1), window", "get(kept, window"):
-        with pytest.raises(Raised, match="revoked the key"):
+        with pytest.raises(Raised, match="revoked the key") if is_told else contextlib.suppress(Raised):
             here(f"endpoint.{attempt}, timeout=0.15)")
     assert there("zlib.crc32(memory)") == checksum(MiB)
     assert here("zlib.crc32(kept)") == checksum(MiB, 2)
@@ -261,6 +264,34 @@ def test_unloading_while_threads_transfer_gives_them_errors(pair, here, there):
     """)
     assert len(errors) == 3 and set(errors) <= {"TransportError", "TransportGoneError"}
     assert here("report = runtime.finalize(); report.ok or str(report)") is True
+
+
+@pytest.mark.parametrize("provider", ["tcp"])
+def test_a_region_that_is_unloaded_just_before_its_transfer_starts_is_never_used(pair, here, there):
+    offer(there, here)
+    with pytest.raises(Raised, match="being unloaded"):
+        here("""
+            other_user, submit = mpool.Runtime([ofi]), endpoint._engine.submit
+            endpoint._engine.submit = lambda transfer: (runtime.unload("ofi"), submit(transfer))
+            endpoint.put(b"late", window)
+        """)
+    assert here("other_user.finalize().ok") and there("zlib.crc32(memory)") == checksum(MiB)
+
+
+@pytest.mark.parametrize("provider", ["shm"])
+def test_a_provider_that_hangs_hangs_no_caller_and_stays_loaded(pair, there):
+    with Driven() as origin:
+        open_endpoints("shm", origin)
+        offer(there, origin)
+        with pytest.raises(Raised, match="did not complete"):
+            origin("""
+                from btl._ofi import engine, lane, transfer
+                engine._PATIENCE_SECONDS = transfer._GRACE_SECONDS = 0.05
+                lane.Lane.post = lambda *_: libc.sleep(3600)
+                endpoint.put(b"stuck", window, timeout=0.05)
+            """)
+        report = origin("str(runtime.finalize())")
+        assert "stuck inside libfabric" in report and "stays" in report
 
 
 def test_a_dead_peer_gives_errors_and_spares_the_others(pair, here, there, provider):

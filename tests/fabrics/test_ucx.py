@@ -21,8 +21,10 @@ def processes(libucp, tmp_path_factory):
     output = tmp_path_factory.mktemp("ucx") / "peer.so"
     compile_c(TESTS / "fabrics/native/ucx_peer.c", output, "-shared", "-fPIC", "-Werror", "-lucp")
     with Driven() as target, Driven() as peer:
-        target("assert btl.query(transports='ucx')")  # So that the library gets our settings.
         for process in (target, peer):
+            process(
+                "assert btl.query(transports='ucx')"
+            )  # So that the helper gets the library that we chose.
             process(HELPER, path=str(output))
         peer("worker = ucx.open_worker(ucx.open_context())")
         yield target, peer

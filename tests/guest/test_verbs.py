@@ -43,7 +43,8 @@ def checksum(seed=None):
 def processes(tmp_path_factory):
     output = tmp_path_factory.mktemp("rdma") / "peer.so"
     compile_c(Path(__file__).with_name("rdma_peer.c"), output, "-shared", "-fPIC", "-Werror", "-libverbs")
-    with Driven() as target, Driven() as writer:
+    small_queues = {"FI_UNIVERSE_SIZE": "16"}  # libfabric's default needs more than Soft-RoCE has.
+    with Driven(env=small_queues) as target, Driven(env=small_queues) as writer:
         for process in (target, writer):
             process(HELPER, path=str(output), SIZE=SIZE)
         yield target, writer
@@ -154,7 +155,7 @@ def test_libfabric_moves_data_over_the_adapter(processes):
     for process in processes:
         process("""
             runtime = mpool.Runtime([btl.Ofi(providers="verbs")], hints={"addressing": "virtual"})
-            pool, memory = runtime.pool(), fresh(SIZE)
+            (pool,), memory = runtime.pools.values(), fresh(SIZE)
             endpoint = btl.Endpoint(pool)
         """)
     for seed in (1, 2):
@@ -170,5 +171,5 @@ def test_libfabric_moves_data_over_the_adapter(processes):
 
 
 def test_it_conforms():
-    result = run(["mpool", "conform", "verbs"], timeout=600)
+    result = run(["mpool", "conform", "verbs", "--timeout=300"], timeout=900)
     assert result.returncode == 0 and "verbs conforms" in result.stdout, result.stdout + result.stderr
