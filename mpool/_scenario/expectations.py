@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 import leakcheck
+from leakcheck._findings import Error
 from leakcheck._procfs import read
 from leakcheck._text import LEAK_PHRASES, error_text
 from mpool._scenario import values
@@ -62,7 +63,7 @@ def _error(player: "Player", step: Step) -> None:
     if raised and was_raised:
         _check_raised(raised, step)
         player.is_explained = True
-    recorded: list[str] = []
+    recorded: list[Error] = []
     wanted = step.options.get("runtime")
     for session_name, session in list(player.machine.sessions.items()):
         if wanted in (None, session_name):
@@ -71,11 +72,11 @@ def _error(player: "Player", step: Step) -> None:
             errors = [error for error in session.errors() if error.kind == name]
             if (total := sum(error.count for error in errors)) > session.expected_errors[name]:
                 session.expected_errors[name] = total
-                recorded += map(error_text, errors)
+                recorded += errors
     if not was_raised and not recorded:
         raise Failure(f"the step before succeeded, and no {name} was recorded")
-    if not was_raised and text and not any(text in each for each in recorded):
-        raise Failure(f"the error says something else: {recorded[-1]}")
+    if not was_raised and text and not any(text in error_text(each) for each in recorded):
+        raise Failure(f"the error says something else: {error_text(recorded[-1])}")
 
 
 def _matches(player: "Player", heard: Heard, call: str, subject: str) -> bool:

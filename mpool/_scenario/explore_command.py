@@ -103,11 +103,8 @@ def run(arguments: argparse.Namespace) -> int:
         violation = explorer.explore(lambda: bar.show(explorer.runs, explorer.expected_runs))
     if violation is None:
         say(f"Explored {_coverage(explorer)}, with a fault at each device call in turn")
-        seconds = time.monotonic() - started
-        say(
-            "PASS",
-            f"{counted(explorer.runs, 'run')} ({len(explorer.distinct):,} distinct) in {seconds:.1f} s, and no violation",
-        )
+        runs = f"{counted(explorer.runs, 'run')} ({len(explorer.distinct):,} distinct)"
+        say("PASS", f"{runs} in {time.monotonic() - started:.1f} s, and no violation")
         return 0
     if violation.outcome.verdict == "SKIP":
         say("SKIP", f"{file.title}: {violation.outcome.message}")

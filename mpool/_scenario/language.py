@@ -40,7 +40,7 @@ ARGUMENTS: Mapping[str, Callable[[str], Any]] = {
     "ERROR": values.error_name,
     "KIND": values.one_of("leak kind", *LEAK_KINDS),
     "STATE": values.one_of("pool state", "owned", "orphaned", "detached", "closed"),
-    "FEATURE": values.one_of("feature", "monitor", "idle-regions", "uring", "mlock"),
+    "FEATURE": values.feature,
 }
 
 OPTIONS: Mapping[str, Callable[[str], Any]] = {

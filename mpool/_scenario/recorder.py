@@ -197,7 +197,9 @@ class Recorder(Opaque):
         """What the program has lost, the replay drops."""
         gc.collect()
         book = self._process.book
-        reachable = analyse([handle for handle in book.handles if handle is not None]).reachable
+        handles = [handle for handle in book.handles if handle is not None]
+        fates = analyse(handles).fates
+        reachable = {id(handle) for handle, fate in zip(handles, fates, strict=True) if fate == "reachable"}
         for key, held in self._held.items():
             if held.record and book.record(held.record).state & ADDRESS_READ:
                 self._file.write(f"address {held.names[0]}")

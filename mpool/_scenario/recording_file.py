@@ -5,11 +5,12 @@ import fcntl
 import os
 import stat
 import warnings
-from itertools import count
+from weakref import WeakSet
 
 from mpool._errors import MpoolError
 from mpool._scenario.source import MAX_FILE_BYTES
 
+_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC
 _used: set[str] = set()
 
 
@@ -17,7 +18,7 @@ def _claim(path: str) -> int | None:
     """None if an earlier runtime of this process wrote there, or one of another process is writing."""
     if path in _used:
         return None
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC, 0o666)
+    fd = os.open(path, _FLAGS, 0o666)
     if stat.S_ISREG(os.fstat(fd).st_mode):
         try:
             fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -27,7 +28,7 @@ def _claim(path: str) -> int | None:
         except OSError:
             pass  # This file system has no locks.
         os.ftruncate(fd, 0)
-    _used.add(path)
+        _used.add(path)
     return fd
 
 
@@ -35,17 +36,23 @@ class RecordingFile:
     """Unbuffered, so that a program which crashes leaves every step up to the crash."""
 
     def __init__(self, pattern: str) -> None:
-        first = os.path.abspath(pattern.replace("%p", str(os.getpid())))
-        stem, suffix = os.path.splitext(first)
+        self._path = os.path.abspath(pattern.replace("%p", str(os.getpid())))
         self._written = 0
         try:
-            for number in count(1):
-                self._path = first if number == 1 else f"{stem}.{number}{suffix}"
-                if (fd := _claim(self._path)) is not None:
-                    self._fd = fd
-                    break
+            fd = _claim(self._path)
+            self._fd = self._create_another() if fd is None else fd
         except OSError as error:
             raise MpoolError(f"MPOOL_RECORD: cannot write {self._path}: {error.strerror}") from None
+        _files.add(self)
+
+    def _create_another(self) -> int:
+        stem, suffix = os.path.splitext(self._path)
+        number = 1
+        while True:
+            number += 1
+            self._path = f"{stem}.{number}{suffix}"
+            with contextlib.suppress(FileExistsError):
+                return os.open(self._path, _FLAGS | os.O_EXCL, 0o666)
 
     def write(self, line: str) -> None:
         """A recording that cannot go on must not stop the program. What it has so far still replays."""
@@ -72,3 +79,12 @@ class RecordingFile:
         fd, self._fd = self._fd, -1
         if fd >= 0:
             os.close(fd)
+
+
+def _close_inherited_files() -> None:
+    for file in list(_files):
+        file.close()
+
+
+_files: WeakSet[RecordingFile] = WeakSet()
+os.register_at_fork(after_in_child=_close_inherited_files)

@@ -10,6 +10,7 @@ from mpool._scenario.cursor import Handler
 from mpool._scenario.language import Step
 from mpool._scenario.lint import MAIN, setting
 from mpool._scenario.outcome import Skip
+from mpool._scenario.values import FEATURES
 
 if TYPE_CHECKING:
     from mpool._scenario.player import Player
@@ -30,7 +31,7 @@ def _require(player: "Player", step: Step) -> None:
     if feature == "monitor" and (reason := why_unavailable()):
         raise Skip(f"it requires the monitor. {reason}")
     try:
-        if feature in ("uring", "mlock"):
+        if feature not in FEATURES:
             transports.try_out(feature)
         elif backend != transports.NO_BACKEND and not getattr(transports.try_out(backend), "keep_idle", True):
             raise Skip(f"it requires idle regions, and {backend} keeps none")

@@ -22,6 +22,10 @@ def layout_of(step: Step) -> dict[str, int]:
 def declare(step: Step, backend: btl.Component | None = None) -> btl.Simulated:
     given = [option for option in TRAIT_OPTIONS.split() if option in step.options]
     traits: dict[str, Any] = {option.replace("-", "_"): step.options[option] for option in given}
+    if backend is not None and backend.name != step.arguments[0]:
+        traits.setdefault(
+            "threading", "caller"
+        )  # With a backend's own, helper threads would reorder the calls.
     if "memories" in traits:
         traits["memory"] = traits.pop("memories")
     capacity = step.options.get("capacity")

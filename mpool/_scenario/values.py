@@ -34,6 +34,7 @@ ERRORS = (
     "stale",
     "interrupted",
 )
+FEATURES = ("monitor", "idle-regions")
 CALLS = ("open", "register", "deregister", "close", "unload")
 
 _IDENTIFIER = r"[^\W\d]\w*(?:[-.][^\W\d]\w*)*"
@@ -150,6 +151,13 @@ error_name = one_of("error", *ERRORS)
 
 def flag(word: str) -> bool:
     return _yes_or_no(word) in ("yes", "true", "on", "1")
+
+
+def feature(word: str) -> str:
+    """Of this machine, or a transport that it can open."""
+    if keyword(word) in FEATURES:
+        return keyword(word)
+    return word if word in btl.names() else one_of("feature", *FEATURES, *btl.names())(word)
 
 
 def identifier(word: str) -> str:

@@ -1,0 +1,92 @@
+"""`mpool explore`: what it covers, and that it finds and shrinks faults that are put into teardown."""
+
+import math
+import random
+import re
+import sys
+
+import pytest
+
+from mpool._scenario.cases import Cases
+from mpool._scenario.lint import Outline
+from mpool._scenario.parser import parse
+from support import ROOT, TESTS, run
+
+BUSY = ROOT / "scenarios/teardown/every-order.scn"
+BROKEN = [sys.executable, TESTS / "scenarios/helpers/broken_teardown.py"]
+
+
+def cases_of(text):
+    lines = text.split("; ")
+    return Cases(list(parse(lines)), Outline(parse(lines)))
+
+
+def test_the_teardown_is_the_run_of_steps_that_ends_the_file():
+    cases = cases_of("alloc a 1k; free a; alloc b 1k; unload sim; expect clean; alloc late 1k; free b")
+    assert cases.setup == ["tolerate", "transport sim devices=0:1", "alloc a 1k", "free a", "alloc b 1k"]
+    assert cases.teardown == ("unload sim", "alloc late 1k", "free b", "finalize")
+
+
+def test_each_order_comes_once_whether_listed_or_sampled():
+    cases = cases_of("alloc a 1k; free a; trim; finalize; finalize")
+    listed, sampled = list(cases.every_order()), list(cases.sampled_orders(random.Random(1)))
+    assert len(set(listed)) == len(listed) == cases.count_orders() == math.factorial(4) // 2
+    assert sorted(sampled) == sorted(listed)
+
+
+def test_every_order_gets_a_fault_at_each_call(mpool):
+    result = mpool("explore", "--shipped", "teardown/orphaned-pool")
+    assert result.returncode == 0, result.stdout
+    assert "every order: 2 orders of 2 teardown steps" in result.stdout
+    # No fault, open, two registers with two errors each, two deregisters, and three closes.
+    assert f"{2 * (1 + 1 + 4 + 2 + 3)} runs" in result.stdout
+
+
+def test_past_the_stated_size_it_samples_and_says_so(mpool):
+    result = mpool("explore", BUSY, "--max-runs=100", "--seed=7", "--backend=auto")
+    assert result.returncode == 0, result.stdout
+    assert "a sample (seed 7): 4 of the 720 orders" in result.stdout
+
+
+@pytest.mark.slow
+def test_the_founding_layout_has_no_violation_in_ten_thousand_distinct_runs(mpool):
+    result = mpool("explore", BUSY, timeout=600)
+    assert result.returncode == 0, result.stdout
+    assert "every order: 720 orders" in result.stdout
+    assert int(re.search(r"\(([\d,]+) distinct", result.stdout)[1].replace(",", "")) >= 10_000
+
+
+@pytest.mark.parametrize(
+    ("fault", "says", "needs"),
+    [
+        ("skips_orphaned_pools", "close of hca1 with 1 live regions", "hca1:0"),
+        ("unloads_before_closing", "unload before close", "transport"),
+        ("unloads_after_a_failed_deregister", "was unloaded, though a region", "deregister EIO"),
+        pytest.param("hides_failures", "no report says so", "EIO", marks=pytest.mark.slow),
+        pytest.param(
+            "crashes_on_a_pool_that_lost_its_module", "SIGSEGV", "close-module", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_broken_teardown_is_found_and_shrunk(mpool, fault, says, needs):
+    # In this order the crash does not show, so the explorer has to find another.
+    text = BUSY.read_text().replace(
+        "close-module openib:hca0:1\nunload openib", "unload openib\nclose-module openib:hca0:1"
+    )
+    start = text.index("free a") if "crashes" in fault else 0
+    mpool.write(
+        "busy.scn", text.replace("free a\nrelease h\n", "").replace("unload tcp\n", "") if start else text
+    )
+    result = run([*BROKEN, fault, "explore", "busy.scn"], cwd=mpool.folder)
+    assert (result.returncode, says in result.stdout) == (1, True), result.stdout + result.stderr
+    smallest = (mpool.folder / "busy.failing.scn").read_text()
+    assert len(list(parse(smallest.splitlines()))) <= 6
+    assert needs in smallest
+    again = run([*BROKEN, fault, "replay", "busy.failing.scn"], cwd=mpool.folder)
+    assert (again.returncode, says in again.stdout) == (1, True)
+    assert mpool("replay", "busy.failing.scn").returncode == 0
+
+
+def test_what_cannot_be_explored_is_refused_with_its_line(mpool):
+    result = mpool("explore", mpool.write("s.scn", "init\nthread\ntrim\nend"))
+    assert (result.returncode, "s.scn:2: `thread` cannot be explored" in result.stderr) == (2, True)

@@ -1,0 +1,93 @@
+"""MPOOL_RECORD: a recording replays to the program's own figures and leaks, and sizes its cache."""
+
+import json
+import sys
+
+import pytest
+
+from support import ROOT, TESTS, run, run_python
+
+SMALL = """
+    import mpool, os
+    runtime = mpool.Runtime("mlock")
+    runtime.alloc(100).free()
+"""
+
+
+def record(mpool, program):
+    result = run([sys.executable, program], cwd=mpool.folder, env={"MPOOL_RECORD": "run.scn"})
+    assert result.returncode == 0, result.stderr
+    return result.stdout, (mpool.folder / "run.scn").read_text()
+
+
+def test_an_example_replays_to_the_same_statistics(mpool):
+    printed, recording = record(mpool, ROOT / "examples/own_transport.py")
+    misses, _, hits, _ = printed.split()
+    assert f"expect stat hits {hits}\nexpect stat misses {misses}\n" in recording
+    assert mpool.replay("run.scn")["run"][:2] == ("passed", "")
+
+
+@pytest.fixture(scope="module")
+def busy(shared_mpool):
+    printed, recording = record(shared_mpool, TESTS / "scenarios/helpers/busy_program.py")
+    return *json.loads(printed), recording
+
+
+def test_a_busy_program_replays_to_the_same_statistics_and_leaks(shared_mpool, busy):
+    stats, leaks, recording = busy
+    assert leaks == {"definite": 3000, "indirect": 3000, "possible": 500, "reachable": 65536}
+    assert min(stats["hits"], stats["misses"], stats["evictions"], stats["invalidations"]) > 10
+    for figure in ("hits", "misses", "evictions", "invalidations", "peak_registered_bytes"):
+        assert f"expect stat {figure} {stats[figure]}\n" in recording
+    for kind, nbytes in leaks.items():
+        assert f"expect leak {kind} {nbytes} blocks=1\n" in recording
+    assert "# busy_program.py:" in recording
+    assert shared_mpool.replay("run.scn")["run"][:2] == ("passed", "")
+
+
+def test_other_limits_give_a_table_to_size_the_cache_by(shared_mpool, busy):
+    result = shared_mpool("replay", "run.scn", "--compare", "max_regions=1,12,none")
+    assert result.returncode == 0, result.stdout + result.stderr
+    heading, tiny, recorded, unlimited = [line.split() for line in result.stdout.splitlines()[1:]]
+    assert " ".join(heading) == "max_regions Hit rate Hits Misses Evictions Refused Peak pinned"
+    assert recorded[2:6] == [f"{busy[0][name]:,}" for name in ("hits", "misses", "evictions")] + ["0"]
+    assert int(tiny[2]) < int(recorded[2]) < int(unlimited[2])
+    assert (int(tiny[5]) > 0, unlimited[4]) == (True, "0")
+
+
+def test_no_runtime_overwrites_the_recording_of_another(mpool):
+    program = f"""{SMALL}
+    if not os.fork():
+        mpool.Runtime("mlock").alloc(200).free()
+        os._exit(0)  # As a crash would, this leaves no ending.
+    os.wait()
+    mpool.Runtime("mlock").alloc(300).free()
+    """
+    assert run_python(program, cwd=mpool.folder, env={"MPOOL_RECORD": "run.scn"}).returncode == 0
+    texts = [path.read_text() for path in mpool.folder.glob("*.scn")]
+    assert sorted(text.split("\nalloc b1 ")[1][:3] for text in texts) == ["100", "200", "300"]
+    assert {case.verdict for case in mpool.replay(".").values()} == {"passed"}
+
+
+def test_a_recording_that_cannot_start_raises_and_one_that_cannot_go_on_warns(mpool):
+    result = run_python(SMALL, env={"MPOOL_RECORD": str(mpool.folder / "missing/run.scn")})
+    assert "MPOOL_RECORD: cannot write" in result.stderr
+    result = run_python(SMALL, env={"MPOOL_RECORD": "/dev/full"})
+    assert (result.returncode, "stops here: No space left" in result.stderr) == (0, True)
+
+
+@pytest.mark.slow
+def test_a_million_steps_take_no_more_memory_than_a_tenth_of_them(mpool):
+    def peak_kibibytes(steps):
+        with open(mpool.folder / "long.scn", "w") as file:
+            file.write("set quarantine_bytes 64KiB\nmap m 1MiB\n")
+            for n in range(steps // 4):
+                file.write(f"alloc a{n} 100\nregister h{n} m+{n % 250 * 4096} 4k\nrelease h{n}\nfree a{n}\n")
+        program = """
+            import resource, subprocess, sys
+            subprocess.run([sys.executable, "-m", "mpool", "replay", "-q", "long.scn"], check=True)
+            print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+        """
+        return int(run_python(program, cwd=mpool.folder, timeout=1200).stdout)
+
+    assert peak_kibibytes(1_000_000) < 1.1 * peak_kibibytes(100_000)
