@@ -58,7 +58,7 @@ class Engine:
         self._users: Counter[Key] = Counter()  # How many of them use each key.
         self._doorbell = -1
         self._nudge = threading.Lock()  # The doorbell's stand-in for naps below a millisecond.
-        self._started, self._let_go = threading.Event(), threading.Event()
+        self._started, self._lanes_closed = threading.Event(), threading.Event()
         self._close_failure: TransportError | None = None
         # These belong to the thread. The first lane has our address.
         self._lanes: list[Lane] = []
@@ -97,13 +97,14 @@ class Engine:
         return transfer in self._transfers or not transfer.uses_buffer
 
     def uses(self, key: Key) -> bool:
-        return not self._let_go.is_set() and key in self._users
+        return key in self._users and (not self._lanes_closed.is_set() or self._close_failure is not None)
 
     def _ring(self) -> None:
         if self._doorbell >= 0:
             os.eventfd_write(self._doorbell, 1)
-        elif self._nudge.locked():
-            self._nudge.release()
+        else:
+            with contextlib.suppress(RuntimeError):  # It was nudged already.
+                self._nudge.release()
 
     def _refuse(self, refusal: TransportError) -> None:
         with self._lock:
@@ -114,15 +115,14 @@ class Engine:
         """Fails what is in flight, closes the libfabric endpoint and joins the thread."""
         self._refuse(TransportError(f"{self._name} is closed", status=errno.ENODEV))
         if self._thread is threading.current_thread():
-            if not self._let_go.is_set():
-                raise TransportError(
-                    f"{self._name} cannot be closed from its own thread", status=errno.EDEADLK
-                )
-            return
-        if self._thread.is_alive():
-            self._thread.join(_PATIENCE_SECONDS)
-        if self._thread.is_alive() and not self._let_go.is_set():
-            raise TransportError(f"{self._name} is stuck inside libfabric", status=errno.EBUSY)
+            if not self._lanes_closed.is_set():
+                raise TransportError(f"{self._name} cannot be closed by its thread", status=errno.EDEADLK)
+        elif self._thread.ident is not None:
+            # The event decides, since after Ctrl-C in `join` a running thread can count as stopped.
+            if not self._lanes_closed.wait(_PATIENCE_SECONDS):
+                raise TransportError(f"{self._name} is stuck inside libfabric", status=errno.EBUSY)
+            if self._thread.is_alive():
+                self._thread.join(_PATIENCE_SECONDS)
         if self._close_failure:
             raise self._close_failure
         with contextlib.suppress(ValueError):
@@ -130,7 +130,8 @@ class Engine:
 
     def forget(self) -> None:
         """In a forked child, where the thread does not exist."""
-        self._lock = threading.RLock()
+        self._lock, self._lanes_closed = threading.RLock(), threading.Event()
+        self._lanes_closed.set()
         self._refusal = TransportError(f"{self._name} belongs to the parent process", status=errno.ENODEV)
         self._close_doorbell()
 
@@ -142,6 +143,7 @@ class Engine:
 
     def _run(self) -> None:
         try:
+            self.check_open()  # A `stop` that came before the thread had started did not wait for it.
             self._open()
             self._started.set()
             self._serve()
@@ -314,8 +316,7 @@ class Engine:
                 lane.close()
             except TransportError as error:
                 self._close_failure = error
-        if not self._close_failure:
-            self._let_go.set()
+        self._lanes_closed.set()
         self._close_doorbell()
         for transfer in list(self._transfers):
             self._abandon(transfer, transfer._in_flight, _cancelled(transfer, self._refusal))

@@ -221,7 +221,16 @@ def test_a_transfer_holds_its_memory_past_a_timeout_until_it_completes(pair, her
     here("until(lambda: pool.flush() or not pool.stats().regions)")
 
 
-@pytest.mark.parametrize("ending", ["endpoint.close()", "runtime.unload('ofi')", "runtime.finalize()"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "endpoint.close()",
+        "runtime.unload('ofi')",
+        "runtime.finalize()",
+        "with mpool.Runtime([ofi]): runtime.finalize(); assert transfer.done",
+    ],
+    ids=["close", "unload", "finalize", "finalize-while-shared"],
+)
 def test_closing_cancels_a_transfer_and_later_ones_are_refused(pair, here, there, provider, ending):
     offer(there, here, seed=1)
     here("endpoint.get(bytearray(8), window)")
@@ -232,7 +241,7 @@ def test_closing_cancels_a_transfer_and_later_ones_are_refused(pair, here, there
         del memory
         until(lambda: transfer._in_flight)
     """)
-    here(f"_ = {ending}")
+    here(f"{ending}; pass")
     with pytest.raises(Raised, match="was cancelled"):
         here("transfer.wait()")
     with pytest.raises(Raised, match="is closed") as raised:
