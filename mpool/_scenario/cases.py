@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from mpool._scenario.language import CALLBACKS, Step
 from mpool._scenario.lint import Outline
-from mpool._scenario.parser import unparse
+from mpool._scenario.parser import text_of, unparse
 from mpool._scenario.source import Mistake
 from mpool._scenario.values import Name, Place
 
@@ -66,7 +66,7 @@ class Cases:
             start += 1
         self.setup = ["tolerate", *["transport sim devices=0:1"] * outline.implies_transport]
         self.setup += [line for step in steps[:start] for line in unparse(step)]
-        self.teardown: Order = tuple(step.text for step in steps[start:])
+        self.teardown: Order = tuple(map(text_of, steps[start:]))
         if not any(step.name == "finalize" or "runtime" in step.options for step in steps):
             self.teardown += ("finalize",)
 

@@ -1,6 +1,6 @@
 """Every step of the language: its arguments, its options, and what it needs around it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from btl._contract import THREADING_LEVELS
@@ -184,6 +184,7 @@ FORMS: Mapping[str, Form] = {
     "expect leak": _on_runtime("KIND SIZE", "blocks records line"),
     "expect report": _on_runtime("TEXT"),
 }
+PLACEHOLDERS = {name: form.arguments.split() for name, form in FORMS.items()}
 CALLBACKS = ("during", "on-close", "on-deregister")
 
 
@@ -192,7 +193,7 @@ class Step(NamedTuple):
     name: str
     arguments: tuple[Any, ...]  # None for one that was left out.
     options: Mapping[str, Any]
-    text: str  # As it reads without its comment.
+    words: Sequence[str] = ()  # Its arguments and options, as they were typed.
     body: tuple["Step", ...] = ()
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 from btl._contract import did_you_mean
 from mpool._scenario import transports, values
-from mpool._scenario.language import BLOCK, CALLBACKS, FORMS, HOLD, MEMORY, VIEW, Step
+from mpool._scenario.language import BLOCK, CALLBACKS, FORMS, HOLD, MEMORY, PLACEHOLDERS, VIEW, Step
 from mpool._scenario.names import Names
 from mpool._scenario.source import Mistake
 from mpool._scenario.values import Name, Place
@@ -18,6 +18,8 @@ MAIN = "main"
 
 _OUTERMOST = ("transport", "require", "tolerate", "exit")
 _LOOKUPS = ("register", "register-many", "acquire", "alloc")
+_TARGETS = {"POOL", "TRANSPORT", "TARGET"}
+_NAME_TARGETS = {name for name, placeholders in PLACEHOLDERS.items() if _TARGETS.intersection(placeholders)}
 _ENDED_BY = {MEMORY: "unmap", BLOCK: "free", VIEW: "drop", HOLD: "release"}
 _OF_THE_STEP_BEFORE = ("expect hit", "expect miss", "expect error", "expect calls")
 
@@ -44,6 +46,7 @@ class Outline:
         self._variables = Names[tuple[str, int]]()  # A kind and a size.
         self._running: dict[str, int] = {}  # The line that started each runtime, or 0 once it is finalized.
         self._unused_setting = self._exit = 0
+        self._init_may_fail = False
         self._visit_all(steps, (), (), 1)
         if not self.steps:
             raise Mistake("there is no step in this file. Write one a line, such as `alloc a 1MiB`", 1)
@@ -71,7 +74,7 @@ class Outline:
         if self.steps > MAX_STEPS:
             raise Mistake(f"the file would run more than the limit of {MAX_STEPS:,} steps. Repeat less")
         self._check_position(step, before, inside)
-        self._check_runtime(step, inside)
+        self._check_runtime(step)
         self._check_targets(step)
         if form.takes or form.makes:
             self._check_variables(step, counters)
@@ -105,7 +108,7 @@ class Outline:
         if step.name == "exit":
             self._exit = step.line
 
-    def _check_runtime(self, step: Step, inside: tuple[str, ...]) -> None:
+    def _check_runtime(self, step: Step) -> None:
         name = step.options.get("runtime", MAIN)
         if step.name == "set":
             setting(*step.arguments)
@@ -121,19 +124,19 @@ class Outline:
             if self._running:
                 raise Mistake(f"say which runtime: add runtime={next(iter(self._running))}")
             self._running[name] = step.line
-        # An `init` that is expected to fail leaves nothing running.
-        if step.name == "finalize" or (step.name == "expect error" and step.arguments[0] == "unavailable"):
+        if step.name == "fail" and step.arguments[1] == "open":
+            self._init_may_fail = True
+        if step.name == "finalize" or (step.name == "init" and self._init_may_fail):
             self._running[name] = 0
 
     def _check_targets(self, step: Step) -> None:
         if step.name == "transport":
             return self._declare(step)
-        placeholders = FORMS[step.name].arguments.split()
+        if self._layouts and not step.options and step.name not in _NAME_TARGETS:
+            return
         targets = [("POOL", step.options["pool"])] if "pool" in step.options else []
         targets += [
-            pair
-            for pair in zip(placeholders, step.arguments, strict=False)
-            if pair[0] in ("POOL", "TRANSPORT", "TARGET")
+            pair for pair in zip(PLACEHOLDERS[step.name], step.arguments, strict=False) if pair[0] in _TARGETS
         ]
         if step.name == "init" and step.options.get("transports", "none").lower() != "none":
             targets += [
@@ -174,7 +177,7 @@ class Outline:
     def _check_variables(self, step: Step, counters: tuple[str, ...]) -> None:
         form = FORMS[step.name]
         for position, argument in enumerate(step.arguments):
-            if not isinstance(argument, Name | Place):
+            if not isinstance(argument, (Name, Place)):
                 continue
             name = argument.name if isinstance(argument, Place) else argument
             used = [counter for counter, _ in argument.strides] if isinstance(argument, Place) else []

@@ -7,7 +7,7 @@ from typing import Any
 
 from btl._contract import did_you_mean
 from mpool._scenario import values
-from mpool._scenario.language import ARGUMENTS, FORMS, OPTIONS, Step, usage
+from mpool._scenario.language import ARGUMENTS, FORMS, OPTIONS, PLACEHOLDERS, Step, usage
 from mpool._scenario.source import Mistake, Quoted, words_of
 
 MAX_NESTING = 8
@@ -16,7 +16,6 @@ MAX_BLOCK_STEPS = 100_000
 _OPTION = re.compile(r"([A-Za-z][\w-]*)=(.*)", re.DOTALL)
 _EXPECTATIONS = [name.removeprefix("expect ") for name in FORMS if name.startswith("expect ")]
 _KEYWORDS = [*(name for name in FORMS if " " not in name), "expect"]
-_PLACEHOLDERS = {name: form.arguments.split() for name, form in FORMS.items()}
 
 
 def _step_name(words: list[str]) -> tuple[str, list[str]]:
@@ -27,7 +26,7 @@ def _step_name(words: list[str]) -> tuple[str, list[str]]:
         if values.keyword(words[1]) not in _EXPECTATIONS:
             raise values.unknown("expectation", words[1], _EXPECTATIONS)
         return f"expect {values.keyword(words[1])}", words[2:]
-    if first not in _KEYWORDS:
+    if first not in FORMS or " " in first:
         hint = (
             did_you_mean(words[0], _KEYWORDS)
             or " A comment starts with #; docs/scenarios.md lists the steps."
@@ -52,7 +51,7 @@ def _read_options(name: str, given: list[re.Match[str]]) -> dict[str, Any]:
 
 
 def _read_arguments(name: str, words: list[str]) -> tuple[Any, ...]:
-    placeholders = _PLACEHOLDERS[name]
+    placeholders = PLACEHOLDERS[name]
     if words and placeholders[-1:] == ["CALLS..."]:
         words = [part for word in words for part in word.split(",") if part] or words
         placeholders = ["CALLS"] * len(words)
@@ -65,9 +64,13 @@ def _read_arguments(name: str, words: list[str]) -> tuple[Any, ...]:
     return (*read, *[None] * (len(placeholders) - len(read)))
 
 
+def _option_in(word: str) -> re.Match[str] | None:
+    return None if isinstance(word, Quoted) else _OPTION.fullmatch(word)
+
+
 def _spelled(word: str) -> str:
     """So that it reads back as the same word."""
-    option = None if isinstance(word, Quoted) else _OPTION.fullmatch(word)
+    option = _option_in(word)
     prefix, text = (f"{option[1]}=", option[2]) if option else ("", word)
     if not isinstance(word, Quoted) and not re.search(r"[\s#\"']", text):
         return word
@@ -75,14 +78,14 @@ def _spelled(word: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse_line(line: str) -> tuple[str, tuple[Any, ...], dict[str, Any], str] | None:
+def _parse_line(line: str) -> tuple[str, tuple[Any, ...], dict[str, Any], list[str]] | None:
     if not (words := words_of(line)):
         return None
     name, words = _step_name(words)
-    matches = [None if isinstance(word, Quoted) else _OPTION.fullmatch(word) for word in words]
-    options = _read_options(name, [match for match in matches if match])
-    arguments = _read_arguments(name, [word for word, match in zip(words, matches, strict=True) if not match])
-    return name, arguments, options, " ".join([name, *map(_spelled, words)])
+    matches = [_option_in(word) for word in words] if "=" in line else []
+    options = _read_options(name, [match for match in matches if match]) if matches else {}
+    plain = [word for word, match in zip(words, matches, strict=True) if not match] if options else words
+    return name, _read_arguments(name, plain), options, words
 
 
 def parse(lines: Iterable[str]) -> Iterator[Step]:
@@ -121,7 +124,12 @@ def parse(lines: Iterable[str]) -> Iterator[Step]:
         raise Mistake(f"this `{step.name}` is never closed. Add `end` after its last step", step.line)
 
 
+def text_of(step: Step) -> str:
+    """Its line, in plain form and without its comment."""
+    return " ".join([step.name, *map(_spelled, step.words)])
+
+
 def unparse(step: Step) -> list[str]:
     if not FORMS[step.name].has_body:
-        return [step.text]
-    return [step.text, *(f"    {line}" for inner in step.body for line in unparse(inner)), "end"]
+        return [text_of(step)]
+    return [text_of(step), *(f"    {line}" for inner in step.body for line in unparse(inner)), "end"]

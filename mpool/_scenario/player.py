@@ -58,7 +58,7 @@ class Player(Cursor):
         if step.name not in ("expect error", "expect calls"):
             self._demand_explanation()
         if not machine.has_started and FORMS[step.name].needs_runtime:
-            self.branch().play([Step(step.line, "init", (), {}, "init")])
+            self.branch().play([Step(step.line, "init", (), {})])
         machine.beacon.line = step.line
         try:
             with _ledger.current().dictated_site(step.name, machine.path, step.line):
@@ -129,7 +129,7 @@ class Player(Cursor):
         machine.beacon.line = 0
         for name, session in reversed(list(machine.sessions.items())):
             if session in machine.unjudged and session.report is None:
-                self.play([Step(0, "finalize", (), {"runtime": name}, "finalize")])
+                self.play([Step(0, "finalize", (), {"runtime": name})])
         self.judge_finished_runtimes()
         invariants.judge_transports(machine)
         for line in machine.hooks_to_come.values():
@@ -171,7 +171,7 @@ def replay(
                 machine.declare(transports.IMPLIED)
             player.play(steps)
             if not machine.has_started:
-                player.play([Step(0, "init", (), {}, "init")])
+                player.play([Step(0, "init", (), {})])
             player.conclude()
         except Skip as reason:
             outcome = Outcome("SKIP", str(reason))

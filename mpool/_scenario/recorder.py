@@ -13,7 +13,7 @@ from leakcheck._layout import ADDRESS_READ
 from leakcheck._opaque import Opaque
 from leakcheck._reachability import analyse
 from leakcheck._text import printable
-from mpool._native.layout import INDEX_MASK
+from mpool._native.layout import INDEX_MASK, WATCHED
 from mpool._native.loader import native
 from mpool._scenario.address_space import AddressSpace
 from mpool._scenario.recording_file import RecordingFile
@@ -113,7 +113,9 @@ class Recorder(Opaque):
         """The replay's memory can all be watched, so what could not be here must not stay idle there."""
         if options.cache != "auto" or options.memory != "host" or not pool.device.keep_idle:
             return options.cache
-        if not self._process.monitor.is_watched(address, address + nbytes):
+        watched: list[int] = []
+        native.list_regions(pool._cache.address, address, address + nbytes, 1 << WATCHED, watched)
+        if not watched:
             return "held"
         if not self._needs_monitor:
             self._needs_monitor = True

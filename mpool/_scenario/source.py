@@ -13,6 +13,7 @@ MAX_FILE_BYTES = 256 << 20
 MAX_LINE_CHARACTERS = 4096
 
 _QUOTED = re.compile(r"""(?<![^\s=])(?:"([^"]*)"|'([^']*)'|\u201c([^\u201d]*)\u201d)|#""")
+_MAY_NEED_JOINING = re.compile(r"[=,+*<>]\s|\s[=,+*]|[0-9_.]\s+[kmgtbs]", re.IGNORECASE)
 _LOOSE_SIGN = re.compile(r"\s*([=,+*])\s*|([<>])\s+")
 _ENDS_IN_NUMBER = re.compile(r"(?:.*[-=+*<>,])?[0-9][0-9_.,]*")
 _UNIT = re.compile(r"(?:[kmgt](?:i?b|i)?|b|bytes?|m?s)(?:[+*,].*)?", re.IGNORECASE)
@@ -54,6 +55,8 @@ def lines_of(path: str) -> Iterator[str]:
 
 
 def _plain_words(text: str) -> list[str]:
+    if not _MAY_NEED_JOINING.search(text):
+        return text.split()
     words: list[str] = []
     for word in _LOOSE_SIGN.sub(r"\1\2", text).split():
         if words and _UNIT.fullmatch(word) and _ENDS_IN_NUMBER.fullmatch(words[-1]):
@@ -71,7 +74,10 @@ def words_of(line: str) -> list[str]:
         )
     if "\0" in line:
         raise Mistake("this is not text: it holds a NUL character. Save the file as UTF-8")
-    line = line.translate(_INVISIBLE)
+    if not line.isascii() or "\x1a" in line:
+        line = line.translate(_INVISIBLE)
+    if '"' not in line and "'" not in line and line.isascii():
+        return _plain_words(line.partition("#")[0])
     words: list[str] = []
     position, end = 0, len(line)
     for match in _QUOTED.finditer(line):

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import mpool
 from mpool._scenario.cursor import Cursor
 from mpool._scenario.language import Step
+from mpool._scenario.parser import text_of
 from mpool._scenario.terminal import say
 from mpool._sizes import counted, format_size
 
@@ -15,7 +16,7 @@ _last_shown: WeakKeyDictionary[mpool.Pool, str] = WeakKeyDictionary()
 
 
 def show(cursor: Cursor, step: Step) -> None:
-    say(f"{step.line or '':>5}", step.text)
+    say(f"{step.line or '':>5}", text_of(step))
     for (target, call), heard in groupby(cursor.calls(), lambda each: (each.target, each.call.name)):
         sizes = [each.call.nbytes for each in heard]
         amount = f" {format_size(sum(sizes))}" * any(sizes) + f" in {len(sizes):,} calls" * (len(sizes) > 1)

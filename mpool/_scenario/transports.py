@@ -11,7 +11,7 @@ from mpool._scenario.source import Mistake
 NO_BACKEND = "none"
 _ONE_DEVICE = {"0": 1}
 # What a file that declares no transport gets.
-IMPLIED = Step(0, "transport", ("sim",), {}, "transport sim")
+IMPLIED = Step(0, "transport", ("sim",), {})
 
 
 def layout_of(step: Step) -> dict[str, int]:

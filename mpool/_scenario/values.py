@@ -39,6 +39,7 @@ CALLS = ("open", "register", "deregister", "close", "unload")
 
 _IDENTIFIER = r"[^\W\d]\w*(?:[-.][^\W\d]\w*)*"
 _NAME = re.compile(rf"({_IDENTIFIER})(?:\[(?:([0-9]{{1,9}})|({_IDENTIFIER}))\])?")
+_TERM = re.compile(r"([-+])([^-+]*)")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9,]).*")
 _COMPARISONS = {"": operator.eq, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -105,6 +106,7 @@ def one_of(what: str, *choices: str) -> Callable[[str], str]:
     return read
 
 
+@functools.lru_cache(maxsize=4096)
 def size(word: str) -> int:
     try:
         nbytes = parse_size(word.replace(",", "") if _GROUPED.fullmatch(word) else word)
@@ -175,13 +177,15 @@ def name(word: str) -> Name:
 
 
 def place(word: str) -> Place:
+    if word.isidentifier() and word.isascii():
+        return Place(Name(word))
     match = _NAME.match(word)
     if not match or word[match.end() : match.end() + 1] not in "+-":
         raise Mistake(f"{shown(word)} is not a place. Write one such as a, a+8 or a+i*4k")
     if match.end() == len(word):
         return Place(name(word))
     offset, strides = 0, []
-    for sign, term in re.findall(r"([-+])([^-+]*)", word[match.end() :]):
+    for sign, term in _TERM.findall(word, match.end()):
         direction = -1 if sign == "-" else 1
         counter, star, factor = term.partition("*")
         if star and counter[:1].isdigit():
