@@ -1,6 +1,7 @@
 """How fast scenarios are explored, and how a replay's time and memory grow with the file."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,9 @@ def write_steps(path, steps):
 if __name__ == "__main__":
     measure("replay", BUSY)  # The first run may compile the kernels.
     output, wall, cpu, _ = measure("explore", BUSY)
-    print(f"{output}{wall:.1f} s on {len(os.sched_getaffinity(0))} cores, and {cpu:.1f} s of CPU time\n")
+    distinct = int(re.search(r"([\d,]+) distinct", output)[1].replace(",", ""))
+    print(f"{output}{wall:.1f} s on {len(os.sched_getaffinity(0))} cores, and {cpu:.1f} s of CPU time")
+    print(f"{distinct * 60 / wall:,.0f} distinct runs a minute (target: at least 10,000)\n")
     print("|     Steps | CPU seconds | Microseconds a step | Peak MiB |")
     print("|----------:|------------:|--------------------:|---------:|")
     with tempfile.TemporaryDirectory() as folder:

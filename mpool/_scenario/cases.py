@@ -70,10 +70,10 @@ class Cases:
         if not any(step.name == "finalize" or "runtime" in step.options for step in steps):
             self.teardown += ("finalize",)
 
-    def count_orders(self) -> int:
+    def count_orders(self, without: Order = ()) -> int:
         """Steps that read the same are the same."""
-        repeats = Counter(self.teardown).values()
-        return math.factorial(len(self.teardown)) // math.prod(map(math.factorial, repeats))
+        repeats = Counter(step for step in self.teardown if step not in without)
+        return math.factorial(repeats.total()) // math.prod(map(math.factorial, repeats.values()))
 
     def every_order(self) -> Iterator[Order]:
         def orders(left: Order) -> Iterator[Order]:

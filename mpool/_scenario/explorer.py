@@ -58,6 +58,7 @@ class Explorer:
         self.is_sample = False
         self.expected_runs = self.runs = self.orders = 0
         self.distinct: set[int] = set()
+        self._void_steps: dict[str, Order] = {}  # By fault.
         self._path, self._conditions, self._timeout, self._max_runs = path, conditions, timeout, max_runs
         self._outline = Outline(parse(cases.lines(cases.teardown, "")))
 
@@ -78,6 +79,9 @@ class Explorer:
             faults, failed_anyway = deque([""]), 0
             while faults:
                 fault = faults.popleft()
+                void = self._void_steps.get(fault, ())
+                if order[: len(void)] != void:
+                    continue  # It would repeat the order that has these steps first.
                 running.seek(0)
                 running.write(pickle.dumps((index, fault)))
                 lines = self.cases.lines(order, fault)
@@ -113,6 +117,22 @@ class Explorer:
         self.distinct.update(tally.runs)
         return tally.violation
 
+    def _find_void_steps(self, unfaulted: Outcome) -> None:
+        """A fault in the set-up leaves some teardown steps with nothing to work on, wherever they stand."""
+
+        def passed_over(fault: str, outcome: Outcome) -> set[str]:
+            lines = self.cases.lines(self.cases.teardown, fault)
+            return {lines[number - 1] for number in outcome.passed_over if number}
+
+        calls = self.run_alone(self.cases.setup).calls
+        for fault in faults_for(
+            {key: count for key, count in calls.items() if key[1] in ("open", "register")}
+        ):
+            outcome = self.run_alone(self.cases.lines(self.cases.teardown, fault))
+            void = passed_over(fault, outcome) - passed_over("", unfaulted)
+            self._void_steps[fault] = tuple(step for step in self.cases.teardown if step in void)
+            self.expected_runs -= self.cases.count_orders() - self.cases.count_orders(self._void_steps[fault])
+
     def _choose_orders(self, runs_per_order: int) -> Iterator[Order]:
         total = self.cases.count_orders()
         self.is_sample = total * runs_per_order > self._max_runs
@@ -131,6 +151,8 @@ class Explorer:
             return Violation(lines, first)
         runs_per_order = 1 + len(faults_for(first.calls))
         orders = self._choose_orders(runs_per_order)
+        if not self.is_sample and self.cases.count_orders() > 1:
+            self._find_void_steps(first)
         size, width = (
             max(_RUNS_PER_CHILD // runs_per_order, 1),
             min(len(os.sched_getaffinity(0)), _MOST_CHILDREN),

@@ -29,7 +29,7 @@ def _step_name(words: list[str]) -> tuple[str, list[str]]:
     if first not in FORMS or " " in first:
         hint = (
             did_you_mean(words[0], _KEYWORDS)
-            or " A comment starts with #; docs/scenarios.md lists the steps."
+            or " A comment starts with #; docs/scenario-language.md lists the steps."
         )
         raise Mistake(f"unknown step {values.shown(words[0])}.{hint}")
     return first, words[1:]

@@ -38,8 +38,9 @@ def test_every_order_gets_a_fault_at_each_call(mpool):
     result = mpool("explore", "--shipped", "teardown/orphaned-pool")
     assert result.returncode == 0, result.stdout
     assert "every order: 2 orders of 2 teardown steps" in result.stdout
-    # No fault, open, two registers with two errors each, two deregisters, and three closes.
-    assert f"{2 * (1 + 1 + 4 + 2 + 3)} runs" in result.stdout
+    # In both orders: no fault, two deregisters and three closes. In one, since they leave nothing to drop:
+    # open, and two registers with two errors each.
+    assert f"{2 * (1 + 2 + 3) + 1 + 4} runs (17 distinct)" in result.stdout
 
 
 def test_past_the_stated_size_it_samples_and_says_so(mpool):
