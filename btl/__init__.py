@@ -1,6 +1,10 @@
 """Transports: what registers memory with a device, and how one is found, loaded and unloaded."""
 
+import sys as _sys
 import typing as _typing
+
+if _sys.platform != "linux":
+    raise ImportError(f"btl runs on Linux only, and this is {_sys.platform}.")
 
 from ._contract import Access, Component, Device, Key, Request
 from ._errors import ExhaustedError, TransportError, UnavailableError

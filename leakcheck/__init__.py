@@ -1,5 +1,10 @@
 """A leak checker for registered (pinned) memory, which speaks valgrind's options and formats."""
 
+import sys as _sys
+
+if _sys.platform != "linux":
+    raise ImportError(f"leakcheck runs on Linux only, and this is {_sys.platform}.")
+
 from leakcheck._report import LeakError, Report
 from leakcheck._track import track, untrack
 from leakcheck._watch import check, snapshot

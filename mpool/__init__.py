@@ -1,9 +1,9 @@
 """Registered (pinned) memory: a registration cache, pools, and a teardown that never calls an unloaded transport."""
 
-import sys
+import sys as _sys
 
-if sys.platform != "linux":
-    raise ImportError(f"mpool runs on Linux only, and this is {sys.platform}.")
+if _sys.platform != "linux":
+    raise ImportError(f"mpool runs on Linux only, and this is {_sys.platform}.")
 
 from mpool._batch import Batch
 from mpool._block import Block
