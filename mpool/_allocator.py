@@ -71,12 +71,12 @@ class Allocator(Opaque):
 
     def _arena(self) -> Arena:
         caches = self._caches()
-        while (arena := self._current) is None or arena.caches != caches:
+        while (arena := self._current) is None or arena.caches != caches or not arena.table.open:
             self.retire()
             arena = Arena(self, caches)
             if self._current is None:
-                self.arenas.append(arena)
                 self._current = arena
+                arena.open()
                 self._owner._heap, self._owner._heap_table = arena, arena.address
             caches = self._caches()
         return arena
@@ -109,7 +109,7 @@ class Allocator(Opaque):
                 if block is not None:
                     return block
             except TransportGoneError:
-                if all(cache.table.open for cache in arena.caches):
+                if arena.table.open and all(cache.table.open for cache in arena.caches):
                     raise
             except LimitError:
                 # What another thread is mapping right now may be given back, or leave room for us.
@@ -129,7 +129,7 @@ class Allocator(Opaque):
         is_oversize = nbytes > arena.cap // arena.unit * arena.unit
         if is_oversize:  # Its chunk is several regions, so no other block may ever live there.
             arena = Arena(self, arena.caches)
-            self.arenas.append(arena)
+            arena.open()
         block = Block.__new__(Block)
         try:
             while arena.table.open and not arena.is_retired:
@@ -201,8 +201,10 @@ class Allocator(Opaque):
             self.context.process.add_chunk(chunk)
             chunk.register()
             if not native.add_chunk(arena.address, chunk.address):
-                raise self.context.refusal(self.name) or LimitError(
-                    "this process's heaps have as many chunks as they can"
+                if arena.table.open:
+                    raise LimitError("this process's heaps have as many chunks as they can")
+                raise self.context.refusal(self.name) or TransportGoneError(
+                    f"the pools of {self.name} changed"
                 )
             self.total_reserved += nbytes
             self.peak_reserved = max(self.peak_reserved, self.reserved())
@@ -215,6 +217,8 @@ class Allocator(Opaque):
             self._growing.pop(chunk, None)
             if arena.is_retired:
                 arena.retire()
+            for cache in arena.caches:
+                cache.catch_up()
 
     def reserve(self, nbytes: int) -> None:
         """All or nothing."""

@@ -1,6 +1,7 @@
 """An arena: one native heap, with chunks that are all registered with the same pools. Freeing happens here."""
 
 import contextlib
+import ctypes
 from collections import Counter
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
@@ -38,9 +39,8 @@ class Arena(Opaque):
         self.chunks: list[Chunk] = []
         self.cap = min((cache.cap for cache in caches), default=EVERYTHING)
         self.unit = max(PAGE, context.backing.unit, *(cache.alignment for cache in caches))
-        self._memory = Mapping(PAGE)
-        self.address = self._memory.start
-        self.table = table = Heap.from_address(self.address)
+        self.table = table = Heap()
+        self.address = ctypes.addressof(table)
         table.owner = context.scope.owner(self.name)
         table.num_callers = settings.num_callers
         table.checking = settings.checking
@@ -50,10 +50,13 @@ class Arena(Opaque):
         table.requested = allocator.requested_address
         table.largest = self.cap - 2 * PAGE if table.red_zone else self.cap
         table.fast = context.observer is None
-        table.open = 1
         self.is_retired = False
         self.set_aside_blocks: dict[int, Lease] = {}
         self._awaited: list[Lease] = []  # Freed blocks under registrations that keep no lease.
+
+    def open(self) -> None:
+        self.allocator.arenas.append(self)
+        native.open_heap(self.address)
 
     def site_of(self, frame: FrameType | None) -> int:
         return 0 if self.process.inherited else int(native.site_of(frame, self.table.num_callers))
@@ -179,10 +182,14 @@ class Arena(Opaque):
                 break
             if chunk.is_reserved or chunk.table.occupied or self._is_registered(chunk.start, chunk.nbytes):
                 continue
-            if chunk.table.added and native.remove_chunk(self.address, chunk.address, None, None):
-                self.discard(chunk)
-                released += 1
-        if self.is_retired and not self.chunks:
+            removed: list[int] = []
+            try:
+                removed.extend(map(native.remove_chunk, [self.address], [chunk.address], [None], [None]))
+            finally:
+                if removed == [1]:
+                    self.discard(chunk)
+                    released += 1
+        if self.is_retired and not self.chunks and native.close_heap(self.address, True):
             self.allocator.forget(self)
         return released
 
@@ -235,7 +242,7 @@ class Arena(Opaque):
 
     def close(self) -> None:
         """Its blocks are judged, and its chunks deregistered. Those with a block not yet freed stay mapped."""
-        self.table.fast = self.table.open = 0
+        native.close_heap(self.address, False)
         self.set_aside_blocks.clear()
         self._awaited.clear()
         for chunk in self.chunks[:]:
@@ -251,7 +258,6 @@ class Arena(Opaque):
             self._keep_while_needed(chunk)
 
     def disown(self) -> None:
-        self.table.fast = self.table.open = 0
         for chunk in self.chunks:
             if chunk.start:
                 chunk.mapping.close_descriptor()

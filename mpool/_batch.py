@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from leakcheck._layout import PERMANENT
 from mpool._cache import HIT_KINDS, Cache
 from mpool._errors import InvalidReleaseError
-from mpool._native.layout import HOLD_SHIFT, HOST_LIMIT, ON_BLOCK, BatchTable
+from mpool._native.layout import HOLD_SHIFT, HOST_LIMIT, BatchTable
 from mpool._native.loader import native
 from mpool._registration import refuse_second_release, site_of
 from mpool._request import Options, checked_range
@@ -103,8 +103,7 @@ class Batch:
                     first = len(holds)
                     cache.hold(holds, start, start + nbytes, options)
                     self._spans[position] = slice(first, len(holds))
-                    if cache.process.chunks and cache.process.chunks_touching(start, start + nbytes):
-                        self._table.flags |= ON_BLOCK
+                    self._table.flags |= native.raw_flags(start, start + nbytes)
             self._table.flags |= PERMANENT * options.permanent
             while not native.record_many(cache.address, table, self._site, self):
                 cache.process.grow_ledger()

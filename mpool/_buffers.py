@@ -5,6 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 from mpool._block import Block, Lease
+from mpool._errors import MpoolError
 from mpool._native.layout import BufferFacts
 from mpool._native.loader import native
 from mpool._process import note_array_type
@@ -96,3 +97,14 @@ def describe_base(value: Any, view: Buffer) -> Buffer:
             continue
         if base.address <= widest.address and base.address + base.nbytes >= widest.address + widest.nbytes:
             widest = base._replace(kept=(view.kept, base.kept))
+
+
+def extent_kept_by(kept: Any) -> tuple[int, int] | None:
+    """The host memory that stays where it is while a registration keeps this."""
+    while isinstance(kept, tuple) and kept:
+        kept = kept[0]
+    try:
+        base = describe_base(kept, describe(kept))
+    except (TypeError, ValueError, MpoolError):
+        return None
+    return (base.address, base.address + base.nbytes) if base.memory == "host" else None

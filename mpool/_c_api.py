@@ -7,7 +7,7 @@ import os
 
 from mpool._cache import Cache
 from mpool._errors import FinalizedError, RegistrationError, TransportGoneError
-from mpool._native.layout import CACHE_LINE, HIT_COUNTERS, ON_BLOCK, CacheTable, HitCounter, MissRequest
+from mpool._native.layout import CACHE_LINE, HIT_COUNTERS, CacheTable, HitCounter, MissRequest
 from mpool._native.loader import immortal, native
 from mpool._process import current
 from mpool._request import Options, checked_access
@@ -34,7 +34,7 @@ def _serve(cache: Cache, request: MissRequest, holds: list[int]) -> None:
         cache.hold(holds, start, end, Options(access, cache.context.settings.cache, False, None, "host"))
     if len(holds) != 1:
         raise RegistrationError("several segments", status=errno.E2BIG)
-    flags = ON_BLOCK if cache.process.chunks_touching(start, end) else 0
+    flags = native.raw_flags(start, end)
     while not native.record_c_miss(cache.address, ctypes.addressof(request), flags, holds):
         cache.process.grow_ledger()
 

@@ -7,13 +7,13 @@ request ends, even by KeyboardInterrupt, the list says what to undo.
 import ctypes
 import errno
 from _thread import get_ident
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import btl
 from leakcheck._layout import Record
 from leakcheck._opaque import Opaque
-from mpool import _limits, _overlap, _segments
+from mpool import _buffers, _limits, _overlap, _segments
 from mpool._context import Context
 from mpool._drain import Drain
 from mpool._errors import LimitError, MpoolError, RegistrationError, TransportGoneError
@@ -83,9 +83,10 @@ class Cache(Opaque):
             budget=context.idle_budget_address,
             kinds=HIT_KINDS[settings.cache],
             access=self.access,
-            alignment=self.alignment,
+            grain=min(self.alignment, layout.PAGE),
+            overlap=self.overlap,
             exact_tickets=not self.overlap or process.ledger.under_command,
-            fast=context.observer is None,
+            fast=context.observer is None and "host" in device.memory,
             owner=context.scope.owner(self.name),
             num_callers=settings.num_callers,
             book=process.book.address,
@@ -94,9 +95,8 @@ class Cache(Opaque):
         )
         self.address = ctypes.addressof(self.table)
         self.drain = Drain(self)
-        self.num_callers = settings.num_callers
-        self.takes_host_memory = "host" in device.memory
         self.c_table: layout.CacheTable | None = None
+        self.calls_when_last_seen = -1  # By the eviction that keeps the idle budget.
         self._is_enlisted = False
         # One tree indexes all memory: each kind of it, and each value of the top byte, has its own window.
         self._windows: list[tuple[str, int]] = [("host", 0)]
@@ -148,6 +148,8 @@ class Cache(Opaque):
 
     def to_index(self, address: int, nbytes: int, memory: str) -> int:
         """Where a range of this memory starts in the tree."""
+        if memory == "host" and address + nbytes < HOST_LIMIT // 2 and memory in self.gate.device.memory:
+            return address
         if memory.partition(":")[0] not in self.gate.device.memory:
             supported = " and ".join(self.gate.device.memory)
             raise RegistrationError(
@@ -168,8 +170,19 @@ class Cache(Opaque):
 
     def holders(self, start: int = 0, end: int = EVERYTHING) -> list[Record]:
         found: list[int] = []
-        native.list_holders(self.table.owner, start, end, found)
+        native.list_holders(self.table.number, start, end, found)
         return [self.process.book.record(index) for index in found]
+
+    def extents_held(self, index: int, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """What each holder of the region at this range keeps mapped: its own bytes, and the base of its view."""
+        found: list[int] = []
+        native.list_holders(self.table.number, start, end, found)
+        for number in found:
+            record, handle = self.process.book.record(number), self.process.book.handles[number]
+            if not self.overlap or record.link >> HOLD_SHIFT == index:
+                yield record.address, record.address + record.nbytes
+                if base := _buffers.extent_kept_by(getattr(handle, "_kept", None)):
+                    yield base
 
     def operate(self, holds: list[int], work: Callable[..., Result], *arguments: Any) -> Result:
         """Runs `work` as one operation: teardown waits for it, and if it fails, `holds` are undone."""
@@ -192,7 +205,7 @@ class Cache(Opaque):
         if not self.table.open:  # Teardown may have stopped waiting for us, and would not see these.
             self.drain.deregister_now([hold >> HOLD_SHIFT for hold in reversed(holds) if hold & FRESH])
         native.drop_holds(self.address, holds, 0, True)
-        self.process.queued.add(self)
+        self.drain.queue()
 
     def catch_up(self, kept: object = None, *, patient: bool = False) -> None:
         self.drain.catch_up(kept, patient)
@@ -218,29 +231,39 @@ class Cache(Opaque):
                     self.address, low, high, options.access, kinds, holds
                 ):
                     registered |= self._miss(holds, low, high, options, start)
+        if registered and self.alignment > layout.PAGE:
+            native.limit_cover(self.address, holds, start, end)
         if options.cache != "chunk":
             self.misses += registered
             self.hits += not registered
 
-    def _choose_kind(self, start: int, end: int, mode: str) -> int:
-        if not self.keeps_idle and mode == "manual" and start < HOST_LIMIT:
-            return SHARED
-        if mode == "auto" and self.keeps_idle and start < HOST_LIMIT:
-            monitor = self.process.monitor
-            self._is_enlisted = self._is_enlisted or monitor.enlist(self)
-            if self._is_enlisted and (monitor.is_watched(start, end) or monitor.watch(start, end)):
-                return WATCHED
+    def _best_kind(self, start: int, mode: str) -> int:
+        """What a new region would be, if its memory can be watched."""
+        if start >= HOST_LIMIT:
+            return _UNWATCHED_KIND[mode]
+        if not self.keeps_idle:
+            return SHARED if mode == "manual" else _UNWATCHED_KIND[mode]
+        if mode == "auto" and (self._is_enlisted or self.process.monitor.enlist(self)):
+            self._is_enlisted = True
+            return WATCHED
         return _UNWATCHED_KIND[mode]
 
     def _miss(self, holds: list[int], start: int, end: int, options: Options, origin: int) -> bool:
         """Returns whether anything had to be registered."""
         low, high = start & -self.alignment, end + self.alignment - 1 & -self.alignment
-        kind = self._choose_kind(low, high, options.cache)
+        kind = self._best_kind(low, options.cache)
+        index = (
+            0
+            if self.drain.callbacks
+            else native.reserve_if_plain(self.address, low, high, options.access, kind, holds)
+        )
+        if index > 0:
+            self.register(holds, low, high, options.access, kind, index)
+            return True
+        if kind == WATCHED and not self.process.monitor.watch(low, high):
+            kind = SHARED
         if self.table.pending or self.drain.callbacks:
             self.drain.run()
-        if self.process.chunks and kind != CHUNK:
-            for chunk in self.process.chunks_touching(low, high):
-                chunk.table.exposed = 1
         if not self.overlap:
             return _overlap.hold_without_overlap(self, holds, start, end, options, kind, origin)
         neighbours: list[int] = []
@@ -251,9 +274,11 @@ class Cache(Opaque):
         self.register(holds, low, high, options.access, kind)
         return True
 
-    def register(self, holds: list[int], start: int, end: int, access: int, kind: int) -> None:
-        """Makes a region and holds it, evicting for as long as that may help."""
-        index = native.reserve_region(self.address, start, end, access, kind, holds)
+    def register(
+        self, holds: list[int], start: int, end: int, access: int, kind: int, index: int = 0
+    ) -> None:
+        """Makes a region, unless `index` is reserved for it, and holds it. Evicts for as long as that may help."""
+        index = index or native.reserve_region(self.address, start, end, access, kind, holds)
         if index <= 0 or len(self.gate.caches) > 1:
             index = _limits.make_room(self, holds, index, start, end, access, kind)
         wanted = end - start

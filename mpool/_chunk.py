@@ -107,7 +107,7 @@ class Chunk:
         """Each cache keeps the mapping until it has deregistered it."""
         for cache, holds in self.holds.items():
             if holds:
-                cache.drain.keep(self.mapping)
                 native.drop_holds(cache.address, holds, 0, True)
+                cache.drain.keep(self.mapping)
         for cache in self.holds:
             cache.catch_up()

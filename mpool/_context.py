@@ -1,11 +1,15 @@
 """What the parts of one runtime share."""
 
 import ctypes
+import time
+from _thread import RLock
+from collections.abc import Callable
 from types import SimpleNamespace
 
 from leakcheck._opaque import Opaque
 from mpool._chunk import Backing
 from mpool._errors import FinalizedError, MpoolError, TransportGoneError
+from mpool._locking import run_locked
 from mpool._native.layout import EVERYTHING, HOST_LIMIT, IdleBudget
 from mpool._observer import Observer
 from mpool._process import Process, warn
@@ -19,6 +23,7 @@ class Context(Opaque):
         self.process = process
         self.settings = settings
         self.is_finalized = False
+        self._last_progress = time.monotonic()
         self.observer: Observer | None = None
         self.memlock_limit = memlock_limit()
         counts_below = EVERYTHING
@@ -35,6 +40,17 @@ class Context(Opaque):
         self.backing = Backing(self)
         self._fallbacks: set[str] = set()
         self.scope = process.ledger.open_scope()
+
+    def note_progress(self) -> None:
+        self._last_progress = time.monotonic()
+
+    def run_in_teardown(self, lock: RLock, work: Callable[[], object]) -> bool:
+        """Runs `work` holding the lock. Another thread's teardown is waited for as long as it makes progress."""
+        timeout = self.settings.finalize_timeout
+        while not run_locked(lock, timeout, work):
+            if time.monotonic() - self._last_progress > 2 * timeout:
+                return False
+        return True
 
     def fall_back(self, reason: str) -> None:
         if reason not in self._fallbacks:

@@ -7,7 +7,9 @@ from _thread import get_ident
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from mpool import _limits
 from mpool._gate import describe
+from mpool._locking import run_locked
 from mpool._native.layout import EVERYTHING
 from mpool._native.loader import immortal, native
 from mpool._segments import Segment, segment_at
@@ -26,7 +28,7 @@ class Drain:
         self.callbacks: list[Callable[[Segment], object]] = []
         self.failures = 0
         self._cache = cache
-        self._is_stuck = False
+        self._is_stuck = self._is_working = False
         self._parting: list[object] = []  # Memory that must outlive the deregisters still to come.
 
     def catch_up(self, kept: object, patient: bool) -> None:
@@ -36,15 +38,14 @@ class Drain:
             return
         if kept is not None:
             self.keep(kept)
-        process.queued.add(cache)
         if process.operations and process.is_in_operation():
-            return
-        while process.queued:
-            try:
-                other = process.queued.pop()
-            except KeyError:
-                break
-            other.drain.run_alone(-1 if patient and other is cache else _PATIENCE_SECONDS)
+            return self.queue()
+        if cache.table.pending or self._parting or patient:
+            self.run_alone(-1 if patient else _PATIENCE_SECONDS)
+        process.run_queued()
+
+    def queue(self) -> None:
+        self._cache.process.queued[self] = self.run_alone
 
     def keep(self, kept: object) -> None:
         """Until the deregisters that are due have been made; for ever, where one may have failed."""
@@ -53,13 +54,18 @@ class Drain:
         elif self._cache in self._cache.gate.caches:
             self._parting.append(kept)
 
-    def run_alone(self, timeout: float) -> None:
+    def run_alone(self, timeout: float = _PATIENCE_SECONDS) -> None:
         """As an operation of its own, unless the device stays busy for `timeout`."""
+        cache = self._cache
+        may_call = cache.gate.allows_any_thread or get_ident() not in cache.process.own_threads
+        if cache.table.open and not (may_call and self._operate(timeout, self._work)):
+            self.queue()
+
+    def _operate(self, timeout: float, work: Callable[[], object]) -> bool:
         cache, token = self._cache, object()
         try:
             cache.process.operations[token] = cache, get_ident()
-            if cache.table.open:
-                cache.gate.in_turn(timeout, self._work)
+            return run_locked(cache.gate.turn, timeout, work)
         finally:
             cache.process.operations.pop(token, None)
 
@@ -69,32 +75,30 @@ class Drain:
             self._work()
 
     def _work(self) -> None:
-        cache, table, budget = self._cache, self._cache.table, self._cache.context.idle_budget
+        cache, table = self._cache, self._cache.table
         if cache.gate.is_calling():
-            cache.process.queued.add(cache)
-            return
+            return self.queue()
+        is_outermost = not self._is_working  # A callback may bring us back here, with a region still claimed.
         try:
-            while True:
+            self._is_working = True
+            while table.open:
                 table.pending = 0
-                parting = len(self._parting)
+                parting = len(self._parting) * is_outermost
                 if cache.process.world.unreported:
                     self.report_unmapped()
-                while (
-                    table.budget
-                    and budget.idle_bytes > budget.limit
-                    and native.evict_one(cache.address, True)
-                ):
-                    pass
+                if table.budget:
+                    _limits.keep_idle_budget(cache)
                 while table.open and table.doomed.head:
                     self._deregister(0)
-                if not table.open:
-                    return
-                del self._parting[:parting]
-                if not (table.pending or self._parting):
+                if table.open:
+                    del self._parting[:parting]
+                if not (table.pending or (self._parting and is_outermost)):
                     break
         except BaseException:
             table.pending = 1
             raise
+        finally:
+            self._is_working = not is_outermost
         if cache.process.world.monitor_errno:
             cache.process.monitor.warn_of_failure()
 
@@ -105,7 +109,7 @@ class Drain:
                 self._deregister(index)
 
     def deregister_within(self, timeout: float, index: int) -> bool:
-        return self._cache.gate.in_turn(timeout, lambda: self._deregister(index))
+        return self._operate(timeout, lambda: self._deregister(index))
 
     def _deregister(self, index: int) -> None:
         cache = self._cache
@@ -159,7 +163,7 @@ class Drain:
     def keep_for_ever(self, start: int = 0, end: int = EVERYTHING) -> None:
         """Whatever memory of ours or of a holder's lies in the range is never let go."""
         cache, found = self._cache, list[int]()
-        native.list_holders(cache.table.owner, start, end, found)
+        native.list_holders(cache.table.number, start, end, found)
         handles = [cache.process.book.handles[index] for index in found]
         chunks = [chunk for chunk in cache.process.chunks_touching(start, end) if cache in chunk.holds]
         immortal(
@@ -179,6 +183,7 @@ class Drain:
         """Teardown has dealt with every region."""
         if self._cache in self._cache.gate.caches:
             self._cache.gate.caches.remove(self._cache)
+        self._cache.process.queued.pop(self, None)
         self._parting.clear()
         self.callbacks.clear()
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import btl
 from btl._contract import check_traits, take_close_callbacks
-from mpool._errors import RegistrationError, TransportGoneError
+from mpool._errors import MpoolError, RegistrationError, TransportGoneError
+from mpool._locking import run_locked
 from mpool._native.loader import immortal
 
 if TYPE_CHECKING:
@@ -55,18 +56,6 @@ class DeviceGate:
     def is_calling(self) -> bool:
         """Whether this thread is inside a call that must not be joined by a second."""
         return self._caller == get_ident()
-
-    def in_turn(self, timeout: float, work: Callable[[], object]) -> bool:
-        """Runs `work` holding the turn, unless that takes longer than `timeout` to get."""
-        taken: list[bool] = []
-        try:
-            taken.extend(map(self.turn.acquire, [True], [timeout]))
-            if taken[0]:
-                work()
-            return taken[0]
-        finally:
-            if taken and taken[0]:
-                self.turn.release()
 
     def finish_interrupted_deregister(self, key: Any, result: list[Any]) -> None:
         """Only a device that can tell a second deregister from a first is asked again."""
@@ -111,7 +100,8 @@ class Gate:
         self.was_interrupted = False
         self._component = component
         self._closing: list[tuple[str, Callable[[], object]]] = []
-        self._close_failed = False
+        self._closer: object = None
+        self._close_failed = self._is_opening = False
         self._lock = RLock()  # Guards opening and closing.
 
     def stay_loaded(self) -> None:
@@ -119,34 +109,37 @@ class Gate:
             self.is_stuck = True
             immortal(self)
 
-    def enter(self, user: object) -> None:
+    def enter(self, user: object, timeout: float) -> None:
         """Opens the component for its first user. After a failure, the user still has to `leave`."""
-        with self._lock:
-            self._finish_closing(lambda text: None)
-            self.users.add(user)
-            if self.is_open:
-                return
-            self.devices = []
-            opened: list[Any] = []
-            try:
-                opened.extend(map(operator.call, [self._component.open]))
-            finally:
-                self.is_open = bool(opened)
-            devices = list(opened[0])
-            self._component._devices_in_use = devices
-            self.devices = [DeviceGate(self, device) for device in devices]
-            for device in devices:
-                check_traits(device)
-            if len({device.name for device in devices}) < len(devices):
-                raise ValueError(f"{self.name} has two devices of the same name")
+        while not run_locked(self._lock, timeout, lambda: self._enter(user)):
+            if not self._is_opening:
+                raise MpoolError(f"{self.name} cannot be opened: it is still closing after {timeout:g} s")
+
+    def _enter(self, user: object) -> None:
+        self._finish_closing(lambda text: None)
+        self.users.add(user)
+        if self.is_open:
+            return
+        self.devices = []
+        opened: list[Any] = []
+        try:
+            self._is_opening = True
+            opened.extend(map(operator.call, [self._component.open]))
+        finally:
+            self.is_open, self._is_opening = bool(opened), False
+        self._component._devices_in_use = devices = list(opened[0])
+        self.devices = [DeviceGate(self, device) for device in devices]
+        for device in devices:
+            check_traits(device)
+        if len({device.name for device in devices}) < len(devices):
+            raise ValueError(f"{self.name} has two devices of the same name")
 
     def leave(self, user: object, on_step: Callable[[], object], on_failure: Callable[[str], object]) -> None:
         """The last user closes the component. If this is interrupted, a second call goes on from there."""
+        if user not in self.users and self._closer is not user:
+            return
         with self._lock:
-            self.users.discard(user)
-            if self.users or self.is_stuck:
-                return
-            if self.is_open:
+            if self.is_open and not self.is_stuck and self.users == {user}:
                 steps: list[tuple[str, Callable[[], object]]] = [
                     *(
                         ("An on_close callback", callback)
@@ -157,8 +150,10 @@ class Gate:
                     (f"Unloading {self.name}", self._unload),
                 ]
                 self._closing, self.is_open, self._close_failed = steps[::-1], False, False
-                self._component._devices_in_use = None
+                self._component._devices_in_use, self._closer = None, user
+            self.users.discard(user)
             self._finish_closing(on_failure, on_step)
+            self._closer = None
 
     def _unload(self) -> None:
         # Code whose cleanup failed may still be running, on a thread of its own.

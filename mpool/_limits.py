@@ -51,11 +51,31 @@ def _give_back_chunks(cache: "Cache", caches: "list[Cache]") -> bool:
     return True
 
 
+def keep_idle_budget(cache: "Cache") -> None:
+    """The budget is the runtime's. Pools that were not used since it was last exceeded give way first."""
+    budget = cache.context.idle_budget
+    if budget.idle_bytes <= budget.limit:
+        return
+    unused, used = [], []
+    for other in cache.process.caches[:]:
+        if other.context is cache.context and other is not cache:
+            calls = other.hits + other.table.hits + other.misses
+            (unused if other.calls_when_last_seen in (calls, -1) else used).append(other)
+            other.calls_when_last_seen = calls
+    for other in (*unused, cache, *used):
+        while budget.idle_bytes > budget.limit and native.evict_one(other.address, True):
+            if other is not cache:
+                other.drain.queue()
+
+
 def make_room(
     cache: "Cache", holds: list[int], index: int, start: int, end: int, access: int, kind: int
 ) -> int:
     """Evicts until a region can be reserved, unless `index` is one, and the device's count allows it."""
     table, most = cache.table, cache.gate.device.max_regions or EVERYTHING
+    if index <= 0:  # Stale regions go first, and the reaper may have made room since.
+        cache.drain.run()
+        index = native.reserve_region(cache.address, start, end, access, kind, holds)
     while index <= 0:
         if not cache.table.open:
             raise cache.refusal()

@@ -4,15 +4,17 @@ import ctypes
 import errno
 import mmap
 import os
+import weakref
 
 from mpool._native.layout import PAGE
+from mpool._native.loader import native
 
 _NONE, _READ_WRITE = 0, mmap.PROT_READ | mmap.PROT_WRITE
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _FIXED, _NO_RESERVE, _HUGETLB = 0x10, 0x4000, 0x40000
 _MBIND = {"x86_64": 237, "aarch64": 235, "ppc64le": 259, "riscv64": 235}
 _MPOL_BIND = 2
-_SMALL_TABLE = 1 << 21
+_TABLE_ALIGNMENT = 1 << 21  # So that a table can move to huge pages once it is large.
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
@@ -37,14 +39,18 @@ def round_up(value: int, multiple: int) -> int:
     return value + -value % multiple
 
 
-def reserve_table(nbytes: int, *, dense: bool = False) -> int:
+def _map_aligned(nbytes: int, alignment: int, skew: int, protection: int) -> int:
+    low = checked(libc.mmap(0, nbytes + alignment, protection, _ANONYMOUS | _NO_RESERVE, -1, 0))
+    start = round_up(low + skew, alignment) - skew
+    libc.munmap(low, start - low)
+    libc.munmap(start + nbytes, low + alignment - start)
+    return start
+
+
+def reserve_table(nbytes: int) -> int:
     """Zeroed address space that lasts as long as the process, and takes memory only where it is touched."""
-    address = checked(libc.mmap(0, nbytes, _READ_WRITE, _ANONYMOUS | _NO_RESERVE, -1, 0))
+    address = _map_aligned(round_up(nbytes, PAGE), _TABLE_ALIGNMENT, 0, _READ_WRITE)
     libc.madvise(address, nbytes, mmap.MADV_NOHUGEPAGE)
-    if dense and nbytes > 2 * _SMALL_TABLE:
-        # Once a table is large, lookups wait mostly for the TLB.
-        start = round_up(address + _SMALL_TABLE, _SMALL_TABLE)
-        libc.madvise(start, address + nbytes - start, mmap.MADV_HUGEPAGE)
     return address
 
 
@@ -72,7 +78,6 @@ def why_no_transparent_pages(shared: bool) -> str | None:
 class Mapping:
     """Unmapped when the last reference to it goes, so whatever may still touch it holds one."""
 
-    start = 0
     fd = -1
 
     def __init__(
@@ -89,17 +94,18 @@ class Mapping:
         flags = _ANONYMOUS | _HUGETLB * hugetlb
         if shared:
             self.fd = os.memfd_create("mpool", os.MFD_CLOEXEC | os.MFD_HUGETLB * hugetlb)
+            self._close = weakref.finalize(self, os.close, self.fd)
             os.ftruncate(self.fd, nbytes)
             flags = mmap.MAP_SHARED
         if alignment <= PAGE:
-            self.start = checked(libc.mmap(0, nbytes, _READ_WRITE, flags, self.fd, 0))
-            return
-        low = checked(libc.mmap(0, nbytes + alignment, _NONE, _ANONYMOUS | _NO_RESERVE, -1, 0))
-        start = round_up(low + skew, alignment) - skew
-        libc.munmap(low, start - low)
-        libc.munmap(start + nbytes, low + alignment - start)
+            self._own(checked(libc.mmap(0, nbytes, _READ_WRITE, flags, self.fd, 0)))
+        else:
+            self._own(_map_aligned(nbytes, alignment, skew, _NONE))
+            checked(libc.mmap(self.start, nbytes, _READ_WRITE, flags | _FIXED, self.fd, 0))
+
+    def _own(self, start: int) -> None:
         self.start = start
-        checked(libc.mmap(start, nbytes, _READ_WRITE, flags | _FIXED, self.fd, 0))
+        self._capsule = native.own_mapping(start, self.nbytes, native.address("mpool_unmap_capsule"))
 
     def ask_for_huge_pages(self) -> None:
         checked(libc.madvise(self.start, self.nbytes, mmap.MADV_HUGEPAGE))
@@ -110,15 +116,6 @@ class Mapping:
         system_call(_MBIND, self.start, self.nbytes, _MPOL_BIND, ctypes.addressof(mask), 1025, 0)
 
     def close_descriptor(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            self._close(fd)
-
-    # Class attributes, because module globals may be gone when the interpreter shuts down.
-    _close = staticmethod(os.close)
-    _unmap = libc.munmap
-
-    def __del__(self) -> None:
-        if self.start:
-            self._unmap(self.start, self.nbytes)
-        self.close_descriptor()
+        if self.fd >= 0:
+            self.fd = -1
+            self._close()

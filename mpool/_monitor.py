@@ -30,6 +30,7 @@ _API, _REGISTER, _UNREGISTER = 0xC018AA3F, 0xC020AA00, 0x8010AA01
 _FEATURES = 1 << 0 | 1 << 2 | 1 << 3 | 1 << 6  # Write-protect mode; remap, remove and unmap events.
 _WRITE_PROTECT_MODE = 2
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+_REAPER_PATIENCE_SECONDS = 0.05  # One busy device must not hold up the others.
 
 WHAT_IS_LOST = "Idle regions are not kept, so memory is registered again each time that nobody holds it"
 
@@ -145,6 +146,8 @@ class Monitor:
 
     def watch(self, start: int, end: int) -> bool:
         """Watches the whole mappings that hold a range: a part would split one, and break its mremap."""
+        if self.is_watched(start, end):
+            return True
         with self._lock:
             if self._mappings is None or self._world.monitor_state != MONITOR_RUNNING:
                 return False
@@ -228,12 +231,24 @@ class _Reaper:
         ):  # At a limit, or at exit. The work then waits for the program's calls.
             self.close()
 
+    def _work(self) -> "list[Cache]":
+        caches = self._process.caches[:]
+        return [
+            cache
+            for cache in caches
+            if cache.table.pending and cache.table.open and cache.gate.allows_any_thread
+        ]
+
     def _run(self) -> None:
-        with contextlib.suppress(OSError):
-            while os.eventfd_read(self.wake_fd) and not self._stopping:
-                for cache in list(self._process.caches):
-                    if cache.table.pending and cache.gate.allows_any_thread:
-                        cache.catch_up()
+        self._process.own_threads.add(threading.get_ident())
+        try:
+            with contextlib.suppress(OSError):
+                while not self._stopping and os.eventfd_read(self.wake_fd):
+                    while not self._stopping and (caches := self._work()):
+                        while caches:
+                            caches.pop().drain.run_alone(_REAPER_PATIENCE_SECONDS)
+        finally:
+            self._process.own_threads.discard(threading.get_ident())
 
     def stop(self) -> None:
         self._stopping = True

@@ -1,22 +1,18 @@
 """Misses that touch other regions: widening where a device allows overlap, and going around where it does not."""
 
 import errno
-import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpool import _limits
 from mpool._errors import RegistrationError
 from mpool._native import layout
-from mpool._native.layout import HOLD, HOLD_SHIFT, HOLDERS, PRIVATE, SHARED, STALE, VALID, WATCHED
+from mpool._native.layout import HOLD, HOLDERS, PRIVATE, SHARED, STALE, VALID, WATCHED
 from mpool._native.loader import native
 from mpool._request import Options
 from mpool._sizes import format_size
 
 if TYPE_CHECKING:
     from mpool._cache import Cache
-
-# The kernel reports a discard before it happens, so for a while no page is pinned that nobody asked for.
-_QUIET_SECONDS = 5
 
 
 class _Seen(NamedTuple):
@@ -48,25 +44,26 @@ def _look(cache: "Cache", indexes: list[int]) -> list[_Seen]:
     ]
 
 
+def _is_kept_mapped(cache: "Cache", region: _Seen, start: int, end: int) -> bool:
+    """Whether an unwatched region's holders keep this part of it where it was. The rest may have been freed."""
+    position, grain = max(start, region.start), cache.table.grain
+    for low, high in sorted(cache.extents_held(region.slot, region.start, region.end)):
+        if low & -grain <= position:
+            position = max(position, high + grain - 1 & -grain)
+    return position >= min(end, region.end)
+
+
 def _hold_part_in_use(
-    cache: "Cache", holds: list[int], low: int, high: int, access: int, seen: list[_Seen]
+    cache: "Cache", holds: list[int], start: int, end: int, access: int, seen: list[_Seen]
 ) -> bool:
-    """An unwatched region that no holder covers is good only for pages that one of them still keeps mapped."""
-    for region in seen:
-        if region.start <= low and region.end >= high and not access & ~region.access:
-            for record in cache.holders(low, high):
-                reaches = (
-                    record.address < low + cache.alignment
-                    and record.address + record.nbytes > high - cache.alignment
-                )
-                is_its = record.link >> HOLD_SHIFT == region.slot
-                if (
-                    reaches
-                    and is_its
-                    and native.hold_region(cache.address, region.slot, region.serial, low, high, holds)
-                ):
-                    return True
-    return False
+    return any(
+        region.start <= start
+        and region.end >= end
+        and not access & ~region.access
+        and _is_kept_mapped(cache, region, start, end)
+        and native.hold_region(cache.address, region.slot, region.serial, start, end, holds)
+        for region in seen
+    )
 
 
 def _widen(
@@ -83,7 +80,7 @@ def _widen(
             if max(end, region.end) - min(start, region.start) <= 2 * size:
                 start, end = min(start, region.start), max(end, region.end)
                 merged.append(region)
-        elif kind == WATCHED and 2 * shared >= size and _is_quiet(cache):
+        elif kind == WATCHED and 2 * shared >= size:
             # A held region cannot be replaced. Growing ahead of a growing request keeps the total linear.
             floor, ceiling = cache.process.monitor.watched_extent(low, high)
             if region.end < high:
@@ -91,10 +88,6 @@ def _widen(
             elif region.start > low:
                 start = min(start, max(low - size, floor + cache.alignment - 1 & -cache.alignment))
     return (start, end, merged) if end - start <= min(cache.cap, 3 * size) else (low, high, [])
-
-
-def _is_quiet(cache: "Cache") -> bool:
-    return time.time() - cache.process.world.last_discard > _QUIET_SECONDS
 
 
 def _replace(cache: "Cache", seen: list[_Seen], start: int, end: int, access: int) -> None:
@@ -107,34 +100,34 @@ def _replace(cache: "Cache", seen: list[_Seen], start: int, end: int, access: in
 def _try_wider(
     cache: "Cache",
     holds: list[int],
-    start: int,
-    end: int,
-    access: int,
+    wide: tuple[int, int, int],
     kind: int,
-    merged: list[_Seen],
+    vouched: list[_Seen],
     seen: list[_Seen],
 ) -> bool:
     """Evicts nothing, and any failure is left for the plain request to meet."""
+    start, end, access = wide
     if _limits.device_regions(cache) >= (cache.gate.device.max_regions or layout.EVERYTHING):
         return False
     index = native.reserve_region(cache.address, start, end, access, kind, holds)
     if index <= 0:
         return False
     try:
-        # From here on an event reaches the new region. These rule out one that came just before.
-        now = {
-            region.serial
-            for region in _look(cache, [region.slot for region in merged])
-            if region.state & VALID
-        }
-        if all(region.serial in now for region in merged) and (
-            kind != WATCHED or (cache.process.monitor.is_watched(start, end) and (merged or _is_quiet(cache)))
+        # From here on an event reaches the new region. This rules out one that came just before.
+        if kind != WATCHED or (
+            cache.process.monitor.is_watched(start, end) and not native.was_discarded_lately(start, end)
         ):
-            if cache.drain.callbacks:  # They are promised a call before anything takes a region's place.
-                _replace(cache, seen, start, end, access)
-                cache.drain.run()
-            cache.call_register(index, start, end, access)
-            return True
+            now = {
+                region.serial
+                for region in _look(cache, [region.slot for region in vouched])
+                if region.state & VALID
+            }
+            if all(region.serial in now for region in vouched):
+                if cache.drain.callbacks:  # They are promised a call before anything takes a region's place.
+                    _replace(cache, seen, *wide)
+                    cache.drain.run()
+                cache.call_register(index, *wide)
+                return True
     except Exception:
         if not cache.table.open:
             raise
@@ -149,7 +142,7 @@ def hold_among(
     low, high = start & -cache.alignment, end + cache.alignment - 1 & -cache.alignment
     seen = _look(cache, found)
     if kind == SHARED:
-        if _hold_part_in_use(cache, holds, low, high, access, seen):
+        if _hold_part_in_use(cache, holds, start, end, access, seen):
             return False
         cache.register(holds, low, high, access, kind)
         return True
@@ -160,9 +153,9 @@ def hold_among(
         merged = [region for region in seen if (region.start, region.end) == (low, high)]
         for region in merged:
             wide_access |= region.access
-    is_wider = (wide_start, wide_end, wide_access) != (low, high, access)
-    if is_wider and _try_wider(cache, holds, wide_start, wide_end, wide_access, kind, merged, seen):
-        _replace(cache, seen, wide_start, wide_end, wide_access)
+    wide = wide_start, wide_end, wide_access
+    if wide != (low, high, access) and _try_wider(cache, holds, wide, kind, merged, seen):
+        _replace(cache, seen, *wide)
         return True
     table = cache.table
     if (
@@ -177,7 +170,7 @@ def hold_among(
     return True
 
 
-def _conflict(cache: "Cache", region: _Seen, options: Options) -> str | None:
+def _conflict(cache: "Cache", region: _Seen, start: int, end: int, options: Options) -> str | None:
     """Why a held region can be neither used nor removed."""
     if region.state & layout.PHASE != layout.LIVE:
         return "is being registered, or could not be deregistered"
@@ -191,11 +184,19 @@ def _conflict(cache: "Cache", region: _Seen, options: Options) -> str | None:
         return "is held, and a registration with cache='off' shares no region"
     if options.access & ~region.access:
         return "is held with less access than was requested"
+    is_unwatched = region.kind == SHARED or (region.kind == layout.MANUAL and options.cache != "manual")
+    if (
+        is_unwatched
+        and not cache.process.region(region.slot).covering
+        and not _is_kept_mapped(cache, region, start, end)
+    ):
+        return "is unwatched and only partly held, so the rest of it may be stale"
     return None
 
 
-def _clear_the_way(cache: "Cache", low: int, high: int, options: Options) -> list[_Seen]:
+def _clear_the_way(cache: "Cache", start: int, end: int, options: Options) -> list[_Seen]:
     """Deregisters the idle and stale regions that touch a range, and returns the held ones."""
+    low, high = start & -cache.alignment, end + cache.alignment - 1 & -cache.alignment
     while True:
         native.settle()
         cache.drain.run()
@@ -210,7 +211,7 @@ def _clear_the_way(cache: "Cache", low: int, high: int, options: Options) -> lis
                 or region.state & layout.PHASE == layout.CLAIMED
                 or cache.gate.is_calling()
             )
-            if is_busy and (reason := _conflict(cache, region, options)):
+            if is_busy and (reason := _conflict(cache, region, start, end, options)):
                 where = f"{format_size(region.end - region.start)} at {cache.from_index(region.start)[0]:#x}"
                 raise RegistrationError(
                     f"{cache.name} forbids overlap, and a region in the way ({where}) {reason}. Release it first.",
@@ -233,7 +234,7 @@ def hold_without_overlap(
     position, high = start & -cache.alignment, end + cache.alignment - 1 & -cache.alignment
     registered = False
     while position < high:
-        held = _clear_the_way(cache, position, high, options)
+        held = _clear_the_way(cache, max(position, start), end, options)
         for cut in (bound for region in held for bound in (region.start, region.end) if start < bound < end):
             if options.granule and (cut - origin) % options.granule:
                 raise RegistrationError(

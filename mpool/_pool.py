@@ -15,9 +15,9 @@ from mpool._batch import Batch, checked_ranges
 from mpool._block import Block
 from mpool._cache import Cache
 from mpool._errors import RegistrationError
-from mpool._native.layout import HOST_LIMIT, ON_BLOCK
 from mpool._native.loader import native
 from mpool._native.objects import Owner, accelerate
+from mpool._process import BOUND
 from mpool._registration import Registration, site_of
 from mpool._request import (
     Options,
@@ -122,9 +122,9 @@ class Pool(Owner, Opaque):
         options = self._options(
             access, view.readonly or base.readonly, cache, permanent, granule, view.memory
         )
-        return self._register(
-            view.address, view.nbytes, base.address, base.nbytes, options, base.kept, 0, sys._getframe(1)
-        )
+        registration = self._begin(view.address, view.nbytes, base.kept, options, sys._getframe(1))
+        start = registration._address - (view.address - base.address)
+        return self._complete(registration, options, start, start + base.nbytes, 0)
 
     def register_range(
         self,
@@ -139,54 +139,62 @@ class Pool(Owner, Opaque):
         granule: int | None = None,
     ) -> Registration:
         """Registers raw memory, "host" or "cuda:N", which is never dereferenced. `owner` is kept alive."""
-        process = self._usable().process
+        self._usable()
         address, nbytes = checked_range(address, nbytes)
         options = self._options(access, False, cache, permanent, granule, checked_memory(memory))
-        flags = ON_BLOCK if process.chunks and process.chunks_touching(address, address + nbytes) else 0
-        return self._register(address, nbytes, address, nbytes, options, owner, flags, sys._getframe(1))
-
-    def _register(
-        self,
-        address: int,
-        nbytes: int,
-        base: int,
-        base_bytes: int,
-        options: Options,
-        kept: object,
-        flags: int,
-        frame: FrameType,
-    ) -> Registration:
-        cache = self._cache
-        start = (
-            base
-            if options.memory == "host" and cache.takes_host_memory and base + base_bytes < HOST_LIMIT // 2
-            else cache.to_index(base, base_bytes, options.memory)
+        registration = self._begin(address, nbytes, owner, options, sys._getframe(1))
+        start = registration._address
+        return self._complete(
+            registration, options, start, start + nbytes, native.raw_flags(start, start + nbytes)
         )
-        site = native.site_of(frame, cache.num_callers)
+
+    def _begin(
+        self, address: int, nbytes: int, kept: object, options: Options, frame: FrameType
+    ) -> Registration:
         registration = Registration.__new__(Registration)
+        registration._address = self._cache.to_index(address, nbytes, options.memory)
+        registration._nbytes = nbytes
+        registration._site = site_of(self._cache, frame)
         registration._kept = kept
-        registration._revokes = options.cache == "off"
+        return registration
+
+    def _after_miss(self, registration: Registration) -> Registration:
+        """The kernel has begun a registration with default options, and found no region for it."""
+        start = registration._address
+        end = start + registration._nbytes
+        flags = 0 if hasattr(registration, "_kept") else native.raw_flags(start, end)
+        return self._complete(registration, self._defaults, start, end, flags)
+
+    def _complete(
+        self, registration: Registration, options: Options, start: int, end: int, flags: int
+    ) -> Registration:
+        """Covers a range that includes the registration's own."""
+        cache = self._cache
         holds: list[int] = []
-        flags |= PERMANENT * options.permanent
-
-        def work() -> None:
-            cache.hold(holds, start, start + base_bytes, options)
-            while not native.bind_registration(
-                registration, self, cache.address, start + address - base, nbytes, flags, site, holds
-            ):
-                cache.process.grow_ledger()
-
+        registration._revokes = options.cache == "off"
         try:
-            cache.operate(holds, work)
+            cache.operate(holds, self._hold, registration, holds, options, start, end, flags)
             if cache.context.observer:
-                cache.context.observer.registered(self, registration, [(base, base_bytes)], options)
+                cache.context.observer.registered(
+                    self, registration, [(cache.from_index(start)[0], end - start)], options
+                )
             if cache.table.pending or cache.process.queued:
                 cache.catch_up()
             return registration
         except BaseException:
-            native.end_registration(registration, site)
-            cache.catch_up(kept)
+            native.end_registration(registration, 0)
+            cache.catch_up(getattr(registration, "_kept", None))
             raise
+
+    def _hold(
+        self, registration: Registration, holds: list[int], options: Options, start: int, end: int, flags: int
+    ) -> None:
+        cache = self._cache
+        cache.hold(holds, start, end, options)
+        while not native.bind_registration(
+            registration, self, cache.address, flags | PERMANENT * options.permanent, holds
+        ):
+            cache.process.grow_ledger()
 
     def register_many(
         self,
@@ -282,4 +290,5 @@ class Pool(Owner, Opaque):
         return f"<mpool.Pool {self.name}, {self.state}>"
 
 
+BOUND.update(after_miss=Pool._after_miss)
 accelerate(Pool, register="pool_register", register_range="pool_register_range", alloc="pool_alloc")

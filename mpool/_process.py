@@ -11,6 +11,7 @@ import sys
 import warnings
 from _thread import RLock, get_ident
 from bisect import bisect_right, insort
+from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 from types import CodeType, FrameType
@@ -77,7 +78,7 @@ def _reserve_tables(world: World) -> None:
         tables = []
         try:
             for size, number in zip(sizes, counts, strict=True):
-                tables.append(reserve_table(size * number, dense=True))
+                tables.append(reserve_table(size * number))
             break
         except OSError:
             for table, size, number in zip(tables, sizes, counts, strict=False):
@@ -89,13 +90,13 @@ def _reserve_tables(world: World) -> None:
     world.region_limit, _, world.span_limit = counts
     world.regions_used = world.spans_used = 1
     world.hints = reserve_table(4 * layout.HINT_SLOTS)
+    world.discards = reserve_table(ctypes.sizeof(layout.Discard) * layout.DISCARD_SLOTS)
     world.site_memo = reserve_table(ctypes.sizeof(SiteMemo) * layout.SITE_MEMO_SLOTS)
 
 
 class Process(Opaque):
     def __init__(self) -> None:
         _load_kernels()
-        self.inherited = False
         self.ledger = _ledger.current()
         self.book = self.ledger.open_book()
         self.world = World.from_address(native.address("mpool_world"))
@@ -107,6 +108,8 @@ class Process(Opaque):
         self.world.book = self.book.address
         self.world.handles = immortal(self.book.handles)
         self.cache_numbers = count(1)
+        self._chunk_tree = layout.Cache(number=next(self.cache_numbers))
+        self.world.chunks = ctypes.addressof(self._chunk_tree)
         self.monitor = Monitor(self)
         self.runtimes: list[Runtime] = []
         self.caches: list[Cache] = []
@@ -115,10 +118,17 @@ class Process(Opaque):
         self.chunks: list[Chunk] = []  # Of all heaps, by address.
         # Work that may call a transport, as (cache, thread) by a token. Teardown waits for it.
         self.operations: dict[object, tuple[Cache, int]] = {}
-        self.queued: set[Cache] = set()  # With work that was found in the middle of an operation.
+        # Work that came up in the middle of an operation, by whose it is. It is done when one ends.
+        self.queued: dict[object, Callable[[], object]] = {}
+        self.own_threads: set[int] = set()  # They never call a device with threading="caller".
         self._code_objects: dict[int, CodeType] = {}
         self.ledger.at_exit(self._finalize_runtimes)
         self.ledger.on_snapshot(self._bring_ledger_up_to_date)
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy of its parent's. It is so from the fork itself."""
+        return self.world.book != self.book.address
 
     def gate_of(self, component: btl.Component) -> Gate:
         with _starting:
@@ -127,10 +137,17 @@ class Process(Opaque):
     def forget(self, runtime: "Runtime") -> None:
         if runtime in self.runtimes:
             self.runtimes.remove(runtime)
+        self.queued.pop(runtime, None)
 
     def is_in_operation(self) -> bool:
         thread = get_ident()
         return any(worker == thread for _, worker in list(self.operations.values()))
+
+    def run_queued(self) -> None:
+        if self.queued and get_ident() not in self.own_threads and not self.is_in_operation():
+            for whose in list(self.queued):
+                if work := self.queued.pop(whose, None):
+                    work()
 
     def region(self, index: int) -> Region:
         return Region.from_address(self.world.regions + index * ctypes.sizeof(Region))
@@ -228,7 +245,6 @@ def _start_afresh_in_child() -> None:
     if parent is None:
         return
     immortal(parent)  # Its mappings stay readable, and none of its finalizers runs.
-    parent.inherited = True
     for runtime in parent.runtimes:
         runtime._disown()
     parent.monitor.disown()

@@ -215,7 +215,7 @@ class Runtime(Owner, Opaque):
             if not any(pool._cache.gate.component.name == name for pool in self._every_pool):
                 raise _unknown("component", name, [each.gate.name for each in self._attachments])
             return
-        if get_ident() in attachment.workers():
+        if get_ident() in attachment.workers() or any(gate.is_calling() for gate in attachment.gate.devices):
             raise MpoolError(f"{name} cannot be unloaded from inside a call into it")
         self._detach(attachment, f"at unload ({self._describe_caller()})")
         if self._context.observer:
@@ -250,43 +250,48 @@ class Runtime(Owner, Opaque):
             self._report = Report(Findings(this_process()))
         if self._report is not None:
             return self._report
-        is_inside = self._finalizer and (
-            self._finalizer == get_ident()
-            or context.process.is_in_operation()
-            or any(each.runs_on_this_thread() for each in self._attachments[:])
-        )
-        taken: list[bool] = []
-        try:
-            if not is_inside:
-                # Bounded, because the thread that finalizes may be waiting for this one to end.
-                patience = (len(self._attachments) + 2) * context.settings.finalize_timeout
-                taken.extend(map(self._finalizing.acquire, [True], [patience]))
-            if taken and taken[0] and self._report is None:
-                self._finalizer = get_ident()
-                self._tear_down(exiting)
-            return self._report or Report(context.scope.findings())
-        finally:
-            if taken and taken[0]:
-                self._finalizer = 0
-                self._finalizing.release()
 
-    def _tear_down(self, exiting: bool) -> None:
+        def finalize() -> None:
+            try:
+                self._finalizer = get_ident()
+                if self._report is None:
+                    self._tear_down(exiting)
+            finally:
+                self._finalizer = 0
+
+        if self._finalizer == get_ident():
+            pass
+        elif context.process.is_in_operation() or any(
+            each.runs_on_this_thread() for each in self._attachments[:]
+        ):
+            # From a signal handler, a finalizer or a transport: what we interrupted has to end first.
+            self._refuse_new_work()
+            context.process.queued[self] = self.finalize
+        else:
+            context.run_in_teardown(self._finalizing, finalize)
+        return self._report or Report(context.scope.findings())
+
+    def _refuse_new_work(self) -> None:
         context = self._context
         if context.observer and not context.is_finalized:
             self._attempt("Recording", context.observer.finalizing)
-        attachments = self._attachments[::-1]
         context.is_finalized = True
         self._allocator.stop_fast_path()
         native.settle()
-        for attachment in attachments:
+        for attachment in self._attachments[:]:
             attachment.refuse_new_work()
+
+    def _tear_down(self, exiting: bool) -> None:
+        context = self._context
+        context.note_progress()
+        self._refuse_new_work()
         self._attempt(
             "Stopping the monitor",
             context.process.monitor.dismiss,
             context,
             context.settings.finalize_timeout,
         )
-        for attachment in attachments:
+        for attachment in self._attachments[::-1]:
             self._attempt(
                 f"Unloading {attachment.gate.name}",
                 attachment.leave,

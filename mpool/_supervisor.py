@@ -18,7 +18,8 @@ class Abandoned(BaseException):
 class Supervised:
     """Work on a thread of its own, which calls `step` before each thing that may hang."""
 
-    def __init__(self, work: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(self, work: Callable[[Callable[[], None]], None], own_threads: set[int]) -> None:
+        self._own_threads = own_threads
         self.thread_id = 0
         self._work = work
         self._last_step = time.monotonic()
@@ -37,6 +38,7 @@ class Supervised:
         if not self._claim.acquire(blocking=False):
             return
         self.thread_id = threading.get_ident()
+        self._own_threads.add(self.thread_id)
         try:
             self._work(self.step)
         except Abandoned:
@@ -44,6 +46,7 @@ class Supervised:
         except BaseException as error:
             self._error = error
         finally:
+            self._own_threads.discard(self.thread_id)
             self._is_done, self.thread_id = True, 0
 
     def is_running(self) -> bool:

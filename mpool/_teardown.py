@@ -52,7 +52,8 @@ class Attachment(Opaque):
         with self._lock:
             if self.is_leaving:
                 return
-            self.gate.enter(self)
+            self.context.note_progress()
+            self.gate.enter(self, self.context.settings.finalize_timeout)
             for gate in self.gate.devices:
                 if accepts(gate.device):
                     self.pools.append(Pool(Cache(self.context, gate)))
@@ -75,18 +76,22 @@ class Attachment(Opaque):
         return [thread for cache, thread in list(self.context.process.operations.values()) if cache in caches]
 
     def leave(self, occasion: str, exiting: bool = False) -> None:
-        if self.runs_on_this_thread():
-            return
-        with self._lock:
-            if self.has_left:
-                return
+        def leave() -> None:
             try:
                 self._thread_id = get_ident()
-                self.refuse_new_work()
-                self._leave(occasion, exiting)
-                self.has_left = True
+                if not self.has_left:
+                    self.context.note_progress()
+                    self.refuse_new_work()
+                    self._leave(occasion, exiting)
+            except Exception as error:
+                self._give_up(f"unloading it failed ({describe(error)})")
             finally:
                 self._thread_id = 0
+            self.has_left = True
+
+        if not self.runs_on_this_thread() and not self.context.run_in_teardown(self._lock, leave):
+            self._give_up("a call into it is still in flight")
+        self.context.process.run_queued()
 
     def _leave(self, occasion: str, exiting: bool) -> None:
         timeout = self.context.settings.finalize_timeout
@@ -97,7 +102,9 @@ class Attachment(Opaque):
         # A "caller" device is called on the program's own thread, unless that could hang the way out.
         any_thread = all(device.allows_any_thread for device in self.gate.devices) and self.gate.devices
         if self._helper or exiting or any_thread or self.gate.was_interrupted:
-            self._helper = self._helper or Supervised(self._deregister_and_close)
+            self._helper = self._helper or Supervised(
+                self._deregister_and_close, self.context.process.own_threads
+            )
             try:
                 if not self._helper.finish(timeout):
                     return self._give_up(f"a call into it did not return within {timeout:g} s")
@@ -133,7 +140,11 @@ class Attachment(Opaque):
             f"{self.gate.name} stays loaded: {reason}. The memory of its {regions} stays mapped."
         )
 
-    def _deregister_and_close(self, step: Callable[[], None]) -> None:
+    def _deregister_and_close(self, check_in: Callable[[], None]) -> None:
+        def step() -> None:
+            check_in()
+            self.context.note_progress()
+
         process, timeout = self.context.process, self.context.settings.finalize_timeout
         regions = [
             (process.serial(index), index, cache) for cache in self._caches() for index in regions_of(cache)

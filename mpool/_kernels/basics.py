@@ -2,8 +2,8 @@
 
 from leakcheck._layout import RECORDS_OFFSET, BookHeader, Record
 from mpool._kernels import externals as c
-from mpool._kernels.externals import ObjectHead
-from mpool._kernels.intrinsics import at, bindings, inlined, item, kernel, world
+from mpool._kernels.externals import ArgumentPair, ObjectHead
+from mpool._kernels.intrinsics import address_of, at, bindings, inlined, item, kernel, scratch, world
 from mpool._native.layout import Node, Object, Region
 
 
@@ -53,6 +53,14 @@ def append_int(items: Object, value: int) -> None:
     number = c.PyLong_FromLongLong(value)
     c.PyList_Append(items, number)
     c.Py_DecRef(number)
+
+
+@kernel
+def call_with_two(function: Object, first: Object, second: Object) -> Object:
+    arguments = scratch(ArgumentPair)
+    arguments.first = first
+    arguments.second = second
+    return c.PyObject_Vectorcall(function, address_of(arguments), 2, 0)
 
 
 @kernel

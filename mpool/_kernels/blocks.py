@@ -17,8 +17,10 @@ from mpool._kernels.intrinsics import (
     kernel,
     load32,
     lowest_bit,
+    world,
 )
 from mpool._kernels.records import ledger_has_room, open_record, set_handle, vacate_record
+from mpool._kernels.regions import leave_tree, vacate_region
 from mpool._kernels.spans import (
     carve,
     give_back_span,
@@ -43,6 +45,7 @@ from mpool._native.layout import (
     SLAB_SLOTS,
     TABLE_FULL,
     TRACED,
+    Cache,
     Chunk,
     Heap,
     Object,
@@ -316,7 +319,7 @@ def remove_chunk(heap: Heap, chunk: Chunk, live: Object, exposed: Object) -> int
 
     The addresses of its live blocks are appended: to `exposed` if the program read them, else to `live`.
     """
-    if heap.open and chunk.occupied:
+    if heap.open and (chunk.occupied or not chunk.added):
         return 0
     address = chunk.start
     while chunk.added and address < chunk.start + chunk.nbytes:
@@ -328,6 +331,11 @@ def remove_chunk(heap: Heap, chunk: Chunk, live: Object, exposed: Object) -> int
                 unlink_span(slab_head(heap, span.size_class), index)
             forget_slots(span, live, exposed)
             vacate_span(heap, index)
-    heap.spare_bytes -= chunk.nbytes * (chunk.added and not chunk.occupied)
-    chunk.added = 0
+    if chunk.added:
+        heap.spare_bytes -= chunk.nbytes * (chunk.occupied == 0)
+        lock()
+        leave_tree(at(Cache, world().chunks), chunk.added)
+        vacate_region(chunk.added)
+        unlock()
+        chunk.added = 0
     return 1

@@ -7,7 +7,7 @@ check runs, get a ledger record, and the ticket carries that record's generation
 
 import errno
 
-from leakcheck._layout import NATIVE, REGISTRATION
+from leakcheck._layout import NATIVE
 from mpool._kernels import externals as c
 from mpool._kernels.basics import book, lock, record_at, region_at, unlock
 from mpool._kernels.hits import lock_and_find, raw_range_flags, record_hit, serves
@@ -30,7 +30,13 @@ from mpool._kernels.intrinsics import (
     world,
 )
 from mpool._kernels.monitor import settle, wake_python
-from mpool._kernels.records import end_registration_record, is_held, ledger_has_room, next_holder, open_record
+from mpool._kernels.records import (
+    end_registration_record,
+    is_held,
+    ledger_has_room,
+    next_holder,
+    open_registration_record,
+)
 from mpool._kernels.regions import (
     drop_hold,
     drop_holds,
@@ -193,8 +199,10 @@ def record_c_miss(cache: Cache, request: MissRequest, flags: int, holds: Object)
     lock()
     has_room = ledger_has_room()
     if has_room:
-        state = REGISTRATION | NATIVE | flags
-        ticket = open_record(state, request.address, request.nbytes, cache.ticket_site, cache.owner, hold)
+        state = NATIVE | flags
+        ticket = open_registration_record(
+            cache, state, request.address, request.nbytes, cache.ticket_site, hold
+        )
         request.result = ticket << TICKET_SHIFT | IN_LEDGER
         describe(region, at(RegionOut, request.region))
     unlock()
@@ -205,12 +213,12 @@ def record_c_miss(cache: Cache, request: MissRequest, flags: int, holds: Object)
 
 @kernel
 def end_adopted_record(cache: Cache, ticket: int) -> None:
-    index = next_holder(cache.owner, 0, EVERYTHING, 0)
+    index = next_holder(cache.number, 0, EVERYTHING, 0)
     while index != 0:
         if record_at(index).state & FIRST_TICKET_RECORD and record_at(index).link == ticket:
             end_registration_record(index)
             return
-        index = next_holder(cache.owner, 0, EVERYTHING, index)
+        index = next_holder(cache.number, 0, EVERYTHING, index)
 
 
 @inlined
@@ -264,7 +272,7 @@ def release_with_lock(cache: Cache, c_ticket: int) -> int:
     last_doomed = cache.doomed.tail
     if c_ticket & IN_LEDGER:
         record = record_at(index)
-        released = is_held(ticket) and record.owner == cache.owner
+        released = is_held(ticket) and record.next == cache.number
         released = released and record.state & (NATIVE | FIRST_TICKET_RECORD) == NATIVE
         if released:
             if cache.open:
@@ -326,10 +334,10 @@ def adopt_first_tickets(cache: Cache) -> int:
         if state & (FIRST_TICKET | ADOPTED) != FIRST_TICKET:
             index = next_overlap(cache.root, 0, EVERYTHING, index)
         elif try_state(cache, region, state, state | ADOPTED):
-            flags = REGISTRATION | NATIVE | FIRST_TICKET_RECORD
+            flags = NATIVE | FIRST_TICKET_RECORD
             nbytes = region.end - region.start
-            ticket = open_record(
-                flags, region.start, nbytes, cache.ticket_site, cache.owner, first_ticket(state, index)
+            ticket = open_registration_record(
+                cache, flags, region.start, nbytes, cache.ticket_site, first_ticket(state, index)
             )
             record_at(ticket & INDEX_MASK).epoch = 0  # It was taken before any check began.
     unlock()

@@ -14,6 +14,12 @@ class ObjectHead(Struct):
 
 
 @layout
+class ArgumentPair(Struct):
+    first: Object
+    second: Object
+
+
+@layout
 class PyBuffer(Struct):
     buf: I64
     obj: Object
@@ -77,6 +83,14 @@ def time(result: int) -> int: ...
 
 
 @external
+def madvise(address: int, nbytes: int, advice: CInt) -> CInt: ...
+
+
+@external
+def munmap(address: int, nbytes: int) -> CInt: ...
+
+
+@external
 def memset(address: int, byte: CInt, nbytes: int) -> int: ...
 
 
@@ -90,6 +104,22 @@ def Py_IncRef(value: Object) -> None: ...
 
 @external
 def Py_DecRef(value: Object) -> None: ...
+
+
+@external
+def PyCapsule_New(pointer: int, name: int, destructor: int) -> Object: ...
+
+
+@external
+def PyCapsule_GetPointer(capsule: Object, name: int) -> int: ...
+
+
+@external
+def PyCapsule_GetContext(capsule: Object) -> int: ...
+
+
+@external
+def PyCapsule_SetContext(capsule: Object, context: int) -> CInt: ...
 
 
 @external

@@ -1,13 +1,19 @@
 """Making and ending Registration and Block objects, each in one step that no signal can split."""
 
-from leakcheck._layout import ADDRESS_READ, REGISTRATION
+from leakcheck._layout import ADDRESS_READ
 from mpool._kernels import externals as c
 from mpool._kernels.basics import lock, new_reference, record_at, region_at, type_of, unlock
 from mpool._kernels.blocks import allocate, end_block, poison_block, recycle_block
 from mpool._kernels.externals import PYBUF_ANY_CONTIGUOUS, PyBuffer
 from mpool._kernels.intrinsics import address_of, at, bindings, builtin, entry_point, inlined, scratch
 from mpool._kernels.keys import key_of
-from mpool._kernels.records import end_registration_record, is_held, ledger_has_room, open_record, set_handle
+from mpool._kernels.records import (
+    end_registration_record,
+    is_held,
+    ledger_has_room,
+    open_registration_record,
+    set_handle,
+)
 from mpool._kernels.regions import drop_hold, drop_holds
 from mpool._native.layout import HOLD_SHIFT, INDEX_MASK, BufferFacts, Cache, HandleFields, Heap, Object
 
@@ -42,24 +48,22 @@ def bind(handle: HandleFields, owner: Object, table: int, ticket: int) -> None:
 
 
 @builtin
-def bind_registration(
-    value: Object, pool: Object, cache: Cache, start: int, nbytes: int, flags: int, site: int, holds: Object
-) -> int:
-    """Gives a new Registration its holds and its record. Returns 0 if the ledger must grow first."""
+def bind_registration(value: Object, pool: Object, cache: Cache, flags: int, holds: Object) -> int:
+    """Gives holds and a record to a Registration that has its range and site. 0: the ledger must grow first."""
+    handle = at(HandleFields, value)
+    start, nbytes, site = handle.address, handle.nbytes, handle.site
     is_single = c.PyList_Size(holds) == 1
     hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, 0)) if is_single else 0
     lock()
-    ticket = (
-        open_record(REGISTRATION | flags, start, nbytes, site, cache.owner, hold) if ledger_has_room() else 0
-    )
+    ticket = open_registration_record(cache, flags, start, nbytes, site, hold) if ledger_has_room() else 0
     unlock()
     if ticket == 0:
         return 0
-    bind(at(HandleFields, value), pool, address_of(cache), ticket)
+    bind(handle, pool, address_of(cache), ticket)
     if is_single:
         c.PyList_SetSlice(holds, 0, 1, 0)
     else:
-        at(HandleFields, value).parts = new_reference(holds)
+        handle.parts = new_reference(holds)
     return 1
 
 

@@ -1,6 +1,5 @@
 """The hit path: finding a region that covers a range, and taking a hold on it."""
 
-from leakcheck._layout import REGISTRATION
 from mpool._kernels.basics import append_int, lock, node_at, region_at, unlock
 from mpool._kernels.intrinsics import (
     address_of,
@@ -21,7 +20,7 @@ from mpool._kernels.records import (
     is_held,
     ledger_has_room,
     next_holder,
-    open_record,
+    open_registration_record,
     set_handle,
 )
 from mpool._kernels.regions import add_hold, drop_hold, hint_for, kind_of, over_idle_budget, try_state
@@ -29,6 +28,7 @@ from mpool._kernels.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_SHIFT,
     CHUNK,
+    FIRST_TICKET,
     HOLD,
     HOLD_SHIFT,
     HOLDERS,
@@ -107,7 +107,7 @@ def record_hit(cache: Cache, index: int, start: int, end: int, flags: int, site:
         return 0
     cache.hits += 1
     hold = add_hold(cache, index, start, end)
-    return open_record(REGISTRATION | flags, start, end - start, site, cache.owner, hold)
+    return open_registration_record(cache, flags, start, end - start, site, hold)
 
 
 @builtin
@@ -124,7 +124,11 @@ def hold_hit(cache: Cache, start: int, end: int, access: int, kinds: int, holds:
 def hold_region(cache: Cache, index: int, serial: int, start: int, end: int, holds: Object) -> int:
     """Takes a hold on a region that Python chose, if it is still that one, and valid."""
     lock()
-    is_same = region_at(index).state & VALID and node_at(index).serial == serial
+    is_same = (
+        region_at(index).state & VALID
+        and region_at(index).cache == cache.number
+        and node_at(index).serial == serial
+    )
     hold = add_hold(cache, index, start, end) if is_same else 0
     unlock()
     if hold != 0:
@@ -141,7 +145,7 @@ def is_registered(cache: Cache, start: int, end: int) -> int:
     while index != 0:
         state = region_at(index).state
         if state & HOLDERS > HOLD * (kind_of(state) == CHUNK):
-            found = next_holder(cache.owner, start, end, 0) != 0
+            found = state & FIRST_TICKET != 0 or next_holder(cache.number, start, end, 0) != 0
             break
         index = next_overlap(cache.root, start, end, index)
     unlock()
@@ -179,7 +183,7 @@ def record_many(cache: Cache, batch: BatchTable, site: int, handle: Object) -> i
     while batch.recorded < batch.count and ledger_has_room():
         offset = 8 * batch.recorded
         start, nbytes = load(batch.starts + offset), load(batch.sizes + offset)
-        ticket = open_record(REGISTRATION | batch.flags, start, nbytes, site, cache.owner, 0)
+        ticket = open_registration_record(cache, batch.flags, start, nbytes, site, 0)
         store(batch.tickets + offset, ticket)
         set_handle(ticket & INDEX_MASK, handle)
         batch.recorded += 1

@@ -6,7 +6,7 @@ come first, and `fast` is read again after them.
 
 from btl import Access
 from mpool._kernels import externals as c
-from mpool._kernels.basics import new_reference, record_at, type_of, unlock
+from mpool._kernels.basics import call_with_two, new_reference, record_at, type_of, unlock
 from mpool._kernels.checking import first_damage
 from mpool._kernels.handles import bind, bind_block, end_registration, free_block, keep_buffer
 from mpool._kernels.hits import lock_and_find, raw_range_flags, record_hit
@@ -38,6 +38,7 @@ from mpool._native.layout import (
 )
 
 READ_ACCESS = int(Access.REMOTE_READ)
+FULL_ACCESS = int(Access.ALL)
 DECLINED = -1  # In place of a result, which is an object, or 0 with an exception set.
 
 
@@ -75,17 +76,24 @@ def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object) ->
     value = c.PyType_GenericAlloc(bindings().registration_type, 0) if site >= 0 else 0
     if value == 0:
         return 0
+    handle = at(HandleFields, value)
+    handle.kept = new_reference(kept)
     ticket = 0
     if cache.fast:
         index = lock_and_find(cache, start, start + nbytes, access & cache.access, cache.kinds)
         ticket = record_hit(cache, index, start, start + nbytes, raw_range_flags(index) * (kept == 0), site)
         unlock()
-    if ticket == 0:
-        c.Py_DecRef(value)
-        return DECLINED
-    bind(at(HandleFields, value), pool, address_of(cache), ticket)
-    at(HandleFields, value).kept = new_reference(kept)
-    return value
+    if ticket != 0:
+        bind(handle, pool, address_of(cache), ticket)
+        return value
+    result = DECLINED
+    if access == FULL_ACCESS:  # Python need not look at the arguments again.
+        handle.address = start
+        handle.nbytes = nbytes
+        handle.site = site
+        result = call_with_two(bindings().after_miss, pool, value)
+    c.Py_DecRef(value)
+    return result
 
 
 @entry_point
@@ -97,7 +105,9 @@ def pool_register(pool: Object, arguments: int, count: int, names: Object) -> Ob
         if kept == 0:
             c.PyErr_Clear()
         elif facts.nbytes > 0:
-            result = try_hit(pool, facts.address, facts.nbytes, READ_ACCESS if facts.readonly else -1, kept)
+            result = try_hit(
+                pool, facts.address, facts.nbytes, READ_ACCESS if facts.readonly else FULL_ACCESS, kept
+            )
         c.Py_DecRef(kept)
     return or_python(result, bindings().pool_register, pool, arguments, count, names)
 
@@ -108,7 +118,7 @@ def pool_register_range(pool: Object, arguments: int, count: int, names: Object)
     if (count == 2) & (names == 0) & fast_cache(pool):
         start, nbytes = size_argument(load(arguments)), size_argument(load(arguments + 8))
         if start != 0 and nbytes != 0:
-            result = try_hit(pool, start, nbytes, -1, 0)
+            result = try_hit(pool, start, nbytes, FULL_ACCESS, 0)
     return or_python(result, bindings().pool_register_range, pool, arguments, count, names)
 
 

@@ -35,6 +35,7 @@ from mpool._kernels.regions import (
 )
 from mpool._kernels.tree import next_overlap
 from mpool._native.layout import (
+    DISCARD_SLOTS,
     EVENT_LOG_SLOTS,
     EVERYTHING,
     MONITOR_FAILED,
@@ -43,12 +44,14 @@ from mpool._native.layout import (
     VALID,
     WATCHED,
     Cache,
+    Discard,
     Extent,
 )
 
 UFFDIO_WRITEPROTECT = 0xC018AA06
 EVENT_REMAP, EVENT_REMOVE, EVENT_UNMAP = 0x14, 0x15, 0x16
 EVENT_BYTES = 32
+DISCARD_SECONDS = 2
 
 
 @layout
@@ -93,7 +96,11 @@ def apply_event(event: Event) -> None:
     code = event.code & 0xFF
     end = event.start + event.length if code == EVENT_REMAP else event.end
     if code == EVENT_REMOVE:
-        world().last_discard = c.time(0)
+        discard = item(Discard, world().discards, world().discards_seen % DISCARD_SLOTS)
+        discard.start = event.start
+        discard.end = end
+        discard.time = c.time(0)
+        world().discards_seen += 1
     else:
         forget_watches(event.start, end)
     if world().event_log != 0:
@@ -104,9 +111,7 @@ def apply_event(event: Event) -> None:
     made_work = False
     cache = at(Cache, world().first_cache)
     while address_of(cache) != 0:
-        was_pending = cache.pending
-        invalidate_range(cache, event.start, end, True)
-        made_work |= cache.pending != was_pending
+        made_work |= invalidate_range(cache, event.start, end, True)
         cache = at(Cache, cache.next_cache)
     if made_work:
         wake_python()
@@ -200,15 +205,36 @@ def settle() -> None:
         unlock()
 
 
+@kernel
+def watch_covering(start: int, end: int) -> int:
+    """The lock is held."""
+    index = next_overlap(at(Cache, world().watches).root, end - 1, start + 1, 0)
+    return index if region_at(index).state & VALID else 0
+
+
 @builtin
 def find_watch(start: int, end: int, bounds: Extent) -> int:
     """Whether the range lies in a mapping that is known to be watched."""
     settle()
     lock()
-    index = next_overlap(at(Cache, world().watches).root, end - 1, start + 1, 0)
-    found = region_at(index).state & VALID != 0
+    index = watch_covering(start, end)
     bounds.start = region_at(index).start
     bounds.end = region_at(index).end
+    unlock()
+    return index != 0
+
+
+@builtin
+def was_discarded_lately(start: int, end: int) -> int:
+    """The kernel reports a discard before it happens. Pinned in between, those pages would be stale unseen."""
+    lock()
+    seen, since = world().discards_seen, c.time(0) - DISCARD_SECONDS
+    found = False
+    for age in range(min(seen, DISCARD_SLOTS)):
+        discard = item(Discard, world().discards, (seen - 1 - age) % DISCARD_SLOTS)
+        if discard.time < since or found:
+            break
+        found = (discard.start < end) & (discard.end > start) | (age == DISCARD_SLOTS - 1)
     unlock()
     return found
 
@@ -243,21 +269,3 @@ def stop_monitor(thread: int) -> None:
     if c.eventfd_write(world().stop_fd, 1) == 0:
         c.pthread_join(atomic_load(thread), 0)
     store_release(thread, 0)
-
-
-@entry_point
-def after_fork_in_child() -> None:
-    """For every fork, C's too. While a child holds the descriptor, closing it in the parent ends no watch."""
-    tables = world()
-    if tables.stop_fd > 0:
-        c.close(tables.userfaultfd)
-        c.close(tables.stop_fd)
-        tables.stop_fd = 0
-    tables.monitor_state = MONITOR_STOPPED
-    cache = at(Cache, tables.first_cache)
-    while address_of(cache) != 0:
-        cache.open = 0
-        cache.fast = 0
-        cache = at(Cache, cache.next_cache)
-    tables.first_cache = 0
-    tables.book = 0

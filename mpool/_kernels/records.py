@@ -4,7 +4,7 @@ from leakcheck._layout import FREED_BLOCK, GENERATION_MASK, GENERATION_SHIFT, KI
 from mpool._kernels import externals as c
 from mpool._kernels.basics import append_int, book, lock, new_reference, record_at, unlock
 from mpool._kernels.intrinsics import bindings, builtin, inlined, kernel, store_release, world
-from mpool._native.layout import DAMAGED, INDEX_BITS, INDEX_MASK, ON_BLOCK, UNREPORTED, Object
+from mpool._native.layout import DAMAGED, INDEX_BITS, INDEX_MASK, ON_BLOCK, UNREPORTED, Cache, Object
 
 
 @inlined
@@ -37,6 +37,16 @@ def open_record(state: int, address: int, nbytes: int, site: int, owner: int, li
     if state & ON_BLOCK:
         world().block_holds += 1
     return generation << INDEX_BITS | index
+
+
+@inlined
+def open_registration_record(
+    cache: Cache, flags: int, address: int, nbytes: int, site: int, link: int
+) -> int:
+    """Its `next` names its cache, which its owner does not: a pool that is loaded again has the same one."""
+    ticket = open_record(REGISTRATION | flags, address, nbytes, site, cache.owner, link)
+    record_at(ticket & INDEX_MASK).next = cache.number
+    return ticket
 
 
 @inlined
@@ -76,34 +86,34 @@ def set_handle(index: int, handle: Object) -> None:
 
 
 @kernel
-def next_holder(owner: int, start: int, end: int, after: int) -> int:
-    """The next registration that has bytes in the range: of one owner, or with 0 of any."""
+def next_holder(cache_number: int, start: int, end: int, after: int) -> int:
+    """The cache's next registration that has bytes in the range."""
     for index in range(after + 1, book().used):
         record = record_at(index)
         overlaps = (record.address < end) & (record.address + record.nbytes > start)
-        if overlaps & (record.state & KIND_MASK == REGISTRATION) & ((owner == 0) | (record.owner == owner)):
+        if overlaps & (record.state & KIND_MASK == REGISTRATION) & (record.next == cache_number):
             return index
     return 0
 
 
 @kernel
-def damage_holders(owner: int, start: int, end: int, unmapped: bool) -> None:
-    index = next_holder(owner, start, end, 0)
+def damage_holders(cache_number: int, start: int, end: int, unmapped: bool) -> None:
+    index = next_holder(cache_number, start, end, 0)
     while index != 0:
         record = record_at(index)
         if unmapped and not record.state & DAMAGED:
             record.state |= UNREPORTED
             world().unreported += 1
         record.state |= DAMAGED
-        index = next_holder(owner, start, end, index)
+        index = next_holder(cache_number, start, end, index)
 
 
 @builtin
-def list_holders(owner: int, start: int, end: int, found: Object) -> None:
+def list_holders(cache_number: int, start: int, end: int, found: Object) -> None:
     index = 0
     while True:
         lock()
-        index = next_holder(owner, start, end, index)
+        index = next_holder(cache_number, start, end, index)
         unlock()
         if index == 0:
             return

@@ -23,7 +23,6 @@ from mpool._kernels.keys import store_key
 from mpool._kernels.records import damage_holders
 from mpool._kernels.tree import next_overlap, tree_insert, tree_remove
 from mpool._native.layout import (
-    ACCESS_SHIFT,
     CHUNK,
     CLAIMED,
     COVERS,
@@ -41,7 +40,6 @@ from mpool._native.layout import (
     LIVE,
     MANUAL,
     MONITOR_RUNNING,
-    NO_ROOM,
     OBJECT_KEY,
     PENDING,
     PHASE,
@@ -173,14 +171,31 @@ def vacate_region(index: int) -> None:
 
 
 @inlined
+def covers(cache: Cache, region: Region, start: int, end: int) -> bool:
+    return (start < region.start + cache.grain) & (end > region.end - cache.grain)
+
+
+@inlined
 def add_hold(cache: Cache, index: int, start: int, end: int) -> int:
     region = region_at(index)
-    if kind_of(change_state(cache, region, 0, HOLD)) == SHARED and (
-        (start < region.start + cache.alignment) & (end > region.end - cache.alignment)
-    ):
+    if kind_of(change_state(cache, region, 0, HOLD)) == SHARED and covers(cache, region, start, end):
         region.covering += 1
         return index << HOLD_SHIFT | COVERS
     return index << HOLD_SHIFT
+
+
+@builtin
+def limit_cover(cache: Cache, holds: Object, start: int, end: int) -> None:
+    """A device's alignment can take a new region to pages beyond those of the range that it was made for."""
+    for position in range(c.PyList_Size(holds)):
+        hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, position))
+        region = region_at(hold >> HOLD_SHIFT)
+        is_of_this_range = (region.start < end) & (region.end > start)
+        if cache.open and hold & COVERS and is_of_this_range and not covers(cache, region, start, end):
+            lock()
+            region.covering -= 1
+            unlock()
+            c.PyList_SetItem(holds, position, c.PyLong_FromLongLong(hold & ~COVERS))
 
 
 @kernel
@@ -259,22 +274,6 @@ def insert_region(cache: Cache, start: int, end: int, state: int) -> int:
     cache.root = tree_insert(cache.root, index)
     cache.regions += 1
     cache.nbytes += end - start
-    return index
-
-
-@builtin
-def reserve_region(cache: Cache, start: int, end: int, access: int, kind: int, holds: Object) -> int:
-    """Makes a pending region with one hold, within the cache's limits."""
-    index = NO_ROOM
-    hold = 0
-    lock()
-    if cache.regions < cache.max_regions and end - start <= cache.max_bytes - cache.nbytes:
-        index = insert_region(cache, start, end, access << ACCESS_SHIFT | kind << KIND_SHIFT)
-    if index > 0:
-        hold = add_hold(cache, index, start, end) | FRESH
-    unlock()
-    if index > 0:
-        append_int(holds, hold)
     return index
 
 
@@ -392,20 +391,23 @@ def retire_region(cache: Cache, index: int, serial: int, if_idle: int) -> int:
 
 
 @kernel
-def invalidate_range(cache: Cache, start: int, end: int, unmapped: bool) -> None:
+def invalidate_range(cache: Cache, start: int, end: int, unmapped: bool) -> bool:
     """The monitor's events concern watched regions only; the caller's word concerns all but a heap's."""
     any_held = False
+    any_touched = False
     index = next_overlap(cache.root, start, end, 0)
     while index != 0:
         state = region_at(index).state
         if kind_of(state) == WATCHED or (kind_of(state) != CHUNK and not unmapped):
             cache.invalidations += state & VALID != 0
             withdraw(cache, index, STALE)
+            any_touched = True
             any_held |= region_at(index).state & HOLDERS != 0
         index = next_overlap(cache.root, start, end, index)
-    if any_held:
-        damage_holders(cache.owner, start, end, unmapped)
+    if any_held and (unmapped or not cache.overlap):
+        damage_holders(cache.number, start, end, unmapped)
         cache.pending |= world().unreported != 0
+    return any_touched
 
 
 @builtin

@@ -1,16 +1,9 @@
 """Call sites: a memo in front of the ledger's, keyed on a hash of the frames' code objects and positions."""
 
-from leakcheck._struct import Struct, layout
 from mpool._kernels import externals as c
-from mpool._kernels.basics import book
-from mpool._kernels.intrinsics import address_of, bindings, builtin, item, kernel, scratch, world
+from mpool._kernels.basics import book, call_with_two
+from mpool._kernels.intrinsics import bindings, builtin, item, kernel, world
 from mpool._native.layout import SITE_MEMO_SLOTS, Object, SiteMemo
-
-
-@layout
-class ArgumentPair(Struct):
-    first: Object
-    second: Object
 
 
 @kernel
@@ -39,11 +32,9 @@ def site_of(frame: Object, depth: int) -> int:
     dictated = book().sites_overridden
     if memo.hash == mixed and not dictated:
         return memo.site
-    arguments = scratch(ArgumentPair)
-    arguments.first = frame or bindings().none
-    arguments.second = c.PyLong_FromLongLong(depth)
-    answer = c.PyObject_Vectorcall(bindings().intern_site, address_of(arguments), 2, 0)
-    c.Py_DecRef(arguments.second)
+    number = c.PyLong_FromLongLong(depth)
+    answer = call_with_two(bindings().intern_site, frame or bindings().none, number)
+    c.Py_DecRef(number)
     if answer == 0:
         return -1
     site = c.PyLong_AsLongLong(answer)

@@ -1,5 +1,6 @@
 """Runs of pages within a heap's chunks: best fit from size bins, and coalescing. The GIL is held."""
 
+from mpool._kernels.basics import lock, region_at, unlock
 from mpool._kernels.intrinsics import (
     address_of,
     at,
@@ -8,11 +9,14 @@ from mpool._kernels.intrinsics import (
     inlined,
     item,
     kernel,
+    load,
     load32,
+    store,
     store32,
     world,
 )
-from mpool._native.layout import PAGE, SPAN_BINS, Chunk, Heap, Span
+from mpool._kernels.regions import insert_region
+from mpool._native.layout import PAGE, SPAN_BINS, Cache, Chunk, Heap, Span
 
 CANDIDATES = 32  # How far one bin is searched for a better fit.
 
@@ -163,10 +167,35 @@ def give_back_span(heap: Heap, index: int) -> None:
 
 
 @builtin
+def open_heap(heap: Heap) -> None:
+    heap.next_heap = world().first_heap
+    world().first_heap = address_of(heap)
+    heap.open = 1
+
+
+@builtin
+def close_heap(heap: Heap, only_if_empty: int) -> int:
+    """Returns whether it is closed now."""
+    if heap.open and not (only_if_empty and heap.spans):
+        heap.open = 0
+        heap.fast = 0
+        link = world().address_of_first_heap
+        while load(link) != address_of(heap):
+            link = at(Heap, load(link)).address_of_next_heap
+        store(link, heap.next_heap)
+    return not heap.open
+
+
+@builtin
 def add_chunk(heap: Heap, chunk: Chunk) -> int:
     if not heap.open or not spans_available():
         return 0
+    lock()
+    chunk.added = max(insert_region(at(Cache, world().chunks), chunk.start, chunk.start + chunk.nbytes, 0), 0)
+    unlock()
+    if not chunk.added:
+        return 0
+    region_at(chunk.added).key_local = address_of(chunk)
     add_free_span(heap, chunk, chunk.start, chunk.nbytes)
     heap.spare_bytes += chunk.nbytes
-    chunk.added = 1
     return 1

@@ -17,7 +17,7 @@ import numba
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from mpool._kernels import c_api, methods  # noqa: F401 (between them, they import every kernel)
+from mpool._kernels import c_api, lifetimes, methods, misses  # noqa: F401 (between them, they import every kernel)
 from mpool._kernels.intrinsics import (
     EXTERNAL_PREFIX,
     EXTERNALS,
@@ -28,7 +28,7 @@ from mpool._kernels.intrinsics import (
     Kernel,
 )
 from mpool._native.layout import CACHE_LINE, Bindings, Object
-from mpool._native.loader import BUILTIN_NAMES, BUILTIN_PREFIX, target_machine
+from mpool._native.loader import BUILTIN_PREFIX, SYMBOL_LIST, target_machine
 
 _MOST_WORKERS = 4
 
@@ -124,12 +124,20 @@ def _compile_all() -> dict[str, tuple[str, str]]:
     return compiled | _compile([name for name in names if name not in compiled])
 
 
+def _exported() -> list[str]:
+    prefixes = {"builtin": BUILTIN_PREFIX, "entry point": KERNEL_PREFIX}
+    return [
+        *GLOBALS,
+        *(prefixes[kernel.role] + name for name, kernel in KERNELS.items() if kernel.role in prefixes),
+    ]
+
+
 def _link() -> Any:
     glue = ir.Module()
     for name, layout in GLOBALS.items():
         _define_global(glue, name, ir.ArrayType(WORD, ctypes.sizeof(layout) // 8)(None))
-    names = bytearray(" ".join(name for name in KERNELS if KERNELS[name].role == "builtin").encode() + b"\0")
-    _define_global(glue, BUILTIN_NAMES, ir.ArrayType(ir.IntType(8), len(names))(names))
+    names = bytearray(" ".join(_exported()).encode() + b"\0")
+    _define_global(glue, SYMBOL_LIST, ir.ArrayType(ir.IntType(8), len(names))(names))
     # Numba insists on linking what it compiles. Its copies never run, so any address will do.
     for symbol in [
         *GLOBALS,
@@ -155,12 +163,9 @@ def _link() -> Any:
 
 
 def _optimize(module: Any, machine: Any) -> None:
-    entry_points = {KERNEL_PREFIX + name for name, kernel in KERNELS.items() if kernel.role == "entry point"}
+    exported = {*_exported(), SYMBOL_LIST}
     for value in [*module.functions, *module.global_variables]:
-        exported = value.name in {*entry_points, *GLOBALS, BUILTIN_NAMES} or value.name.startswith(
-            BUILTIN_PREFIX
-        )
-        if not value.is_declaration and not exported:
+        if not value.is_declaration and value.name not in exported:
             value.linkage = "internal"
     for function in module.functions:
         if not function.is_declaration and function.name.startswith(("cfunc.", "_ZN")):

@@ -74,6 +74,7 @@ EVERYTHING = (1 << 63) - 1
 HOST_LIMIT = 1 << 56  # Host addresses lie below. Other memory is indexed in windows of this size above.
 HINT_SLOTS = 1 << 23
 SITE_MEMO_SLOTS = 1 << 14
+DISCARD_SLOTS = 1 << 12
 EVENT_LOG_SLOTS = 1 << 16
 HIT_COUNTERS = 64
 BLOCK_DOMAIN = 0x6D700001
@@ -124,6 +125,13 @@ class Extent(Struct):
 
 
 @layout
+class Discard(Struct):
+    start: I64
+    end: I64
+    time: I64
+
+
+@layout
 class RegionList(Struct):
     head: I32
     tail: I32
@@ -153,7 +161,8 @@ class Cache(Struct):
     hit_counters: I64
     kinds: I64  # Bit mask of the region kinds that the pool's default mode may hit.
     access: I64
-    alignment: I64
+    grain: I64  # The alignment or a page, whichever is less: memory changes hands in no smaller pieces.
+    overlap: I64
     exact_tickets: I64  # Every C hold needs a ledger record.
     fast: I64  # Python calls may be served without entering Python.
     owner: I64
@@ -183,7 +192,9 @@ class World(Struct):
 
     lock: Padding  # A pthread_mutex_t.
     first_cache: I64
+    first_heap: I64  # Of those that are open.
     watches: I64  # A `Cache` whose regions are the mappings known to be watched.
+    chunks: I64  # A `Cache` whose regions are the heaps' chunks, each with its `Chunk` as its key.
     regions_used: I64
     first_vacant_region: I64
     last_serial: I64
@@ -191,7 +202,8 @@ class World(Struct):
     first_vacant_span: I64
     block_holds: I64  # Records with ON_BLOCK.
     unreported: I64  # Records with UNREPORTED.
-    last_discard: I64  # When pages were last discarded, in seconds.
+    discards: I64  # A ring of the latest `Discard`s.
+    discards_seen: I64
     monitor_errno: I64
     event_log: I64  # While recording, a ring of the `Extent`s that events touched.
     events_logged: I64
@@ -226,6 +238,7 @@ class Bindings(Struct):
     block_type: Object
     is_tracing: Object
     intern_site: Object
+    after_miss: Object
     after_release: Object
     after_free: Object
     pool_register: Object
@@ -268,7 +281,7 @@ class Chunk(Struct):
     nbytes: I64
     occupied: I64  # Slots in use, quarantined ones too.
     exposed: I64  # Some of it was registered as foreign memory.
-    added: I64  # Its spans are in the heap's lists.
+    added: I64  # Its index in `World.chunks`, once its spans are in the heap's lists.
     page_map: I64  # A span's index for each page. Of a free span, only the first and last are kept right.
 
 
@@ -282,6 +295,7 @@ class Totals(Struct):
 @layout
 class Heap(Struct):
     open: I64
+    next_heap: I64
     fast: I64
     pending: I64
     owner: I64

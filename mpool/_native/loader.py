@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 BUILTIN_PREFIX = "builtin_"
-BUILTIN_NAMES = "mpool_builtin_names"
+SYMBOL_LIST = "mpool_symbols"
 _FASTCALL, _KEYWORDS = 0x80, 0x2
 
 
@@ -51,13 +51,16 @@ class Kernels(ModuleType):
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         immortal(engine)
-        self._engine = engine
+        # All looked up now: llvmlite has one lock, which another thread may be holding when the process forks.
+        symbols = ctypes.string_at(engine.get_global_value_address(SYMBOL_LIST)).decode().split()
+        self._addresses = {symbol: int(engine.get_global_value_address(symbol)) for symbol in symbols}
         new = interpreter_function("PyCFunction_NewEx", ctypes.py_object, *[ctypes.c_void_p] * 3)
-        for name in ctypes.string_at(self.address(BUILTIN_NAMES)).decode().split():
-            setattr(self, name, new(self._define(name, BUILTIN_PREFIX + name, _FASTCALL, ""), None, None))
+        for symbol in symbols:
+            if (name := symbol.removeprefix(BUILTIN_PREFIX)) != symbol:
+                setattr(self, name, new(self._define(name, symbol, _FASTCALL, ""), None, None))
 
     def address(self, symbol: str) -> int:
-        return int(self._engine.get_global_value_address(symbol))
+        return self._addresses[symbol]
 
     def method(self, cls: type, name: str, symbol: str, doc: str) -> object:
         new = interpreter_function("PyDescr_NewMethod", ctypes.py_object, ctypes.py_object, ctypes.c_void_p)

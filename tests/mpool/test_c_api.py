@@ -161,3 +161,12 @@ def test_from_njit(child):
             array = numpy.ones(10)
             assert [key_of(runtime.pool().c_api, array) for _ in range(2)] == [(1, 0, -22, 0), (2, 0, -22, 0)]
     """)
+
+
+def test_a_ticket_from_before_a_reload_is_refused(start, sim):
+    runtime = start(sim, cache="held")
+    old = CApi(runtime.pool()).acquire(FAKE, 1)
+    runtime.unload("sim")
+    runtime.load(sim)
+    with runtime.pool().register_range(FAKE, 1):
+        assert CApi(runtime.pool()).release(old) == -errno.EINVAL and len(sim.live) == 1

@@ -105,3 +105,10 @@ def test_the_memlock_limit_is_named_with_who_holds_the_most(child, uring):
         "uring:0 cannot pin 4 MiB more: RLIMIT_MEMLOCK is 8 MiB, and 6 MiB is held by 3 registrations "
         "(largest: 4 MiB at <string>:13). Release some, or raise the limit with `ulimit -l`.\n"
     )
+
+
+def test_an_unused_pool_gives_way_in_the_idle_budget(start):
+    old, busy = simulated("old"), simulated("busy")
+    runtime = start(old, busy, cache="manual", max_idle_bytes=PAGE)
+    touch(runtime.pool("old:0"), FAKE, PAGE)
+    assert [touch(runtime.pool("busy:0"), FAKE, PAGE) for _ in range(2)] == [False, True] and old.live == []

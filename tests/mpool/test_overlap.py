@@ -10,7 +10,6 @@ import pytest
 import mpool
 from btl import Access
 from memory import FAKE, calls_of, counting, libc, map_pages, simulated, touch
-from mpool import _overlap
 from support import PAGE
 
 
@@ -25,11 +24,17 @@ def test_held_neighbours_that_share_pages_stay_linear(start, pages, monitor):
     assert pool.stats().total_registered_bytes <= 4 * sum(each.nbytes for each in held)
 
 
-def test_a_growing_prefix_that_stays_held_stays_linear(start, pages, monitor, monkeypatch):
-    monkeypatch.setattr(_overlap, "_QUIET_SECONDS", -1)  # Other tests discard pages.
-    pool, address = start(counting()).pool(), pages(2000)
-    held = [pool.register_range(address, count * PAGE) for count in range(1, 2001)]
-    assert pool.stats().total_registered_bytes <= 8 * held[-1].nbytes
+def test_a_growing_prefix_that_stays_held_stays_linear(child, monitor):
+    child("""
+        import mmap, mpool
+        from memory import *
+        with mpool.Runtime([counting()], report=None) as runtime:
+            pool, address, elsewhere = runtime.pool(), map_pages(2000), map_pages(1)
+            touch(pool, elsewhere, 1)
+            libc.madvise(elsewhere, PAGE, mmap.MADV_DONTNEED)
+            held = [pool.register_range(address, count * PAGE) for count in range(1, 2001)]
+            assert pool.stats().total_registered_bytes <= 8 * held[-1].nbytes
+    """)
 
 
 def test_nothing_is_pinned_ahead_just_after_a_discard(start, pages, monitor):
@@ -38,7 +43,7 @@ def test_nothing_is_pinned_ahead_just_after_a_discard(start, pages, monitor):
         libc.madvise(address + 9 * PAGE, PAGE, mmap.MADV_DONTNEED)
         discarded = time.monotonic()
         with pool.register_range(address, 8 * PAGE) as grown:
-            assert in_pages(grown, address) == [(0, 8)] or time.monotonic() - discarded > 4
+            assert in_pages(grown, address) == [(0, 8)] or time.monotonic() - discarded > 1
 
 
 @pytest.mark.parametrize("shape", ["window", "prefix"])
@@ -174,3 +179,34 @@ def test_byte_aligned_regions_can_share_a_page(start):
     ranges = list(itertools.pairwise(range(FAKE, FAKE + 500, 100)))
     assert [touch(pool, low, high - low) for low, high in ranges * 2] == [False] * 4 + [True] * 4
     assert [(region.address, region.nbytes) for region in sim.live] == [(low, 100) for low, _ in ranges]
+
+
+@pytest.mark.parametrize("mode", ["held", "manual"])
+def test_without_overlap_the_unheld_rest_of_an_unwatched_region_is_not_served(start, strict, pages, mode):
+    pool, address = start(strict).pool(), pages(4)
+    with (
+        pool.register_range(address, 4 * PAGE, cache=mode) as whole,
+        pool.register_range(address, 1, cache=mode),
+    ):
+        whole.release()
+        map_pages(1, at=address + 2 * PAGE)
+        assert touch(pool, address + 8, 8)
+        with pytest.raises(mpool.RegistrationError, match="may be stale"):
+            pool.register_range(address + 2 * PAGE, 1)
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_held_view_vouches_for_its_whole_base(start, overlap):
+    sim = simulated(overlap=overlap)
+    pool, base = start(sim, cache="held").pool(), memoryview(mmap.mmap(-1, 4 * PAGE))
+    with pool.register(base) as whole, pool.register(base[:1]):
+        whole.release()
+        with pool.register(base[PAGE:]):
+            assert sim.registers == 1
+
+
+def test_pages_that_only_alignment_brought_in_are_not_trusted(start, pages):
+    sim = simulated(alignment=16 * PAGE)
+    pool, address = start(sim, cache="held").pool(), (pages(32) + 16 * PAGE) & -16 * PAGE
+    with pool.register_range(address, 100):
+        assert touch(pool, address + 200, 1) and not touch(pool, address + PAGE, 1)

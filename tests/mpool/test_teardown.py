@@ -278,9 +278,12 @@ def test_a_call_that_stays_in_flight_keeps_the_component_loaded(start, sim):
     runtime, entered, may_return = start(sim, finalize_timeout=0.1), threading.Event(), threading.Event()
     block, pool = runtime.alloc(64, permanent=True), runtime.pool()
     sim.before_call = lambda call: call.name == "register" and (entered.set(), may_return.wait(20))
-    thread = threading.Thread(
-        target=lambda: pytest.raises(mpool.FinalizedError, pool.register, bytearray(MiB))
-    )
+
+    def register():
+        with pytest.raises(mpool.FinalizedError):
+            pool.register(bytearray(MiB))
+
+    thread = threading.Thread(target=register)
     thread.start()
     entered.wait(20)
     [message] = failures(runtime.finalize())
@@ -312,7 +315,8 @@ def test_ctrl_c_while_a_transport_call_holds_its_lock():
                 lock.acquire()
                 print("locked", flush=True)
                 time.sleep(60)
-        with mpool.Runtime([btl.from_functions("t", register, lambda key: lock.acquire())], finalize_timeout=0.2) as runtime:
+        component = btl.from_functions("t", register, lambda key: lock.acquire())
+        with mpool.Runtime([component], finalize_timeout=0.2) as runtime:
             runtime.alloc(64)
             runtime.alloc(2 << 20)
     """
@@ -331,7 +335,7 @@ def test_ctrl_c_while_a_transport_call_holds_its_lock():
 def test_a_runtime_that_is_never_finalized_is_finalized_at_exit(child):
     result = child("""
         import btl, mpool
-        component = btl.from_functions("t", lambda request: 1, lambda key: print("deregister"), close=lambda: print("close"))
+        component = btl.from_functions("t", id, lambda key: print("deregister"), close=lambda: print("close"))
         mpool.Runtime([component]).alloc(100)
     """)
     assert result.stdout == "deregister\nclose\n"
@@ -373,7 +377,7 @@ def test_a_forked_child_starts_afresh(child, uring, monitor):
 @pytest.mark.parametrize("threading_level", ["caller", "concurrent"])
 def test_unloading_while_other_threads_register(child, threading_level):
     program = """
-        import sys, threading, mpool
+        import sys, threading, time, mpool
         from memory import private_map, simulated
         sys.setswitchinterval(1e-5)
         sim, buffers = simulated(threading=sys.argv[1], max_calls=0), [private_map(1) for _ in range(4)]
@@ -387,11 +391,13 @@ def test_unloading_while_other_threads_register(child, threading_level):
                         with pool.register(buffer, cache=mode) as registration, runtime.alloc(64):
                             registration.key
                 except mpool.TransportGoneError:
-                    refusals.append(1)
+                    refusals.append(time.sleep(1e-4))
         threads = [threading.Thread(target=work, args=[mode]) for mode in ("auto", "held", "off")]
         for thread in threads:
             thread.start()
         for _ in range(1000):
+            while not (sim.live or crashes):
+                time.sleep(1e-4)
             runtime.unload("sim")
             assert not sim.loaded and sim.registers == sim.deregisters
             runtime.load(sim)
@@ -399,9 +405,10 @@ def test_unloading_while_other_threads_register(child, threading_level):
         for thread in threads:
             thread.join()
         assert not crashes, crashes
-        assert runtime.finalize().ok and not sim.violations and sim.registers == sim.deregisters > 100 and refusals
+        assert runtime.finalize().ok and not sim.violations, (str(runtime.finalize()), sim.violations)
+        assert sim.registers == sim.deregisters >= 1000 and refusals
     """
-    child(program, threading_level, timeout=240)
+    child(program, threading_level)
 
 
 def test_a_runtime_leaves_nothing_behind():
