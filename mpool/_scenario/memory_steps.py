@@ -89,8 +89,8 @@ def touched_span(player: "Player", place: Place, nbytes: int | None) -> tuple[in
     if variable.kind == BLOCK and variable.session:
         settings = variable.session.runtime._context.settings
         margin = settings.red_zone_bytes if settings.checking else 0
-    else:
-        player.machine.handle(player.name(place))
+    elif isinstance(memory := player.machine.handle(player.name(place)), HeapMemory) and not memory.address:
+        raise Mistake(f"{player.name(place)} went back to malloc. Allocate it again, with `remap`")
     return player.span(place, nbytes, before=margin, after=margin)
 
 

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from mpool._runtime import Runtime
 
 _FIGURES = ("hits", "misses", "evictions", "invalidations", "peak_registered_bytes", "peak_requested_bytes")
+_SLACK_PERCENT = 3
 _DEFAULT_TRAITS = btl.Device()
 
 
@@ -208,12 +209,23 @@ class Recorder(Opaque):
             for name in held.names * (key not in reachable):
                 self._file.write(f"drop {name}")
 
+    def _write_figures(self) -> None:
+        """With a helper thread at work, a program's own figures vary a little from run to run."""
+        stats, pools = self._runtime.stats(), self._runtime.pools.values()
+        has_helper = self._needs_monitor and any(pool.device.threading != "caller" for pool in pools)
+        for figure in _FIGURES:
+            if slack := has_helper * stats[figure] * _SLACK_PERCENT // 100:
+                self._file.write(
+                    f"expect stat {figure} >= {stats[figure] - slack}  # It was {stats[figure]}."
+                )
+                self._file.write(f"expect stat {figure} <= {stats[figure] + slack}")
+            else:
+                self._file.write(f"expect stat {figure} {stats[figure]}")
+
     def finalizing(self) -> None:
         with self._lock:
             self._start()
-            stats = self._runtime.stats()
-            for figure in _FIGURES:
-                self._file.write(f"expect stat {figure} {stats[figure]}")
+            self._write_figures()
             if self._held:
                 self._write_losses()
             self._file.write("finalize")

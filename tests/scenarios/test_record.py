@@ -7,6 +7,7 @@ import pytest
 
 from support import ROOT, TESTS, run, run_python
 
+BUSY = TESTS / "scenarios/helpers/busy_program.py"
 SMALL = """
     import mpool, os
     runtime = mpool.Runtime("mlock")
@@ -14,8 +15,8 @@ SMALL = """
 """
 
 
-def record(mpool, program):
-    result = run([sys.executable, program], cwd=mpool.folder, env={"MPOOL_RECORD": "run.scn"})
+def record(mpool, *program):
+    result = run([sys.executable, *program], cwd=mpool.folder, env={"MPOOL_RECORD": "run.scn"})
     assert result.returncode == 0, result.stderr
     return result.stdout, (mpool.folder / "run.scn").read_text()
 
@@ -29,7 +30,7 @@ def test_an_example_replays_to_the_same_statistics(mpool):
 
 @pytest.fixture(scope="module")
 def busy(shared_mpool):
-    printed, recording = record(shared_mpool, TESTS / "scenarios/helpers/busy_program.py")
+    printed, recording = record(shared_mpool, BUSY, "caller")
     return *json.loads(printed), recording
 
 
@@ -43,6 +44,13 @@ def test_a_busy_program_replays_to_the_same_statistics_and_leaks(shared_mpool, b
         assert f"expect leak {kind} {nbytes} blocks=1\n" in recording
     assert "# busy_program.py:" in recording
     assert shared_mpool.replay("run.scn")["run"][:2] == ("passed", "")
+
+
+def test_with_a_helper_thread_the_figures_are_expected_within_bounds(mpool):
+    printed, recording = record(mpool, BUSY, "concurrent")
+    misses = json.loads(printed)[0]["misses"]
+    assert f"expect stat misses <= {misses * 103 // 100}\n" in recording
+    assert mpool.replay("run.scn")["run"][:2] == ("passed", "")
 
 
 def test_other_limits_give_a_table_to_size_the_cache_by(shared_mpool, busy):

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import signal
 import subprocess
 import sys
 
@@ -60,6 +61,7 @@ MALFORMED = {
     "range": ("map m 4k; register h m+4000 100", 2, "outside m, which has 4,096"),
     "far-overrun": ("alloc a 64; write a+1MiB 1", 2, "outside a"),
     "part-of-a-page": ("map m 8k; unmap m+100 4k", 2, "whole pages"),
+    "freed-heap": ("map m 4k kind=heap; unmap m; write m", 3, "went back to malloc"),
     "dropped": (HELD + "drop h; release h", 4, "h was dropped"),
     "library": ("transport t backend=./missing.so", 1, "cannot use"),
 }
@@ -170,6 +172,17 @@ def test_long_work_shows_a_progress_bar_on_a_terminal_only(mpool):
     assert b"[long].scn" in shown
     assert b"/10" in shown
     assert result.stdout == b"PASS  [long].scn\n1 passed\n"
+
+
+def test_ctrl_c_ends_the_runner_and_its_child(mpool):
+    command = [sys.executable, "-m", "mpool", "replay", "--steps", mpool.write("s.scn", "init\nhang")]
+    with subprocess.Popen(
+        command, cwd=mpool.folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as runner:
+        assert b"init" in runner.stdout.readline()
+        runner.send_signal(signal.SIGINT)
+        # The pipes end only when the child has gone too.
+        assert (runner.communicate(timeout=30)[1], runner.returncode) == (b"", 130)
 
 
 def test_pytest_collects_scenarios_only_when_asked(mpool):

@@ -1,8 +1,9 @@
-"""A program that does most of what a recording can hold, and prints its figures and leaks as JSON."""
+"""`busy_program.py THREADING` does most of what a recording can hold, and prints its figures and leaks as JSON."""
 
 import json
 import mmap
 import random
+import sys
 
 import numpy
 
@@ -10,7 +11,8 @@ import btl
 import mpool
 
 rng = random.Random(0)
-runtime = mpool.Runtime([btl.Simulated("openib"), "uring"], report=None, max_regions=12, max_idle_bytes=None)
+pinning = btl.Simulated("pinning", {"0": 1}, backend="uring", threading=sys.argv[1])
+runtime = mpool.Runtime([btl.Simulated("openib"), pinning], report=None, max_regions=12, max_idle_bytes=None)
 pools = list(runtime.pools.values())
 
 
