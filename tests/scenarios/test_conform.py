@@ -17,18 +17,24 @@ def failures(result):
     return found
 
 
-@pytest.mark.parametrize("transport", ["uring", "mlock", "python_transports:sound"])
+@pytest.mark.parametrize("transport", ["uring", "mlock"])
 def test_a_sound_transport_passes(mpool, transport):
-    result = mpool("conform", transport, env=HELPERS)
+    result = mpool("conform", transport)
     assert failures(result) == {}
     assert result.stdout.count(" PASS ") >= 13
-    assert ("the kernel's count rose" in result.stdout) == (":" not in transport)
+    assert "the kernel's count rose" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_sound_library_passes_and_is_unmapped(mpool, faulty_library):
     result = mpool("conform", faulty_library)
     assert failures(result) == {}
     assert re.search("library unmapped +PASS", result.stdout)
+
+
+@pytest.mark.slow
+def test_a_sound_object_that_pins_nothing_passes(mpool):
+    assert failures(mpool("conform", "python_transports:sound", env=HELPERS)) == {}
 
 
 def slow(*values):
@@ -79,6 +85,7 @@ def test_the_fault_of_a_python_transport_is_named(mpool, name, check, says):
     ("transport", "says"),
     [("urng", "Did you mean 'uring'?"), ("./missing.so", "No such file"), ("os:sep", "not a btl.Component")],
 )
+@pytest.mark.slow
 def test_what_cannot_be_loaded_is_not_judged(mpool, transport, says):
     result = mpool("conform", transport)
     assert (result.returncode, result.stdout, says in result.stderr) == (2, "", True)

@@ -43,6 +43,7 @@ def test_every_order_gets_a_fault_at_each_call(mpool):
     assert f"{2 * (1 + 2 + 3) + 1 + 4} runs (17 distinct)" in result.stdout
 
 
+@pytest.mark.slow
 def test_past_the_stated_size_it_samples_and_says_so(mpool):
     result = mpool("explore", BUSY, "--max-runs=100", "--seed=7", "--backend=auto")
     assert result.returncode == 0, result.stdout

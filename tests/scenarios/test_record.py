@@ -46,6 +46,7 @@ def test_a_busy_program_replays_to_the_same_statistics_and_leaks(shared_mpool, b
     assert shared_mpool.replay("run.scn")["run"][:2] == ("passed", "")
 
 
+@pytest.mark.slow
 def test_with_a_helper_thread_the_figures_are_expected_within_bounds(mpool):
     printed, recording = record(mpool, BUSY, "concurrent")
     misses = json.loads(printed)[0]["misses"]

@@ -123,6 +123,7 @@ def test_exit_statuses(mpool):
         (["empty"], "no .scn file"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_command_line_is_refused(mpool, words, says):
     mpool.write("s.scn", "init")
     (mpool.folder / "empty").mkdir()
@@ -141,6 +142,7 @@ def test_a_crash_or_hang_in_a_native_transport_is_reported_against_its_step(mpoo
     assert cases["sound"].verdict == "passed"
 
 
+@pytest.mark.slow
 def test_the_view_of_steps_shows_calls_and_pool_states(mpool):
     shown = mpool("replay", "--steps", ROOT / "scenarios/teardown/last-module-closed.scn").stdout
     lines = [" ".join(line.split()) for line in shown.splitlines()]
@@ -158,6 +160,7 @@ def test_text_from_a_file_stays_text(mpool):
     assert "]]><x/>\\x1b[31m" in case.text
 
 
+@pytest.mark.slow
 def test_long_work_shows_a_progress_bar_on_a_terminal_only(mpool):
     mpool.write("[long].scn", "repeat 9\nsleep 0.1s\nend")
     ours, theirs = pty.openpty()
@@ -174,6 +177,7 @@ def test_long_work_shows_a_progress_bar_on_a_terminal_only(mpool):
     assert result.stdout == b"PASS  [long].scn\n1 passed\n"
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_runner_and_its_child(mpool):
     command = [sys.executable, "-m", "mpool", "replay", "--steps", mpool.write("s.scn", "init\nhang")]
     with subprocess.Popen(
