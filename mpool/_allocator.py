@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from mpool._cache import Cache
 
 # A new chunk is this fraction of the heap, which bounds both the unused tail and the number of chunks.
-_GROWTH = 8
+_GROWTH = 32
 _LARGEST_STEP = 256 << 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
 

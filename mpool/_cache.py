@@ -36,6 +36,7 @@ from mpool._sizes import format_size
 
 Result = TypeVar("Result")
 
+_KEPT_KINDS = 1 << WATCHED | 1 << MANUAL
 _SAFE_KINDS = 1 << WATCHED | 1 << SHARED | 1 << CHUNK
 HIT_KINDS = {
     "auto": _SAFE_KINDS,
@@ -45,7 +46,6 @@ HIT_KINDS = {
     "chunk": 0,
 }
 _UNWATCHED_KIND = {"auto": SHARED, "held": SHARED, "manual": MANUAL, "off": PRIVATE, "chunk": CHUNK}
-_ACCESS = [btl.Access(bits) for bits in range(btl.Access.ALL + 1)]
 _MOST_WINDOWS = 127
 
 
@@ -78,14 +78,17 @@ class Cache(Opaque):
         self.keeps_idle = device.keep_idle
         self.cap = _least(device.max_region_bytes)
         self.hits = self.misses = 0  # The table counts the native paths' hits.
+        needs_every_holder = not self.overlap or process.ledger.under_command
         self.table = layout.Cache(
             number=next(process.cache_numbers),
             budget=context.idle_budget_address,
             kinds=HIT_KINDS[settings.cache],
             access=self.access,
             grain=min(self.alignment, layout.PAGE),
+            cap=self.cap,
             overlap=self.overlap,
-            exact_tickets=not self.overlap or process.ledger.under_command,
+            first_ticket_kinds=0 if needs_every_holder else HIT_KINDS[settings.cache] & _KEPT_KINDS,
+            hints=process.world.hints,
             fast=context.observer is None and "host" in device.memory,
             owner=context.scope.owner(self.name),
             num_callers=settings.num_callers,
@@ -98,6 +101,8 @@ class Cache(Opaque):
         self.c_table: layout.CacheTable | None = None
         self.calls_when_last_seen = -1  # By the eviction that keeps the idle budget.
         self._is_enlisted = False
+        self._full_access = device.access
+        self._plain_kind: int | None = None  # Known once a miss with default options has gone the long way.
         # One tree indexes all memory: each kind of it, and each value of the top byte, has its own window.
         self._windows: list[tuple[str, int]] = [("host", 0)]
 
@@ -221,10 +226,7 @@ class Cache(Opaque):
             misses = self.misses
             if kinds and native.hold_hit(self.address, low, high, options.access, kinds, holds):
                 continue
-            if not self.gate.misses_take_turns:
-                registered |= self._miss(holds, low, high, options, start)
-                continue
-            with self.gate.turn:
+            with self.gate.miss_turn():
                 if not self.table.open:
                     raise self.refusal()
                 if misses == self.misses or not native.hold_hit(
@@ -248,18 +250,31 @@ class Cache(Opaque):
             return WATCHED
         return _UNWATCHED_KIND[mode]
 
+    def hold_plainly(self, holds: list[int], registration: object) -> bool:
+        """The usual miss in few steps: default options, and no policy to apply. Returns whether it was one."""
+        gate = self.gate
+        if self._plain_kind is None or self.drain.callbacks or len(gate.caches) > 1:
+            return False
+        with gate.miss_turn():
+            request = native.begin_plain_miss(
+                registration, self._plain_kind, self._full_access, "host", holds
+            )
+            if request is None:
+                return False
+            self._call_until_registered(holds, request)
+            self.misses += 1
+        return True
+
     def _miss(self, holds: list[int], start: int, end: int, options: Options, origin: int) -> bool:
         """Returns whether anything had to be registered."""
         low, high = start & -self.alignment, end + self.alignment - 1 & -self.alignment
         kind = self._best_kind(low, options.cache)
-        index = (
-            0
-            if self.drain.callbacks
-            else native.reserve_if_plain(self.address, low, high, options.access, kind, holds)
-        )
-        if index > 0:
-            self.register(holds, low, high, options.access, kind, index)
-            return True
+        if (
+            options.cache == self.context.settings.cache
+            and low < HOST_LIMIT
+            and self.alignment <= layout.PAGE
+        ):
+            self._plain_kind = kind
         if kind == WATCHED and not self.process.monitor.watch(low, high):
             kind = SHARED
         if self.table.pending or self.drain.callbacks:
@@ -274,37 +289,42 @@ class Cache(Opaque):
         self.register(holds, low, high, options.access, kind)
         return True
 
-    def register(
-        self, holds: list[int], start: int, end: int, access: int, kind: int, index: int = 0
-    ) -> None:
-        """Makes a region, unless `index` is reserved for it, and holds it. Evicts for as long as that may help."""
-        index = index or native.reserve_region(self.address, start, end, access, kind, holds)
+    def request(self, start: int, end: int, access: int) -> btl.Request:
+        address, memory = self.from_index(start)
+        return btl.Request(address, end - start, btl.Access(access), memory)
+
+    def register(self, holds: list[int], start: int, end: int, access: int, kind: int) -> None:
+        """Makes a region and holds it."""
+        index = native.reserve_region(self.address, start, end, access, kind, holds)
         if index <= 0 or len(self.gate.caches) > 1:
-            index = _limits.make_room(self, holds, index, start, end, access, kind)
-        wanted = end - start
+            _limits.make_room(self, holds, index, start, end, access, kind)
+        if not self.table.open:
+            raise self.refusal()
+        self._call_until_registered(holds, self.request(start, end, access))
+
+    def _call_until_registered(self, holds: list[int], request: btl.Request) -> None:
+        """Evicts, more each time, for as long as that may help."""
+        attempts = 0
         while True:
             try:
-                return self.call_register(index, start, end, access)
+                return self.call_register(holds, request)
             except Exception as error:
+                if self.table.open and not is_exhaustion(error):
+                    what = f"{self.name} could not register {format_size(request.nbytes)} at {request.address:#x}"
+                    raise RegistrationError(f"{what}: {describe(error)}", status=status_of(error)) from error
+                is_relieved = self.table.open and _limits.relieve(self, request.nbytes << attempts)
                 if not self.table.open:
                     raise self.refusal() from None
-                if not is_exhaustion(error):
-                    where = f"{format_size(end - start)} at {self.from_index(start)[0]:#x}"
-                    what = f"{self.name} could not register {where}"
-                    raise RegistrationError(f"{what}: {describe(error)}", status=status_of(error)) from error
-                if not _limits.relieve(self, wanted):
-                    raise _limits.exhausted(self, end - start, error) from error
-                wanted *= 2
+                if not is_relieved:
+                    raise _limits.exhausted(self, request.nbytes, error) from error
+                attempts += 1
 
-    def call_register(self, index: int, start: int, end: int, access: int) -> None:
-        address, memory = (start, "host") if start < HOST_LIMIT else self.from_index(start)
-        request = tuple.__new__(btl.Request, (address, end - start, _ACCESS[access], memory))
+    def call_register(self, holds: list[int], request: btl.Request) -> None:
+        """Asks the device for the region that was reserved last."""
         keys: list[Any] = []
         try:
-            if self.table.open:
-                self.gate.call("register", iter((request,)), keys)
+            self.gate.call("register", (request,), keys)
         finally:
-            if keys:
-                native.publish_region(self.address, index, keys[0])
-        if not self.table.open:
+            is_open = keys and native.publish_last(self.address, holds, keys[0])
+        if not is_open:
             raise self.refusal()

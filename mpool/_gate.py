@@ -7,7 +7,8 @@ import contextlib
 import errno
 import operator
 from _thread import RLock, get_ident
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import btl
@@ -50,7 +51,8 @@ class DeviceGate:
         # Held around every deregister, and around every miss unless misses may run side by side. It comes
         # before the monitor's lock. Whoever holds one turn waits for another only briefly.
         self.turn = RLock()
-        self.misses_take_turns = not (self.is_concurrent and device.overlap)
+        # Gives the lock to hold around a miss: where they may run side by side, a new one each time.
+        self.miss_turn = RLock if self.is_concurrent and device.overlap else repeat(self.turn).__next__
         self._caller = 0
 
     def is_calling(self) -> bool:
@@ -64,10 +66,10 @@ class DeviceGate:
             with contextlib.suppress(Exception):
                 result.append(resume(key))
 
-    def call(self, function: str, argument: Iterator[Any], result: list[Any]) -> None:
-        """Calls `register` or `deregister` with the iterator's one item, and appends what it returns.
+    def call(self, function: str, argument: Iterable[Any], result: list[Any]) -> None:
+        """Calls `register` or `deregister` with the one item of `argument`, and appends what it returns.
 
-        Both happen inside one C call, which a KeyboardInterrupt cannot split. Afterwards, the iterator says
+        Both happen inside one C call, which a KeyboardInterrupt cannot split. Afterwards, an iterator says
         whether the device was entered, and the list whether it succeeded.
         """
         if not self.component.is_open:

@@ -56,7 +56,8 @@ def keep_idle_budget(cache: "Cache") -> None:
     budget = cache.context.idle_budget
     if budget.idle_bytes <= budget.limit:
         return
-    unused, used = [], []
+    unused: list[Cache] = []
+    used: list[Cache] = []
     for other in cache.process.caches[:]:
         if other.context is cache.context and other is not cache:
             calls = other.hits + other.table.hits + other.misses
@@ -70,7 +71,7 @@ def keep_idle_budget(cache: "Cache") -> None:
 
 def make_room(
     cache: "Cache", holds: list[int], index: int, start: int, end: int, access: int, kind: int
-) -> int:
+) -> None:
     """Evicts until a region can be reserved, unless `index` is one, and the device's count allows it."""
     table, most = cache.table, cache.gate.device.max_regions or EVERYTHING
     if index <= 0:  # Stale regions go first, and the reaper may have made room since.
@@ -90,7 +91,6 @@ def make_room(
         )
         if not (any(_give_back(cache, other, 1) for other in sharers) or _give_back_chunks(cache, sharers)):
             raise _error(cache, end - start, f"the device allows {counted(most, 'region')}", "")
-    return index
 
 
 def relieve(cache: "Cache", wanted: int) -> bool:

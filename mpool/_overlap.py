@@ -126,7 +126,7 @@ def _try_wider(
                 if cache.drain.callbacks:  # They are promised a call before anything takes a region's place.
                     _replace(cache, seen, *wide)
                     cache.drain.run()
-                cache.call_register(index, *wide)
+                cache.call_register(holds, cache.request(*wide))
                 return True
     except Exception:
         if not cache.table.open:

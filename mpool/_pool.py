@@ -3,7 +3,6 @@
 import errno
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import btl
@@ -32,6 +31,8 @@ from mpool._stats import Stats
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
+
+Range = tuple[int, int]  # An address and a size.
 
 
 class Pool(Owner, Opaque):
@@ -122,9 +123,9 @@ class Pool(Owner, Opaque):
         options = self._options(
             access, view.readonly or base.readonly, cache, permanent, granule, view.memory
         )
-        registration = self._begin(view.address, view.nbytes, base.kept, options, sys._getframe(1))
-        start = registration._address - (view.address - base.address)
-        return self._complete(registration, options, start, start + base.nbytes, 0)
+        return self._register(
+            (view.address, view.nbytes), (base.address, base.nbytes), base.kept, options, False
+        )
 
     def register_range(
         self,
@@ -142,58 +143,50 @@ class Pool(Owner, Opaque):
         self._usable()
         address, nbytes = checked_range(address, nbytes)
         options = self._options(access, False, cache, permanent, granule, checked_memory(memory))
-        registration = self._begin(address, nbytes, owner, options, sys._getframe(1))
-        start = registration._address
-        return self._complete(
-            registration, options, start, start + nbytes, native.raw_flags(start, start + nbytes)
-        )
+        return self._register((address, nbytes), (address, nbytes), owner, options, True)
 
-    def _begin(
-        self, address: int, nbytes: int, kept: object, options: Options, frame: FrameType
+    def _register(
+        self, asked: Range, cover: Range, kept: object, options: Options, is_raw: bool
     ) -> Registration:
+        cache = self._cache
+        start = cache.to_index(*cover, options.memory)
         registration = Registration.__new__(Registration)
-        registration._address = self._cache.to_index(address, nbytes, options.memory)
-        registration._nbytes = nbytes
-        registration._site = site_of(self._cache, frame)
+        registration._address, registration._nbytes = start + asked[0] - cover[0], asked[1]
+        registration._site = site_of(cache, sys._getframe(2))
+        registration._flags = PERMANENT * options.permanent | (
+            is_raw and native.raw_flags(start, start + cover[1])
+        )
+        registration._revokes = options.cache == "off"
         registration._kept = kept
+        self._complete(registration, options, (start, cover[1]))
+        if cache.context.observer:
+            cache.context.observer.registered(self, registration, [cover], options)
         return registration
 
-    def _after_miss(self, registration: Registration) -> Registration:
-        """The kernel has begun a registration with default options, and found no region for it."""
-        start = registration._address
-        end = start + registration._nbytes
-        flags = 0 if hasattr(registration, "_kept") else native.raw_flags(start, end)
-        return self._complete(registration, self._defaults, start, end, flags)
-
     def _complete(
-        self, registration: Registration, options: Options, start: int, end: int, flags: int
+        self, registration: Registration, options: Options | None = None, cover: Range | None = None
     ) -> Registration:
-        """Covers a range that includes the registration's own."""
+        """Gives it regions that cover it, or a wider range. The kernel gives no options: it met the defaults."""
         cache = self._cache
         holds: list[int] = []
-        registration._revokes = options.cache == "off"
         try:
-            cache.operate(holds, self._hold, registration, holds, options, start, end, flags)
-            if cache.context.observer:
-                cache.context.observer.registered(
-                    self, registration, [(cache.from_index(start)[0], end - start)], options
-                )
+            cache.operate(holds, self._hold, registration, holds, options, cover)
             if cache.table.pending or cache.process.queued:
                 cache.catch_up()
             return registration
         except BaseException:
             native.end_registration(registration, 0)
-            cache.catch_up(getattr(registration, "_kept", None))
+            cache.catch_up(registration._kept)
             raise
 
     def _hold(
-        self, registration: Registration, holds: list[int], options: Options, start: int, end: int, flags: int
+        self, registration: Registration, holds: list[int], options: Options | None, cover: Range | None
     ) -> None:
         cache = self._cache
-        cache.hold(holds, start, end, options)
-        while not native.bind_registration(
-            registration, self, cache.address, flags | PERMANENT * options.permanent, holds
-        ):
+        if options or not cache.hold_plainly(holds, registration):
+            start, nbytes = cover or (registration._address, registration._nbytes)
+            cache.hold(holds, start, start + nbytes, options or self._defaults)
+        while not native.bind_registration(registration, self, cache.address, holds):
             cache.process.grow_ledger()
 
     def register_many(
@@ -290,5 +283,5 @@ class Pool(Owner, Opaque):
         return f"<mpool.Pool {self.name}, {self.state}>"
 
 
-BOUND.update(after_miss=Pool._after_miss)
+BOUND.update(after_miss=Pool._complete)
 accelerate(Pool, register="pool_register", register_range="pool_register_range", alloc="pool_alloc")

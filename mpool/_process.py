@@ -46,6 +46,7 @@ BOUND: dict[str, object] = {
     "true": True,
     "int_type": int,
     "key_type": btl.Key,
+    "request_type": btl.Request,
     "is_tracing": _tracemalloc.is_tracing,
     "intern_site": lambda frame, depth: current().intern_site(frame, depth),
 }
@@ -89,7 +90,7 @@ def _reserve_tables(world: World) -> None:
     world.regions, world.nodes, world.spans = tables
     world.region_limit, _, world.span_limit = counts
     world.regions_used = world.spans_used = 1
-    world.hints = reserve_table(4 * layout.HINT_SLOTS)
+    world.hints = reserve_table(layout.HINT_BYTES)
     world.discards = reserve_table(ctypes.sizeof(layout.Discard) * layout.DISCARD_SLOTS)
     world.site_memo = reserve_table(ctypes.sizeof(SiteMemo) * layout.SITE_MEMO_SLOTS)
 

@@ -10,7 +10,7 @@ import errno
 from leakcheck._layout import NATIVE
 from mpool._kernels import externals as c
 from mpool._kernels.basics import book, lock, record_at, region_at, unlock
-from mpool._kernels.hits import lock_and_find, raw_range_flags, record_hit, serves
+from mpool._kernels.hits import lock_and_find, raw_range_flags, record_hit
 from mpool._kernels.intrinsics import (
     CInt,
     address_of,
@@ -26,7 +26,9 @@ from mpool._kernels.intrinsics import (
     item,
     kernel,
     load32,
+    outlined,
     scratch,
+    this_thread,
     world,
 )
 from mpool._kernels.monitor import settle, wake_python
@@ -51,6 +53,7 @@ from mpool._kernels.regions import (
 from mpool._kernels.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_BITS,
+    ACCESS_SHIFT,
     ADOPTED,
     EVERYTHING,
     FIRST_TICKET,
@@ -59,10 +62,13 @@ from mpool._native.layout import (
     HIT_ONLY,
     HOLD_SHIFT,
     HOLDERS,
+    HOST_BITS,
     HOST_LIMIT,
     INDEX_BITS,
     INDEX_MASK,
     KEY_FORM,
+    KIND_BITS,
+    KIND_SHIFT,
     LISTED,
     MANUAL,
     OBJECT_KEY,
@@ -82,7 +88,6 @@ from mpool._native.layout import (
 TICKET_SHIFT = 2
 IN_LEDGER = 1
 NO_GIL = 2
-KEPT_KINDS = 1 << WATCHED | 1 << MANUAL
 BELOW_GENERATION = (1 << REGION_GENERATION_SHIFT) - 1
 
 
@@ -99,7 +104,7 @@ def describe(region: Region, out: RegionOut) -> None:
 @inlined
 def count_hit(cache: Cache) -> None:
     """Each thread has a counter to itself if it can, so that threads share no cache line."""
-    thread = c.pthread_self()
+    thread = this_thread()
     counter = item(HitCounter, cache.hit_counters, thread * 0x5851F42D4C957F2D >> 58 & HIT_COUNTERS - 1)
     if counter.thread == thread or (
         counter.thread == 0 and compare_exchange(counter.address_of_thread, 0, thread)
@@ -115,36 +120,33 @@ def first_ticket(state: int, index: int) -> int:
 
 
 @inlined
-def take_first_ticket(cache: Cache, index: int, state: int, out: RegionOut) -> int:
+def take_first_ticket(cache: Cache, kind: int, start: int, nbytes: int, flags: int, out: RegionOut) -> int:
+    """The whole lock-free hit. Returns the ticket, or 0."""
+    index = load32(hint_for(cache, start))
     region = region_at(index)
-    if (
-        (state & FIRST_TICKET != 0)
-        | (state & KEY_FORM == OBJECT_KEY)
-        | (cache.exact_tickets != 0)
-        | (book().num_callers > 1)
-    ):
+    state = atomic_load(region.address_of_state)
+    needed = VALID | (flags & ACCESS_BITS) << ACCESS_SHIFT
+    if state & (needed | FIRST_TICKET | OBJECT_KEY | KIND_BITS << KIND_SHIFT) != needed | kind << KIND_SHIFT:
         return 0
-    if not try_state(cache, region, state, state | FIRST_TICKET):
+    if region.cache != cache.number or region.start > start or region.end - start < nbytes:
+        return 0
+    if book().num_callers > 1 or not try_state(cache, region, state, state | FIRST_TICKET):
         return 0
     describe(region, out)
     count_hit(cache)
-    return first_ticket(state, index) << TICKET_SHIFT
+    return first_ticket(state, index) << TICKET_SHIFT | NO_GIL * (flags & HIT_ONLY != 0)
 
 
 @kernel
 def acquire_with_lock(cache: Cache, start: int, end: int, flags: int, out: RegionOut) -> int:
     index = lock_and_find(cache, start, end, flags & ACCESS_BITS, cache.kinds)
     state = region_at(index).state
-    ticket = 0
-    if state & KEY_FORM == OBJECT_KEY:
-        ticket = -errno.ENOTSUP
-    elif index != 0 and kind_of(state) <= MANUAL:
-        ticket = take_first_ticket(cache, index, state, out)
-    if ticket == 0:
+    ticket = -errno.ENOTSUP
+    if not state & OBJECT_KEY:
         ticket = record_hit(cache, index, start, end, NATIVE | raw_range_flags(index), cache.ticket_site)
         if ticket != 0:
             describe(region_at(index), out)
-            ticket = ticket << TICKET_SHIFT | IN_LEDGER
+            ticket = ticket << TICKET_SHIFT | IN_LEDGER | NO_GIL * (flags & HIT_ONLY != 0)
     unlock()
     if ticket != 0:
         return ticket
@@ -168,23 +170,30 @@ def is_host_range(start: int, nbytes: int) -> bool:
     return (nbytes > 0) & (start >= 0) & (nbytes <= HOST_LIMIT - start)
 
 
-@entry_point
-def c_acquire(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut) -> int:
+@outlined
+def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut) -> int:
     if not cache.open:
         return -errno.ENODEV
     if not is_host_range(start, nbytes) or flags & ~(ACCESS_BITS | HIT_ONLY):
         return -errno.EINVAL
-    index = load32(hint_for(cache, start))
-    region = region_at(index)
-    state = atomic_load(region.address_of_state)
-    ticket = 0
-    if serves(cache, region, state, start, start + nbytes, flags & ACCESS_BITS, cache.kinds & KEPT_KINDS):
-        if kind_of(state) == WATCHED:
-            settle()  # Whatever this brings to light changes the state, and the ticket is then refused.
-        ticket = take_first_ticket(cache, index, state, out)
-    if ticket == 0:
-        ticket = acquire_with_lock(cache, start, start + nbytes, flags, out)
-    return ticket | NO_GIL if flags & HIT_ONLY and ticket > 0 else ticket
+    hinted = region_at(load32(hint_for(cache, start))).state
+    is_free = hinted & (VALID | FIRST_TICKET) == VALID
+    if is_free & (kind_of(hinted) == WATCHED) & (cache.first_ticket_kinds & 1 << WATCHED != 0):
+        settle()
+        ticket = take_first_ticket(cache, WATCHED, start, nbytes, flags, out)
+        if ticket != 0:
+            return ticket
+    return acquire_with_lock(cache, start, start + nbytes, flags, out)
+
+
+@entry_point
+def c_acquire(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut) -> int:
+    is_plain = (start | nbytes - 1) >> HOST_BITS | flags & ~(ACCESS_BITS | HIT_ONLY) == 0
+    if is_plain and cache.first_ticket_kinds & 1 << MANUAL:
+        ticket = take_first_ticket(cache, MANUAL, start, nbytes, flags, out)
+        if ticket != 0:
+            return ticket
+    return acquire_slowly(cache, start, nbytes, flags, out)
 
 
 @builtin
@@ -261,8 +270,10 @@ def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
         unlock()
 
 
-@kernel
-def release_with_lock(cache: Cache, c_ticket: int) -> int:
+@outlined
+def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
+    if c_ticket <= 0:
+        return -errno.EINVAL if cache.open else -errno.ENODEV
     if cache.book != world().book:  # A forked child's copy: the ledger and the lock are its parent's.
         return -errno.ENODEV
     ticket = c_ticket >> TICKET_SHIFT
@@ -291,21 +302,29 @@ def release_with_lock(cache: Cache, c_ticket: int) -> int:
     return 0 if released else -errno.EINVAL
 
 
+@outlined
+def keep_to_budget(cache: Cache, c_ticket: int) -> CInt:
+    if over_idle_budget(cache):
+        finish_deferred_work(cache, c_ticket & NO_GIL == 0)
+    return 0
+
+
 @entry_point
 def c_release(cache: Cache, c_ticket: int) -> CInt:
-    if c_ticket <= 0:
-        return -errno.EINVAL if cache.open else -errno.ENODEV
-    ticket = c_ticket >> TICKET_SHIFT
-    index = ticket & INDEX_MASK
-    if (cache.open != 0) & (c_ticket & IN_LEDGER == 0) & (index < world().region_limit):
+    index = c_ticket >> TICKET_SHIFT & INDEX_MASK
+    if c_ticket & IN_LEDGER == 0 and cache.open and index < world().region_limit:
         region = region_at(index)
         state = atomic_load(region.address_of_state)
-        if holds_first_ticket(cache, state, ticket) & (state & (VALID | LISTED | ADOPTED) == VALID | LISTED):
-            released = state & BELOW_GENERATION & ~FIRST_TICKET | REFERENCED | next_generation(state)
-            if try_state(cache, region, state, released):
-                if over_idle_budget(cache):
-                    finish_deferred_work(cache, c_ticket & NO_GIL == 0)
-                return 0
+        stays_listed = state & (FIRST_TICKET | VALID | LISTED | ADOPTED) == FIRST_TICKET | VALID | LISTED
+        is_its = state >> REGION_GENERATION_SHIFT == c_ticket >> TICKET_SHIFT + INDEX_BITS
+        released = (state - FIRST_TICKET | REFERENCED) + (1 << REGION_GENERATION_SHIFT) & EVERYTHING
+        if (
+            stays_listed
+            and is_its
+            and region.cache == cache.number
+            and try_state(cache, region, state, released)
+        ):
+            return keep_to_budget(cache, c_ticket) if cache.budget != 0 else 0
     return release_with_lock(cache, c_ticket)
 
 

@@ -47,10 +47,6 @@ def pthread_join(thread: int, result: int) -> CInt: ...
 
 
 @external
-def pthread_self() -> int: ...
-
-
-@external
 def sched_yield() -> CInt: ...
 
 

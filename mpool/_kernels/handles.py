@@ -48,10 +48,10 @@ def bind(handle: HandleFields, owner: Object, table: int, ticket: int) -> None:
 
 
 @builtin
-def bind_registration(value: Object, pool: Object, cache: Cache, flags: int, holds: Object) -> int:
+def bind_registration(value: Object, pool: Object, cache: Cache, holds: Object) -> int:
     """Gives holds and a record to a Registration that has its range and site. 0: the ledger must grow first."""
     handle = at(HandleFields, value)
-    start, nbytes, site = handle.address, handle.nbytes, handle.site
+    start, nbytes, site, flags = handle.address, handle.nbytes, handle.site, handle.flags
     is_single = c.PyList_Size(holds) == 1
     hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, 0)) if is_single else 0
     lock()

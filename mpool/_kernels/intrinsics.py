@@ -139,6 +139,11 @@ def inlined(function: Function) -> Function:
     return _register("inlined", function)
 
 
+def outlined(function: Function) -> Function:
+    """The slow side of a hit path, never compiled into it."""
+    return _register("outlined", function)
+
+
 def builtin(function: Function) -> Function:
     """Also called from Python, with the GIL: structs by address, and a returned `Object` is a new reference."""
     return _register("builtin", function)
@@ -192,6 +197,12 @@ def _prefetch(builder: Any, address: Any) -> None:
     shape = ir.FunctionType(ir.VoidType(), [pointer.type, HALF_WORD, HALF_WORD, HALF_WORD])
     function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch")
     builder.call(function, [pointer, HALF_WORD(0), HALF_WORD(3), HALF_WORD(1)])
+
+
+def _thread_pointer(builder: Any) -> Any:
+    shape = ir.FunctionType(ir.IntType(8).as_pointer(), [])
+    function = cgutils.get_or_insert_function(builder.module, shape, "llvm.thread.pointer")
+    return builder.ptrtoint(builder.call(function, []), WORD)
 
 
 def _call(builder: Any, function: Any, argument: Any) -> Any:
@@ -260,6 +271,10 @@ def lowest_bit(value: int) -> int: ...
 
 @_instruction(lambda builder, value: builder.sub(WORD(63), builder.ctlz(value, ir.IntType(1)(0))))
 def highest_bit(value: int) -> int: ...
+
+
+@_instruction(_thread_pointer)
+def this_thread() -> int: ...
 
 
 @_instruction(_call)

@@ -18,6 +18,7 @@ def after_fork_in_child() -> None:
     while address_of(cache) != 0:
         cache.open = 0
         cache.fast = 0
+        cache.first_ticket_kinds = 0
         cache = at(Cache, cache.next_cache)
     heap = at(Heap, tables.first_heap)
     while address_of(heap) != 0:

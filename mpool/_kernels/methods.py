@@ -21,6 +21,7 @@ from mpool._kernels.intrinsics import (
     scratch,
     world,
 )
+from mpool._kernels.misses import raw_flags
 from mpool._kernels.sites import site_of
 from mpool._kernels.spans import span_at
 from mpool._native.layout import (
@@ -77,7 +78,7 @@ def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object) ->
     if value == 0:
         return 0
     handle = at(HandleFields, value)
-    handle.kept = new_reference(kept)
+    handle.kept = new_reference(kept or bindings().none)
     ticket = 0
     if cache.fast:
         index = lock_and_find(cache, start, start + nbytes, access & cache.access, cache.kinds)
@@ -88,9 +89,12 @@ def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object) ->
         return value
     result = DECLINED
     if access == FULL_ACCESS:  # Python need not look at the arguments again.
+        handle.table = address_of(cache)
         handle.address = start
         handle.nbytes = nbytes
         handle.site = site
+        handle.flags = raw_flags(start, start + nbytes) if kept == 0 else 0
+        handle.revokes = cache.kinds == 0
         result = call_with_two(bindings().after_miss, pool, value)
     c.Py_DecRef(value)
     return result

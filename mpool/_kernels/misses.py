@@ -1,21 +1,23 @@
-"""The first step of a miss: reserving a region, which Python then asks the device for."""
+"""The steps of a miss on either side of the call to the device, which is Python's."""
 
 from mpool._kernels import externals as c
-from mpool._kernels.basics import append_int, lock, region_at, unlock
-from mpool._kernels.intrinsics import at, builtin, kernel, world
+from mpool._kernels.basics import append_int, lock, new_reference, region_at, unlock
+from mpool._kernels.intrinsics import at, bindings, builtin, kernel, world
 from mpool._kernels.monitor import settle, watch_covering
-from mpool._kernels.regions import add_hold, insert_region
+from mpool._kernels.regions import add_hold, insert_region, publish_region
 from mpool._kernels.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_SHIFT,
     FRESH,
-    HINT_SLOTS,
+    HINT_BYTES,
+    HOLD_SHIFT,
     KIND_SHIFT,
     NO_ROOM,
     ON_BLOCK,
     WATCHED,
     Cache,
     Chunk,
+    HandleFields,
     Object,
 )
 
@@ -29,8 +31,8 @@ def use_huge_pages() -> None:
     """With this many regions, a lookup waits mostly for the TLB. With few, huge pages would only waste memory."""
     c.madvise(world().regions, world().region_limit * REGION_BYTES, MADV_HUGEPAGE)
     c.madvise(world().regions, 2 * MANY_REGIONS * REGION_BYTES, MADV_COLLAPSE)
-    c.madvise(world().hints, 4 * HINT_SLOTS, MADV_HUGEPAGE)
-    c.madvise(world().hints, 4 * HINT_SLOTS, MADV_COLLAPSE)
+    c.madvise(world().hints, HINT_BYTES, MADV_HUGEPAGE)
+    c.madvise(world().hints, HINT_BYTES, MADV_COLLAPSE)
 
 
 @kernel
@@ -62,7 +64,7 @@ def reserve_region(cache: Cache, start: int, end: int, access: int, kind: int, h
     return reserve_and_unlock(cache, start, end, access, kind, holds)
 
 
-@builtin
+@kernel
 def reserve_if_plain(cache: Cache, start: int, end: int, access: int, kind: int, holds: Object) -> int:
     """The same, but only where there is no policy to apply: no neighbour, no work waiting, no watch to begin."""
     if kind == WATCHED:
@@ -82,3 +84,37 @@ def raw_flags(start: int, end: int) -> int:
     touches_chunk = next_overlap(at(Cache, world().chunks).root, start, end, 0) != 0
     unlock()
     return ON_BLOCK * touches_chunk
+
+
+@builtin
+def begin_plain_miss(
+    registration: Object, kind: int, access: Object, memory: Object, holds: Object
+) -> Object:
+    """Reserves the region for a Registration that the fast path began. Returns its `btl.Request`, or None."""
+    handle = at(HandleFields, registration)
+    cache = at(Cache, handle.table)
+    start = handle.address & -cache.grain
+    end = handle.address + handle.nbytes + cache.grain - 1 & -cache.grain
+    request = c.PyType_GenericAlloc(bindings().request_type, 4)
+    if request == 0:
+        return 0
+    c.PyTuple_SetItem(request, 0, c.PyLong_FromLongLong(start))
+    c.PyTuple_SetItem(request, 1, c.PyLong_FromLongLong(end - start))
+    c.PyTuple_SetItem(request, 2, new_reference(access))
+    c.PyTuple_SetItem(request, 3, new_reference(memory))
+    if (
+        cache.open
+        and end - start <= cache.cap
+        and reserve_if_plain(cache, start, end, cache.access, kind, holds) > 0
+    ):
+        return request
+    c.Py_DecRef(request)
+    return new_reference(bindings().none)
+
+
+@builtin
+def publish_last(cache: Cache, holds: Object, key: Object) -> int:
+    """Publishes the region that was reserved last. Returns whether the cache is still open."""
+    hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, c.PyList_Size(holds) - 1))
+    publish_region(cache, hold >> HOLD_SHIFT, key)
+    return cache.open

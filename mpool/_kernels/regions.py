@@ -73,7 +73,7 @@ def next_generation(state: int) -> int:
 @inlined
 def hint_for(cache: Cache, address: int) -> int:
     """Where the region last seen at this address is noted. A hint may be wrong; the tree is the authority."""
-    return world().hints + 4 * ((address >> 12) + (cache.number & 7) * 0x100410 & HINT_SLOTS - 1)
+    return cache.hints + 4 * (address >> 12 & HINT_SLOTS - 1)
 
 
 @inlined
@@ -277,7 +277,7 @@ def insert_region(cache: Cache, start: int, end: int, state: int) -> int:
     return index
 
 
-@builtin
+@kernel
 def publish_region(cache: Cache, index: int, key: Object) -> None:
     """Records the device's key. A second call does nothing."""
     region = region_at(index)
@@ -440,6 +440,7 @@ def list_regions(cache: Cache, start: int, end: int, kinds: int, found: Object) 
 @builtin
 def open_cache(cache: Cache) -> None:
     lock()
+    cache.hints = world().hints + (cache.number & 7) * (HINT_SLOTS // 2 + 4160)
     cache.next_cache = world().first_cache
     world().first_cache = address_of(cache)
     cache.open = 1
@@ -453,6 +454,7 @@ def close_cache(cache: Cache) -> None:
     if cache.open:
         cache.open = 0
         cache.fast = 0
+        cache.first_ticket_kinds = 0
         link = world().address_of_first_cache
         while atomic_load(link) != address_of(cache):
             link = at(Cache, atomic_load(link)).address_of_next_cache

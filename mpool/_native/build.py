@@ -17,7 +17,7 @@ import numba
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from mpool._kernels import c_api, lifetimes, methods, misses  # noqa: F401 (between them, they import every kernel)
+from mpool._kernels import c_api, lifetimes, methods  # noqa: F401 (between them, they import every kernel)
 from mpool._kernels.intrinsics import (
     EXTERNAL_PREFIX,
     EXTERNALS,
@@ -151,8 +151,8 @@ def _link() -> Any:
         compiled_name, code = compiled[name]
         parts.append(llvm.parse_assembly(code.replace(" noinline ", " nounwind ")))  # Its wrapper's call.
         function = _define_kernel(glue, name, kernel, compiled_name)
-        if kernel.role == "inlined":
-            function.attributes.add("alwaysinline")
+        if kernel.role in ("inlined", "outlined"):
+            function.attributes.add("alwaysinline" if kernel.role == "inlined" else "noinline")
         if kernel.role == "builtin":
             _define_builtin(glue, name, kernel, function)
     module = llvm.parse_assembly(str(glue))

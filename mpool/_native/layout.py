@@ -32,9 +32,9 @@ ACCESS_BITS = 15
 KIND_SHIFT = 36
 KIND_BITS = 7
 KEY_FORM = 3 << 39
-INTEGER_KEY = 1 << 39
-STRUCT_KEY = 2 << 39
-OBJECT_KEY = 3 << 39  # `key_local` is a reference that the region owns.
+INTEGER_KEY = 0 << 39
+STRUCT_KEY = 1 << 39
+OBJECT_KEY = 2 << 39  # `key_local` is a reference that the region owns.
 REGION_GENERATION_SHIFT = 41
 REGION_GENERATION_BITS = (1 << 22) - 1
 
@@ -71,8 +71,12 @@ TABLE_FULL = -2
 MONITOR_STOPPED, MONITOR_RUNNING, MONITOR_FAILED = range(3)
 
 EVERYTHING = (1 << 63) - 1
-HOST_LIMIT = 1 << 56  # Host addresses lie below. Other memory is indexed in windows of this size above.
-HINT_SLOTS = 1 << 23
+HOST_BITS = 56
+HOST_LIMIT = (
+    1 << HOST_BITS
+)  # Host addresses lie below. Other memory is indexed in windows of this size above.
+HINT_SLOTS = 1 << 22
+HINT_BYTES = 8 * HINT_SLOTS  # Twice a cache's part: caches start at different places, so as not to collide.
 SITE_MEMO_SLOTS = 1 << 14
 DISCARD_SLOTS = 1 << 12
 EVENT_LOG_SLOTS = 1 << 16
@@ -157,13 +161,15 @@ class Cache(Struct):
     # Read by every hit.
     open: I64
     number: I64  # Never reused.
+    hints: I64  # Its part of `World.hints`.
+    first_ticket_kinds: I64  # The kinds that C may hit without the lock or a record.
     budget: I64  # An `IdleBudget`, or 0.
     hit_counters: I64
     kinds: I64  # Bit mask of the region kinds that the pool's default mode may hit.
     access: I64
     grain: I64  # The alignment or a page, whichever is less: memory changes hands in no smaller pieces.
+    cap: I64
     overlap: I64
-    exact_tickets: I64  # Every C hold needs a ledger record.
     fast: I64  # Python calls may be served without entering Python.
     owner: I64
     num_callers: I64
@@ -234,6 +240,7 @@ class Bindings(Struct):
     array_type: Object  # numpy.ndarray, once the program has imported it.
     true: Object
     key_type: Object
+    request_type: Object
     registration_type: Object
     block_type: Object
     is_tracing: Object
@@ -329,6 +336,7 @@ class HandleFields(Struct):
     nbytes: I64
     site: I64
     end_site: I64
+    flags: I64  # For the record that a registration is about to get.
     revokes: I64  # Its regions are its own, and its release waits until they are deregistered.
     leases: I64  # Views and other claims that keep a block from reuse.
     freed_record: I64  # Of a freed block that waits for its leases.

@@ -60,6 +60,7 @@ if TYPE_CHECKING:
         _nbytes: int
         _site: int
         _end_site: int
+        _flags: int
         _revokes: int
         _leases: int
         _kept: object
