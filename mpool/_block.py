@@ -10,7 +10,7 @@ from mpool._native.loader import native
 from mpool._native.objects import Handle, accelerate
 from mpool._process import BOUND
 from mpool._segments import Segment, held_segments, only_key
-from mpool._sharing import SharedBlock
+from mpool._sharing import SharedBlock, share
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -138,7 +138,7 @@ class Block(Handle):
 
     def share(self) -> SharedBlock:
         """What another process of the same user needs to map it. Needs the setting `shared`."""
-        return SharedBlock.describe(self._owner.chunk_of(self).mapping, self._address, self._nbytes)
+        return share(self._owner.chunk_of(self).mapping, self._address, self._nbytes)
 
     def free(self) -> None:
         """Its memory is reused once its views and registrations are gone too. A second free raises."""

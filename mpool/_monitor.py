@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from mpool._mappings import Mappings
 from mpool._memory import libc, system_call
 from mpool._native import layout
-from mpool._native.layout import MONITOR_FAILED, MONITOR_RUNNING, PAGE, Extent
+from mpool._native.layout import MONITOR_FAILED, MONITOR_RUNNING, Extent
 from mpool._native.loader import native
 
 if TYPE_CHECKING:
@@ -174,9 +174,10 @@ class Monitor:
         """Closing the descriptor is not enough while a child that bypassed our fork handler holds a copy."""
         if self._mappings is None or self._world.monitor_state != MONITOR_RUNNING:
             return
-        # Watches follow mremap and merge with neighbours, so each mapping is tried. Registering first tells
+        # Watches follow mremap and merge with neighbours, so each nearby one is tried. Registering first tells
         # ours from another userfaultfd's, which older kernels would let us remove.
-        for start, end, is_candidate in list(self._mappings.areas(PAGE, layout.HOST_LIMIT)):
+        hull = self._world.ever_watched
+        for start, end, is_candidate in list(self._mappings.areas(hull.start, hull.end)):
             if is_candidate:
                 with contextlib.suppress(OSError):
                     self._register(start, end)

@@ -17,12 +17,6 @@ class SharedBlock(NamedTuple):
     offset: int
     nbytes: int
 
-    @classmethod
-    def describe(cls, mapping: Mapping, address: int, nbytes: int) -> "SharedBlock":
-        if mapping.fd < 0:
-            raise MpoolError("this block is private to its process; start the Runtime with shared=True")
-        return cls(os.getpid(), mapping.fd, os.fstat(mapping.fd).st_ino, address - mapping.start, nbytes)
-
     def map(self) -> memoryview:
         """The block's bytes. They are the block's only until its owner frees it."""
         path = f"/proc/{int(self.pid)}/fd/{int(self.fd)}"
@@ -39,3 +33,9 @@ class SharedBlock(NamedTuple):
                 f"cannot map the block of process {self.pid}: {error.strerror} ({path})"
             ) from error
         raise MpoolError(f"cannot map the block of process {self.pid}: its memory was given back")
+
+
+def share(mapping: Mapping, address: int, nbytes: int) -> SharedBlock:
+    if mapping.fd < 0:
+        raise MpoolError("this block is private to its process; start the Runtime with shared=True")
+    return SharedBlock(os.getpid(), mapping.fd, os.fstat(mapping.fd).st_ino, address - mapping.start, nbytes)

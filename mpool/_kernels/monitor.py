@@ -56,7 +56,7 @@ DISCARD_SECONDS = 2
 
 @layout
 class Event(Struct):
-    """struct uffd_msg. A remap has its length in `length`; the others have their end in `end`."""
+    """struct uffd_msg. A remap has its destination in `end`, and only a remap has a `length`."""
 
     code: I64
     start: I64
@@ -86,6 +86,13 @@ def forget_watches(start: int, end: int) -> None:
 
 
 @kernel
+def note_watched(start: int, end: int) -> None:
+    hull = world().ever_watched
+    hull.start = min(hull.start, start) if hull.end != 0 else start
+    hull.end = max(hull.end, end)
+
+
+@kernel
 def wake_python() -> None:
     if world().wake_fd >= 0:
         c.eventfd_write(world().wake_fd, 1)
@@ -103,6 +110,9 @@ def apply_event(event: Event) -> None:
         world().discards_seen += 1
     else:
         forget_watches(event.start, end)
+        note_watched(event.start - 1, end + 1)  # What is left of a mapping that had grown.
+    if code == EVENT_REMAP:
+        note_watched(event.end, event.end + event.length)
     if world().event_log != 0:
         entry = item(Extent, world().event_log, world().events_logged % EVENT_LOG_SLOTS)
         entry.start = event.start
@@ -244,6 +254,7 @@ def begin_watch(start: int, end: int) -> None:
     """Notes a mapping before it is watched, so that an event in between takes the note away."""
     lock()
     forget_watches(start, end)
+    note_watched(start, end)
     insert_region(at(Cache, world().watches), start, end, 0)
     unlock()
 
@@ -263,6 +274,7 @@ def stop_monitor(thread: int) -> None:
     lock()
     world().monitor_state = MONITOR_STOPPED
     world().wake_fd = -1
+    world().ever_watched.end = 0
     forget_watches(0, EVERYTHING)
     unlock()
     # The write fails only if the program closed the descriptor. The thread then ends at its next event.

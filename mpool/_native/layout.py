@@ -211,6 +211,7 @@ class World(Struct):
     discards: I64  # A ring of the latest `Discard`s.
     discards_seen: I64
     monitor_errno: I64
+    ever_watched: Annotated[Extent, Extent]  # Every watched mapping touches this range.
     event_log: I64  # While recording, a ring of the `Extent`s that events touched.
     events_logged: I64
     padding: Padding
