@@ -15,6 +15,7 @@ from leakcheck._command.outputs import Outputs, tell
 from leakcheck._command.sampler import Sampler
 from leakcheck._findings import Findings, Run, combine, distinct
 from leakcheck._input import InputError
+from leakcheck._watcher import build, preload
 
 _BAD_INPUT = 2
 
@@ -50,6 +51,14 @@ def _by_process(whole: Findings, parts: list[Findings]) -> Iterator[Findings]:
             yield part._replace(runs=tuple(runs))
 
 
+def _watcher(options: Options, folder: Path) -> tuple[Path | None, tuple[str, ...]]:
+    """The library to preload, or a warning that there is none."""
+    try:
+        return build.library(folder) if options.native else None, ()
+    except build.BuildError as error:
+        return None, (preload.not_watched(str(error)),)
+
+
 def _run(options: Options, gate: Gate, outputs: Outputs) -> int:
     try:
         temporary = tempfile.TemporaryDirectory(
@@ -61,13 +70,20 @@ def _run(options: Options, gate: Gate, outputs: Outputs) -> int:
         raise InputError(f"cannot make a folder for the leak ledger (set TMPDIR): {error}") from None
     with temporary:
         sampler = Sampler(str(folder))
-        pid, status, seconds = launch.run(options, str(folder), sampler.sample)
+        watcher, unwatched = _watcher(options, folder)
+        pid, status, seconds, started = launch.run(options, str(folder), watcher, sampler.sample)
         run_folder.await_stragglers(folder)
         sampler.sample(seconds)
         parts, errors = run_folder.read(folder, options.kernel_check, sampler.series)
+        unwatched += tuple(preload.obstacles(started)) if watcher else ()
+        # Only notes, since ordinary programs run static helpers such as ldconfig.
+        children = preload.programs_started(folder) if options.trace_children else []
+        notes = tuple(line for line in preload.obstacles(*children) if line not in unwatched)
     program = _procfs.this_process()._replace(pid=pid, parent=os.getpid(), command=options.operands)
     run = Run(os.urandom(16).hex(), program, status, round(seconds, 4))
-    whole = Findings(program, errors=tuple(errors), warnings=_signal_warning(run), runs=(run,))
+    whole = Findings(
+        program, errors=tuple(errors), notes=notes, warnings=_signal_warning(run) + unwatched, runs=(run,)
+    )
     try:
         gate_status = 0 if _report(whole, parts, options, gate, outputs).ok else options.error_exitcode
     except InputError as error:

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 LEAK_KINDS = ("definite", "indirect", "possible", "reachable")
 DEFAULT_CALLERS = 12
+MAX_CALLERS = 500
 # A record names a few of its holders and origins as examples, however many blocks it has.
 MAX_EXAMPLES = 5
 
@@ -22,6 +23,13 @@ class Frame(NamedTuple):
 
 
 Stack = tuple[Frame, ...]
+
+
+def call_site(stack: Stack) -> Frame:
+    """The frame that best names a stack. A native one starts inside the library that was called."""
+    if not stack[0].library:
+        return stack[0]
+    return next((frame for frame in stack if frame.file), stack[:2][-1])
 
 
 class Process(NamedTuple):

@@ -18,7 +18,8 @@ as one JSON array a line, each appended with a single write:
 A slot keeps its `site` when it is vacated, which is how a wiped book is told from an emptied one. Records
 that no "leaks" entry has judged, NATIVE ones included, are reported as possibly lost. Numbers of sites,
 names and errors are the writer's own. A writer that cannot write renames the folder's `intact` to
-`broken.PID.ERRNO`, which takes neither a descriptor nor space.
+`broken.PID.ERRNO`, which takes neither a descriptor nor space. `_watcher.protocol` has the native watcher's
+additions.
 """
 
 import os

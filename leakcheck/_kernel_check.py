@@ -1,5 +1,6 @@
 """Compares the books with the kernel's own count of pinned memory."""
 
+import ctypes
 import os
 import time
 from collections.abc import Sequence
@@ -10,9 +11,18 @@ from leakcheck._book import Book
 _UNPIN_SECONDS = 1.5
 
 
+def _watcher_bytes() -> int:
+    """What the native watcher accounts for, if it is in this process."""
+    ask = getattr(ctypes.CDLL(None), "leakcheck_watcher_pinned_bytes", None)
+    if ask is None:
+        return 0
+    ask.restype = ctypes.c_int64
+    return int(ask())
+
+
 def unexplained_bytes(books: Sequence[Book]) -> int:
     """What the kernel counts as pinned, beyond all that the books can account for."""
-    explained = 0
+    explained = _watcher_bytes()
     for book in books:
         if book.header.pinned_bytes:
             # The kernel counts whole pages, so each record may have a part page at either end.

@@ -6,7 +6,7 @@ import sys
 from leakcheck._findings import Process
 
 # MPI launchers before Slurm: under mpirun in an allocation, SLURM_PROCID numbers the daemons.
-_RANK_VARIABLES = (
+RANK_VARIABLES = (
     "OMPI_COMM_WORLD_RANK",
     "PMIX_RANK",
     "PMI_RANK",
@@ -54,7 +54,7 @@ def variable(pid: int, name: str) -> str:
 
 
 def rank() -> int | None:
-    for name in _RANK_VARIABLES:
+    for name in RANK_VARIABLES:
         value = os.environ.get(name, "")
         if value.isdecimal() and len(value) < 10:
             return int(value)

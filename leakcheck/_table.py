@@ -60,6 +60,9 @@ class Table:
         chosen = self._live_with(_COUNTS)
         return list(_runs_of_ones(chosen.to_bytes(self._used))) if chosen else []
 
+    def of_kind(self, kind: int) -> Runs:
+        return list(_runs_of_ones(self.kinds().translate(bytes(each == kind for each in range(256)))))
+
     def _field(self, name: str) -> Sequence[int]:
         field = getattr(Record, name)
         words = self._bytes.cast("q") if field.size == 8 else self._bytes.cast("i")

@@ -8,7 +8,8 @@ from leakcheck._command.options import Options
 from leakcheck._findings import Error, Findings, Leak, SuppressionUse, group_errors, group_leaks
 
 NOTHING_TRACKED = (
-    "Nothing was tracked: no process allocated or registered memory through mpool, or called leakcheck.track."
+    "Nothing was tracked: no process allocated or registered memory through mpool or a watched native call,"
+    " or called leakcheck.track."
 )
 
 _Found = TypeVar("_Found", Leak, Error)

@@ -9,10 +9,12 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from leakcheck import _journal
 from leakcheck._command.options import Options
+from leakcheck._watcher import preload
 
 # A terminal sends these to the whole process group, so the program has its own unless it left the group.
 _FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
@@ -31,6 +33,7 @@ class Ending(NamedTuple):
     pid: int
     status: int  # Negative for a signal.
     seconds: float
+    program: str  # What was started: for a script, our interpreter.
 
 
 def _command_line(operands: Sequence[str]) -> list[str]:
@@ -44,9 +47,10 @@ def _command_line(operands: Sequence[str]) -> list[str]:
     return [program, *arguments]
 
 
-def _environment(folder: str, options: Options) -> dict[str, str]:
+def _environment(folder: str, options: Options, watcher: Path | None) -> dict[str, str]:
     return {
         **os.environ,
+        **preload.environment(watcher),
         _journal.RUN_VARIABLE: folder,
         _journal.CALLERS_VARIABLE: str(options.num_callers),
         _journal.KERNEL_VARIABLE: options.kernel_check,
@@ -54,7 +58,7 @@ def _environment(folder: str, options: Options) -> dict[str, str]:
     }
 
 
-def run(options: Options, folder: str, sample: Callable[[float], None]) -> Ending:
+def run(options: Options, folder: str, watcher: Path | None, sample: Callable[[float], None]) -> Ending:
     """Run the program to its end, calling `sample` with the seconds since its start every so often."""
     awaited = {*_FORWARDED, signal.SIGCHLD}
     prctl = ctypes.CDLL(None).prctl
@@ -67,7 +71,7 @@ def run(options: Options, folder: str, sample: Callable[[float], None]) -> Endin
 
     try:
         try:
-            command, environment = _command_line(options.operands), _environment(folder, options)
+            command, environment = _command_line(options.operands), _environment(folder, options, watcher)
             child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
         except OSError as error:
             raise LaunchError(options.operands[0], error) from None
@@ -80,7 +84,7 @@ def run(options: Options, folder: str, sample: Callable[[float], None]) -> Endin
             received = signal.sigwaitinfo(awaited)
             if _is_for_the_program(received, child.pid):
                 child.send_signal(received.si_signo)
-        return Ending(child.pid, child.returncode, time.monotonic() - started)
+        return Ending(child.pid, child.returncode, time.monotonic() - started, command[0])
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         while signal.sigtimedwait(awaited, 0):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from leakcheck._findings import DEFAULT_CALLERS, LEAK_KINDS, Policy
+from leakcheck._findings import DEFAULT_CALLERS, LEAK_KINDS, MAX_CALLERS, Policy
 from leakcheck._input import InputError, read_text
 
 _ALL_KINDS = frozenset(LEAK_KINDS)
@@ -32,6 +32,7 @@ class Options:
     suppressions: tuple[str, ...] = ()
     gen_suppressions = False
     trace_children = True
+    native = True
     require_activity = False
     max_pinned_bytes: int | None = None
     kernel_check = "warn"
@@ -139,7 +140,7 @@ _TABLE = {row.name: row for row in (
     _Row("errors-for-leak-kinds", "KINDS", parse_kinds, "kinds that fail the gate [all]"),
     _Row("show-reachable", "yes|no", _show_reachable, "list all kinds, or not reachable", "show_leak_kinds"),
     _Row("show-possibly-lost", "yes|no", _show_possibly_lost, "list possible leaks", "show_leak_kinds"),
-    _Row("num-callers", "N", _number(1, 500), f"frames in a stack [{DEFAULT_CALLERS}]"),
+    _Row("num-callers", "N", _number(1, MAX_CALLERS), f"frames in a stack [{DEFAULT_CALLERS}]"),
     _Row("leak-resolution", "low|med|high", _one_of({"low": 2, "med": 4, "high": None}),
          "group leaks by 2, 4 or all frames [high]"),
     _Row("error-exitcode", "N", _number(0, 255), "status when the gate fails; 0 turns that off [23]"),
@@ -147,6 +148,7 @@ _TABLE = {row.name: row for row in (
     _Row("gen-suppressions", "no|all", _one_of({"no": False, "yes": True, "all": True}),
          "print a suppression for each finding [no]"),
     _Row("trace-children", "yes|no", _yes_no, "check the programs that PROGRAM starts [yes]"),
+    _Row("native", "yes|no", _yes_no, "watch calls to MPI, verbs, libfabric, UCX, mlock and liburing [yes]"),
     _Row("require-activity", "yes|no", _yes_no, "fail if nothing was tracked [no]"),
     _Row("max-pinned-bytes", "SIZE", _size, "fail if a process ever has more than this pinned"),
     _Row("kernel-check", "no|warn|fail", _one_of({"no": "no", "warn": "warn", "fail": "fail"}),

@@ -20,6 +20,8 @@ from leakcheck._layout import RECORD_BYTES, RECORDS_OFFSET, BookHeader
 from leakcheck._names import stack_of
 from leakcheck._table import Table
 from leakcheck._verdicts import Records, Verdict
+from leakcheck._watcher.judge import Judge
+from leakcheck._watcher.symbols import Symbols
 
 _GRACE_SECONDS = 2.0
 _SHAPES: dict[str, tuple[object, ...]] = {
@@ -32,12 +34,14 @@ _SHAPES: dict[str, tuple[object, ...]] = {
     "note": (str,),
     "kernel": (int,),
     "exit": (),
+    "watcher": (int,),
+    "native-site": (int, str, [(str, int, int)], [(str, str, int)]),
 }
 
 
 def _entry(line: bytes, number: int) -> list[Any]:
     try:
-        entry: list[Any] = json.loads(line)
+        entry: list[Any] = json.loads(os.fsdecode(line))
         check_shape(entry, (str, *_SHAPES[entry[0]]), "entry")
     except (ValueError, LookupError, TypeError, RecursionError):
         raise ValueError(f"line {number} of its journal makes no sense") from None
@@ -146,11 +150,26 @@ class _Writer:
             sum(max(header.peak_pinned_bytes, 0) for header in headers),
         )
 
-    def findings(self, kernel_check: str) -> Findings:
-        judged, unjudged = self._judged(), self._unjudged()
+    def findings(self, kernel_check: str, symbols: Symbols) -> Findings:
         if not self._running and not self._entries["exit"]:
             for book in self._books:
                 book.check_none_vanished()
+        found = self._watched(symbols) if self._entries["watcher"] else self._self_reported(kernel_check)
+        processes = (self._process,)
+        return found._replace(
+            leaks=tuple(leak._replace(processes=processes) for leak in found.leaks),
+            errors=tuple(error._replace(processes=processes) for error in found.errors),
+            usage={self._process: self._usage()},
+        )
+
+    def _watched(self, symbols: Symbols) -> Findings:
+        tables = [book.table for book in self._books]
+        leaks, errors, notes = Judge(self._entries, symbols).findings(self._unjudged(), tables)
+        warnings = (self._still_running(),) if self._running and leaks else ()
+        return Findings(self._process, tuple(leaks), (*errors, *self._errors()), tuple(notes), warnings)
+
+    def _self_reported(self, kernel_check: str) -> Findings:
+        judged, unjudged = self._judged(), self._unjudged()
         leaks: list[Leak] = [verdict.leak(self._stacks) for verdict in (*judged, *unjudged)]
         errors = self._errors()
         notes = [text for (text,) in self._entries["note"]]
@@ -167,15 +186,7 @@ class _Writer:
                 errors.append(Error("unexplained-pinning", describe_unexplained(nbytes)))
             elif nbytes and kernel_check == "warn":
                 warnings.append(f"{self._process}: {describe_unexplained(nbytes)}")
-        processes = (self._process,)
-        return Findings(
-            self._process,
-            tuple(leak._replace(processes=processes) for leak in leaks),
-            tuple(error._replace(processes=processes) for error in errors),
-            tuple(notes),
-            tuple(warnings),
-            usage={self._process: self._usage()},
-        )
+        return Findings(self._process, tuple(leaks), tuple(errors), tuple(notes), tuple(warnings))
 
     def _still_running(self) -> str:
         text = f"{self._process} is still running, so what it holds counts as possibly lost."
@@ -242,13 +253,15 @@ def read(
 ) -> tuple[list[Findings], list[Error]]:
     """Each process's findings, and the errors of the run as a whole."""
     errors = _folder_errors(folder)
+    symbols = Symbols()
     processes: dict[tuple[int, int], Process] = {}
     writers: dict[Process, list[Findings]] = {}
     for journal in _journals(folder):
         try:
             process, started = _identity(journal)
             process = processes.setdefault((process.pid, started), process)
-            findings = _Writer(journal, process, running=_is_running(process, started)).findings(kernel_check)
+            writer = _Writer(journal, process, running=_is_running(process, started))
+            findings = writer.findings(kernel_check, symbols)
         except (OSError, ValueError, KeyError) as error:
             errors.append(_damage(f"pid {journal.name.partition('-')[0]}", error))
         else:

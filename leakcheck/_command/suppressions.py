@@ -17,7 +17,12 @@ _KINDS = re.compile(
     "|FishyValue|ReallocZero|BadAlign|BadSize|SizeMismatch|AlignMismatch"
 )
 _KINDS_WITH_A_DETAIL_LINE = ("Param", "FishyValue")
-_KIND_OF_ERROR = {"invalid-free": "Free", "invalid-release": "Free", "invalid-write": "Addr1"}
+_KIND_OF_ERROR = {
+    "invalid-free": "Free",
+    "invalid-release": "Free",
+    "mismatched-free": "Free",
+    "invalid-write": "Addr1",
+}
 _SANITIZER_LINE = re.compile(r"(leak|race|deadlock|called_from_lib|interceptor_\w+) *:")
 
 # None stands for "...": any number of frames.

@@ -4,7 +4,7 @@ import html
 import os
 from collections.abc import Iterator
 
-from leakcheck._findings import Findings, Frame, Leak, Process, Usage
+from leakcheck._findings import Findings, Frame, Leak, Process, Usage, call_site
 from leakcheck._text import LEAK_PHRASES, printable, record_text, shown_leaks
 
 _MAX_LINES = 8
@@ -106,7 +106,7 @@ def _chart(findings: Findings) -> Iterator[str]:
 def _sites(findings: Findings) -> Iterator[str]:
     sites: dict[Frame, list[tuple[str, Leak]]] = {}
     for headline, leak in shown_leaks(findings):
-        sites.setdefault(leak.stack[0] if leak.stack else Frame("???"), []).append((headline, leak))
+        sites.setdefault(call_site(leak.stack) if leak.stack else Frame("???"), []).append((headline, leak))
     sizes = {site: sum(leak.nbytes for _, leak in records) for site, records in sites.items()}
     largest = max(sizes.values(), default=0) or 1
     yield "<h2>Leaks by call site</h2>"

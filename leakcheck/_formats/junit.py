@@ -3,7 +3,7 @@
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement
 
-from leakcheck._findings import Error, Findings, Leak
+from leakcheck._findings import Error, Findings, Leak, call_site
 from leakcheck._formats.elements import document
 from leakcheck._text import LEAK_PHRASES, describe_frame, printable, record_text, shown_leaks
 
@@ -11,13 +11,13 @@ from leakcheck._text import LEAK_PHRASES, describe_frame, printable, record_text
 def _name(found: Leak | Error) -> str:
     """With no sizes in it, so that a CI system can follow one leak from build to build."""
     what = LEAK_PHRASES[found.kind] if isinstance(found, Leak) else found.kind
-    return printable(f"{what} at {describe_frame(found.stack[0])}" if found.stack else what)
+    return printable(f"{what} at {describe_frame(call_site(found.stack))}" if found.stack else what)
 
 
 def _add_case(suite: Element, name: str, headline: str, found: Leak | Error, findings: Findings) -> None:
     case = SubElement(suite, "testcase", classname="leakcheck", name=name)
-    if found.stack and found.stack[0].file:
-        case.attrib.update(file=printable(found.stack[0].file), line=str(found.stack[0].line))
+    if found.stack and (frame := call_site(found.stack)).file:
+        case.attrib.update(file=printable(frame.file), line=str(frame.line))
     failure = SubElement(case, "failure", type=printable(found.kind), message=printable(headline))
     failure.text = record_text(headline, found, findings)
 

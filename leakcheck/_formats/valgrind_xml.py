@@ -17,6 +17,7 @@ _KINDS = {
     "reachable": "Leak_StillReachable",
     "invalid-free": "InvalidFree",
     "invalid-release": "InvalidFree",
+    "mismatched-free": "MismatchedFree",
     "invalid-write": "InvalidWrite",
 }
 _FILLER = Frame("(below main)")

@@ -200,7 +200,7 @@ def test_the_kernel_is_asked_about_memory_that_the_ledger_missed(project):
         leakcheck.untrack(address)
         assert "65,536 bytes" in leakcheck.snapshot().notes[0]
     """
-    warned, failed = project.gate(source, "-q"), project.gate(source, "--kernel-check=fail")
+    warned, failed = (project.gate(source, "--native=no", option) for option in ("-q", "--kernel-check=fail"))
     assert (warned.returncode, failed.returncode) == (0, 23)
     assert "The kernel counts 65,536 bytes" in warned.stderr
     assert "The kernel counts 65,536 bytes" in failed.stderr

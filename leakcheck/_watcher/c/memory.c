@@ -1,0 +1,193 @@
+/* Sees memory go while it is registered. Every free comes through here, so the usual path takes no lock. */
+#include <gnu/libc-version.h>
+
+#include "watcher.h"
+
+static void first_free(void *block);
+static void (*next_free)(void *) = first_free;
+static void *(*next_realloc)(void *, size_t);
+static size_t (*next_usable_size)(void *);
+static int (*next_munmap)(void *, size_t);
+static void *(*next_mremap)(void *, size_t, size_t, int, ...);
+static bool is_glibc_heap;
+
+__attribute__((constructor)) static void find_memory_functions(void) {
+    static PER_THREAD bool is_finding; /* dlsym can call free. */
+    if (is_finding || __atomic_load_n(&next_free, __ATOMIC_ACQUIRE) != first_free) return;
+    is_finding = true;
+    int error = errno;
+    POKE(next_realloc, real_dlsym(RTLD_NEXT, "realloc"));
+    POKE(next_munmap, real_dlsym(RTLD_NEXT, "munmap"));
+    POKE(next_mremap, real_dlsym(RTLD_NEXT, "mremap"));
+    void *usable_size = real_dlsym(RTLD_NEXT, "malloc_usable_size"), *found = real_dlsym(RTLD_NEXT, "free");
+    if (object_at(usable_size) == object_at(found)) POKE(next_usable_size, usable_size);
+    POKE(is_glibc_heap, object_at(found) == object_at(gnu_get_libc_version()));
+    __atomic_store_n(&next_free, found, __ATOMIC_RELEASE);
+    errno = error;
+    is_finding = false;
+}
+
+static void first_free(void *block) {
+    find_memory_functions();
+    if (PEEK(next_free) != first_free) PEEK(next_free)(block);
+}
+
+struct loss {
+    int what;
+    word start, end;
+    uint64_t serial; /* Later holdings are of whatever took the address next. */
+    word moved_by;
+};
+
+static bool is_lost(const struct holding *holding, const struct loss *loss) {
+    if (PEEK(holding->released_by) || PEEK(holding->serial) > loss->serial) return false;
+    if (loss->what == EVENT_UNMAPPED) return PEEK(holding->interface) == LOCK || !PEEK(holding->lost_memory);
+    word start = PEEK(holding->by_range.start), end = PEEK(holding->by_range.end);
+    if (PEEK(holding->interface) == MPI) return start == loss->start;
+    /* A range that was rounded to pages also covers its block's neighbours, which are free to go. */
+    bool is_inside = start >= loss->start && end <= loss->end;
+    bool is_rounded = start >= page_floor(loss->start) && end <= page_ceiling(loss->end) && end - start > 2 * page_bytes;
+    return (is_inside || is_rounded) && !PEEK(holding->lost_memory);
+}
+
+static bool stop_if_lost(struct node *node, void *loss) { return is_lost(OWNER(node, struct holding, by_range), loss); }
+
+static bool loses_any(struct loss *loss) {
+    uint64_t version = __atomic_load_n(&state->version, __ATOMIC_ACQUIRE);
+    if (version % 2 == 0) {
+        bool found = tree_search(PEEK(state->by_range), loss->start, loss->end, stop_if_lost, loss);
+        atomic_thread_fence(memory_order_acquire);
+        if (PEEK(state->version) == version) return found;
+    }
+    lock();
+    bool found = tree_search(state->by_range, loss->start, loss->end, stop_if_lost, loss);
+    unlock();
+    return found;
+}
+
+/* A lock follows its pages when they are remapped. */
+static void follow(struct holding *holding, const struct loss *loss, uint32_t site) {
+    word start = holding->by_range.start > loss->start ? holding->by_range.start : loss->start;
+    word end = holding->by_range.end < loss->end ? holding->by_range.end : loss->end;
+    struct holding moved = *holding;
+    moved.grant = (struct grant){start + loss->moved_by, {0}, start + loss->moved_by, end - start};
+    cut_lock(holding, start, end, site);
+    hold(&moved);
+}
+
+static void lose(struct holding *holding, const struct loss *loss, uint32_t site, bool is_nested) {
+    if (holding->interface == LOCK && loss->moved_by) return follow(holding, loss, site);
+    if (holding->interface == MPI && is_nested) return; /* MPI_Finalize may free what is left. */
+    if (!holding->lost_memory) record_event(loss->what, holding, site);
+    holding->lost_memory = true;
+    if (holding->interface == MPI && loss->what == EVENT_FREED) {
+        end_holding(holding, site);
+    } else if (holding->interface == LOCK && loss->what == EVENT_UNMAPPED) {
+        struct ending *ending = cut_lock(holding, loss->start, loss->end, site);
+        if (ending) ending->owed++;
+    }
+}
+
+static OUT_OF_LINE void record_loss(const char *name, void *target, const struct loss *loss) {
+    /* Python frees its objects in no useful order at exit. What is still registered after that is a leak. */
+    if (python_is_exiting()) return;
+    int error = errno;
+    bool is_nested = is_inside_a_call();
+    uint32_t site = site_of(&(struct call){.name = name, .target = target});
+    lock();
+    FOR_EACH(holding, holdings_over(loss->start, loss->end))
+        if (is_lost(holding, loss)) lose(holding, loss, site, is_nested);
+    unlock();
+    errno = error;
+}
+
+static void check(const char *name, void *target, struct loss loss) {
+    if (loss.start < loss.end && loses_any(&loss)) record_loss(name, target, &loss);
+}
+
+static inline bool nothing_is_held(void) { return !PEEK(held_extent.end); }
+
+/* glibc keeps a block's size, and three flags, in the word before it. Its free is about to read that too. */
+static inline size_t glibc_size_word(void *block) { return ((size_t *)block)[-1]; }
+
+static inline size_t size_of(void *block) {
+    enum { FLAGS = 7, IS_MAPPED = 2 };
+    if (!PEEK(is_glibc_heap)) return PEEK(next_usable_size) ? PEEK(next_usable_size)(block) : 0;
+    size_t header = glibc_size_word(block);
+    return (header & ~(size_t)FLAGS) - (header & IS_MAPPED ? 16 : 8);
+}
+
+/* Whether a block that starts below the last holding's end may have one in it. */
+static inline bool may_hold(word block, size_t size) {
+    if (PEEK(*mpi_starts_at(block))) return true;
+    if (size < PEEK(smallest_holding) && size <= page_bytes) return false;
+    return block + size > PEEK(held_extent.start);
+}
+
+static struct loss loss_of(void *block, uint64_t serial) {
+    word start = (word)block, end = start + size_of(block);
+    return (struct loss){EVENT_FREED, start, end > start ? end : start + 1, serial};
+}
+
+static OUT_OF_LINE void free_after_check(void *block) {
+    check("free", next_free, loss_of(block, UINT64_MAX));
+    PEEK(next_free)(block);
+}
+
+EXPORT void free(void *block) {
+    if ((word)block < PEEK(held_extent.end) && block &&
+        (!PEEK(is_glibc_heap) || may_hold((word)block, glibc_size_word(block))))
+        return free_after_check(block);
+    PEEK(next_free)(block);
+}
+
+static OUT_OF_LINE void *realloc_with_check(void *block, size_t nbytes) {
+    struct loss loss = loss_of(block, PEEK(state->serial));
+    void *moved = next_realloc(block, nbytes);
+    if ((word)moved != loss.start && (moved || !nbytes)) check("realloc", next_realloc, loss);
+    return moved;
+}
+
+EXPORT void *realloc(void *block, size_t nbytes) {
+    if (!PEEK(next_realloc)) find_memory_functions();
+    if ((word)block < PEEK(held_extent.end) && block && may_hold((word)block, size_of(block)))
+        return realloc_with_check(block, nbytes);
+    return next_realloc(block, nbytes);
+}
+
+EXPORT int munmap(void *address, size_t nbytes) {
+    if (!PEEK(next_munmap)) find_memory_functions();
+    if (nothing_is_held()) return next_munmap(address, nbytes);
+    struct loss loss = {EVENT_UNMAPPED, (word)address, page_ceiling((word)address + nbytes), PEEK(state->serial)};
+    int result = next_munmap(address, nbytes);
+    if (!result) check("munmap", next_munmap, loss);
+    return result;
+}
+
+EXPORT void *watched_mremap(void *address, size_t nbytes, size_t new_nbytes, int flags, void *wanted) __asm__("mremap");
+void *watched_mremap(void *address, size_t nbytes, size_t new_nbytes, int flags, void *wanted) {
+    if (!PEEK(next_mremap)) find_memory_functions();
+    if (nothing_is_held()) return next_mremap(address, nbytes, new_nbytes, flags, wanted);
+    uint64_t serial = PEEK(state->serial);
+    void *moved = next_mremap(address, nbytes, new_nbytes, flags, wanted);
+    if (moved == MAP_FAILED) return moved;
+    word start = (word)address, kept = page_ceiling(start + (nbytes < new_nbytes ? nbytes : new_nbytes));
+    check("mremap", next_mremap, (struct loss){EVENT_UNMAPPED, kept, page_ceiling(start + nbytes), serial});
+    if (moved != address)
+        check("mremap", next_mremap, (struct loss){EVENT_UNMAPPED, start, kept, serial, (word)moved - start});
+    return moved;
+}
+
+bool is_memory_symbol(const char *name) {
+    return !strcmp(name, "free") || !strcmp(name, "realloc") || !strcmp(name, "munmap") || !strcmp(name, "mremap");
+}
+
+/* UCX, Open MPI and libfabric look these up in order to overwrite their code. They must get libc's: with ours,
+ * we would see nothing more, and their caches would miss libc's own unmapping. ctypes only wants to call them. */
+OUT_OF_LINE void *memory_symbol(void *handle, const char *name, const void *caller) {
+    const struct link_map *asker = object_at(caller);
+    bool only_calls = asker && (strstr(asker->l_name, "/_ctypes.") || strstr(asker->l_name, "/_cffi_backend."));
+    void *next = real_dlsym(RTLD_NEXT, name), *first = real_dlsym(RTLD_DEFAULT, name), *found = real_dlsym(handle, name);
+    if (is_ours(found) && handle == RTLD_DEFAULT) return next;
+    return only_calls && found == next && is_ours(first) ? first : found;
+}

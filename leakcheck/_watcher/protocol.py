@@ -1,0 +1,63 @@
+"""What the watcher adds to the run folder of `leakcheck._journal`, and the C declarations of all of it.
+
+Its journal has two further entries:
+
+    ["watcher", frames in a stack]                            second
+    ["native-site", number, called function, [[library, modified, offset], ...], [[function, file, line], ...]]
+
+The first native frame is the called function's own, and the Python frames follow the native ones. `modified` is
+the library's time in nanoseconds.
+
+What is registered now is a NATIVE record in its book, with the interface's name as its owner. Whatever else it
+saw is a FREED_BLOCK record there: `next` is the `Event`, `epoch` how often it happened, `site` where, `end_site`
+where the registration was made, and `link` where it was released. Each program that a process starts is the
+target of a link named `HASH.program`.
+"""
+
+import ctypes
+from enum import IntEnum
+
+from leakcheck import _journal, _layout, _procfs
+from leakcheck._findings import DEFAULT_CALLERS, MAX_CALLERS
+
+PROGRAM_SUFFIX = ".program"
+
+
+class Event(IntEnum):
+    RELEASED_UNKNOWN = 1
+    RELEASED_AGAIN = 2
+    UNMAPPED = 3
+    FREED = 4
+    CLOSED = 5
+    MAKER_UNLOADED = 6  # The library that made the call.
+    PROVIDER_UNLOADED = 7  # The library that was called.
+
+
+def _struct(layout: type[ctypes.Structure]) -> str:
+    fields = "".join(f"int{8 * ctypes.sizeof(kind)}_t {name}; " for name, kind, *_ in layout._fields_)
+    return f"typedef struct {{ {fields}}} {layout.__name__};"
+
+
+def c_declarations() -> str:
+    in_layout = ("MAGIC", "VERSION", "RECORDS_OFFSET", "MAX_RECORDS", "NATIVE")
+    kinds = ("VACANT", "BLOCK", "REGISTRATION", "FREED_BLOCK")
+    in_journal = ("RUN_VARIABLE", "CALLERS_VARIABLE", "PARENT_VARIABLE", "INTACT", "BROKEN")
+    constants = {
+        **{name: getattr(_layout, name) for name in (*in_layout, *kinds)},
+        **{name: f'"{getattr(_journal, name)}"' for name in in_journal},
+        **{f"EVENT_{event.name}": event.value for event in Event},
+        "DEFAULT_CALLERS": DEFAULT_CALLERS,
+        "MAX_CALLERS": MAX_CALLERS,
+        "RANK_VARIABLES": ", ".join(f'"{name}"' for name in _procfs.RANK_VARIABLES),
+        "PROGRAM_SUFFIX": f'"{PROGRAM_SUFFIX}"',
+        # What is registered under this Python function is in mpool's own book.
+        "MPOOL_GATE_FILE": '"mpool/_gate.py"',
+        "MPOOL_GATE_FUNCTION": '"DeviceGate.call"',
+    }
+    lines = [
+        "#define _GNU_SOURCE",
+        "#include <stdint.h>",
+        _struct(_layout.BookHeader),
+        _struct(_layout.Record),
+    ]
+    return "\n".join([*lines, *(f"#define {name} {value}" for name, value in constants.items()), ""])

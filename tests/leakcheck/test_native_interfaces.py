@@ -1,0 +1,125 @@
+"""Each watched interface, with the real library. Verbs is in tests/guest."""
+
+import sys
+
+import pytest
+from watched import SIZE, SOURCES, Watched, built, line, mpi_launcher_and_program, place
+
+from support import PAGE, need_program, run
+
+slow = pytest.mark.slow
+PROGRAMS = {
+    "mlock.c": ("mlock", (), "unknown twice unmapped freed reallocated"),
+    "uring.c": ("io_uring_register_buffers", ("-luring",), "unknown twice unmapped freed closed"),
+    "ucx.c": ("ucp_mem_map", ("-lucp",), "twice unmapped freed closed"),
+    "fabric.c": ("fi_mr_reg", ("-lfabric",), "unmapped freed closed"),
+}
+
+
+def program(source):
+    return built(source, *PROGRAMS[source][1])
+
+
+@pytest.mark.parametrize("source", PROGRAMS)
+def test_a_leak_is_caught_at_its_line_and_its_twin_passes(source):
+    leaking = Watched(program(source), "leak")
+    leaking.assert_leak(source, PROGRAMS[source][0])
+    assert leaking.errors == []
+    twin = Watched(program(source), "correct")
+    twin.assert_clean(made=leaking.leaks[0]["blocks"])
+
+
+@pytest.mark.parametrize(
+    ("source", "case"), [(source, case) for source, (*_, cases) in PROGRAMS.items() for case in cases.split()]
+)
+def test_a_misuse_is_caught_at_its_line(source, case):
+    Watched(program(source), case).assert_error(source, case)
+
+
+def test_valgrind_passes_the_lock_that_we_catch():
+    strictest = "--leak-check=full", "--errors-for-leak-kinds=all", "--error-exitcode=23"
+    result = run([need_program("valgrind"), *strictest, program("mlock.c"), "leak"])
+    assert result.returncode == 0 and "no leaks are possible" in result.stderr
+    Watched(*strictest, program("mlock.c"), "leak").assert_leak("mlock.c", "mlock")
+
+
+@pytest.mark.parametrize("shape", ["in-pieces", "all-at-once", "again", "remapped", "munlockall"])
+def test_locks_end_as_the_kernel_ends_them(shape):
+    Watched(built("lock_shapes.c"), shape).assert_clean()
+    unfinished = Watched(built("lock_shapes.c"), shape, "unfinished")
+    assert (sum(leak["nbytes"] for leak in unfinished.leaks), unfinished.errors) == (2 * PAGE, [])
+
+
+@pytest.mark.parametrize("shape", ["nested", "one-page", "map-locked", "refused"])
+def test_balanced_locks_pass_although_the_kernel_does_not_count_them(shape):
+    Watched(built("lock_shapes.c"), shape).assert_clean()
+
+
+def test_slots_of_a_ring_are_replaced_one_by_one():
+    watched = Watched(program("uring.c"), "sparse")
+    watched.assert_leak("uring.c", "io_uring_register_buffers_update_tag", mark="sparse", nbytes=SIZE // 2)
+
+
+def test_memory_that_ucx_allocates_passes():
+    Watched(program("ucx.c"), "allocated").assert_clean(made=1)
+
+
+@pytest.mark.parametrize("provider", ["tcp;ofi_rxm", pytest.param("sockets", marks=slow)])
+def test_each_libfabric_call_counts_once_through_any_layers(provider):
+    watched = Watched(program("fabric.c"), "other-calls", provider)
+    assert {
+        (leak["stack"][0]["function"], place(leak["stack"]), leak["nbytes"]) for leak in watched.leaks
+    } == {
+        ("fi_mr_regv", line("fabric.c", "vector"), SIZE),
+        ("fi_mr_regattr", line("fabric.c", "attributes"), SIZE),
+    }
+    assert watched.made == 2
+
+
+@pytest.mark.parametrize("flavour", ["openmpi", "mpich"])
+def test_an_mpi_leak_is_caught_in_each_rank_and_its_twin_passes(flavour):
+    launcher, job = mpi_launcher_and_program(flavour)
+    leaking = Watched(launcher, "-n", "2", job, "leak")
+    leaking.assert_leak("mpi.c", "MPI_Alloc_mem", nbytes=2 * SIZE)
+    leaking.assert_error("mpi.c", "closed")
+    assert {leaking.report["processes"][index]["rank"] for index in leaking.leaks[0]["processes"]} == {0, 1}
+    Watched(launcher, "-n", "2", job, "correct").assert_clean(made=2)
+
+
+@pytest.mark.parametrize("flavour", [pytest.param("openmpi", marks=slow), "mpich"])
+@pytest.mark.parametrize("case", ["freed", "twice", "unknown", "callback"])
+def test_mpi_memory_must_go_to_mpi_free_mem_once(flavour, case):
+    launcher, job = mpi_launcher_and_program(flavour)
+    watched = Watched(launcher, "-n", "1", job, case)
+    if case == "callback":
+        watched.assert_clean(made=1)
+    else:
+        watched.assert_error("mpi.c", case)
+    assert case == "unknown" or watched.leaks == []
+
+
+@slow
+def test_a_fortran_leak_is_the_programs_and_not_its_bindings(tmp_path):
+    need_program("gfortran")
+    result = run([need_program("mpif90.openmpi"), "-g", SOURCES / "mpi.f90", "-o", tmp_path / "job"])
+    assert result.returncode == 0, result.stderr
+    Watched("mpirun.openmpi", "-n", "1", tmp_path / "job").assert_leak("mpi.f90", "MPI_Alloc_mem")
+
+
+def test_mpi4py_gives_the_python_line(project):
+    pytest.importorskip("mpi4py")
+    script = project.write("job.py", "from mpi4py import MPI\ndef stage():\n    MPI.Alloc_mem(64)\nstage()\n")
+    (leak,) = Watched(need_program("mpirun.openmpi"), "-n", "1", sys.executable, script).leaks
+    frames = [(frame["function"], frame["file"], frame["line"]) for frame in leak["stack"]]
+    assert frames[0][0] == "MPI_Alloc_mem" and "mpi4py" in leak["stack"][1]["library"]
+    assert frames[-2:] == [("stage", str(script), 3), ("<module>", str(script), 4)]
+
+
+def test_a_call_inside_another_counts_once_and_a_library_may_keep_its_own():
+    """No library here pins for itself without an adapter, so this one is made up. The guest has real ones."""
+    library = built("middleware.c", "-shared", "-fPIC", name="libmpi.so.40")
+    job = built("over_middleware.c", str(library))
+    correct = Watched(job, "correct")
+    correct.assert_clean(made=2)
+    assert f"kept {SIZE:,} bytes in 1 registrations of their own" in correct.text
+    Watched(job, "leak").assert_leak("over_middleware.c", "MPI_Alloc_mem")
