@@ -153,8 +153,12 @@ def _access(value: Any) -> Access:
     return Access(value)
 
 
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
 def _memory(value: Any) -> tuple[str, ...]:
-    kinds = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    kinds = _as_tuple(value)
     if not kinds or any(kind not in MEMORY_KINDS for kind in kinds):
         raise ValueError("'host', 'cuda' or a tuple of both")
     return tuple(kind for kind in MEMORY_KINDS if kind in kinds)
@@ -162,7 +166,7 @@ def _memory(value: Any) -> tuple[str, ...]:
 
 def _some_of(choices: tuple[str, ...]) -> Callable[[Any], tuple[str, ...]]:
     def normalise(value: Any) -> tuple[str, ...]:
-        words = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+        words = _as_tuple(value)
         if any(word not in choices for word in words):
             raise ValueError(f"a tuple of some of {choices}")
         return tuple(word for word in choices if word in words)

@@ -20,9 +20,10 @@ class UnavailableError(TransportError):
     """A transport is not there or cannot open. The message gives the reason and the remedy."""
 
 
-def from_errno(what: str, number: int, advice: str = "") -> TransportError:
+def from_errno(what: str, number: int, advice: str = "", *, reason: str = "") -> TransportError:
+    """`reason` is a library's own account of the number."""
     kind = ExhaustedError if number in (errno.ENOMEM, errno.EAGAIN, errno.ENOSPC) else TransportError
-    return kind(f"{what}: {describe_errno(number)}{advice and '. '}{advice}", status=number)
+    return kind(f"{what}: {reason or describe_errno(number)}{advice and '. '}{advice}", status=number)
 
 
 def closed_error(device: str) -> TransportError:

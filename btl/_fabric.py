@@ -9,7 +9,7 @@ from typing import Any
 
 from ._contract import Component, Device, Key, Request, check_component_name, check_range
 from ._errors import TransportError, closed_error
-from ._single_device import KernelDevice
+from ._shipped import ShippedDevice
 
 
 def pointer_value(pointer: Any, c_type: str) -> int:
@@ -24,13 +24,13 @@ def pointer_value(pointer: Any, c_type: str) -> int:
     return address
 
 
-class FabricDevice(KernelDevice):
+class FabricDevice(ShippedDevice):
     """Knows its live keys, so that a wrong one never reaches C, and none is left when the context closes."""
 
     def __init__(self, transport: str, name: str) -> None:
         self.name = name
         self._full_name = f"{transport}:{name}"
-        # Guards `closed` and the regions, and is held around the library's calls. Re-entrant, because
+        # Guards `_closed` and the regions, and is held around the library's calls. Re-entrant, because
         # garbage collection or a signal handler may deregister in the middle of a call.
         self._lock = threading.RLock()
         self._regions: dict[Key, Request] = {}
@@ -47,7 +47,7 @@ class FabricDevice(KernelDevice):
         raise NotImplementedError
 
     def _check_open(self) -> None:
-        if self.closed:
+        if self._closed:
             raise closed_error(self._full_name)
 
     def _region_of(self, key: Key) -> Request:
@@ -82,16 +82,16 @@ class FabricDevice(KernelDevice):
 
     def close(self) -> None:
         with self._lock:
-            if not self.closed:
+            if not self._closed:
                 # With a region open, UCX aborts, and libfabric refuses and corrupts its heap if asked again.
                 for key in reversed(list(self._regions)):
                     self.deregister(key)
-                self.closed = True
+                self._closed = True
                 self._close_context()
 
     def _forget(self) -> None:
         self._lock = threading.RLock()
-        self.closed = True
+        self._closed = True
 
 
 class FabricComponent(Component):
@@ -103,7 +103,7 @@ class FabricComponent(Component):
         raise NotImplementedError
 
     def open(self) -> Sequence[Device]:
-        if not self._devices or any(device.closed for device in self._devices):
+        if not self._devices or any(device._closed for device in self._devices):
             self.close()
             try:
                 for device in self._open_devices():

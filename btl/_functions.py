@@ -6,13 +6,14 @@ from typing import Any
 
 from ._contract import Component, Device, Request, check_component_name
 from ._errors import ExhaustedError, TransportError, closed_error
+from ._interrupts import call_into
 
 
 class _FunctionDevice(Device):
     def __init__(self, component: "_FunctionComponent") -> None:
-        super().__init__(**component.traits)
+        super().__init__(**component._traits)
         self._transport = component.name
-        self.closed = False
+        self._closed = False
         # The user's functions shadow the methods below until close, so wrapping adds nothing to a call.
         vars(self).update(register=component.register, deregister=component.deregister)
 
@@ -23,7 +24,7 @@ class _FunctionDevice(Device):
         raise closed_error(f"{self._transport}:0")
 
     def close(self) -> None:
-        self.closed = True
+        self._closed = True
         vars(self).pop("register", None)
         vars(self).pop("deregister", None)
 
@@ -38,13 +39,13 @@ class _FunctionComponent(Component):
         traits: dict[str, Any],
     ) -> None:
         self.name = check_component_name(name)
-        self.register, self.deregister, self.traits = register, deregister, traits
+        self.register, self.deregister, self._traits = register, deregister, traits
         self._close = close
         self._device: _FunctionDevice | None = None
         _FunctionDevice(self)  # Refuses a bad trait at the line that gave it.
 
     def open(self) -> Sequence[Device]:
-        if self._device is None or self._device.closed:
+        if self._device is None or self._device._closed:
             self._device = _FunctionDevice(self)
         return [self._device]
 
@@ -122,7 +123,13 @@ def from_status_functions(
             raise error(f"{name}: {call} returned status {status!r}", status=number)
 
     def register_region(request: Request) -> int:
-        status = register(request.address, request.nbytes)
+        returned: list[Any] = []
+        try:
+            status = call_into(returned, register, request.address, request.nbytes)
+        except BaseException:
+            if returned and _status_number(returned[0]) == 0:
+                deregister(request.address)
+            raise
         if type(status) is not int or status:
             raise_unless_zero(f"register({request.address:#x}, {request.nbytes})", status)
         return request.address

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from . import _abi
 from ._contract import PAGE, Access, Component, Device, Key, Request, check_component_name, check_range
 from ._errors import TransportError, UnavailableError, closed_error, describe_errno, from_errno
+from ._interrupts import call_into
 
 _REQUEST_BYTES = ctypes.sizeof(_abi.CRequest)
 _HOST = (_abi.MEMORY_BITS["host"], 0)
@@ -51,9 +52,15 @@ class _NativeDevice(Device):
         asked, key = _abi.CRequest(_REQUEST_BYTES, address, nbytes, access, kind, number), _abi.CKey()
         if (reg := self._reg) is None:
             raise closed_error(self._full_name)
-        if status := reg(self._context, asked, key):
-            raise from_errno(f"{self._full_name} cannot register {nbytes} bytes at {address:#x}", abs(status))
-        return Key(key[0], key[1], key[2])
+        returned: list[int] = []
+        try:
+            if not (status := call_into(returned, reg, self._context, asked, key)):
+                return Key(key[0], key[1], key[2])
+        except BaseException:
+            if returned == [0] and (dereg := self._dereg):
+                dereg(self._context, key)
+            raise
+        raise from_errno(f"{self._full_name} cannot register {nbytes} bytes at {address:#x}", abs(status))
 
     def deregister(self, key: Key) -> None:
         if (dereg := self._dereg) is None:
@@ -132,13 +139,18 @@ class _NativeComponent(Component):
     def _open_library(self) -> _abi.CComponent:
         table = self._load()
         self._state, devices, count = ctypes.c_void_p(), _abi.DeviceList(), ctypes.c_size_t()
-        if status := abs(table.open(self._options, self._state, devices, count)):
+        returned: list[int] = []
+        try:
+            status = abs(call_into(returned, table.open, self._options, self._state, devices, count))
+        finally:
+            if returned == [0]:
+                self._table = table  # Or it would be unmapped while open.
+        if status:
             raise UnavailableError(
                 f"{self.name} is unavailable: open({os.fsdecode(self._options)!r}) in {self._path} failed: "
                 f"{describe_errno(status)}. Check its options and its hardware.",
                 status=status,
             )
-        self._table = table
         if count.value and not devices:
             raise ValueError(f"open gave a count of {count.value} but no devices")
         self._described = [_abi.read_device(devices[index]) for index in range(count.value)]
@@ -152,9 +164,12 @@ class _NativeComponent(Component):
     def close(self) -> None:
         self._drop_devices()
         table, self._table = self._table, None
-        if table is not None and (status := table.close(self._state)):
-            self._library = None  # Its threads may still be running, so this mapping is never given up.
-            raise from_errno(f"{self.name} failed to close", abs(status))
+        if table is not None:
+            # Unless it is seen to close, its threads may still be running, so this mapping is never given up.
+            library, self._library = self._library, None
+            if status := table.close(self._state):
+                raise from_errno(f"{self.name} failed to close", abs(status))
+            self._library = library
 
     def unload(self) -> None:
         self.close()

@@ -9,7 +9,7 @@ import threading
 from ._contract import PAGE, Key, Request, check_range
 from ._errors import TransportError, closed_error, describe_memlock_limit, from_errno
 from ._page_counts import PageCounts, Pages
-from ._single_device import KernelDevice, SingleDeviceComponent
+from ._shipped import ShippedDevice, SingleDeviceComponent
 
 _NAME = "mlock:0"
 _MS_ASYNC, _MS_INVALIDATE = 1, 2
@@ -65,7 +65,7 @@ def _lock_error(address: int, nbytes: int, number: int) -> TransportError:
     return from_errno(what, number)
 
 
-class MlockDevice(KernelDevice):
+class MlockDevice(ShippedDevice):
     threading = "concurrent"
     keep_idle = False  # A lock dies with munmap and follows mremap.
 
@@ -82,7 +82,7 @@ class MlockDevice(KernelDevice):
         handle = next(_handles)
         try:
             with _lock:
-                if self.closed:
+                if self._closed:
                     raise closed_error(_NAME)
                 # Written down first and struck off last, so that close() finds whatever an interrupt leaves.
                 self._regions[handle] = pages
@@ -98,7 +98,7 @@ class MlockDevice(KernelDevice):
 
     def deregister(self, key: Key) -> None:
         with _lock:
-            if self.closed:
+            if self._closed:
                 raise closed_error(_NAME)
             if not isinstance(key, Key) or key.handle not in self._regions:
                 raise TransportError(f"{key!r} is not registered with {_NAME}", status=errno.EINVAL)
@@ -117,12 +117,12 @@ class MlockDevice(KernelDevice):
 
     def close(self) -> None:
         with _lock:
-            self.closed = True
+            self._closed = True
             for handle in list(self._regions):
                 self._drop(handle)
 
     def _forget(self) -> None:
-        self.closed = True
+        self._closed = True
         self._regions = {}
 
 

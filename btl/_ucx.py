@@ -8,7 +8,7 @@ from ctypes import POINTER, c_char, c_char_p, c_int, c_size_t, c_uint, c_uint64,
 from typing import Any, Self
 
 from ._contract import Access, Key, Request
-from ._errors import ExhaustedError, TransportError, UnavailableError
+from ._errors import TransportError, UnavailableError, from_errno
 from ._fabric import FabricComponent, FabricDevice, pointer_value
 from ._system_library import SystemLibrary
 
@@ -147,9 +147,8 @@ class UcxDevice(FabricDevice):
             ucp.ucp_config_release(config)
 
     def _error(self, what: str, status: int) -> TransportError:
-        kind = ExhaustedError if status in _EXHAUSTION else TransportError
         number = _EXHAUSTION.get(status, errno.EINVAL if status == UCS_ERR_INVALID_PARAM else errno.EIO)
-        return kind(f"{what}: {self._describe(status)}", status=number)
+        return from_errno(what, number, reason=self._describe(status))
 
     def _register(self, request: Request) -> Key:
         if not request.address:  # UCX would take it as a request to allocate.

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from ._contract import Key, Request, check_range
 from ._errors import ExhaustedError, TransportError, closed_error, describe_memlock_limit, from_errno
 from ._ring import MAX_SLOT_BYTES, READ_FIXED, SLOTS, WRITE_FIXED, Ring
-from ._single_device import KernelDevice, SingleDeviceComponent
+from ._shipped import ShippedDevice, SingleDeviceComponent
 
 _NAME = "uring:0"
 _CANCEL_SECONDS = 1.0
@@ -32,7 +32,7 @@ def _pin_error(request: Request, number: int) -> TransportError:
     return from_errno(f"{_NAME} cannot pin {request.nbytes} bytes at {request.address:#x}", number, advice)
 
 
-class UringDevice(KernelDevice):
+class UringDevice(ShippedDevice):
     """A key's `local` is its slot (an entry's `buf_index`); its `handle` tells the slot's tenants apart."""
 
     max_region_bytes = MAX_SLOT_BYTES
@@ -49,6 +49,7 @@ class UringDevice(KernelDevice):
         self._free_slots: list[int] = []
         self._unused_slots = iter(range(SLOTS))
         self._results: dict[int, int | None] = {}  # By ticket; None while the transfer is in flight.
+        self._is_submitting = False
         super().__init__()
         try:
             self._ring.open()
@@ -58,7 +59,7 @@ class UringDevice(KernelDevice):
 
     def fileno(self) -> int:
         """The ring's descriptor. /proc/self/fdinfo lists its slots."""
-        if self.closed:
+        if self._closed:
             raise closed_error(_NAME)
         return self._ring.fd
 
@@ -68,7 +69,7 @@ class UringDevice(KernelDevice):
         slot = None
         try:
             with self._lock:
-                if self.closed:
+                if self._closed:
                     raise closed_error(_NAME)
                 slot = self._free_slots.pop() if self._free_slots else next(self._unused_slots, None)
                 if slot is None:
@@ -79,7 +80,7 @@ class UringDevice(KernelDevice):
             return key
         except BaseException:
             with self._lock:
-                if slot is not None and not self.closed:
+                if slot is not None and not self._closed:
                     self._empty(slot)
             raise
 
@@ -100,7 +101,7 @@ class UringDevice(KernelDevice):
         self._free_slots.append(slot)
 
     def _slot_of(self, key: Key) -> int:
-        if self.closed:
+        if self._closed:
             raise closed_error(_NAME)
         if not isinstance(key, Key) or self._keys.get(key.local) != key:
             raise TransportError(f"{key!r} is not registered with {_NAME}", status=errno.EINVAL)
@@ -128,29 +129,42 @@ class UringDevice(KernelDevice):
         ticket = next(_serials)
         try:
             with self._lock:
-                slot = self._slot_of(key)
-                self._results[ticket] = None
-                if failure := self._ring.submit(
-                    opcode, fd, offset % (1 << 64), address, nbytes, ticket, slot
-                ):
-                    self._results[ticket] = -failure
+                self._submit(opcode, fd, offset % (1 << 64), address, nbytes, ticket, self._slot_of(key))
             while (result := self._result_of(ticket)) is None:
                 self._sleep()
         except BaseException as error:
             # Left running, a read would land in memory that the caller believes is its own again.
             self._cancel([ticket])
-            if self.closed and isinstance(error, ValueError):  # A signal handler unmapped the queues.
+            if self._closed and isinstance(error, ValueError):  # A signal handler unmapped the queues.
                 raise closed_error(_NAME) from None
             raise
         finally:
             self._results.pop(ticket, None)
         if result >= 0:
             return result
-        if self.closed:
+        if self._closed:
             raise closed_error(_NAME)
         verb = "read" if opcode == READ_FIXED else "write"
         advice = "The range must lie inside the key's region." if result == -errno.EFAULT else ""
         raise from_errno(f"{_NAME} cannot {verb} {nbytes} bytes at {address:#x} on fd {fd}", -result, advice)
+
+    def _submit(
+        self, opcode: int, fd: int, offset: int, address: int, nbytes: int, ticket: int, slot: int
+    ) -> None:
+        if self._is_submitting:
+            # The ring has one entry: this transfer would run twice, and the one that it interrupted never.
+            raise TransportError(
+                f"{_NAME} cannot start a transfer from a signal handler or finalizer that interrupted the "
+                "start of another",
+                status=errno.EDEADLK,
+            )
+        try:
+            self._is_submitting = True
+            self._results[ticket] = None
+            if failure := self._ring.submit(opcode, fd, offset, address, nbytes, ticket, slot):
+                self._results[ticket] = -failure
+        finally:
+            self._is_submitting = False
 
     def _result_of(self, ticket: int) -> int | None:
         with self._lock:
@@ -177,7 +191,7 @@ class UringDevice(KernelDevice):
 
     def close(self) -> None:
         with self._lock:
-            self.closed = True
+            self._closed = True
         try:
             self._cancel(list(self._results))
         finally:
@@ -189,7 +203,7 @@ class UringDevice(KernelDevice):
     def _forget(self) -> None:
         # A child shares its parent's table, so an ordinary close would unpin the parent's regions.
         self._lock = threading.RLock()
-        self.closed = True
+        self._closed = True
         self._ring.close()
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 from ._contract import PAGE, Access, Key, Request
 from ._errors import UnavailableError, describe_errno, describe_memlock_limit, from_errno
 from ._fabric import FabricComponent, FabricDevice, pointer_value
+from ._interrupts import call_into
 from ._system_library import SystemLibrary
 
 IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_ATOMIC = 1, 2, 4, 8
@@ -95,10 +96,10 @@ class VerbsDevice(FabricDevice):
 
     def __init__(self, transport: str, adapter: int, adopted_pd: int = 0) -> None:
         self._verbs = LIBRARY.load()
-        super().__init__(transport, self._verbs.ibv_get_device_name(adapter).decode(errors="replace"))
         self._is_adopted = bool(adopted_pd)
         self._pd = adopted_pd
         self._context = ibv_pd.from_address(adopted_pd).context if adopted_pd else 0
+        super().__init__(transport, self._verbs.ibv_get_device_name(adapter).decode(errors="replace"))
         try:
             self._context = self._context or self._opened("ibv_open_device", adapter)
             self._pd = self._pd or self._opened("ibv_alloc_pd", self._context)
@@ -151,15 +152,22 @@ class VerbsDevice(FabricDevice):
         flags = 0
         for access, bits in _ACCESS.items():
             flags |= bits if request.access & access else 0
-        if not (region := self._verbs.ibv_reg_mr(self._pd, request.address, request.nbytes, flags)):
-            number = ctypes.get_errno()
-            advice = {
-                errno.ENOMEM: f"{describe_memlock_limit()}; raise it with `ulimit -l`.",
-                errno.EFAULT: "The range must be mapped, and writable unless only reads are asked for.",
-            }
-            raise from_errno(self._cannot_register(request), number, advice.get(number, ""))
-        keys = ibv_mr.from_address(region)
-        return Key(keys.lkey, keys.rkey, region)
+        made: list[int | None] = []
+        try:
+            region = call_into(made, self._verbs.ibv_reg_mr, self._pd, request.address, request.nbytes, flags)
+            if region:
+                keys = ibv_mr.from_address(region)
+                return Key(keys.lkey, keys.rkey, region)
+        except BaseException:
+            if any(made):
+                self._verbs.ibv_dereg_mr(made[0])
+            raise
+        number = ctypes.get_errno()
+        advice = {
+            errno.ENOMEM: f"{describe_memlock_limit()}; raise it with `ulimit -l`.",
+            errno.EFAULT: "The range must be mapped, and writable unless only reads are asked for.",
+        }
+        raise from_errno(self._cannot_register(request), number, advice.get(number, ""))
 
     def _deregister(self, key: Key) -> None:
         if failure := self._verbs.ibv_dereg_mr(key.handle):
@@ -176,7 +184,7 @@ class VerbsDevice(FabricDevice):
 
     def _forget(self) -> None:
         # While a child has these open, the kernel keeps the regions of a parent that was killed.
-        if not (self.closed or self._is_adopted) and self._context:
+        if not (self._closed or self._is_adopted) and self._context:
             context = ibv_context.from_address(self._context)
             for descriptor in (context.cmd_fd, context.async_fd):
                 with contextlib.suppress(OSError):

@@ -9,6 +9,7 @@ from typing import SupportsBytes
 from .._errors import TransportError, checked_timeout
 from .protocol import (
     FRAME,
+    LONGEST_WAIT_SECONDS,
     MAGIC,
     MAX_BODY_BYTES,
     MAX_NAME_BYTES,
@@ -25,7 +26,9 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.05
 
 
 def _time_left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 0.001)
+    if (left := deadline - time.monotonic()) <= 0:
+        raise TimeoutError  # A socket's own timeout never ends a reply that trickles in.
+    return min(left, LONGEST_WAIT_SECONDS)
 
 
 def _receive(server: socket.socket, nbytes: int, deadline: float) -> bytes:
@@ -92,7 +95,7 @@ class NameClient:
                 if status != Status.MISSING:
                     raise TransportError(f"{self._server} is full: withdraw some names", status=errno.ENOSPC)
                 obstacle = "no one published it"
-            time.sleep(min(pause, _time_left(deadline)))
+            time.sleep(max(min(pause, deadline - time.monotonic()), 0))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         raise TransportError(
             f"the {operation.name.lower()} of {name!r} at {self._server} timed out after {timeout:g} s: {obstacle}",

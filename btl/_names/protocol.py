@@ -21,6 +21,7 @@ MAX_NAME_BYTES = 255
 MAX_VALUE_BYTES = 64 << 10
 MAX_BODY_BYTES = REQUEST.size + MAX_NAME_BYTES + MAX_VALUE_BYTES
 MIN_SECRET_BYTES = 16
+LONGEST_WAIT_SECONDS = 86_400.0  # For one system call: poll takes its milliseconds as an int.
 _PORTS = range(20_000, 30_000)  # Below Linux's ephemeral ports, which outgoing connections take at random.
 
 

@@ -12,7 +12,18 @@ from typing import Self
 
 from .._contract import Component
 from .._errors import TransportError, checked_timeout
-from .protocol import FRAME, MAGIC, MAX_BODY_BYTES, NONCE_BYTES, REFUSAL, REQUEST, Job, Operation, Status
+from .protocol import (
+    FRAME,
+    LONGEST_WAIT_SECONDS,
+    MAGIC,
+    MAX_BODY_BYTES,
+    NONCE_BYTES,
+    REFUSAL,
+    REQUEST,
+    Job,
+    Operation,
+    Status,
+)
 
 MAX_CONNECTIONS = 128
 MAX_STORED_BYTES = 64 << 20
@@ -60,6 +71,7 @@ class NameServer:
         self._listener = self._listen()
         try:
             self._port: int = self._listener.getsockname()[1]
+            self._selector.register(self._listener, selectors.EVENT_READ)
             _servers.add(self)
             component.on_close(self.close)
             self._thread.start()
@@ -87,11 +99,10 @@ class NameServer:
         return listener
 
     def _serve(self) -> None:
-        self._selector.register(self._listener, selectors.EVENT_READ)
         try:
             while not self._is_closing:
                 oldest = next(iter(self._connections.values()), None)
-                patience = max(oldest.deadline - time.monotonic(), 0) if oldest else None
+                patience = min(oldest.deadline - time.monotonic(), LONGEST_WAIT_SECONDS) if oldest else None
                 for ready, _ in self._selector.select(patience):
                     if ready.data is None:
                         self._accept()
@@ -101,6 +112,7 @@ class NameServer:
                 for client in [client for client, each in self._connections.items() if each.deadline <= now]:
                     self._drop(client)
         finally:
+            self._entries.clear()  # The component keeps a closed server alive.
             while self._connections:
                 self._connections.popitem()[0].close()
 

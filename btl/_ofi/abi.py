@@ -8,7 +8,7 @@ import ctypes
 import errno
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_ssize_t, c_uint32, c_uint64, c_void_p
 
-from .._errors import ExhaustedError, TransportError
+from .._errors import TransportError, from_errno
 from .._system_library import SystemLibrary
 
 API_VERSION = 1 << 16 | 9  # Later libraries keep these layouts for a caller that names this version.
@@ -251,10 +251,9 @@ LIBRARY = SystemLibrary(
 def error_from(what: str, status: int, advice: str = "") -> TransportError:
     """libfabric's codes are errno values, and some of its own from 256 up."""
     number = abs(status)
-    kind = ExhaustedError if number in (errno.ENOMEM, errno.EAGAIN, errno.ENOSPC) else TransportError
     code = f"FI_{errno.errorcode[number]}" if number in errno.errorcode else f"libfabric status {number}"
     reason = LIBRARY.load().fi_strerror(number).decode()
-    return kind(f"{what}: {reason} ({code}){advice and '. '}{advice}", status=number)
+    return from_errno(what, number, advice, reason=f"{reason} ({code})")
 
 
 def check(status: int, what: str) -> None:

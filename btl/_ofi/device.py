@@ -1,12 +1,11 @@
 """One libfabric domain."""
 
-import errno
 import os
 from ctypes import c_void_p
 from typing import TYPE_CHECKING
 
 from .._contract import Access, Key, Request
-from .._errors import TransportError, UnavailableError
+from .._errors import UnavailableError, closed_error
 from .._fabric import FabricDevice
 from . import abi
 
@@ -44,17 +43,18 @@ class OfiDevice(FabricDevice):
     access = Access.ALL & ~Access.REMOTE_ATOMIC
     capabilities: tuple[str, ...] = ("rma",)
     progress = "manual"
-    provider = ""
+    _provider = ""
+    _is_local = False  # Whether peers share memory, and so copy for themselves.
 
     def __init__(
         self, transport: str, info: int, *, adopted_domain: int = 0, adopted_fabric: int = 0
     ) -> None:
+        self._engines: list[Engine] = []
         super().__init__(transport, device_name(info) if info else "0")
         self._library = abi.LIBRARY.load()
         self._is_adopted = bool(adopted_domain)
         self._fabric, self._domain = c_void_p(adopted_fabric), c_void_p(adopted_domain)
         self._key_bytes = 4
-        self._engines: list[Engine] = []
         self._revoking: set[Key] = set()
         self._is_closing = False
         self._info = self._library.fi_dupinfo(info) if info else 0
@@ -93,22 +93,22 @@ class OfiDevice(FabricDevice):
             raise UnavailableError(
                 f"{self._full_name} needs FI_MR_RAW or FI_MR_ENDPOINT, which is unsupported"
             )
-        self.provider = provider_of(self._info)
+        self._provider = provider_of(self._info)
         self.addressing = "virtual" if mode & abi.FI_MR_VIRT_ADDR else "offset"
         self.modes = tuple(name for name, bit in _MODES.items() if mode & bit)
         self.threading = "concurrent" if domain.threading == abi.FI_THREAD_SAFE else "caller"
         self.progress = "auto" if domain.data_progress == abi.FI_PROGRESS_AUTO else "manual"
         self.max_transfer_bytes = endpoint.max_msg_size if 0 < endpoint.max_msg_size < 1 << 63 else None
         self._key_bytes = min(domain.mr_key_size, 8) or 4
-        is_local = self.provider in ("shm", "sm2")
+        self._is_local = self._provider in ("shm", "sm2")
         offered = {
             "rma": info.caps & abi.FI_RMA,
-            "network": not is_local,
+            "network": not self._is_local,
             "transfers": info.caps & abi.FI_RMA
             and endpoint.type == abi.FI_EP_RDM
             and self.threading == "concurrent",
             # With virtual addresses, shm lets a peer copy directly, and no one looks at the key.
-            "revocation": not (is_local and self.addressing == "virtual"),
+            "revocation": not (self._is_local and self.addressing == "virtual"),
         }
         self.capabilities = tuple(name for name, is_offered in offered.items() if is_offered)
 
@@ -163,8 +163,8 @@ class OfiDevice(FabricDevice):
 
     def _add_engine(self, engine: "Engine") -> None:
         with self._lock:
-            if self._is_closing or self.closed:
-                raise TransportError(f"{self._full_name} is closed", status=errno.ENODEV)
+            if self._is_closing or self._closed:
+                raise closed_error(self._full_name)
             self._engines.append(engine)
 
     def close(self) -> None:

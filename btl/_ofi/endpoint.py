@@ -42,12 +42,7 @@ class Endpoint:
             )
         self._pool, self._device = pool, device
         self._engine = Engine(device)
-        self._self = Peer(device.provider, self._engine.start(), os.getpid())
-
-    @property
-    def address(self) -> bytes:
-        """As `fi_getname` gives it. Every window carries it."""
-        return self._self.address
+        self._self = Peer(device._provider, self._engine.start(), os.getpid())
 
     def expose(self, memory: Any) -> Window:
         """What a peer needs to reach a registration or block. Keep that held while the peer uses it."""

@@ -12,7 +12,7 @@ import os
 import select
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 
 from .._contract import Key
 from .._errors import TransportError
@@ -20,6 +20,7 @@ from . import abi
 from .device import OfiDevice
 from .lane import Lane
 from .shared_memory import has_exited
+from .signals import handlers_confined
 from .transfer import Transfer
 from .window import Peer
 
@@ -32,7 +33,8 @@ _MAX_LANES = 16
 _STOP_AT_CLOSE = ("tcp", "net", "sockets", "udp", "verbs")
 _ADVICE = "The peer may be gone, or have closed its endpoint or revoked the key."
 
-# Registrations of abandoned transfers, where the peer does the copying and so can outlast our endpoint.
+# Registrations of abandoned transfers, where the peer does the copying and so can outlast our endpoint; and
+# lanes that failed to close, whose operations' contexts the provider may still write to.
 _never_released: list[object] = []
 
 
@@ -48,14 +50,14 @@ class Engine:
     def __init__(self, device: OfiDevice) -> None:
         self._device = device
         self._name = f"this endpoint of {device._full_name}"
-        self._is_local = "network" not in device.capabilities
+        self._is_local = device._is_local
         # Guards `_refusal`, `_transfers`, `_users`, additions to `_submitted`, and the doorbell's lifetime.
         # Nothing is waited for while it is held.
         self._lock = threading.RLock()
         self._refusal: TransportError | None = None
         self._submitted: deque[Transfer] = deque()
         self._transfers: dict[Transfer, None] = {}  # All that hold a registration.
-        self._users: Counter[Key] = Counter()  # How many of them use each key.
+        self._users: dict[Key, set[Transfer]] = {}  # Not counts, which a `submit` cut short would spoil.
         self._doorbell = -1
         self._nudge = threading.Lock()  # The doorbell's stand-in for naps below a millisecond.
         self._started, self._lanes_closed = threading.Event(), threading.Event()
@@ -88,7 +90,8 @@ class Engine:
         with self._lock:
             self.check_open()
             self._transfers[transfer] = None
-            self._users.update(transfer._keys)
+            for key in transfer._keys:
+                self._users.setdefault(key, set()).add(transfer)
             self._submitted.append(transfer)
             self._ring()
 
@@ -156,7 +159,8 @@ class Engine:
             self._shut_down()
 
     def _open(self) -> None:
-        self._lanes.append(lane := Lane(self._device))
+        with handlers_confined() if self._is_local else contextlib.nullcontext():
+            self._lanes.append(lane := Lane(self._device))
         self._address = lane.address
         # shm sends on lanes of their own, which can be closed when they block.
         self._outgoing = None if self._is_local else lane
@@ -194,7 +198,7 @@ class Engine:
     def _admit(self) -> None:
         while self._submitted:
             transfer = self._submitted.popleft()
-            # Asked after `submit` counted its keys: an unload is either seen here, or sees them and stops us.
+            # Asked after `submit` listed its keys: an unload is either seen here, or sees them and stops us.
             if all(map(self._device._is_live, transfer._keys)):
                 self._waiting.setdefault(transfer._peer, deque()).append(transfer)
             else:
@@ -267,9 +271,10 @@ class Engine:
         with self._lock:
             del self._transfers[transfer]
             for key in transfer._keys:
-                self._users[key] -= 1
-                if self._users[key] <= 0:
-                    del self._users[key]
+                users = self._users.get(key, set())
+                users.discard(transfer)
+                if not users:
+                    self._users.pop(key, None)
 
     def _expire(self, now: float) -> None:
         running = [transfer for transfer in list(self._transfers) if not transfer._is_decided]
@@ -304,7 +309,7 @@ class Engine:
         if self._is_local:
             have_stopped = has_exited(transfer._peer)
         else:
-            have_stopped = self._device.provider.partition(";")[0] in _STOP_AT_CLOSE
+            have_stopped = self._device._provider.partition(";")[0] in _STOP_AT_CLOSE
         if have_stopped and not self._close_failure:
             transfer._in_flight -= operations
         self._fail(transfer, failure)
@@ -316,6 +321,7 @@ class Engine:
                 lane.close()
             except TransportError as error:
                 self._close_failure = error
+                _never_released.append(lane)
         self._lanes_closed.set()
         self._close_doorbell()
         for transfer in list(self._transfers):

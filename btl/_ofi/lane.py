@@ -22,7 +22,7 @@ class Lane:
         self._opened: list[int] = []
         self._peers: dict[Peer, int] = {}
         self._connected: set[Peer] = set()
-        self._is_local = "network" not in device.capabilities
+        self._is_local = device._is_local
         self._completed = (c_void_p * _BATCH)()
         # By the address of its context, which the provider may write to until the operation completes.
         self.in_flight: dict[int, tuple[Transfer, abi.fi_msg_rma, abi.fi_context2]] = {}

@@ -13,6 +13,8 @@ def has_exited(peer: Peer) -> bool:
             return status.read(256).rpartition(b") ")[2][:1] in (b"Z", b"X")
     except (FileNotFoundError, ProcessLookupError):
         return True
+    except OSError:
+        return False  # Out of descriptors, say. Taking it for alive costs at most a timeout.
 
 
 def _file_of(address: bytes) -> bytes:

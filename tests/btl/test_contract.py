@@ -5,6 +5,11 @@ import pytest
 
 import btl
 from btl._contract import check_traits, take_close_callbacks
+from btl._mlock import MlockDevice
+from btl._ofi.device import OfiDevice
+from btl._ucx import UcxDevice
+from btl._uring import UringDevice
+from btl._verbs import VerbsDevice
 from support import PAGE, run_python
 
 REQUEST = btl.Request(PAGE, PAGE, btl.Access.ALL)
@@ -148,3 +153,19 @@ def test_status_functions_get_addresses_and_never_overlap(success):
     assert not device.overlap
     with pytest.raises(ValueError, match="overlap"):
         btl.from_status_functions("cuda", record, record, overlap=True)
+
+
+def test_the_shipped_transports_add_only_the_documented_names():
+
+    def added(thing, base):
+        return {name for name in dir(thing) if name[0] != "_" and name != "name"} - set(dir(base))
+
+    assert added(MlockDevice(), btl.Device) == set()
+    assert added(btl.from_functions("f", id, id).open()[0], btl.Device) == set()
+    assert added(UringDevice, btl.Device) == {"fileno", "read_fixed", "write_fixed"}
+    assert added(OfiDevice, btl.Device) == {"domain", "fabric", "info"}
+    assert added(UcxDevice, btl.Device) == {"context", "pack"}
+    assert added(VerbsDevice, btl.Device) == {"context", "pd"}
+    for component in btl.Ofi(), btl.Ucx(), btl.Verbs():
+        assert added(component, btl.Component) == {"adopt"}
+    assert added(btl.Endpoint, object) == {"close", "expose", "get", "put", "start_get", "start_put"}

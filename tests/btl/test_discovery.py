@@ -109,7 +109,7 @@ def test_a_query_leaves_transports_in_use_alone():
     card, (device,) = Card(), btl.find("mlock").open()
     with mpool.Runtime([card]):
         assert len(btl.query(transports=[card, "mlock"])) == 3
-        assert card.calls == ["open"] and not device.closed
+        assert card.calls == ["open"] and not device._closed
     btl.find("mlock").close()
 
 

@@ -5,6 +5,7 @@ import errno
 import os
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import btl
 import mpool
 from btl._names import protocol, server
+from btl._names.client import _receive
 from support import run_python
 
 SECRET = "the job's own secret"
@@ -203,3 +205,17 @@ def test_a_forked_child_neither_stops_the_server_nor_keeps_its_port():
         assert btl.NameClient(port=service.port, **job).lookup("closed", timeout=5) == b"\\1"
     """)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_longest_timeout_works(component):
+    with btl.NameServer(component, "job", secret=SECRET, port=0, timeout=1e9) as service:
+        client = btl.NameClient("job", secret=SECRET, port=service.port)
+        client.publish("key", b"value", timeout=10)
+        assert client.lookup("key", timeout=1e9) == b"value"
+
+
+def test_a_reply_that_is_still_arriving_at_the_deadline_is_given_up():
+    ours, theirs = socket.socketpair()
+    with ours, theirs, pytest.raises(TimeoutError):
+        theirs.sendall(b"late")
+        _receive(ours, 4, time.monotonic())

@@ -175,3 +175,32 @@ def test_a_forked_child_drops_the_ring_and_leaves_its_parents_pins(device):
         device.write_fixed(1, address, 4, key, offset=-1)
     """)
     assert (result.stdout, result.stderr) == ("keptkept", "")
+
+
+def test_a_transfer_inside_the_start_of_another_is_refused_and_spoils_nothing(device):
+    result = run_python(
+        """
+        import btl, ctypes, itertools, os, sys
+        buffer, (source, sink) = ctypes.create_string_buffer(b"oi"), os.pipe()
+        address, (device,) = ctypes.addressof(buffer), btl.find("uring").open()
+        key, outcomes = device.register(btl.Request(address, 2, 1)), set()
+
+        def handler(frame, event, _):
+            if event in ("call", "c_return") and next(countdown) == 0:
+                try:
+                    expected.append(b"i" * device.write_fixed(sink, address + 1, 1, key))
+                    outcomes.add(0)
+                except btl.TransportError as error:
+                    outcomes.add(error.status)
+
+        for point in range(60):
+            countdown, expected = itertools.count(point, -1), [b"o"]
+            sys.setprofile(handler)
+            device.write_fixed(sink, address, 1, key)
+            sys.setprofile(None)
+            assert sorted(os.read(source, 9)) == sorted(b"".join(expected))
+        print(*sorted(outcomes))
+        """,
+        timeout=20,
+    )
+    assert (result.stdout, result.stderr) == (f"0 {errno.EDEADLK}\n", "")

@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import os
 import random
 import secrets
+import signal
 import zlib
 
 import pytest
@@ -103,7 +105,7 @@ def test_the_same_works_between_two_network_namespaces(libfabric):
 
             job = {"job": "namespaces", "secret": secrets.token_hex(), "host": "10.77.1.1"}
             here("server = btl.NameServer(ofi, **job)", job=job)
-            there("btl.NameClient(**job).publish('address', endpoint.address)", job=job)
+            there("btl.NameClient(**job).publish('address', endpoint._self.address)", job=job)
             assert bytes([10, 77, 1, 2]) in there("btl.NameClient(**job).lookup('address')")
             exchange_while_remapping(here, there)
 
@@ -403,3 +405,70 @@ def test_bad_requests_name_their_cause_and_hold_nothing(pair, here, there):
             here(call)
         assert raised.value.kind == kind
     assert here("pool.flush(); pool.stats().regions") == 0
+
+
+@pytest.mark.parametrize("provider", ["shm"])
+def test_a_signal_removes_shm_files_only_as_their_owner_dies(pair, there):
+    with Driven() as target:
+        open_endpoints("shm", target)
+        files = "[name for name in os.listdir('/dev/shm') if name.startswith(f'{os.getpid()}:')]"
+        (name,) = target(files)
+        with pytest.raises(Raised, match="KeyboardInterrupt"):
+            target("signal.raise_signal(signal.SIGINT)")
+        assert target(files) == [name]
+        status = target("""
+            import warnings
+            with warnings.catch_warnings(action="ignore"):
+                child = os.fork()
+            if not child:
+                signal.raise_signal(signal.SIGTERM)
+                os._exit(0)
+            os.waitpid(child, 0)[1]
+        """)
+        assert (status, target(files)) == (signal.SIGTERM, [name])
+        offer(target, there)
+        there("endpoint.put(fresh(MiB, 1), window)")
+        assert target("zlib.crc32(memory)") == checksum(MiB, 1)
+        target.process.terminate()
+        assert target.process.wait(30) == -signal.SIGTERM and name not in os.listdir("/dev/shm")
+
+
+@pytest.mark.parametrize("provider", ["shm"])
+def test_an_endpoint_outlasts_a_shortage_of_descriptors(pair, here, there):
+    offer(there, here)
+    here("""
+        import resource
+        memory, limits = fresh(MiB, 1), resource.getrlimit(resource.RLIMIT_NOFILE)
+        endpoint.put(bytes(8), window)
+        with pool.register(memory):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            try:
+                endpoint.put(memory, window, timeout=10)
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    """)
+    assert there("zlib.crc32(memory)") == checksum(MiB, 1)
+
+
+@pytest.mark.parametrize("provider", ["tcp"])
+def test_a_start_cut_short_by_ctrl_c_leaves_other_transfers_their_regions(pair, here, there):
+    offer(there, here)
+    here("memory = fresh(MiB); held = pool.register(memory); endpoint.get(memory, window)")
+    there.stop()
+    assert here("""
+        import contextlib, itertools, sys
+        waiting, engine = endpoint.start_get(memory, window, timeout=600), endpoint._engine
+        for point in range(8):
+            countdown = itertools.count(point, -1)
+            def interrupt(frame, event, _):
+                is_inside = "submit" in (frame.f_code.co_name, frame.f_back.f_code.co_name)
+                if is_inside and event in ("call", "c_return") and next(countdown) == 0:
+                    raise KeyboardInterrupt
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                endpoint.start_get(memory, window, timeout=0.01)
+            sys.setprofile(None)
+            until(lambda: sum(not each.done for each in list(engine._transfers)) == 1)
+            assert engine.uses(held.key)
+        not waiting.done
+    """)

@@ -1,4 +1,4 @@
-"""What the shipped transports share: one device, which a forked child must forget."""
+"""What the shipped transports share: devices that a forked child forgets, and a component with just one."""
 
 import os
 import weakref
@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from ._contract import Component, Device
 
 
-class KernelDevice(Device):
-    closed = False
+class ShippedDevice(Device):
+    _closed = False
 
     def __init__(self) -> None:
+        """Call it once `_forget` can work: another thread may fork at any time."""
         _devices.add(self)
 
     def _forget(self) -> None:
@@ -19,11 +20,11 @@ class KernelDevice(Device):
 
 
 class SingleDeviceComponent(Component):
-    _device_class: type[KernelDevice]
-    _device: KernelDevice | None = None
+    _device_class: type[ShippedDevice]
+    _device: ShippedDevice | None = None
 
     def open(self) -> Sequence[Device]:
-        if self._device is None or self._device.closed:
+        if self._device is None or self._device._closed:
             self._device = self._device_class()
         return [self._device]
 
@@ -44,5 +45,5 @@ def _forget_inherited_devices() -> None:
         device._forget()
 
 
-_devices: weakref.WeakSet[KernelDevice] = weakref.WeakSet()
+_devices: weakref.WeakSet[ShippedDevice] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_forget_inherited_devices)
