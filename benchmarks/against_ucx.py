@@ -28,6 +28,11 @@ def load_driver(folder):
     return driver, btl.from_library(library)
 
 
+def fill(pool, addresses):
+    for address in addresses:
+        pool.register_range(address, PAGE).release()
+
+
 def compare(driver, transport, count, label, target):
     _mapping, addresses = every_second_page(count)
     shuffled = numpy.random.default_rng(0).permutation(addresses)
@@ -39,12 +44,11 @@ def compare(driver, transport, count, label, target):
         )
 
     before, ucx = resident_bytes(), driver.new_ucx_cache()
-    driver.measure(driver.ucx_loop, ucx, addresses.ctypes.data, count, 1, 1)
+    ucx_miss = driver.measure(driver.ucx_loop, ucx, addresses.ctypes.data, count, 1, 1) * 1e9 / count
     ucx_bytes, theirs = resident_bytes() - before, side(driver.ucx_loop, ucx)
     with mpool.Runtime([transport], cache="manual", max_idle_bytes=None) as runtime:
         pool, before = runtime.pool(), resident_bytes()
-        for address in addresses:
-            pool.register_range(address, PAGE).release()
+        our_miss = timed(lambda: fill(pool, addresses), count)()
         our_bytes, ours = resident_bytes() - before, side(driver.mpool_loop, pool.c_api)
         row(
             f"C hit and release, manual, {label} regions: UCX",
@@ -63,14 +67,16 @@ def compare(driver, transport, count, label, target):
         )
     if count == 1_000_000:
         row("Memory a region, at 1M: UCX", our_bytes / count, ucx_bytes / count, "bytes", at_most=1)
+        row("A miss, filling 1M regions from Python: UCX from C", our_miss, ucx_miss, "ns")
         return
     with mpool.Runtime([transport], max_idle_bytes=None) as runtime:
         pool, sizes = runtime.pool(), numpy.full(count, PAGE)
         pool.register_many(addresses, sizes).release()
         if count == 1000:
             check = side(driver.check_loop, runtime._context.process.world.userfaultfd)
-            hit, kernel = best_of(side(driver.mpool_loop, pool.c_api), check, repeats=3)
+            hit, kernel, ucx_hit = best_of(side(driver.mpool_loop, pool.c_api), check, theirs, repeats=3)
             row("C hit on watched memory: the kernel check plus 100 ns", hit, kernel + 100, "ns", at_most=1)
+            row("C hit on watched memory: UCX", hit, ucx_hit, "ns")
         else:
             batch = timed(lambda: pool.register_many(shuffled, sizes).release(), count)
             row(

@@ -75,7 +75,7 @@ def test_interior_free(runtime, nbytes):
     runtime.free(block.address)
 
 
-@pytest.mark.parametrize("address", [0, -1, id(None), 2**70])
+@pytest.mark.parametrize("address", [0, -1, id(None), 2**70], ids=["null", "negative", "object", "huge"])
 def test_foreign_free(runtime, address):
     assert refused(runtime.free, address)[2].endswith("is not stack'd, malloc'd or (recently) free'd")
 

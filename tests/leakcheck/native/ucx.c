@@ -15,6 +15,7 @@ int main(int argc, char **argv) {
     if (IS("unmapped")) munmap(memory, SIZE); // @unmapped
     if (IS("freed")) free(memory); // @freed
     if (!IS("closed")) CHECK(!ucp_mem_unmap(context, region)); // @released
+    if (IS("worker")) _exit(ucp_worker_create(context, &(ucp_worker_params_t){0}, &(ucp_worker_h){0}));
     if (IS("twice")) ucp_mem_unmap(context, region); // @twice
     ucp_cleanup(context); // @closed
 }

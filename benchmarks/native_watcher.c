@@ -1,0 +1,75 @@
+/* The programs of native_watcher.py. Each prints the CPU seconds that one round of its loop takes, at best. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+
+static double best_of(int repeats, void (*work)(void)) {
+    double best = 1e9;
+    while (repeats--) {
+        struct timespec start, end;
+        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &start);
+        work();
+        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &end);
+        double seconds = end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) / 1e9;
+        if (seconds < best) best = seconds;
+    }
+    return best;
+}
+
+#ifdef WITH_MPI
+#include <mpi.h>
+
+static int rank;
+static void *message;
+
+static void ping_pong(void) {
+    for (int turn = 0; turn < 400; turn++) {
+        if (turn % 2 == rank)
+            MPI_Send(message, 1024, MPI_BYTE, !rank, 0, MPI_COMM_WORLD);
+        else
+            MPI_Recv(message, 1024, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    }
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Alloc_mem(1024, MPI_INFO_NULL, &message);
+    memset(message, 0, 1024);
+    double seconds = best_of(atoi(argv[1]), ping_pong);
+    if (!rank) printf("%g\n", seconds);
+    MPI_Free_mem(message);
+    return MPI_Finalize();
+}
+#else
+enum { LIVE = 4096, LOCKED = 8, BUFFER = 1 << 16 };
+static char *blocks[LIVE], *buffers[LOCKED];
+
+/* Replaces live blocks of 16 to 1,039 bytes at random, and does next to nothing else. */
+static void churn(void) {
+    static unsigned long random = 1;
+    for (int step = 0; step < 100000; step++) {
+        random = random * 6364136223846793005u + 1442695040888963407u;
+        char **block = &blocks[(random >> 33) % LIVE];
+        free(*block);
+        *(*block = malloc(16 + (random >> 54))) = 1;
+    }
+}
+
+static void lock_and_unlock(void) {
+    for (int step = 0; step < 200; step++)
+        if (mlock(blocks, 1) || munlock(blocks, 1)) exit(1);
+}
+
+int main(int argc, char **argv) {
+    int locked = strcmp(argv[2], "held") ? 0 : LOCKED;
+    for (int index = 0; index < locked; index++) { /* Among the blocks, so that no bound rules those out. */
+        for (int block = index; block < LIVE; block += LOCKED) blocks[block] = malloc(1024);
+        if (mlock(buffers[index] = malloc(BUFFER), BUFFER)) return 1;
+    }
+    printf("%g\n", best_of(atoi(argv[1]), strcmp(argv[2], "mlock") ? churn : lock_and_unlock));
+    for (int index = 0; index < locked; index++) munlock(buffers[index], BUFFER);
+}
+#endif

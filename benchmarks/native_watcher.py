@@ -1,0 +1,44 @@
+"""What the native watcher costs, beside valgrind: CPU time in each program's loop, over the plain run's."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from measuring import best_of
+
+SOURCE = Path(__file__).with_suffix(".c")
+LEAKCHECK = [sys.executable, "-m", "leakcheck", "-q"]
+VALGRIND = ["valgrind", "-q", "--log-file=/dev/null"]
+MPIRUN = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+ONE_HOST = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_oob_tcp_if_include": "lo"}
+
+
+def seconds(*command):
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | ONE_HOST)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return float(result.stdout)
+
+
+def row(title, target, launcher, program, rounds, *arguments):
+    plain = [*launcher, program, str(rounds), *arguments]
+    base, ours = best_of(partial(seconds, *plain), partial(seconds, *LEAKCHECK, *plain))
+    theirs = seconds(*launcher, *VALGRIND, program, str(rounds // 10), *arguments)
+    verdict = f"<= {target} {'ok' if ours / base <= target else 'MISSED'}" if target else ""
+    print(f"| {title:<46} | {ours / base:>9.2f} | {theirs / base:>8.1f} | {verdict:<13} |", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        heap, job = Path(folder, "heap"), Path(folder, "job")
+        subprocess.run(["cc", "-O2", SOURCE, "-o", heap], check=True)
+        subprocess.run(["mpicc.openmpi", "-O2", "-DWITH_MPI", SOURCE, "-o", job], check=True)
+        print(f"| {'Program':<46} | leakcheck | valgrind | Target        |")
+        print(f"|{'-' * 48}|----------:|---------:|---------------|")
+        row("malloc and free, with nothing registered", 1.1, [], heap, 50, "plain")
+        row("malloc and free, among eight locked buffers", 1.1, [], heap, 50, "held")
+        row("MPI ping-pong, 1 KiB through shared memory", 1.1, MPIRUN, job, 200)
+        row("Nothing but mlock and munlock of one page", None, [], heap, 50, "mlock")
