@@ -226,10 +226,7 @@ class _Reaper:
         try:
             self.wake_fd = os.eventfd(1, os.EFD_CLOEXEC)
             self._thread.start()
-        except (
-            OSError,
-            RuntimeError,
-        ):  # At a limit, or at exit. The work then waits for the program's calls.
+        except (OSError, RuntimeError):  # At a limit, or at exit. The work then waits for a call.
             self.close()
 
     def _work(self) -> "list[Cache]":

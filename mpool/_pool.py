@@ -12,7 +12,7 @@ from mpool import _buffers, _c_api, _freeing
 from mpool._allocator import Allocator
 from mpool._batch import Batch, checked_ranges
 from mpool._block import Block
-from mpool._cache import Cache
+from mpool._cache import HIT_KINDS, Cache
 from mpool._errors import RegistrationError
 from mpool._native.loader import native
 from mpool._native.objects import Owner, accelerate
@@ -170,7 +170,8 @@ class Pool(Owner, Opaque):
         cache = self._cache
         holds: list[int] = []
         try:
-            cache.operate(holds, self._hold, registration, holds, options, cover)
+            if not (options and cover and self._hit(registration, options, cover)):
+                cache.operate(holds, self._hold, registration, holds, options, cover)
             if cache.table.pending or cache.process.queued:
                 cache.catch_up()
             return registration
@@ -178,6 +179,9 @@ class Pool(Owner, Opaque):
             native.end_registration(registration, 0)
             cache.catch_up(registration._kept)
             raise
+
+    def _hit(self, registration: Registration, options: Options, cover: Range) -> bool:
+        return bool(native.bind_hit(registration, self, *cover, options.access, HIT_KINDS[options.cache]))
 
     def _hold(
         self, registration: Registration, holds: list[int], options: Options | None, cover: Range | None

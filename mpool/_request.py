@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import btl
 from mpool._errors import RegistrationError
-from mpool._settings import convert
+from mpool._settings import CACHE_MODES, convert
 
-_WRITES = int(btl.Access.ALL & ~btl.Access.REMOTE_READ)
+_ALL = int(btl.Access.ALL)
+_WRITES = _ALL & ~int(btl.Access.REMOTE_READ)
 
 
 class Options(NamedTuple):
@@ -51,7 +52,7 @@ def checked_access(pool: str, device_access: int, access: Any, readonly: bool) -
     if access is None:
         return device_access & ~_WRITES if readonly else device_access
     asked = int(integer(access, "access"))
-    if not 0 <= asked <= btl.Access.ALL:
+    if not 0 <= asked <= _ALL:
         raise ValueError(f"access must be a combination of btl.Access flags, not {access!r}")
     if asked & ~device_access:
         raise RegistrationError(
@@ -72,4 +73,6 @@ def checked_granule(granule: Any) -> int | None:
 
 
 def checked_mode(cache: Any, default: str) -> str:
-    return default if cache is None else str(convert("cache", cache))
+    if cache is None:
+        return default
+    return cache if type(cache) is str and cache in CACHE_MODES else str(convert("cache", cache))

@@ -64,7 +64,7 @@ def serves(cache: Cache, region: Region, state: int, start: int, end: int, acces
 @kernel
 def search(cache: Cache, start: int, end: int, access: int, kinds: int) -> int:
     # Regions that start at or below `start`, and end at or above `end`.
-    index = next_overlap(cache.root, end - 1, start + 1, 0)
+    index = next_overlap(cache.root, end - 1, start + 1, 0) if kinds != 0 else 0
     while index != 0:
         if serves(cache, region_at(index), region_at(index).state, start, end, access, kinds):
             store32(hint_for(cache, start), index)

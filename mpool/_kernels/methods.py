@@ -40,6 +40,7 @@ from mpool._native.layout import (
 
 READ_ACCESS = int(Access.REMOTE_READ)
 FULL_ACCESS = int(Access.ALL)
+HEAP_TYPE = 1 << 9
 DECLINED = -1  # In place of a result, which is an object, or 0 with an exception set.
 
 
@@ -57,8 +58,11 @@ def or_python(result: int, method: Object, this: Object, arguments: int, count: 
 
 @kernel
 def size_argument(value: Object) -> int:
-    """A plain int within a host's address space, or 0."""
-    number = c.PyLong_AsLongLong(value) if type_of(value) == bindings().int_type else 0
+    """An integer, numpy's too, within a host's address space; else 0. No `__index__` in Python is run."""
+    is_builtin = type_of(value) == bindings().int_type or (
+        value != bindings().true and not c.PyType_GetFlags(type_of(value)) & HEAP_TYPE
+    )
+    number = c.PyLong_AsLongLong(value) if is_builtin else 0
     if number == -1:
         c.PyErr_Clear()
     return number if 0 < number < HOST_LIMIT // 2 else 0

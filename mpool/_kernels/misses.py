@@ -1,5 +1,7 @@
 """The steps of a miss on either side of the call to the device, which is Python's."""
 
+import ctypes
+
 from mpool._kernels import externals as c
 from mpool._kernels.basics import append_int, lock, new_reference, region_at, unlock
 from mpool._kernels.intrinsics import at, bindings, builtin, kernel, world
@@ -18,12 +20,14 @@ from mpool._native.layout import (
     Cache,
     Chunk,
     HandleFields,
+    Node,
     Object,
+    Region,
 )
 
 MANY_REGIONS = 1 << 14
 MADV_HUGEPAGE, MADV_COLLAPSE = 14, 25
-REGION_BYTES = 64
+REGION_BYTES, NODE_BYTES = ctypes.sizeof(Region), ctypes.sizeof(Node)
 
 
 @kernel
@@ -31,6 +35,7 @@ def use_huge_pages() -> None:
     """With this many regions, a lookup waits mostly for the TLB. With few, huge pages would only waste memory."""
     c.madvise(world().regions, world().region_limit * REGION_BYTES, MADV_HUGEPAGE)
     c.madvise(world().regions, 2 * MANY_REGIONS * REGION_BYTES, MADV_COLLAPSE)
+    c.madvise(world().nodes, world().region_limit * NODE_BYTES, MADV_HUGEPAGE)
     c.madvise(world().hints, HINT_BYTES, MADV_HUGEPAGE)
     c.madvise(world().hints, HINT_BYTES, MADV_COLLAPSE)
 

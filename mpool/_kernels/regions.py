@@ -79,10 +79,8 @@ def hint_for(cache: Cache, address: int) -> int:
 @inlined
 def try_state(cache: Cache, region: Region, old: int, new: int) -> bool:
     """Every change of a region's state comes through here, so the count of idle bytes is always right."""
-    start, end = (
-        region.start,
-        region.end,
-    )  # Read first: without the lock, an idle region may be reused at once.
+    # Read first: without the lock, an idle region may be reused at once.
+    start, end = region.start, region.end
     if not compare_exchange(region.address_of_state, old, new):
         return False
     if cache.budget != 0:

@@ -1,7 +1,7 @@
 """A cache's index: an interval tree of regions, as a treap ordered by (start, index). The lock is held."""
 
 from mpool._kernels.basics import node_at, region_at
-from mpool._kernels.intrinsics import inlined, kernel
+from mpool._kernels.intrinsics import address_of, inlined, kernel, prefetch
 
 
 @inlined
@@ -72,6 +72,9 @@ def tree_remove(root: int, index: int) -> int:
 def next_overlap(root: int, start: int, end: int, after: int) -> int:
     """The first region after `after` (0: the first of all) that starts below `end` and ends above `start`."""
     while root != 0 and node_at(root).max_end > start:
+        prefetch(address_of(node_at(node_at(root).right)))  # Fetched while the left child is looked at.
+        prefetch(address_of(region_at(node_at(root).right)))
+        prefetch(address_of(region_at(node_at(root).left)))
         if after == 0 or precedes(after, root):
             found = next_overlap(node_at(root).left, start, end, after)
             if found != 0 or region_at(root).start >= end:

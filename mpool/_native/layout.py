@@ -72,9 +72,7 @@ MONITOR_STOPPED, MONITOR_RUNNING, MONITOR_FAILED = range(3)
 
 EVERYTHING = (1 << 63) - 1
 HOST_BITS = 56
-HOST_LIMIT = (
-    1 << HOST_BITS
-)  # Host addresses lie below. Other memory is indexed in windows of this size above.
+HOST_LIMIT = 1 << HOST_BITS  # Host addresses lie below; other memory is in windows of this size above.
 HINT_SLOTS = 1 << 22
 HINT_BYTES = 8 * HINT_SLOTS  # Twice a cache's part: caches start at different places, so as not to collide.
 SITE_MEMO_SLOTS = 1 << 14

@@ -320,3 +320,17 @@ def test_fast_methods_keep_their_signatures(start):
     assert "contiguous buffer" in pool.register.__doc__
     with pool.register(obj=b"by keyword"), pytest.raises(TypeError):
         pool.register()
+
+
+@pytest.mark.parametrize("kind", [numpy.int64, numpy.uint64])
+def test_numpy_integers_are_addresses_and_sizes_and_booleans_are_not(start, sim, kind):
+    pool = start(sim, cache="manual").pool()
+    for _ in range(2):
+        with pool.register_range(kind(FAKE + 1), kind(10)) as registration, pool.alloc(kind(10)) as block:
+            assert (registration.address, registration.nbytes, block.nbytes) == (FAKE + 1, 10, 10)
+    assert (pool.stats().misses, pool.stats().hits) == (1, 1)
+    for wrong in (True, 1.0, numpy.float64(1), "1"):
+        with pytest.raises(TypeError, match="nbytes must be an integer"):
+            pool.register_range(kind(FAKE), wrong)
+    with pytest.raises(ValueError, match="at least one byte"):
+        pool.register_range(kind(FAKE), kind(0))

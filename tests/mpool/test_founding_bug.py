@@ -79,9 +79,7 @@ def test_locked_pages_follow_the_books(start, openib, native, leak):
 
 @pytest.mark.parametrize("leak", [False, True])
 def test_the_rings_slots_follow_the_books(start, uring, leak):
-    device = (
-        start(uring).pool().device
-    )  # A second user keeps the ring open, so that it can be read afterwards.
+    device = start(uring).pool().device  # A second user keeps the ring open, to be read afterwards.
     runtime = start(uring)
     block, registration = runtime.alloc(MiB), runtime.pool().register(numpy.ones(MiB, "uint8"))
     segments = [*block.segments["uring:0"], *registration.segments]
