@@ -11,13 +11,12 @@ from leakcheck import _journal, _procfs
 from leakcheck._command import launch, run_folder
 from leakcheck._command.gate import Gate, check_activity
 from leakcheck._command.options import Options, load, usage
-from leakcheck._command.outputs import Outputs, tell
+from leakcheck._command.outputs import Outputs
 from leakcheck._command.sampler import Sampler
+from leakcheck._exit_status import BAD_INPUT, status_of, tell
 from leakcheck._findings import Findings, Run, combine, distinct
 from leakcheck._input import InputError
 from leakcheck._watcher import build, preload
-
-_BAD_INPUT = 2
 
 
 def _folder_prefix(command_pid: int) -> str:
@@ -88,7 +87,7 @@ def _run(options: Options, gate: Gate, outputs: Outputs) -> int:
         gate_status = 0 if _report(whole, parts, options, gate, outputs).ok else options.error_exitcode
     except InputError as error:
         tell(str(error))
-        gate_status = _BAD_INPUT
+        gate_status = BAD_INPUT
     return launch.die_of(-status) if status < 0 else status or gate_status
 
 
@@ -125,7 +124,11 @@ def _snapshot(pid: int, options: Options, gate: Gate, outputs: Outputs) -> int:
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
-    options = load(arguments, Path.cwd())
+    try:
+        folder = Path.cwd()
+    except FileNotFoundError:
+        raise InputError("the current folder no longer exists") from None
+    options = load(arguments, folder)
     if options.help:
         print(usage())
         return 0
@@ -144,17 +147,15 @@ def _dispatch(arguments: Sequence[str]) -> int:
     gate, outputs = Gate(options), Outputs(options)
     if options.snapshot:
         return _snapshot(options.snapshot, options, gate, outputs)
-    return (_merge if options.merge else _run)(options, gate, outputs)
+    try:
+        return (_merge if options.merge else _run)(options, gate, outputs)
+    except launch.LaunchError as error:
+        tell(str(error))
+        return error.status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _dispatch(sys.argv[1:] if arguments is None else arguments)
-    except launch.LaunchError as error:
-        tell(str(error))
-        return error.status
-    except (InputError, OSError) as error:
-        tell(str(error))
-        return _BAD_INPUT
+        return status_of(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
     except KeyboardInterrupt:
         return launch.die_of(signal.SIGINT)

@@ -1,7 +1,6 @@
 """What a check found, as plain records. Every output format is rendered from a `Findings`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 LEAK_KINDS = ("definite", "indirect", "possible", "reachable")
@@ -118,7 +117,7 @@ class Findings(NamedTuple):
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # Notes that are printed even under -q.
     runs: tuple[Run, ...] = ()
-    usage: Mapping[Process, Usage] = MappingProxyType({})
+    usage: Mapping[Process, Usage] = {}
     policy: Policy = Policy()
     suppressions: tuple[SuppressionUse, ...] = ()
 

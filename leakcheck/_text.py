@@ -21,6 +21,8 @@ _LEAK_COLOURS = {
     "reachable": "bold cyan",
 }
 _MAX_PROCESSES_NAMED = 16
+# After one of these errors, finding no leak does not mean that none is possible.
+_BLIND_SPOTS = ("ledger-full", "ledger-damaged", "missing-report")
 
 
 class Layout(NamedTuple):
@@ -152,7 +154,7 @@ def _heap_summary(findings: Findings, layout: Layout) -> Iterator[_Line]:
 
 
 def _leak_summary(findings: Findings) -> Iterator[_Line]:
-    if not findings.leaks and not any(error.kind.startswith("ledger-") for error in findings.errors):
+    if not findings.leaks and not any(error.kind in _BLIND_SPOTS for error in findings.errors):
         yield _Line("All heap blocks were freed -- no leaks are possible", "green")
     else:
         yield _Line("LEAK SUMMARY:", "bold")

@@ -3,7 +3,6 @@
 After an addition, rewrite the list with `python tests/test_surface.py`.
 """
 
-import argparse
 import enum
 import importlib
 import inspect
@@ -70,13 +69,10 @@ def python_names():
 
 
 def flags():
-    from mpool._cli import _parser
+    from mpool._cli import COMMANDS, command_parser
 
-    for command in ("conform", "explore", "info", "replay"):
-        [commands] = [
-            each for each in _parser([command])._actions if isinstance(each, argparse._SubParsersAction)
-        ]
-        for action in commands.choices[command]._actions:
+    for command in sorted(COMMANDS):
+        for action in command_parser(command)._actions:
             yield f"mpool {command} {' '.join(action.option_strings) or action.dest}"
     usage = run([sys.executable, "-m", "leakcheck", "--help"]).stdout
     yield from (f"leakcheck {flag}" for flag in re.findall(r"^  (--[\w-]+)", usage, re.M))

@@ -290,6 +290,8 @@ def load(arguments: Sequence[str], folder: Path) -> Options:
     for word in words:
         _apply(options, word, "LEAKCHECK_OPTS: ")
 
+    # A project may set it for its merges. Typed for one run, it would seem to gate something and not do so.
+    expected_by_project = options.expect_reports
     rest = iter(arguments)
     for word in rest:
         if word == "--":
@@ -298,4 +300,6 @@ def load(arguments: Sequence[str], folder: Path) -> Options:
             _apply(options, word)
         else:
             options.operands += (word,) if options.merge else (word, *rest)
+    if options.expect_reports != expected_by_project and not options.merge:
+        raise InputError("--expect-reports goes with --merge. Give each run --report-dir, and merge that")
     return options

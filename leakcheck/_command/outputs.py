@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -152,8 +151,3 @@ class Outputs:
             path = _expand(template, program.pid)
             with _naming(path):
                 os.rename(f"{path}.part", path)
-
-
-def tell(message: str) -> None:
-    if sys.stderr is not None:
-        print(f"leakcheck: {_text.printable(message)}", file=sys.stderr)

@@ -34,6 +34,10 @@ class Remark(Exception):
 
 def load(target: str, options: str) -> btl.Component:
     """`target` is a name, `module:object` or the path of a library."""
+    if target.partition(":")[0].endswith(".py"):
+        raise btl.UnavailableError("write module:object, as in mine:Transport for a class in ./mine.py")
+    if options and target in btl.names():
+        raise btl.UnavailableError("--options is for a native transport, given as the path of a .so")
     if options or "/" in target:
         return btl.from_library(target, options=options)
     if ":" not in target:

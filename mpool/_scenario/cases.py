@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from mpool._scenario.language import CALLBACKS, Step
 from mpool._scenario.lint import Outline
-from mpool._scenario.parser import text_of, unparse
+from mpool._scenario.parser import parse, text_of, unparse
 from mpool._scenario.source import Mistake
 from mpool._scenario.values import Name, Place
 
@@ -69,6 +69,7 @@ class Cases:
         self.teardown: Order = tuple(map(text_of, steps[start:]))
         if not any(step.name == "finalize" or "runtime" in step.options for step in steps):
             self.teardown += ("finalize",)
+        self.outline = Outline(parse(self.lines(self.teardown, "")))
 
     def count_orders(self, without: Order = ()) -> int:
         """Steps that read the same are the same."""

@@ -74,11 +74,7 @@ def _write(violation: Violation, source: str, output: str | None, backend: str) 
     stem = os.path.splitext(os.path.basename(source))[0]
     names = (f"{stem}.failing{f'-{number}' * (number > 1)}{files.SUFFIX}" for number in count(1))
     path = output or next(name for name in names if not os.path.lexists(name))
-    try:
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
+    files.write(path, text)
     return path
 
 
@@ -90,14 +86,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--output names the scenario itself, which would be overwritten")
     try:
         cases = _read(file.path)
-        conditions = Conditions(prepare(arguments.backend, arguments.timeout))
-        explorer = Explorer(
-            file.path, cases, conditions, arguments.timeout, arguments.max_runs, arguments.seed
-        )
-    except (Mistake, InputError) as error:
-        raise InputError(
-            f"{file.path}{f':{error.line}' if isinstance(error, Mistake) else ''}: {error}"
-        ) from None
+    except Mistake as mistake:
+        raise InputError(f"{file.path}:{mistake.line}: {mistake}") from None
+    except InputError as error:
+        raise InputError(f"{file.path}: {error}") from None
+    conditions = Conditions(prepare(arguments.backend, arguments.timeout))
+    explorer = Explorer(file.path, cases, conditions, arguments.timeout, arguments.max_runs, arguments.seed)
     started = time.monotonic()
     with ProgressBar(file.title) as bar:
         violation = explorer.explore(lambda: bar.show(explorer.runs, explorer.expected_runs))
@@ -114,9 +108,8 @@ def run(arguments: argparse.Namespace) -> int:
     smallest = shrink(violation, explorer.run_alone)
     say("FAIL", f"a violation, after {counted(explorer.runs, 'run')} without one")
     say_indented(smallest.outcome.message)
-    say(
-        f"The smallest failing case has {counted(len(smallest.lines), 'step')}, down from {len(violation.lines)}:"
-    )
+    steps = counted(len(smallest.lines), "step")
+    say(f"The smallest failing case has {steps}, down from {len(violation.lines)}:")
     say_indented("\n".join(smallest.lines))
     say(f"It is in {_write(smallest, file.path, arguments.output, conditions.backend)}")
     return 1

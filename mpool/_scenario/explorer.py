@@ -15,7 +15,6 @@ import btl
 import mpool
 from mpool._scenario.cases import Cases, Order, faults_for
 from mpool._scenario.isolation import Beacon, Child, Died, run_isolated
-from mpool._scenario.lint import Outline
 from mpool._scenario.machine import Conditions
 from mpool._scenario.outcome import Outcome
 from mpool._scenario.parser import parse
@@ -25,6 +24,7 @@ from mpool._scenario.transports import NO_BACKEND
 
 _RUNS_PER_CHILD = 250
 _MOST_CHILDREN = 8
+_MAKING_CALLS = ("open", "register")
 
 
 class Violation(NamedTuple):
@@ -60,11 +60,10 @@ class Explorer:
         self.distinct: set[int] = set()
         self._void_steps: dict[str, Order] = {}  # By fault.
         self._path, self._conditions, self._timeout, self._max_runs = path, conditions, timeout, max_runs
-        self._outline = Outline(parse(cases.lines(cases.teardown, "")))
 
     def _replay(self, lines: list[str], beacon: Beacon) -> Outcome:
         gc.freeze()  # A leak check collects garbage, and need not look at what came before this run.
-        return replay(self._path, parse(lines), self._outline, self._conditions, beacon)
+        return replay(self._path, parse(lines), self.cases.outline, self._conditions, beacon)
 
     def run_alone(self, lines: list[str]) -> Outcome:
         beacon = Beacon.shared()
@@ -90,14 +89,12 @@ class Explorer:
                     return _Tally(runs, Violation(lines, outcome))
                 if not fault:
                     failed_anyway, every = outcome.failed_calls, faults_for(outcome.calls)
-                    is_too_many = self.is_sample and len(every) >= self._max_runs
-                    faults += (
-                        random.Random(self.seed).sample(every, self._max_runs - 1) if is_too_many else every
-                    )
+                    if self.is_sample and len(every) >= self._max_runs:
+                        every = random.Random(self.seed).sample(every, self._max_runs - 1)
+                    faults += every
                 ran = (line for number, line in enumerate(lines, 1) if number not in outcome.passed_over)
-                runs.append(
-                    hash(tuple(line for line in ran if line != fault or outcome.failed_calls > failed_anyway))
-                )
+                has_struck = outcome.failed_calls > failed_anyway
+                runs.append(hash(tuple(line for line in ran if line != fault or has_struck)))
         return _Tally(runs, None)
 
     def _start(self, orders: list[Order]) -> _Batch:
@@ -108,10 +105,8 @@ class Explorer:
         tally = batch.child.result(self._timeout, on_tick)
         if isinstance(tally, Died):
             index, fault = pickle.loads(batch.running)
-            tally = _Tally(
-                [],
-                Violation(self.cases.lines(batch.orders[index], fault), died(tally, batch.child.beacon.line)),
-            )
+            lines = self.cases.lines(batch.orders[index], fault)
+            tally = _Tally([], Violation(lines, died(tally, batch.child.beacon.line)))
         self.orders += len(batch.orders)
         self.runs += len(tally.runs)
         self.distinct.update(tally.runs)
@@ -125,9 +120,8 @@ class Explorer:
             return {lines[number - 1] for number in outcome.passed_over if number}
 
         calls = self.run_alone(self.cases.setup).calls
-        for fault in faults_for(
-            {key: count for key, count in calls.items() if key[1] in ("open", "register")}
-        ):
+        making = {(target, call): count for (target, call), count in calls.items() if call in _MAKING_CALLS}
+        for fault in faults_for(making):
             outcome = self.run_alone(self.cases.lines(self.cases.teardown, fault))
             void = passed_over(fault, outcome) - passed_over("", unfaulted)
             self._void_steps[fault] = tuple(step for step in self.cases.teardown if step in void)
@@ -138,11 +132,9 @@ class Explorer:
         self.is_sample = total * runs_per_order > self._max_runs
         chosen = max(self._max_runs // runs_per_order, 1) if self.is_sample else total
         self.expected_runs = min(chosen * runs_per_order, self._max_runs)
-        return (
-            islice(self.cases.sampled_orders(random.Random(self.seed)), chosen)
-            if self.is_sample
-            else self.cases.every_order()
-        )
+        if self.is_sample:
+            return islice(self.cases.sampled_orders(random.Random(self.seed)), chosen)
+        return self.cases.every_order()
 
     def explore(self, on_tick: Callable[[], object]) -> Violation | None:
         """Stops at the first violation. Batches are judged in order, so the count of cores changes nothing."""
@@ -153,10 +145,8 @@ class Explorer:
         orders = self._choose_orders(runs_per_order)
         if not self.is_sample and self.cases.count_orders() > 1:
             self._find_void_steps(first)
-        size, width = (
-            max(_RUNS_PER_CHILD // runs_per_order, 1),
-            min(len(os.sched_getaffinity(0)), _MOST_CHILDREN),
-        )
+        size = max(_RUNS_PER_CHILD // runs_per_order, 1)
+        width = min(len(os.sched_getaffinity(0)), _MOST_CHILDREN)
         if self._conditions.backend != NO_BACKEND:
             size = width = 1  # A failed deregister keeps its pins, and a user's processes share one limit.
         batches: deque[_Batch] = deque()

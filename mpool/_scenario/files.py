@@ -1,4 +1,4 @@
-"""Which files the command line means: files, folders, and the scenarios that ship with mpool."""
+"""The files that a command line names: scenarios, folders of them, those that ship with mpool, and outputs."""
 
 import os
 from pathlib import Path
@@ -55,3 +55,11 @@ def find(names: list[str], *, shipped: bool) -> list[Found]:
             Found(each, os.path.relpath(each, root) if shipped else each, not is_folder) for each in paths
         ]
     return found
+
+
+def write(path: str, text: str) -> None:
+    try:
+        os.makedirs(os.path.dirname(path) or os.curdir, exist_ok=True)
+        Path(path).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from None

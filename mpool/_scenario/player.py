@@ -147,7 +147,7 @@ def _portable(findings: Findings) -> Findings:
         )
         for leak in findings.leaks
     ]
-    return findings._replace(leaks=tuple(leaks), usage={})
+    return findings._replace(leaks=tuple(leaks))
 
 
 def replay(

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections import Counter
-from itertools import takewhile
 
 from leakcheck._input import InputError
 from leakcheck._text import Layout, printable, write
@@ -71,12 +70,10 @@ def _list(found: list[files.Found]) -> None:
     rows = []
     for file in found:
         try:
-            comment = takewhile(
-                lambda line: line.startswith("#"), (line.lstrip("\ufeff") for line in lines_of(file.path))
-            )
-            rows.append((file.title, next(comment, "").strip("# \t\n")))
+            first = next(lines_of(file.path), "").lstrip("\ufeff")
         except InputError as error:
             raise InputError(f"{file.path}: {error}") from None
+        rows.append((file.title, first.strip("# \t\n") if first.startswith("#") else ""))
     say_table(rows)
 
 
@@ -103,18 +100,13 @@ def _write_junit(path: str, results: list[Result]) -> None:
 
     if path.lower().endswith(files.SUFFIX):
         raise InputError(f"--junit {path}: that would overwrite a scenario. Give the name of an XML file")
-    try:
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(render_junit(results))
-    except OSError as error:
-        raise InputError(f"--junit {path}: cannot be written: {error.strerror}") from None
+    files.write(path, render_junit(results))
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.junit:
-        _write_junit(
-            arguments.junit, []
-        )  # A bad path is refused now, and an old result never passes for new.
+        # A bad path is refused now, and an old result never passes for new.
+        _write_junit(arguments.junit, [])
     if not (arguments.files or arguments.shipped or arguments.list):
         raise InputError("name a .scn file or a folder. --shipped replays the ones that come with mpool")
     found = files.find(arguments.files, shipped=arguments.shipped or not arguments.files)

@@ -1,6 +1,7 @@
 """`check`, `snapshot`, `track` and `untrack`."""
 
 import contextlib
+import pickle
 import threading
 
 import pytest
@@ -113,3 +114,10 @@ def test_threads_track_at_once():
     for thread in threads:
         thread.join()
     assert summary(leakcheck.snapshot()) == [("possible", 40, 40)]
+
+
+def test_a_leak_error_can_be_sent_back_from_a_worker_process():
+    with pytest.raises(leakcheck.LeakError) as caught, leakcheck.check():
+        leakcheck.track(4096, 20, "staging")
+    received = pickle.loads(pickle.dumps(caught.value))
+    assert (str(received), received.report.leaks) == (str(caught.value), caught.value.report.leaks)

@@ -212,3 +212,17 @@ def test_a_report_that_cannot_be_written_is_printed_and_the_rest_are_written(pro
     assert "cannot write a report to /dev/full: No space left on device" in result.stderr
     assert "program.py:3" in result.stderr
     assert json.loads(project.read("new/a.json"))["ok"] is False
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [("--track-origins=yes program.py 2>/dev/full", 23), ("--nonsense 2>/dev/full", 2), ("--help >&0", 141)],
+)
+def test_a_stream_that_cannot_be_written_leaves_the_status_meaningful(project, line, status):
+    project.write("program.py", LEAKY)
+    reader, broken_pipe = os.pipe()
+    os.close(reader)
+    command = ["sh", "-c", f'"$0" -m leakcheck {line}', sys.executable]
+    result = project.run(*command, stdin=broken_pipe, env={"PYTHONUNBUFFERED": ""})
+    os.close(broken_pipe)
+    assert (result.returncode, result.stderr) == (status, "")

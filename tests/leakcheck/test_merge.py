@@ -81,10 +81,15 @@ def test_nothing_to_merge_fails_and_a_bad_file_is_named(merge, tmp_path):
     assert merge("absent") == (2, "leakcheck: absent: cannot be read: No such file or directory\n")
     (tmp_path / "reports/half.json").write_text('{"format": "leakcheck-report", "ver')
     status, message = merge("reports")
-    assert (status, message.startswith("leakcheck: reports/half.json: is not a leakcheck report")) == (
-        2,
-        True,
-    )
+    assert status == 2
+    assert message.startswith("leakcheck: reports/half.json: is not a leakcheck report")
+
+
+def test_a_merge_that_lacks_reports_does_not_say_that_no_leak_is_possible(project):
+    (project.path / "empty").mkdir()
+    printed = project.leakcheck("--merge", "empty").stderr
+    assert "There are no reports to merge" in printed
+    assert "no leaks are possible" not in printed
 
 
 def test_under_one_command_a_launchers_ranks_are_named(project):

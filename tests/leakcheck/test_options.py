@@ -70,6 +70,7 @@ def test_each_source_overrides_the_one_before(load, project, monkeypatch):
         ("--snapshot=1 true", "takes neither"),
         ("--snapshot=4194304", "neither a leakcheck"),
         ("--merge", "needs reports"),
+        ("--expect-reports=2 true", "goes with --merge"),
         ("-q", "no program"),
     ],
 )

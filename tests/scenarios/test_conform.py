@@ -83,9 +83,15 @@ def test_the_fault_of_a_python_transport_is_named(mpool, name, check, says):
 
 @pytest.mark.parametrize(
     ("transport", "says"),
-    [("urng", "Did you mean 'uring'?"), ("./missing.so", "No such file"), ("os:sep", "not a btl.Component")],
+    [
+        ("urng", "Did you mean 'uring'?"),
+        ("./missing.so", "No such file"),
+        ("os:sep", "not a btl.Component"),
+        ("./mine.py:Transport", "write module:object"),
+        ("mlock --options=x", "is for a native transport"),
+    ],
 )
 @pytest.mark.slow
 def test_what_cannot_be_loaded_is_not_judged(mpool, transport, says):
-    result = mpool("conform", transport)
+    result = mpool("conform", *transport.split())
     assert (result.returncode, result.stdout, says in result.stderr) == (2, "", True)
