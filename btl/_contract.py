@@ -59,7 +59,7 @@ class Device:
     keep_idle: bool = True
     needs_writable: bool = False
 
-    # What it offers to peers. Only hints look at these, and they are set as attributes.
+    # What it offers to peers. Only hints look at these.
     capabilities: tuple[str, ...] = ()
     addressing: str | None = None
     modes: tuple[str, ...] = ()
@@ -201,15 +201,18 @@ TRAITS: Mapping[str, Callable[[Any], object]] = {
     "keep_idle": _flag,
     "needs_writable": _flag,
 }
-_ATTRIBUTES: Mapping[str, Callable[[Any], object]] = {
-    "name": _device_name,
-    "active_ports": lambda value: _integer(value, 0),
-    **TRAITS,
+_OFFERS: Mapping[str, Callable[[Any], object]] = {
     "capabilities": _some_of(CAPABILITIES),
     "addressing": _one_of(*ADDRESSING_MODES, None),
     "modes": _some_of(MODES),
     "progress": _one_of(*PROGRESS_MODES),
     "max_transfer_bytes": _cap,
+}
+_ATTRIBUTES: Mapping[str, Callable[[Any], object]] = {
+    "name": _device_name,
+    "active_ports": lambda value: _integer(value, 0),
+    **TRAITS,
+    **_OFFERS,
 }
 
 
@@ -222,10 +225,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def refuse_unknown_traits(names: Iterable[str]) -> None:
+    known = [*TRAITS, *_OFFERS]
     for name in names:
-        if name not in TRAITS:
+        if name not in known:
             raise TypeError(
-                f"unknown trait {name!r}.{did_you_mean(name, TRAITS)} The traits are {', '.join(TRAITS)}."
+                f"unknown trait {name!r}.{did_you_mean(name, known)} The traits are {', '.join(known)}."
             )
 
 
@@ -247,6 +251,18 @@ def check_traits(device: Device) -> None:
                 "so nothing could be registered"
             )
         device.max_region_bytes = cap - cap % device.alignment
+
+
+def checked_devices(component: Component, opened: object) -> list[Device]:
+    """What `open` returned, as a list. Raises ValueError unless it is devices, each with a name of its own."""
+    devices = list(opened) if isinstance(opened, Iterable) else None
+    if devices is None or not all(isinstance(device, Device) for device in devices):
+        raise ValueError(
+            f"{component.name}: open() must return a list of btl.Device objects, not {devices or opened!r:.80}"
+        )
+    if len({device.name for device in devices}) < len(devices):
+        raise ValueError(f"{component.name}: open() gave two devices of the same name")
+    return devices
 
 
 def check_range(address: int, nbytes: int) -> None:

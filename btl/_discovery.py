@@ -6,7 +6,6 @@ An unset hint matches anything. What is asked for must be offered; what a device
 import fnmatch
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ._contract import (
@@ -33,7 +32,7 @@ def _words(choices: Iterable[str]) -> Callable[[Any], tuple[str, ...]]:
         given = value.replace("|", ",").replace(",", " ").split() if isinstance(value, str) else value
         if not isinstance(given, Iterable) or isinstance(given, bytes):
             raise ValueError(f"takes words among {', '.join(known)}, not {value!r:.80}")
-        words = {str(word).lower() for word in given} - {"none"}
+        words = {str(word).lower().replace("-", "_") for word in given} - {"none"}
         for word in sorted(words.difference(known)):
             raise ValueError(f"takes {', '.join(known)}, not {word!r:.80}.{did_you_mean(word, known)}")
         return tuple(word for word in known if word in words)
@@ -100,6 +99,10 @@ class Rule(NamedTuple):
     help: str
     verbs: tuple[str, str] = ("supported", "requested")
     unset: str = "none"  # How an offer of None reads.
+
+    @property
+    def is_number(self) -> bool:
+        return self.read is _count
 
 
 def _size(trait: str, help: str) -> Rule:
@@ -207,7 +210,7 @@ def _mismatch(name: str, offered: object, asked: object) -> str:
 def offered_by(component: Component, device: Device) -> Mapping[str, Any]:
     """The device's side of every rule."""
     offered = {name: rule.offered(device) for name, rule in RULES.items()}
-    return MappingProxyType(offered | {"name": f"{component.name}:{device.name}"})
+    return offered | {"name": f"{component.name}:{device.name}"}
 
 
 def component_rejections(hints: Hints, component: Component) -> list[str]:

@@ -2,10 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ._contract import Component, Device, check_traits, take_close_callbacks
+from ._contract import Component, Device, check_traits, checked_devices, take_close_callbacks
 from ._discovery import Hints, as_hints, component_rejections, device_rejections, offered_by
 from ._errors import UnavailableError
 from ._registry import Selection, private_copy, select
@@ -26,10 +25,11 @@ def _devices_of(component: Component) -> Iterator[Sequence[Device]]:
         yield component._devices_in_use
         return
     component = private_copy(component)
-    devices = list(component.open())
+    opened = component.open()
     with contextlib.ExitStack() as closing:
         closing.push(lambda failure, *_: None if failure else component.unload())
         closing.callback(component.close)
+        devices = checked_devices(component, opened)
         for step in [device.close for device in devices] + take_close_callbacks(component)[::-1]:
             closing.callback(step)
         for device in devices:
@@ -55,7 +55,7 @@ def _offers(hints: Hints, component: Component) -> list[Offer]:
             rejections = ["it has no device"]
         except UnavailableError as error:
             rejections = [str(error)]
-    return [Offer(component.name, 0, MappingProxyType({}), tuple(rejections))]
+    return [Offer(component.name, 0, {}, tuple(rejections))]
 
 
 def query(

@@ -93,8 +93,8 @@ class _SimulatedDevice(Device):
             what = f"{owner.name}:{self.name} cannot register {nbytes} bytes at {address:#x}"
             if self.max_regions is not None and len(self._regions) >= self.max_regions:
                 raise from_errno(what, errnos.ENOSPC, f"It holds at most {self.max_regions} regions.")
-            if owner.capacity_bytes is not None and self._bytes + nbytes > owner.capacity_bytes:
-                raise from_errno(what, errnos.ENOMEM, f"It holds at most {owner.capacity_bytes} bytes.")
+            if owner._capacity_bytes is not None and self._bytes + nbytes > owner._capacity_bytes:
+                raise from_errno(what, errnos.ENOMEM, f"It holds at most {owner._capacity_bytes} bytes.")
             backend_key = owner.backend_device.register(request) if owner.backend_device else None
             serial = next_serial()
             key = Key(serial, serial, serial)
@@ -162,6 +162,13 @@ class Simulated(Component):
     A call that breaks the contract is added to `violations`, and raises `TransportError` if it cannot go on.
     """
 
+    before_call: Callable[[Call], object] | None = None
+    backend_device: Device | None = None
+    registers = deregisters = 0
+    failures: Counter[str]
+    violations: list[str]
+    loaded = False
+
     def __init__(
         self,
         name: str,
@@ -187,14 +194,8 @@ class Simulated(Component):
         normal = Device(**traits) if traits else None
         self._traits = {trait: getattr(normal, trait) for trait in traits}
         self._backend = make(backend) if isinstance(backend, str) else backend
-
-        self.capacity_bytes = capacity_bytes
-        self.before_call: Callable[[Call], object] | None = None
-        self.backend_device: Device | None = None
-        self.registers = self.deregisters = 0
-        self.failures: Counter[str] = Counter()
-        self.violations: list[str] = []
-        self.loaded = False
+        self._capacity_bytes = capacity_bytes
+        self.failures, self.violations = Counter(), []
 
         # Guards the books, and serialises the backend. It is not held while `before_call` runs.
         self._lock = threading.RLock()
@@ -299,7 +300,8 @@ class Simulated(Component):
                 raise ValueError("it has no device")
             check_traits(devices[0])
             traits = {trait: getattr(devices[0], trait) for trait in TRAITS}
-            traits |= {trait: _STRICTER[trait](ours, traits[trait]) for trait, ours in self._traits.items()}
+            for trait in traits.keys() & self._traits.keys():
+                traits[trait] = _STRICTER[trait](self._traits[trait], traits[trait])
             normal = Device(**traits)
             if len(self._layout) > 1 and not devices[0].overlap:
                 raise ValueError("it forbids overlap, so it can stand behind one device only")
@@ -308,7 +310,7 @@ class Simulated(Component):
             backend.unload()
             raise UnavailableError(f"{self.name} cannot pin through {backend.name}: {error}") from None
         self.backend_device = devices[0]
-        return {trait: getattr(normal, trait) for trait in TRAITS}
+        return self._traits | {trait: getattr(normal, trait) for trait in TRAITS}
 
     def close(self) -> None:
         with self._call("close"), self._lock:

@@ -35,7 +35,7 @@ def _read_hints(arguments: argparse.Namespace) -> btl.Hints:
     for name, rule in RULES.items():
         if (text := getattr(arguments, name)) is not None:
             try:
-                given[name] = rule.read(parse_size(text) if name.endswith(("_bytes", "regions")) else text)
+                given[name] = rule.read(parse_size(text) if rule.is_number else text)
             except ValueError as problem:
                 raise InputError(f"{_option(name)}: {problem}") from None
     return btl.Hints(**given)

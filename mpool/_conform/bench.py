@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import btl
-from btl._contract import PAGE, check_component_name, check_traits, take_close_callbacks
+from btl._contract import PAGE, check_component_name, check_traits, checked_devices, take_close_callbacks
 from btl._registry import make
 from leakcheck._procfs import read
 from mpool._gate import describe, is_exhaustion
@@ -128,21 +128,18 @@ class Bench:
 
     def open(self) -> None:
         try:
-            self.devices = list(self.component.open())
+            opened = self.component.open()
         except btl.UnavailableError:
             raise
         except Exception as error:
             raise Fault(f"open failed: {describe(error)}") from error
         try:
             check_component_name(getattr(self.component, "name", None))
+            self.devices = checked_devices(self.component, opened)
             for device in self.devices:
-                if not isinstance(device, btl.Device):
-                    raise ValueError(f"open gave a {type(device).__name__}, not a btl.Device")
                 check_traits(device)
         except ValueError as error:
             raise Fault(str(error)) from None
-        if len({device.name for device in self.devices}) < len(self.devices):
-            raise Fault("open gave two devices of the same name")
 
     def probes(self) -> list[Probe]:
         return [Probe(device) for device in self.devices if "host" in device.memory]

@@ -71,11 +71,9 @@ def pinned_memory(probe: Probe) -> str:
     _let_go(probe, keys)
     if left := settled(lambda: pinned_bytes() - before):
         raise Fault(f"{format_size(left)} is still pinned after every region was deregistered")
-    return (
-        f"the kernel's count rose by {format_size(rise)}, and fell back"
-        if rise > 0
-        else "it pins nothing that the kernel counts"
-    )
+    if rise <= 0:
+        return "it pins nothing that the kernel counts"
+    return f"the kernel's count rose by {format_size(rise)}, and fell back"
 
 
 def alignment(probe: Probe) -> str:
@@ -107,13 +105,13 @@ def access(probe: Probe) -> str:
     for asked in (declared, declared & btl.Access.LOCAL_WRITE, declared & btl.Access.REMOTE_READ):
         what = f"a range for {asked.name or 'NONE'}, which it declares,"
         probe.deregister(probe.register(address, probe.size, what, asked))
-    if not probe.device.needs_writable:
-        protect(address, probe.size, mmap.PROT_READ)
-        what = "read-only pages, though it does not declare needs_writable,"
-        probe.deregister(probe.register(address, probe.size, what, declared & btl.Access.REMOTE_READ))
-    return f"grants {declared.name or 'NONE'}" + ", and takes read-only pages" * (
-        not probe.device.needs_writable
-    )
+    grants = f"grants {declared.name or 'NONE'}"
+    if probe.device.needs_writable:
+        return grants
+    protect(address, probe.size, mmap.PROT_READ)
+    what = "read-only pages, though it does not declare needs_writable,"
+    probe.deregister(probe.register(address, probe.size, what, declared & btl.Access.REMOTE_READ))
+    return f"{grants}, and takes read-only pages"
 
 
 def region_size(probe: Probe) -> str:

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 import btl
@@ -51,7 +53,7 @@ CASES = [
     ),
     (
         "access",
-        [0, btl.Access.REMOTE_READ, "local_write"],
+        [0, btl.Access.REMOTE_READ, "local_write", "remote-read"],
         6,
         "supported local_write, remote_read; requested remote_read, remote_write",
     ),
@@ -95,6 +97,28 @@ def test_a_query_gives_the_matches_and_closes_what_it_opened():
     (offer,) = btl.query({"regions": 6}, transports=[card])
     assert (offer.name, offer.active_ports, offer.supported["regions"]) == ("card:hca0", 1, 10)
     assert card.calls == ["open", "callback", "close", "unload"]
+
+
+@pytest.mark.parametrize("opened", [None, Adapter(), [Adapter], [Adapter("a"), Adapter("a")]])
+def test_an_open_that_returns_the_wrong_thing_is_named_and_closed(opened):
+    card = Card()
+    card.open = lambda: opened
+    with pytest.raises(ValueError, match=r"card: open\(\) (must return a list|gave two)"):
+        btl.query(transports=[card])
+    assert card.calls == ["close"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **traits: btl.from_functions("nic", id, id, **traits),
+        lambda **traits: btl.Simulated("nic", {"0": 1}, backend="mlock", **traits),
+    ],
+)
+def test_a_wrapped_or_simulated_transport_can_say_what_it_offers(make):
+    nic = make(capabilities="rma", addressing="virtual")
+    offers = btl.query({"capabilities": "rma", "addressing": "virtual"}, transports=[nic, "mlock"])
+    assert [offer.name for offer in pickle.loads(pickle.dumps(offers))] == ["nic:0"]
 
 
 @pytest.mark.parametrize(("card", "hints"), [(Card("no card here"), {}), (Card(), {"name": "other"})])
