@@ -82,8 +82,28 @@ def flags():
         )
 
 
+def report_fields():
+    from leakcheck._findings import Error, Frame, Leak
+
+    for record in (Leak, Error, Frame):
+        yield from (f"report {record.__name__.lower()}.{field}" for field in record._fields)
+
+
+def hints():
+    from btl._discovery import RULES
+
+    return [f"hint {name}" for name in RULES]
+
+
+def scenario_steps():
+    from mpool._scenario.language import FORMS, usage
+
+    for name, form in FORMS.items():
+        yield " ".join(["step", usage(name), *(f"{option}=" for option in form.readers())])
+
+
 def surface():
-    return [*python_names(), *flags()]
+    return [*python_names(), *flags(), *report_fields(), *hints(), *scenario_steps()]
 
 
 def test_the_surface_is_as_listed():

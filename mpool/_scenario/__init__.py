@@ -1,4 +1,4 @@
 """Scenarios: reading, replaying, exploring and recording `.scn` files. docs/scenario-language.md has the steps.
 
-text -> source -> parser (language, values) -> lint -> player (actions, expectations, invariants) -> Outcome
+text -> source -> parser (language, values) -> lint -> player (*_steps, expectations, invariants) -> Outcome
 """

@@ -33,14 +33,8 @@ class AddressSpace:
 
     def place(self, address: int, nbytes: int, memory: str) -> str:
         end = address + nbytes
-        window = next(
-            (
-                each
-                for each in self._windows
-                if each.memory == memory and each.start <= address and end <= each.end
-            ),
-            None,
-        )
+        covering = (each for each in self._windows if each.start <= address and end <= each.end)
+        window = next((each for each in covering if each.memory == memory), None)
         if window is None:
             start = max(address // _REACH - 1, 0) * _REACH
             window = _Window(f"m{len(self._windows)}", memory, start, round_up(end, _REACH) + _REACH)

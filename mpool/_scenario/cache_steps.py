@@ -36,11 +36,9 @@ def _checked(function: str, status: int) -> int:
     message = f"mpool_cache.{function} returned -{errno.errorcode.get(-status)} ({os.strerror(-status)})"
     if status == -errno.ENODEV:
         raise mpool.TransportGoneError(message)
-    raise (
-        mpool.InvalidReleaseError(message)
-        if function == "release"
-        else mpool.RegistrationError(message, status=-status)
-    )
+    if function == "release":
+        raise mpool.InvalidReleaseError(message)
+    raise mpool.RegistrationError(message, status=-status)
 
 
 class Ticket:
@@ -119,9 +117,8 @@ def _acquire(player: "Player", step: Step) -> None:
     _, place, size = step.arguments
     address, nbytes = player.span(place, size)
     pool = player.machine.pool(step)
-    flags = step.options.get("access", pool.device.access).value | HIT_ONLY * step.options.get(
-        "hit-only", False
-    )
+    access = step.options.get("access", pool.device.access)
+    flags = access.value | (HIT_ONLY if step.options.get("hit-only") else 0)
     player.machine.is_exact = False
     ticket = Ticket(pool, address, nbytes, flags, player.machine.handle(player.name(place)))
     _hold(player, step, pool, [(address, nbytes)], ticket)

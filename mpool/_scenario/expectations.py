@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 import leakcheck
-from leakcheck._findings import Error
+from leakcheck._findings import Error, Leak
 from leakcheck._procfs import read
 from leakcheck._text import LEAK_PHRASES, error_text
 from mpool._scenario import values
@@ -18,6 +18,7 @@ from mpool._scenario.machine import Heard
 from mpool._scenario.memory import Scratch, pieces
 from mpool._scenario.memory_steps import touched_span
 from mpool._scenario.outcome import Failure
+from mpool._scenario.track_steps import tracked_leaks
 from mpool._scenario.transfers import segments_of
 from mpool._sizes import counted
 
@@ -88,28 +89,25 @@ def _matches(player: "Player", heard: Heard, call: str, subject: str) -> bool:
     return variable is not None and 0 <= variable.address - heard.call.address < heard.call.nbytes
 
 
+def _spelled(player: "Player", heard: Heard) -> str:
+    call, variables = heard.call.name, player.machine.variables.values
+    subject = next((name for name in variables if _matches(player, heard, call, name)), heard.target)
+    return f"{call}:{subject}"
+
+
 def _calls(player: "Player", step: Step) -> None:
     wanted, heard = [pattern for pattern in step.arguments if pattern[0] != "none"], player.calls()
-    if len(wanted) != len(heard) or not all(
-        _matches(player, each, *pattern) for each, pattern in zip(heard, wanted, strict=True)
-    ):
-
-        def spelled(each: Heard) -> str:
-            names = (
-                name
-                for name in player.machine.variables.values
-                if _matches(player, each, each.call.name, name)
-            )
-            return f"{each.call.name}:{next(names, each.target)}"
-
+    pairs = zip(heard, wanted, strict=False)
+    if len(wanted) != len(heard) or not all(_matches(player, each, *pattern) for each, pattern in pairs):
+        shown = " ".join(_spelled(player, each) for each in heard[:_MAX_CALLS_SHOWN])
         more = f" and {len(heard) - _MAX_CALLS_SHOWN:,} more" * (len(heard) > _MAX_CALLS_SHOWN)
-        raise Failure(f"the calls were: {' '.join(map(spelled, heard[:_MAX_CALLS_SHOWN])) or 'none'}{more}")
+        raise Failure(f"the calls were: {shown or 'none'}{more}")
 
 
 def _pool(player: "Player", step: Step) -> None:
     name, state = step.arguments
     pool = player.machine.session(step).runtime.pools.get(name)
-    if pool is None or pool.state != state:
+    if (pool.state if pool else "absent") != state:
         raise Failure(f"{name} is {pool.state}" if pool else f"the runtime has no pool {name}")
 
 
@@ -207,10 +205,17 @@ def _report_for(player: "Player", step: Step) -> leakcheck.Report:
     return session.report or leakcheck.snapshot()
 
 
+def _leaks_for(player: "Player", step: Step) -> list[Leak]:
+    """A snapshot has what is tracked, and a runtime's report does not."""
+    report = _report_for(player, step)
+    is_final = report is player.machine.session(step).report
+    return report.leaks + (tracked_leaks(player.machine) if is_final else [])
+
+
 def _clean(player: "Player", step: Step) -> None:
     if step.options.get("runtime", MAIN) not in player.machine.sessions:
         return
-    if leaks := _report_for(player, step).leaks:
+    if leaks := _leaks_for(player, step):
         raise Failure(f"there are leaks: {describe_leaks(leaks)}")
     if errors := unexpected_errors(player.machine.session(step)):
         raise Failure(f"there is an error: {error_text(errors[0])}")
@@ -218,17 +223,18 @@ def _clean(player: "Player", step: Step) -> None:
 
 def _leak(player: "Player", step: Step) -> None:
     kind, nbytes = step.arguments
-    report, session = _report_for(player, step), player.machine.session(step)
-    leaks = [leak for leak in report.leaks if leak.kind == kind]
+    every_leak, session = _leaks_for(player, step), player.machine.session(step)
+    leaks = [leak for leak in every_leak if leak.kind == kind]
     found = {"blocks": sum(leak.blocks for leak in leaks), "records": len(leaks)}
-    if sum(leak.nbytes for leak in leaks) != nbytes or any(
-        step.options.get(key, value) != value for key, value in found.items()
-    ):
-        raise Failure(f"the leaks are: {describe_leaks(report.leaks) or 'none'}")
+    counts_agree = all(step.options.get(key, value) == value for key, value in found.items())
+    if sum(leak.nbytes for leak in leaks) != nbytes or not counts_agree:
+        raise Failure(f"the leaks are: {describe_leaks(every_leak) or 'none'}")
     if "line" in step.options and step.options["line"] not in [leak.stack[0].line for leak in leaks]:
         raise Failure(f"what is {LEAK_PHRASES[kind]} comes from other lines: {describe_leaks(leaks)}")
-    if report is session.report:
+    if session.report is not None:
         session.expected_leaks.add(kind)
+        if kind == "possible":
+            player.machine.expected_tracked |= player.machine.tracked
 
 
 def _report(player: "Player", step: Step) -> None:

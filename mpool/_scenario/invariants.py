@@ -40,20 +40,20 @@ def _failed_teardown_calls(transport: btl.Simulated) -> int:
     return transport.failures["deregister"] + transport.failures["close"]
 
 
+def refuse_leaks(unexpected: Sequence[Leak]) -> None:
+    if unexpected:
+        raise Failure(f"unexpected leak: {describe_leaks(unexpected)}", "leak", unexpected[-1].stack[0].line)
+
+
 def judge_report(machine: Machine, session: Session) -> None:
     """Nothing may be in it that the file did not expect or, after `tolerate`, bring about."""
     assert session.report is not None
     leaks = session.report.leaks
     if not machine.tolerates:
         if errors := unexpected_errors(session):
-            line = (
-                errors[0].stack[0].line if errors[0].stack and errors[0].stack[0].file == machine.path else 0
-            )
+            line = next((frame.line for frame in errors[0].stack[:1] if frame.file == machine.path), 0)
             raise Failure(f"unexpected {errors[0].kind}: {error_text(errors[0])}", "error", line)
-        if unexpected := [leak for leak in leaks if leak.kind not in session.expected_leaks]:
-            raise Failure(
-                f"unexpected leak: {describe_leaks(unexpected)}", "leak", unexpected[-1].stack[0].line
-            )
+        refuse_leaks([leak for leak in leaks if leak.kind not in session.expected_leaks])
     if not machine.is_exact:
         return
     found = sum(leak.nbytes for leak in leaks), sum(leak.blocks for leak in leaks)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from btl._contract import THREADING_LEVELS
+from btl._discovery import RULES
 from leakcheck._findings import LEAK_KINDS
 from mpool._scenario import values
 from mpool._settings import CACHE_MODES
@@ -39,7 +39,7 @@ ARGUMENTS: Mapping[str, Callable[[str], Any]] = {
     "ERRNO": values.error_number,
     "ERROR": values.error_name,
     "KIND": values.one_of("leak kind", *LEAK_KINDS),
-    "STATE": values.one_of("pool state", "owned", "orphaned", "detached", "closed"),
+    "STATE": values.one_of("pool state", "owned", "orphaned", "detached", "closed", "absent"),
     "FEATURE": values.feature,
 }
 
@@ -52,14 +52,7 @@ OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "options": str,
     "capacity": values.size,
     "alignment": values.size,
-    "overlap": values.flag,
-    "max-region-bytes": values.size,
-    "max-regions": values.number("a count", 1, 1 << 40),
     "access": values.access,
-    "memories": values.memory_kinds,
-    "threading": values.one_of("threading level", *THREADING_LEVELS),
-    "keep-idle": values.flag,
-    "needs-writable": values.flag,
     "permanent": values.flag,
     "timeout": values.seconds,
     "kind": values.one_of("kind of memory", "private", "shared", "readonly", "heap"),
@@ -71,6 +64,7 @@ OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "stride": values.size,
     "hit-only": values.flag,
     "byte": _byte,
+    "label": str,
     "nth": values.number("nth", 1, 1 << 40),
     "until": values.error_names,
     "status": values.error_number,
@@ -79,9 +73,21 @@ OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "records": _count,
     "line": values.number("a line", 1, 1 << 31),
 }
-TRAIT_OPTIONS = (
-    "alignment overlap max-region-bytes max-regions access memories threading keep-idle needs-writable"
-)
+TRAIT_OPTIONS: Mapping[str, Callable[[str], Any]] = {
+    "alignment": values.size,
+    "overlap": values.flag,
+    "max-region-bytes": values.size,
+    "max-regions": values.number("a count", 1, 1 << 40),
+    "access": values.access,
+    "keep-idle": values.flag,
+    "needs-writable": values.flag,
+    "max-transfer-bytes": values.size,
+    **{
+        name: values.hint(name)
+        for name in ("memory", "threading", "capabilities", "addressing", "modes", "progress")
+    },
+}
+HINT_OPTIONS = {values.keyword(name): values.hint(name) for name in RULES}
 
 MEMORY, BLOCK, VIEW, HOLD = "memory", "block", "view", "registration"
 _BYTES = (MEMORY, BLOCK, VIEW)
@@ -95,6 +101,11 @@ class Form(NamedTuple):
     ends: bool = False  # Whether it is the last use of its variable, misuse aside.
     needs_runtime: bool = False
     has_body: bool = False
+    own_options: Mapping[str, Callable[[str], Any]] = {}  # Named as in the library, and read in its way.
+
+    def readers(self) -> dict[str, Callable[[str], Any]]:
+        """By option."""
+        return {**{option: OPTIONS[option] for option in self.options.split()}, **self.own_options}
 
 
 def _on_runtime(arguments: str = "", options: str = "", **more: Any) -> Form:
@@ -105,8 +116,9 @@ _REGISTERING = "pool access cache permanent granule"
 
 FORMS: Mapping[str, Form] = {
     # Setting up
-    "transport": Form("NAME", f"devices backend options capacity {TRAIT_OPTIONS}"),
+    "transport": Form("NAME", "devices backend options capacity", own_options=TRAIT_OPTIONS),
     "set": Form("NAME TEXT"),
+    "hints": Form(own_options=HINT_OPTIONS),
     "require": Form("FEATURE"),
     "tolerate": Form(),
     "fail": Form("TARGET CALL ERRNO", "nth"),
@@ -136,11 +148,13 @@ FORMS: Mapping[str, Form] = {
     "discard": Form("PLACE [SIZE]", takes=(MEMORY,)),
     "move": Form("PLACE [SIZE]", takes=(MEMORY,)),
     "write": Form("PLACE [SIZE]", "byte", takes=_BYTES),
+    "track": Form("PLACE [SIZE]", "label", takes=_BYTES),
+    "untrack": Form("PLACE", takes=_BYTES),
     # The cache
     "register": _on_runtime("NEW PLACE [SIZE]", f"{_REGISTERING} whole", makes=HOLD, takes=_BYTES),
     "register-many": _on_runtime("NEW PLACE SIZE", f"{_REGISTERING} count stride", makes=HOLD, takes=_BYTES),
     "acquire": _on_runtime("NEW PLACE [SIZE]", "pool access hit-only", makes=HOLD, takes=_BYTES),
-    "release": Form("VAR", "pool", takes=(HOLD,), ends=True),
+    "release": Form("VAR", takes=(HOLD,), ends=True),
     "invalidate": _on_runtime("PLACE [SIZE]", "pool", takes=_BYTES),
     "flush": _on_runtime("", "pool"),
     "progress": _on_runtime("", "pool"),
@@ -199,6 +213,12 @@ class Step(NamedTuple):
     @property
     def is_expectation(self) -> bool:
         return self.name.startswith("expect ")
+
+
+def as_keywords(step: Step) -> dict[str, Any]:
+    """Those of its options that the library takes as they are."""
+    own = FORMS[step.name].own_options
+    return {option.replace("-", "_"): value for option, value in step.options.items() if option in own}
 
 
 def usage(name: str) -> str:

@@ -45,13 +45,14 @@ class Outline:
         self._layouts: dict[str, dict[str, int]] = {}
         self._variables = Names[tuple[str, int]]()  # A kind and a size.
         self._running: dict[str, int] = {}  # The line that started each runtime, or 0 once it is finalized.
-        self._unused_setting = self._exit = 0
+        self._too_late: Step | None = None  # A `set` or `hints` that no `init` follows.
+        self._exit = 0
         self._init_may_fail = False
         self._visit_all(steps, (), (), 1)
         if not self.steps:
             raise Mistake("there is no step in this file. Write one a line, such as `alloc a 1MiB`", 1)
-        if self._unused_setting:
-            raise Mistake("this `set` comes after the runtime has started. Move it up", self._unused_setting)
+        if late := self._too_late:
+            raise Mistake(f"this `{late.name}` comes after the runtime has started. Move it up", late.line)
 
     def _visit_all(
         self, steps: Iterable[Step], inside: tuple[str, ...], counters: tuple[str, ...], times: int
@@ -112,19 +113,20 @@ class Outline:
         name = step.options.get("runtime", MAIN)
         if step.name == "set":
             setting(*step.arguments)
-            self._unused_setting = self._unused_setting or (step.line if self._running else 0)
+        if step.name in ("set", "hints"):
+            self._too_late = self._too_late or (step if self._running else None)
         elif step.name == "init":
             if started := self._running.get(name):
                 remedy = "Move `init` up, or name a second one with runtime="
                 raise Mistake(f"the runtime has been running since line {started}. {remedy}")
-            self._running[name], self._unused_setting = step.line, 0
+            self._running[name], self._too_late = step.line, None
         elif name != MAIN and name not in self._running:
             raise values.unknown("runtime", name, self._running)
         elif FORMS[step.name].needs_runtime and name not in self._running:
             if self._running:
                 raise Mistake(f"say which runtime: add runtime={next(iter(self._running))}")
             self._running[name] = step.line
-        if step.name == "fail" and step.arguments[1] == "open":
+        if step.name == "hints" or (step.name == "fail" and step.arguments[1] == "open"):
             self._init_may_fail = True
         if step.name == "finalize" or (step.name == "init" and self._init_may_fail):
             self._running[name] = 0
@@ -143,21 +145,22 @@ class Outline:
                 ("TRANSPORT", name) for name in step.options["transports"].removeprefix("^").split(",")
             ]
         if step.name in ("fail", "during") and step.arguments[1] in ("register", "deregister"):
-            targets = [("POOL", step.arguments[0])]
+            targets[-1] = ("POOL", step.arguments[0])
         if not self._layouts and (targets or self._running):
             self._layouts["sim"] = transports.layout_of(transports.IMPLIED)
         for kind, target in targets:
-            component, colon, device = target.partition(":")
-            is_pool = device in self._layouts.get(component, ())
-            if not (
-                (is_pool and kind != "TRANSPORT")
-                or (not colon and component in self._layouts and kind != "POOL")
-            ):
-                pools = [f"{name}:{device}" for name, layout in self._layouts.items() for device in layout]
-                known = {"POOL": pools, "TRANSPORT": [*self._layouts], "TARGET": [*self._layouts, *pools]}[
-                    kind
-                ]
-                raise values.unknown("pool" if kind == "POOL" else "transport", target, known)
+            self._check_target(kind, target)
+
+    def _check_target(self, kind: str, target: str) -> None:
+        may_be_pool, may_be_transport = kind != "TRANSPORT", kind != "POOL"
+        component, _, device = target.partition(":")
+        if may_be_pool and device in self._layouts.get(component, ()):
+            return
+        if may_be_transport and target in self._layouts:
+            return
+        pools = [f"{name}:{device}" for name, layout in self._layouts.items() for device in layout]
+        known = [*self._layouts] * may_be_transport + pools * may_be_pool
+        raise values.unknown("transport" if may_be_transport else "pool", target, known)
 
     def _declare(self, step: Step) -> None:
         name = step.arguments[0]

@@ -72,9 +72,8 @@ class Variable:
         self.is_live = True
         self.is_permanent = False
         self.base: Variable | None = None  # What a registration is of.
-        self.replaced: dict[
-            tuple[int, int], int
-        ] = {}  # When each range last got new pages, as a key's serial.
+        # When each range last got new pages, as a key's serial.
+        self.replaced: dict[tuple[int, int], int] = {}
 
     @property
     def address(self) -> int:
@@ -105,11 +104,14 @@ class Machine:
         self.transports: dict[str, btl.Simulated] = {}
         self.alignment = PAGE  # The largest of any device.
         self.settings: dict[str, Any] = {"checking": True}
+        self.hints: dict[str, Any] | None = None
         self.has_started = False
         self.sessions: dict[str, Session] = {}
         self.unjudged: list[Session] = []
         self.variables = Names[Variable]()
         self.handles: dict[str, Any] = {}
+        self.tracked: set[int] = set()  # Addresses.
+        self.expected_tracked: set[int] = set()
         self.reports: deque[leakcheck.Report] = deque(maxlen=100)  # Those that were not clean.
         self.failure_was_reported = False
         self.warnings: dict[str, None] = {}
@@ -158,7 +160,7 @@ class Machine:
         self.has_started = True
         settings = {**self.settings, **self.conditions.settings}
         runtime = mpool.Runtime(
-            [self.transports[each] for each in chosen], report=self._keep_report, **settings
+            [self.transports[each] for each in chosen], report=self._keep_report, hints=self.hints, **settings
         )
         self.sessions[name] = Session(runtime)
         self.unjudged.append(self.sessions[name])
@@ -224,3 +226,4 @@ class Machine:
         """After a fork, the parent's runtimes, threads and callbacks are the parent's to answer for."""
         for inherited in (self.unjudged, self.threads, self.hooks, self.hooks_to_come, self.reports):
             inherited.clear()
+        self.tracked = set()

@@ -7,7 +7,7 @@ from typing import Any
 
 from btl._contract import did_you_mean
 from mpool._scenario import values
-from mpool._scenario.language import ARGUMENTS, FORMS, OPTIONS, PLACEHOLDERS, Step, usage
+from mpool._scenario.language import ARGUMENTS, FORMS, PLACEHOLDERS, Step, usage
 from mpool._scenario.source import Mistake, Quoted, words_of
 
 MAX_NESTING = 8
@@ -27,26 +27,24 @@ def _step_name(words: list[str]) -> tuple[str, list[str]]:
             raise values.unknown("expectation", words[1], _EXPECTATIONS)
         return f"expect {values.keyword(words[1])}", words[2:]
     if first not in FORMS or " " in first:
-        hint = (
-            did_you_mean(words[0], _KEYWORDS)
-            or " A comment starts with #; docs/scenario-language.md lists the steps."
-        )
-        raise Mistake(f"unknown step {values.shown(words[0])}.{hint}")
+        advice = " A comment starts with #; docs/scenario-language.md lists the steps."
+        raise Mistake(f"unknown step {values.shown(words[0])}.{did_you_mean(words[0], _KEYWORDS) or advice}")
     return first, words[1:]
 
 
 def _read_options(name: str, given: list[re.Match[str]]) -> dict[str, Any]:
-    known, options = FORMS[name].options.split(), {}
+    known, options = FORMS[name].readers(), {}
     for match in given:
         option = values.keyword(match[1])
-        if option not in known:
+        # Any step may name a pool, also one that has no use for it.
+        if option not in known and option != "pool":
             takes = f" It takes {', '.join(f'{each}=' for each in known)}." if known else " It takes none."
             raise Mistake(
                 f"`{name}` has no option {values.shown(match[1])}.{did_you_mean(option, known) or takes}"
             )
         if option in options:
             raise Mistake(f"{option}= is given twice. Remove one")
-        options[option] = OPTIONS[option](match[2])
+        options[option] = known.get(option, str)(match[2])
     return options
 
 

@@ -16,6 +16,7 @@ from mpool._scenario import (
     memory_steps,
     runtime_steps,
     step_view,
+    track_steps,
     transfers,
     transports,
 )
@@ -28,7 +29,16 @@ from mpool._scenario.machine import Absent, Conditions, Machine
 from mpool._scenario.outcome import Failure, Outcome, Skip
 from mpool._scenario.source import Mistake
 
-_MODULES = (runtime_steps, block_steps, memory_steps, cache_steps, transfers, control_steps, expectations)
+_MODULES = (
+    runtime_steps,
+    block_steps,
+    memory_steps,
+    track_steps,
+    cache_steps,
+    transfers,
+    control_steps,
+    expectations,
+)
 HANDLERS = {name: handler for module in _MODULES for name, handler in module.HANDLERS.items()}
 
 _MAX_KEPT = 1000  # Of warnings, and of lines that were passed over.
@@ -132,21 +142,20 @@ class Player(Cursor):
                 self.play([Step(0, "finalize", (), {"runtime": name})])
         self.judge_finished_runtimes()
         invariants.judge_transports(machine)
+        if machine.tracked - machine.expected_tracked and not machine.tolerates:
+            invariants.refuse_leaks(track_steps.tracked_leaks(machine))
+        track_steps.untrack_all(machine)
         for line in machine.hooks_to_come.values():
             if not machine.tolerates:
                 raise Failure("this call never came, so the steps inside never ran", line=line)
 
 
-def _portable(findings: Findings) -> Findings:
-    """Ready to be sent to the parent, and with holders named as the file names them."""
-    leaks = [
-        leak._replace(
-            holders=tuple(
-                holder.removeprefix(f"__main__.{_HOLDER}['").removesuffix("']") for holder in leak.holders
-            )
-        )
-        for leak in findings.leaks
-    ]
+def _variable_in(holder: str) -> str:
+    return holder.removeprefix(f"__main__.{_HOLDER}['").removesuffix("']")
+
+
+def _with_the_files_names(findings: Findings) -> Findings:
+    leaks = (leak._replace(holders=tuple(map(_variable_in, leak.holders))) for leak in findings.leaks)
     return findings._replace(leaks=tuple(leaks))
 
 
@@ -180,7 +189,7 @@ def replay(
         except Failure as failure:
             outcome = Outcome("FAIL", str(failure), failure.line, failure.rule)
     return outcome._replace(
-        reports=tuple(_portable(report._findings) for report in machine.reports),
+        reports=tuple(_with_the_files_names(report._findings) for report in machine.reports),
         warnings=tuple(machine.warnings),
         stats=dict(machine.stats),
         calls=dict(machine.call_counts),

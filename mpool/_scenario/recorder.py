@@ -42,6 +42,14 @@ def _word(name: str) -> str:
     return re.sub(r"[^\w.;-]", "_", name)
 
 
+def _pool_word(pool: str) -> str:
+    return ":".join(map(_word, pool.split(":", 1)))
+
+
+def _pool_option(pool: str) -> str:
+    return f" pool={_pool_word(pool)}"
+
+
 def _access(access: int) -> str:
     return (btl.Access(access).name or "none").lower().replace("_", "-").replace("|", ",")
 
@@ -53,7 +61,7 @@ def _traits(device: btl.Device) -> list[str]:
         "max_region_bytes": f"max-region-bytes={device.max_region_bytes}",
         "max_regions": f"max-regions={device.max_regions}",
         "access": f"access={_access(device.access)}",
-        "memory": f"memories={','.join(device.memory)}",
+        "memory": f"memory={','.join(device.memory)}",
         "threading": f"threading={device.threading}",
         "keep_idle": "keep-idle=no",
     }
@@ -93,19 +101,14 @@ class Recorder(Opaque):
         self._names_made[prefix] += 1
         return f"{prefix}{self._names_made[prefix]}"
 
-    def _pool_option(self, pool: str) -> str:
-        return f" pool={':'.join(map(_word, pool.split(':', 1)))}"
-
     def _comment(self, site: int) -> str:
         return f"  # {printable(self._process.describe_site(site))[:200]}"
 
     def _in_block(self, address: int, nbytes: int) -> str | None:
         for chunk in self._process.chunks_touching(address, address + 1):
             index = native.block_at(chunk.address, address) if chunk.table.added else 0
-            record, held = (
-                self._process.book.record(index),
-                self._held.get(id(self._process.book.handles[index])),
-            )
+            record = self._process.book.record(index)
+            held = self._held.get(id(self._process.book.handles[index]))
             if held and record.address <= address and address + nbytes <= record.address + record.nbytes:
                 return f"{held.names[0]}+{address - record.address}"
         return None
@@ -128,11 +131,10 @@ class Recorder(Opaque):
     ) -> None:
         with self._lock:
             self._start()
-            common = self._pool_option(pool.name) * (len(self._runtime.pools) > 1)
+            common = _pool_option(pool.name) * (len(self._runtime.pools) > 1)
             common += f" access={_access(options.access)}" * (options.access != pool.device.access)
-            common += (
-                f" granule={options.granule}" * bool(options.granule) + " permanent=yes" * options.permanent
-            )
+            common += f" granule={options.granule}" * bool(options.granule)
+            common += " permanent=yes" * options.permanent
             held = self._held[id(handle)] = _Held([])
             for address, nbytes in ranges:
                 place, mode = self._in_block(address, nbytes), options.cache
@@ -161,7 +163,7 @@ class Recorder(Opaque):
             self._start()
             name = self._new_name("b")
             self._held[id(block)] = _Held([name], block._ticket & INDEX_MASK)
-            options = self._pool_option(pool.name) if pool else ""
+            options = _pool_option(pool.name) if pool else ""
             options += f" alignment={alignment}" * (alignment != 64) + " permanent=yes" * bool(permanent)
             self._file.write(f"alloc {name} {block.nbytes}{options}{self._comment(block._site)}")
 
@@ -186,14 +188,14 @@ class Recorder(Opaque):
                 self._file.write(f"{action} {_word(name)}")
             elif action == "close-module":
                 pool, _, port = name.rpartition(":")
-                self._file.write(f"close-module {self._pool_option(pool).removeprefix(' pool=')}:{port}")
+                self._file.write(f"close-module {_pool_word(pool)}:{port}")
             elif action == "invalidate":
                 for memory in self._space.memories():
                     for part in self._space.parts(numbers[0], numbers[0] + numbers[1], memory):
-                        self._file.write(f"invalidate {part}{self._pool_option(name)}")
+                        self._file.write(f"invalidate {part}{_pool_option(name)}")
             else:
                 self._file.write(
-                    " ".join([action, *map(str, numbers)]) + (self._pool_option(name) if name else "")
+                    " ".join([action, *map(str, numbers)]) + (_pool_option(name) if name else "")
                 )
 
     def _write_losses(self) -> None:

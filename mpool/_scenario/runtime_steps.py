@@ -7,7 +7,7 @@ import btl
 from mpool._monitor import why_unavailable
 from mpool._scenario import transports
 from mpool._scenario.cursor import Handler
-from mpool._scenario.language import Step
+from mpool._scenario.language import Step, as_keywords
 from mpool._scenario.lint import MAIN, setting
 from mpool._scenario.outcome import Skip
 from mpool._scenario.values import FEATURES
@@ -24,6 +24,10 @@ def _transport(player: "Player", step: Step) -> None:
 
 def _set(player: "Player", step: Step) -> None:
     player.machine.settings.update([setting(*step.arguments)])
+
+
+def _hints(player: "Player", step: Step) -> None:
+    player.machine.hints = as_keywords(step) or None
 
 
 def _require(player: "Player", step: Step) -> None:
@@ -80,6 +84,7 @@ def _close_module(player: "Player", step: Step) -> None:
 HANDLERS: dict[str, Handler] = {
     "transport": _transport,
     "set": _set,
+    "hints": _hints,
     "require": _require,
     "tolerate": _tolerate,
     "fail": _fail,

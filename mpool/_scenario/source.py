@@ -14,7 +14,8 @@ MAX_LINE_CHARACTERS = 4096
 
 _QUOTED = re.compile(r"""(?<![^\s=])(?:"([^"]*)"|'([^']*)'|\u201c([^\u201d]*)\u201d)|#""")
 _MAY_NEED_JOINING = re.compile(r"[=,+*<>]\s|\s[=,+*]|[0-9_.]\s+[kmgtbs]", re.IGNORECASE)
-_LOOSE_SIGN = re.compile(r"\s*([=,+*])\s*|([<>])\s+")
+# A sign does not reach over to the next option: `name=hca* regions=6` is two words.
+_LOOSE_SIGN = re.compile(r"\s*([=,+*])(?:\s++(?![\w-]+\s*=))?|([<>])\s+")
 _ENDS_IN_NUMBER = re.compile(r"(?:.*[-=+*<>,])?[0-9][0-9_.,]*")
 _UNIT = re.compile(r"(?:[kmgt](?:i?b|i)?|b|bytes?|m?s)(?:[+*,].*)?", re.IGNORECASE)
 # Byte order marks, zero-width spaces and the end-of-file mark of DOS.

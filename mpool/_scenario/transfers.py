@@ -85,11 +85,8 @@ def _is_stale(machine: Machine, name: str, route: Route) -> bool:
 
 
 def _transfer(player: "Player", step: Step) -> None:
-    machine, name, byte = (
-        player.machine,
-        player.name(step.arguments[0]),
-        step.options.get("byte", DEFAULT_BYTE),
-    )
+    machine, name = player.machine, player.name(step.arguments[0])
+    byte = step.options.get("byte", DEFAULT_BYTE)
     for route in routes(machine, name, step.options.get("pool")):
         if route.mover and step.name == "send":
             _compare(name, route)

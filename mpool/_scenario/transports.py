@@ -1,11 +1,10 @@
 """The simulated transports that a scenario declares, and the real ones behind them."""
 
 import os
-from typing import Any
 
 import btl
 from btl._registry import DEFAULTS, make
-from mpool._scenario.language import TRAIT_OPTIONS, Step
+from mpool._scenario.language import Step, as_keywords
 from mpool._scenario.source import Mistake
 
 NO_BACKEND = "none"
@@ -20,14 +19,10 @@ def layout_of(step: Step) -> dict[str, int]:
 
 
 def declare(step: Step, backend: btl.Component | None = None) -> btl.Simulated:
-    given = [option for option in TRAIT_OPTIONS.split() if option in step.options]
-    traits: dict[str, Any] = {option.replace("-", "_"): step.options[option] for option in given}
+    traits = as_keywords(step)
     if backend is not None and backend.name != step.arguments[0]:
-        traits.setdefault(
-            "threading", "caller"
-        )  # With a backend's own, helper threads would reorder the calls.
-    if "memories" in traits:
-        traits["memory"] = traits.pop("memories")
+        # With a backend's own, helper threads would reorder the calls.
+        traits.setdefault("threading", "caller")
     capacity = step.options.get("capacity")
     try:
         return btl.Simulated(

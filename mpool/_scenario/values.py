@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import btl
 from btl._contract import did_you_mean
+from btl._discovery import RULES
 from mpool._scenario.source import Mistake
 from mpool._sizes import format_size, parse_size
 
@@ -53,9 +54,8 @@ class Name(NamedTuple):
     def resolve(self, counters: Mapping[str, int]) -> str:
         if self.subscript is None:
             return self.base
-        return (
-            f"{self.base}[{counters[self.subscript] if isinstance(self.subscript, str) else self.subscript}]"
-        )
+        index = counters[self.subscript] if isinstance(self.subscript, str) else self.subscript
+        return f"{self.base}[{index}]"
 
 
 class Place(NamedTuple):
@@ -78,9 +78,6 @@ class Amount(NamedTuple):
     def admits(self, value: int) -> bool:
         return bool(_COMPARISONS[self.sign](value, self.number))
 
-    def __str__(self) -> str:
-        return f"{self.sign}{self.sign and ' '}{self.number:,}"
-
 
 def shown(word: str) -> str:
     return repr(word if len(word) <= 60 else f"{word[:57]}...")
@@ -91,10 +88,8 @@ def keyword(word: str) -> str:
 
 
 def unknown(what: str, word: str, choices: Collection[str]) -> Mistake:
-    hint = did_you_mean(word, choices) or (
-        f" Write one of: {', '.join(choices)}." if choices else " There is none."
-    )
-    return Mistake(f"unknown {what} {shown(word)}.{hint}")
+    listed = f" Write one of: {', '.join(choices)}." if choices else " There is none."
+    return Mistake(f"unknown {what} {shown(word)}.{did_you_mean(word, choices) or listed}")
 
 
 def one_of(what: str, *choices: str) -> Callable[[str], str]:
@@ -223,8 +218,16 @@ def memory(word: str) -> str:
     return word.lower()
 
 
-def memory_kinds(word: str) -> tuple[str, ...]:
-    return tuple(map(one_of("memory", "host", "cuda"), word.split(",")))
+def hint(name: str) -> Callable[[str], object]:
+    """The reader of a hint, and of the trait that answers it."""
+
+    def read(word: str) -> object:
+        try:
+            return RULES[name].read(size(word) if RULES[name].is_number else word)
+        except ValueError as problem:
+            raise Mistake(f"{keyword(name)}= {problem}") from None
+
+    return read
 
 
 def devices(word: str) -> dict[str, int]:

@@ -52,6 +52,7 @@ def test_sizes(size):
         ("expect stat hits >= 3", "expect stat hits >=3"),
         ("expect calls register, close", "expect calls register close"),
         ("expect report \u201ca # b\u201d", 'expect report "a # b"'),
+        ("hints name=hca*  regions = 6", 'hints name="hca*" regions=6'),
         ("sleep 20 ms", "sleep 0.02s"),
     ],
 )
@@ -99,6 +100,9 @@ def test_steps_read_back_as_they_are_written():
         ("set max_byte 1k", 1, "Did you mean 'max_bytes'?"),
         ("set cache always", 1, "cache must be auto, held, manual or off"),
         ("init\nset cache off\nalloc a 1k", 2, "after the runtime has started"),
+        ("init\nhints regions=1", 2, "after the runtime has started"),
+        ("hints capabilities=transfer", 1, "Did you mean 'transfers'?"),
+        ("map m 4k pool=sim:1", 1, "unknown pool 'sim:1'"),
         ("alloc a 1k\ninit", 2, "running since line 1"),
         ("finalize runtime=other", 1, "unknown runtime 'other'"),
         ("expect hit", 1, "there is none"),

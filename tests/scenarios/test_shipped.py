@@ -70,6 +70,9 @@ def test_the_sample_uses_the_whole_language():
     assert {step.name for step in steps} == FORMS.keys() - {"end"} == HANDLERS.keys()
     # A native library's options, and an error's status, are in scenarios of their own.
     assert OPTIONS.keys() - {option for step in steps for option in step.options} == {"options", "status"}
+    for name, form in FORMS.items():
+        used = {option for step in steps if step.name == name for option in step.options}
+        assert form.own_options.keys() <= used
 
 
 def test_the_sample_still_replays(mpool):
