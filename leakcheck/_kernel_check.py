@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from leakcheck import _procfs
 from leakcheck._book import Book
+from leakcheck._layout import VACANT
 
 _UNPIN_SECONDS = 1.5
 
@@ -27,18 +28,17 @@ def unexplained_bytes(books: Sequence[Book]) -> int:
         if book.header.pinned_bytes:
             # The kernel counts whole pages, so each record may have a part page at either end.
             kinds = book.table().kinds()
-            explained += book.header.pinned_bytes + 2 * os.sysconf("SC_PAGE_SIZE") * (
-                len(kinds) - kinds.count(0)
-            )
+            records = len(kinds) - kinds.count(VACANT)
+            explained += book.header.pinned_bytes + 2 * os.sysconf("SC_PAGE_SIZE") * records
     return max(_procfs.pinned_bytes() - explained, 0)
 
 
 def unexplained_bytes_at_exit(books: Sequence[Book]) -> int:
     """Waits for VmPin to settle: on Linux 6.1, io_uring unpins about a second after it is told to."""
     deadline = time.monotonic() + _UNPIN_SECONDS
-    while (
-        (nbytes := unexplained_bytes(books)) and _procfs.status_bytes("VmPin") and time.monotonic() < deadline
-    ):
+    while nbytes := unexplained_bytes(books):
+        if not _procfs.status_bytes("VmPin") or time.monotonic() >= deadline:
+            break
         time.sleep(0.02)
     return nbytes
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections import Counter
 from contextlib import suppress
 
 from leakcheck._layout import MAGIC, BookHeader
@@ -19,20 +20,17 @@ class Sampler:
         self._finished: set[str] = set()
 
     def sample(self, seconds: float) -> None:
-        now: dict[int, int] = {}
-        highest: dict[int, int] = {}
+        now, highest = Counter[int](), Counter[int]()
         for name, header in self._headers().items():
             # A peak between two samples still shows, since the writer keeps it.
             new_peak = header.peak_pinned_bytes > self._peaks.get(name, 0)
             self._peaks[name] = header.peak_pinned_bytes
             pinned = max(header.pinned_bytes, 0)
-            highest[header.pid] = highest.get(header.pid, 0) + (
-                header.peak_pinned_bytes if new_peak else pinned
-            )
+            highest[header.pid] += header.peak_pinned_bytes if new_peak else pinned
             if not os.path.exists(f"/proc/{header.pid}"):
                 self._finished.add(name)
                 pinned = 0
-            now[header.pid] = now.get(header.pid, 0) + pinned
+            now[header.pid] += pinned
         for pid, pinned in now.items():
             self._add(pid, seconds, highest[pid])
             self._add(pid, seconds, pinned)

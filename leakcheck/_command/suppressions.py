@@ -102,10 +102,8 @@ def _entries(text: str) -> Iterator[tuple[int, list[tuple[int, str]]]]:
         if not opened and line == "{":
             opened, body = number, []
         elif not opened and _SANITIZER_LINE.match(line):
-            cause = (
-                "this is LeakSanitizer's format, not valgrind's. --gen-suppressions=all prints entries to use"
-            )
-            raise _MalformedError(number, cause)
+            remedy = "--gen-suppressions=all prints entries to use"
+            raise _MalformedError(number, f"this is LeakSanitizer's format, not valgrind's. {remedy}")
         elif not opened:
             raise _MalformedError(number, f'expected "{{" on a line of its own, not {line!r:.60}')
         elif line == "{":

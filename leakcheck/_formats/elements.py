@@ -12,6 +12,5 @@ def add_text(parent: Element, /, **children: object) -> None:
 
 def document(root: Element) -> str:
     indent(root)
-    return (
-        f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode", short_empty_elements=False)}\n'
-    )
+    body = tostring(root, "unicode", short_empty_elements=False)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'
