@@ -7,11 +7,10 @@ of the program's runs: containers are read through their base types, and only pl
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from inspect import CO_OPTIMIZED
-from itertools import compress, repeat
-from operator import indexOf, is_
+from itertools import compress, count
 from threading import get_ident
 from types import (
     CellType,
@@ -107,23 +106,38 @@ def _is_small_int(value: Any) -> bool:
     return type(value) is int and value.bit_length() < 200
 
 
-def _step(parent: Any, child: Any) -> str | None:
-    """How to get from parent to child, if Python has a way to say it."""
+def _links(parent: Any, children: set[int]) -> Iterator[tuple[int, str]]:
+    """Each way that Python has to say how to get from parent to one of the children, the plainest first."""
     cls = type(parent)
     if issubclass(cls, dict):
         for key, value in list(dict.items(parent)):
-            if value is child:
-                return f"[{_key_text(key)}]"
-            if key is child:
-                return ".<key>"
+            if id(value) in children:
+                yield id(value), f"[{_key_text(key)}]"
+            if id(key) in children:
+                yield id(key), ".<key>"
     for sequence in (list, tuple, deque):
         if issubclass(cls, sequence):
-            with suppress(ValueError, RuntimeError):
-                return f"[{indexOf(map(is_, sequence.__iter__(parent), repeat(child)), True)}]"
-    return next((f".{name}" for name, value in _attributes(parent) if value is child), None)
+            with suppress(RuntimeError):  # Another thread changed a deque.
+                ids = list(map(id, sequence.__iter__(parent)))
+                for index in compress(count(), map(children.__contains__, ids)):
+                    yield ids[index], f"[{index}]"
+    yield from ((id(value), f".{name}") for name, value in _attributes(parent) if id(value) in children)
 
 
-def _spell(root: str, chain: list[Any]) -> str:
+class _Steps:
+    """Reads each container once, however many of the paths go through it."""
+
+    def __init__(self, children: Iterable[int]) -> None:
+        self._children = set(children)
+        self._from: dict[int, dict[int, str]] = {}
+
+    def between(self, parent: Any, child: Any) -> str | None:
+        if id(parent) not in self._from:
+            self._from[id(parent)] = dict(reversed(list(_links(parent, self._children))))
+        return self._from[id(parent)].get(id(child))
+
+
+def _spell(root: str, chain: list[Any], step_between: Callable[[Any, Any], str | None]) -> str:
     steps = []
     position = 0
     while position < len(chain) - 1:
@@ -131,10 +145,10 @@ def _spell(root: str, chain: list[Any]) -> str:
         position += 1
         if type(parent).__name__ in ("memoryview", "ndarray") or _is_ours(type(parent).__module__):
             break  # From a view or a handle on, the way is ours and not the program's.
-        if type(child) is dict and position < len(chain) - 1 and (step := _step(parent, chain[position + 1])):
+        if type(child) is dict and position < len(chain) - 1 and (step := step_between(parent, chain[position + 1])):
             position += 1  # The child is only the parent's __dict__.
         else:
-            step = _step(parent, child)
+            step = step_between(parent, child)
         steps.append(step or f".<{type(child).__name__}>")
     if len(steps) > _MAX_STEPS:
         steps[_MAX_STEPS // 2 : -_MAX_STEPS // 2] = [" ... "]
@@ -192,7 +206,7 @@ class _Search:
             adopted = {}
             for batch in batches.values():
                 for parent in batch:
-                    for child in orphans.intersection(map(id, self._graph.under([parent]))):
+                    for child in orphans.intersection(map(id, self._graph.referents(parent))):
                         if self._batch_before[child] is batch:
                             adopted[child] = parent
             parents.update(adopted)
@@ -206,12 +220,13 @@ class _Search:
 
     def paths(self) -> Iterator[tuple[int, str]]:
         parents = self._parents()
+        steps = _Steps(parents)
         for handle in self._found:
             chain = [handle]
             while id(chain[-1]) in parents:
                 chain.append(parents[id(chain[-1])])
             if id(chain[-1]) in self._root_names:  # Unless another thread has moved it meanwhile.
-                yield id(handle), _spell(self._root_names[id(chain[-1])], chain[::-1])
+                yield id(handle), _spell(self._root_names[id(chain[-1])], chain[::-1], steps.between)
             if self._is_overdue():
                 return
 

@@ -44,7 +44,7 @@ class Graph(dict[type, bool]):
         """What one object refers to, once for each reference."""
         found = gc.get_referents(item)
         if type(item) is FunctionType:
-            shared = id(item.__globals__), id(item.__builtins__)  # type: ignore[attr-defined]
+            shared = id(item.__globals__), id(item.__builtins__)
             return [each for each in found if id(each) not in shared]
         if self[type(item)] and type(item) in self._special:
             found.append(self._array.base.__get__(item))
@@ -53,11 +53,10 @@ class Graph(dict[type, bool]):
     def under(self, objects: list[Any]) -> list[Any]:
         """What the objects refer to that is worth looking inside, once for each reference."""
         special = {cls for cls in set(map(type, objects)) if self[cls] and cls in self._special}
-        found: list[Any] = []
+        plain = [item for item in objects if type(item) not in special] if special else objects
+        found = gc.get_referents(*plain)
         if special:
-            found = [each for item in objects if type(item) in special for each in self.referents(item)]
-            objects = [item for item in objects if type(item) not in special]
-        found += gc.get_referents(*objects)
+            found += [each for item in objects if type(item) in special for each in self.referents(item)]
         enter = {cls: self[cls] for cls in set(map(type, found))}
         if all(enter.values()) or not any(enter.values()):
             return found if any(enter.values()) else []
