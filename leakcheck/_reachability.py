@@ -44,7 +44,7 @@ class Graph(dict[type, bool]):
         """What one object refers to, once for each reference."""
         found = gc.get_referents(item)
         if type(item) is FunctionType:
-            shared = id(item.__globals__), id(item.__builtins__)
+            shared = id(item.__globals__), id(item.__builtins__)  # type: ignore[attr-defined, unused-ignore]
             return [each for each in found if id(each) not in shared]
         if self[type(item)] and type(item) in self._special:
             found.append(self._array.base.__get__(item))
