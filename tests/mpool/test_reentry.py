@@ -1,5 +1,6 @@
 """Finalizers, signal handlers, forks and other threads that arrive at the worst moment."""
 
+import os
 import threading
 
 import pytest
@@ -117,6 +118,26 @@ def test_the_reaper_leaves_a_caller_device_alone(start, pages, monitor):
     map_pages(1, at=address)
     wait_until(lambda: not shared.live)
     threading.Event().wait(0.05)
+    runtime.pool("own:0").progress()
+    assert [call.thread for call in calls_of(own, "deregister")] == [threading.get_ident()]
+
+
+def test_a_finalizer_on_the_reaper_leaves_a_caller_device_alone(start, pages, monitor):
+    shared, own = simulated("shared", threading="serialized"), simulated("own")
+    runtime, released = start(shared, own), threading.Event()
+    held = [runtime.pool("own:0").register_range(FAKE, 1, cache="held")]
+
+    def release_once_as_a_finalizer_might(frame, event, function):
+        if held and event == "c_call" and function is os.eventfd_read:
+            held.pop().release()
+            released.set()
+
+    threading.setprofile(release_once_as_a_finalizer_might)
+    try:
+        touch(runtime.pool("shared:0"), pages(1), 1)
+        assert released.wait(20)
+    finally:
+        threading.setprofile(None)
     runtime.pool("own:0").progress()
     assert [call.thread for call in calls_of(own, "deregister")] == [threading.get_ident()]
 
