@@ -43,14 +43,16 @@ def test_valgrind_passes_the_lock_that_we_catch():
     Watched(*strictest, program("mlock.c"), "leak").assert_leak("mlock.c", "mlock")
 
 
-@pytest.mark.parametrize("shape", ["in-pieces", "all-at-once", "again", "remapped", "munlockall"])
+@pytest.mark.parametrize(
+    "shape", ["in-pieces", "all-at-once", "again", "remapped", "not-remapped", "munlockall"]
+)
 def test_locks_end_as_the_kernel_ends_them(shape):
     Watched(built("lock_shapes.c"), shape).assert_clean()
     unfinished = Watched(built("lock_shapes.c"), shape, "unfinished")
     assert (sum(leak["nbytes"] for leak in unfinished.leaks), unfinished.errors) == (2 * PAGE, [])
 
 
-@pytest.mark.parametrize("shape", ["nested", "one-page", "map-locked", "refused"])
+@pytest.mark.parametrize("shape", ["nested", "one-start", "thousands", "one-page", "map-locked", "refused"])
 def test_balanced_locks_pass_although_the_kernel_does_not_count_them(shape):
     Watched(built("lock_shapes.c"), shape).assert_clean()
 
@@ -60,8 +62,23 @@ def test_slots_of_a_ring_are_replaced_one_by_one():
     watched.assert_leak("uring.c", "io_uring_register_buffers_update_tag", mark="sparse", nbytes=SIZE // 2)
 
 
-def test_memory_that_ucx_allocates_passes():
-    Watched(program("ucx.c"), "allocated").assert_clean(made=1)
+@pytest.mark.parametrize(("case", "made"), [("allocated", 1), ("empty", 0)])
+def test_ucx_passes_where_it_maps_none_of_the_programs_memory(case, made):
+    Watched(program("ucx.c"), case).assert_clean(made=made)
+
+
+def made_up_verbs():
+    return built("made_up_verbs.c", str(built("made_up_verbs.c", "-shared", "-fPIC", "-DLIBRARY")))
+
+
+def test_a_handle_that_passed_through_two_calls_is_released_by_one():
+    Watched(made_up_verbs(), "twice").assert_error("made_up_verbs.c", "twice")
+
+
+@pytest.mark.parametrize("case", ["plain", "iova", "again"])
+def test_only_an_on_demand_region_may_lose_its_memory(case):
+    Watched(made_up_verbs(), case, "on-demand").assert_clean()
+    assert [error["kind"] for error in Watched(made_up_verbs(), case).errors] == ["unmapped-while-held"]
 
 
 @pytest.mark.parametrize("provider", ["tcp;ofi_rxm", pytest.param("sockets", marks=slow)])

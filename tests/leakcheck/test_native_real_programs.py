@@ -60,6 +60,7 @@ def test_mpi4py_benchmarks(flavour, benchmark):
     if flavour == "mpich":
         launcher = need_program(str(MPICH / "bin" / "mpiexec.gforker"))
         env = {"MPI4PY_LIBMPI": str(MPICH / "lib" / "libmpi.so.12")}
+        env["PYTHONIOENCODING"] = "ascii:replace"  # This launcher stops reading at a byte above ASCII.
     else:
         launcher, env = need_program("mpirun.openmpi"), {}
     command = launcher, "-n", "2", sys.executable, "-m", "mpi4py.bench", *benchmark.split()

@@ -19,8 +19,8 @@
     X(MPI_Finalize, MPI, on_mpi_finalize)                         \
     X(PMPI_Finalize, MPI, on_mpi_finalize)                        \
     X(ibv_reg_mr, VERBS, on_verbs_register)                       \
-    X(ibv_reg_mr_iova, VERBS, on_verbs_register)                  \
-    X(ibv_reg_mr_iova2, VERBS, on_verbs_register)                 \
+    X(ibv_reg_mr_iova, VERBS, on_verbs_register_iova)             \
+    X(ibv_reg_mr_iova2, VERBS, on_verbs_register_iova)            \
     X(ibv_reg_dmabuf_mr, VERBS, on_verbs_register_dmabuf)         \
     X(ibv_rereg_mr, VERBS, on_verbs_reregister)                   \
     X(ibv_dereg_mr, VERBS, on_verbs_deregister)                   \

@@ -83,7 +83,8 @@ static OUT_OF_LINE void *target_for(size_t index, const void *caller) {
     struct binding *last = &bindings[index], now = {NULL, object_at(caller), unload_count};
     if (last->target && last->library == now.library && last->unloads == now.unloads) return last->target;
     int error = errno;
-    now.target = bound_for(caller, rows[index].name);
+    now.target = sole_definition(rows[index].name);
+    if (!now.target) now.target = bound_for(caller, rows[index].name);
     if (!now.target) now.target = any_symbol(rows[index].name); /* A tail call hides the true caller. */
     *last = now;
     errno = error;

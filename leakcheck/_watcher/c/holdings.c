@@ -2,43 +2,41 @@
  * their release is recognised wherever it comes from. */
 #include "watcher.h"
 
-size_t smallest_holding = SIZE_MAX;
-struct extent held_extent = {UINTPTR_MAX, 0};
-uint32_t mpi_starts[4096];
 static bool an_ancestor_held; /* Outside `state`, so that a forked child sees it. */
 
 static bool has_range(const struct holding *holding) { return holding->slot && holding->grant.address; }
 
-static void count_start(const struct holding *holding, int change) {
-    uint32_t *count = mpi_starts_at(holding->grant.address);
-    if (holding->interface == MPI) POKE(*count, *count + change);
-}
-
 static void index_range(struct holding *holding) {
     if (!has_range(holding)) return;
-    word address = holding->grant.address, nbytes = holding->grant.nbytes, end = address + (nbytes ? nbytes : 1);
-    if (nbytes < smallest_holding) POKE(smallest_holding, nbytes);
-    if (address < held_extent.start) POKE(held_extent.start, address);
-    if (end > held_extent.end) POKE(held_extent.end, end);
-    count_start(holding, 1);
-    tree_insert(&state->by_range, &holding->by_range, address, end);
+    word address = holding->grant.address, nbytes = holding->grant.nbytes;
+    tree_insert(&state->by_range, &holding->by_range, address, address + (nbytes ? nbytes : 1));
+    sieve_add(holding);
 }
 
 static void unindex_range(struct holding *holding) {
     if (!has_range(holding)) return;
-    count_start(holding, -1);
+    sieve_remove(holding);
     tree_remove(&state->by_range, &holding->by_range);
 }
 
-struct holding describe(const struct call *call, struct grant grant) {
+uint64_t next_serial(void) {
     POKE(state->serial, state->serial + 1);
-    return (struct holding){.grant = grant, .interface = call->interface, .site = call->is_counted ? call->site : 0,
-                            .serial = state->serial, .maker = call->caller, .provider = call->target};
+    return state->serial;
 }
 
-struct holding *hold(const struct holding *model) {
+struct holding describe(const struct call *call, struct grant grant) {
+    remember_code(call->caller);
+    remember_code(call->target);
+    return (struct holding){.grant = grant, .interface = call->interface, .site = call->is_counted ? call->site : 0,
+                            .serial = next_serial(), .maker = call->caller, .provider = call->target};
+}
+
+void note_acquisition(void) {
     if (!state->has_held) state->inherited_holdings = an_ancestor_held;
     state->has_held = an_ancestor_held = true;
+}
+
+struct holding *copy_holding(const struct holding *model) {
     struct holding *holding = state->unused;
     if (holding)
         state->unused = holding->next;
@@ -47,13 +45,22 @@ struct holding *hold(const struct holding *model) {
     /* Not the nodes, which a search without the lock may be reading. */
     size_t skipped = offsetof(struct holding, next);
     memcpy((char *)holding + skipped, (const char *)model + skipped, sizeof *holding - skipped);
+    return holding;
+}
+
+void enroll(struct holding *holding) {
+    note_acquisition();
     struct grant *grant = &holding->grant;
     /* An on-demand region can cover the whole address space, and pins none of it. */
     if (grant->nbytes >> 56) grant->address = grant->nbytes = 0;
-    if (!holding->is_placeholder) holding->slot = ledger_add(holding->interface, grant->address, grant->nbytes, holding->site);
+    if (!grant->is_placeholder) holding->slot = ledger_add(holding->interface, grant->address, grant->nbytes, holding->site);
     tree_insert(&state->by_handle, &holding->by_handle, grant->handle, grant->handle + 1);
     index_range(holding);
-    return holding;
+}
+
+void hold(const struct holding *model) {
+    struct holding *holding = copy_holding(model);
+    if (holding) enroll(holding);
 }
 
 void move_holding(struct holding *holding, word address, word nbytes) {
@@ -67,18 +74,17 @@ void move_holding(struct holding *holding, word address, word nbytes) {
 /* One address can be a handle of two interfaces, as when MPI's memory is locked. */
 static word ending_key(enum interface interface, word handle) { return mix(interface, mix(0, handle)); }
 
-struct ending *ending_of(enum interface interface, word handle) {
+static struct ending *ending_of(enum interface interface, word handle) {
     struct node *node = tree_find(state->ended, ending_key(interface, handle));
     return node ? OWNER(node, struct ending, by_handle) : NULL;
 }
 
-struct ending *end_holding(struct holding *holding, uint32_t site) {
+void end_holding(struct holding *holding, uint32_t site) {
     struct ending *ending = ending_of(holding->interface, holding->grant.handle);
     if (!ending) {
         word key = ending_key(holding->interface, holding->grant.handle);
         ending = &state->endings[state->next_ending++ % COUNT(state->endings)];
         if (state->next_ending > COUNT(state->endings)) tree_remove(&state->ended, &ending->by_handle);
-        ending->owed = 0;
         tree_insert(&state->ended, &ending->by_handle, key, key);
     }
     ending->made_site = holding->site;
@@ -86,16 +92,11 @@ struct ending *end_holding(struct holding *holding, uint32_t site) {
     ending->nbytes = holding->grant.nbytes;
 
     unindex_range(holding);
-    if (!state->by_range) {
-        POKE(smallest_holding, SIZE_MAX);
-        POKE(held_extent.start, UINTPTR_MAX);
-        POKE(held_extent.end, 0);
-    }
+    sieve_tighten();
     tree_remove(&state->by_handle, &holding->by_handle);
     if (holding->slot) ledger_end(holding->slot);
     holding->next = state->unused;
     state->unused = holding;
-    return ending;
 }
 
 static bool list_by_handle(struct node *node, void *list) {
@@ -109,7 +110,7 @@ static bool list_by_range(struct node *node, void *list) {
     return list_by_handle(&OWNER(node, struct holding, by_range)->by_handle, list);
 }
 
-static struct holding *holdings_with(word first_handle, word end_handle) {
+struct holding *holdings_with(word first_handle, word end_handle) {
     struct holding *list = NULL;
     tree_search(state->by_handle, first_handle, end_handle, list_by_handle, &list);
     return list;
@@ -144,6 +145,8 @@ void lock_for(struct call *call) {
 
 /* With `parts`, one handle stands for several ranges. */
 void acquire(struct call *call, struct grant grant, const struct iovec *parts, size_t count) {
+    /* One name for a function calls another, and both return this handle. It will be released once. */
+    if (call->outer && call->outer->interface == call->interface) return;
     struct holding model;
     for (size_t index = 0; index == 0 || index < count; index++) {
         if (count) grant.address = (word)parts[index].iov_base, grant.nbytes = parts[index].iov_len;
@@ -170,21 +173,26 @@ uint32_t begin_release(struct call *call, word handle) {
     return event;
 }
 
-void finish_release(struct call *call, word handle, bool succeeded) {
-    lock();
-    FOR_EACH(holding, holdings_with(handle, handle + 1)) {
-        if (holding->released_by != call) continue;
-        holding->released_by = NULL;
-        if (succeeded) end_holding(holding, call->site);
-    }
+/* For all that has a handle in a range. */
+void begin_releases(struct call *call, word first_handle, word end_handle) {
+    lock_for(call);
+    FOR_EACH(holding, holdings_with(first_handle, end_handle))
+        if (holding->interface == call->interface) holding->released_by = call;
     unlock();
 }
 
-void release_all(struct call *call, word first_handle, word end_handle) {
-    lock_for(call);
-    FOR_EACH(holding, holdings_with(first_handle, end_handle))
-        if (holding->interface == call->interface) end_holding(holding, call->site);
+/* Says whether any of them had an address. */
+bool finish_releases(struct call *call, word first_handle, word end_handle, bool succeeded) {
+    bool had_address = false;
+    lock();
+    FOR_EACH(holding, holdings_with(first_handle, end_handle)) {
+        if (holding->released_by != call) continue;
+        holding->released_by = NULL;
+        had_address |= holding->grant.address != 0;
+        if (succeeded) end_holding(holding, call->site);
+    }
     unlock();
+    return had_address;
 }
 
 static bool depends_on(const struct holding *holding, const struct call *call, word context) {
@@ -202,29 +210,6 @@ void close_context(struct call *call, word context) {
             found = true;
             holding->lost_context = pass;
             if (pass) record_event(EVENT_CLOSED, holding, call->site);
-        }
-        unlock();
-        if (!found || !site_of(call)) return;
-    }
-}
-
-static bool is_within(const void *address, const struct extent *libraries, size_t count) {
-    for (size_t index = 0; index < count; index++)
-        if ((word)address >= libraries[index].start && (word)address < libraries[index].end) return true;
-    return false;
-}
-
-void lose_libraries(struct call *call, const struct extent *libraries, size_t count) {
-    for (int pass = 0; pass < 2; pass++) {
-        bool found = false;
-        lock();
-        FOR_EACH(holding, holdings_with(0, UINTPTR_MAX)) {
-            bool lost_maker = is_within(holding->maker, libraries, count);
-            if (!holding->slot || holding->lost_library) continue;
-            if (!lost_maker && !is_within(holding->provider, libraries, count)) continue;
-            found = true;
-            holding->lost_library = pass;
-            if (pass) record_event(lost_maker ? EVENT_MAKER_UNLOADED : EVENT_PROVIDER_UNLOADED, holding, call->site);
         }
         unlock();
         if (!found || !site_of(call)) return;

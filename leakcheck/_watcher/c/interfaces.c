@@ -5,7 +5,7 @@ static word release(struct call *call, word handle) {
     if (!handle) return forward(call);
     begin_release(call, handle);
     word result = forward(call);
-    finish_release(call, handle, (int)result == 0);
+    finish_releases(call, handle, handle + 1, (int)result == 0);
     return result;
 }
 
@@ -38,18 +38,23 @@ struct verbs_region {
     word device, domain, address, nbytes;
 };
 
-static void hold_region(struct call *call, word handle, bool is_host_memory) {
+static void hold_region(struct call *call, word handle, bool needs_its_memory) {
     const struct verbs_region *region = (const struct verbs_region *)handle;
     if (!region) return;
-    struct grant grant = {handle, {region->device, region->domain}, is_host_memory ? region->address : 0, region->nbytes};
+    struct grant grant = {handle, {region->device, region->domain}, needs_its_memory ? region->address : 0, region->nbytes};
     acquire(call, grant, NULL, 0);
 }
 
-word on_verbs_register(struct call *call) {
+/* The adapter follows an on-demand region's mappings, so those are free to go. */
+static word register_region(struct call *call, word access) {
+    enum { ON_DEMAND = 1 << 6 };
     word region = forward(call);
-    hold_region(call, region, true);
+    hold_region(call, region, !(access & ON_DEMAND));
     return region;
 }
+
+word on_verbs_register(struct call *call) { return register_region(call, call->arguments[3]); }
+word on_verbs_register_iova(struct call *call) { return register_region(call, call->arguments[4]); }
 
 word on_verbs_register_dmabuf(struct call *call) {
     word region = forward(call);
@@ -58,17 +63,19 @@ word on_verbs_register_dmabuf(struct call *call) {
 }
 
 word on_verbs_reregister(struct call *call) {
-    word result = forward(call), region = call->arguments[0];
-    if ((int)result) return result;
-    release_all(call, region, region + 1);
-    hold_region(call, region, true);
+    word region = call->arguments[0];
+    begin_releases(call, region, region + 1);
+    word result = forward(call);
+    bool had_address = finish_releases(call, region, region + 1, (int)result == 0);
+    if ((int)result == 0) hold_region(call, region, had_address);
     return result;
 }
 
 word on_verbs_deregister(struct call *call) {
-    uint32_t event = begin_release(call, call->arguments[0]);
+    word region = call->arguments[0];
+    uint32_t event = begin_release(call, region);
     word result = forward(call);
-    finish_release(call, call->arguments[0], (int)result == 0);
+    finish_releases(call, region, region + 1, (int)result == 0);
     if (event && (int)result == 0) { /* The kernel knew it, so an inline call such as ibv_reg_dm_mr made it. */
         lock();
         ledger_retract(event);
@@ -94,14 +101,17 @@ word on_ucx_map(struct call *call) {
                           asked->fields & UCX_ADDRESS ? asked->address : 0, asked->fields & UCX_LENGTH ? asked->nbytes : 0};
     /* What UCX allocates is UCX's to unmap, so its address is of no interest. */
     if (asked->fields & UCX_FLAGS && asked->flags & UCX_ALLOCATE) grant.address = 0;
+    /* All empty ranges, of all contexts, get one dummy handle. */
+    grant.is_placeholder = asked->fields & UCX_LENGTH && !asked->nbytes;
     acquire(call, grant, NULL, 0);
     return result;
 }
 
 word on_ucx_unmap(struct call *call) {
-    begin_release(call, call->arguments[1]);
+    word region = call->arguments[1];
+    begin_release(call, region);
     word result = forward(call);
-    finish_release(call, call->arguments[1], (int8_t)result == 0);
+    finish_releases(call, region, region + 1, (int8_t)result == 0);
     return result;
 }
 
@@ -123,12 +133,7 @@ static void hold_slots(struct call *call, unsigned first, word buffers, unsigned
 static word register_table(struct call *call, word buffers, unsigned count) {
     word result = forward(call);
     if ((int)result < 0) return result;
-    struct grant grant = {.handle = table_of(call)};
-    lock_for(call);
-    struct holding table = describe(call, grant);
-    table.is_placeholder = true;
-    hold(&table);
-    unlock();
+    acquire(call, (struct grant){.handle = table_of(call), .is_placeholder = true}, NULL, 0);
     hold_slots(call, 0, buffers, buffers ? count : 0);
     return result;
 }
@@ -137,21 +142,27 @@ word on_uring_register(struct call *call) { return register_table(call, call->ar
 word on_uring_register_tags(struct call *call) { return register_table(call, call->arguments[1], call->arguments[3]); }
 word on_uring_register_sparse(struct call *call) { return register_table(call, 0, 0); }
 
+/* Releases begin before the call, whose completions tell other threads that the buffers may go. */
 word on_uring_update(struct call *call) {
+    unsigned first = call->arguments[1], asked = call->arguments[4];
+    word start = table_of(call) + 1 + first, end = start + asked;
+    if (end > table_of(call) + URING_HANDLES) return forward(call); /* The kernel refuses it. */
+    begin_releases(call, start, end);
     word result = forward(call);
-    unsigned first = call->arguments[1];
-    int updated = result;
-    if (updated <= 0) return result;
-    release_all(call, table_of(call) + 1 + first, table_of(call) + 1 + first + updated);
+    unsigned updated = (int)result > 0 ? (int)result : 0;
+    finish_releases(call, start, start + updated, true);
+    if (updated < asked) finish_releases(call, start, end, false);
     hold_slots(call, first, call->arguments[2], updated);
     return result;
 }
 
 word on_uring_unregister(struct call *call) {
-    word result = forward(call), table = table_of(call);
-    if ((int)result == 0) release_all(call, table, table + URING_HANDLES);
+    word table = table_of(call);
+    begin_releases(call, table, table + URING_HANDLES);
+    word result = forward(call);
+    finish_releases(call, table, table + URING_HANDLES, (int)result == 0);
     if ((int)result == -ENXIO) {
-        lock_for(call);
+        lock();
         unknown_release(call, table);
         unlock();
     }
@@ -163,7 +174,8 @@ word on_uring_exit(struct call *call) {
     if (table) {
         close_context(call, table);
         call->is_counted = false; /* So that a ring that never had buffers writes nothing. */
-        release_all(call, table, table + URING_HANDLES);
+        begin_releases(call, table, table + URING_HANDLES);
+        finish_releases(call, table, table + URING_HANDLES, true);
     }
     return forward(call);
 }

@@ -1,4 +1,4 @@
-/* Finds the functions that ours stand in front of, and sees libraries go. */
+/* Finds the functions that ours stand in front of. */
 #include "watcher.h"
 
 extern const char __ehdr_start[] __attribute__((visibility("hidden"))), _etext[] __attribute__((visibility("hidden")));
@@ -34,9 +34,7 @@ OUT_OF_LINE void *real_dlsym(void *handle, const char *name) {
     return symbol;
 }
 
-typedef int dlclose_function(void *handle);
-
-static dlclose_function *next_dlclose(void) {
+dlclose_function *next_dlclose(void) {
     static void *found;
     if (!PEEK(found)) POKE(found, real_dlsym(RTLD_NEXT, "dlclose"));
     return PEEK(found);
@@ -65,6 +63,20 @@ void *next_symbol(const char *name) {
     return symbol;
 }
 
+/* A child forked while another thread is in dl_iterate_phdr can never load a library, so fork waits for us.
+ * Never taken under the watcher's lock. */
+static pthread_mutex_t listing = PTHREAD_MUTEX_INITIALIZER;
+static void begin_listing(void) { pthread_mutex_lock(&listing); }
+static void end_listing(void) { pthread_mutex_unlock(&listing); }
+__attribute__((constructor)) static void hold_up_forks(void) { pthread_atfork(begin_listing, end_listing, end_listing); }
+
+int each_library(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context) {
+    begin_listing();
+    int result = dl_iterate_phdr(visit, context);
+    end_listing();
+    return result;
+}
+
 static struct extent extent_of(const struct dl_phdr_info *info) {
     struct extent extent = {UINTPTR_MAX, 0};
     for (const ElfW(Phdr) *segment = info->dlpi_phdr; segment < info->dlpi_phdr + info->dlpi_phnum; segment++) {
@@ -85,7 +97,7 @@ static int widen(struct dl_phdr_info *info, size_t size, void *context) {
 /* Of the library that holds `address`. Empty if there is none. */
 struct extent extent_around(word address) {
     struct extent extent = {address, address};
-    dl_iterate_phdr(widen, &extent);
+    each_library(widen, &extent);
     return extent;
 }
 
@@ -96,34 +108,10 @@ static int list_path(struct dl_phdr_info *info, size_t size, void *paths) {
 
 void *any_symbol(const char *name) {
     struct text paths = {0};
-    dl_iterate_phdr(list_path, &paths);
+    each_library(list_path, &paths);
     void *symbol = NULL;
     for (size_t at = 0; at < paths.size && !symbol; at += strlen(paths.bytes + at) + 1)
         symbol = symbol_in(paths.bytes + at, name);
     discard(&paths);
     return symbol;
-}
-
-static int list_extent(struct dl_phdr_info *info, size_t size, void *extents) {
-    struct extent extent = extent_of(info);
-    put_bytes(extents, &extent, sizeof extent);
-    return 0;
-}
-
-/* Looks afterwards, since a library's destructors may release what it holds. */
-EXPORT int dlclose(void *handle) {
-    struct call call = {.name = "dlclose", .target = next_dlclose()};
-    struct text loaded = {0};
-    if (is_watching() && PEEK(state->by_handle)) dl_iterate_phdr(list_extent, &loaded);
-    unload_count++;
-    int result = next_dlclose()(handle), error = errno;
-    unload_count++;
-    struct extent *extents = (struct extent *)loaded.bytes;
-    size_t gone = 0;
-    for (size_t index = 0; index < loaded.size / sizeof *extents; index++)
-        if (!object_at((void *)extents[index].start)) extents[gone++] = extents[index];
-    if (gone) lose_libraries(&call, extents, gone);
-    discard(&loaded);
-    errno = error;
-    return result;
 }

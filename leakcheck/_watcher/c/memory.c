@@ -3,17 +3,18 @@
 
 #include "watcher.h"
 
-static void first_free(void *block);
-static void (*next_free)(void *) = first_free;
+static void first_free(void *block), free_after_check(void *block);
+static void (*next_free)(void *);
+static void (*usual_free)(void *) = first_free; /* For a block that the sieve lets through, or cannot size. */
 static void *(*next_realloc)(void *, size_t);
 static size_t (*next_usable_size)(void *);
 static int (*next_munmap)(void *, size_t);
 static void *(*next_mremap)(void *, size_t, size_t, int, ...);
-static bool is_glibc_heap;
+bool is_glibc_heap;
 
-__attribute__((constructor)) static void find_memory_functions(void) {
+__attribute__((constructor)) void find_memory_functions(void) {
     static PER_THREAD bool is_finding; /* dlsym can call free. */
-    if (is_finding || __atomic_load_n(&next_free, __ATOMIC_ACQUIRE) != first_free) return;
+    if (is_finding || __atomic_load_n(&usual_free, __ATOMIC_ACQUIRE) != first_free) return;
     is_finding = true;
     int error = errno;
     POKE(next_realloc, real_dlsym(RTLD_NEXT, "realloc"));
@@ -22,21 +23,21 @@ __attribute__((constructor)) static void find_memory_functions(void) {
     void *usable_size = real_dlsym(RTLD_NEXT, "malloc_usable_size"), *found = real_dlsym(RTLD_NEXT, "free");
     if (object_at(usable_size) == object_at(found)) POKE(next_usable_size, usable_size);
     POKE(is_glibc_heap, object_at(found) == object_at(gnu_get_libc_version()));
-    __atomic_store_n(&next_free, found, __ATOMIC_RELEASE);
+    POKE(next_free, found);
+    __atomic_store_n(&usual_free, is_glibc_heap ? next_free : free_after_check, __ATOMIC_RELEASE);
     errno = error;
     is_finding = false;
 }
 
 static void first_free(void *block) {
     find_memory_functions();
-    if (PEEK(next_free) != first_free) PEEK(next_free)(block);
+    if (PEEK(usual_free) != first_free) free_after_check(block);
 }
 
 struct loss {
     int what;
     word start, end;
     uint64_t serial; /* Later holdings are of whatever took the address next. */
-    word moved_by;
 };
 
 static bool is_lost(const struct holding *holding, const struct loss *loss) {
@@ -65,27 +66,14 @@ static bool loses_any(struct loss *loss) {
     return found;
 }
 
-/* A lock follows its pages when they are remapped. */
-static void follow(struct holding *holding, const struct loss *loss, uint32_t site) {
-    word start = holding->by_range.start > loss->start ? holding->by_range.start : loss->start;
-    word end = holding->by_range.end < loss->end ? holding->by_range.end : loss->end;
-    struct holding moved = *holding;
-    moved.grant = (struct grant){start + loss->moved_by, {0}, start + loss->moved_by, end - start};
-    cut_lock(holding, start, end, site);
-    hold(&moved);
-}
-
 static void lose(struct holding *holding, const struct loss *loss, uint32_t site, bool is_nested) {
-    if (holding->interface == LOCK && loss->moved_by) return follow(holding, loss, site);
     if (holding->interface == MPI && is_nested) return; /* MPI_Finalize may free what is left. */
     if (!holding->lost_memory) record_event(loss->what, holding, site);
     holding->lost_memory = true;
-    if (holding->interface == MPI && loss->what == EVENT_FREED) {
+    if (holding->interface == MPI && loss->what == EVENT_FREED)
         end_holding(holding, site);
-    } else if (holding->interface == LOCK && loss->what == EVENT_UNMAPPED) {
-        struct ending *ending = cut_lock(holding, loss->start, loss->end, site);
-        if (ending) ending->owed++;
-    }
+    else if (holding->interface == LOCK && loss->what == EVENT_UNMAPPED)
+        cut_lock(holding, loss->start, loss->end, site);
 }
 
 static OUT_OF_LINE void record_loss(const char *name, void *target, const struct loss *loss) {
@@ -105,7 +93,7 @@ static void check(const char *name, void *target, struct loss loss) {
     if (loss.start < loss.end && loses_any(&loss)) record_loss(name, target, &loss);
 }
 
-static inline bool nothing_is_held(void) { return !PEEK(held_extent.end); }
+static inline bool nothing_is_held(void) { return !PEEK(sieve.end); }
 
 /* glibc keeps a block's size, and three flags, in the word before it. Its free is about to read that too. */
 static inline size_t glibc_size_word(void *block) { return ((size_t *)block)[-1]; }
@@ -117,11 +105,13 @@ static inline size_t size_of(void *block) {
     return (header & ~(size_t)FLAGS) - (header & IS_MAPPED ? 16 : 8);
 }
 
-/* Whether a block that starts below the last holding's end may have one in it. */
-static inline bool may_hold(word block, size_t size) {
-    if (PEEK(*mpi_starts_at(block))) return true;
-    if (size < PEEK(smallest_holding) && size <= page_bytes) return false;
-    return block + size > PEEK(held_extent.start);
+/* A block of more than a page may be smaller than the range that it was rounded to. */
+static inline bool may_hold(void *block) {
+    if (!block || (word)block >= PEEK(sieve.end)) return false;
+    size_t size = size_of(block);
+    if (size <= SMALL_BLOCK && !PEEK(*starts_near((word)block))) return false;
+    if (size < PEEK(sieve.smallest) && size <= page_bytes) return false;
+    return (word)block >= PEEK(sieve.start) || size > PEEK(sieve.start) - (word)block;
 }
 
 static struct loss loss_of(void *block, uint64_t serial) {
@@ -130,15 +120,16 @@ static struct loss loss_of(void *block, uint64_t serial) {
 }
 
 static OUT_OF_LINE void free_after_check(void *block) {
-    check("free", next_free, loss_of(block, UINT64_MAX));
+    if (may_hold(block)) check("free", next_free, loss_of(block, UINT64_MAX));
     PEEK(next_free)(block);
 }
 
+/* Each test goes the same way for nearly every block, so the processor predicts it. */
 EXPORT void free(void *block) {
-    if ((word)block < PEEK(held_extent.end) && block &&
-        (!PEEK(is_glibc_heap) || may_hold((word)block, glibc_size_word(block))))
+    if ((word)block & PEEK(sieve.glibc_mask) &&
+        __builtin_expect(glibc_size_word(block) > SMALL_BLOCK || PEEK(*starts_near((word)block)), false))
         return free_after_check(block);
-    PEEK(next_free)(block);
+    PEEK(usual_free)(block);
 }
 
 static OUT_OF_LINE void *realloc_with_check(void *block, size_t nbytes) {
@@ -150,8 +141,7 @@ static OUT_OF_LINE void *realloc_with_check(void *block, size_t nbytes) {
 
 EXPORT void *realloc(void *block, size_t nbytes) {
     if (!PEEK(next_realloc)) find_memory_functions();
-    if ((word)block < PEEK(held_extent.end) && block && may_hold((word)block, size_of(block)))
-        return realloc_with_check(block, nbytes);
+    if (may_hold(block)) return realloc_with_check(block, nbytes);
     return next_realloc(block, nbytes);
 }
 
@@ -164,17 +154,43 @@ EXPORT int munmap(void *address, size_t nbytes) {
     return result;
 }
 
+static bool stop_at_lock(struct node *node, void *unused) { return OWNER(node, struct holding, by_range)->interface == LOCK; }
+
+static struct holding *lifted_locks(word start, word end) {
+    struct holding *lifted = NULL;
+    int error = errno;
+    lock();
+    bool has_locks = start < end && tree_search(state->by_range, start, end, stop_at_lock, NULL);
+    unlock();
+    if (has_locks) {
+        uint32_t site = site_of(&(struct call){.name = "mremap", .target = next_mremap});
+        lock();
+        lifted = lift_locks(start, end, site);
+        unlock();
+    }
+    errno = error;
+    return lifted;
+}
+
+/* A lock follows its pages. Any other registration stays with the old address. */
 EXPORT void *watched_mremap(void *address, size_t nbytes, size_t new_nbytes, int flags, void *wanted) __asm__("mremap");
 void *watched_mremap(void *address, size_t nbytes, size_t new_nbytes, int flags, void *wanted) {
     if (!PEEK(next_mremap)) find_memory_functions();
     if (nothing_is_held()) return next_mremap(address, nbytes, new_nbytes, flags, wanted);
+    word start = (word)address, kept = page_ceiling(start + (nbytes < new_nbytes ? nbytes : new_nbytes));
+    struct holding *lifted = flags & MREMAP_MAYMOVE ? lifted_locks(start, kept) : NULL;
     uint64_t serial = PEEK(state->serial);
     void *moved = next_mremap(address, nbytes, new_nbytes, flags, wanted);
+    if (lifted) {
+        int error = errno;
+        lock();
+        put_locks_back(lifted, moved == MAP_FAILED ? 0 : (word)moved - start);
+        unlock();
+        errno = error;
+    }
     if (moved == MAP_FAILED) return moved;
-    word start = (word)address, kept = page_ceiling(start + (nbytes < new_nbytes ? nbytes : new_nbytes));
-    check("mremap", next_mremap, (struct loss){EVENT_UNMAPPED, kept, page_ceiling(start + nbytes), serial});
-    if (moved != address)
-        check("mremap", next_mremap, (struct loss){EVENT_UNMAPPED, start, kept, serial, (word)moved - start});
+    word lost = moved == address ? kept : start;
+    check("mremap", next_mremap, (struct loss){EVENT_UNMAPPED, lost, page_ceiling(start + nbytes), serial});
     return moved;
 }
 

@@ -28,6 +28,7 @@ static void join_run(void) {
     strcpy(run_folder, folder);
     if (callers && atol(callers) > 0 && atol(callers) <= MAX_CALLERS) num_callers = atol(callers);
     page_bytes = sysconf(_SC_PAGESIZE);
+    find_memory_functions(); /* The sieve must know the heap before anything is held. */
     state = map_memory(sizeof *state);
     if (!state)
         ledger_fail(errno);

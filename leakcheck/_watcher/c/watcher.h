@@ -2,7 +2,7 @@
  * It passes every call on unchanged and judges nothing; ../judge.py does that. build.py supplies the
  * ledger's layout and constants, from their one declaration in Python.
  *
- * There is one lock. Signals are blocked under it, and it is never held across the program's code or memory,
+ * One lock guards its records. Signals are blocked under it, and it is never held across the program's code or memory,
  * the allocator, the loader or a cancellation point, so any thread or handler may wait for it. All that it
  * guards is in `struct state`, which the kernel wipes in a forked child. */
 #pragma once
@@ -35,6 +35,8 @@
 #define OWNER(pointer, type, field) ((type *)((char *)(pointer) - offsetof(type, field)))
 #define PEEK(place) __atomic_load_n(&(place), __ATOMIC_RELAXED)
 #define POKE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELAXED)
+
+#pragma GCC visibility push(hidden) /* So that our variables are not reached through a table. */
 
 typedef uintptr_t word;
 _Static_assert(sizeof(word) == 8, "the watcher needs a 64-bit platform");
@@ -73,7 +75,6 @@ bool tree_search(struct node *root, word start, word end, visitor *stop_at, void
 struct ending { /* A recent release. */
     struct node by_handle;
     uint32_t made_site, site;
-    uint32_t owed; /* Releases that may still come, for locks that something else has ended. */
     word nbytes;
 };
 struct state {
@@ -90,8 +91,9 @@ struct state {
     uint32_t site_count;
     uint64_t site_memo[1024]; /* A stack's hash, with its site in the low bits. */
 
-    struct node *by_handle, *by_range, *ended;
+    struct node *by_handle, *by_range, *ended, *credits, *code;
     struct holding *unused;
+    struct credit *unused_credits;
     uint64_t serial;
     bool has_held, inherited_holdings;
     size_t next_ending;
@@ -139,19 +141,23 @@ struct event {
 uint32_t ledger_event(struct event event);
 void ledger_retract(uint32_t slot);
 
-/* loader.c: the dynamic loader. Never under the lock. */
+/* loader.c and definitions.c: the dynamic loader. Never under the lock. */
 struct extent {
     word start, end;
 };
 typedef void *dlsym_function(void *handle, const char *name);
+typedef int dlclose_function(void *handle);
 extern _Atomic uint64_t unload_count;
 bool is_ours(const void *address);
 struct link_map *object_at(const void *address);
 dlsym_function *libc_dlsym(void);
+dlclose_function *next_dlclose(void);
 void *real_dlsym(void *handle, const char *name);
 void *symbol_beside(const void *address, const char *name);
 void *next_symbol(const char *name);
 void *any_symbol(const char *name);
+int each_library(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context);
+void *sole_definition(const char *name);
 struct extent extent_around(word address);
 
 /* entry.c: one watched call, from its start to its return. */
@@ -189,6 +195,7 @@ void put_python_frames(struct text *text);
 struct grant {
     word handle, contexts[2];
     word address, nbytes; /* The address is 0 for memory that is not the process's. */
+    bool is_placeholder;  /* It has a handle, but no memory that could leak. */
 };
 struct holding {
     struct node by_handle, by_range;
@@ -199,15 +206,8 @@ struct holding {
     uint64_t serial;     /* Orders the calls that made holdings. */
     void *maker, *provider;
     const struct call *released_by; /* A release that is in flight. */
-    bool is_placeholder;            /* It has a handle, but no memory that could leak. */
     bool lost_memory, lost_context, lost_library;
 };
-/* Bounds on all that has an address, for a quick test without the lock. They tighten when nothing is held. */
-extern size_t smallest_holding;
-extern struct extent held_extent;
-/* How many of MPI's blocks start at each address, modulo its size. They need not be blocks of malloc's. */
-extern uint32_t mpi_starts[4096];
-static inline uint32_t *mpi_starts_at(word address) { return &mpi_starts[address / 16 % COUNT(mpi_starts)]; }
 /* Over a list of holdings, any of which the body may end. */
 #define FOR_EACH(name, list) \
     for (struct holding *name = (list), *rest; name && (rest = name->next, true); name = rest)
@@ -215,23 +215,46 @@ static inline uint32_t *mpi_starts_at(word address) { return &mpi_starts[address
 void lock_for(struct call *call); /* And keeps it, having first numbered the call's stack. */
 void acquire(struct call *call, struct grant grant, const struct iovec *parts, size_t count);
 uint32_t begin_release(struct call *call, word handle);
-void finish_release(struct call *call, word handle, bool succeeded);
-void release_all(struct call *call, word first_handle, word end_handle);
+void begin_releases(struct call *call, word first_handle, word end_handle);
+bool finish_releases(struct call *call, word first_handle, word end_handle, bool succeeded);
 void close_context(struct call *call, word context);
-void lose_libraries(struct call *call, const struct extent *libraries, size_t count);
 /* These need it. */
-struct holding *hold(const struct holding *model);
+uint64_t next_serial(void);
+void note_acquisition(void);
+struct holding *copy_holding(const struct holding *model);
+void enroll(struct holding *holding);
+void hold(const struct holding *model); /* Enrolls a copy. */
 struct holding describe(const struct call *call, struct grant grant);
 void move_holding(struct holding *holding, word address, word nbytes);
-struct ending *end_holding(struct holding *holding, uint32_t site);
-struct ending *ending_of(enum interface interface, word handle);
+void end_holding(struct holding *holding, uint32_t site);
+struct holding *holdings_with(word first_handle, word end_handle);
 struct holding *holdings_over(word start, word end);
 uint32_t unknown_release(const struct call *call, word handle);
 void record_event(int what, const struct holding *holding, uint32_t site);
 
-/* locks.c. Under the lock. */
-struct ending *cut_lock(struct holding *holding, word start, word end, uint32_t site);
+/* sieve.c. Changed under the lock, and read without it. */
+enum { SMALL_BLOCK = 4096 };
+extern struct sieve {
+    word glibc_mask; /* All ones while something is held, if the heap is glibc's. */
+    word start, end, smallest;
+    /* For each stretch of SMALL_BLOCK bytes, the holdings that a small block which starts there might contain. */
+    uint32_t starts[4096];
+} sieve;
+static inline uint32_t *starts_near(word address) { return &sieve.starts[address / SMALL_BLOCK % COUNT(sieve.starts)]; }
+void sieve_add(const struct holding *holding);
+void sieve_remove(const struct holding *holding);
+void sieve_tighten(void);
+
+/* locks.c and unloading.c. Under the lock. */
+void cut_lock(struct holding *holding, word start, word end, uint32_t site);
+struct holding *lift_locks(word start, word end, uint32_t site);
+void put_locks_back(struct holding *lifted, word moved_by);
+void remember_code(const void *address);
 
 /* memory.c */
+extern bool is_glibc_heap;
+void find_memory_functions(void);
 void *memory_symbol(void *handle, const char *name, const void *caller);
 bool is_memory_symbol(const char *name);
+
+#pragma GCC visibility pop

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -20,6 +19,7 @@ LOOPBACK = {
     **dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "IPATH_NO_BACKTRACE"), "1"),
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_opal_signal": "",  # Its handler allocates, so it hangs when free aborts.
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
     "FI_PROVIDER": "tcp,ofi_rxm,sockets",
@@ -62,12 +62,6 @@ def place(stack):
     """The first line of the tests' own."""
     frame = next(frame for frame in stack if frame["file"].startswith(str(SOURCES)))
     return os.path.basename(frame["file"]), frame["line"]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Watched:

@@ -2,6 +2,9 @@
 
 int MPI_Alloc_mem(size_t nbytes, void *info, void **memory), MPI_Free_mem(void *memory);
 static void *buffer;
+#ifdef LARGER
+char padding[SIZE];
+#endif
 
 void start(void) {
 #ifdef WITH_MPI
@@ -15,6 +18,6 @@ __attribute__((destructor)) static void stop(void) {
 #ifdef WITH_MPI
     CHECK(!MPI_Free_mem(buffer));
 #else
-    if (getenv("TIDY")) munlock(buffer, SIZE);
+    if (getenv("TIDY") && buffer) munlock(buffer, SIZE);
 #endif
 }

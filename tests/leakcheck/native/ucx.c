@@ -10,6 +10,14 @@ int main(int argc, char **argv) {
         UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
         IS("allocated") ? NULL : memory, SIZE, IS("allocated") ? UCP_MEM_MAP_ALLOCATE : 0};
     ucp_mem_h region;
+    if (IS("empty")) { /* Every empty range gets one handle, whatever its context. */
+        ucp_context_h other;
+        range.length = 0;
+        CHECK(!ucp_init(&features, NULL, &other) && !ucp_mem_map(other, &range, &region));
+        CHECK(!ucp_mem_map(context, &range, &region) && !ucp_mem_unmap(other, region));
+        ucp_cleanup(other);
+        _exit(ucp_mem_unmap(context, region));
+    }
     CHECK(!ucp_mem_map(context, &range, &region)); // @made
     if (IS("leak")) _exit(0);
     if (IS("unmapped")) munmap(memory, SIZE); // @unmapped

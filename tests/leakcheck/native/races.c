@@ -1,0 +1,59 @@
+/* Correct programs, in which one thread takes an address or a handle the moment that another gives it up. */
+#include "cases.h"
+#include <dlfcn.h>
+#include <liburing.h>
+
+extern void *(*meanwhile)(void *);
+int MPI_Alloc_mem(size_t nbytes, void *info, void **memory), MPI_Free_mem(void *memory);
+static void *here, *there, *plugin;
+
+static void map_here(void) { CHECK(mmap(here, SIZE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == here); }
+static void move(void *from, void *to) { CHECK(mremap(from, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, to) == to); }
+
+static void *map_and_lock(void *unused) { return map_here(), CHECK(!mlock(here, SIZE)), NULL; }
+static void *map_and_unmap(void *unused) { return map_here(), CHECK(!munmap(here, SIZE)), NULL; }
+static void *move_here(void *unused) { return move(there, here), NULL; }
+static void *unmap(void *unused) { return CHECK(!munmap(here, SIZE)), NULL; }
+static void *allocate(void *unused) { return CHECK(!MPI_Alloc_mem(SIZE, NULL, &here)), NULL; }
+static void *allocate_and_free(void *unused) { return allocate(NULL), CHECK(!MPI_Free_mem(here)), NULL; }
+
+static void *load(void *unused) {
+    CHECK(plugin = dlopen(getenv("PLUGIN"), RTLD_NOW));
+    ((void (*)(void))dlsym(plugin, "start"))();
+    return NULL;
+}
+
+int main(int argc, char **argv) {
+    here = pages(SIZE);
+    CHECK(!mlock(there = pages(SIZE), SIZE));
+    if (IS("locked-once-unmapped")) {
+        meanwhile = map_and_lock;
+        CHECK(!munmap(here, SIZE) && !munlock(here, SIZE));
+    } else if (IS("moved-in-once-unmapped")) {
+        meanwhile = move_here;
+        CHECK(!munmap(here, SIZE));
+        there = here;
+    } else if (IS("unmapped-once-moved-out")) {
+        void *target = here;
+        here = there;
+        meanwhile = map_and_unmap;
+        move(here, there = target);
+    } else if (IS("allocated-once-freed") || IS("freed-again-once-freed")) {
+        allocate(NULL);
+        meanwhile = IS("allocated-once-freed") ? allocate : allocate_and_free;
+        MPI_Free_mem(here);
+        if (IS("allocated-once-freed")) MPI_Free_mem(here);
+    } else if (IS("loaded-once-unloaded")) {
+        void *larger = dlopen(getenv("LARGER_PLUGIN"), RTLD_NOW);
+        meanwhile = load;
+        CHECK(larger && !dlclose(larger) && !dlclose(plugin));
+    } else { /* A tag's completion tells whichever thread reaps it that the buffer is free to go. */
+        struct io_uring ring;
+        struct iovec buffer = {here, SIZE}, nothing = {0};
+        CHECK(!io_uring_queue_init(2, &ring, 0) && !io_uring_register_buffers_tags(&ring, &buffer, &(__u64){1}, 1));
+        meanwhile = unmap;
+        if (IS("unmapped-once-replaced")) CHECK(io_uring_register_buffers_update_tag(&ring, 0, &nothing, &(__u64){0}, 1) == 1);
+        CHECK(!io_uring_unregister_buffers(&ring));
+    }
+    CHECK(!meanwhile && !munlock(there, SIZE));
+}
