@@ -145,7 +145,11 @@ def _spell(root: str, chain: list[Any], step_between: Callable[[Any, Any], str |
         position += 1
         if type(parent).__name__ in ("memoryview", "ndarray") or _is_ours(type(parent).__module__):
             break  # From a view or a handle on, the way is ours and not the program's.
-        if type(child) is dict and position < len(chain) - 1 and (step := step_between(parent, chain[position + 1])):
+        if (
+            type(child) is dict
+            and position < len(chain) - 1
+            and (step := step_between(parent, chain[position + 1]))
+        ):
             position += 1  # The child is only the parent's __dict__.
         else:
             step = step_between(parent, child)

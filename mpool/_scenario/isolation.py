@@ -1,5 +1,6 @@
 """Running work in a forked child, so that a crash or a hang in a transport is a result like any other."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -101,7 +102,8 @@ def _be_child(work: Callable[[], object], sink: int, parent: int) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent ends it.
         if os.getppid() == parent:
             answer = pickle.dumps(work())
-            sys.stdout.flush()
+            with contextlib.suppress(OSError):  # The parent writes there too, and will say what is wrong.
+                sys.stdout.flush()
             with open(sink, "wb") as pipe:
                 pipe.write(answer)
             status = 0

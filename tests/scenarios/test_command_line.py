@@ -27,7 +27,7 @@ def test_a_bad_setting_in_the_environment_is_named(mpool, command):
 @pytest.mark.parametrize(
     ("line", "status", "says"),
     [
-        ("replay s.scn >/dev/full", 2, "mpool replay: No space left on device\n"),
+        ("replay --steps s.scn >/dev/full", 2, "mpool replay: No space left on device\n"),
         ("--version >/dev/full", 2, "mpool: No space left on device\n"),
         ("replay s.scn >&-", 0, ""),
         ("replay s.scn 2>&-", 0, ""),
