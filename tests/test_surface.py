@@ -85,8 +85,10 @@ def flags():
 def report_fields():
     from leakcheck._findings import Error, Frame, Leak
 
+    only_for_the_command = {"processes", "suppressed_by", "library", "address"}
     for record in (Leak, Error, Frame):
-        yield from (f"report {record.__name__.lower()}.{field}" for field in record._fields)
+        fields = [field for field in record._fields if field not in only_for_the_command]
+        yield from (f"report {record.__name__.lower()}.{field}" for field in fields)
 
 
 def hints():
