@@ -101,7 +101,8 @@ def _calls(player: "Player", step: Step) -> None:
     if len(wanted) != len(heard) or not all(_matches(player, each, *pattern) for each, pattern in pairs):
         shown = " ".join(_spelled(player, each) for each in heard[:_MAX_CALLS_SHOWN])
         more = f" and {len(heard) - _MAX_CALLS_SHOWN:,} more" * (len(heard) > _MAX_CALLS_SHOWN)
-        raise Failure(f"the calls were: {shown or 'none'}{more}")
+        raised = f", and then {player.raised.names[0]}: {player.raised.message}" if player.raised else ""
+        raise Failure(f"the calls were: {shown or 'none'}{more}{raised}")
 
 
 def _pool(player: "Player", step: Step) -> None:

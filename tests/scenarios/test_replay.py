@@ -45,6 +45,7 @@ FAILING = {
     "no-match": ("hints regions=1 capabilities=rma; init", 2, "supported none; requested rma"),
     "stat": (HELD + "expect stat misses > 1", 3, "misses is 1"),
     "calls": (HELD + "expect calls none", 3, "the calls were: register:m"),
+    "calls-raised": ("set max_bytes 0; alloc a 1k; expect calls register", 3, "none, and then limit: "),
     "calls-subject": ("map other 4k; init; " + HELD + "expect calls register:other", 5, "were: register:m"),
     "live": (HELD + "expect live sim 0", 3, "sim has 1 region"),
     "loaded": ("init; expect unloaded sim", 2, "sim is loaded"),
