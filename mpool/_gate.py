@@ -12,7 +12,7 @@ from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import btl
-from btl._contract import check_traits, take_close_callbacks
+from btl._contract import check_traits, checked_devices, take_close_callbacks
 from mpool._errors import MpoolError, RegistrationError, TransportGoneError
 from mpool._locking import run_locked
 from mpool._native.loader import immortal
@@ -129,12 +129,10 @@ class Gate:
             opened.extend(map(operator.call, [self._component.open]))
         finally:
             self.is_open, self._is_opening = bool(opened), False
-        self._component._devices_in_use = devices = list(opened[0])
+        self._component._devices_in_use = devices = checked_devices(self._component, opened[0])
         self.devices = [DeviceGate(self, device) for device in devices]
         for device in devices:
             check_traits(device)
-        if len({device.name for device in devices}) < len(devices):
-            raise ValueError(f"{self.name} has two devices of the same name")
 
     def leave(self, user: object, on_step: Callable[[], object], on_failure: Callable[[str], object]) -> None:
         """The last user closes the component. If this is interrupted, a second call goes on from there."""

@@ -46,9 +46,11 @@ def _or_automatic(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _seconds(value: Any) -> float:
-    if isinstance(value, bool) or not 0 < float(value) <= 86400:
+    text = str(value).strip().lower()
+    seconds = float(text[:-2]) / 1000 if text.endswith("ms") else float(text.removesuffix("s"))
+    if not 0 < seconds <= 86400:
         raise ValueError
-    return float(value)
+    return seconds
 
 
 _size = _integer(0, parse=parse_size)

@@ -25,6 +25,11 @@ def test_what_is_no_size(text):
         parse_size(text)
 
 
+@pytest.mark.parametrize("value", [0.5, "0.5", "0.5s", " 500 MS"])
+def test_times_as_people_write_them(value):
+    assert SETTINGS["finalize_timeout"].convert(value) == 0.5
+
+
 def test_an_argument_comes_before_the_environment(start, monkeypatch):
     monkeypatch.setenv("MPOOL_CACHE", " Manual")
     pools = [start(counting()).pool(), start(counting(), cache="held").pool()]

@@ -218,6 +218,23 @@ def test_a_half_failed_start_closes_what_it_opened(sim):
     assert not sim.loaded and sim.violations == broken.violations == []
 
 
+def test_a_component_that_opens_no_list_of_devices_is_named_and_closed():
+    closed = []
+
+    class Careless(btl.Component):
+        name = "careless"
+
+        def open(self):
+            return None
+
+        def close(self):
+            closed.append(self)
+
+    with pytest.raises(ValueError, match=r"careless: open\(\) must return a list"):
+        mpool.Runtime([Careless()])
+    assert len(closed) == 1
+
+
 def test_helper_threads_are_gone_before_the_component_closes(child, monitor):
     child("""
         import os, mpool, numpy
