@@ -44,7 +44,7 @@ int main(int argc, char **argv) {
     return MPI_Finalize();
 }
 #else
-enum { LIVE = 4096, LOCKED = 8, BUFFER = 1 << 16 };
+enum { LIVE = 4096, LOCKED = 8, BUFFER = 1 << 16, KEY = 32 };
 static char *blocks[LIVE], *buffers[LOCKED];
 
 /* Replaces live blocks of 16 to 1,039 bytes at random, and does next to nothing else. */
@@ -64,12 +64,13 @@ static void lock_and_unlock(void) {
 }
 
 int main(int argc, char **argv) {
-    int locked = strcmp(argv[2], "held") ? 0 : LOCKED;
+    size_t nbytes = !strcmp(argv[2], "held") ? BUFFER : !strcmp(argv[2], "keys") ? KEY : 0;
+    int locked = nbytes ? LOCKED : 0;
     for (int index = 0; index < locked; index++) { /* Among the blocks, so that no bound rules those out. */
         for (int block = index; block < LIVE; block += LOCKED) blocks[block] = malloc(1024);
-        if (mlock(buffers[index] = malloc(BUFFER), BUFFER)) return 1;
+        if (mlock(buffers[index] = malloc(nbytes), nbytes)) return 1;
     }
     printf("%g\n", best_of(atoi(argv[1]), strcmp(argv[2], "mlock") ? churn : lock_and_unlock));
-    for (int index = 0; index < locked; index++) munlock(buffers[index], BUFFER);
+    for (int index = 0; index < locked; index++) munlock(buffers[index], nbytes);
 }
 #endif

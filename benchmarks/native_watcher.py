@@ -1,14 +1,18 @@
-"""What the native watcher costs, beside valgrind: CPU time in each program's loop, over the plain run's."""
+"""What the native watcher costs, beside valgrind: CPU time in each program's loop, over the plain run's.
+
+One run of a program can be faster or slower throughout than the next, by where its pages and ranks happen to lie,
+so the best of several runs would compare two strokes of luck. Each figure is a median over pairs of neighbouring
+runs instead, and the control is the same figure for a second plain run.
+"""
 
 import os
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
+from statistics import median
 
-from measuring import best_of
-
+PAIRS = 21
 SOURCE = Path(__file__).with_suffix(".c")
 LEAKCHECK = [sys.executable, "-m", "leakcheck", "-q"]
 VALGRIND = ["valgrind", "-q", "--log-file=/dev/null"]
@@ -25,10 +29,13 @@ def seconds(*command):
 
 def row(title, target, launcher, program, rounds, *arguments):
     plain = [*launcher, program, str(rounds), *arguments]
-    base, ours = best_of(partial(seconds, *plain), partial(seconds, *LEAKCHECK, *plain))
-    theirs = seconds(*launcher, *VALGRIND, program, str(rounds // 10), *arguments)
-    verdict = f"<= {target} {'ok' if ours / base <= target else 'MISSED'}" if target else ""
-    print(f"| {title:<46} | {ours / base:>9.2f} | {theirs / base:>8.1f} | {verdict:<13} |", flush=True)
+    turns = [(seconds(*LEAKCHECK, *plain), seconds(*plain), seconds(*plain)) for _ in range(PAIRS)]
+    ours = median(watched / base for watched, base, _ in turns)
+    control = median(again / base for _, base, again in turns)
+    under_valgrind = seconds(*launcher, *VALGRIND, program, str(rounds // 10), *arguments)
+    theirs = under_valgrind / median(base for _, base, _ in turns)
+    verdict = f"<= {target} {'ok' if ours <= target else 'MISSED'}" if target else ""
+    print(f"| {title:<46} | {ours:>9.2f} | {control:>7.2f} | {theirs:>8.1f} | {verdict:<13} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -36,9 +43,10 @@ if __name__ == "__main__":
         heap, job = Path(folder, "heap"), Path(folder, "job")
         subprocess.run(["cc", "-O2", SOURCE, "-o", heap], check=True)
         subprocess.run(["mpicc.openmpi", "-O2", "-DWITH_MPI", SOURCE, "-o", job], check=True)
-        print(f"| {'Program':<46} | leakcheck | valgrind | Target        |")
-        print(f"|{'-' * 48}|----------:|---------:|---------------|")
+        print(f"| {'Program':<46} | leakcheck | Control | valgrind | Target        |")
+        print(f"|{'-' * 48}|----------:|--------:|---------:|---------------|")
         row("malloc and free, with nothing registered", 1.1, [], heap, 50, "plain")
         row("malloc and free, among eight locked buffers", 1.1, [], heap, 50, "held")
+        row("malloc and free, among eight locked keys", 1.1, [], heap, 50, "keys")
         row("MPI ping-pong, 1 KiB through shared memory", 1.1, MPIRUN, job, 200)
         row("Nothing but mlock and munlock of one page", None, [], heap, 50, "mlock")

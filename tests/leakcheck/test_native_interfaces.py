@@ -57,6 +57,26 @@ def test_balanced_locks_pass_although_the_kernel_does_not_count_them(shape):
     Watched(built("lock_shapes.c"), shape).assert_clean()
 
 
+@pytest.mark.parametrize(
+    ("size", "offset", "count", "is_lost"),
+    [
+        (32, 0, 32, True),
+        (200, 100, 8, True),
+        (5 * PAGE, 3 * PAGE, 8, True),
+        (2 * PAGE, 16 - PAGE, 3 * PAGE, True),
+        (32, 16 - PAGE, 2 * PAGE, False),  # Those pages may have been locked for a neighbour.
+    ],
+)
+def test_a_freed_block_is_reported_if_the_lock_was_its_own(size, offset, count, is_lost):
+    watched = Watched(built("blocks.c"), size, offset, count)
+    assert [error["kind"] for error in watched.errors] == ["unmapped-while-held"] * is_lost
+
+
+def test_a_block_of_mpis_is_known_in_free_although_malloc_did_not_make_it():
+    job = built("over_middleware.c", str(built("middleware.c", "-shared", "-fPIC", name="libmpi.so.40")))
+    assert [error["kind"] for error in Watched(job, "pooled").errors] == ["mismatched-free"]
+
+
 def test_slots_of_a_ring_are_replaced_one_by_one():
     watched = Watched(program("uring.c"), "sparse")
     watched.assert_leak("uring.c", "io_uring_register_buffers_update_tag", mark="sparse", nbytes=SIZE // 2)

@@ -48,6 +48,16 @@ def test_a_plugin_reaches_its_own_local_library_even_from_its_destructor():
     Watched(built("host.c"), plugin, plugin).assert_clean(made=2)
 
 
+def test_each_plugin_reaches_its_own_copy_of_a_library(project):
+    copies = [built("middleware.c", *SHARED, name=name) for name in ("libmpi.so.40", "libmpi.so.12")]
+    plugins = [str(built("plugin.c", *SHARED, "-DWITH_MPI", str(copy))) for copy in copies]
+    source = (
+        f"import ctypes, os\nfor plugin in list(map(ctypes.CDLL, {plugins})): plugin.start()\nos._exit(0)"
+    )
+    leaks = Watched(project.write("program.py", source)).leaks
+    assert {leak["stack"][0]["library"] for leak in leaks} == set(map(str, copies))
+
+
 def test_unloading_the_library_that_was_called_is_an_error_too(project):
     library = built("middleware.c", *SHARED, name="libmpi.so.40")
     source = f"""
@@ -87,11 +97,13 @@ def test_ctypes_is_seen_to_unmap(project):
     assert (error["kind"], error["stack"][1]["line"]) == ("unmapped-while-held", 6)
 
 
-def test_every_format_names_the_line_and_generated_suppressions_silence_it(project):
-    command = built("uring.c", "-luring"), "leak"
+@pytest.mark.parametrize(("case", "mark"), [("leak", "made"), ("twice", "twice"), ("freed", "freed")])
+def test_every_format_names_the_line_and_generated_suppressions_silence_it(project, case, mark):
+    command = built("uring.c", "-luring"), case
     outputs = "--xml=yes", "--xml-file=a.xml", "--junit-file=j.xml", "--html-file=a.html"
-    text = project.leakcheck(*outputs, "--gen-suppressions=all", *command).stderr
-    _, number = line("uring.c", "made")
+    result = project.leakcheck(*outputs, "--gen-suppressions=all", *command)
+    text, (_, number) = result.stderr, line("uring.c", mark)
+    assert result.returncode == 23
     assert f"main (uring.c:{number})" in text and f"uring.c:{number}" in project.read("a.html")
     assert ElementTree.parse(project.path / "a.xml").findtext("error/stack/frame[2]/line") == str(number)
     assert ElementTree.parse(project.path / "j.xml").find(".//testcase").get("line") == str(number)
@@ -130,6 +142,20 @@ def test_many_registrations_outgrow_the_first_book(project):
     cramped = Watched("sh", "-c", f"ulimit -f 200; {sys.executable} {script} && echo finished")
     assert (cramped.status, cramped.output) == (23, "finished\n")
     assert {error["kind"] for error in cramped.errors} == {"ledger-full"}
+
+
+@pytest.mark.parametrize(
+    ("harm", "kind"),
+    [
+        ("shutil.rmtree(os.environ['LEAKCHECK_RUN'])", "ledger-damaged"),
+        ("resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))", "ledger-full"),
+    ],
+)
+def test_a_ledger_that_cannot_be_written_fails_the_gate_and_not_the_program(project, harm, kind):
+    calls = "print(libc.mlock(page, 1), libc.munlock(page, 1), libc.munlock(page, 1))"
+    watched = Watched(project.write("program.py", f"{LOCK}import os, resource, shutil\n{harm}\n{calls}"))
+    assert (watched.status, watched.output) == (23, "0 0 0\n")
+    assert {error["kind"] for error in watched.errors} == {kind}
 
 
 def test_dlsym_errno_and_other_preloads_work_as_without_us():

@@ -126,8 +126,8 @@ static OUT_OF_LINE void free_after_check(void *block) {
 
 /* Each test goes the same way for nearly every block, so the processor predicts it. */
 EXPORT void free(void *block) {
-    if ((word)block & PEEK(sieve.glibc_mask) &&
-        __builtin_expect(glibc_size_word(block) > SMALL_BLOCK || PEEK(*starts_near((word)block)), false))
+    if (LIKELY((word)block & PEEK(sieve.glibc_mask)) && !LIKELY(glibc_size_word(block) < PEEK(sieve.harmless)) &&
+        !LIKELY(glibc_size_word(block) <= SMALL_BLOCK && !PEEK(*starts_near((word)block))))
         return free_after_check(block);
     PEEK(usual_free)(block);
 }

@@ -1,4 +1,4 @@
-/* A summary of the held ranges, by which nearly every free is passed on after three tests and no lock.
+/* A summary of the held ranges, by which nearly every free is passed on after a test or two, with no lock.
  * It is outside `state`, to save a load. What a forked child inherits only makes it look more closely. */
 #include "watcher.h"
 
@@ -17,13 +17,14 @@ void sieve_add(const struct holding *holding) {
     if (nbytes < sieve.smallest) POKE(sieve.smallest, nbytes);
     if (holding->by_range.start < sieve.start) POKE(sieve.start, holding->by_range.start);
     if (holding->by_range.end > sieve.end) POKE(sieve.end, holding->by_range.end);
+    POKE(sieve.harmless, sieve.smallest > SMALL_BLOCK ? SMALL_BLOCK : 0);
     count_start(holding, 1);
     POKE(sieve.glibc_mask, PEEK(is_glibc_heap) ? UINTPTR_MAX : 0);
 }
 
 void sieve_remove(const struct holding *holding) { count_start(holding, -1); }
 
-/* Not for a holding that is only being moved, since another thread may be freeing its memory. */
+/* The bounds only widen, until nothing is held. */
 void sieve_tighten(void) {
     if (state->by_range) return;
     POKE(sieve.glibc_mask, 0);

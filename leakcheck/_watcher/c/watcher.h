@@ -28,6 +28,7 @@
 #include "calls.h"
 
 #define EXPORT __attribute__((visibility("default")))
+#define LIKELY(condition) __builtin_expect(!!(condition), true)
 #define OUT_OF_LINE __attribute__((noinline))
 /* Any other model may allocate at first use. */
 #define PER_THREAD _Thread_local __attribute__((tls_model("initial-exec")))
@@ -237,6 +238,7 @@ enum { SMALL_BLOCK = 4096 };
 extern struct sieve {
     word glibc_mask; /* All ones while something is held, if the heap is glibc's. */
     word start, end, smallest;
+    word harmless; /* No block below this size, wherever it lies, contains a holding. */
     /* For each stretch of SMALL_BLOCK bytes, the holdings that a small block which starts there might contain. */
     uint32_t starts[4096];
 } sieve;

@@ -6,6 +6,7 @@ jmp_buf on_error;
 
 int MPI_Alloc_mem(size_t nbytes, void *info, void **memory) {
     if (!nbytes) longjmp(on_error, 1);
+    if (info) return *memory = pages(2 * nbytes) + 64, 0; /* From a pool, with no size in front of it. */
     return mlock(*memory = pages(nbytes), nbytes);
 }
 

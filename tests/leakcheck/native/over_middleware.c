@@ -7,6 +7,7 @@ void send_from(void *memory);
 
 int main(int argc, char **argv) {
     void *memory;
+    if (IS("pooled") && !MPI_Alloc_mem(SIZE, argv, &memory)) free(memory);
     if (!setjmp(on_error)) MPI_Alloc_mem(0, NULL, &memory);
     CHECK(!MPI_Alloc_mem(SIZE, NULL, &memory)); // @made
     if (!IS("leak")) CHECK(!MPI_Free_mem(memory));
