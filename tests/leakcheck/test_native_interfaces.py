@@ -88,7 +88,12 @@ def test_ucx_passes_where_it_maps_none_of_the_programs_memory(case, made):
 
 
 def made_up_verbs():
-    return built("made_up_verbs.c", str(built("made_up_verbs.c", "-shared", "-fPIC", "-DLIBRARY")))
+    versions = f"-Wl,--version-script={SOURCES / 'made_up_verbs.map'}"
+    return built("made_up_verbs.c", str(built("made_up_verbs.c", "-shared", "-fPIC", "-DLIBRARY", versions)))
+
+
+def test_a_region_from_an_unwatched_call_may_be_released():
+    Watched(made_up_verbs(), "unwatched").assert_clean(made=0)
 
 
 def test_a_handle_that_passed_through_two_calls_is_released_by_one():

@@ -14,7 +14,9 @@ SHARED = "-shared", "-fPIC"
         "unmapped-once-moved-out",
         "allocated-once-freed",
         "freed-again-once-freed",
+        "shared-handle",
         "loaded-once-unloaded",
+        "reloaded-once-found-gone",
         "unmapped-once-replaced",
         "unmapped-once-unregistered",
     ],
@@ -26,6 +28,11 @@ def test_another_thread_may_act_before_a_release_has_returned(case):
         "LARGER_PLUGIN": str(built("plugin.c", *SHARED, "-DLARGER")),
     }
     Watched(program, case, env={**plugins, "TIDY": "1"}).assert_clean()
+
+
+def test_the_watchers_own_work_admits_one_thread_and_leaves_errno_alone():
+    watched = Watched(built("under_the_lock.c", "-rdynamic"))
+    assert (watched.output, watched.leaks) == ("undisturbed\n", []), watched.text
 
 
 def test_a_watched_call_does_not_wait_for_the_loader():

@@ -77,7 +77,13 @@ def test_a_program_that_was_replaced_gets_no_wrong_lines(tmp_path):
     assert "app was changed or removed during the run" in watched.text
 
 
-@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
+@pytest.mark.parametrize(
+    "version",
+    [
+        pytest.param(each, marks=() if sys.version.startswith(each) else slow)
+        for each in ("3.11", "3.12", "3.13")
+    ],
+)
 def test_python_frames_follow_the_native_ones(project, version):
     candidates = [sys.executable] if sys.version.startswith(version) else []
     candidates += Path.home().glob(f".pyenv/versions/{version}.*/bin/python")
@@ -126,7 +132,8 @@ def test_a_program_that_crashes_is_still_reported():
 
 @pytest.mark.parametrize("rounds", [1000, pytest.param(50_000, marks=slow)])
 def test_threads_forks_and_signal_handlers_lose_nothing_and_fill_no_disk(rounds):
-    watched = Watched("sh", "-c", f'{built("stress.c")} {rounds} && cat "$LEAKCHECK_RUN"/*-w* | wc -c')
+    script = f'timeout -s KILL 110 {built("stress.c")} {rounds} && cat "$LEAKCHECK_RUN"/*-w* | wc -c'
+    watched = Watched("sh", "-c", script)
     assert watched.errors == [], watched.text
     assert {place(leak["stack"]): leak["blocks"] for leak in watched.leaks} == {
         line("stress.c", "thread"): 4,
@@ -136,7 +143,8 @@ def test_threads_forks_and_signal_handlers_lose_nothing_and_fill_no_disk(rounds)
 
 
 def test_many_registrations_outgrow_the_first_book(project):
-    source = LOCK + "for offset in range(3000):\n    libc.mlock(ctypes.c_void_p(page.value + offset), 1)"
+    source = LOCK + "import signal\nsignal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n"
+    source += "for offset in range(3000):\n    libc.mlock(ctypes.c_void_p(page.value + offset), 1)"
     script = project.write("program.py", source)
     assert [leak["blocks"] for leak in Watched(script).leaks] == [3000]
     cramped = Watched("sh", "-c", f"ulimit -f 200; {sys.executable} {script} && echo finished")

@@ -22,6 +22,15 @@ struct region *ibv_reg_mr(void *domain, void *address, size_t nbytes, int access
     return ibv_reg_mr_iova2(domain, address, nbytes, address, access);
 }
 
+struct region *unwatched_region(void) {
+    only.nbytes = SIZE;
+    return &only;
+}
+
+/* As in the real library, older versions stand beside the current ones. */
+void outdated(void) { abort(); }
+__asm__(".symver outdated, ibv_reg_mr@OLD; .symver outdated, ibv_dereg_mr@OLD; .symver outdated, ibv_rereg_mr@OLD");
+
 int ibv_rereg_mr(struct region *region, int flags, void *domain, void *address, size_t nbytes, int access) { return 0; }
 
 int ibv_dereg_mr(struct region *region) {
@@ -31,8 +40,10 @@ int ibv_dereg_mr(struct region *region) {
 }
 #else
 struct region *ibv_reg_mr_iova2(void *domain, void *address, size_t nbytes, void *iova, int access);
+struct region *unwatched_region(void);
 
 int main(int argc, char **argv) {
+    if (IS("unwatched")) return ibv_dereg_mr(unwatched_region());
     char *memory = pages(SIZE);
     int access = argc > 2 ? ON_DEMAND : 0;
     struct region *region = IS("iova") ? ibv_reg_mr_iova2(argv, memory, SIZE, memory, access)

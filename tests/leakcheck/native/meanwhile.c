@@ -2,15 +2,26 @@
 #include "cases.h"
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 
-void *(*meanwhile)(void *);
+void *(*meanwhile)(void *), *(*before_the_lock)(void *);
+
+static void run_once(void *(**slot)(void *)) {
+    void *(*work)(void *) = *slot;
+    pthread_t thread;
+    *slot = NULL;
+    if (work) CHECK(!pthread_create(&thread, NULL, work, NULL) && !pthread_join(thread, NULL));
+}
 
 static long after(long result) {
-    void *(*work)(void *) = meanwhile;
-    pthread_t thread;
-    meanwhile = NULL;
-    if (work) CHECK(!pthread_create(&thread, NULL, work, NULL) && !pthread_join(thread, NULL));
+    run_once(&meanwhile);
     return result;
+}
+
+/* The watcher blocks signals just before it takes its lock. */
+int sigfillset(sigset_t *signals) {
+    run_once(&before_the_lock);
+    return ((int (*)(sigset_t *))dlsym(RTLD_NEXT, "sigfillset"))(signals);
 }
 
 #define FIVE_WORDS long a, long b, long c, long d, long e

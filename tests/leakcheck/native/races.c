@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <liburing.h>
 
-extern void *(*meanwhile)(void *);
+extern void *(*meanwhile)(void *), *(*before_the_lock)(void *);
 int MPI_Alloc_mem(size_t nbytes, void *info, void **memory), MPI_Free_mem(void *memory);
 static void *here, *there, *plugin;
 
@@ -15,13 +15,16 @@ static void *map_and_unmap(void *unused) { return map_here(), CHECK(!munmap(here
 static void *move_here(void *unused) { return move(there, here), NULL; }
 static void *unmap(void *unused) { return CHECK(!munmap(here, SIZE)), NULL; }
 static void *allocate(void *unused) { return CHECK(!MPI_Alloc_mem(SIZE, NULL, &here)), NULL; }
-static void *allocate_and_free(void *unused) { return allocate(NULL), CHECK(!MPI_Free_mem(here)), NULL; }
+static void *release(void *unused) { return CHECK(!MPI_Free_mem(here)), NULL; }
+static void *allocate_and_free(void *unused) { return allocate(NULL), release(NULL); }
 
 static void *load(void *unused) {
     CHECK(plugin = dlopen(getenv("PLUGIN"), RTLD_NOW));
     ((void (*)(void))dlsym(plugin, "start"))();
     return NULL;
 }
+
+static void *load_later(void *unused) { return before_the_lock = load, NULL; }
 
 int main(int argc, char **argv) {
     here = pages(SIZE);
@@ -43,6 +46,15 @@ int main(int argc, char **argv) {
         meanwhile = IS("allocated-once-freed") ? allocate : allocate_and_free;
         MPI_Free_mem(here);
         if (IS("allocated-once-freed")) MPI_Free_mem(here);
+    } else if (IS("shared-handle")) {
+        allocate(NULL);
+        allocate(NULL);
+        meanwhile = release;
+        release(NULL);
+    } else if (IS("reloaded-once-found-gone")) {
+        load(NULL);
+        meanwhile = load_later;
+        CHECK(!dlclose(plugin) && !before_the_lock && !dlclose(plugin));
     } else if (IS("loaded-once-unloaded")) {
         void *larger = dlopen(getenv("LARGER_PLUGIN"), RTLD_NOW);
         meanwhile = load;
