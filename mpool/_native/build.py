@@ -10,6 +10,7 @@ import gc
 import inspect
 import marshal
 import os
+import re
 import sys
 from typing import Any
 
@@ -132,6 +133,14 @@ def _exported() -> list[str]:
     ]
 
 
+def _always_inlined(code: str) -> str:
+    """Dissolves Numba's two layers around a kernel. As text, since llvmlite 0.44 misplaces an added attribute."""
+    code = code.replace(" noinline ", " nounwind ")
+    return re.sub(
+        r'^define .*@"?(cfunc\.|_ZN).*\)( \w*unnamed_addr)?', r"\g<0> alwaysinline", code, flags=re.M
+    )
+
+
 def _link() -> Any:
     glue = ir.Module()
     for name, layout in GLOBALS.items():
@@ -149,7 +158,7 @@ def _link() -> Any:
     parts = []
     for name, kernel in KERNELS.items():
         compiled_name, code = compiled[name]
-        parts.append(llvm.parse_assembly(code.replace(" noinline ", " nounwind ")))  # Its wrapper's call.
+        parts.append(llvm.parse_assembly(_always_inlined(code)))
         function = _define_kernel(glue, name, kernel, compiled_name)
         if kernel.role in ("inlined", "outlined"):
             function.attributes.add("alwaysinline" if kernel.role == "inlined" else "noinline")
@@ -167,9 +176,6 @@ def _optimize(module: Any, machine: Any) -> None:
     for value in [*module.functions, *module.global_variables]:
         if not value.is_declaration and value.name not in exported:
             value.linkage = "internal"
-    for function in module.functions:
-        if not function.is_declaration and function.name.startswith(("cfunc.", "_ZN")):
-            function.add_function_attribute("alwaysinline")  # Numba's two layers around each kernel.
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
     passes.getModulePassManager().run(module, passes)
 
