@@ -74,11 +74,17 @@ class Allocator(Opaque):
         while (arena := self._current) is None or arena.caches != caches or not arena.table.open:
             self.retire()
             arena = Arena(self, caches)
-            if self._current is None:
-                self._current = arena
-                arena.open()
-                self._owner._heap, self._owner._heap_table = arena, arena.address
-            caches = self._caches()
+            try:
+                arena.open()  # Before another thread can find it, and retire it.
+                if self._current is None:
+                    self._current, self._owner._heap, self._owner._heap_table = arena, arena, arena.address
+                caches = self._caches()
+            except BaseException:
+                self.retire()
+                raise
+            finally:
+                if self._current is not arena:
+                    arena.retire()
         return arena
 
     def stop_fast_path(self) -> None:
@@ -86,8 +92,8 @@ class Allocator(Opaque):
 
     def retire(self) -> None:
         """The pools have changed, so new blocks come from new chunks."""
-        self.stop_fast_path()
-        arena, self._current, self._owner._heap = self._current, None, None
+        # With no call in between, so that no other thread sees the table's address outlive its arena.
+        arena, self._current, self._owner._heap_table, self._owner._heap = self._current, None, 0, None
         if arena:
             arena.retire()
 

@@ -56,13 +56,15 @@ class Arena(Opaque):
 
     def open(self) -> None:
         self.allocator.arenas.append(self)
-        native.open_heap(self.address)
+        native.open_heap(self.address, self)
 
     def site_of(self, frame: FrameType | None) -> int:
         return 0 if self.process.inherited else int(native.site_of(frame, self.table.num_callers))
 
     def chunk_at(self, address: int) -> Chunk | None:
-        chunks = self.process.chunks_touching(address, address + 1) if self.table.open else self.chunks[:]
+        chunks = self.process.chunks_touching(address, address + 1)
+        if not self.table.open:  # Read second: a heap that closes takes its chunks off the process's list.
+            chunks = self.chunks[:]
         return next(
             (chunk for chunk in chunks if chunk.arena is self and chunk.start <= address < chunk.end), None
         )
@@ -70,8 +72,17 @@ class Arena(Opaque):
     def is_live(self, block: Block) -> bool:
         if self.table.open or self.process.inherited or not block._ticket:
             return block._ticket != 0
-        chunk = self.chunk_at(block._address)
-        return chunk is not None and block._address in chunk.survivors
+        return self._is_survivor(block._address)
+
+    def _is_survivor(self, address: int) -> bool:
+        """Whether a block that was live when the heap closed starts here, and has not been freed since."""
+        chunk = None if self.table.open else self.chunk_at(address)
+        if chunk and not self.process.inherited:
+            self._list_survivors(chunk)  # The thread that closes may not have come to it yet.
+        return chunk is not None and address in chunk.survivors
+
+    def _list_survivors(self, chunk: Chunk) -> None:
+        native.remove_chunk(self.address, chunk.address, chunk.survivors, chunk.exposed_survivors)
 
     def chunk_of(self, block: Block) -> Chunk:
         chunk = self.chunk_at(block._address)
@@ -112,14 +123,15 @@ class Arena(Opaque):
             self.context.observer.freed(block)
 
     def free_address(self, chunk: Chunk, address: int, frame: FrameType) -> None:
-        if not self.table.open and address in chunk.survivors:
-            return self.free_survivor(address)
         index = native.block_at(chunk.address, address) if self.table.open and chunk.table.added else 0
-        if not index:
-            self.refuse_unknown(address, frame)
-        record, block = self.process.book.record(index), self.process.book.handles[index]
+        block = self.process.book.handles[index] if index else None
         if isinstance(block, Block) and block._address == address:
             return self.free(block, frame)
+        if self._is_survivor(address):
+            return self.free_survivor(address)
+        if not index:
+            self.refuse_unknown(address, frame)
+        record = self.process.book.record(index)
         detail = locate(address, record.address, record.nbytes, record.state & KIND_MASK != BLOCK)
         refuse_free(self.context, self.site_of(frame), detail, allocated=record.site, freed=record.end_site)
 
@@ -246,13 +258,7 @@ class Arena(Opaque):
         self.set_aside_blocks.clear()
         self._awaited.clear()
         for chunk in self.chunks[:]:
-            live: list[int] = []
-            exposed: list[int] = []
-            try:
-                native.remove_chunk(self.address, chunk.address, live, exposed)
-            finally:
-                chunk.survivors.update(live, exposed)
-                chunk.exposed_survivors.update(exposed)
+            self._list_survivors(chunk)
             with contextlib.suppress(ValueError):
                 self.process.chunks.remove(chunk)
             self._keep_while_needed(chunk)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from mpool._block import Block, Lease
 from mpool._errors import MpoolError
 from mpool._native.layout import BufferFacts
-from mpool._native.loader import native
-from mpool._process import note_array_type
+from mpool._native.loader import immortal, native
 
 
 class Buffer(NamedTuple):
@@ -17,6 +16,11 @@ class Buffer(NamedTuple):
     readonly: bool
     memory: str
     kept: object
+
+
+def _imported_class(module: str, name: str) -> Any:
+    """Matches nothing unless the program has imported it, which another thread may be in the middle of."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def _not_contiguous(value: object, remedy: str) -> ValueError:
@@ -53,21 +57,22 @@ def _describe_tensor(tensor: Any, torch: Any) -> Buffer:
 
 
 def describe(value: Any) -> Buffer:
-    numpy = sys.modules.get("numpy") if native.bindings.array_type else note_array_type()
-    facts = BufferFacts()
-    if numpy and type(value) is not numpy.ndarray and isinstance(value, numpy.ndarray):
-        value = numpy.ndarray.view(value, numpy.ndarray)
+    facts, ndarray = BufferFacts(), _imported_class("numpy", "ndarray")
+    if isinstance(value, ndarray):
+        if not native.bindings.array_type:  # The fast path learns of arrays here.
+            native.bindings.array_type = immortal(ndarray)
+        if type(value) is not ndarray:
+            value = ndarray.view(value, ndarray)
     kept = native.keep_buffer(value, ctypes.addressof(facts))
     if kept is not None:
         return tuple.__new__(Buffer, (facts.address, facts.nbytes, facts.readonly, "host", kept))
     if isinstance(value, Block):
         return Buffer(value._address, value._nbytes, False, "host", Lease.of(value))
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        return _describe_tensor(value, torch)
-    if torch and isinstance(value, torch.UntypedStorage):
+    if isinstance(value, _imported_class("torch", "Tensor")):
+        return _describe_tensor(value, sys.modules["torch"])
+    if isinstance(value, _imported_class("torch", "UntypedStorage")):
         return Buffer(value.data_ptr(), value.nbytes(), False, _tensor_memory(value), value)
-    if not (numpy and isinstance(value, numpy.ndarray)):
+    if not isinstance(value, ndarray):
         try:
             memoryview(value).release()  # A closed mmap or a released view says so here.
         except TypeError:

@@ -232,14 +232,6 @@ def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
-def note_array_type() -> Any:
-    """numpy, if the program has imported it. The fast path learns of its arrays here."""
-    numpy = sys.modules.get("numpy")
-    if not native.bindings.array_type and hasattr(numpy, "ndarray"):
-        native.bindings.array_type = immortal(numpy.ndarray)  # type: ignore[union-attr]
-    return numpy
-
-
 def _start_afresh_in_child() -> None:
     global _current, _starting
     parent, _current, _starting = _current, None, RLock()

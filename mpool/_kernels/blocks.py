@@ -304,7 +304,11 @@ def forget_slots(span: Span, live: Object, exposed: Object) -> None:
         record = record_at(index)
         is_live = record.state & KIND_MASK == BLOCK
         if is_live:
-            append_int(exposed if record.state & ADDRESS_READ else live, record.address)
+            address = c.PyLong_FromLongLong(record.address)
+            c.PySet_Add(live, address)
+            if record.state & ADDRESS_READ:
+                c.PySet_Add(exposed, address)
+            c.Py_DecRef(address)
             set_handle(index, bindings().none)
             if record.state & TRACED and is_tracing():
                 c.PyTraceMalloc_Untrack(BLOCK_DOMAIN, record.address)
@@ -317,7 +321,7 @@ def forget_slots(span: Span, live: Object, exposed: Object) -> None:
 def remove_chunk(heap: Heap, chunk: Chunk, live: Object, exposed: Object) -> int:
     """Takes a chunk out of the heap: one that is empty, or any once the heap is closed.
 
-    The addresses of its live blocks are appended: to `exposed` if the program read them, else to `live`.
+    The addresses of its live blocks are added to the set `live`, and to `exposed` if the program read them.
     """
     if heap.open and (chunk.occupied or not chunk.added):
         return 0

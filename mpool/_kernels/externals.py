@@ -215,6 +215,10 @@ def PyObject_Vectorcall(function: Object, arguments: int, count: int, names: Obj
 
 
 @external
+def PySet_Add(items: Object, value: Object) -> CInt: ...
+
+
+@external
 def PyTraceMalloc_Track(domain: CInt, address: int, nbytes: int) -> CInt: ...
 
 

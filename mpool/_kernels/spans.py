@@ -1,6 +1,7 @@
 """Runs of pages within a heap's chunks: best fit from size bins, and coalescing. The GIL is held."""
 
-from mpool._kernels.basics import lock, region_at, unlock
+from mpool._kernels import externals as c
+from mpool._kernels.basics import lock, new_reference, region_at, unlock
 from mpool._kernels.intrinsics import (
     address_of,
     at,
@@ -16,7 +17,7 @@ from mpool._kernels.intrinsics import (
     world,
 )
 from mpool._kernels.regions import insert_region
-from mpool._native.layout import PAGE, SPAN_BINS, Cache, Chunk, Heap, Span
+from mpool._native.layout import PAGE, SPAN_BINS, Cache, Chunk, Heap, Object, Span
 
 CANDIDATES = 32  # How far one bin is searched for a better fit.
 
@@ -167,7 +168,9 @@ def give_back_span(heap: Heap, index: int) -> None:
 
 
 @builtin
-def open_heap(heap: Heap) -> None:
+def open_heap(heap: Heap, arena: Object) -> None:
+    """The list keeps the arena alive, whose memory `heap` is."""
+    heap.arena = new_reference(arena)
     heap.next_heap = world().first_heap
     world().first_heap = address_of(heap)
     heap.open = 1
@@ -183,6 +186,7 @@ def close_heap(heap: Heap, only_if_empty: int) -> int:
         while load(link) != address_of(heap):
             link = at(Heap, load(link)).address_of_next_heap
         store(link, heap.next_heap)
+        c.Py_DecRef(heap.arena)  # The caller has a reference too.
     return not heap.open
 
 

@@ -302,6 +302,7 @@ class Totals(Struct):
 class Heap(Struct):
     open: I64
     next_heap: I64
+    arena: Object
     fast: I64
     pending: I64
     owner: I64

@@ -3,6 +3,8 @@
 import array
 import ctypes
 import mmap
+import sys
+import types
 
 import numpy
 import pytest
@@ -111,3 +113,12 @@ def test_importing_starts_nothing_and_a_runtime_needs_no_numba(child):
             runtime.pool().register(b"x").release()
         assert not {"numba", "torch"} & set(sys.modules)
     """)
+
+
+@pytest.mark.parametrize("module", ["numpy", "torch"])
+def test_a_library_may_be_half_imported(start, sim, monkeypatch, module):
+    pool = start(sim).pool()
+    monkeypatch.setitem(sys.modules, module, types.ModuleType(module))
+    pool.register(b"bytes", whole=True).release()
+    with pytest.raises(TypeError, match="cannot register a str"):
+        pool.register("text")

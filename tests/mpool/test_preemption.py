@@ -1,0 +1,35 @@
+"""Any operation may be overtaken by any other, at any point. The program is preemption.py."""
+
+import sys
+
+import pytest
+
+from support import TESTS, run
+
+OPERATIONS = [
+    *("alloc", "pool_alloc", "free", "free_address", "view"),
+    *("miss", "batch", "hold_block", "release", "keys", "invalidate", "remap", "c_call", "flush"),
+    *("stats", "snapshot", "load", "unload", "finalize", "other_runtime"),
+]
+
+
+def sweep(first, seconds, variant):
+    result = run(
+        [sys.executable, TESTS / "mpool/preemption.py", first, ",".join(seconds), variant], timeout=900
+    )
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > len(seconds)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("alloc", "unload"), ("finalize", "free"), ("free_address", "finalize")]
+)
+def test_a_heap_changes_under_another_thread(monitor, first, second):
+    sweep(first, [second], "caller")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["caller", "concurrent", "strict"])
+@pytest.mark.parametrize("first", OPERATIONS)
+def test_every_pair(monitor, first, variant):
+    sweep(first, OPERATIONS, variant)
