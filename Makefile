@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-rdma soak bench lint venv
+.PHONY: demo test test-slow test-oldest test-rdma soak bench lint venv
 
 demo: $(VENV)/.installed
 	$(BIN)/mpool replay --backend auto scenarios/teardown/orphaned-pool.scn scenarios/teardown/no-ports.scn
@@ -13,7 +13,10 @@ test: $(VENV)/.installed-test
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
 test-slow: $(VENV)/.installed-test
-	$(BIN)/pytest -q -m slow --ignore tests/guest $(ARGS)
+	$(BIN)/pytest -q -n 2 -m slow --ignore tests/guest $(ARGS)
+
+test-oldest:
+	PIP_CONSTRAINT=tests/oldest.txt $(MAKE) test VENV=$(VENV)/oldest
 
 test-rdma: $(VENV)/.installed-test
 	$(BIN)/python tests/guest/run.py $(ARGS)

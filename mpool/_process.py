@@ -15,7 +15,7 @@ from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import btl
