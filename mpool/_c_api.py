@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import weakref
 
 from mpool._cache import Cache
 from mpool._errors import FinalizedError, RegistrationError, TransportGoneError
@@ -13,6 +14,7 @@ from mpool._process import current
 from mpool._request import Options, checked_access
 
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+_spare_counters: list[int] = []
 
 
 def get_include() -> str:
@@ -73,6 +75,19 @@ def _catch_up(address: int) -> int:
     return 0
 
 
+def _lend_counters(cache: Cache) -> int:
+    """They are reused and never freed, since a hit takes no lock, and one may be about to count itself."""
+    nbytes = ctypes.sizeof(HitCounter) * HIT_COUNTERS
+    try:
+        address = _spare_counters.pop()
+    except IndexError:
+        immortal(memory := ctypes.create_string_buffer(nbytes + CACHE_LINE))
+        address = ctypes.addressof(memory) + CACHE_LINE - 1 & -CACHE_LINE
+    ctypes.memset(address, 0, nbytes)
+    weakref.finalize(cache, _spare_counters.append, address).atexit = False
+    return address
+
+
 def table_of(cache: Cache) -> int:
     if cache.c_table is None:
         if not native.bindings.c_miss:
@@ -81,12 +96,11 @@ def table_of(cache: Cache) -> int:
             native.bindings.c_catch_up, native.bindings.c_miss = (
                 ctypes.cast(each, ctypes.c_void_p).value for each in reversed(callbacks)
             )
-        counters = ctypes.create_string_buffer(ctypes.sizeof(HitCounter) * HIT_COUNTERS + CACHE_LINE)
         functions = (native.address(f"mpool_c_{name}") for name in ("acquire", "release", "invalidate"))
         table = CacheTable(ctypes.sizeof(CacheTable), cache.address, *functions)
         site = 0 if cache.process.inherited else cache.process.ledger.named_site("mpool_cache.acquire")
-        immortal((table, counters, cache.table, cache.context.idle_budget))
-        first_counter = ctypes.addressof(counters) + CACHE_LINE - 1 & -CACHE_LINE
+        immortal((table, cache.table, cache.context.idle_budget))
+        counters = _lend_counters(cache)
         if cache.c_table is None:
-            cache.table.hit_counters, cache.table.ticket_site, cache.c_table = first_counter, site, table
+            cache.table.hit_counters, cache.table.ticket_site, cache.c_table = counters, site, table
     return ctypes.addressof(cache.c_table)

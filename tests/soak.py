@@ -196,7 +196,8 @@ def main(seconds):
                 break
         end = usage()
     print(dict(counts), {name: (warm[name], end[name]) for name in end}, sep="\n")
-    slack = {"memory": 24 * MiB, "descriptors": 0, "threads": 1, "mappings": 40}
+    # Each of some thousands of pools leaves its C table behind, as mpool.h promises.
+    slack = {"memory": 8 * MiB, "descriptors": 0, "threads": 1, "mappings": 40}
     assert all(end[name] <= warm[name] + slack[name] for name in end), "something grew"
 
 

@@ -170,3 +170,16 @@ def test_a_ticket_from_before_a_reload_is_refused(start, sim):
     runtime.load(sim)
     with runtime.pool().register_range(FAKE, 1):
         assert CApi(runtime.pool()).release(old) == -errno.EINVAL and len(sim.live) == 1
+
+
+def test_a_pool_that_is_gone_hands_on_its_hit_counters():
+    used = set()
+    for _ in range(6):
+        with mpool.Runtime([counting()], cache="manual") as runtime:
+            api = CApi(runtime.pool())
+            for _ in range(3):
+                api.release(api.acquire(FAKE, PAGE))
+            assert runtime.stats().hits == 2
+            used.add(runtime.pool()._cache.table.hit_counters)
+        gc.collect()
+    assert len(used) < 6
