@@ -38,7 +38,8 @@ def target_machine() -> Any:
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_default_triple().create_target_machine(reloc="pic", codemodel="small", opt=2)
+    # Each section is mapped on its own, maybe on the far side of a large array, so 32-bit offsets would not do.
+    return llvm.Target.from_default_triple().create_target_machine(reloc="static", codemodel="large", opt=2)
 
 
 class Kernels(ModuleType):

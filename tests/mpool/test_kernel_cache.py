@@ -77,3 +77,23 @@ def test_a_real_first_start_gives_a_notice_and_code_for_any_cpu(tmp_path):
     assert not any(
         newer in instructions for newer in ("%ymm", "\tvmov", "lzcnt", "popcnt", "\tshlx", "\tandn ")
     )
+
+
+@pytest.mark.parametrize("free_pages", [1, 2, 3, 4, 16])
+def test_the_kernels_load_where_free_addresses_lie_far_apart(child, free_pages):
+    """A large array may come between their code and their data."""
+    program = """
+        import sys, mpool, llvmlite.binding, mpool._native.store
+        from memory import PAGE, libc, map_pages
+        large = libc.mmap(0, 8 << 30, 0, 0x4022, -1, 0)  # Private, anonymous and not reserved.
+        while map_pages(1) > large:
+            pass
+        real_load = type(mpool._native.loader.native).load
+        def load_with_one_gap(self, code):
+            libc.munmap(large + (7 << 30), int(sys.argv[1]) * PAGE)
+            real_load(self, code)
+        type(mpool._native.loader.native).load = load_with_one_gap
+        with mpool.Runtime([]) as runtime:
+            runtime.alloc(1).free()
+    """
+    child(program, free_pages)
