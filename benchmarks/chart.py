@@ -14,12 +14,12 @@ def text(x, y, words, anchor):
 
 
 def bar(y, measure, ratio):
-    end, is_ahead = EVEN + DECADE * math.log10(ratio), ratio < 1
+    end, is_ahead = EVEN + DECADE * math.log10(float(ratio)), float(ratio) < 1
     shape = f'x="{min(end, EVEN):.0f}" y="{y - 13}" width="{abs(end - EVEN):.0f}" height="17"'
     return [
         text(380, y, measure, "end"),
         f'<rect {shape} fill="{"#2166ac" if is_ahead else "#b2531a"}"/>',
-        text(end + (-6 if is_ahead else 6), y, f"{ratio:.2f}", "end" if is_ahead else "start"),
+        text(end + (-6 if is_ahead else 6), y, ratio, "end" if is_ahead else "start"),
     ]
 
 
@@ -36,7 +36,7 @@ if __name__ == "__main__":
         *(
             part
             for line, row in enumerate(rows, 2)
-            for part in bar(LINE * line, row[0].replace("`", ""), float(row[1]))
+            for part in bar(LINE * line, row[0].replace("`", ""), row[1])
         ),
         f'<path d="M{EVEN} 12V{height - LINE - 8}" stroke="black"/>',
         text(EVEN, height - 14, "mpool's cost over UCX's, on a logarithmic scale", "middle"),
