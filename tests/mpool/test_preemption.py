@@ -8,7 +8,7 @@ from support import TESTS, run
 
 OPERATIONS = [
     *("alloc", "pool_alloc", "free", "free_address", "view"),
-    *("miss", "batch", "hold_block", "release", "keys", "invalidate", "remap", "c_call", "flush"),
+    *("miss", "batch", "hold_block", "release", "keys", "invalidate", "c_call", "flush"),
     *("stats", "snapshot", "load", "unload", "finalize", "other_runtime"),
 ]
 
@@ -32,4 +32,4 @@ def test_a_heap_changes_under_another_thread(monitor, first, second):
 @pytest.mark.parametrize("variant", ["caller", "concurrent", "strict"])
 @pytest.mark.parametrize("first", OPERATIONS)
 def test_every_pair(monitor, first, variant):
-    sweep(first, OPERATIONS, variant)
+    sweep(first, [*OPERATIONS, "remap"], variant)  # A remap runs none of our Python, so it is never first.
