@@ -143,7 +143,8 @@ def acquire_with_lock(cache: Cache, start: int, end: int, flags: int, out: Regio
     state = region_at(index).state
     ticket = -errno.ENOTSUP
     if not state & OBJECT_KEY:
-        ticket = record_hit(cache, index, start, end, NATIVE | raw_range_flags(index), cache.ticket_site)
+        record_flags = NATIVE | raw_range_flags(index)
+        ticket = record_hit(cache, index, start, end, record_flags, start, end - start, cache.ticket_site)
         if ticket != 0:
             describe(region_at(index), out)
             ticket = ticket << TICKET_SHIFT | IN_LEDGER | NO_GIL * (flags & HIT_ONLY != 0)

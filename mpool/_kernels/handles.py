@@ -5,7 +5,7 @@ from mpool._kernels import externals as c
 from mpool._kernels.basics import lock, new_reference, record_at, region_at, type_of, unlock
 from mpool._kernels.blocks import allocate, end_block, poison_block, recycle_block
 from mpool._kernels.externals import PYBUF_ANY_CONTIGUOUS, PyBuffer
-from mpool._kernels.hits import lock_and_find
+from mpool._kernels.hits import lock_and_find, record_hit
 from mpool._kernels.intrinsics import address_of, at, bindings, builtin, entry_point, inlined, scratch
 from mpool._kernels.keys import key_of
 from mpool._kernels.records import (
@@ -15,7 +15,7 @@ from mpool._kernels.records import (
     open_registration_record,
     set_handle,
 )
-from mpool._kernels.regions import add_hold, drop_hold, drop_holds
+from mpool._kernels.regions import drop_hold, drop_holds
 from mpool._native.layout import (
     HOLD_SHIFT,
     INDEX_MASK,
@@ -84,14 +84,9 @@ def bind_hit(value: Object, pool: Object, start: int, nbytes: int, access: int, 
     cache = at(Cache, at(OwnerFields, pool).cache_table)
     if not cache.fast or cache.pending:
         return 0
-    ticket = 0
-    index = lock_and_find(cache, start, start + nbytes, access, kinds)
-    if index != 0 and ledger_has_room():
-        cache.hits += 1
-        hold = add_hold(cache, index, start, start + nbytes)
-        ticket = open_registration_record(
-            cache, handle.flags, handle.address, handle.nbytes, handle.site, hold
-        )
+    end = start + nbytes
+    index = lock_and_find(cache, start, end, access, kinds)
+    ticket = record_hit(cache, index, start, end, handle.flags, handle.address, handle.nbytes, handle.site)
     unlock()
     if ticket != 0:
         bind(handle, pool, address_of(cache), ticket)

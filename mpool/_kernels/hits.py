@@ -101,13 +101,15 @@ def raw_range_flags(index: int) -> int:
 
 
 @kernel
-def record_hit(cache: Cache, index: int, start: int, end: int, flags: int, site: int) -> int:
-    """Takes a hold and gives it a ledger record. The lock is held. Returns the ticket, or 0."""
+def record_hit(
+    cache: Cache, index: int, start: int, end: int, flags: int, address: int, nbytes: int, site: int
+) -> int:
+    """Holds `start` to `end`, and records the bytes asked for. The lock is held. Returns the ticket, or 0."""
     if index == 0 or not ledger_has_room():
         return 0
     cache.hits += 1
     hold = add_hold(cache, index, start, end)
-    return open_registration_record(cache, flags, start, end - start, site, hold)
+    return open_registration_record(cache, flags, address, nbytes, site, hold)
 
 
 @builtin

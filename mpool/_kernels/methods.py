@@ -86,7 +86,8 @@ def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object) ->
     ticket = 0
     if cache.fast:
         index = lock_and_find(cache, start, start + nbytes, access & cache.access, cache.kinds)
-        ticket = record_hit(cache, index, start, start + nbytes, raw_range_flags(index) * (kept == 0), site)
+        flags = raw_range_flags(index) * (kept == 0)
+        ticket = record_hit(cache, index, start, start + nbytes, flags, start, nbytes, site)
         unlock()
     if ticket != 0:
         bind(handle, pool, address_of(cache), ticket)
