@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests"
+RELEASED = TESTS / "released"
 PAGE = os.sysconf("SC_PAGE_SIZE")
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 

@@ -1,17 +1,23 @@
-"""Every public name, argument and flag. Programs are written against them, so a line may be added but not removed.
+"""Every public name, argument and flag. Programs are written against them, so they may grow but not shrink.
 
-After an addition, rewrite the list with `python tests/test_surface.py`.
+surface.txt is the released surface, and is never edited. surface-added.txt lists what is new or wider since, so that
+nothing becomes public by accident. After an addition, rewrite it with `python tests/test_surface.py`.
 """
 
+import ast
 import enum
 import importlib
 import inspect
 import re
 import sys
+import tomllib
+
+import pytest
 
 from support import ROOT, TESTS, run
 
-LIST = TESTS / "surface.txt"
+RELEASED = (TESTS / "surface.txt").read_text().splitlines()
+ADDED = TESTS / "surface-added.txt"
 # Programs receive these, and do not make them.
 NOT_CONSTRUCTED = {
     "Access",
@@ -76,10 +82,11 @@ def flags():
             yield f"mpool {command} {' '.join(action.option_strings) or action.dest}"
     usage = run([sys.executable, "-m", "leakcheck", "--help"]).stdout
     yield from (f"leakcheck {flag}" for flag in re.findall(r"^  (--[\w-]+)", usage, re.M))
-    for plugin in sorted(ROOT.glob("*/_pytest_plugin.py")):
-        yield from (
-            f"pytest {name}" for name in re.findall(r'add(?:option|ini)\(\s*"([\w-]+)"', plugin.read_text())
-        )
+    for module in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][
+        "pytest11"
+    ].values():
+        source = inspect.getsource(importlib.import_module(module))
+        yield from (f"pytest {name}" for name in re.findall(r'add(?:option|ini)\(\s*"([\w-]+)"', source))
 
 
 def report_fields():
@@ -108,8 +115,76 @@ def surface():
     return [*python_names(), *flags(), *report_fields(), *hints(), *scenario_steps()]
 
 
-def test_the_surface_is_as_listed():
-    assert surface() == LIST.read_text().splitlines()
+def added():
+    return [line for line in surface() if line not in RELEASED]
+
+
+def parameters(text):
+    """The positional names in order, every name's default (None if it has none), and whether it takes **more."""
+    arguments = ast.parse(f"def f({text}): pass").body[0].args
+    positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
+    defaults = [
+        *[None] * (len(positional) - len(arguments.defaults)),
+        *arguments.defaults,
+        *arguments.kw_defaults,
+    ]
+    names = [*positional, *(each.arg for each in arguments.kwonlyargs)]
+    shown = [default and ast.unparse(default) for default in defaults]
+    return positional, dict(zip(names, shown, strict=True)), bool(arguments.kwarg)
+
+
+def accepts_same_calls(now, then):
+    (positional, defaults, more), (old_positional, old_defaults, old_more) = parameters(now), parameters(then)
+    return (
+        positional[: len(old_positional)] == old_positional
+        and all(name in defaults and old in (None, defaults[name]) for name, old in old_defaults.items())
+        and all(default for name, default in defaults.items() if name not in old_defaults)
+        and more >= old_more
+    )
+
+
+def stands_for(now, then):
+    """Whether today's line serves every program that was written against the released one."""
+    if then.startswith("step "):
+        usage, old_usage = ([word for word in line.split() if word[-1] != "="] for line in (now, then))
+        return usage == old_usage and set(then.split()) <= set(now.split())
+    shape = r"([\w.]+)(?:\((.*)\))?((?: < \w+)*)"
+    new, old = re.fullmatch(shape, now), re.fullmatch(shape, then)
+    if not (new and old):
+        return now == then
+    return (
+        new[1] == old[1]
+        and set(old[3].split()) <= set(new[3].split())
+        and (old[2] is None or (new[2] is not None and accepts_same_calls(new[2], old[2])))
+    )
+
+
+def test_the_released_surface_is_still_accepted():
+    today = surface()
+    changed = [line for line in RELEASED if line not in today]
+    assert [then for then in changed if not any(stands_for(now, then) for now in today)] == []
+
+
+def test_what_was_added_since_is_listed():
+    assert added() == ADDED.read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("now", "is_accepted"),
+    [
+        ("m.f(a, b=1, *, c=2, new=None) < Error", True),
+        ("m.f(a=None, b=1, c=2) < Error < KeyError", True),
+        ("m.f(a, b=1, *, c=2, new) < Error", False),
+        ("m.f(a, b=5, *, c=2) < Error", False),
+        ("m.f(a, *, b=1, c=2) < Error", False),
+        ("m.f(renamed, b=1, *, c=2) < Error", False),
+        ("m.f(a, b=1) < Error", False),
+        ("m.f(a, b=1, *, c=2)", False),
+        ("m.f < Error", False),
+    ],
+)
+def test_only_a_wider_signature_stands_for_a_released_one(now, is_accepted):
+    assert stands_for(now, "m.f(a, b=1, *, c=2) < Error") == is_accepted
 
 
 def test_every_other_module_is_private():
@@ -119,4 +194,4 @@ def test_every_other_module_is_private():
 
 
 if __name__ == "__main__":
-    LIST.write_text("\n".join(surface()) + "\n")
+    ADDED.write_text("".join(f"{line}\n" for line in added()))

@@ -3,7 +3,6 @@
 import json
 import re
 from html.parser import HTMLParser
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -14,9 +13,9 @@ from leakcheck import _text
 from leakcheck._findings import Error, Findings, Frame, Leak, Policy, Process, Run, Usage
 from leakcheck._formats import html_page, json_report, junit, valgrind_xml
 from leakcheck._input import InputError
-from support import need_program
+from support import RELEASED, need_program
 
-SAMPLE = Path(__file__).parent / "samples/report-v1.json"
+SAMPLE = RELEASED / "report-v1.json"
 HOSTILE = "<script>alert(1)</script>]]>&amp;\"'[bold]\x1b[2J\x00\r\u202e\udc80\uffff é"
 SPELLED = "<script>alert(1)</script>]]>&amp;\"'[bold]\\x1b[2J\\x00\\r\\u202e\\udc80\\uffff é"
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from leakcheck._command import suppressions
 from leakcheck._findings import Error, Frame, Leak
 from leakcheck._input import InputError
-from support import ROOT, need_program
+from support import RELEASED, ROOT, need_program
 
-SAMPLE = Path(__file__).parent / "samples/suppressions.supp"
+SAMPLE = RELEASED / "suppressions.supp"
 STACK = (
     Frame("Model.load_weights", "/src/model.py", 12),
     Frame("setup.<locals>.<listcomp>", "/src/pkg/setup[1].py", 7),
