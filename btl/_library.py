@@ -193,3 +193,8 @@ def load_component(path: str | os.PathLike[str], options: str) -> Component:
     if "/" in name or os.path.exists(name):
         name = os.path.abspath(name)
     return _NativeComponent(name, os.fsencode(options))
+
+
+def library_path(component: Component) -> str | None:
+    """The file of a transport that came from `from_library`."""
+    return component._path if isinstance(component, _NativeComponent) else None

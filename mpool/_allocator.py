@@ -9,8 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from leakcheck._layout import PERMANENT
-from leakcheck._opaque import Opaque
+from leakcheck._spi import PERMANENT, Opaque
 from mpool._arena import Arena
 from mpool._block import Block
 from mpool._chunk import Chunk

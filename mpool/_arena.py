@@ -6,8 +6,7 @@ from collections import Counter
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
-from leakcheck._layout import BLOCK, KIND_MASK
-from leakcheck._opaque import Opaque
+from leakcheck._spi import BLOCK, KIND_MASK, Opaque
 from mpool._block import Block, Lease
 from mpool._chunk import Chunk
 from mpool._errors import InvalidFreeError

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from typing import TYPE_CHECKING, Any, Self
 
-from leakcheck._layout import PERMANENT
+from leakcheck._spi import PERMANENT
 from mpool._cache import HIT_KINDS, Cache
 from mpool._errors import InvalidReleaseError
 from mpool._native.layout import HOLD_SHIFT, HOST_LIMIT, BatchTable

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import btl
-from leakcheck._layout import Record
-from leakcheck._opaque import Opaque
+from leakcheck._spi import Opaque, Record
 from mpool import _buffers, _limits, _overlap, _segments
 from mpool._context import Context
 from mpool._drain import Drain

@@ -9,8 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from leakcheck._exit_status import status_of, tell
-from leakcheck._input import InputError
+from leakcheck._spi import InputError, status_of, tell
 from mpool._errors import MpoolError
 from mpool._settings import read_settings
 

@@ -6,7 +6,7 @@ from _thread import RLock
 from collections.abc import Callable
 from types import SimpleNamespace
 
-from leakcheck._opaque import Opaque
+from leakcheck._spi import Opaque
 from mpool._chunk import Backing
 from mpool._errors import FinalizedError, MpoolError, TransportGoneError
 from mpool._locking import run_locked

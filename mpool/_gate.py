@@ -12,7 +12,8 @@ from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import btl
-from btl._contract import check_traits, checked_devices, take_close_callbacks
+from btl._spi import check_traits, checked_devices, take_close_callbacks
+from leakcheck._spi import Role, in_role
 from mpool._errors import MpoolError, RegistrationError, TransportGoneError
 from mpool._locking import run_locked
 from mpool._native.loader import immortal
@@ -59,6 +60,7 @@ class DeviceGate:
         """Whether this thread is inside a call that must not be joined by a second."""
         return self._caller == get_ident()
 
+    @in_role(Role.REGISTERS)
     def finish_interrupted_deregister(self, key: Any, result: list[Any]) -> None:
         """Only a device that can tell a second deregister from a first is asked again."""
         resume = getattr(self.device, "_resume_deregister", None)
@@ -66,6 +68,7 @@ class DeviceGate:
             with contextlib.suppress(Exception):
                 result.append(resume(key))
 
+    @in_role(Role.REGISTERS)
     def call(self, function: str, argument: Iterable[Any], result: list[Any]) -> None:
         """Calls `register` or `deregister` with the one item of `argument`, and appends what it returns.
 
@@ -117,6 +120,7 @@ class Gate:
             if not self._is_opening:
                 raise MpoolError(f"{self.name} cannot be opened: it is still closing after {timeout:g} s")
 
+    @in_role(Role.OPENS_OR_CLOSES)
     def _enter(self, user: object) -> None:
         self._finish_closing(lambda text: None)
         self.users.add(user)
@@ -134,6 +138,7 @@ class Gate:
         for device in devices:
             check_traits(device)
 
+    @in_role(Role.OPENS_OR_CLOSES)
     def leave(self, user: object, on_step: Callable[[], object], on_failure: Callable[[str], object]) -> None:
         """The last user closes the component. If this is interrupted, a second call goes on from there."""
         if user not in self.users and self._closer is not user:
@@ -176,6 +181,7 @@ class Gate:
                 self.was_interrupted = True
                 raise
 
+    @in_role(Role.OPENS_OR_CLOSES)
     def disown(self) -> None:
         """In a forked child."""
         was_open, self.is_open, self._closing = self.is_open, False, []

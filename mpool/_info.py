@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Iterator
 
 import btl
-from btl._discovery import RULES, component_rejections, device_rejections, offered_by, show
-from leakcheck._input import InputError
-from leakcheck._text import printable
+from btl._spi import RULES, component_rejections, device_rejections, offered_by, show
+from leakcheck._spi import InputError, printable
 from mpool._gate import describe
 from mpool._monitor import why_unavailable
 from mpool._pool import Pool

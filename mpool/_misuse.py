@@ -3,7 +3,7 @@
 import ctypes
 from typing import TYPE_CHECKING, NoReturn
 
-from leakcheck._layout import BLOCK, KIND_MASK
+from leakcheck._spi import BLOCK, KIND_MASK
 from mpool._errors import InvalidFreeError
 from mpool._native.layout import POISON_BYTE, RED_ZONE_BYTE
 from mpool._native.loader import native

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import btl
-from leakcheck._layout import PERMANENT
-from leakcheck._opaque import Opaque
+from leakcheck._spi import PERMANENT, Opaque
 from mpool import _buffers, _c_api, _freeing
 from mpool._allocator import Allocator
 from mpool._batch import Batch, checked_ranges

@@ -19,8 +19,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import btl
-from leakcheck import _ledger
-from leakcheck._opaque import Opaque
+from leakcheck._spi import Opaque, current_ledger
 from mpool._errors import LimitError, MpoolError
 from mpool._gate import Gate
 from mpool._memory import libc, reserve_table
@@ -98,7 +97,7 @@ def _reserve_tables(world: World) -> None:
 class Process(Opaque):
     def __init__(self) -> None:
         _load_kernels()
-        self.ledger = _ledger.current()
+        self.ledger = current_ledger()
         self.book = self.ledger.open_book()
         self.world = World.from_address(native.address("mpool_world"))
         ctypes.memset(ctypes.addressof(self.world), 0, ctypes.sizeof(World))

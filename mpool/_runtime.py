@@ -8,12 +8,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 import btl
-from btl._contract import did_you_mean
-from btl._registry import Selection
+from btl._spi import Selection, did_you_mean
 from leakcheck import Report
-from leakcheck._findings import Findings
-from leakcheck._opaque import Opaque
-from leakcheck._procfs import this_process
+from leakcheck._spi import Findings, Opaque, this_process
 from mpool import _freeing, _process
 from mpool._allocator import Allocator
 from mpool._block import Block
@@ -37,7 +34,7 @@ if TYPE_CHECKING:
 def print_report(report: Report) -> None:
     """To standard error. Under the leakcheck command it stays silent, since the command reports."""
     if not _process.current().ledger.under_command:
-        from leakcheck._text import print_report
+        from leakcheck._spi import print_report
 
         print_report(report)
 

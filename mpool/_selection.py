@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import btl
-from btl._registry import DEFAULTS, Selection, is_optional
+from btl._spi import DEFAULTS, Selection, is_optional
 
 
 class Plan:
@@ -12,7 +12,7 @@ class Plan:
         self.hints = None
         self._is_default = transports is None and hints is None
         if hints is not None:
-            from btl._discovery import as_hints
+            from btl._spi import as_hints
 
             self.hints = as_hints(hints)
             transports = "^" if transports is None else transports
@@ -23,7 +23,7 @@ class Plan:
     def accepts(self, component: btl.Component, device: btl.Device) -> bool:
         if self.hints is None:
             return True
-        from btl._discovery import device_rejections
+        from btl._spi import device_rejections
 
         rejections = device_rejections(self.hints, component, device)
         self._reasons += [f"{component.name}:{device.name}: {reason}" for reason in rejections]
@@ -32,7 +32,7 @@ class Plan:
     def _may_match(self, component: btl.Component) -> bool:
         if self.hints is None:
             return True
-        from btl._discovery import component_rejections
+        from btl._spi import component_rejections
 
         rejections = component_rejections(self.hints, component)
         self._reasons += [f"{component.name}: {reason}" for reason in rejections]

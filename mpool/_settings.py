@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from btl._contract import did_you_mean
+from btl._spi import did_you_mean
 from mpool._sizes import parse_size
 
 CACHE_MODES = ("auto", "held", "manual", "off")

@@ -11,7 +11,7 @@ from _thread import RLock, get_ident
 from collections.abc import Callable
 
 import btl
-from leakcheck._opaque import Opaque
+from leakcheck._spi import Opaque
 from mpool._cache import Cache
 from mpool._context import Context
 from mpool._gate import Gate, describe

@@ -19,6 +19,7 @@ from enum import IntEnum
 
 from leakcheck import _journal, _layout, _procfs
 from leakcheck._findings import DEFAULT_CALLERS, MAX_CALLERS
+from leakcheck._watcher.roles import Role
 
 PROGRAM_SUFFIX = ".program"
 
@@ -50,9 +51,7 @@ def c_declarations() -> str:
         "MAX_CALLERS": MAX_CALLERS,
         "RANK_VARIABLES": ", ".join(f'"{name}"' for name in _procfs.RANK_VARIABLES),
         "PROGRAM_SUFFIX": f'"{PROGRAM_SUFFIX}"',
-        # What is registered under this Python function is in mpool's own book.
-        "MPOOL_GATE_FILE": '"mpool/_gate.py"',
-        "MPOOL_GATE_FUNCTION": '"DeviceGate.call"',
+        **{f"ROLE_{role.name}": role.value for role in Role},
     }
     lines = [
         "#define _GNU_SOURCE",

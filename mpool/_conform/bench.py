@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import btl
-from btl._contract import PAGE, check_component_name, check_traits, checked_devices, take_close_callbacks
-from btl._registry import make
-from leakcheck._procfs import read
+from btl._spi import PAGE, check_component_name, check_traits, checked_devices, make, take_close_callbacks
+from leakcheck._spi import read
 from mpool._gate import describe, is_exhaustion
 from mpool._memory import Mapping
 from mpool._sizes import format_size
@@ -168,6 +167,6 @@ class Bench:
     @property
     def library(self) -> str | None:
         """The file of a native transport."""
-        from btl._library import _NativeComponent
+        from btl._spi import library_path
 
-        return self.component._path if isinstance(self.component, _NativeComponent) else None
+        return library_path(self.component)

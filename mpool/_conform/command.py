@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import btl
-from leakcheck._input import InputError
+from leakcheck._spi import InputError
 from mpool._conform import component_checks, device_checks
 from mpool._conform.bench import Bench, Fault, Probe, Remark, Untestable, load
 from mpool._gate import describe

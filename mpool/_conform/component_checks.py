@@ -6,7 +6,7 @@ import threading
 
 import btl
 import mpool
-from leakcheck._procfs import pinned_bytes, read
+from leakcheck._spi import pinned_bytes, read
 from mpool._conform.bench import Bench, Fault, Remark, Untestable, must_succeed, settled, threads
 from mpool._scenario.isolation import Beacon, Died, run_isolated
 from mpool._sizes import counted, format_size

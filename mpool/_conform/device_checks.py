@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import btl
-from leakcheck._procfs import pinned_bytes
+from leakcheck._spi import pinned_bytes
 from mpool._conform.bench import Fault, Probe, Remark, Untestable, settled
 from mpool._gate import describe, is_exhaustion
 from mpool._scenario.memory import PROT_NONE, protect

@@ -1,6 +1,6 @@
 """The lock, the tables' accessors, and small services of the interpreter."""
 
-from leakcheck._layout import RECORDS_OFFSET, BookHeader, Record
+from leakcheck._spi import RECORDS_OFFSET, BookHeader, Record
 from mpool._kernels import externals as c
 from mpool._kernels.externals import ArgumentPair, ObjectHead
 from mpool._kernels.intrinsics import address_of, at, bindings, inlined, item, kernel, scratch, world

@@ -3,7 +3,7 @@
 Nothing is stored in a chunk itself, where a stray transfer could reach it.
 """
 
-from leakcheck._layout import ADDRESS_READ, BLOCK, FREED_BLOCK, KIND_MASK
+from leakcheck._spi import ADDRESS_READ, BLOCK, FREED_BLOCK, KIND_MASK
 from mpool._kernels import externals as c
 from mpool._kernels.basics import append_int, book, is_tracing, lock, record_at, unlock
 from mpool._kernels.checking import first_damage, paint

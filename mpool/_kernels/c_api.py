@@ -7,7 +7,7 @@ check runs, get a ledger record, and the ticket carries that record's generation
 
 import errno
 
-from leakcheck._layout import NATIVE
+from leakcheck._spi import NATIVE
 from mpool._kernels import externals as c
 from mpool._kernels.basics import book, lock, record_at, region_at, unlock
 from mpool._kernels.hits import lock_and_find, raw_range_flags, record_hit

@@ -1,6 +1,6 @@
 """The functions of libc and of the interpreter that the kernels call."""
 
-from leakcheck._struct import I32, I64, Struct, layout
+from leakcheck._spi import I32, I64, Struct, layout
 from mpool._kernels.intrinsics import CInt, external
 from mpool._native.layout import Object
 

@@ -1,6 +1,6 @@
 """Making and ending Registration and Block objects, each in one step that no signal can split."""
 
-from leakcheck._layout import ADDRESS_READ
+from leakcheck._spi import ADDRESS_READ
 from mpool._kernels import externals as c
 from mpool._kernels.basics import lock, new_reference, record_at, region_at, type_of, unlock
 from mpool._kernels.blocks import allocate, end_block, poison_block, recycle_block

@@ -7,7 +7,7 @@ queues nothing: an event changes the regions at once, so a burst takes no memory
 import errno
 import select
 
-from leakcheck._struct import I32, I64, Struct, layout
+from leakcheck._spi import I32, I64, Struct, layout
 from mpool._kernels import externals as c
 from mpool._kernels.basics import lock, region_at, unlock
 from mpool._kernels.intrinsics import (

@@ -1,6 +1,6 @@
 """Writing mpool's book of the ledger. The lock is held, except in builtins."""
 
-from leakcheck._layout import FREED_BLOCK, GENERATION_MASK, GENERATION_SHIFT, KIND_MASK, REGISTRATION
+from leakcheck._spi import FREED_BLOCK, GENERATION_MASK, GENERATION_SHIFT, KIND_MASK, REGISTRATION
 from mpool._kernels import externals as c
 from mpool._kernels.basics import append_int, book, lock, new_reference, record_at, unlock
 from mpool._kernels.intrinsics import bindings, builtin, inlined, kernel, store_release, world

@@ -5,8 +5,7 @@ import os
 from collections.abc import MutableSequence
 from typing import Annotated, Any
 
-from leakcheck._layout import FIRST_WRITER_FLAG
-from leakcheck._struct import I32, I64, Struct, layout
+from leakcheck._spi import FIRST_WRITER_FLAG, I32, I64, Struct, layout
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 CACHE_LINE = 64

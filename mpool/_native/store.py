@@ -8,7 +8,7 @@ import stat
 import sys
 from collections.abc import Iterator
 
-from leakcheck import _layout, _struct
+from leakcheck._spi import Record, layout
 from mpool._errors import MpoolError
 from mpool._native.layout import PAGE
 
@@ -17,10 +17,14 @@ _DIGEST_BYTES = 32
 
 
 def _sources() -> Iterator[str]:
-    for folder in ("_kernels", "_native"):
-        names = sorted(os.listdir(os.path.join(_PACKAGE, folder)))
-        yield from (os.path.join(_PACKAGE, folder, name) for name in names if name.endswith((".py", ".pyc")))
-    yield from (str(module.__file__) for module in (_layout, _struct))
+    """Every module under the kernels' and the layouts' folders, however deep, and the ledger's layouts."""
+    for top in ("_kernels", "_native"):
+        for folder, below, names in os.walk(os.path.join(_PACKAGE, top)):
+            below[:] = sorted(set(below) - {"__pycache__"})
+            yield from (
+                os.path.join(folder, name) for name in sorted(names) if name.endswith((".py", ".pyc"))
+            )
+    yield from (str(sys.modules[declared.__module__].__file__) for declared in (Record, layout))
 
 
 def file_name() -> str:

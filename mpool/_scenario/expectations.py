@@ -5,9 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 import leakcheck
-from leakcheck._findings import Error, Leak
-from leakcheck._procfs import read
-from leakcheck._text import LEAK_PHRASES, error_text
+from leakcheck._spi import LEAK_PHRASES, Error, Leak, error_text, read
 from mpool._scenario import values
 from mpool._scenario.control_steps import join, wait_until
 from mpool._scenario.cursor import Handler, Raised

@@ -5,8 +5,7 @@ import os
 import time
 from itertools import count
 
-from leakcheck._input import InputError
-from leakcheck._text import printable
+from leakcheck._spi import InputError, printable
 from mpool._scenario import files
 from mpool._scenario.cases import MAX_STEPS, Cases
 from mpool._scenario.explorer import Explorer, Violation

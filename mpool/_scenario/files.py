@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from btl._contract import did_you_mean
-from leakcheck._input import InputError
+from btl._spi import did_you_mean
+from leakcheck._spi import InputError
 
 SUFFIX = ".scn"
 _PACKAGE = Path(__file__).resolve().parent.parent

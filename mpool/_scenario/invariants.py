@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import btl
 import mpool
-from leakcheck._findings import Error, Leak
-from leakcheck._text import LEAK_PHRASES, error_text
+from leakcheck._spi import LEAK_PHRASES, Error, Leak, error_text
 from mpool._scenario.cursor import Raised
 from mpool._scenario.language import BLOCK, HOLD, Step
 from mpool._scenario.machine import Machine, Session, Variable

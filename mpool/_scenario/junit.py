@@ -4,8 +4,7 @@ import os
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement
 
-from leakcheck._formats.elements import document
-from leakcheck._text import printable, render
+from leakcheck._spi import document, printable, render
 from mpool._scenario.runner import Result
 
 _TAGS = {"FAIL": "failure", "ERROR": "error", "SKIP": "skipped"}

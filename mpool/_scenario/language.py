@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from btl._discovery import RULES
-from leakcheck._findings import LEAK_KINDS
+from btl._spi import RULES
+from leakcheck._spi import LEAK_KINDS
 from mpool._scenario import values
 from mpool._settings import CACHE_MODES
 

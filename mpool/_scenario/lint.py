@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from btl._contract import did_you_mean
+from btl._spi import did_you_mean
 from mpool._scenario import transports, values
 from mpool._scenario.language import BLOCK, CALLBACKS, FORMS, HOLD, MEMORY, PLACEHOLDERS, VIEW, Step
 from mpool._scenario.names import Names

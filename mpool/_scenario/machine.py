@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import btl
 import leakcheck
 import mpool
-from btl._contract import PAGE
-from btl._simulated import Call
-from leakcheck._findings import Error
+from btl._spi import PAGE, Call
+from leakcheck._spi import Error
 from mpool._scenario import transports
 from mpool._scenario.isolation import Beacon
 from mpool._scenario.language import Step

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from btl._contract import PAGE
-from btl._simulated import next_serial
+from btl._spi import PAGE, next_serial
 from mpool._memory import round_up
 from mpool._scenario.cursor import Handler
 from mpool._scenario.language import BLOCK, MEMORY, Step

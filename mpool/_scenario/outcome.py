@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from leakcheck._findings import Findings
+from leakcheck._spi import Findings
 
 
 class Failure(Exception):

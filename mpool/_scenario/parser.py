@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from btl._contract import did_you_mean
+from btl._spi import did_you_mean
 from mpool._scenario import values
 from mpool._scenario.language import ARGUMENTS, FORMS, PLACEHOLDERS, Step, usage
 from mpool._scenario.source import Mistake, Quoted, words_of

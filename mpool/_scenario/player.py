@@ -5,8 +5,7 @@ import traceback
 import warnings
 from collections.abc import Iterable
 
-from leakcheck import _ledger
-from leakcheck._findings import Findings
+from leakcheck._spi import Findings, current_ledger
 from mpool._scenario import (
     block_steps,
     cache_steps,
@@ -71,7 +70,7 @@ class Player(Cursor):
             self.branch().play([Step(step.line, "init", (), {})])
         machine.beacon.line = step.line
         try:
-            with _ledger.current().dictated_site(step.name, machine.path, step.line):
+            with current_ledger().dictated_site(step.name, machine.path, step.line):
                 if is_expectation:
                     HANDLERS[step.name](self, step)
                 else:

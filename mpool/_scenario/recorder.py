@@ -9,10 +9,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 import btl
-from leakcheck._layout import ADDRESS_READ
-from leakcheck._opaque import Opaque
-from leakcheck._reachability import analyse
-from leakcheck._text import printable
+from leakcheck._spi import ADDRESS_READ, Opaque, analyse, printable
 from mpool._native.layout import INDEX_MASK, WATCHED
 from mpool._native.loader import native
 from mpool._scenario.address_space import AddressSpace

@@ -4,8 +4,7 @@ import argparse
 import sys
 from collections import Counter
 
-from leakcheck._input import InputError
-from leakcheck._text import Layout, printable, write
+from leakcheck._spi import InputError, Layout, printable, write
 from mpool._scenario import files, sizing
 from mpool._scenario.lint import setting
 from mpool._scenario.machine import Conditions

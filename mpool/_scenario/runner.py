@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import btl
-from leakcheck._input import InputError
+from leakcheck._spi import InputError
 from mpool._scenario.files import Found
 from mpool._scenario.isolation import Beacon, Died, run_isolated, warm_up
 from mpool._scenario.lint import Outline

@@ -3,7 +3,7 @@
 import math
 from itertools import product
 
-from leakcheck._input import InputError
+from leakcheck._spi import InputError
 from mpool._scenario.files import Found
 from mpool._scenario.machine import Conditions
 from mpool._scenario.runner import Result, run_file

@@ -7,7 +7,7 @@ import re
 import stat
 from collections.abc import Iterator
 
-from leakcheck._input import InputError
+from leakcheck._spi import InputError
 
 MAX_FILE_BYTES = 256 << 20
 MAX_LINE_CHARACTERS = 4096

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from leakcheck._text import printable
+from leakcheck._spi import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -4,9 +4,7 @@ from typing import TYPE_CHECKING
 
 import leakcheck
 import mpool
-from leakcheck import _ledger
-from leakcheck._findings import Leak, group_leaks
-from leakcheck._names import NAME_BITS
+from leakcheck._spi import NAME_BITS, Leak, current_ledger, group_leaks
 from mpool._scenario.cursor import Handler
 from mpool._scenario.language import Step
 from mpool._scenario.machine import Machine
@@ -19,7 +17,7 @@ def tracked_leaks(machine: Machine) -> list[Leak]:
     """What is tracked now, or was when an `exit` judged it."""
     if not machine.tracked:
         return []
-    ledger = _ledger.current()
+    ledger = current_ledger()
     scope = ledger.process_scope
     outstanding = ledger.inspect(("owner", lambda owner: owner >> NAME_BITS == scope.number))
     return [*scope.findings().leaks, *group_leaks(each.leak(ledger.names.stacks) for each in outstanding)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mpool
-from btl._simulated import Region
+from btl._spi import Region
 from mpool._scenario.cursor import Handler, StaleError
 from mpool._scenario.language import Step
 from mpool._scenario.machine import Machine

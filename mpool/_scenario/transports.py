@@ -3,7 +3,7 @@
 import os
 
 import btl
-from btl._registry import DEFAULTS, make
+from btl._spi import DEFAULTS, make
 from mpool._scenario.language import Step, as_keywords
 from mpool._scenario.source import Mistake
 

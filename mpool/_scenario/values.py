@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import btl
-from btl._contract import did_you_mean
-from btl._discovery import RULES
+from btl._spi import RULES, did_you_mean
 from mpool._scenario.source import Mistake
 from mpool._sizes import format_size, parse_size
 

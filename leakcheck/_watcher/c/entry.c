@@ -12,6 +12,10 @@ static const struct row {
 } rows[] = {EACH_CALL(AS_ROW)};
 
 static PER_THREAD struct call *innermost;
+static PER_THREAD int role;
+
+/* The calling thread's marker, which a library with a book of its own sets around its calls. See roles.py. */
+EXPORT int *leakcheck_watcher_role(void) { return &role; }
 
 static word seal_of(const struct call *call) { return mix(1, (word)call); }
 
@@ -26,9 +30,8 @@ bool is_inside_a_call(void) { return is_live(innermost, __builtin_frame_address(
 void enter(struct call *call) {
     call->error = errno;
     call->outer = is_live(innermost, call) ? innermost : NULL;
-    enum mpool_role role = call->outer ? NOT_MPOOL : mpool_role();
-    call->is_counted = !call->outer && role != MPOOL_REGISTERS;
-    call->is_excused = call->outer || role != NOT_MPOOL;
+    call->is_counted = !call->outer && role != ROLE_REGISTERS;
+    call->is_excused = call->outer || role != ROLE_PROGRAM;
     call->seal = seal_of(call);
     innermost = call;
 }

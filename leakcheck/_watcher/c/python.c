@@ -71,25 +71,9 @@ static uint32_t character(struct string string, size_t index) {
     return string.width == 2 ? ((const uint16_t *)string.data)[index] : ((const uint32_t *)string.data)[index];
 }
 
-static bool ends_with(struct string string, const char *suffix) {
-    size_t length = strlen(suffix);
-    if (string.length < length) return false;
-    for (size_t index = 0; index < length; index++)
-        if (character(string, string.length - length + index) != (uint8_t)suffix[index]) return false;
-    return true;
-}
-
 bool python_is_running(void) { return current_frame() != NULL; }
 
 bool python_is_exiting(void) { return Py_IsInitialized && !Py_IsInitialized() && PyGILState_GetThisThreadState(); }
-
-/* Every call from mpool into a transport goes through its gate, so mpool need not tell us anything. */
-enum mpool_role mpool_role(void) {
-    for (const char *frame = current_frame(); frame; frame = caller_of(frame))
-        if (ends_with(string_of(frame, CODE_FILE), MPOOL_GATE_FILE))
-            return ends_with(string_of(frame, CODE_NAME), MPOOL_GATE_FUNCTION) ? MPOOL_REGISTERS : MPOOL_OPENS_OR_CLOSES;
-    return NOT_MPOOL;
-}
 
 static struct extent interpreter;
 

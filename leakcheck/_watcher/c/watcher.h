@@ -184,8 +184,6 @@ void leave(struct call *call);
 
 /* stacks.c and python.c. Never under the lock. */
 uint32_t site_of(struct call *call);
-enum mpool_role { NOT_MPOOL, MPOOL_OPENS_OR_CLOSES, MPOOL_REGISTERS };
-enum mpool_role mpool_role(void);
 bool python_is_running(void);
 bool python_is_exiting(void);
 bool is_in_python(word address);
