@@ -91,7 +91,7 @@ class Component:
     `close` and, if nothing failed, `unload`."""
 
     name: str
-    _devices_in_use: Sequence[Device] | None = None  # Set by whoever holds it open, so a query leaves it so.
+    _devices_in_use: Sequence[Device] | None = None
 
     def probe(self) -> None:
         """Raise `UnavailableError` if `open` is sure to fail. It must be quick, and start no library."""
@@ -119,6 +119,46 @@ class Component:
 def take_close_callbacks(component: Component) -> list[Callable[[], object]]:
     """Remove and return the component's `on_close` callbacks, newest first."""
     return list(reversed(vars(component).pop("_close_callbacks", ())))
+
+
+def set_devices_in_use(component: Component, devices: Sequence[Device] | None) -> None:
+    """Record the devices of a component that the caller holds open, or None once it lets go.
+
+    `btl.query` describes these devices, so that it does not open and close the component under its user.
+    """
+    vars(component)["_devices_in_use"] = devices
+
+
+def devices_in_use(component: Component) -> Sequence[Device] | None:
+    """The devices last given to `set_devices_in_use`, or None if nobody holds the component open."""
+    return vars(component).get("_devices_in_use")
+
+
+def resume_deregister_of(device: Device) -> Callable[[Any], None] | None:
+    """The device's method that finishes an interrupted `deregister(key)`, or None if it has none.
+
+    Only a device that can tell a second deregister of a key from the first defines `_resume_deregister`.
+    """
+    return getattr(device, "_resume_deregister", None)
+
+
+def parse_memory(text: object) -> str:
+    """The normal form of "host", "cuda:N" or "cuda", which means "cuda:0". Anything else is a ValueError."""
+    if text == "host":
+        return "host"
+    if text == "cuda":
+        return "cuda:0"
+    kind, _, number = text.partition(":") if isinstance(text, str) else ("", "", "")
+    # The number must fit the 32 bits of btl_request.memory_id.
+    if kind != "cuda" or not number.isdecimal() or len(number) > 10 or int(number) >= (1 << 32):
+        raise ValueError(f"memory must be 'host' or 'cuda:N', not {text!r:.80}")
+    return f"cuda:{int(number)}"
+
+
+def split_memory(text: object) -> tuple[str, int]:
+    """The kind of memory and its device's number, which is 0 for "host"."""
+    kind, _, number = parse_memory(text).partition(":")
+    return kind, int(number or 0)
 
 
 def _integer(value: Any, least: int) -> int:

@@ -8,7 +8,17 @@ import struct
 from collections.abc import Sequence
 
 from . import _abi
-from ._contract import PAGE, Access, Component, Device, Key, Request, check_component_name, check_range
+from ._contract import (
+    PAGE,
+    Access,
+    Component,
+    Device,
+    Key,
+    Request,
+    check_component_name,
+    check_range,
+    split_memory,
+)
 from ._errors import TransportError, UnavailableError, closed_error, describe_errno, from_errno
 from ._interrupts import call_into
 
@@ -18,10 +28,8 @@ _ELF64_HEADER = struct.Struct("=5s35xQ10xHH2x")  # magic and class, e_shoff, e_s
 
 
 def _memory_and_id(memory: str) -> tuple[int, int]:
-    kind, _, number = memory.partition(":")
-    if kind != "cuda" or not number.isdecimal() or int(number) >= 1 << 32:
-        raise ValueError(f"memory must be 'host' or 'cuda:N', not {memory!r}")
-    return _abi.MEMORY_BITS[kind], int(number)
+    kind, number = split_memory(memory)
+    return _abi.MEMORY_BITS[kind], number
 
 
 class _NativeDevice(Device):

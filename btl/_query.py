@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ._contract import Component, Device, check_traits, checked_devices, take_close_callbacks
+from ._contract import Component, Device, check_traits, checked_devices, devices_in_use, take_close_callbacks
 from ._discovery import Hints, as_hints, component_rejections, device_rejections, offered_by
 from ._errors import UnavailableError
 from ._registry import Selection, private_copy, select
@@ -21,8 +21,8 @@ class Offer(NamedTuple):
 
 @contextlib.contextmanager
 def _devices_of(component: Component) -> Iterator[Sequence[Device]]:
-    if component._devices_in_use is not None:
-        yield component._devices_in_use
+    if (in_use := devices_in_use(component)) is not None:
+        yield in_use
         return
     component = private_copy(component)
     opened = component.open()

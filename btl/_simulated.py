@@ -21,6 +21,7 @@ from ._contract import (
     check_component_name,
     check_traits,
     refuse_unknown_traits,
+    split_memory,
     take_close_callbacks,
 )
 from ._errors import TransportError, UnavailableError, describe_errno, from_errno
@@ -118,7 +119,11 @@ class _SimulatedDevice(Device):
             return f"it is past max_region_bytes ({self.max_region_bytes})"
         if int(access) & ~int(self.access):
             return f"access {access!r} was requested, and {self.access!r} is supported"
-        if memory.partition(":")[0] not in self.memory:
+        try:
+            kind, _ = split_memory(memory)
+        except ValueError as error:
+            return str(error)
+        if kind not in self.memory:
             return f"memory {memory!r} was requested, and {self.memory} is supported"
         if before := bisect.bisect_left(self._spans, (memory, address + nbytes)):
             its_memory, start, end = self._spans[before - 1]
@@ -338,3 +343,8 @@ class Simulated(Component):
         self.loaded = False
         if self._backend:
             self._backend.after_fork()
+
+
+def live_region(simulated: Simulated, key: Key) -> Region | None:
+    """The region that the key names, or None if it was deregistered."""
+    return simulated._live.get(key)

@@ -8,14 +8,18 @@ from btl._contract import (
     check_traits,
     checked_devices,
     did_you_mean,
+    parse_memory,
+    resume_deregister_of,
+    set_devices_in_use,
     take_close_callbacks,
 )
+from btl._interrupts import call_into
 from btl._registry import DEFAULTS, Selection, is_optional, make
 
 if _typing.TYPE_CHECKING:
     from btl._discovery import RULES, as_hints, component_rejections, device_rejections, offered_by, show
     from btl._library import library_path
-    from btl._simulated import Call, Region, next_serial
+    from btl._simulated import Call, Region, live_region, next_serial
 else:
     # A program that only registers memory needs none of these, so it does not pay for the imports.
     _ON_DEMAND = {
@@ -28,6 +32,7 @@ else:
         "library_path": "_library",
         "Call": "_simulated",
         "Region": "_simulated",
+        "live_region": "_simulated",
         "next_serial": "_simulated",
     }
 
@@ -47,6 +52,7 @@ __all__ = [
     "Region",
     "Selection",
     "as_hints",
+    "call_into",
     "check_component_name",
     "check_traits",
     "checked_devices",
@@ -55,9 +61,13 @@ __all__ = [
     "did_you_mean",
     "is_optional",
     "library_path",
+    "live_region",
     "make",
     "next_serial",
     "offered_by",
+    "parse_memory",
+    "resume_deregister_of",
+    "set_devices_in_use",
     "show",
     "take_close_callbacks",
 ]

@@ -7,6 +7,7 @@ import btl
 from btl._contract import check_traits, take_close_callbacks
 from btl._mlock import MlockDevice
 from btl._ofi.device import OfiDevice
+from btl._spi import parse_memory
 from btl._ucx import UcxDevice
 from btl._uring import UringDevice
 from btl._verbs import VerbsDevice
@@ -75,6 +76,22 @@ def test_traits_set_without_init_are_normalised():
 def test_an_invalid_trait_is_named(trait, value):
     with pytest.raises(ValueError, match=trait):
         btl.Device(**{trait: value})
+
+
+@pytest.mark.parametrize(
+    ("text", "normal"),
+    [("host", "host"), ("cuda", "cuda:0"), ("cuda:007", "cuda:7"), ("cuda:4294967295", "cuda:4294967295")],
+)
+def test_a_kind_of_memory_has_one_normal_form(text, normal):
+    assert parse_memory(text) == normal
+
+
+@pytest.mark.parametrize(
+    "text", ["gpu", "host:0", "cuda:", "cuda:-1", "cuda:²", "cuda:4294967296", "cuda:" + "9" * 5000, 0, None]
+)
+def test_any_other_memory_is_refused(text):
+    with pytest.raises(ValueError, match="memory must be 'host' or 'cuda:N', not"):
+        parse_memory(text)
 
 
 def test_an_unknown_trait_gets_a_suggestion():
