@@ -1,5 +1,8 @@
 """The public face of a check's findings."""
 
+from collections.abc import Callable
+from operator import attrgetter
+
 from leakcheck._findings import Error, Findings, Leak
 
 
@@ -38,6 +41,10 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<leakcheck.Report: {len(self.leaks)} loss records, {len(self.errors)} errors>"
+
+
+# Returns all that is behind a report. It is for our own packages, so it is no method of the public class.
+findings_of: Callable[[Report], Findings] = attrgetter("_findings")
 
 
 class LeakError(AssertionError):

@@ -23,13 +23,16 @@ from leakcheck._names import NAME_BITS
 from leakcheck._opaque import Opaque
 from leakcheck._procfs import pinned_bytes, read, this_process
 from leakcheck._reachability import analyse
+from leakcheck._report import findings_of
 from leakcheck._struct import I32, I64, Struct, layout
+from leakcheck._support.sizes import counted, format_size, parse_size
 from leakcheck._watcher.roles import Role, in_role
 
 if _typing.TYPE_CHECKING:
     from leakcheck._exit_status import status_of, tell
     from leakcheck._formats.elements import document
     from leakcheck._input import InputError
+    from leakcheck._support.code_cache import CodeCache, source_digest, source_files, user_cache_folder
     from leakcheck._text import LEAK_PHRASES, Layout, error_text, print_report, printable, render, write
 else:
     # A program that only registers memory needs none of these, so it does not pay for the imports.
@@ -38,6 +41,10 @@ else:
         "tell": "_exit_status",
         "document": "_formats.elements",
         "InputError": "_input",
+        "CodeCache": "_support.code_cache",
+        "source_digest": "_support.code_cache",
+        "source_files": "_support.code_cache",
+        "user_cache_folder": "_support.code_cache",
         "LEAK_PHRASES": "_text",
         "Layout": "_text",
         "error_text": "_text",
@@ -73,6 +80,7 @@ __all__ = [
     "RECORDS_OFFSET",
     "REGISTRATION",
     "BookHeader",
+    "CodeCache",
     "Error",
     "Findings",
     "InputError",
@@ -83,19 +91,26 @@ __all__ = [
     "Role",
     "Struct",
     "analyse",
+    "counted",
     "current_ledger",
     "document",
     "error_text",
+    "findings_of",
+    "format_size",
     "group_leaks",
     "in_role",
     "layout",
+    "parse_size",
     "pinned_bytes",
     "print_report",
     "printable",
     "read",
     "render",
+    "source_digest",
+    "source_files",
     "status_of",
     "tell",
     "this_process",
+    "user_cache_folder",
     "write",
 ]

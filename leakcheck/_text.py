@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TextIO
 
 from leakcheck._findings import Error, Findings, Frame, Leak, Process, Stack
-from leakcheck._report import Report
+from leakcheck._report import Report, findings_of
 
 LEAK_PHRASES = {
     "definite": "definitely lost",
@@ -258,4 +258,4 @@ def print_findings(findings: Findings, layout: Layout) -> None:
 
 
 def print_report(report: Report) -> None:
-    print_findings(report._findings, _PLAIN)
+    print_findings(findings_of(report), _PLAIN)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from leakcheck._findings import DEFAULT_CALLERS, LEAK_KINDS, MAX_CALLERS, Policy
 from leakcheck._input import InputError, read_text
+from leakcheck._support.sizes import parse_size
 
 _ALL_KINDS = frozenset(LEAK_KINDS)
 _YES_NO = {"yes": True, "no": False}
@@ -106,10 +107,12 @@ def _show_possibly_lost(text: str, shown: frozenset[str]) -> frozenset[str]:
 
 
 def _size(text: str, _: object) -> int:
-    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) *(?:([KMGT])(?:i?B|i)?|B)?", text, re.I | re.A)
-    if not match:
-        raise ValueError("must be a size such as 4096, 64KiB, 8MiB or 1.5GiB")
-    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+    # This option has always taken a fraction with no unit, as a script's division may give, and dropped it.
+    whole_bytes = re.sub(r"^([0-9]+)\.[0-9]+ *[Bb]?$", r"\1", text)
+    try:
+        return parse_size(whole_bytes)
+    except ValueError:
+        raise ValueError("must be a size such as 4096, 64KiB, 8MiB or 1.5GiB") from None
 
 
 def _path(text: str, _: object) -> str:

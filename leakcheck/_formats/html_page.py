@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 from leakcheck._findings import Findings, Frame, Leak, Process, Usage, call_site
+from leakcheck._support.sizes import counted, format_size
 from leakcheck._text import LEAK_PHRASES, printable, record_text, shown_leaks
 
 _MAX_LINES = 8
@@ -44,22 +45,12 @@ def _text(value: object) -> str:
     return html.escape(printable(str(value)))
 
 
-def _unit(nbytes: float) -> tuple[int, str]:
-    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
-    return 1024**power, ("bytes", "KiB", "MiB", "GiB", "TiB")[power]
-
-
-def _size(nbytes: float) -> str:
-    scale, name = _unit(nbytes)
-    return f"{round(nbytes / scale, 2):g} {name}"
-
-
 def _totals(findings: Findings) -> Iterator[str]:
     yield '<div class="totals">'
     for row, (nbytes, blocks) in findings.totals().items():
         title = LEAK_PHRASES.get(row, row)
-        yield f'<div class="{row}">{title}<b>{_size(nbytes)}</b>'
-        yield f'<span class="dim">{blocks:,} blocks</span></div>'
+        yield f'<div class="{row}">{title}<b>{format_size(nbytes)}</b>'
+        yield f'<span class="dim">{counted(blocks, "block")}</span></div>'
     yield "</div>"
 
 
@@ -87,7 +78,7 @@ def _chart(findings: Findings) -> Iterator[str]:
     yield f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Pinned bytes over time">'
     for level in range(0, steps * step + 1, step):
         yield f'<line x1="{x(0)}" x2="{x(end)}" y1="{y(level)}" y2="{y(level)}"/>'
-        yield f'<text x="{_LEFT - 8}" y="{y(level)}" dy="4" text-anchor="end">{_size(level)}</text>'
+        yield f'<text x="{_LEFT - 8}" y="{y(level)}" dy="4" text-anchor="end">{format_size(level)}</text>'
     for seconds in (end * fifth / 5 for fifth in range(6)):
         label = f"{seconds:.0f}" if end >= 100 else f"{seconds:.3g}"
         yield f'<text x="{x(seconds)}" y="{_HEIGHT - 8}" text-anchor="middle">{label} s</text>'
@@ -96,7 +87,7 @@ def _chart(findings: Findings) -> Iterator[str]:
         yield f'<path stroke="{colour}" d="M{x(0)} {y(0)}{moves}H{x(end)}"/>'
     yield '</svg><ul class="legend">'
     for (process, usage), colour in zip(drawn, _LINE_COLOURS, strict=False):
-        peak = _size(usage.peak_pinned_bytes)
+        peak = format_size(usage.peak_pinned_bytes)
         yield f'<li><span style="color:{colour}">&#9632;</span> {_text(process)}: peak {peak}</li>'
     yield "</ul>"
     if len(sampled) > len(drawn):
@@ -118,7 +109,7 @@ def _sites(findings: Findings) -> Iterator[str]:
         blocks = sum(leak.blocks for _, leak in records)
         yield f"<details{' open' * (place == 0)}><summary>"
         yield f'<b>{_text(where)}</b> <span class="dim">{_text(site.function)}</span>'
-        yield f'<span class="size">{_size(sizes[site])} in {blocks:,} blocks</span><span class="bar">'
+        yield f'<span class="size">{format_size(sizes[site])} in {counted(blocks, "block")}</span><span class="bar">'
         for kind, phrase in LEAK_PHRASES.items():
             if nbytes := sum(leak.nbytes for _, leak in records if leak.kind == kind):
                 yield f'<i class="{kind}" title="{phrase}" style="width:{nbytes / largest:.2%}"></i>'

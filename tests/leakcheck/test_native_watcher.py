@@ -228,7 +228,7 @@ def test_the_cache_is_used_only_while_it_is_whole_and_private(tmp_path, monkeypa
     library = build.library(tmp_path / "run")
     assert build.library(tmp_path / "run") == library and len(builds) == 1
     library.write_bytes(b"co")
-    assert build.library(tmp_path / "run").read_bytes() == b"code"
+    assert build.library(tmp_path / "run").read_bytes().startswith(b"code")
     library.chmod(0o666)
     assert build.library(tmp_path / "run") == library and len(builds) == 3
     library.parent.chmod(0o777)

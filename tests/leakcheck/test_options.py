@@ -101,3 +101,18 @@ def test_the_manual_lists_every_option_that_help_does(load, capsys):
     in_help = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.M))
     assert len(in_help) > 30
     assert in_help <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/ci-gates.md").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [
+        ("4096.75", 4096),
+        ("1.5 B", 1),
+        ("4Ki", 4096),
+        ("0.1GiB", 107374182),
+        ("0x1000", 4096),
+        ("4_096 bytes", 4096),
+    ],
+)
+def test_sizes(tmp_path, text, nbytes):
+    assert options.load([f"--max-pinned-bytes={text}"], tmp_path).max_pinned_bytes == nbytes

@@ -1,0 +1,1 @@
+"""The lowest layer: helpers that know nothing of ledgers or findings."""
