@@ -1,4 +1,9 @@
-"""Transports: what registers memory with a device, and how one is found, loaded and unloaded."""
+"""Transports: what registers memory with a device, and how one is found, loaded and unloaded.
+
+The package has two layers. _core/ says what a transport is. Above it, and apart from each other, are _transports/
+(the shipped ones, and how to add one), _adapters/ (transports made from the user's code) and _names/ (the name
+service). _spi.py lists the private names that mpool may use.
+"""
 
 import sys as _sys
 import typing as _typing
@@ -6,39 +11,42 @@ import typing as _typing
 if _sys.platform != "linux":
     raise ImportError(f"btl runs on Linux only, and this is {_sys.platform}.")
 
-from ._contract import Access, Component, Device, Key, Request
-from ._errors import ExhaustedError, TransportError, UnavailableError
-from ._functions import from_functions, from_status_functions
-from ._native import from_library, get_include
-from ._registry import find, names, select
+from btl._adapters.functions import from_functions, from_status_functions
+from btl._adapters.library import from_library, get_include
+from btl._core.contract import Component, Device
+from btl._core.errors import ExhaustedError, TransportError, UnavailableError
+from btl._core.regions import Access, Key, Request
+from btl._core.registry import find, names, select
+from btl._core.registry import set_sources as _set_sources
+from btl._transports import SHIPPED as _SHIPPED
 
 if _typing.TYPE_CHECKING:
-    from ._discovery import Hints
-    from ._names.client import NameClient
-    from ._names.server import NameServer
-    from ._ofi.component import Ofi
-    from ._ofi.endpoint import Endpoint
-    from ._ofi.transfer import Transfer
-    from ._ofi.window import Window
-    from ._query import Offer, query
-    from ._simulated import Simulated
-    from ._ucx import Ucx
-    from ._verbs import Verbs
+    from btl._core.discovery import Hints
+    from btl._core.query import Offer, query
+    from btl._names.client import NameClient
+    from btl._names.server import NameServer
+    from btl._transports.ofi.component import Ofi
+    from btl._transports.ofi.endpoint import Endpoint
+    from btl._transports.ofi.transfer import Transfer
+    from btl._transports.ofi.window import Window
+    from btl._transports.simulated.component import Simulated
+    from btl._transports.ucx import Ucx
+    from btl._transports.verbs import Verbs
 else:
     # Most programs need none of these, so they do not pay for the imports.
     _ON_DEMAND = {
-        "Endpoint": "_ofi.endpoint",
-        "Hints": "_discovery",
+        "Endpoint": "_transports.ofi.endpoint",
+        "Hints": "_core.discovery",
         "NameClient": "_names.client",
         "NameServer": "_names.server",
-        "Offer": "_query",
-        "Ofi": "_ofi.component",
-        "Simulated": "_simulated",
-        "Transfer": "_ofi.transfer",
-        "Ucx": "_ucx",
-        "Verbs": "_verbs",
-        "Window": "_ofi.window",
-        "query": "_query",
+        "Offer": "_core.query",
+        "Ofi": "_transports.ofi.component",
+        "Simulated": "_transports.simulated.component",
+        "Transfer": "_transports.ofi.transfer",
+        "Ucx": "_transports.ucx",
+        "Verbs": "_transports.verbs",
+        "Window": "_transports.ofi.window",
+        "query": "_core.query",
     }
 
     def __getattr__(name):
@@ -51,6 +59,12 @@ else:
     def __dir__():
         return sorted({*globals(), *__all__})
 
+
+_set_sources(_SHIPPED, from_library)
+
+# A pickle names the module that defined each class. Version 0.1.0 defined the public values in these.
+for _old_module in ("_contract", "_discovery", "_errors", "_query"):
+    _sys.modules[f"btl.{_old_module}"] = _sys.modules[__name__]
 
 __all__ = [
     "Access",

@@ -2,38 +2,41 @@
 
 import typing as _typing
 
-from btl._contract import (
-    PAGE,
+from btl._core.bits import PAGE
+from btl._core.contract import (
     check_component_name,
-    check_traits,
     checked_devices,
-    did_you_mean,
-    parse_memory,
     resume_deregister_of,
     set_devices_in_use,
     take_close_callbacks,
 )
-from btl._interrupts import call_into
-from btl._registry import DEFAULTS, Selection, is_optional, make
+from btl._core.errors import did_you_mean
+from btl._core.interrupts import call_into
+from btl._core.regions import parse_memory
+from btl._core.registry import Selection, is_optional, make
+from btl._core.traits import check_traits
+from btl._transports import DEFAULTS
 
 if _typing.TYPE_CHECKING:
-    from btl._discovery import RULES, as_hints, component_rejections, device_rejections, offered_by, show
-    from btl._library import library_path
-    from btl._simulated import Call, Region, live_region, next_serial
+    from btl._adapters.native import library_path
+    from btl._core.discovery import RULES, as_hints, component_rejections, device_rejections, offered_by, show
+    from btl._transports.simulated.component import live_region
+    from btl._transports.simulated.device import next_serial
+    from btl._transports.simulated.referee import Call, Region
 else:
     # A program that only registers memory needs none of these, so it does not pay for the imports.
     _ON_DEMAND = {
-        "RULES": "_discovery",
-        "as_hints": "_discovery",
-        "component_rejections": "_discovery",
-        "device_rejections": "_discovery",
-        "offered_by": "_discovery",
-        "show": "_discovery",
-        "library_path": "_library",
-        "Call": "_simulated",
-        "Region": "_simulated",
-        "live_region": "_simulated",
-        "next_serial": "_simulated",
+        "RULES": "_core.discovery",
+        "as_hints": "_core.discovery",
+        "component_rejections": "_core.discovery",
+        "device_rejections": "_core.discovery",
+        "offered_by": "_core.discovery",
+        "show": "_core.discovery",
+        "library_path": "_adapters.native",
+        "Call": "_transports.simulated.referee",
+        "Region": "_transports.simulated.referee",
+        "live_region": "_transports.simulated.component",
+        "next_serial": "_transports.simulated.device",
     }
 
     def __getattr__(name):

@@ -105,7 +105,7 @@ class Interrupts:
         sys.unraisablehook = lambda unraisable: None
 
     def handle(self, number, frame):
-        if "/mpool/_" in frame.f_code.co_filename.replace("/btl/_uring", "/mpool/_"):
+        if "/mpool/_" in frame.f_code.co_filename.replace("/btl/_transports/uring/device", "/mpool/_"):
             counts["interrupts"] += 1
             raise KeyboardInterrupt
 

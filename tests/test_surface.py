@@ -99,7 +99,7 @@ def report_fields():
 
 
 def hints():
-    from btl._discovery import RULES
+    from btl._core.discovery import RULES
 
     return [f"hint {name}" for name in RULES]
 

@@ -6,8 +6,8 @@ import socket
 import time
 from typing import SupportsBytes
 
-from .._errors import TransportError, checked_timeout
-from .protocol import (
+from btl._core.errors import TransportError, checked_timeout
+from btl._names.protocol import (
     FRAME,
     LONGEST_WAIT_SECONDS,
     MAGIC,
@@ -68,7 +68,7 @@ class NameClient:
         self._ask(Operation.PUBLISH, name, data, timeout)
 
     def lookup(self, name: str, *, timeout: float = TIMEOUT_SECONDS) -> bytes:
-        """A name's value, as soon as it is published."""
+        """Returns a name's value, as soon as it is published."""
         return self._ask(Operation.LOOKUP, name, b"", timeout)
 
     def withdraw(self, name: str, *, timeout: float = TIMEOUT_SECONDS) -> None:

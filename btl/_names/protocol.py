@@ -52,7 +52,7 @@ class Job:
             )
         if not (isinstance(host, str) and host and host.isprintable()):
             raise ValueError(f"host must be a name or an IP address, not {host!r:.80}")
-        if port is not None and (type(port) is not int or not 0 <= port < 1 << 16):
+        if port is not None and (type(port) is not int or not 0 <= port <= 65535):
             raise ValueError(f"port must be from 0 to 65535, or None for the job's own, not {port!r:.80}")
         identity = str(job).encode(errors="surrogateescape")
         derived = _PORTS[int.from_bytes(hashlib.sha256(identity).digest()) % len(_PORTS)]
@@ -60,7 +60,10 @@ class Job:
         self._key = hmac.digest(secret, identity, "sha256")
 
     def sign(self, previous: bytes, body: bytes) -> bytes:
-        """`previous` is the greeting, or the request's signature. They differ in length, which is signed."""
+        """Sign `body` together with `previous`, which is the greeting or the request's signature.
+
+        Those two differ in length. The length is signed too, so a request can never pass for a reply.
+        """
         return hmac.digest(self._key, bytes([len(previous)]) + previous + body, "sha256")
 
     def frame(self, previous: bytes, body: bytes) -> bytes:
@@ -70,5 +73,5 @@ class Job:
         return hmac.compare_digest(self.sign(previous, body), signature)
 
 
-# Unsigned, since whoever lacks the secret must get nothing that was made with it.
+# A refusal is not signed, since whoever lacks the secret must get nothing that was made with it.
 REFUSAL = FRAME.pack(1, b"") + bytes([Status.REFUSED])

@@ -7,12 +7,12 @@ import selectors
 import socket
 import threading
 import time
-import weakref
 from typing import Self
 
-from .._contract import Component
-from .._errors import TransportError, checked_timeout
-from .protocol import (
+from btl._core.contract import Component
+from btl._core.errors import TransportError, checked_timeout
+from btl._core.fork import forget_in_children
+from btl._names.protocol import (
     FRAME,
     LONGEST_WAIT_SECONDS,
     MAGIC,
@@ -72,7 +72,7 @@ class NameServer:
         try:
             self._port: int = self._listener.getsockname()[1]
             self._selector.register(self._listener, selectors.EVENT_READ)
-            _servers.add(self)
+            forget_in_children(self, self._forget)
             component.on_close(self.close)
             self._thread.start()
         except BaseException:
@@ -92,7 +92,7 @@ class NameServer:
             taken = " Only one process of a job serves; if another job has this port, give `port`."
             raise TransportError(
                 f"the name server cannot listen on {host} port {port}: {error.strerror}."
-                + taken * (error.errno == errno.EADDRINUSE),
+                + (taken if error.errno == errno.EADDRINUSE else ""),
                 status=error.errno,
             ) from None
         listener.setblocking(False)
@@ -157,7 +157,7 @@ class NameServer:
         )
 
     def _reply(self, connection: _Connection) -> bytes:
-        """Empty while the request is incomplete."""
+        """Return the reply to the connection's request, or no bytes while the request is incomplete."""
         if len(connection.received) < FRAME.size:
             return b""
         size, signature = FRAME.unpack_from(connection.received)
@@ -210,12 +210,3 @@ class NameServer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _forget_inherited_servers() -> None:
-    for server in list(_servers):
-        server._forget()
-
-
-_servers: weakref.WeakSet[NameServer] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_forget_inherited_servers)

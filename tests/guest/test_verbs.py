@@ -6,26 +6,13 @@ import zlib
 from pathlib import Path
 
 import pytest
-from fabrics.driven import Driven, Raised
 
+from driven import Driven, Raised
 from support import KiB, compile_c, run
 
 pytestmark = pytest.mark.slow
 
 SIZE = 256 * KiB
-HELPER = """
-from ctypes import c_char_p, c_int, c_uint32, c_uint64, c_void_p
-rdma = ctypes.CDLL(path)
-rdma.open_pd.restype = rdma.open_qp.restype = c_void_p
-rdma.close_pd.argtypes = rdma.open_qp.argtypes = rdma.close_qp.argtypes = rdma.number_of.argtypes = [c_void_p]
-rdma.connect_to.argtypes = [c_void_p, c_int]
-rdma.rdma_write.argtypes = [c_void_p, c_uint64, c_uint32, c_uint32, c_uint64, c_uint32]
-rdma.rdma_write.restype = c_char_p
-
-def write(seed, address, rkey):
-    with pool.register(random.Random(seed).randbytes(SIZE)) as source:
-        return rdma.rdma_write(qp, source.address, SIZE, source.key.local, address, rkey).decode()
-"""
 OPEN = "runtime = mpool.Runtime('verbs', report=None); pool = runtime.pool()"
 
 
@@ -46,7 +33,7 @@ def processes(tmp_path_factory):
     small_queues = {"FI_UNIVERSE_SIZE": "16"}  # libfabric's default needs more than Soft-RoCE has.
     with Driven(env=small_queues) as target, Driven(env=small_queues) as writer:
         for process in (target, writer):
-            process(HELPER, path=str(output), SIZE=SIZE)
+            process("rdma = load_rdma_peer(path)", path=str(output), SIZE=SIZE)
         yield target, writer
 
 
@@ -72,7 +59,7 @@ def writer(processes, target):
 
 def write_through_the_cache(target, writer, seed, cache="auto"):
     where = target("held = pool.register(memory, cache=cache); held.address, held.key.remote", cache=cache)
-    assert writer("write(seed, *where)", seed=seed, where=where) == "success"
+    assert writer("write_over_rdma(rdma, pool, qp, SIZE, seed, *where)", seed=seed, where=where) == "success"
     return target("held.release(); zlib.crc32(memory)")
 
 
@@ -97,7 +84,7 @@ def test_a_revoked_key_cannot_change_the_target(target, writer):
         "memory = fresh(SIZE); held = pool.register(memory, cache='off'); held.address, held.key.remote"
     )
     target("held.release()")
-    assert writer("write(1, *where)", where=where) == "remote access error"
+    assert writer("write_over_rdma(rdma, pool, qp, SIZE, 1, *where)", where=where) == "remote access error"
     assert target("zlib.crc32(memory)") == checksum()
 
 

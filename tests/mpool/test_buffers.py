@@ -108,7 +108,7 @@ def test_importing_starts_nothing_and_a_runtime_needs_no_numba(child):
         import os, sys
         import btl, leakcheck, mpool
         assert len(os.listdir("/proc/self/task")) == 1
-        assert not {"numpy", "llvmlite", "rich", "btl._uring", "btl._mlock"} & set(sys.modules)
+        assert not {"numpy", "llvmlite", "rich", "btl._transports.uring", "btl._transports.mlock"} & set(sys.modules)
         with mpool.Runtime() as runtime:
             runtime.pool().register(b"x").release()
         assert not {"numba", "torch"} & set(sys.modules)

@@ -1,0 +1,139 @@
+"""A device's traits: which values each may have, and its normal form. `Device` gives their defaults."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from btl._core.bits import align_down, is_aligned, is_power_of_two
+from btl._core.errors import did_you_mean
+from btl._core.regions import MEMORY_KINDS, Access
+
+THREADING_LEVELS = ("caller", "serialized", "concurrent")
+CAPABILITIES = ("rma", "network", "transfers", "revocation")
+ADDRESSING_MODES = ("virtual", "offset")
+MODES = ("local_key", "provider_key", "mapped", "no_overlap", "writable")
+PROGRESS_MODES = ("manual", "auto")
+
+
+def _integer(value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"an integer of at least {least}")
+    return operator.index(value)
+
+
+def _cap(value: Any) -> int | None:
+    try:
+        return None if value is None else _integer(value, 1)
+    except ValueError:
+        raise ValueError("a positive integer, or None for no cap") from None
+
+
+def _alignment(value: Any) -> int:
+    alignment = _integer(value, 1)
+    if not is_power_of_two(alignment):
+        raise ValueError("a power of two")
+    return alignment
+
+
+def _flag(value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError("True or False")
+    return bool(value)
+
+
+def _access(value: Any) -> Access:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value <= Access.ALL:
+        raise ValueError("a combination of btl.Access flags")
+    return Access(value)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def _memory(value: Any) -> tuple[str, ...]:
+    kinds = _as_tuple(value)
+    if not kinds or any(kind not in MEMORY_KINDS for kind in kinds):
+        raise ValueError("'host', 'cuda' or a tuple of both")
+    return tuple(kind for kind in MEMORY_KINDS if kind in kinds)
+
+
+def _some_of(choices: tuple[str, ...]) -> Callable[[Any], tuple[str, ...]]:
+    def normalise(value: Any) -> tuple[str, ...]:
+        words = _as_tuple(value)
+        if any(word not in choices for word in words):
+            raise ValueError(f"a tuple of some of {choices}")
+        return tuple(word for word in choices if word in words)
+
+    return normalise
+
+
+def _one_of(*choices: str | None) -> Callable[[Any], object]:
+    def normalise(value: Any) -> object:
+        if value not in choices:
+            raise ValueError(f"one of {choices}")
+        return value
+
+    return normalise
+
+
+def _device_name(value: Any) -> str:
+    if not (isinstance(value, str) and value.strip() and value.isprintable()):
+        raise ValueError("a string of printable characters")
+    return value
+
+
+# Each function returns its trait's normal form, or raises ValueError with what the trait must be.
+TRAITS: Mapping[str, Callable[[Any], object]] = {
+    "alignment": _alignment,
+    "overlap": _flag,
+    "max_region_bytes": _cap,
+    "max_regions": _cap,
+    "access": _access,
+    "memory": _memory,
+    "threading": _one_of(*THREADING_LEVELS),
+    "keep_idle": _flag,
+    "needs_writable": _flag,
+}
+_OFFERS: Mapping[str, Callable[[Any], object]] = {
+    "capabilities": _some_of(CAPABILITIES),
+    "addressing": _one_of(*ADDRESSING_MODES, None),
+    "modes": _some_of(MODES),
+    "progress": _one_of(*PROGRESS_MODES),
+    "max_transfer_bytes": _cap,
+}
+_ATTRIBUTES: Mapping[str, Callable[[Any], object]] = {
+    "name": _device_name,
+    "active_ports": lambda value: _integer(value, 0),
+    **TRAITS,
+    **_OFFERS,
+}
+
+
+def refuse_unknown_traits(names: Iterable[str]) -> None:
+    known = [*TRAITS, *_OFFERS]
+    for name in names:
+        if name not in known:
+            raise TypeError(
+                f"unknown trait {name!r}.{did_you_mean(name, known)} The traits are {', '.join(known)}."
+            )
+
+
+def check_traits(device: Any) -> None:
+    """Put a device's name, ports and traits in normal form, in place, or raise ValueError."""
+    for attribute, normalise in _ATTRIBUTES.items():
+        given = getattr(device, attribute)
+        try:
+            normal = normalise(given)
+        except ValueError as wanted:
+            raise ValueError(f"device {device.name!r}: {attribute} must be {wanted}, not {given!r}") from None
+        # A trait may be a read-only property, which is fine while it is already normal.
+        if type(normal) is not type(given) or normal != given:
+            setattr(device, attribute, normal)
+    if (cap := device.max_region_bytes) is not None and not is_aligned(cap, device.alignment):
+        if cap < device.alignment:
+            raise ValueError(
+                f"device {device.name!r}: max_region_bytes ({cap}) is below alignment ({device.alignment}), "
+                "so nothing could be registered"
+            )
+        device.max_region_bytes = align_down(cap, device.alignment)

@@ -1,1 +1,0 @@
-"""The ofi transport: libfabric's domains as devices, and put and get between processes."""

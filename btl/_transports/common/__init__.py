@@ -1,0 +1,1 @@
+"""Base classes and library loading that several shipped transports share."""

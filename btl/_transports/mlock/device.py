@@ -1,0 +1,146 @@
+"""The mlock device.
+
+The kernel's locks do not nest: one munlock unlocks a page however many regions cover it. So all devices of the
+process count their pages together, and a deregister unlocks only the pages that no other region covers.
+"""
+
+import ctypes
+import errno
+import itertools
+import os
+import threading
+
+from btl._core.bits import PAGE, align_down, align_up
+from btl._core.device_state import DeviceState
+from btl._core.errors import TransportError, closed_error, describe_memlock_limit, from_errno
+from btl._core.libc import libc
+from btl._core.regions import Key, Request, check_range
+from btl._transports.common.shipped import ShippedDevice, SingleDeviceComponent
+from btl._transports.mlock.page_counts import PageCounts, Pages
+
+_NAME = "mlock:0"
+_MS_ASYNC, _MS_INVALIDATE = 1, 2
+_MLOCK_ONFAULT = 1
+
+libc.mlock.argtypes = libc.munlock.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
+libc.msync.argtypes = libc.mlock2.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+
+# The lock guards the counts and every device's regions. It is held during the system call too, because
+# otherwise an unlock could undo another thread's fresh lock.
+_lock = threading.RLock()
+_counts = PageCounts()
+_handles = itertools.count(1)
+
+
+def _has_hole(address: int, nbytes: int) -> bool:
+    return bool(libc.msync(address, nbytes, _MS_ASYNC))
+
+
+def _has_locked_pages(address: int, nbytes: int) -> bool:
+    # MS_INVALIDATE changes nothing on Linux. It looks past holes, and gives EBUSY at a locked mapping.
+    return bool(libc.msync(address, nbytes, _MS_INVALIDATE)) and ctypes.get_errno() == errno.EBUSY
+
+
+def _unlock(first: int, end: int) -> None:
+    address, nbytes = first * PAGE, (end - first) * PAGE
+    if not libc.munlock(address, nbytes) or not _has_locked_pages(address, nbytes):
+        return
+    if end - first > 1 and _has_hole(address, nbytes):
+        # munlock stops at the first hole, and what lies behind it is still locked.
+        middle = (first + end) // 2
+        _unlock(first, middle)
+        _unlock(middle, end)
+    elif libc.munlock(address, nbytes) and not _has_hole(address, nbytes):
+        raise TransportError(
+            f"{_NAME} cannot unlock {nbytes} bytes at {address:#x}: that would split a mapping, and the "
+            "process has as many as the sysctl vm.max_map_count allows",
+            status=errno.ENOMEM,
+        )
+
+
+def _lock_error(address: int, nbytes: int, number: int) -> TransportError:
+    what = f"{_NAME} cannot lock {nbytes} bytes at {address:#x}"
+    # The kernel says ENOMEM for bad addresses too, where evicting other regions would not help.
+    if number == errno.ENOMEM and _has_hole(address, nbytes):
+        return from_errno(what, errno.EFAULT, "Part of the range is not mapped.")
+    if number == errno.ENOMEM and not libc.mlock2(address, nbytes, _MLOCK_ONFAULT):
+        return from_errno(what, errno.EFAULT, "Part of the range is PROT_NONE, or past the end of its file.")
+    if number in (errno.ENOMEM, errno.EPERM):
+        advice = f"{describe_memlock_limit()}. Raise it with `ulimit -l`, or grant CAP_IPC_LOCK."
+        return from_errno(what, number, advice)
+    return from_errno(what, number)
+
+
+class MlockDevice(ShippedDevice[DeviceState]):
+    threading = "concurrent"
+    keep_idle = False  # A lock dies with munmap and follows mremap.
+
+    def __init__(self) -> None:
+        self._regions: dict[int, Pages] = {}
+        super().__init__(DeviceState(_NAME))
+
+    def register(self, request: Request) -> Key:
+        address, nbytes, _, _ = request
+        check_range(address, nbytes)
+        address, end = align_down(address, PAGE), align_up(address + nbytes, PAGE)
+        nbytes, pages = end - address, (address // PAGE, end // PAGE)
+        check_range(address, nbytes)
+        handle = next(_handles)
+        try:
+            with _lock:
+                if self._state.is_closed:
+                    raise closed_error(_NAME)
+                # A region is recorded first and removed last, so close() finds whatever an interrupt leaves.
+                self._regions[handle] = pages
+                _counts.add(handle, pages)
+                # Pages that are already counted are locked too, since they may have been replaced since.
+                if libc.mlock(address, nbytes):
+                    raise _lock_error(address, nbytes, ctypes.get_errno())
+            return Key(handle, 0, handle)
+        except BaseException:
+            with _lock:
+                self._drop(handle)
+            raise
+
+    def deregister(self, key: Key) -> None:
+        with _lock:
+            if self._state.is_closed:
+                raise closed_error(_NAME)
+            if not isinstance(key, Key) or key.handle not in self._regions:
+                raise TransportError(f"{key!r} is not registered with {_NAME}", status=errno.EINVAL)
+            self._drop(key.handle)
+
+    def _resume_deregister(self, key: Key) -> None:
+        """Finishes a deregister that was interrupted, however far it got."""
+        with _lock:
+            self._drop(key.handle)
+
+    def _drop(self, handle: int) -> None:
+        if pages := self._regions.get(handle):
+            for first, end in _counts.remove(handle, pages):
+                _unlock(first, end)
+            self._regions.pop(handle, None)
+
+    def close(self) -> None:
+        with _lock:
+            self._state.is_closed = True
+            for handle in list(self._regions):
+                self._drop(handle)
+
+    def _forget(self) -> None:
+        self._state.is_closed = True
+        self._regions = {}
+
+
+class MlockComponent(SingleDeviceComponent):
+    name = "mlock"
+    _device_class = MlockDevice
+
+
+def _forget_parents_locks() -> None:
+    # A child inherits no memory locks.
+    global _lock, _counts
+    _lock, _counts = threading.RLock(), PageCounts()
+
+
+os.register_at_fork(after_in_child=_forget_parents_locks)

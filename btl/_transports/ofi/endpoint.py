@@ -1,0 +1,150 @@
+"""Put and get between processes, on the registrations and blocks of an ofi pool."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from btl._core.bits import has_all
+from btl._core.errors import TransportError, checked_timeout
+from btl._core.regions import Access, Key
+from btl._transports.common.shipped import state_of
+from btl._transports.ofi.device import OfiDevice
+from btl._transports.ofi.engine import Engine
+from btl._transports.ofi.transfer import Piece, Transfer, TransferState
+from btl._transports.ofi.window import Peer, Span, Window, target_of
+
+TIMEOUT_SECONDS = 30.0
+
+
+def _covering(address: int, nbytes: int, segments: Sequence[Any]) -> Iterator[tuple[int, int, Any]]:
+    """Gives the start, size and segment of each part of a range. Segments are in order, and may overlap."""
+    end = address + nbytes
+    for segment in segments:
+        if (stop := min(end, segment.address + segment.nbytes)) > address:
+            yield address, stop - address, segment
+            address = stop
+
+
+class Endpoint:
+    """This process's place on a fabric. A thread serves its peers until `close`, or until the transport unloads.
+
+    `pool` is a pool whose device has the capability "transfers". Any thread may use the endpoint.
+    """
+
+    def __init__(self, pool: Any) -> None:
+        device = getattr(pool, "device", None)
+        if not isinstance(device, OfiDevice):
+            raise TypeError(f"an Endpoint needs a pool of the ofi transport, not {pool!r:.80}")
+        if "transfers" not in device.capabilities:
+            raise TransportError(
+                f"{pool.name} cannot have an Endpoint: an adopted domain needs its `info`, with FI_RMA, "
+                "FI_EP_RDM and FI_THREAD_SAFE",
+                status=errno.ENOTSUP,
+            )
+        self._pool, self._device, self._domain = pool, device, state_of(device)
+        self._engine = Engine(self._domain)
+        self._self = Peer(self._domain.provider, self._engine.start(), os.getpid())
+
+    def expose(self, memory: Any) -> Window:
+        """Returns the window through which a peer reaches a registration or block. Keep that held meanwhile."""
+        self._engine.check_open()
+        segments = getattr(memory, "segments", None)
+        if segments is None:
+            raise TypeError(f"expose takes a registration or a block, not a {type(memory).__name__}")
+        if hasattr(segments, "keys"):
+            if self._pool.name not in segments:
+                raise ValueError(f"this block is not registered with {self._pool.name}")
+            segments = segments[self._pool.name]
+        spans, access = [], Access.ALL
+        for address, nbytes, segment in _covering(memory.address, memory.nbytes, segments):
+            region = self._domain.region_of(segment.key)
+            origin = 0 if self._device.addressing == "virtual" else region.address
+            spans.append(Span(address - origin, nbytes, segment.key.remote))
+            access &= region.access
+        return Window(self._self, access, tuple(spans))
+
+    def put(self, source: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> None:
+        """Copies a buffer, registration or block to the start of the window. Returns once it has landed."""
+        self.start_put(source, window, timeout=timeout).wait()
+
+    def get(self, target: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> None:
+        """Fills a buffer, registration or block from the start of the window."""
+        self.start_get(target, window, timeout=timeout).wait()
+
+    def start_put(self, source: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> Transfer:
+        """Like `put`, but returns at once. Transfers may land in any order."""
+        return self._start(True, source, window, timeout)
+
+    def start_get(self, target: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> Transfer:
+        """Like `get`, but returns at once."""
+        return self._start(False, target, window, timeout)
+
+    def _check_window(self, window: Window, is_put: bool) -> None:
+        if not isinstance(window, Window):
+            raise TypeError(f"a window comes from Endpoint.expose or Window.from_bytes, not {window!r:.80}")
+        peer, access, _ = target_of(window)
+        if peer.provider != self._self.provider:
+            raise ValueError(f"the window is on {peer.provider}, and this is {self._self.provider}")
+        # Access is checked here, since providers report a refusal late or not at all.
+        needed = Access.REMOTE_WRITE if is_put else Access.REMOTE_READ
+        if not has_all(access, needed):
+            raise TransportError(f"the window was not registered for {needed.name}", status=errno.EACCES)
+
+    def _hold(self, memory: Any, access: Access) -> Any:
+        """Registers the memory again for one transfer, so that the program may release its own registration.
+
+        The new one is permanent, so that it is not reported as a leak if a dead peer strands it.
+        """
+        if hasattr(memory, "segments") and hasattr(memory, "release"):
+            # This is a registration. The transfer must keep its owner alive too.
+            owner = getattr(memory, "_kept", None)
+            regions = [self._domain.region_of(segment.key) for segment in memory.segments]
+            if any(not has_all(region.access, access) for region in regions):
+                raise TransportError(f"the target was not registered for {access.name}", status=errno.EACCES)
+            return self._pool.register_range(
+                memory.address, memory.nbytes, owner=owner, access=access, permanent=True
+            )
+        return self._pool.register(memory, access=access, permanent=True)
+
+    def _pieces(self, hold: Any, window: Window) -> Iterator[Piece]:
+        """Cuts a transfer at the edges of local and remote regions, and at the provider's size cap."""
+        if hold.nbytes > window.nbytes:
+            raise ValueError(f"{hold.nbytes} bytes do not fit a window of {window.nbytes} bytes")
+        cap, start = self._device.max_transfer_bytes or hold.nbytes, hold.address
+        for address, nbytes, segment in _covering(start, hold.nbytes, hold.segments):
+            key: Key = segment.key
+            for span in target_of(window).spans_between(address - start, address - start + nbytes):
+                for done in range(0, span.nbytes, cap):
+                    remote = Span(span.address + done, min(cap, span.nbytes - done), span.key)
+                    yield Piece(address + done, key, remote)
+                address += span.nbytes
+
+    def _start(self, is_put: bool, memory: Any, window: Window, timeout: float) -> Transfer:
+        self._engine.check_open()
+        self._check_window(window, is_put)
+        timeout, peer, transfer = checked_timeout(timeout), target_of(window).peer, None
+        hold = self._hold(memory, Access.NONE if is_put else Access.LOCAL_WRITE)
+        try:
+            action = f"put of {hold.nbytes} bytes to" if is_put else f"get of {hold.nbytes} bytes from"
+            what = f"the {action} process {peer.pid} on {self._pool.name}"
+            transfer = TransferState(what, is_put, peer, hold, list(self._pieces(hold, window)), timeout)
+            self._engine.submit(transfer)
+        except BaseException:
+            if transfer is None or not self._engine.has(transfer):
+                hold.release()
+            raise
+        return Transfer(transfer)
+
+    def close(self) -> None:
+        """Cancels what is in flight, and joins the thread. A second close does nothing."""
+        self._engine.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<btl.Endpoint on {self._pool.name}{', closed' if self._engine.is_closed else ''}>"

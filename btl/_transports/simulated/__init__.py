@@ -1,0 +1,1 @@
+"""A transport with any layout of devices and ports, which checks its caller and fails on request."""

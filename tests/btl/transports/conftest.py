@@ -1,0 +1,34 @@
+import pytest
+
+import btl
+from driven import Driven
+
+
+def _need(transport):
+    try:
+        btl.find(transport).probe()
+    except btl.UnavailableError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def libfabric():
+    _need("ofi")
+
+
+@pytest.fixture(scope="session")
+def libucp():
+    _need("ucx")
+
+
+@pytest.fixture(scope="module")
+def here(libfabric):
+    """Shared by a module's tests, because loading libfabric is slow."""
+    with Driven() as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
+def there(libfabric):
+    with Driven() as process:
+        yield process

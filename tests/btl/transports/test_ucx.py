@@ -1,0 +1,67 @@
+import random
+import zlib
+
+import pytest
+
+from driven import Driven, Raised
+from support import TESTS, MiB, compile_c
+
+
+@pytest.fixture(scope="module")
+def processes(libucp, tmp_path_factory):
+    output = tmp_path_factory.mktemp("ucx") / "peer.so"
+    compile_c(TESTS / "btl/native/ucx_peer.c", output, "-shared", "-fPIC", "-Werror", "-lucp")
+    with Driven() as target, Driven() as peer:
+        for process in (target, peer):
+            process(
+                "assert btl.query(transports='ucx')"
+            )  # So that the helper gets the library that we chose.
+            process("ucx = load_ucx_peer(path)", path=str(output))
+        peer("worker = ucx.open_worker(ucx.open_context())")
+        yield target, peer
+
+
+@pytest.mark.parametrize("is_adopted", [False, True], ids=["own", "adopted"])
+def test_a_peer_puts_into_memory_that_we_registered(processes, is_adopted):
+    target, peer = processes
+    target("""
+        context = ucx.open_context() if is_adopted else None
+        runtime = mpool.Runtime([btl.Ucx.adopt(context) if is_adopted else "ucx"])
+        pool = runtime.pool()
+        worker, address = ucx.open_worker(pool.device.context), ctypes.create_string_buffer(4096)
+        size = ucx.worker_address(worker, address, 4096)
+        memory = fresh(MiB)
+        """, is_adopted=is_adopted)  # fmt: skip
+    assert target("pool.device.threading") == ("caller" if is_adopted else "concurrent")
+    for seed in (1, 2):
+        offer = target("""
+            remap(memory)
+            held = pool.register(memory)
+            address.raw[:size], pool.device.pack(held.key), held.address
+        """)
+        data = random.Random(seed).randbytes(MiB)
+        peer.start("ucx.put(worker, *offer, random.Random(seed).randbytes(MiB), MiB)", offer=offer, seed=seed)
+        target("""
+            done = threading.Event()
+            def serve():
+                while not done.is_set():
+                    ucx.ucp_worker_progress(worker)
+            (server := threading.Thread(target=serve)).start()
+        """)
+        assert peer.finish() == 0
+        assert target("done.set(); server.join(); held.release(); zlib.crc32(memory)") == zlib.crc32(data)
+    assert target("pool.stats().misses") == 2
+    assert target("ucx.ucp_worker_destroy(worker); runtime.finalize().ok")
+    if is_adopted:
+        target("ucx.ucp_worker_destroy(ucx.open_worker(context)); ucx.ucp_cleanup(ctypes.c_void_p(context))")
+
+
+def test_an_adopted_context_is_never_cleaned_up(processes):
+    target, _ = processes
+    assert target("count_cleanups(ucx)") == [0, 1]
+
+
+def test_a_bad_setting_is_named(processes):
+    with pytest.raises(Raised, match="setting RNDV_THRESH to 'soon' failed") as raised:
+        processes[0]("mpool.Runtime([btl.Ucx(config={'UCX_RNDV_THRESH': 'soon'})])")
+    assert raised.value.kind == "UnavailableError"
