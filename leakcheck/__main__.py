@@ -1,5 +1,5 @@
 import sys
 
-from leakcheck._cli import main
+from leakcheck._command.main import main
 
 sys.exit(main())

@@ -2,8 +2,10 @@
 
 import typing as _typing
 
-from leakcheck._findings import LEAK_KINDS, Error, Findings, Leak, group_leaks
-from leakcheck._layout import (
+from leakcheck._analysis.findings import LEAK_KINDS, Error, Findings, Leak, group_leaks
+from leakcheck._analysis.reachability import analyse
+from leakcheck._api.process_ledger import current as current_ledger
+from leakcheck._ledger.layout import (
     ADDRESS_READ,
     BLOCK,
     FIRST_WRITER_FLAG,
@@ -15,43 +17,40 @@ from leakcheck._layout import (
     PERMANENT,
     RECORDS_OFFSET,
     REGISTRATION,
-    BookHeader,
     Record,
+    RecordTableHeader,
 )
-from leakcheck._ledger import current as current_ledger
-from leakcheck._names import NAME_BITS
-from leakcheck._opaque import Opaque
-from leakcheck._procfs import pinned_bytes, read, this_process
-from leakcheck._reachability import analyse
-from leakcheck._report import findings_of
-from leakcheck._struct import I32, I64, Struct, layout
+from leakcheck._ledger.names import NAME_BITS
+from leakcheck._report.report import findings_of, print_report
+from leakcheck._support.opaque import Opaque
+from leakcheck._support.procfs import pinned_bytes, read, this_process
 from leakcheck._support.sizes import counted, format_size, parse_size
+from leakcheck._support.structs import I32, I64, Struct, layout
 from leakcheck._watcher.roles import Role, in_role
 
 if _typing.TYPE_CHECKING:
-    from leakcheck._exit_status import status_of, tell
-    from leakcheck._formats.elements import document
-    from leakcheck._input import InputError
+    from leakcheck._command.exit_status import status_of, tell
+    from leakcheck._report.elements import document
+    from leakcheck._report.text import LEAK_PHRASES, Layout, error_text, printable, render, write
     from leakcheck._support.code_cache import CodeCache, source_digest, source_files, user_cache_folder
-    from leakcheck._text import LEAK_PHRASES, Layout, error_text, print_report, printable, render, write
+    from leakcheck._support.input import InputError
 else:
     # A program that only registers memory needs none of these, so it does not pay for the imports.
     _ON_DEMAND = {
-        "status_of": "_exit_status",
-        "tell": "_exit_status",
-        "document": "_formats.elements",
-        "InputError": "_input",
+        "status_of": "_command.exit_status",
+        "tell": "_command.exit_status",
+        "document": "_report.elements",
+        "InputError": "_support.input",
         "CodeCache": "_support.code_cache",
         "source_digest": "_support.code_cache",
         "source_files": "_support.code_cache",
         "user_cache_folder": "_support.code_cache",
-        "LEAK_PHRASES": "_text",
-        "Layout": "_text",
-        "error_text": "_text",
-        "print_report": "_text",
-        "printable": "_text",
-        "render": "_text",
-        "write": "_text",
+        "LEAK_PHRASES": "_report.text",
+        "Layout": "_report.text",
+        "error_text": "_report.text",
+        "printable": "_report.text",
+        "render": "_report.text",
+        "write": "_report.text",
     }
 
     def __getattr__(name):
@@ -61,6 +60,8 @@ else:
 
         return getattr(import_module(f"leakcheck.{_ON_DEMAND[name]}"), name)
 
+
+BookHeader = RecordTableHeader  # The name that mpool's kernels use.
 
 __all__ = [
     "ADDRESS_READ",
@@ -88,6 +89,7 @@ __all__ = [
     "Leak",
     "Opaque",
     "Record",
+    "RecordTableHeader",
     "Role",
     "Struct",
     "analyse",

@@ -90,7 +90,8 @@ def flags():
 
 
 def report_fields():
-    from leakcheck._findings import Error, Frame, Leak
+    from leakcheck._analysis.findings import Error, Leak
+    from leakcheck._ledger.stacks import Frame
 
     only_for_the_command = {"processes", "suppressed_by", "library", "address"}
     for record in (Leak, Error, Frame):

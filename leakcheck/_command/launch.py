@@ -1,6 +1,5 @@
-"""Runs the program as if we were not there: same streams, descriptors, signals and fate."""
+"""Runs the program with our streams and descriptors, forwards signals to it, and ends in the way that it ended."""
 
-import ctypes
 import os
 import resource
 import signal
@@ -12,8 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from leakcheck import _journal
 from leakcheck._command.options import Options
+from leakcheck._ledger import journal
+from leakcheck._support.libc import libc
 from leakcheck._watcher import preload
 
 # A terminal sends these to the whole process group, so the program has its own unless it left the group.
@@ -51,17 +51,17 @@ def _environment(folder: str, options: Options, watcher: Path | None) -> dict[st
     return {
         **os.environ,
         **preload.environment(watcher),
-        _journal.RUN_VARIABLE: folder,
-        _journal.CALLERS_VARIABLE: str(options.num_callers),
-        _journal.KERNEL_VARIABLE: options.kernel_check,
-        _journal.PARENT_VARIABLE: "" if options.trace_children else str(os.getpid()),
+        journal.RUN_VARIABLE: folder,
+        journal.CALLERS_VARIABLE: str(options.num_callers),
+        journal.KERNEL_VARIABLE: options.kernel_check,
+        journal.PARENT_VARIABLE: "" if options.trace_children else str(os.getpid()),
     }
 
 
 def run(options: Options, folder: str, watcher: Path | None, sample: Callable[[float], None]) -> Ending:
     """Run the program to its end, calling `sample` with the seconds since its start every so often."""
     awaited = {*_FORWARDED, signal.SIGCHLD}
-    prctl = ctypes.CDLL(None).prctl
+    prctl = libc.prctl  # Looked up now, since the loader's lock is not safe to take after fork.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If our parent left it ignored, the status would be lost.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
 
@@ -79,7 +79,7 @@ def run(options: Options, folder: str, watcher: Path | None, sample: Callable[[f
         while child.poll() is None:
             elapsed = time.monotonic() - started
             sample(elapsed)
-            # Not sigtimedwait, whose answer is unreliable if we are stopped (Ctrl-Z) past its timeout.
+            # We avoid sigtimedwait, whose answer is unreliable if we are stopped (Ctrl-Z) past its timeout.
             signal.setitimer(signal.ITIMER_REAL, min(max(elapsed / 100, 0.01), 0.25))
             received = signal.sigwaitinfo(awaited)
             if _is_for_the_program(received, child.pid):

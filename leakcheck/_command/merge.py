@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from leakcheck import _procfs
-from leakcheck._command.gate import NOTHING_TRACKED
-from leakcheck._findings import Error, Findings, Run, combine
-from leakcheck._formats import json_report
-from leakcheck._input import InputError
+from leakcheck._analysis.findings import Error, Findings, Run, combine
+from leakcheck._command.pass_or_fail import NOTHING_TRACKED
+from leakcheck._report import json_report
+from leakcheck._support import procfs
+from leakcheck._support.input import InputError
 
 _MAX_RANKS_NAMED = 16
 
@@ -60,7 +60,7 @@ def _missing(runs: Sequence[Run], expected: int | None) -> str:
 
 def merge(paths: Sequence[str], expected: int | None) -> Findings:
     reports = _each_run_once({path: json_report.load(path) for path in _files(paths)})
-    merged = combine(_procfs.this_process()._replace(command=("--merge", *paths)), reports)
+    merged = combine(procfs.this_process()._replace(command=("--merge", *paths)), reports)
     missing = _missing(merged.runs, expected)
     failed = [
         f"{run.program} exited with status {run.status}." for run in merged.runs if (run.status or 0) > 0

@@ -1,6 +1,6 @@
 """The command's options: one table, read from pyproject.toml, then LEAKCHECK_OPTS, then the command line.
 
-Not argparse, because valgrind's rules differ: a value always follows `=`, the first other word starts the
+This does not use argparse, because valgrind's rules differ: a value always follows `=`, the first other word starts the
 program, and a later option overrides an earlier one, even of another name.
 """
 
@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from leakcheck._findings import DEFAULT_CALLERS, LEAK_KINDS, MAX_CALLERS, Policy
-from leakcheck._input import InputError, read_text
+from leakcheck._analysis.findings import LEAK_KINDS, Policy
+from leakcheck._ledger.stacks import DEFAULT_CALLERS, MAX_CALLERS
+from leakcheck._support.input import InputError, read_text
 from leakcheck._support.sizes import parse_size
 
 _ALL_KINDS = frozenset(LEAK_KINDS)
@@ -248,7 +249,7 @@ def _unknown(name: str) -> str:
 
 
 def _project_table(folder: Path) -> tuple[Path, dict[str, object]]:
-    """[tool.leakcheck] of the nearest pyproject.toml."""
+    """Returns the nearest pyproject.toml and its [tool.leakcheck]."""
     for path in (parent / "pyproject.toml" for parent in (folder, *folder.parents)):
         if os.path.isfile(path):
             text = read_text(str(path), max_bytes=16 << 20)

@@ -1,4 +1,4 @@
-"""Where reports go."""
+"""Sends each report format to the file or descriptor that the options name."""
 
 import os
 import re
@@ -8,11 +8,11 @@ from functools import partial
 from importlib import import_module
 from typing import TextIO
 
-from leakcheck import _text
+from leakcheck._analysis.findings import Findings
 from leakcheck._command import suppressions
 from leakcheck._command.options import Options
-from leakcheck._findings import Findings
-from leakcheck._input import InputError
+from leakcheck._report import text
+from leakcheck._support.input import InputError
 
 _PLACEHOLDER = re.compile(r"%(q\{[^}]*\}|.?)", re.S)
 
@@ -58,20 +58,20 @@ def _write_to(destination: str | int, findings: Findings, write: _Write) -> None
 
 def _format(module: str, *arguments: object) -> _Write:
     def write(findings: Findings, stream: TextIO) -> None:
-        stream.write(import_module(f"leakcheck._formats.{module}").render(findings, *arguments))
+        stream.write(import_module(f"leakcheck._report.{module}").render(findings, *arguments))
 
     return write
 
 
 class Outputs:
-    """Made before the program starts, so that a bad destination does not waste a long run."""
+    """Writes a run's reports. It checks their destinations before the program starts, so that no run is wasted."""
 
     def __init__(self, options: Options) -> None:
         if options.xml and options.xml_file is None:
             raise InputError("--xml=yes needs --xml-file=FILE")
         self._options = options
         generate = partial(suppressions.generate, leak_resolution=options.leak_resolution)
-        self._layout = _text.Layout(
+        self._layout = text.Layout(
             # With XML valgrind prints no text. We still print what fails the gate.
             verbosity=0 if options.writes_xml and options.log_file is None else options.verbosity,
             banner=True,
@@ -111,10 +111,10 @@ class Outputs:
             raise InputError(f"cannot write a report to {path}: {existing} is not writable")
 
     def _write_text(self, findings: Findings, stream: TextIO) -> None:
-        _text.write(findings, self._layout, stream)
+        text.write(findings, self._layout, stream)
 
     def _print(self, findings: Findings) -> None:
-        _text.print_findings(findings, self._layout)
+        text.print_findings(findings, self._layout)
 
     def write(self, findings: Findings, by_process: Callable[[], list[Findings]]) -> None:
         """Write every output. If one fails, the rest are still written and the text is not lost."""

@@ -1,6 +1,6 @@
-"""Reads what a run's processes wrote. `leakcheck._journal` describes the files.
+"""Reads what a run's processes wrote. `leakcheck._ledger.journal` describes the files.
 
-Nothing here is trusted: a program that scribbles on its memory can scribble on its books. Whatever does not
+Nothing here is trusted: a program that scribbles on its memory can scribble on its tables. Whatever does not
 add up becomes an error, so that a gate which could not see never passes.
 """
 
@@ -12,14 +12,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from leakcheck import _journal, _layout, _procfs
-from leakcheck._findings import LEAK_KINDS, Error, Findings, Frame, Leak, Process, Stack, Usage, combine
-from leakcheck._input import Nullable, check_shape
-from leakcheck._kernel_check import describe_unexplained
-from leakcheck._layout import RECORD_BYTES, RECORDS_OFFSET, BookHeader
-from leakcheck._names import stack_of
-from leakcheck._table import Table
-from leakcheck._verdicts import Records, Verdict
+from leakcheck._analysis.findings import LEAK_KINDS, Error, Findings, Leak, Usage, combine
+from leakcheck._analysis.kernel_check import describe_unexplained
+from leakcheck._analysis.leak_kinds import Records, Verdict
+from leakcheck._ledger import layout
+from leakcheck._ledger.columns import Columns
+from leakcheck._ledger.journal import BROKEN, INTACT
+from leakcheck._ledger.layout import RECORD_BYTES, RECORDS_OFFSET, RecordTableHeader
+from leakcheck._ledger.names import stack_of
+from leakcheck._ledger.stacks import Frame, Stack
+from leakcheck._support import procfs
+from leakcheck._support.input import Nullable, check_shape
+from leakcheck._support.procfs import Process
 from leakcheck._watcher.judge import Judge
 from leakcheck._watcher.symbols import Symbols
 
@@ -49,7 +53,7 @@ def _entry(line: bytes, number: int) -> list[Any]:
 
 
 def _identity(journal: Path) -> tuple[Process, int]:
-    """The writer's process, and when that started."""
+    """Returns the writer's process, and when that started."""
     with journal.open("rb") as file:
         tag, *fields = _entry(file.readline(), 1)
     if tag != "process":
@@ -59,50 +63,50 @@ def _identity(journal: Path) -> tuple[Process, int]:
 
 
 def _is_running(process: Process, started: int) -> bool:
-    return started != 0 and _procfs.start_time(process.pid) == started
+    return started != 0 and procfs.start_time(process.pid) == started
 
 
-class _BookCopy:
+class _RecordTableCopy:
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             head = file.read(RECORDS_OFFSET)
-            self.header = BookHeader.from_buffer_copy(head.ljust(RECORDS_OFFSET, b"\0"))
-            if (self.header.magic, self.header.version) != (_layout.MAGIC, _layout.VERSION):
-                raise ValueError("a book's header is overwritten, or is of another version")
+            self.header = RecordTableHeader.from_buffer_copy(head.ljust(RECORDS_OFFSET, b"\0"))
+            if (self.header.magic, self.header.version) != (layout.MAGIC, layout.VERSION):
+                raise ValueError("a table's header is overwritten, or is of another version")
             totals = self.header.total_made, self.header.total_ended, self.header.total_bytes
-            if not 1 <= self.header.used <= _layout.MAX_RECORDS + 1 or min(totals) < 0:
-                raise ValueError("a book's header is overwritten")
+            if not 1 <= self.header.used <= layout.MAX_RECORDS + 1 or min(totals) < 0:
+                raise ValueError("a table's header is overwritten")
             used = min(self.header.used, (os.fstat(file.fileno()).st_size - RECORDS_OFFSET) // RECORD_BYTES)
             if used < min(self.header.used, self.header.limit) and not self.header.full:
-                raise ValueError("a book is cut short")
+                raise ValueError("a table is cut short")
             self._memory = ctypes.create_string_buffer(RECORDS_OFFSET + max(used, 0) * RECORD_BYTES)
             file.seek(0)
             file.readinto(self._memory)
             self._first_unused = file.read(RECORD_BYTES)
-        self.table = Table(ctypes.addressof(self._memory), max(used, 0))
-        if self.table.kinds().translate(None, bytes(range(_layout.FREED_BLOCK + 1))):
-            raise ValueError("a book's records are overwritten")
+        self.columns = Columns(ctypes.addressof(self._memory), max(used, 0))
+        if self.columns.kinds().translate(None, bytes(range(layout.FREED_BLOCK + 1))):
+            raise ValueError("a table's records are overwritten")
 
     def check_none_vanished(self) -> None:
-        """For a book that is its process's only witness. A slot that was ever used still has a site."""
-        sites = self.table.column("site", [slice(1, None)])
+        """Detects wiped records, for a process that never wrote its exit. A slot that was ever used has a site."""
+        sites = self.columns.column("site", [slice(1, None)])
         if len(sites) - sites.count(0) < min(len(sites), self.header.total_made) or any(self._first_unused):
-            raise ValueError("a book has lost records")
+            raise ValueError("a table has lost records")
 
 
 class _Writer:
-    """One journal and its books."""
+    """One journal and its tables."""
 
     def __init__(self, journal: Path, process: Process, *, running: bool) -> None:
         self._process = process
         self._running = running
         # Books first: a live writer journals a site before a record uses it.
         names = [name for (name,) in self._read(journal)["book"]]
-        self._books = [_BookCopy(journal.with_name(name)) for name in names]
+        self._tables = [_RecordTableCopy(journal.with_name(name)) for name in names]
         self._entries = self._read(journal)
         for path in journal.parent.glob(f"{journal.stem}.*.book") if not running else ():
             if path.name not in names and path.read_bytes()[RECORDS_OFFSET:].strip(b"\0"):
-                raise ValueError("its journal has lost a book")
+                raise ValueError("its journal has lost a table")
         self._stacks: dict[int, Stack] = {
             number: tuple(Frame(*frame) for frame in frames) for number, frames in self._entries["site"]
         }
@@ -119,16 +123,18 @@ class _Writer:
 
     def _judged(self) -> list[Verdict]:
         verdicts = [Verdict(*fields) for (group,) in self._entries["leaks"] for fields in group]
-        if sum(book.table.count_judged() for book in self._books) > sum(each.blocks for each in verdicts):
+        if sum(table.columns.count_judged() for table in self._tables) > sum(
+            each.blocks for each in verdicts
+        ):
             raise ValueError("its journal has lost leaks")
         return verdicts
 
     def _unjudged(self) -> list[Verdict]:
         records = Records()
-        for book in self._books:
-            records.add(book.table, book.table.outstanding())
+        for table in self._tables:
+            records.add(table.columns, table.columns.outstanding())
         if min(records.sizes, default=0) < 0:
-            raise ValueError("a book's records are overwritten")
+            raise ValueError("a table's records are overwritten")
         return records.verdicts(dict(self._entries["name"]))
 
     def _errors(self) -> list[Error]:
@@ -137,12 +143,12 @@ class _Writer:
         for kind, message, site, count, related in latest.values():
             stacks = tuple((title, stack_of(at, self._stacks)) for title, at in related)
             errors.append(Error(kind, message, stack_of(site, self._stacks), count, stacks))
-        if any(book.header.full for book in self._books):
+        if any(table.header.full for table in self._tables):
             errors.append(Error("ledger-full", "The leak ledger is full, so leaks may have gone unseen"))
         return errors
 
     def _usage(self) -> Usage:
-        headers = [book.header for book in self._books]
+        headers = [table.header for table in self._tables]
         return Usage(
             sum(header.total_made for header in headers),
             sum(header.total_ended for header in headers),
@@ -152,8 +158,8 @@ class _Writer:
 
     def findings(self, kernel_check: str, symbols: Symbols) -> Findings:
         if not self._running and not self._entries["exit"]:
-            for book in self._books:
-                book.check_none_vanished()
+            for table in self._tables:
+                table.check_none_vanished()
         found = self._watched(symbols) if self._entries["watcher"] else self._self_reported(kernel_check)
         processes = (self._process,)
         return found._replace(
@@ -163,8 +169,10 @@ class _Writer:
         )
 
     def _watched(self, symbols: Symbols) -> Findings:
-        tables = [book.table for book in self._books]
-        leaks, errors, notes = Judge(self._entries, symbols).findings(self._unjudged(), tables)
+        all_columns = [table.columns for table in self._tables]
+        leaks, errors, notes = Judge(self._entries, symbols).findings(self._unjudged(), all_columns)
+        if leaks or errors:  # The watcher's own notes are about stacks, and a clean run shows none.
+            notes += [text for (text,) in self._entries["note"]]
         warnings = (self._still_running(),) if self._running and leaks else ()
         return Findings(self._process, tuple(leaks), (*errors, *self._errors()), tuple(notes), warnings)
 
@@ -191,10 +199,10 @@ class _Writer:
     def _still_running(self) -> str:
         text = f"{self._process} is still running, so what it holds counts as possibly lost."
         try:
-            kernel = _procfs.pinned_bytes(self._process.pid)
+            kernel = procfs.pinned_bytes(self._process.pid)
         except OSError:
             return text
-        pinned = sum(book.header.pinned_bytes for book in self._books)
+        pinned = sum(table.header.pinned_bytes for table in self._tables)
         return f"{text} It has {pinned:,} bytes pinned by the ledger's count, and {kernel:,} by the kernel's."
 
 
@@ -211,21 +219,21 @@ def _damage(whose: str, error: Exception) -> Error:
 
 def _folder_errors(folder: Path) -> list[Error]:
     errors = []
-    for marker in folder.glob(f"{_journal.BROKEN}.*.*"):
+    for marker in folder.glob(f"{BROKEN}.*.*"):
         pid, _, number = marker.name.partition(".")[2].partition(".")
         cause = os.strerror(int(number)) if number.isdecimal() and len(number) < 5 else number
         message = f"pid {pid} could not write its leak ledger in {folder.parent}: {cause}"
         errors.append(Error("ledger-full", f"{message}. Leaks may have gone unseen."))
-    if not errors and not (folder / _journal.INTACT).exists():
+    if not errors and not (folder / INTACT).exists():
         errors.append(_damage("this run", ValueError(f"files were removed from {folder}")))
     return errors
 
 
 def _journals(folder: Path) -> list[Path]:
-    """Each writer's journal, whether or not it is still there."""
-    with_books = {folder / f"{book.name.partition('.')[0]}.journal" for book in folder.glob("*.book")}
-    # An empty one with no books is of a process that was killed before it could track anything.
-    return sorted(with_books | {journal for journal in folder.glob("*.journal") if journal.stat().st_size})
+    """Returns the path of each writer's journal, whether or not it is still there."""
+    with_tables = {folder / f"{table.name.partition('.')[0]}.journal" for table in folder.glob("*.book")}
+    # An empty one with no tables is of a process that was killed before it could track anything.
+    return sorted(with_tables | {journal for journal in folder.glob("*.journal") if journal.stat().st_size})
 
 
 def await_stragglers(folder: Path) -> None:
@@ -251,7 +259,7 @@ def _one_process(writers: Sequence[Findings], series: Sequence[tuple[float, int]
 def read(
     folder: Path, kernel_check: str, series: Mapping[int, Sequence[tuple[float, int]]]
 ) -> tuple[list[Findings], list[Error]]:
-    """Each process's findings, and the errors of the run as a whole."""
+    """Returns each process's findings, and the errors of the run as a whole."""
     errors = _folder_errors(folder)
     symbols = Symbols()
     processes: dict[tuple[int, int], Process] = {}

@@ -1,11 +1,11 @@
-"""Pinned bytes over time, read from the books' headers while the program runs."""
+"""Pinned bytes over time, read from the tables' headers while the program runs."""
 
 import ctypes
 import os
 from collections import Counter
 from contextlib import suppress
 
-from leakcheck._layout import MAGIC, BookHeader
+from leakcheck._ledger.layout import MAGIC, RecordTableHeader
 
 _MAX_POINTS = 1000
 
@@ -35,14 +35,16 @@ class Sampler:
             self._add(pid, seconds, highest[pid])
             self._add(pid, seconds, pinned)
 
-    def _headers(self) -> dict[str, BookHeader]:
+    def _headers(self) -> dict[str, RecordTableHeader]:
         headers = {}
         with suppress(OSError):  # Damage is found when the run is read.
             for name in os.listdir(self._folder):
                 if name.endswith(".book") and name not in self._finished:
                     with open(os.path.join(self._folder, name), "rb", buffering=0) as file:
-                        data = file.read(ctypes.sizeof(BookHeader))
-                    header = BookHeader.from_buffer_copy(data.ljust(ctypes.sizeof(BookHeader), b"\0"))
+                        data = file.read(ctypes.sizeof(RecordTableHeader))
+                    header = RecordTableHeader.from_buffer_copy(
+                        data.ljust(ctypes.sizeof(RecordTableHeader), b"\0")
+                    )
                     if header.magic == MAGIC:
                         headers[name] = header
         return headers

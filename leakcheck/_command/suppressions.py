@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from leakcheck._analysis.findings import LEAK_KINDS, Error, Leak
 from leakcheck._command.options import parse_kinds
-from leakcheck._findings import LEAK_KINDS, Error, Frame, Leak, Stack
-from leakcheck._input import InputError, read_text
+from leakcheck._ledger.stacks import Frame, Stack
+from leakcheck._support.input import InputError, read_text
 
 _MAX_BYTES = 16 << 20
 _OUR_TOOLS = {"leakcheck", "memcheck"}
@@ -59,7 +60,7 @@ class Suppression(NamedTuple):
 
 
 class _MalformedError(Exception):
-    """Arguments: the line number and the cause."""
+    """A fault in a suppression file. Its arguments are the line number and the cause."""
 
 
 def _wildcard(pattern: str) -> Callable[[str], object]:
@@ -92,7 +93,7 @@ def _source_test(number: int, pattern: str) -> _FrameTest:
 
 
 def _entries(text: str) -> Iterator[tuple[int, list[tuple[int, str]]]]:
-    """The line of each entry's closing brace, and the numbered lines between its braces."""
+    """Yields the line of each entry's closing brace, and the numbered lines between its braces."""
     body: list[tuple[int, str]] = []
     opened = 0
     for number, line in enumerate(text.split("\n"), 1):
@@ -150,7 +151,7 @@ def _suppression(path: str, closed: int, body: list[tuple[int, str]]) -> Suppres
 
 
 def parse(text: str, path: str) -> list[Suppression]:
-    """The entries for our tool names. Those for other tools are skipped."""
+    """Returns the entries for our tool names. Those for other tools are skipped."""
     try:
         return [entry for lines in _entries(text) if (entry := _suppression(path, *lines))]
     except _MalformedError as error:
@@ -164,7 +165,7 @@ def load(paths: tuple[str, ...]) -> list[Suppression]:
 
 
 def _literal(text: str, special: str = "*") -> str:
-    """The format has no escapes, so a character that it cannot hold becomes a wildcard for one."""
+    """Writes `text` as a pattern. The format has no escapes, so a character that it cannot hold becomes `?`."""
     pattern = "".join(char if char.isprintable() and char not in special else "?" for char in text)
     return re.sub("^ | $|^$", lambda match: "?" if match[0] else "*", pattern)
 
@@ -179,7 +180,7 @@ def _frame_line(frame: Frame) -> str:
 
 
 def generate(found: Leak | Error, leak_resolution: int | None) -> list[str]:
-    """The lines of an entry that silences this finding. One with no stack cannot be silenced."""
+    """Returns the lines of an entry that silences this finding. One with no stack cannot be silenced."""
     if not found.stack:
         return []
     body = ["<insert_a_suppression_name_here>", f"Leakcheck:{_kind_of(found)}"]

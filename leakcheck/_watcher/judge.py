@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from leakcheck import _layout
-from leakcheck._findings import Error, Frame, Leak, Stack
-from leakcheck._table import Table
-from leakcheck._verdicts import Verdict
+from leakcheck._analysis.findings import Error, Leak
+from leakcheck._analysis.leak_kinds import Verdict
+from leakcheck._ledger import layout
+from leakcheck._ledger.columns import Columns
+from leakcheck._ledger.stacks import Frame, Stack
 from leakcheck._watcher.protocol import Event
 from leakcheck._watcher.symbols import Library, Symbols
 
@@ -34,7 +35,7 @@ class _Site(NamedTuple):
         return any(_MIDDLEWARE.fullmatch(os.path.basename(library.path)) for library, _ in self.native[1:2])
 
 
-class _Sighting(NamedTuple):
+class _Incident(NamedTuple):
     event: Event
     repeats: int
     interface: str
@@ -56,7 +57,7 @@ def _site(function: str, native: list[list[Any]], python: list[list[Any]]) -> _S
 
 
 class Judge:
-    """Of one watched program."""
+    """Turns what the watcher wrote about one program into findings."""
 
     def __init__(self, entries: Mapping[str, list[list[Any]]], symbols: Symbols) -> None:
         self._depth = max(entries["watcher"][0][0], 1)
@@ -81,17 +82,19 @@ class Judge:
         callers = islice(self._callers(site), max(self._depth - 1 - bool(site.python), 0))
         return (Frame(site.function, "", 0, library.path, offset), *callers, *site.python)[: self._depth]
 
-    def _sightings(self, table: Table) -> Iterator[_Sighting]:
-        runs = table.of_kind(_layout.FREED_BLOCK)
-        for event, repeats, owner, *rest in zip(*(table.column(name, runs) for name in _FIELDS), strict=True):
-            sighting = _Sighting(Event(event), repeats, self._interfaces[owner], *rest)
+    def _incidents(self, columns: Columns) -> Iterator[_Incident]:
+        runs = columns.of_kind(layout.FREED_BLOCK)
+        for event, repeats, owner, *rest in zip(
+            *(columns.column(name, runs) for name in _FIELDS), strict=True
+        ):
+            incident = _Incident(Event(event), repeats, self._interfaces[owner], *rest)
             # Whoever made a registration answers for it. A bad release is its caller's.
             is_release = event in (Event.RELEASED_AGAIN, Event.RELEASED_UNKNOWN)
-            if repeats > 0 and not self._sites[sighting.site if is_release else sighting.made].is_middleware:
-                yield sighting
+            if repeats > 0 and not self._sites[incident.site if is_release else incident.made].is_middleware:
+                yield incident
 
-    def _headline(self, seen: _Sighting) -> tuple[str, str]:
-        """The error's kind and message."""
+    def _headline(self, seen: _Incident) -> tuple[str, str]:
+        """Returns the error's kind and message."""
         function, is_mpi = self._sites[seen.site].function, seen.interface == "MPI"
         match seen.event:
             case Event.RELEASED_AGAIN | Event.RELEASED_UNKNOWN if is_mpi:
@@ -119,7 +122,7 @@ class Judge:
         name = os.path.basename(library.path)
         return "unloaded-while-held", f"{name} was unloaded while registrations {whose} were alive"
 
-    def _related(self, seen: _Sighting) -> Iterator[tuple[str, Stack]]:
+    def _related(self, seen: _Incident) -> Iterator[tuple[str, Stack]]:
         is_mpi = seen.interface == "MPI"
         what, made, ended = ("block", "alloc'd", "free'd") if is_mpi else ("registration", "made", "released")
         is_address = seen.interface in ("MPI", "mlock")  # The others' releases name a handle.
@@ -138,18 +141,18 @@ class Judge:
             yield f"A {what} of size {seen.nbytes:,} was {made} at", self._stack(seen.made)
 
     def findings(
-        self, outstanding: Sequence[Verdict], tables: Sequence[Table]
+        self, outstanding: Sequence[Verdict], all_columns: Sequence[Columns]
     ) -> tuple[list[Leak], list[Error], list[str]]:
-        """Leaks, errors and notes."""
+        """Returns the program's leaks, its errors, and notes about them."""
         lost = [verdict for verdict in outstanding if not self._sites[verdict.site].is_middleware]
-        sightings = [sighting for table in tables for sighting in self._sightings(table)]
-        shown = {verdict.site for verdict in lost}.union(*(sighting[-3:] for sighting in sightings)) - {0}
+        incidents = [incident for columns in all_columns for incident in self._incidents(columns)]
+        shown = {verdict.site for verdict in lost}.union(*(incident[-3:] for incident in incidents)) - {0}
         self._symbols.expect(place for number in shown for place in self._sites[number].native[1:])
 
         leaks = [verdict.leak({verdict.site: self._stack(verdict.site)}) for verdict in lost]
         errors = [
             Error(*self._headline(seen), self._stack(seen.site), seen.repeats, tuple(self._related(seen)))
-            for seen in sightings
+            for seen in incidents
         ]
         notes = list(self._symbols.notes)
         if kept := [verdict for verdict in outstanding if self._sites[verdict.site].is_middleware]:

@@ -19,7 +19,7 @@ _MAX_INTERPRETERS = 5  # As in the kernel.
 
 
 def environment(library: Path | None) -> dict[str, str]:
-    """The variables to set. An outer leakcheck's watcher gives way, also to none."""
+    """Returns the variables to set. An outer leakcheck's watcher is removed, even if `library` is None."""
     given = re.split("[ :]", os.environ.get("LD_PRELOAD", ""))
     others = [path for path in given if path and not os.path.basename(path).startswith(LIBRARY_PREFIX)]
     if library is None:
@@ -40,8 +40,8 @@ def _gains_privilege(path: str) -> bool:
     if os.statvfs(path).f_flag & os.ST_NOSUID:
         return False
     return bool(
-        (status.st_mode & stat.S_ISUID and status.st_uid != os.getuid())
-        or (status.st_mode & _SETGID == _SETGID and status.st_gid != os.getgid())
+        ((status.st_mode & stat.S_ISUID) and status.st_uid != os.getuid())
+        or ((status.st_mode & _SETGID) == _SETGID and status.st_gid != os.getgid())
         or (os.getuid() and "security.capability" in os.listxattr(path))
     )
 
@@ -75,7 +75,7 @@ def _obstacle(path: str, depth: int = 0) -> str:
 
 
 def obstacles(*programs: str) -> Iterator[str]:
-    """A line for each of these programs that the loader would not put the watcher into."""
+    """Yields a line for each of these programs that the loader would not put the watcher into."""
     for program in programs:
         with suppress(OSError, struct.error, OverflowError):
             if cause := _obstacle(shutil.which(program) or ""):

@@ -1,4 +1,4 @@
-"""What the watcher adds to the run folder of `leakcheck._journal`, and the C declarations of all of it.
+"""What the watcher adds to the run folder of `leakcheck._ledger.journal`, and the C declarations of all of it.
 
 Its journal has two further entries:
 
@@ -8,7 +8,7 @@ Its journal has two further entries:
 The first native frame is the called function's own, and the Python frames follow the native ones. `modified` is
 the library's time in nanoseconds.
 
-What is registered now is a NATIVE record in its book, with the interface's name as its owner. Whatever else it
+What is registered now is a NATIVE record in its table, with the interface's name as its owner. Whatever else it
 saw is a FREED_BLOCK record there: `next` is the `Event`, `epoch` how often it happened, `site` where, `end_site`
 where the registration was made, and `link` where it was released. Each program that a process starts is the
 target of a link named `HASH.program`.
@@ -17,8 +17,9 @@ target of a link named `HASH.program`.
 import ctypes
 from enum import IntEnum
 
-from leakcheck import _journal, _layout, _procfs
-from leakcheck._findings import DEFAULT_CALLERS, MAX_CALLERS
+from leakcheck._ledger import journal, layout
+from leakcheck._ledger.stacks import DEFAULT_CALLERS, MAX_CALLERS
+from leakcheck._support import procfs
 from leakcheck._watcher.roles import Role
 
 PROGRAM_SUFFIX = ".program"
@@ -34,9 +35,9 @@ class Event(IntEnum):
     PROVIDER_UNLOADED = 7  # The library that was called.
 
 
-def _struct(layout: type[ctypes.Structure]) -> str:
-    fields = "".join(f"int{8 * ctypes.sizeof(kind)}_t {name}; " for name, kind, *_ in layout._fields_)
-    return f"typedef struct {{ {fields}}} {layout.__name__};"
+def _struct(declared: type[ctypes.Structure]) -> str:
+    fields = "".join(f"int{8 * ctypes.sizeof(kind)}_t {name}; " for name, kind, *_ in declared._fields_)
+    return f"typedef struct {{ {fields}}} {declared.__name__};"
 
 
 def c_declarations() -> str:
@@ -44,19 +45,19 @@ def c_declarations() -> str:
     kinds = ("VACANT", "BLOCK", "REGISTRATION", "FREED_BLOCK")
     in_journal = ("RUN_VARIABLE", "CALLERS_VARIABLE", "PARENT_VARIABLE", "INTACT", "BROKEN")
     constants = {
-        **{name: getattr(_layout, name) for name in (*in_layout, *kinds)},
-        **{name: f'"{getattr(_journal, name)}"' for name in in_journal},
+        **{name: getattr(layout, name) for name in (*in_layout, *kinds)},
+        **{name: f'"{getattr(journal, name)}"' for name in in_journal},
         **{f"EVENT_{event.name}": event.value for event in Event},
         "DEFAULT_CALLERS": DEFAULT_CALLERS,
         "MAX_CALLERS": MAX_CALLERS,
-        "RANK_VARIABLES": ", ".join(f'"{name}"' for name in _procfs.RANK_VARIABLES),
+        "RANK_VARIABLES": ", ".join(f'"{name}"' for name in procfs.RANK_VARIABLES),
         "PROGRAM_SUFFIX": f'"{PROGRAM_SUFFIX}"',
         **{f"ROLE_{role.name}": role.value for role in Role},
     }
     lines = [
         "#define _GNU_SOURCE",
         "#include <stdint.h>",
-        _struct(_layout.BookHeader),
-        _struct(_layout.Record),
+        _struct(layout.RecordTableHeader),
+        _struct(layout.Record),
     ]
     return "\n".join([*lines, *(f"#define {name} {value}" for name, value in constants.items()), ""])

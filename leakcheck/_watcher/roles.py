@@ -1,6 +1,6 @@
-"""How a library that keeps its own book, such as mpool, tells the watcher what a thread is doing.
+"""How a library that keeps its own table, such as mpool, tells the watcher what a thread is doing.
 
-Without this, what the library registers would be counted twice: in its book and in the watcher's. The watcher
+Without this, what the library registers would be counted twice: in its table and in the watcher's. The watcher
 exports a marker for each thread, and reads it at every call that it intercepts.
 """
 
@@ -10,6 +10,9 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import ParamSpec, TypeVar
 
+from leakcheck._support.libc import libc
+
+_MARKER_SYMBOL = "leakcheck_watcher_role"
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -17,17 +20,17 @@ _Result = TypeVar("_Result")
 class Role(IntEnum):
     PROGRAM = 0
     OPENS_OR_CLOSES = 1  # What a transport pins for itself is counted, and is no leak of the program's.
-    REGISTERS = 2  # What is pinned is in the library's own book, so the watcher does not count it.
+    REGISTERS = 2  # What is pinned is in the library's own table, so the watcher does not count it.
 
 
 def in_role(role: Role) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
     """Marks the thread while the decorated function runs. With no watcher, the function is left as it is."""
 
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        find_marker = getattr(ctypes.PyDLL(None), "leakcheck_watcher_role", None)
-        if find_marker is None:
+        if not hasattr(libc, _MARKER_SYMBOL):
             return function
-        find_marker.restype = ctypes.POINTER(ctypes.c_int)
+        # PYFUNCTYPE keeps the GIL, which so short a call has no reason to give up.
+        find_marker = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int))((_MARKER_SYMBOL, libc))
 
         @functools.wraps(function)
         def marked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from leakcheck._findings import Frame, Stack
+from leakcheck._ledger.stacks import Frame, Stack
 
 _SECONDS = 60
 _PLACE = re.compile(r"(.*):(\d+|\?)(?: \(discriminator \d+\))?")
@@ -20,7 +20,7 @@ class Library(NamedTuple):
 
 
 def _answers(path: str, offsets: list[int], program: str) -> Iterator[list[str]]:
-    """For each offset, a function and then a place, for each inlined call from the innermost."""
+    """Yields addr2line's lines for each offset: a function and a place for each inlined call, innermost first."""
     output = subprocess.run(
         [program, "--addresses", "--functions", "--inlines", "--demangle", f"--exe={path}"],
         input="".join(f"{offset:#x}\n" for offset in offsets).encode(),
@@ -40,7 +40,7 @@ def _frames(lines: list[str], path: str, offset: int) -> Iterator[Frame]:
 
 
 class Symbols:
-    """Shared by a run's processes. A library is read when one of its frames is first wanted."""
+    """Names the native frames of all of a run's processes. A library is read when one of its frames is first wanted."""
 
     def __init__(self) -> None:
         self.notes: dict[str, None] = {}

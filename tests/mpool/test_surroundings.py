@@ -10,7 +10,7 @@ from support import KiB, MiB, run_python
 PRELUDE = """
 import ctypes, errno, os, resource, struct, sys, btl, numpy, mpool
 import btl._transports.mlock.device, btl._transports.uring.device
-import difflib, leakcheck._text, mpool._info  # Another user may not be able to read them.
+import difflib, leakcheck._report.text, mpool._info  # Another user may not be able to read them.
 from memory import *
 from support import status_bytes
 with mpool.Runtime([], report=str) as warm_up:

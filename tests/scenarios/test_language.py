@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leakcheck._input import InputError
+from leakcheck._support.input import InputError
 from mpool._scenario import names, source
 from mpool._scenario.language import FORMS, OPTIONS
 from mpool._scenario.lint import Outline

@@ -1,9 +1,10 @@
-"""The smallest possible writer of a book: handles and records with no memory behind them."""
+"""The smallest possible writer of a table: handles and records with no memory behind them."""
 
 import sys
 
-from leakcheck import _layout, _ledger
-from leakcheck._opaque import Opaque
+from leakcheck._api import process_ledger
+from leakcheck._ledger import layout
+from leakcheck._support.opaque import Opaque
 
 
 class Handle:
@@ -12,20 +13,20 @@ class Handle:
 
 class Writer(Opaque):
     def __init__(self, ledger=None, name="pool"):
-        self.ledger = ledger or _ledger.current()
-        self.book = self.ledger.open_book()
+        self.ledger = ledger or process_ledger.current()
+        self.table = self.ledger.open_book()
         self.scope = self.ledger.open_scope()
         self.owner = self.scope.owner(name)
 
-    def make(self, nbytes, holds=None, *, state=_layout.BLOCK, site=None):
-        header = self.book.header
+    def make(self, nbytes, holds=None, *, state=layout.BLOCK, site=None):
+        header = self.table.header
         if header.used == header.limit:
-            assert self.book.grow()
+            assert self.table.grow()
         handle = Handle()
         handle.holds, handle.slot = holds, header.used
         header.used += 1
-        self.book.handles[handle.slot] = handle
-        record = self.book.record(handle.slot)
+        self.table.handles[handle.slot] = handle
+        record = self.table.record(handle.slot)
         record.nbytes, record.owner, record.epoch = nbytes, self.owner, header.epoch
         record.site = site or self.ledger.site(sys._getframe(1), header.num_callers)
         record.state = state
@@ -34,12 +35,12 @@ class Writer(Opaque):
         return handle
 
     def read_address(self, handle):
-        self.book.record(handle.slot).state |= _layout.ADDRESS_READ
+        self.table.record(handle.slot).state |= layout.ADDRESS_READ
 
     def free(self, handle):
-        self.book.record(handle.slot).state = _layout.VACANT
-        self.book.handles[handle.slot] = None
-        self.book.header.total_ended += 1
+        self.table.record(handle.slot).state = layout.VACANT
+        self.table.handles[handle.slot] = None
+        self.table.header.total_ended += 1
 
     def finalize(self):
         self.scope.judge()

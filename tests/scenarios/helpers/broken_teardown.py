@@ -3,7 +3,7 @@
 import ctypes
 import sys
 
-from leakcheck._scope import Scope
+from leakcheck._api.scope import Scope
 from mpool import _cli, _gate, _teardown
 
 

@@ -1,0 +1,1 @@
+"""What a Python program calls: `check`, `snapshot`, `track`, the pytest plugin, and the ledger behind them."""

@@ -1,0 +1,126 @@
+"""A scope: the part of the ledger that belongs to one runtime, and ends in one report."""
+
+from _thread import RLock
+from itertools import count
+from typing import NamedTuple, Protocol
+
+from leakcheck._analysis.findings import Error, Findings, group_errors, group_leaks
+from leakcheck._analysis.leak_kinds import Choice, Verdict
+from leakcheck._ledger.names import NAME_BITS, Names
+from leakcheck._ledger.stacks import Stack
+from leakcheck._report.report import Report
+from leakcheck._support import procfs
+from leakcheck._support.opaque import Opaque
+
+_MAX_DISTINCT = 1000
+_error_numbers = count(1)
+
+
+class _CountedError(NamedTuple):
+    """An error as the journal has it."""
+
+    number: int
+    kind: str
+    message: str
+    site: int
+    repeats: int
+    related: list[tuple[str, int]]
+
+
+class _Ledger(Protocol):
+    """What a scope needs of the ledger that it is part of."""
+
+    names: Names
+    lock: RLock
+    scopes: dict[int, "Scope"]
+
+    def stack(self, site: int) -> Stack: ...
+
+    def publish(self, *entry: object) -> None: ...
+
+    def judge(self, choice: Choice | None = None) -> list[Verdict]: ...
+
+
+class Scope(Opaque):
+    def __init__(self, ledger: _Ledger, number: int) -> None:
+        self.number = number
+        self._ledger = ledger
+        self._verdicts: list[Verdict] = []
+        self._errors: dict[tuple[str, str, int], _CountedError] = {}
+        self._notes: dict[str, None] = {}
+
+    def owner(self, name: str) -> int:
+        """Returns the value for `Record.owner` of what this scope makes under `name`."""
+        return (self.number << NAME_BITS) | self._ledger.names.owner(name)
+
+    def error(
+        self,
+        kind: str,
+        message: str,
+        *,
+        site: int,
+        address: int = 0,
+        nbytes: int = 0,
+        detail: str = "",
+        allocated: int = 0,
+        freed: int = 0,
+        freed_title: str = "Block was free'd at",
+        allocated_title: str = "Block was alloc'd at",
+    ) -> str:
+        """Record a misuse, and return its text. As in valgrind, the stack under `detail` needs no title."""
+        from leakcheck._report.text import error_text
+
+        related = [(title, at) for title, at in ((freed_title, freed), (allocated_title, allocated)) if at]
+        if detail := detail.strip():
+            related[:1] = [(detail, freed or allocated)]
+        elif address:
+            related.insert(0, (f"Address {address:#x}" + (f", {nbytes:,} bytes" if nbytes else ""), 0))
+        entry = _CountedError(next(_error_numbers), kind, message, site, 0, related)
+        self._count(entry)
+        return error_text(self._as_error(entry._replace(repeats=1)))
+
+    def failure(self, text: str) -> None:
+        """Record that a step of teardown failed."""
+        self._count(_CountedError(next(_error_numbers), "teardown-failure", text, 0, 0, []))
+
+    def _count(self, entry: _CountedError) -> None:
+        key = entry.kind, entry.message, entry.site
+        if key not in self._errors and len(self._errors) >= _MAX_DISTINCT:
+            message = f"More than {_MAX_DISTINCT} different errors: further ones are counted, but not shown"
+            entry = entry._replace(message=message, site=0, related=[])
+            key = entry.kind, message, 0
+        with self._ledger.lock:
+            entry = self._errors.get(key, entry)
+            self._errors[key] = entry = entry._replace(repeats=entry.repeats + 1)
+            # The journal stays small however often an error repeats. The exact count follows at close.
+            if entry.repeats <= 100 or entry.repeats.bit_count() == 1:
+                self._ledger.publish("error", *entry)
+
+    def _as_error(self, entry: _CountedError) -> Error:
+        stack = self._ledger.stack
+        related = tuple((title, stack(site)) for title, site in entry.related)
+        return Error(entry.kind, entry.message, stack(entry.site), entry.repeats, related)
+
+    def note(self, text: str) -> None:
+        if text not in self._notes and len(self._notes) < _MAX_DISTINCT:
+            self._notes[text] = None
+            self._ledger.publish("note", text)
+
+    def judge(self) -> None:
+        """Counts as a leak every record of this scope that is outstanding now."""
+        self._verdicts += self._ledger.judge(("owner", lambda owner: (owner >> NAME_BITS) == self.number))
+
+    def findings(self) -> Findings:
+        return Findings(
+            procfs.this_process(),
+            group_leaks(verdict.leak(self._ledger.names.stacks) for verdict in self._verdicts),
+            group_errors(map(self._as_error, list(self._errors.values()))),
+            tuple(self._notes),
+        )
+
+    def close(self) -> Report:
+        if self._ledger.scopes.get(self.number) is self:
+            del self._ledger.scopes[self.number]
+            for entry in list(self._errors.values()):
+                self._ledger.publish("error", *entry)
+        return Report(self.findings())

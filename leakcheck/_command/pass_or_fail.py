@@ -1,0 +1,71 @@
+"""Applies the options to raw findings: budgets, suppressions and grouping."""
+
+from collections import Counter
+from typing import TypeVar
+
+from leakcheck._analysis.findings import Error, Findings, Leak, SuppressionUse, group_errors, group_leaks
+from leakcheck._command import suppressions
+from leakcheck._command.options import Options
+
+NOTHING_TRACKED = (
+    "Nothing was tracked: no process allocated or registered memory through mpool or a watched native call,"
+    " or called leakcheck.track."
+)
+
+_Found = TypeVar("_Found", Leak, Error)
+
+
+class PassOrFail:
+    """The rules of one run. After `apply`, `Findings.ok` says whether the run passes."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._suppressions = suppressions.load(options.suppressions)
+
+    def apply(self, findings: Findings) -> Findings:
+        uses: Counter[str] = Counter()
+
+        def marked(found: _Found) -> _Found:
+            entry = next((entry for entry in self._suppressions if entry.matches(found)), None)
+            if entry is None or found.suppressed_by:
+                return found
+            uses[entry.location] += found.count if isinstance(found, Error) else 1
+            return found._replace(suppressed_by=entry.name)
+
+        findings = self._with_checks(findings)
+        # Suppressed before a low resolution joins them, so no entry hides a stack it does not match.
+        leaks = group_leaks(map(marked, group_leaks(findings.leaks)), self._options.leak_resolution)
+        errors = group_errors(map(marked, findings.errors))
+        return findings._replace(
+            leaks=leaks,
+            errors=errors,
+            policy=self._options.policy,
+            suppressions=tuple(
+                SuppressionUse(entry.name, entry.location, uses[entry.location])
+                for entry in self._suppressions
+            ),
+        )
+
+    def _with_checks(self, findings: Findings) -> Findings:
+        budget = self._options.max_pinned_bytes
+        errors = list(findings.errors)
+        for process, usage in findings.usage.items():
+            if budget is not None and usage.peak_pinned_bytes > budget:
+                message = (
+                    f"Pinned memory peaked at {usage.peak_pinned_bytes:,} bytes,"
+                    f" over the budget of {budget:,} (--max-pinned-bytes)"
+                )
+                error = Error("over-budget", message, processes=(process,))
+                if not any(old.message == message and process in old.processes for old in findings.errors):
+                    errors.append(error)
+        return findings._replace(errors=tuple(errors))
+
+
+def check_activity(whole: Findings, parts: list[Findings], options: Options) -> Findings:
+    """Adds a warning, or an error if activity is required, when the run tracked nothing and so proves nothing."""
+    for part in (whole, *parts):
+        if part.leaks or part.errors or any(usage.made for usage in part.usage.values()):
+            return whole
+    if options.require_activity:
+        return whole._replace(errors=(Error("no-activity", f"{NOTHING_TRACKED} (--require-activity=yes)"),))
+    return whole._replace(warnings=(*whole.warnings, NOTHING_TRACKED))

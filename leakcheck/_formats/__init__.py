@@ -1,1 +1,0 @@
-"""Report formats for programs and browsers, each rendered from a `Findings`."""

@@ -1,0 +1,93 @@
+"""Reads a table's records a column at a time, which keeps a million of them at C speed."""
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from leakcheck._ledger import layout
+from leakcheck._ledger.layout import RECORD_BYTES, RECORDS_OFFSET, Record, has_flag
+
+# Translations for `bytes.translate`. The first is indexed by byte 0 of a record's state, which is its kind.
+# The others are indexed by byte 1, which has its flags.
+_STATES = [flags << 8 for flags in range(256)]
+_CAN_LEAK = bytes(kind in (layout.BLOCK, layout.REGISTRATION, layout.TRACKED) for kind in range(256))
+_COUNTS = bytes(not has_flag(state, layout.PERMANENT | layout.JUDGED) for state in _STATES)
+_JUDGED = bytes(has_flag(state, layout.JUDGED) for state in _STATES)
+_WITH_JUDGED = bytes((state | layout.JUDGED) >> 8 for state in _STATES)
+
+# Some of a table's slots, as runs of neighbours.
+Runs = list[slice]
+_Item = TypeVar("_Item")
+
+
+def _runs_of_ones(mask: bytes, offset: int = 0) -> Iterator[slice]:
+    mask += b"\0"
+    end = 0
+    while (start := mask.find(1, end)) >= 0:
+        end = mask.find(0, start)
+        yield slice(offset + start, offset + end)
+
+
+def pick(items: Sequence[_Item], runs: Runs) -> list[_Item]:
+    picked: list[_Item] = []
+    for run in runs:
+        picked += items[run]
+    return picked
+
+
+class Columns:
+    """The first `used` slots of the table at `address`."""
+
+    def __init__(self, address: int, used: int) -> None:
+        self._used = used
+        # One type for every size, since ctypes keeps each array type that it makes.
+        self._array = (ctypes.c_char * (1 << 40)).from_address(address + RECORDS_OFFSET)
+        self._bytes = memoryview(self._array).cast("B")[: used * RECORD_BYTES]
+
+    def _state_bytes(self, offset: int) -> bytes:
+        return self._array[offset : self._used * RECORD_BYTES : RECORD_BYTES]  # type: ignore[return-value]
+
+    def kinds(self) -> bytes:
+        return self._state_bytes(0)
+
+    def _live_with(self, flags: bytes) -> int:
+        """Returns a byte for each slot: 1 where the record could leak and the translation `flags` accepts its flags."""
+        can_leak = int.from_bytes(self.kinds().translate(_CAN_LEAK))
+        return can_leak and (can_leak & int.from_bytes(self._state_bytes(1).translate(flags)))
+
+    def count_judged(self) -> int:
+        return self._live_with(_JUDGED).bit_count()
+
+    def outstanding(self) -> Runs:
+        """Returns the slots that would be leaks if the program ended now."""
+        chosen = self._live_with(_COUNTS)
+        return list(_runs_of_ones(chosen.to_bytes(self._used))) if chosen else []
+
+    def of_kind(self, kind: int) -> Runs:
+        return list(_runs_of_ones(self.kinds().translate(bytes(each == kind for each in range(256)))))
+
+    def _field(self, name: str) -> Sequence[int]:
+        field = getattr(Record, name)
+        words = self._bytes.cast("q") if field.size == 8 else self._bytes.cast("i")
+        return words[field.offset // field.size :: RECORD_BYTES // field.size]
+
+    def where(self, runs: Runs, name: str, wanted: Callable[[int], bool]) -> Runs:
+        field = self._field(name)
+        present = set(pick(field, runs))
+        accepted = set(filter(wanted, present))
+        if accepted == present or not accepted:
+            return runs if accepted else []
+        masks = ((bytes(map(accepted.__contains__, field[run])), run.start) for run in runs)
+        return [part for mask in masks for part in _runs_of_ones(*mask)]
+
+    def column(self, name: str, runs: Runs) -> list[int]:
+        return pick(self._field(name), runs)
+
+    def kinds_and_flags(self, runs: Runs) -> list[int]:
+        """Returns the low half-word of each state: its kind and the flags that every reader understands."""
+        return pick(self._bytes.cast("H")[:: RECORD_BYTES // 2], runs)
+
+    def mark_judged(self, runs: Runs) -> None:
+        flags = self._bytes[1::RECORD_BYTES]
+        for run in runs:
+            flags[run] = flags[run].tobytes().translate(_WITH_JUDGED)

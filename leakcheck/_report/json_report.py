@@ -1,0 +1,141 @@
+"""The JSON report, written and read. Within a version, fields are only ever added."""
+
+import json
+from typing import Any
+
+from leakcheck._analysis.findings import LEAK_KINDS, Error, Findings, Leak, Run, Usage
+from leakcheck._ledger.stacks import Frame, Stack
+from leakcheck._support.input import InputError, Nullable, check_shape, read_text
+from leakcheck._support.procfs import Process
+
+_FORMAT = "leakcheck-report"
+_VERSION = 1
+_MAX_BYTES = 256 << 20
+
+_STACK = [{"function": str, "file": str, "line": int, "library": str, "address": int}]
+_PROCESS = {"pid": int, "parent": int, "host": str, "rank": Nullable(int), "command": [str]}
+_USAGE = {
+    "made": int,
+    "ended": int,
+    "made_bytes": int,
+    "peak_pinned_bytes": int,
+    "pinned_over_time": [(float, int)],
+}
+
+
+def _shape(processes: int) -> dict[str, object]:
+    found = {"stack": _STACK, "processes": [range(processes)], "suppressed_by": Nullable(str)}
+    sizes = {"nbytes": int, "blocks": int, "indirect_bytes": int}
+    related = [{"title": str, "stack": _STACK}]
+    return {
+        "runs": [{"id": str, "program": _PROCESS, "status": Nullable(range(-128, 256)), "seconds": float}],
+        "leaks": [{"kind": frozenset(LEAK_KINDS), **sizes, "origins": [str], "holders": [str], **found}],
+        "errors": [{"kind": str, "message": str, "count": int, "related": related, **found}],
+        "notes": [str],
+        "warnings": [str],
+    }
+
+
+def _frames(stack: Stack) -> list[dict[str, Any]]:
+    return [frame._asdict() for frame in stack]
+
+
+def render(findings: Findings) -> str:
+    numbers = {process: number for number, process in enumerate(findings.usage)}
+
+    def common(found: Leak | Error) -> dict[str, Any]:
+        return found._asdict() | {
+            "stack": _frames(found.stack),
+            "processes": [numbers[process] for process in found.processes],
+            "suppressed_by": found.suppressed_by or None,
+        }
+
+    def error_fields(error: Error) -> dict[str, Any]:
+        related = [{"title": title, "stack": _frames(stack)} for title, stack in error.related]
+        return common(error) | {"related": related, "fails": not error.suppressed_by}
+
+    report = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "ok": findings.ok,
+        "totals": {
+            row: {"nbytes": nbytes, "blocks": blocks} for row, (nbytes, blocks) in findings.totals().items()
+        },
+        "leaks": [common(leak) | {"fails": findings.policy.fails(leak)} for leak in findings.leaks],
+        "errors": [error_fields(error) for error in findings.errors],
+        "notes": findings.notes,
+        "warnings": findings.warnings,
+        "suppressions": [use._asdict() for use in findings.suppressions],
+        "runs": [run._asdict() | {"program": run.program._asdict()} for run in findings.runs],
+        "processes": [process._asdict() | usage._asdict() for process, usage in findings.usage.items()],
+    }
+    return json.dumps(report, indent=1) + "\n"
+
+
+def _stack(frames: list[dict[str, Any]]) -> Stack:
+    return tuple(Frame._make(frame[name] for name in Frame._fields) for frame in frames)
+
+
+def _process(fields: dict[str, Any]) -> Process:
+    return Process(fields["pid"], fields["parent"], fields["host"], fields["rank"], tuple(fields["command"]))
+
+
+def _usage(fields: dict[str, Any]) -> Usage:
+    usage = Usage._make(fields[name] for name in Usage._fields)
+    return usage._replace(
+        pinned_over_time=tuple((seconds, nbytes) for seconds, nbytes in usage.pinned_over_time)
+    )
+
+
+def _findings(report: dict[str, Any]) -> Findings:
+    processes = [_process(fields) for fields in report["processes"]]
+
+    def common(fields: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "kind": fields["kind"],
+            "stack": _stack(fields["stack"]),
+            "processes": tuple(processes[number] for number in fields["processes"]),
+            "suppressed_by": fields["suppressed_by"] or "",
+        }
+
+    def leak(fields: dict[str, Any]) -> Leak:
+        sizes = {name: fields[name] for name in ("nbytes", "blocks", "indirect_bytes")}
+        return Leak(
+            origins=tuple(fields["origins"]), holders=tuple(fields["holders"]), **sizes, **common(fields)
+        )
+
+    def error(fields: dict[str, Any]) -> Error:
+        related = tuple((line["title"], _stack(line["stack"])) for line in fields["related"])
+        return Error(message=fields["message"], count=fields["count"], related=related, **common(fields))
+
+    runs = tuple(
+        Run(run["id"], _process(run["program"]), run["status"], run["seconds"]) for run in report["runs"]
+    )
+    return Findings(
+        runs[0].program,
+        leaks=tuple(map(leak, report["leaks"])),
+        errors=tuple(map(error, report["errors"])),
+        notes=tuple(report["notes"]),
+        warnings=tuple(report["warnings"]),
+        runs=runs,
+        usage=dict(zip(processes, map(_usage, report["processes"]), strict=True)),
+    )
+
+
+def load(path: str) -> Findings:
+    try:
+        report = json.loads(read_text(path, max_bytes=_MAX_BYTES))
+        if not isinstance(report, dict) or report.get("format") != _FORMAT:
+            raise ValueError(f'it has no "format": "{_FORMAT}"')
+        if report.get("version") != _VERSION:
+            version = report.get("version")
+            raise InputError(
+                f"{path}: is a report of version {version!r:.20}, and this leakcheck reads {_VERSION}"
+            )
+        check_shape(report, {"processes": [_PROCESS | _USAGE]}, "report")
+        check_shape(report, _shape(len(report["processes"])), "report")
+        if not report["runs"]:
+            raise ValueError("it holds no run")
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is not a leakcheck report: {error}") from None
+    return _findings(report)

@@ -1,0 +1,67 @@
+"""The public face of a check's findings."""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+from leakcheck._analysis.findings import Error, Findings, Leak
+
+
+class Report:
+    """Leaks and errors. `str()` gives the text report, in valgrind's format."""
+
+    __slots__ = ("_findings",)
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is neither a leak nor an error."""
+        return self._findings.ok
+
+    @property
+    def leaks(self) -> list[Leak]:
+        """Loss records, smallest first. Each has `kind`, `nbytes`, `blocks`, `stack` and `holders`."""
+        return [leak for leak in self._findings.leaks if not leak.suppressed_by]
+
+    @property
+    def errors(self) -> list[Error]:
+        """Misuses and failures. Each has `kind`, `message`, `stack` and `count`."""
+        return self._findings.failing_errors
+
+    @property
+    def notes(self) -> list[str]:
+        """Further facts, which do not affect `ok`."""
+        return list(self._findings.notes)
+
+    def __str__(self) -> str:
+        from leakcheck._report.text import render
+
+        return render(self._findings)
+
+    def __repr__(self) -> str:
+        return f"<leakcheck.Report: {len(self.leaks)} loss records, {len(self.errors)} errors>"
+
+
+# Returns all that is behind a report. It is for our own packages, so it is no method of the public class.
+findings_of: Callable[[Report], Findings] = attrgetter("_findings")
+
+
+def print_report(report: Report) -> None:
+    """Prints the text report to standard error."""
+    from leakcheck._report.text import print_findings
+
+    print_findings(findings_of(report))
+
+
+class LeakError(AssertionError):
+    """Something made inside `leakcheck.check()` was still outstanding at its end."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        nbytes = sum(leak.nbytes for leak in self.report.leaks)
+        blocks = sum(leak.blocks for leak in self.report.leaks)
+        return f"leaked {nbytes:,} bytes in {blocks:,} blocks\n{self.report}"

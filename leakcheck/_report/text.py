@@ -1,0 +1,258 @@
+"""The text report. Valgrind's phrases are kept to the letter, since CTest and others match on them."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TextIO
+
+from leakcheck._analysis.findings import Error, Findings, Leak
+from leakcheck._ledger.stacks import Frame, Stack
+from leakcheck._support.procfs import Process
+
+LEAK_PHRASES = {
+    "definite": "definitely lost",
+    "indirect": "indirectly lost",
+    "possible": "possibly lost",
+    "reachable": "still reachable",
+}
+_LEAK_COLOURS = {
+    "definite": "bold red",
+    "indirect": "red",
+    "possible": "bold yellow",
+    "reachable": "bold cyan",
+}
+_MAX_PROCESSES_NAMED = 16
+# After one of these errors, finding no leak does not mean that none is possible.
+_BLIND_SPOTS = ("ledger-full", "ledger-damaged", "missing-report")
+
+
+class Layout(NamedTuple):
+    """How much the text report says, and how it shows paths."""
+
+    verbosity: int = 1  # 0 with -q, 2 with -v.
+    banner: bool = False
+    list_suppressions: bool = False
+    fullpath_after: tuple[str, ...] = ()
+    suppression_for: Callable[[Leak | Error], list[str]] | None = None
+
+
+class _Line(NamedTuple):
+    text: str
+    colour: str = ""
+    prefixed: bool = True
+
+
+_BLANK = _Line("")
+_PLAIN = Layout()
+
+
+def printable(text: str) -> str:
+    """Returns the program's text, with whatever could steer a terminal or break a format spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def describe_frame(frame: Frame, fullpath_after: Sequence[str] = ()) -> str:
+    if not frame.file:
+        return f"{frame.function} (in {frame.library})" if frame.library else frame.function
+    file = frame.file if fullpath_after else os.path.basename(frame.file)
+    for prefix in fullpath_after:
+        if prefix and prefix in file:
+            file = file.partition(prefix)[2]
+            break
+    return f"{frame.function} ({file}:{frame.line})"
+
+
+def describe_processes(processes: Sequence[Process]) -> str:
+    ordered = sorted(processes, key=lambda process: (process.rank is None, process.rank or 0, process.pid))
+    more = len(ordered) - _MAX_PROCESSES_NAMED
+    return ", ".join(map(str, ordered[:_MAX_PROCESSES_NAMED])) + (f" and {more:,} more" if more > 0 else "")
+
+
+def leak_headline(leak: Leak, number: int, records: int) -> str:
+    size = f"{leak.nbytes + leak.indirect_bytes:,}"
+    if leak.indirect_bytes:
+        size += f" ({leak.nbytes:,} direct, {leak.indirect_bytes:,} indirect)"
+    return (
+        f"{size} bytes in {leak.blocks:,} blocks are {LEAK_PHRASES[leak.kind]}"
+        f" in loss record {number:,} of {records:,}"
+    )
+
+
+def shown_leaks(findings: Findings) -> Iterator[tuple[str, Leak]]:
+    """Yields each loss record to show, with its headline. Hidden records keep their numbers, as in valgrind."""
+    for number, leak in enumerate(findings.leaks, 1):
+        if findings.policy.shows(leak):
+            yield leak_headline(leak, number, len(findings.leaks)), leak
+
+
+def extra_lines(found: Leak | Error, findings: Findings) -> list[str]:
+    """Returns the lines about a finding that valgrind's format does not have."""
+    lines = []
+    if isinstance(found, Leak):
+        if found.origins:
+            lines.append(f"Made as: {', '.join(found.origins)}")
+        lines += [f"Held by: {holder}" for holder in found.holders]
+    if any(process.pid != findings.program.pid or process.rank is not None for process in found.processes):
+        lines.append(f"Seen in: {describe_processes(found.processes)}")
+    return lines
+
+
+def _stack_lines(stack: Stack, layout: Layout) -> Iterator[_Line]:
+    for depth, frame in enumerate(stack):
+        where = describe_frame(frame, layout.fullpath_after)
+        yield _Line(f"   {'by' if depth else 'at'} 0x{frame.address:X}: {where}", "" if depth else "bold")
+
+
+def _error_lines(error: Error, layout: Layout) -> Iterator[_Line]:
+    for line in error.message.split("\n"):
+        yield _Line(line, "bold red")
+    yield from _stack_lines(error.stack, layout)
+    for title, stack in error.related:
+        yield _Line(f" {title}")
+        yield from _stack_lines(stack, layout)
+
+
+def _record_lines(headline: str, found: Leak | Error, findings: Findings, layout: Layout) -> Iterator[_Line]:
+    if isinstance(found, Leak):
+        yield _Line(headline, _LEAK_COLOURS[found.kind])
+        yield from _stack_lines(found.stack, layout)
+    else:
+        yield from _error_lines(found, layout)
+        if found.count > 1:
+            yield _Line(f" This happened {found.count:,} times")
+    for line in extra_lines(found, findings):
+        yield _Line(f" {line}", "green")
+
+
+def _entry_lines(headline: str, found: Leak | Error, findings: Findings, layout: Layout) -> Iterator[_Line]:
+    yield from _record_lines(headline, found, findings, layout)
+    yield _BLANK
+    if layout.suppression_for:
+        for line in layout.suppression_for(found):
+            yield _Line(line, prefixed=False)
+
+
+def _heap_summary(findings: Findings, layout: Layout) -> Iterator[_Line]:
+    nbytes, blocks = map(sum, zip(*findings.totals().values(), strict=True))
+    yield _Line("HEAP SUMMARY:", "bold")
+    yield _Line(f"    in use at exit: {nbytes:,} bytes in {blocks:,} blocks")
+    if usages := findings.usage.values():
+        yield _Line(
+            f"  total heap usage: {sum(usage.made for usage in usages):,} allocs,"
+            f" {sum(usage.ended for usage in usages):,} frees,"
+            f" {sum(usage.made_bytes for usage in usages):,} bytes allocated"
+        )
+        yield _Line(f"       peak pinned: {max(usage.peak_pinned_bytes for usage in usages):,} bytes")
+    if layout.verbosity > 1:
+        for process, usage in findings.usage.items():
+            yield _Line(
+                f"  {process}: {usage.made:,} allocs, {usage.ended:,} frees,"
+                f" peak {usage.peak_pinned_bytes:,} bytes pinned: {' '.join(process.command)}"
+            )
+    yield _BLANK
+
+
+def _leak_summary(findings: Findings) -> Iterator[_Line]:
+    if not findings.leaks and not any(error.kind in _BLIND_SPOTS for error in findings.errors):
+        yield _Line("All heap blocks were freed -- no leaks are possible", "green")
+    else:
+        yield _Line("LEAK SUMMARY:", "bold")
+        for row, (nbytes, blocks) in findings.totals().items():
+            colour = _LEAK_COLOURS.get(row, "") if blocks else ""
+            yield _Line(f"{LEAK_PHRASES.get(row, row):>18}: {nbytes:,} bytes in {blocks:,} blocks", colour)
+        if findings.policy.leak_check == "summary":
+            yield _Line("Rerun with --leak-check=full to see details of leaked memory")
+    yield _BLANK
+
+
+def _error_summary(findings: Findings) -> _Line:
+    failing = [error.count for error in findings.failing_errors] + [1] * len(findings.failing_leaks)
+    suppressed = [error.count for error in findings.errors if error.suppressed_by] + [
+        1
+        for leak in findings.leaks
+        if leak.suppressed_by and findings.policy.fails(leak._replace(suppressed_by=""))
+    ]
+    return _Line(
+        f"ERROR SUMMARY: {sum(failing)} errors from {len(failing)} contexts"
+        f" (suppressed: {sum(suppressed)} from {len(suppressed)})",
+        "bold red" if failing else "bold green",
+    )
+
+
+def _suppression_lines(findings: Findings) -> Iterator[_Line]:
+    for use in sorted(findings.suppressions, key=lambda use: -use.matches):
+        title = f"used_suppression: {use.matches:6}" if use.matches else "unused_suppression:"
+        yield _Line(f"--{findings.program.pid}-- {title} {use.name} {use.location}", "dim", prefixed=False)
+    if findings.suppressions:
+        yield _BLANK
+
+
+def _report_lines(findings: Findings, layout: Layout) -> Iterator[_Line]:
+    summaries = layout.verbosity > 0
+    if layout.banner and summaries:
+        yield _Line("Leakcheck, a leak checker for registered memory", "bold")
+        yield _Line(f"Command: {' '.join(findings.program.command)}")
+        yield _BLANK
+    for error in findings.failing_errors:
+        yield from _entry_lines("", error, findings, layout)
+    if summaries:
+        yield from _heap_summary(findings, layout)
+    for headline, leak in shown_leaks(findings):
+        yield from _entry_lines(headline, leak, findings, layout)
+    if summaries and findings.policy.leak_check != "no":
+        yield from _leak_summary(findings)
+    if remarks := (findings.notes if summaries or not findings.ok else ()) + findings.warnings:
+        yield from (_Line(line, "yellow") for remark in remarks for line in remark.split("\n"))
+        yield _BLANK
+    if layout.list_suppressions:
+        yield from _suppression_lines(findings)
+    if summaries or layout.list_suppressions:
+        yield _error_summary(findings)
+
+
+def _without_prefix(lines: Iterable[_Line]) -> str:
+    return "\n".join(printable(line.text) for line in lines)
+
+
+def error_text(error: Error) -> str:
+    """Returns one error with its stacks, for an exception's message."""
+    return _without_prefix(_error_lines(error, _PLAIN))
+
+
+def record_text(headline: str, found: Leak | Error, findings: Findings) -> str:
+    """Returns one loss record or error with full paths, for formats that embed text."""
+    return _without_prefix(_record_lines(headline, found, findings, Layout(fullpath_after=("",))))
+
+
+def render(findings: Findings, layout: Layout = _PLAIN) -> str:
+    prefix = f"=={findings.program.pid}== "
+    lines = _report_lines(findings, layout)
+    return "".join(f"{prefix * line.prefixed}{printable(line.text)}\n" for line in lines)
+
+
+def write(findings: Findings, layout: Layout, stream: TextIO) -> None:
+    """Writes the report, in colour if the stream is a terminal."""
+    if stream.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        text = Text()
+        for line in _report_lines(findings, layout):
+            text.append(f"=={findings.program.pid}== " * line.prefixed, "dim")
+            text.append(printable(line.text), line.colour)
+            text.append("\n")
+        Console(file=stream, soft_wrap=True).print(text, end="")
+    else:
+        stream.write(render(findings, layout))
+    stream.flush()
+
+
+def print_findings(findings: Findings, layout: Layout = _PLAIN) -> None:
+    """Print to standard error. A closed one must change neither teardown nor the exit status."""
+    try:
+        if sys.stderr is not None:
+            write(findings, layout, sys.stderr)
+    except (OSError, ValueError):
+        pass

@@ -1,0 +1,34 @@
+/* A summary of the held ranges, by which nearly every free is passed on after a test or two, with no lock.
+ * It is outside `state`, to save a load. What a forked child inherits only makes it look more closely. */
+#include "core/watcher.h"
+
+struct free_filter free_filter = {.smallest = SIZE_MAX, .start = UINTPTR_MAX};
+
+/* MPI's blocks need not be malloc's, so the size in front of one means nothing. */
+static void count_start(const struct holding *holding, int change) {
+    if (holding->grant.nbytes > SMALL_BLOCK && holding->interface != MPI) return;
+    word address = holding->grant.address;
+    STORE(*starts_near(address), *starts_near(address) + change);
+    STORE(*starts_near(address - SMALL_BLOCK), *starts_near(address - SMALL_BLOCK) + change);
+}
+
+void free_filter_add(const struct holding *holding) {
+    word nbytes = holding->interface == MPI ? 0 : holding->grant.nbytes;
+    if (nbytes < free_filter.smallest) STORE(free_filter.smallest, nbytes);
+    if (holding->by_range.start < free_filter.start) STORE(free_filter.start, holding->by_range.start);
+    if (holding->by_range.end > free_filter.end) STORE(free_filter.end, holding->by_range.end);
+    STORE(free_filter.safe_below, free_filter.smallest > SMALL_BLOCK ? SMALL_BLOCK : 0);
+    count_start(holding, 1);
+    STORE(free_filter.glibc_mask, LOAD(is_glibc_heap) ? UINTPTR_MAX : 0);
+}
+
+void free_filter_remove(const struct holding *holding) { count_start(holding, -1); }
+
+/* The bounds only widen, until nothing is held. */
+void free_filter_tighten(void) {
+    if (state->by_range) return;
+    STORE(free_filter.glibc_mask, 0);
+    STORE(free_filter.smallest, SIZE_MAX);
+    STORE(free_filter.start, UINTPTR_MAX);
+    STORE(free_filter.end, 0);
+}

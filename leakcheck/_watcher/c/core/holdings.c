@@ -1,0 +1,217 @@
+/* What is registered now, by handle and by address. Uncounted holdings are kept too, out of the table, so that
+ * their release is recognised wherever it comes from. */
+#include "core/watcher.h"
+
+static bool an_ancestor_held; /* Outside `state`, so that a forked child sees it. */
+
+static bool has_range(const struct holding *holding) { return holding->slot && holding->grant.address; }
+
+static void index_range(struct holding *holding) {
+    if (!has_range(holding)) return;
+    word address = holding->grant.address, nbytes = holding->grant.nbytes;
+    tree_insert(&state->by_range, &holding->by_range, address, address + (nbytes ? nbytes : 1));
+    free_filter_add(holding);
+}
+
+static void unindex_range(struct holding *holding) {
+    if (!has_range(holding)) return;
+    free_filter_remove(holding);
+    tree_remove(&state->by_range, &holding->by_range);
+}
+
+uint64_t next_serial(void) {
+    STORE(state->serial, state->serial + 1);
+    return state->serial;
+}
+
+struct holding holding_for(const struct call *call, struct grant grant) {
+    remember_code(call->caller);
+    remember_code(call->target);
+    return (struct holding){.grant = grant, .interface = call->interface, .site = call->is_counted ? call->site : 0,
+                            .serial = next_serial(), .maker = call->caller, .provider = call->target};
+}
+
+void note_acquisition(void) {
+    if (!state->has_held) state->inherited_holdings = an_ancestor_held;
+    state->has_held = an_ancestor_held = true;
+}
+
+struct holding *copy_holding(const struct holding *model) {
+    struct holding *holding = state->unused;
+    if (holding)
+        state->unused = holding->next;
+    else if (!(holding = allocate(sizeof *holding)))
+        return NULL;
+    /* Not the nodes, which a search without the lock may be reading. */
+    size_t skipped = offsetof(struct holding, next);
+    memcpy((char *)holding + skipped, (const char *)model + skipped, sizeof *holding - skipped);
+    return holding;
+}
+
+void enroll(struct holding *holding) {
+    note_acquisition();
+    struct grant *grant = &holding->grant;
+    /* An on-demand region can cover the whole address space, and pins none of it. */
+    if (grant->nbytes >> 56) grant->address = grant->nbytes = 0;
+    if (!grant->is_placeholder) holding->slot = ledger_add(holding->interface, grant->address, grant->nbytes, holding->site);
+    tree_insert(&state->by_handle, &holding->by_handle, grant->handle, grant->handle + 1);
+    index_range(holding);
+}
+
+void hold(const struct holding *model) {
+    struct holding *holding = copy_holding(model);
+    if (holding) enroll(holding);
+}
+
+void move_holding(struct holding *holding, word address, word nbytes) {
+    unindex_range(holding);
+    holding->grant.address = address;
+    holding->grant.nbytes = nbytes;
+    if (holding->slot) ledger_resize(holding->slot, address, nbytes);
+    index_range(holding);
+}
+
+/* One address can be a handle of two interfaces, as when MPI's memory is locked. */
+static word past_release_key(enum interface interface, word handle) { return hash_word(interface, hash_word(0, handle)); }
+
+static struct past_release *past_release_of(enum interface interface, word handle) {
+    struct node *node = tree_find(state->past_by_handle, past_release_key(interface, handle));
+    return node ? CONTAINER_OF(node, struct past_release, by_handle) : NULL;
+}
+
+void end_holding(struct holding *holding, uint32_t site) {
+    struct past_release *past = past_release_of(holding->interface, holding->grant.handle);
+    if (!past) {
+        word key = past_release_key(holding->interface, holding->grant.handle);
+        past = &state->past_releases[state->next_past_release++ % COUNT(state->past_releases)];
+        if (state->next_past_release > COUNT(state->past_releases)) tree_remove(&state->past_by_handle, &past->by_handle);
+        tree_insert(&state->past_by_handle, &past->by_handle, key, key);
+    }
+    past->made_site = holding->site;
+    past->site = site;
+    past->nbytes = holding->grant.nbytes;
+
+    unindex_range(holding);
+    free_filter_tighten();
+    tree_remove(&state->by_handle, &holding->by_handle);
+    if (holding->slot) ledger_end(holding->slot);
+    holding->next = state->unused;
+    state->unused = holding;
+}
+
+static bool list_by_handle(struct node *node, void *list) {
+    struct holding *holding = CONTAINER_OF(node, struct holding, by_handle);
+    holding->next = *(struct holding **)list;
+    *(struct holding **)list = holding;
+    return false;
+}
+
+static bool list_by_range(struct node *node, void *list) {
+    return list_by_handle(&CONTAINER_OF(node, struct holding, by_range)->by_handle, list);
+}
+
+struct holding *holdings_with(word first_handle, word end_handle) {
+    struct holding *list = NULL;
+    tree_search(state->by_handle, first_handle, end_handle, list_by_handle, &list);
+    return list;
+}
+
+struct holding *holdings_over(word start, word end) {
+    struct holding *list = NULL;
+    tree_search(state->by_range, start, end, list_by_range, &list);
+    return list;
+}
+
+void record_event(int what, const struct holding *holding, uint32_t site) {
+    ledger_event((struct event){what, holding->interface, site, holding->site, 0, holding->grant.address,
+                                holding->grant.nbytes});
+}
+
+/* Records the release of a handle that is not held, unless that is excused. Returns the event's slot, or 0. */
+uint32_t unknown_release(const struct call *call, word handle) {
+    if (call->is_excused) return 0;
+    const struct past_release *past = past_release_of(call->interface, handle);
+    if (past)
+        return ledger_event((struct event){EVENT_RELEASED_AGAIN, call->interface, call->site, past->made_site,
+                                           past->site, handle, past->nbytes});
+    if (state->has_held ? state->inherited_holdings : an_ancestor_held) return 0;
+    return ledger_event((struct event){EVENT_RELEASED_UNKNOWN, call->interface, call->site, .address = handle});
+}
+
+void lock_for(struct call *call) {
+    if (call->is_counted) site_of(call);
+    lock();
+}
+
+/* Records what a call registered. With `parts`, one handle stands for several ranges. */
+void acquire(struct call *call, struct grant grant, const struct iovec *parts, size_t count) {
+    /* One name for a function calls another, and both return this handle. It will be released once. */
+    if (call->outer && call->outer->interface == call->interface) return;
+    struct holding model;
+    for (size_t index = 0; index == 0 || index < count; index++) {
+        if (count) grant.address = (word)parts[index].iov_base, grant.nbytes = parts[index].iov_len;
+        lock_for(call);
+        if (!index) model = holding_for(call, grant);
+        model.grant = grant;
+        hold(&model);
+        unlock();
+    }
+}
+
+/* Comes before the real call, which may crash on a bad handle, or hand a good one to another thread.
+ * Returns the slot of the event, if it is a bad one. */
+uint32_t begin_release(struct call *call, word handle) {
+    lock_for(call);
+    struct holding *list = holdings_with(handle, handle + 1);
+    uint64_t newest = 0; /* A library with a cache gives out one handle several times. */
+    for (struct holding *each = list; each; each = each->next)
+        if (each->interface == call->interface && !each->released_by && each->serial > newest) newest = each->serial;
+    for (struct holding *each = list; each; each = each->next)
+        if (each->serial == newest) each->released_by = call;
+    uint32_t event = newest ? 0 : unknown_release(call, handle);
+    unlock();
+    return event;
+}
+
+/* Begins the release of every holding whose handle is in a range. */
+void begin_releases(struct call *call, word first_handle, word end_handle) {
+    lock_for(call);
+    FOR_EACH(holding, holdings_with(first_handle, end_handle))
+        if (holding->interface == call->interface) holding->released_by = call;
+    unlock();
+}
+
+/* Ends the call's releases, or undoes them if it failed. Returns whether any of them had an address. */
+bool finish_releases(struct call *call, word first_handle, word end_handle, bool succeeded) {
+    bool had_address = false;
+    lock();
+    FOR_EACH(holding, holdings_with(first_handle, end_handle)) {
+        if (holding->released_by != call) continue;
+        holding->released_by = NULL;
+        had_address |= holding->grant.address != 0;
+        if (succeeded) end_holding(holding, call->site);
+    }
+    unlock();
+    return had_address;
+}
+
+static bool depends_on(const struct holding *holding, const struct call *call, word context) {
+    return holding->slot && !holding->lost_context && !holding->released_by && holding->interface == call->interface &&
+           (holding->grant.contexts[0] == context || holding->grant.contexts[1] == context);
+}
+
+/* Most closes find nothing, and those write nothing, so the stack is taken between two passes. */
+void close_context(struct call *call, word context) {
+    for (int pass = 0; pass < 2; pass++) {
+        bool found = false;
+        lock();
+        FOR_EACH(holding, holdings_with(0, UINTPTR_MAX)) {
+            if (!depends_on(holding, call, context)) continue;
+            found = true;
+            holding->lost_context = pass;
+            if (pass) record_event(EVENT_CLOSED, holding, call->site);
+        }
+        unlock();
+        if (!found || !site_of(call)) return;
+    }
+}

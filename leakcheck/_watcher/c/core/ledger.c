@@ -1,0 +1,270 @@
+/* This process's journal and table, made at first need. protocol.py describes what goes in them.
+ * Slots are reused and sites and events are written once each, so balanced calls take no further disk.
+ * No descriptor is kept, since the program may close it and reuse its number. */
+#include <sys/resource.h>
+#include <time.h>
+
+#include "core/watcher.h"
+
+enum { FIRST_TABLE_BYTES = 1 << 16, LARGEST_STEP = 1 << 23 };
+
+struct numbered {
+    struct node by_hash;
+    uint32_t number;
+};
+
+void ledger_fail(int error) {
+    static char intact[PATH_MAX], broken[PATH_MAX];
+    if (state) {
+        if (state->is_broken) return;
+        state->is_broken = true;
+        if (state->table) state->table->full = 1;
+    }
+    stpcpy(stpcpy(intact, run_folder), "/" INTACT);
+    char *end = write_number(stpcpy(stpcpy(broken, run_folder), "/" BROKEN "."), getpid());
+    write_number(stpcpy(end, "."), error);
+    syscall(SYS_renameat2, (long)AT_FDCWD, intact, (long)AT_FDCWD, broken, 0L);
+}
+
+static long open_ours(const char *suffix, long flags) {
+    char *end = strchr(state->stem, 0);
+    strcpy(end, suffix);
+    long file = syscall(SYS_openat, (long)AT_FDCWD, state->stem, flags | O_CREAT | O_CLOEXEC, 0600L);
+    *end = 0;
+    if (file < 0) ledger_fail(errno);
+    return file;
+}
+
+/* Going past RLIMIT_FSIZE would kill the program. */
+static bool may_grow_to(size_t nbytes) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) || nbytes <= limit.rlim_cur) return true;
+    ledger_fail(EFBIG);
+    return false;
+}
+
+static void write_all(long file, const char *bytes, size_t size) {
+    while (size) {
+        long written = syscall(SYS_write, file, bytes, size);
+        if (written <= 0) return ledger_fail(errno);
+        bytes += written;
+        size -= written;
+    }
+}
+
+static void append(struct text *lines) {
+    if (lines->failed) ledger_fail(ENOMEM);
+    long file = state->is_broken ? -1 : open_ours(".journal", O_WRONLY | O_APPEND);
+    if (file >= 0) {
+        if (may_grow_to(lseek(file, 0, SEEK_END) + lines->size)) write_all(file, lines->bytes, lines->size);
+        syscall(SYS_close, file);
+    }
+    discard(lines);
+}
+
+static bool grow_table(void) {
+    static const char zeros[4096];
+    size_t old = state->table_bytes, size = old ? old + (old < LARGEST_STEP ? old : LARGEST_STEP) : FIRST_TABLE_BYTES;
+    if (old && state->table->limit == MAX_RECORDS) ledger_fail(ENOSPC);
+    long file = !state->is_broken && may_grow_to(size) ? open_ours(".0.book", O_RDWR | O_APPEND) : -1;
+    if (file < 0) return false;
+    /* Written now, because a store to a hole on a full disk is a SIGBUS. */
+    for (size_t at = old; at < size && !state->is_broken; at += sizeof zeros) write_all(file, zeros, sizeof zeros);
+    long address = -1;
+    if (!state->is_broken) {
+        address = old ? syscall(SYS_mremap, state->table, old, size, (long)MREMAP_MAYMOVE)
+                      : syscall(SYS_mmap, 0L, size, (long)(PROT_READ | PROT_WRITE), (long)MAP_SHARED, file, 0L);
+        if (address == -1) ledger_fail(errno);
+    }
+    syscall(SYS_close, file);
+    if (address == -1) return false;
+    size_t limit = (size - RECORDS_OFFSET) / sizeof(Record);
+    state->table = (RecordTableHeader *)address;
+    state->table_bytes = size;
+    state->table->limit = limit < MAX_RECORDS ? limit : MAX_RECORDS;
+    return true;
+}
+
+static uint64_t start_time(void) {
+    struct text stat = {0};
+    put_file(&stat, "/proc/self/stat");
+    const char *at = stat.failed ? NULL : strrchr(stat.bytes, ')');
+    for (int field = 2; at && field < 22; field++) at = strchr(at + 1, ' ');
+    uint64_t started = at ? strtoull(at, NULL, 10) : 0;
+    discard(&stat);
+    return started;
+}
+
+static void put_rank(struct text *line) {
+    static const char *const variables[] = {RANK_VARIABLES};
+    for (size_t index = 0; index < COUNT(variables); index++) {
+        const char *value = getenv(variables[index]);
+        if (value && *value && strlen(value) < 10 && !value[strspn(value, "0123456789")])
+            return put_number(line, atol(value));
+    }
+    put(line, "null");
+}
+
+static void put_command(struct text *line) {
+    struct text words = {0};
+    put_file(&words, "/proc/self/cmdline");
+    for (size_t at = 0; !words.failed && at + 1 < words.size; at += strlen(words.bytes + at) + 1) {
+        put(line, at ? "," : "");
+        put_string(line, words.bytes + at);
+    }
+    discard(&words);
+}
+
+static void introduce_process(void) {
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    struct text lines = {0};
+    put(&lines, "[\"process\",");
+    uint64_t numbers[] = {getpid(), start_time(), getppid()};
+    for (size_t index = 0; index < COUNT(numbers); index++) {
+        put_number(&lines, numbers[index]);
+        put(&lines, ",");
+    }
+    put_string(&lines, host);
+    put(&lines, ",");
+    put_rank(&lines);
+    put(&lines, ",[");
+    put_command(&lines);
+    put(&lines, "]]\n[\"watcher\",");
+    put_number(&lines, num_callers);
+    put(&lines, "]\n");
+    if (python_frames_note()) {
+        put(&lines, "[\"note\",");
+        put_string(&lines, python_frames_note());
+        put(&lines, "]\n");
+    }
+#define PUT_NAME(identifier, name)   \
+    put(&lines, "[\"name\",");       \
+    put_number(&lines, identifier);  \
+    put(&lines, ",\"" name "\"]\n");
+    EACH_INTERFACE(PUT_NAME)
+    append(&lines);
+}
+
+static bool open_ledger(void) {
+    if (state->table || state->is_broken) return !state->is_broken;
+    struct timespec now; /* Tells apart the programs that one process runs in turn. */
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    char *name = stpcpy(stpcpy(state->stem, run_folder), "/");
+    write_number(stpcpy(write_number(name, getpid()), "-w"), now.tv_sec * 1000000000ull + now.tv_nsec);
+    introduce_process();
+    if (!grow_table()) return false;
+    state->table->version = VERSION;
+    state->table->pid = getpid();
+    state->table->used = 1;
+    __atomic_store_n(&state->table->magic, MAGIC, __ATOMIC_RELEASE);
+    struct text line = {0};
+    put(&line, "[\"book\",\"");
+    put(&line, name);
+    put(&line, ".0.book\"]\n");
+    append(&line);
+    return !state->is_broken;
+}
+
+/* Finds or adds the entry for a hash. A new entry has the number 0. */
+static struct numbered *intern(struct node **root, uint64_t hash) {
+    struct node *known = tree_find(*root, hash);
+    if (known) return CONTAINER_OF(known, struct numbered, by_hash);
+    struct numbered *made = allocate(sizeof *made);
+    if (made) tree_insert(root, &made->by_hash, hash, hash);
+    return made;
+}
+
+uint32_t ledger_site(const struct text *frames) {
+    if (frames->failed) ledger_fail(ENOMEM);
+    struct numbered *site = open_ledger() ? intern(&state->sites, hash_bytes(0, frames->bytes, frames->size)) : NULL;
+    if (site && !site->number) {
+        struct text line = {0};
+        put(&line, "[\"native-site\",");
+        put_number(&line, site->number = ++state->site_count);
+        put(&line, ",");
+        put_bytes(&line, frames->bytes, frames->size);
+        put(&line, "]\n");
+        append(&line);
+    }
+    return state->is_broken ? 0 : site->number;
+}
+
+static Record *record_at(uint32_t slot) { return (Record *)((char *)state->table + RECORDS_OFFSET) + slot; }
+
+/* A process killed at any point leaves the record whole or vacant. */
+static uint32_t store(Record record) {
+    if (!record.site || !open_ledger()) return 0;
+    uint32_t slot = state->table->first_vacant ? state->table->first_vacant : state->table->used;
+    if (slot >= state->table->limit && !grow_table()) return 0;
+    if (slot == state->table->used)
+        state->table->used++;
+    else
+        state->table->first_vacant = record_at(slot)->next;
+    int64_t meaning = record.state;
+    record.state = VACANT;
+    atomic_thread_fence(memory_order_release);
+    *record_at(slot) = record;
+    __atomic_store_n(&record_at(slot)->state, meaning, __ATOMIC_RELEASE);
+    return slot;
+}
+
+static void add_pinned(int64_t nbytes) {
+    RecordTableHeader *table = state->table;
+    table->pinned_bytes += nbytes;
+    if (table->pinned_bytes > table->peak_pinned_bytes) table->peak_pinned_bytes = table->pinned_bytes;
+}
+
+uint32_t ledger_add(enum interface interface, word address, word nbytes, uint32_t site) {
+    uint32_t slot = store((Record){.state = (interface == MPI ? BLOCK : REGISTRATION) | NATIVE,
+                                   .address = address, .nbytes = nbytes, .site = site, .owner = interface});
+    if (!slot) return 0;
+    state->table->total_made++;
+    state->table->total_bytes += nbytes;
+    add_pinned(nbytes);
+    return slot;
+}
+
+void ledger_resize(uint32_t slot, word address, word nbytes) {
+    Record *record = record_at(slot);
+    add_pinned(nbytes - record->nbytes);
+    record->address = address;
+    record->nbytes = nbytes;
+}
+
+void ledger_end(uint32_t slot) {
+    Record *record = record_at(slot);
+    __atomic_store_n(&record->state, VACANT, __ATOMIC_RELEASE);
+    record->next = state->table->first_vacant;
+    state->table->first_vacant = slot;
+    state->table->total_ended++;
+    add_pinned(-record->nbytes);
+}
+
+uint32_t ledger_event(struct event event) {
+    uint64_t hash = hash_word(hash_word(hash_word(hash_word(0, event.what), event.site), event.made_site), event.released_site);
+    struct numbered *known = intern(&state->events, hash);
+    if (!known) return 0;
+    if (known->number)
+        record_at(known->number)->epoch++;
+    else
+        known->number = store((Record){.state = FREED_BLOCK | NATIVE, .address = event.address,
+                                       .nbytes = event.nbytes, .site = event.site, .epoch = 1,
+                                       .owner = event.interface, .next = event.what,
+                                       .link = event.released_site, .end_site = event.made_site});
+    return known->number;
+}
+
+void ledger_retract(uint32_t slot) {
+    if (state->table && slot < state->table->used) record_at(slot)->epoch--;
+}
+
+/* For the kernel check: the most that the table's records can have pinned, with a part page at either end. */
+EXPORT int64_t leakcheck_watcher_pinned_bytes(void) {
+    if (!is_watching()) return 0;
+    lock();
+    const RecordTableHeader *table = state->table;
+    int64_t nbytes = table ? table->pinned_bytes + 2 * page_bytes * (table->total_made - table->total_ended) : 0;
+    unlock();
+    return nbytes;
+}

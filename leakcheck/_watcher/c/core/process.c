@@ -1,0 +1,81 @@
+/* The run's settings, and the state that a forked child must not inherit. */
+#include "core/watcher.h"
+
+#ifndef MADV_WIPEONFORK
+#define MADV_WIPEONFORK 18
+#endif
+enum { CHUNK_BYTES = 1 << 16 };
+
+struct state *state;
+char run_folder[PATH_MAX - 128];
+size_t num_callers = DEFAULT_CALLERS;
+word page_bytes;
+
+/* We make system calls directly, here and elsewhere, because MPI and UCX patch libc's with hooks that take locks. */
+void *map_memory(size_t nbytes) {
+    long address = syscall(SYS_mmap, 0L, nbytes, (long)(PROT_READ | PROT_WRITE),
+                           (long)(MAP_PRIVATE | MAP_ANONYMOUS), -1L, 0L);
+    return address == -1 ? NULL : (void *)address;
+}
+
+static void wipe_state(void) { memset(state, 0, sizeof *state); }
+
+static void join_run(void) {
+    const char *folder = getenv(RUN_VARIABLE), *parent = getenv(PARENT_VARIABLE);
+    const char *callers = getenv(CALLERS_VARIABLE);
+    if (!folder || strlen(folder) >= sizeof run_folder || access(folder, W_OK)) return;
+    if (parent && *parent && atol(parent) != getppid()) return;
+    strcpy(run_folder, folder);
+    if (callers && atol(callers) > 0 && atol(callers) <= MAX_CALLERS) num_callers = atol(callers);
+    page_bytes = sysconf(_SC_PAGESIZE);
+    find_memory_functions(); /* The free filter must know the heap before anything is held. */
+    state = map_memory(sizeof *state);
+    if (!state)
+        ledger_fail(errno);
+    else if (syscall(SYS_madvise, state, sizeof *state, (long)MADV_WIPEONFORK))
+        pthread_atfork(NULL, NULL, wipe_state);
+}
+
+/* Other libraries' constructors run before ours, and may already register memory. */
+bool is_watching(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    int error = errno;
+    pthread_once(&once, join_run);
+    errno = error;
+    return state != NULL;
+}
+
+/* This runs before the program can change its environment or fork. */
+__attribute__((constructor)) static void start_watching(void) { is_watching(); }
+
+void lock(void) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    pthread_mutex_lock(&state->mutex);
+    state->signals = before;
+    STORE(state->version, state->version + 1);
+    atomic_thread_fence(memory_order_release);
+}
+
+void unlock(void) {
+    sigset_t before = state->signals;
+    __atomic_store_n(&state->version, state->version + 1, __ATOMIC_RELEASE);
+    pthread_mutex_unlock(&state->mutex);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+void *allocate(size_t nbytes) {
+    nbytes = align_up(nbytes, 16);
+    if ((size_t)(state->spare_end - state->spare) < nbytes) {
+        char *chunk = map_memory(CHUNK_BYTES);
+        if (!chunk) {
+            ledger_fail(errno);
+            return NULL;
+        }
+        state->spare = chunk;
+        state->spare_end = chunk + CHUNK_BYTES;
+    }
+    state->spare += nbytes;
+    return state->spare - nbytes;
+}

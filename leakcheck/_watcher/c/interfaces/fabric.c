@@ -1,0 +1,145 @@
+/* libfabric's calls are inline, and go through tables that its objects point to. So from fi_fabric on, each
+ * fabric, domain and region gets a copy of its table with our functions in it. */
+#include "core/watcher.h"
+
+/* A table's first word is its size in bytes. These are the indexes of its functions. */
+enum { FID_CLOSE = 1 };
+enum { FABRIC_DOMAIN = 1, FABRIC_DOMAIN2 = 6 };
+enum { MR_REG = 1, MR_REGV = 2, MR_REGATTR = 3 };
+enum { MAX_WORDS = 32 };
+#define FI_MR_DMABUF (1ull << 40)
+
+struct fabric_object {
+    word kind, context;
+    void **fid_table, **table, **region_table; /* Only a domain has the last. */
+};
+
+struct region_attributes {
+    const struct iovec *parts;
+    size_t count;
+};
+
+struct dmabuf {
+    word descriptor, offset, nbytes, base;
+};
+
+/* Objects inherited over a fork point to these, so they are kept outside `state`, and never change. */
+static struct copy {
+    struct copy *next;
+    void *original[MAX_WORDS], *ours[MAX_WORDS];
+} *copies;
+
+static void *original(void **table, int index) { return CONTAINER_OF(table, struct copy, ours)->original[index]; }
+
+/* `ours` has a function at each index to replace. */
+static void intercept(void ***table, void *const ours[MAX_WORDS]) {
+    struct copy wanted = {0};
+    size_t nbytes = *table ? (size_t)(*table)[0] : 0;
+    if (!nbytes || nbytes > sizeof wanted.original) return;
+    memcpy(wanted.original, *table, nbytes);
+    for (int index = 0; index < MAX_WORDS; index++) {
+        if (ours[index] && wanted.original[index] == ours[index]) return; /* A cached object, met again. */
+        wanted.ours[index] = ours[index] && wanted.original[index] ? ours[index] : wanted.original[index];
+    }
+    lock();
+    struct copy *copy = copies;
+    while (copy && (memcmp(copy->original, wanted.original, nbytes) || memcmp(copy->ours, wanted.ours, nbytes)))
+        copy = copy->next;
+    if (!copy && (copy = allocate(sizeof *copy))) {
+        wanted.next = copies;
+        *copy = wanted;
+        __atomic_store_n(&copies, copy, __ATOMIC_RELEASE);
+    }
+    unlock();
+    if (copy) *table = copy->ours;
+}
+
+#define CALL_THROUGH(name, table, index, ...) \
+    {name, FABRIC, original(table, index), __builtin_return_address(0), {__VA_ARGS__}}
+
+static int run(struct call *call, handler *handle) {
+    enter(call);
+    int result = handle(call);
+    leave(call);
+    return result;
+}
+
+static int close_region(struct fabric_object *region) {
+    struct call call = CALL_THROUGH("fi_close", region->fid_table, FID_CLOSE, (word)region);
+    return run(&call, on_release);
+}
+
+static int close_domain(struct fabric_object *domain) {
+    struct call call = CALL_THROUGH("fi_close", domain->fid_table, FID_CLOSE, (word)domain);
+    return run(&call, on_close);
+}
+
+static void hold_fabric_region(struct call *call, struct fabric_object *region, const struct iovec *parts, size_t count) {
+    intercept(&region->fid_table, (void *[MAX_WORDS]){[FID_CLOSE] = close_region});
+    if (is_ours(region->fid_table[FID_CLOSE]))
+        acquire(call, (struct grant){(word)region, {call->arguments[0]}}, parts, count);
+}
+
+typedef int register_function(struct fabric_object *, void *, size_t, word, word, word, word, struct fabric_object **, word);
+
+/* fi_mr_reg and fi_mr_regv have more arguments than `forward` passes on. */
+#define AS_REGISTER(function, name, index, parts, count)                                                   \
+    static int function(struct fabric_object *domain, void *memory, size_t size, word access, word offset, \
+                        word key, word flags, struct fabric_object **region, word context) {               \
+        struct call call = CALL_THROUGH(name, domain->region_table, index, (word)domain);                  \
+        enter(&call);                                                                                      \
+        int result = ((register_function *)call.target)(domain, memory, size, access, offset, key, flags,  \
+                                                        region, context);                                  \
+        call.error = errno;                                                                                \
+        if (!result) hold_fabric_region(&call, *region, parts, count);                                     \
+        leave(&call);                                                                                      \
+        return result;                                                                                     \
+    }
+AS_REGISTER(register_one, "fi_mr_reg", MR_REG, (&(struct iovec){memory, size}), 1)
+AS_REGISTER(register_vector, "fi_mr_regv", MR_REGV, memory, size)
+
+static word on_register_attributes(struct call *call) {
+    word result = forward(call);
+    if ((int)result) return result;
+    const struct region_attributes *asked = (const void *)call->arguments[1];
+    struct fabric_object *region = *(struct fabric_object **)call->arguments[3];
+    if (call->arguments[2] & FI_MR_DMABUF)
+        hold_fabric_region(call, region, &(struct iovec){NULL, ((const struct dmabuf *)asked->parts)->nbytes}, 1);
+    else
+        hold_fabric_region(call, region, asked->parts, asked->count);
+    return result;
+}
+
+static int register_attributes(struct fabric_object *domain, word attributes, word flags, word region) {
+    struct call call = CALL_THROUGH("fi_mr_regattr", domain->region_table, MR_REGATTR, (word)domain, attributes, flags, region);
+    return run(&call, on_register_attributes);
+}
+
+static word on_domain(struct call *call) {
+    word result = forward(call);
+    if ((int)result) return result;
+    struct fabric_object *domain = *(struct fabric_object **)call->arguments[2];
+    intercept(&domain->fid_table, (void *[MAX_WORDS]){[FID_CLOSE] = close_domain});
+    intercept(&domain->region_table, (void *[MAX_WORDS]){[MR_REG] = register_one, [MR_REGV] = register_vector,
+                                                         [MR_REGATTR] = register_attributes});
+    return result;
+}
+
+static int open_domain(struct fabric_object *fabric, word info, word domain, word context) {
+    struct call call = CALL_THROUGH("fi_domain", fabric->table, FABRIC_DOMAIN, (word)fabric, info, domain, context);
+    return run(&call, on_domain);
+}
+
+static int open_domain2(struct fabric_object *fabric, word info, word domain, word flags, word context) {
+    struct call call = CALL_THROUGH("fi_domain2", fabric->table, FABRIC_DOMAIN2, (word)fabric, info, domain, flags, context);
+    return run(&call, on_domain);
+}
+
+/* A fabric that one provider opens under another is left alone. */
+word on_fabric(struct call *call) {
+    word result = forward(call);
+    if ((int)result || (call->outer && call->outer->interface == FABRIC)) return result;
+    struct fabric_object *fabric = *(struct fabric_object **)call->arguments[1];
+    intercept(&fabric->table, (void *[MAX_WORDS]){[FABRIC_DOMAIN] = open_domain, [FABRIC_DOMAIN2] = open_domain2});
+    return result;
+}

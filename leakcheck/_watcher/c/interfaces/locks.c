@@ -1,0 +1,144 @@
+/* mlock has no handles, and its locks do not nest: a call replaces, shortens or splits what it overlaps.
+ * So a correct program's munlock may find its lock gone, or never granted. Each mlock therefore earns a credit
+ * at its address, which pays for one munlock there. */
+#include "core/watcher.h"
+
+struct credit {
+    struct node by_address;
+    uint64_t count;
+    struct credit *next_unused;
+};
+
+static void earn_credit(word address) {
+    struct node *known = tree_find(state->credits, address);
+    struct credit *credit = known ? CONTAINER_OF(known, struct credit, by_address) : state->unused_credits;
+    if (!known) {
+        if (credit)
+            state->unused_credits = credit->next_unused;
+        else if (!(credit = allocate(sizeof *credit)))
+            return;
+        tree_insert(&state->credits, &credit->by_address, address, address);
+    }
+    credit->count++;
+    note_acquisition();
+}
+
+static bool spend_credit(word address) {
+    struct node *known = tree_find(state->credits, address);
+    if (!known) return false;
+    struct credit *credit = CONTAINER_OF(known, struct credit, by_address);
+    if (--credit->count == 0) {
+        tree_remove(&state->credits, known);
+        credit->next_unused = state->unused_credits;
+        state->unused_credits = credit;
+    }
+    return true;
+}
+
+static struct grant lock_grant(word start, word end) {
+    return (struct grant){.handle = start, .address = start, .nbytes = end - start};
+}
+
+/* Takes a range out of a lock. */
+void cut_lock(struct holding *holding, word start, word end, uint32_t site) {
+    word first = holding->grant.address, last = first + holding->grant.nbytes;
+    if (start <= first && last <= end) {
+        end_holding(holding, site);
+    } else if (first < start && end < last) {
+        struct holding tail = *holding;
+        tail.grant = lock_grant(end, last);
+        move_holding(holding, first, start - first);
+        hold(&tail);
+    } else if (first < start) {
+        move_holding(holding, first, start - first);
+    } else {
+        move_holding(holding, end, last - end);
+    }
+}
+
+/* Takes the locks on a range out of sight, while its pages move and its addresses are anyone's. Returns a list. */
+struct holding *lift_locks(word start, word end, uint32_t site) {
+    struct holding *lifted = NULL, *piece;
+    FOR_EACH(holding, holdings_over(start, end)) {
+        if (holding->interface != LOCK || !(piece = copy_holding(holding))) continue;
+        word first = holding->by_range.start, last = holding->by_range.end;
+        piece->grant = lock_grant(first > start ? first : start, last < end ? last : end);
+        piece->next = lifted;
+        lifted = piece;
+        cut_lock(holding, start, end, site);
+    }
+    return lifted;
+}
+
+void put_locks_back(struct holding *lifted, word moved_by) {
+    FOR_EACH(piece, lifted) {
+        word start = piece->grant.address + moved_by;
+        piece->grant = lock_grant(start, start + piece->grant.nbytes);
+        piece->serial = next_serial();
+        enroll(piece);
+    }
+}
+
+static bool is_range(word address, word nbytes) { return nbytes && page_ceiling(address + nbytes) > address; }
+
+/* mpool's own locks are not the program's business, but a callback inside a watched call may end the program's. */
+static bool is_self_recorded(const struct call *call) { return !call->is_counted && !call->outer; }
+
+word on_lock(struct call *call) {
+    word result = forward(call), address = call->arguments[0], nbytes = call->arguments[1];
+    if (is_self_recorded(call) || !is_range(address, nbytes)) return result;
+    bool is_held = (int)result == 0 && call->is_counted;
+    if (is_held) site_of(call);
+    lock();
+    earn_credit(address);
+    if (is_held) {
+        FOR_EACH(old, holdings_over(address, address + nbytes))
+            if (old->interface == LOCK) cut_lock(old, address, address + nbytes, call->site);
+        struct holding model = holding_for(call, lock_grant(address, address + nbytes));
+        hold(&model);
+    }
+    unlock();
+    return result;
+}
+
+/* Takes the call's pages out of the locks that overlap this range, and says whether there were any. */
+static bool unlock_over(const struct call *call, word start, word end) {
+    word address = call->arguments[0], last = page_ceiling(address + call->arguments[1]);
+    bool found = false;
+    FOR_EACH(holding, holdings_over(start, end)) {
+        if (holding->interface != LOCK) continue;
+        found = true;
+        cut_lock(holding, page_floor(address), last, call->site);
+    }
+    return found;
+}
+
+/* As by mlockall or MAP_LOCKED. MS_INVALIDATE changes nothing on Linux, and is refused on locked pages. */
+static bool kernel_has_locked(word start, word end) {
+    return syscall(SYS_msync, start, end - start, (long)MS_INVALIDATE) && errno == EBUSY;
+}
+
+word on_unlock(struct call *call) {
+    word address = call->arguments[0], nbytes = call->arguments[1];
+    if (is_self_recorded(call) || !is_range(address, nbytes)) return forward(call);
+    word start = page_floor(address), end = page_ceiling(address + nbytes);
+    lock_for(call);
+    bool had_credit = spend_credit(address);
+    /* By bytes first: two buffers on one page are each unlocked by a call of their own. */
+    bool is_known = unlock_over(call, address, address + nbytes) || had_credit || unlock_over(call, start, end);
+    unlock();
+    if (!is_known && !kernel_has_locked(start, end)) {
+        lock();
+        unknown_release(call, address);
+        unlock();
+    }
+    return forward(call);
+}
+
+word on_unlock_all(struct call *call) {
+    lock();
+    FOR_EACH(holding, holdings_over(0, UINTPTR_MAX))
+        if (holding->interface == LOCK) end_holding(holding, 0);
+    unlock();
+    return forward(call);
+}

@@ -1,0 +1,243 @@
+"""The watcher itself: stacks, processes, building it, and living beside mpool."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from sources import PROGRAMS
+from watched import SIZE, SOURCES, Watched, built, line, place
+
+from leakcheck._watcher import build
+from support import ROOT, compile_c, need_program, run
+
+slow = pytest.mark.slow
+SHARED = "-shared", "-fPIC"
+NOT_WATCHED = "Native calls were not watched: "
+LOCK = """\
+import ctypes, mmap
+libc = ctypes.CDLL("libc.so.6")
+memory = mmap.mmap(-1, 4096)
+page = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+"""
+
+
+def test_a_library_unloaded_with_registrations_alive_keeps_its_lines(tmp_path):
+    """The second library gets the first one's addresses, and each is named by a relative path."""
+    names = "one.so", os.fsdecode(b'tw\xff"o.so')
+    for name in names:
+        shutil.copy(built("plugin.c", *SHARED), tmp_path / name)
+    command = built("host.c"), *(f"./{name}" for name in names)
+    watched = Watched(*command, cwd=tmp_path)
+    assert [error["message"] for error in watched.errors] == [
+        f"{name} was unloaded while registrations that it made were alive" for name in names
+    ]
+    for error, name in zip(watched.errors, names, strict=True):
+        _, maker, caller = error["related"][0]["stack"]
+        assert (maker["function"], maker["library"]) == ("start", str(tmp_path / name))
+        assert [place([maker]), place([caller])] == [line("plugin.c", "made"), line("host.c", "start")]
+        assert place(error["stack"]) == line("host.c", "unloaded")
+    assert [place(leak["stack"]) for leak in watched.leaks] == [line("plugin.c", "made")] * 2
+    Watched(*command, cwd=tmp_path, env={"TIDY": "1"}).assert_clean(made=2)
+
+
+def test_a_plugin_reaches_its_own_local_library_even_from_its_destructor():
+    library = built("middleware.c", *SHARED, name="libmpi.so.40")
+    plugin = built("plugin.c", *SHARED, "-DWITH_MPI", str(library))
+    Watched(built("host.c"), plugin, plugin).assert_clean(made=2)
+
+
+def test_each_plugin_reaches_its_own_copy_of_a_library(project):
+    copies = [built("middleware.c", *SHARED, name=name) for name in ("libmpi.so.40", "libmpi.so.12")]
+    plugins = [str(built("plugin.c", *SHARED, "-DWITH_MPI", str(copy))) for copy in copies]
+    source = (
+        f"import ctypes, os\nfor plugin in list(map(ctypes.CDLL, {plugins})): plugin.start()\nos._exit(0)"
+    )
+    leaks = Watched(project.write("program.py", source)).leaks
+    assert {leak["stack"][0]["library"] for leak in leaks} == set(map(str, copies))
+
+
+def test_unloading_the_library_that_was_called_is_an_error_too(project):
+    library = built("middleware.c", *SHARED, name="libmpi.so.40")
+    source = f"""
+        import ctypes, _ctypes
+        mpi = ctypes.CDLL({str(library)!r})
+        mpi.MPI_Alloc_mem(64, None, ctypes.byref(ctypes.c_void_p()))
+        _ctypes.dlclose(mpi._handle)
+    """
+    (error,) = Watched(project.write("program.py", source)).errors
+    assert error["message"] == "libmpi.so.40 was unloaded while registrations made through it were alive"
+
+
+def test_a_program_that_was_replaced_gets_no_wrong_lines(tmp_path):
+    shutil.copy(built("mlock.c"), tmp_path / "app")
+    watched = Watched("sh", "-c", f"./app leak; cp {built('host.c')} app", cwd=tmp_path)
+    assert {frame["line"] for frame in watched.leaks[0]["stack"][:2]} == {0}
+    assert "app was changed or removed during the run" in watched.text
+
+
+def test_ctypes_is_seen_to_unmap(project):
+    (error,) = Watched(project.write("a.py", LOCK + "libc.mlock(page, 1)\nlibc.munmap(page, 4096)")).errors
+    assert (error["kind"], error["stack"][1]["line"]) == ("unmapped-while-held", 6)
+
+
+@pytest.mark.parametrize(("case", "mark"), [("leak", "made"), ("twice", "twice"), ("freed", "freed")])
+def test_every_format_names_the_line_and_generated_suppressions_silence_it(project, case, mark):
+    command = built("uring.c", "-luring"), case
+    outputs = "--xml=yes", "--xml-file=a.xml", "--junit-file=j.xml", "--html-file=a.html"
+    result = project.leakcheck(*outputs, "--gen-suppressions=all", *command)
+    text, (_, number) = result.stderr, line("uring.c", mark)
+    assert result.returncode == 23
+    assert f"main (uring.c:{number})" in text and f"uring.c:{number}" in project.read("a.html")
+    assert ElementTree.parse(project.path / "a.xml").findtext("error/stack/frame[2]/line") == str(number)
+    assert ElementTree.parse(project.path / "j.xml").find(".//testcase").get("line") == str(number)
+    project.write("known.supp", text[text.index("{\n") : text.index("}\n") + 2])
+    assert project.leakcheck("--suppressions=known.supp", *command).returncode == 0
+
+
+def test_the_suppressions_in_the_manual_work(project):
+    manual = (ROOT / "docs/native-programs.md").read_text()
+    known = project.write("known.supp", manual[manual.index("{\n") : manual.rindex("}\n") + 2])
+    for command in (built("uring.c", "-luring"), "closed"), (built("mlock.c"), "unmapped"):
+        watched = Watched(f"--suppressions={known}", *command)
+        assert watched.status == 0 and watched.errors[0]["suppressed_by"]
+
+
+def test_a_program_that_crashes_is_still_reported():
+    watched = Watched(built("mlock.c"), "killed")
+    assert (watched.status, place(watched.leaks[0]["stack"])) == (-6, line("mlock.c", "made"))
+
+
+@pytest.mark.parametrize("rounds", [1000, pytest.param(50_000, marks=slow)])
+def test_threads_forks_and_signal_handlers_lose_nothing_and_fill_no_disk(rounds):
+    script = f'timeout -s KILL 110 {built("stress.c")} {rounds} && cat "$LEAKCHECK_RUN"/*-w* | wc -c'
+    watched = Watched("sh", "-c", script)
+    assert watched.errors == [], watched.text
+    assert {place(leak["stack"]): leak["blocks"] for leak in watched.leaks} == {
+        line("stress.c", "thread"): 4,
+        line("stress.c", "child"): 20,
+    }
+    assert watched.made > 8 * rounds and int(watched.output) < 4 << 20
+
+
+def test_many_registrations_outgrow_the_first_table(project):
+    source = LOCK + "import signal\nsignal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n"
+    source += "for offset in range(3000):\n    libc.mlock(ctypes.c_void_p(page.value + offset), 1)"
+    script = project.write("program.py", source)
+    assert [leak["blocks"] for leak in Watched(script).leaks] == [3000]
+    cramped = Watched("sh", "-c", f"ulimit -f 200; {sys.executable} {script} && echo finished")
+    assert (cramped.status, cramped.output) == (23, "finished\n")
+    assert {error["kind"] for error in cramped.errors} == {"ledger-full"}
+
+
+@pytest.mark.parametrize(
+    ("harm", "kind"),
+    [
+        ("shutil.rmtree(os.environ['LEAKCHECK_RUN'])", "ledger-damaged"),
+        ("resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))", "ledger-full"),
+    ],
+)
+def test_a_ledger_that_cannot_be_written_fails_the_gate_and_not_the_program(project, harm, kind):
+    calls = "print(libc.mlock(page, 1), libc.munlock(page, 1), libc.munlock(page, 1))"
+    watched = Watched(project.write("program.py", f"{LOCK}import os, resource, shutil\n{harm}\n{calls}"))
+    assert (watched.status, watched.output) == (23, "0 0 0\n")
+    assert {error["kind"] for error in watched.errors} == {kind}
+
+
+def test_dlsym_errno_and_other_preloads_work_as_without_us():
+    library = built("lookups.c", *SHARED, "-DLIBRARY")
+    Watched("sh", "-c", f'LD_PRELOAD="$LD_PRELOAD:{library}" {built("lookups.c")}').assert_clean(made=1)
+    inherited = Watched("printenv", "LD_PRELOAD", env={"LD_PRELOAD": "libm.so.6"})
+    assert inherited.output.endswith(".so:libm.so.6\n")
+
+
+def test_a_program_with_an_allocator_of_its_own_is_watched():
+    sanitized = built("mlock.c", "-fsanitize=address")
+    Watched(sanitized, "freed", env={"ASAN_OPTIONS": "detect_leaks=0"}).assert_error("mlock.c", "freed")
+
+
+def test_options_turn_it_off_or_keep_it_from_children():
+    leak = built("mlock.c"), "leak"
+    Watched("--native=no", *leak).assert_clean(made=0)
+    Watched("--trace-children=no", "sh", "-c", '"$@"; true', "sh", *leak).assert_clean(made=0)
+    (shallow,) = Watched("--trace-children=no", "--num-callers=1", *leak).leaks
+    assert len(shallow["stack"]) == 1
+
+
+def test_a_static_program_is_said_to_be_unwatched():
+    static = built("mlock.c", "-static")
+    expected = f"{NOT_WATCHED}{static} is statically linked."
+    assert expected in Watched("-q", static, "leak").text
+    assert Watched("sh", "-c", "./mlock leak", cwd=static.parent).report["notes"] == [
+        expected.replace("/mlock", "/./mlock")
+    ]
+
+
+def test_a_setgid_program_is_said_to_be_unwatched(tmp_path):
+    groups = [65534] if os.getuid() == 0 else [group for group in os.getgroups() if group != os.getgid()]
+    if not groups or os.statvfs(tmp_path).f_flag & os.ST_NOSUID:
+        pytest.skip("no setgid program can be made here")
+    program = Path(shutil.copy(built("mlock.c"), tmp_path))
+    os.chown(program, -1, groups[0])
+    program.chmod(0o2750)
+    watched = Watched("-q", program, "leak")
+    watched.assert_clean(made=0)
+    assert f"{NOT_WATCHED}{program} is setuid, setgid or has capabilities." in watched.text
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        ({"PATH": "/nonexistent"}, "there is no C compiler"),
+        ({"LEAKCHECK_CC": "/nonexistent/cc"}, "the C compiler /nonexistent/cc cannot be run"),
+        ({"LEAKCHECK_CC": "cc --no-such-option"}, "cc could not build the watcher"),
+    ],
+)
+def test_without_a_compiler_the_program_runs_unwatched(tmp_path, env, cause):
+    watched = Watched("-q", built("mlock.c"), "leak", env={"XDG_CACHE_HOME": str(tmp_path), **env})
+    watched.assert_clean(made=0)
+    assert NOT_WATCHED + cause in watched.text
+
+
+def test_the_cache_is_used_only_while_it_is_whole_and_private(tmp_path, monkeypatch):
+    builds = []
+    monkeypatch.setattr(build, "compile_to", lambda output: builds.append(output.write_bytes(b"code")))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    library = build.library(tmp_path / "run")
+    assert build.library(tmp_path / "run") == library and len(builds) == 1
+    library.write_bytes(b"co")
+    assert build.library(tmp_path / "run").read_bytes().startswith(b"code")
+    library.chmod(0o666)
+    assert build.library(tmp_path / "run") == library and len(builds) == 3
+    library.parent.chmod(0o777)
+    assert build.library(tmp_path / "run").parent != library.parent
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "with space"))
+    assert " " not in str(build.library(tmp_path / "run"))
+
+
+@slow
+def test_it_builds_with_no_warning_and_needs_only_libc(tmp_path):
+    build.compile_to(tmp_path / "watcher.so", "-Wall", "-Werror")
+    lines = run([need_program("readelf"), "-d", tmp_path / "watcher.so"]).stdout.splitlines()
+    needed = {text.rpartition("[")[2].partition(".")[0] for text in lines if "NEEDED" in text}
+    assert {name for name in needed if not name.startswith("ld")} <= {"libc", "libdl", "libpthread"}
+
+
+def test_the_kernel_check_knows_of_what_the_watcher_saw(project):
+    source = f"import leakcheck\nleakcheck.snapshot()\n{LOCK}libc.mlock(page, 4096)"
+    watched = Watched("--kernel-check=fail", project.write("program.py", source))
+    assert (len(watched.leaks), watched.errors, len(watched.report["processes"])) == (1, [], 1)
+
+
+@pytest.mark.parametrize(
+    "name", ["mlock", "uring", "functions", "library", *(pytest.param(n, marks=slow) for n in ("ucx", "ofi"))]
+)
+def test_what_mpool_registers_counts_once(project, name):
+    """With idle regions, memory unmapped under them, spare chunks, and the program's own lock."""
+    if name == "library":
+        compile_c(SOURCES / "transport.c", project.path / "transport.so", *SHARED)
+    watched = Watched("--kernel-check=fail", PROGRAMS / "mpool_beside_mlock.py", name, SIZE, cwd=project.path)
+    assert [(leak["kind"], leak["nbytes"]) for leak in watched.leaks] == [("definite", SIZE)], watched.text
+    assert watched.errors == [], watched.text
