@@ -11,7 +11,7 @@ from btl._core.contract import (
     take_close_callbacks,
 )
 from btl._core.errors import did_you_mean
-from btl._core.interrupts import call_into
+from btl._core.interrupts import RLock, call_into
 from btl._core.regions import parse_memory
 from btl._core.registry import Selection, is_optional, make
 from btl._core.traits import check_traits
@@ -52,6 +52,7 @@ __all__ = [
     "PAGE",
     "RULES",
     "Call",
+    "RLock",
     "Region",
     "Selection",
     "as_hints",

@@ -1,4 +1,4 @@
-"""Calling C so that Ctrl-C cannot lose what the call returned.
+"""Keeping Ctrl-C from losing what a C call returned, or from leaving a lock held.
 
 Python raises KeyboardInterrupt between two bytecodes. If Ctrl-C arrives during a slow C call, that is just after
 the call returns and before its result is stored. In `key = register(...)` the memory is then pinned, but `key` is
@@ -16,11 +16,16 @@ never set, so not even a `finally` block can unpin it.
         raise
 
 A C function that writes its result through a pointer, as UCX's and libfabric's do, needs none of this.
+
+`with lock:` has the same gap on CPython 3.14, which looks for signals after the lock is taken and before the block
+is entered (python/cpython#148874). Every lock that the program's own threads take is therefore this module's `RLock`.
 """
 
+import _thread
+import sys
 from collections.abc import Callable
 from itertools import starmap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 
 def call_into(result: list[Any], function: Callable[..., Any], *arguments: Any) -> Any:
@@ -29,3 +34,23 @@ def call_into(result: list[Any], function: Callable[..., Any], *arguments: Any) 
     if not result:  # `extend` takes a StopIteration from the function for the end of its input.
         raise RuntimeError(f"{function!r} raised StopIteration")
     return result[0]
+
+
+if TYPE_CHECKING or sys.version_info < (3, 14):
+    RLock = _thread.RLock
+else:
+    # 3.15 closes the gap for signals, but a profiler's or debugger's hook can still raise there.
+
+    class RLock(_thread.RLock):
+        """A re-entrant lock that `with` never leaves held.
+
+        Python looks for signals after a call to C, but not after an operator, nor when a Python function returns.
+        So `__enter__` is written in Python, and takes the lock through an operator. `__exit__` stays in C, which
+        releases the lock before any signal is looked for.
+        """
+
+        __slots__ = ()
+        __neg__ = _thread.RLock.acquire
+
+        def __enter__(self):
+            return -self

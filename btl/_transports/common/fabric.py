@@ -8,7 +8,6 @@ closes. A subclass supplies only `_register`, `_deregister` and `_close_context`
 import ctypes
 import errno
 import operator
-import threading
 from collections.abc import Iterator, Sequence
 from ctypes import _Pointer
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from btl._core.contract import Component, Device, check_component_name
 from btl._core.device_state import DeviceState
 from btl._core.errors import TransportError
 from btl._core.fork import forget
+from btl._core.interrupts import RLock
 from btl._core.regions import Key, Request, check_range
 from btl._transports.common.shipped import ShippedDevice, state_of
 
@@ -42,7 +42,7 @@ class FabricState(DeviceState):
         self.name = name
         # Guards `is_closed` and `regions`, and is held around the library's calls. It is re-entrant, because
         # garbage collection or a signal handler may deregister in the middle of a call.
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.regions: dict[Key, Request] = {}
 
     def region_of(self, key: Key) -> Request:
@@ -105,7 +105,7 @@ class FabricDevice(ShippedDevice[State]):
                 self._close_context()
 
     def _forget(self) -> None:
-        self._state.lock = threading.RLock()
+        self._state.lock = RLock()
         self._state.is_closed = True
 
 

@@ -8,11 +8,11 @@ import contextlib
 import ctypes
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from btl._core.errors import UnavailableError
+from btl._core.interrupts import RLock
 
 _STANDARD_FOLDERS = ("/usr/local/lib", "/usr/lib64", "/usr/lib", "/lib64", "/lib")
 
@@ -57,7 +57,7 @@ class SystemLibrary:
         os.register_at_fork(after_in_child=self._renew_lock)
 
     def _renew_lock(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     def _is_known_to_the_loader(self) -> bool:
         folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *_STANDARD_FOLDERS]

@@ -8,11 +8,11 @@ import ctypes
 import errno
 import itertools
 import os
-import threading
 
 from btl._core.bits import PAGE, align_down, align_up
 from btl._core.device_state import DeviceState
 from btl._core.errors import TransportError, closed_error, describe_memlock_limit, from_errno
+from btl._core.interrupts import RLock
 from btl._core.libc import libc
 from btl._core.regions import Key, Request, check_range
 from btl._transports.common.shipped import ShippedDevice, SingleDeviceComponent
@@ -27,7 +27,7 @@ libc.msync.argtypes = libc.mlock2.argtypes = [ctypes.c_size_t, ctypes.c_size_t, 
 
 # The lock guards the counts and every device's regions. It is held during the system call too, because
 # otherwise an unlock could undo another thread's fresh lock.
-_lock = threading.RLock()
+_lock = RLock()
 _counts = PageCounts()
 _handles = itertools.count(1)
 
@@ -140,7 +140,7 @@ class MlockComponent(SingleDeviceComponent):
 def _forget_parents_locks() -> None:
     # A child inherits no memory locks.
     global _lock, _counts
-    _lock, _counts = threading.RLock(), PageCounts()
+    _lock, _counts = RLock(), PageCounts()
 
 
 os.register_at_fork(after_in_child=_forget_parents_locks)

@@ -106,34 +106,25 @@ class OfiDevice(FabricDevice[Domain]):
         self.capabilities = tuple(name for name, is_offered in offered.items() if is_offered)
 
     def _open_domain(self) -> None:
-        status = self._library.fi_fabric(
-            abi.fi_info.from_address(self._state.info).fabric_attr, self._state.fid_fabric, None
-        )
+        fabric, info = self._state.fid_fabric, self._state.info
+        status = self._library.fi_fabric(abi.fi_info.from_address(info).fabric_attr, fabric, None)
         if not status:
             table = abi.fid_fabric.from_address(self.fabric).ops.contents
-            status = table.domain(self._state.fid_fabric, self._state.info, self._state.fid_domain, None)
+            status = table.domain(fabric, info, self._state.fid_domain, None)
         if status:
             problem = abi.error_from(f"{self._state.full_name} cannot open", status)
             raise UnavailableError(str(problem), status=problem.status)
 
     def _register(self, request: Request) -> Key:
         access = _LOCAL_READ | translate_flags(request.access, _ACCESS)
-        region = c_void_p()
+        domain, region = self._state.fid_domain, c_void_p()
         try:
             for _ in range(_KEY_ATTEMPTS):
                 # The key is random, so that a revoked one names no later region. Its top bit is clear, since
                 # a key of all ones means "no key".
                 wanted = int.from_bytes(os.urandom(self._key_bytes)) >> 1
                 status = self._register_region(
-                    self._state.fid_domain,
-                    request.address,
-                    request.nbytes,
-                    access,
-                    0,
-                    wanted,
-                    0,
-                    region,
-                    None,
+                    domain, request.address, request.nbytes, access, 0, wanted, 0, region, None
                 )
                 if status != -abi.FI_ENOKEY:
                     break

@@ -17,6 +17,7 @@ import time
 from collections import deque
 
 from btl._core.errors import TransportError
+from btl._core.interrupts import RLock
 from btl._core.regions import Key
 from btl._transports.ofi import abi
 from btl._transports.ofi.domain import Domain
@@ -57,7 +58,7 @@ class Engine:
         self._is_local = domain.is_local
         # Guards `_refusal`, `_transfers`, `_users`, additions to `_submitted`, and the doorbell's lifetime.
         # Nothing is waited for while it is held.
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._refusal: TransportError | None = None  # Why new transfers are refused, once they are.
         self._submitted: deque[TransferState] = deque()
         self._transfers: dict[TransferState, None] = {}  # Every transfer that holds a registration.
@@ -142,7 +143,7 @@ class Engine:
 
     def forget(self) -> None:
         """Becomes closed in a forked child, where the thread does not exist."""
-        self._lock, self._lanes_closed = threading.RLock(), threading.Event()
+        self._lock, self._lanes_closed = RLock(), threading.Event()
         self._lanes_closed.set()
         self._refusal = TransportError(f"{self._name} belongs to the parent process", status=errno.ENODEV)
         self._close_doorbell()

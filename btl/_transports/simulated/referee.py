@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from btl._core.contract import Device
 from btl._core.errors import TransportError, UnavailableError, describe_errno, from_errno
+from btl._core.interrupts import RLock
 from btl._core.regions import Access, Key
 
 _MAX_VIOLATIONS = 1000
@@ -60,7 +61,7 @@ class Referee:
         self.component = component
         # Guards the records here and in the devices, and serialises the backend. It is not held while
         # `before_call` runs.
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.is_open = False
         self.calls: deque[Call] = deque(maxlen=max_calls)
         self.live: dict[Key, Region] = {}
@@ -127,6 +128,6 @@ class Referee:
 
     def forget(self) -> None:
         """Drop the parent's regions and unfinished calls, in a forked child."""
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.is_open = False
         self.live, self._in_flight = {}, {}

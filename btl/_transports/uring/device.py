@@ -9,12 +9,12 @@ import errno
 import itertools
 import operator
 import select
-import threading
 import time
 from collections.abc import Iterable
 
 from btl._core.device_state import DeviceState
 from btl._core.errors import ExhaustedError, TransportError, closed_error, describe_memlock_limit, from_errno
+from btl._core.interrupts import RLock
 from btl._core.regions import Key, Request, check_range
 from btl._transports.common.shipped import ShippedDevice, SingleDeviceComponent
 from btl._transports.uring.ring import MAX_SLOT_BYTES, READ_FIXED, SLOTS, WRITE_FIXED, Ring
@@ -49,7 +49,7 @@ class UringDevice(ShippedDevice[DeviceState]):
     def __init__(self) -> None:
         # Guards everything below, and is never held while a transfer waits. It is re-entrant, because
         # garbage collection or a signal handler may deregister in the middle of a transfer.
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._ring = Ring()
         self._keys: dict[int, Key] = {}
         self._free_slots: list[int] = []
@@ -210,7 +210,7 @@ class UringDevice(ShippedDevice[DeviceState]):
 
     def _forget(self) -> None:
         # A child shares its parent's table, so an ordinary close would unpin the parent's regions.
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._state.is_closed = True
         self._ring.close()
 

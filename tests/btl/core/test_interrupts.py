@@ -26,3 +26,8 @@ def test_an_interrupted_call_is_undone(library, device, call, calls):
         "interrupted_register", library, device, env={"INTERRUPT": call, "BTL_VERBS_LIBRARY": str(library)}
     )
     assert (result.stdout, result.stderr) == (f"{calls} interrupted\n", "")
+
+
+def test_a_signal_never_leaves_a_lock_held():
+    result = run_program("interrupted_lock", timeout=30)
+    assert (result.stdout, result.stderr) == ("0\n", "")
