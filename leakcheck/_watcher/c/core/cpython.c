@@ -15,7 +15,6 @@ int Py_IsInitialized(void) IF_LOADED;
 char *PyGILState_GetThisThreadState(void) IF_LOADED;
 int PyCode_Addr2Line(const char *code, int offset) IF_LOADED;
 void _Py_DecRefShared(void *object) IF_LOADED; /* Only in free-threaded builds, whose layout differs. */
-void _Py_ForgetReference(void *object) IF_LOADED; /* Likewise, with Py_TRACE_REFS. */
 
 /* These offsets, in bytes, are the same in every version that we know. */
 enum { OBJECT_TYPE = 8, TYPE_BASIC_SIZE = 32, STRING_LENGTH = 16, STRING_STATE = 32 };
@@ -47,11 +46,11 @@ static struct extent interpreter;
 static long basic_size(const char *type) { return *(const long *)(type + TYPE_BASIC_SIZE); }
 
 static const struct python_layout *matching_layout(void) {
-    if (!&Py_Version || !PyCode_Type || !PyFrame_Type || _Py_ForgetReference) return NULL;
+    if (!&Py_Version || !PyCode_Type || !PyFrame_Type) return NULL;
     int major = (Py_Version >> 24) & 0xFF, minor = (Py_Version >> 16) & 0xFF;
     for (const struct python_layout *row = python_layouts; row < python_layouts + COUNT(python_layouts); row++) {
         if (major != 3 || minor != row->minor_version) continue;
-        /* The interpreter states the sizes of its own types, which reveals a build that has other fields. */
+        /* The interpreter states the sizes of its own types, which reveals other fields, as with Py_TRACE_REFS. */
         if (basic_size(PyCode_Type) == row->code_instructions && basic_size(PyFrame_Type) == row->frame_object_bytes)
             return row;
     }
