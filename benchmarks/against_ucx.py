@@ -73,7 +73,7 @@ def compare(driver, transport, count, label, target):
         pool, sizes = runtime.pool(), numpy.full(count, PAGE)
         pool.register_many(addresses, sizes).release()
         if count == 1000:
-            check = side(driver.check_loop, runtime._context.process.world.userfaultfd)
+            check = side(driver.check_loop, runtime._context.tables.header.userfaultfd)
             hit, kernel, ucx_hit = best_of(side(driver.mpool_loop, pool.c_api), check, theirs, repeats=3)
             row("C hit on watched memory: the kernel check plus 100 ns", hit, kernel + 100, "ns", at_most=1)
             row("C hit on watched memory: UCX", hit, ucx_hit, "ns")

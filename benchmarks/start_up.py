@@ -33,7 +33,7 @@ if __name__ == "__main__":
             "ms",
             at_most=3,
         )
-        python("import numba.cpython.builtins, mpool._native.build")()
+        python("import numba.cpython.builtins, mpool._kernels.every_kernel, mpool._kernels.compiler.build")()
         row(
             "First start, compiling: 20 s",
             python(ONE_HIT, MPOOL_CACHE_DIR=scratch)() / 1000,

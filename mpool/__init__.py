@@ -5,10 +5,14 @@ import sys as _sys
 if _sys.platform != "linux":
     raise ImportError(f"mpool runs on Linux only, and this is {_sys.platform}.")
 
-from mpool._batch import Batch
-from mpool._block import Block
-from mpool._c_api import get_include
-from mpool._errors import (
+from mpool._api.batch import Batch
+from mpool._api.block import Block
+from mpool._api.pool import Pool
+from mpool._api.registration import Registration
+from mpool._api.runtime import Runtime
+from mpool._api.runtime import observer_sources as _observer_sources
+from mpool._api.stats import Stats
+from mpool._base.errors import (
     FinalizedError,
     InvalidFreeError,
     InvalidReleaseError,
@@ -18,13 +22,13 @@ from mpool._errors import (
     TransportGoneError,
     UnknownNameError,
 )
+from mpool._base.package import get_include
+from mpool._cache.segments import Segment
+from mpool._heap.sharing import SharedBlock
 from mpool._native.layout import BLOCK_DOMAIN, REGION_DOMAIN
-from mpool._pool import Pool
-from mpool._registration import Registration
-from mpool._runtime import Runtime
-from mpool._segments import Segment
-from mpool._sharing import SharedBlock
-from mpool._stats import Stats
+from mpool._tools.recording import recorder_for as _recorder_for
+
+_observer_sources.append(_recorder_for)
 
 __all__ = [
     "BLOCK_DOMAIN",

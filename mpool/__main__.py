@@ -1,6 +1,6 @@
 import sys
 
-from mpool._cli import main
+from mpool._tools.command import main
 
 if __name__ == "__main__":
     sys.exit(main())

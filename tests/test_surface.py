@@ -71,11 +71,11 @@ def python_names():
                 yield name + (signature(value) if inspect.isfunction(value) else "")
     with mpool.Runtime([]) as runtime:
         yield from (f"stat {name}" for name in runtime.stats())
-    yield from (f"setting {name}" for name in mpool._settings.SETTINGS)
+    yield from (f"setting {name}" for name in mpool._base.settings.SETTINGS)
 
 
 def flags():
-    from mpool._cli import COMMANDS, command_parser
+    from mpool._tools.command import COMMANDS, command_parser
 
     for command in sorted(COMMANDS):
         for action in command_parser(command)._actions:
@@ -106,7 +106,7 @@ def hints():
 
 
 def scenario_steps():
-    from mpool._scenario.language import FORMS, usage
+    from mpool._tools.scenario.language import FORMS, usage
 
     for name, form in FORMS.items():
         yield " ".join(["step", usage(name), *(f"{option}=" for option in form.readers())])

@@ -1,31 +1,32 @@
 """Every table that Python and the kernels share, declared once. Index 0 of each table means "none"."""
 
 import ctypes
-import os
+import mmap
 from collections.abc import MutableSequence
 from typing import Annotated, Any
 
 from leakcheck._spi import FIRST_WRITER_FLAG, I32, I64, Struct, layout
 
-PAGE = os.sysconf("SC_PAGE_SIZE")
+PAGE = mmap.PAGESIZE
 CACHE_LINE = 64
 Padding = Annotated[Any, ctypes.c_int64 * 8]
 Object = Annotated[int, ctypes.c_void_p]  # A PyObject *.
 
-# Region.state
-FIRST_TICKET = 1  # One C caller holds the region here, with no ledger record.
+# Region.state is one word, so that one atomic operation changes it. From the lowest bit: the reference count, five
+# flags, the phase, the access, the kind, the key's form, and a generation that tells one use of a slot from the next.
+LOCKFREE_REF = 1  # One C caller holds the region through this bit, with no lock and no ledger record.
 HOLD = 2  # Bits 1 to 24 count all other holds.
 HOLDERS = (1 << 25) - 1
 VALID = 1 << 25  # A lookup may find it.
 STALE = 1 << 26  # Its pages changed hands.
 REFERENCED = 1 << 27  # Used by a path that does not reorder the LRU list, so it gets a second chance.
 LISTED = 1 << 28  # In the LRU list.
-ADOPTED = 1 << 29  # The first ticket has been given a ledger record after all.
+RECORDED = 1 << 29  # The lock-free reference has been given a ledger record after all.
 PHASE = 3 << 30
-PENDING = 0 << 30  # The device is being asked. It is in the tree already, so that no event is missed.
+REGISTERING = 0 << 30  # The device is being asked. It is in the tree already, so that no event is missed.
 LIVE = 1 << 30
-DOOMED = 2 << 30  # In the list of regions to deregister.
-CLAIMED = 3 << 30  # One thread is deregistering it, or tried and failed.
+QUEUED = 2 << 30  # In the cache's `pending_deregister` list.
+DEREGISTERING = 3 << 30  # One thread has claimed it and is calling the device, or tried and failed.
 ACCESS_SHIFT = 32
 ACCESS_BITS = 15
 KIND_SHIFT = 36
@@ -60,7 +61,7 @@ ON_BLOCK = FIRST_WRITER_FLAG << 2  # A raw range of a heap's memory: no view kee
 GUARDED = FIRST_WRITER_FLAG << 3  # The block has red zones.
 POISONED = FIRST_WRITER_FLAG << 4
 TRACED = FIRST_WRITER_FLAG << 5  # tracemalloc knows the block.
-FIRST_TICKET_RECORD = FIRST_WRITER_FLAG << 6  # `link` is a C ticket, not a hold.
+LOCKFREE_RECORD = FIRST_WRITER_FLAG << 6  # `link` is a C ticket, not a hold.
 
 # Why `reserve_region` or `allocate` gave no index.
 NO_ROOM = 0
@@ -155,11 +156,13 @@ class HitCounter(Struct):
 
 @layout
 class Cache(Struct):
+    """One pool's index of regions, with its limits and counts."""
+
     # Read by every hit.
     open: I64
     number: I64  # Never reused.
-    hints: I64  # Its part of `World.hints`.
-    first_ticket_kinds: I64  # The kinds that C may hit without the lock or a record.
+    page_hints: I64  # Its part of `ProcessTables.page_hints`.
+    lockfree_kinds: I64  # The kinds that C may hit without the lock or a record.
     budget: I64  # An `IdleBudget`, or 0.
     hit_counters: I64
     kinds: I64  # Bit mask of the region kinds that the pool's default mode may hit.
@@ -167,16 +170,16 @@ class Cache(Struct):
     grain: I64  # The alignment or a page, whichever is less: memory changes hands in no smaller pieces.
     cap: I64
     overlap: I64
-    fast: I64  # Python calls may be served without entering Python.
-    owner: I64
+    fast_path: I64  # Python calls may be served without entering Python.
+    ledger_owner: I64  # The `owner` of its records.
     num_callers: I64
     ticket_site: I64
-    book: I64
+    records: I64  # As in `ProcessTables`. They differ in a forked child.
     padding: Padding
-    pending: I64  # There is work for Python.
+    has_work: I64  # There is work for Python.
     root: I64
-    recent: Annotated[RegionList, RegionList]  # Least recently used first. Held regions leave it lazily.
-    doomed: Annotated[RegionList, RegionList]
+    lru: Annotated[RegionList, RegionList]  # Least recently used first. Held regions leave it lazily.
+    pending_deregister: Annotated[RegionList, RegionList]
     next_cache: I64
     max_regions: I64
     max_bytes: I64
@@ -190,11 +193,12 @@ class Cache(Struct):
 
 
 @layout
-class World(Struct):
+class ProcessTables(Struct):
     """The process's one set of tables."""
 
     lock: Padding  # A pthread_mutex_t.
-    first_cache: I64
+    lock_holder: I64  # Kept by the checked build only.
+    first_cache: I64  # Of those that are open.
     first_heap: I64  # Of those that are open.
     watches: I64  # A `Cache` whose regions are the mappings known to be watched.
     chunks: I64  # A `Cache` whose regions are the heaps' chunks, each with its `Chunk` as its key.
@@ -215,12 +219,12 @@ class World(Struct):
     # Read by every hit, and seldom written.
     regions: I64
     nodes: I64
-    hints: I64
+    page_hints: I64
     region_limit: I64
     spans: I64
     span_limit: I64
-    book: I64
-    handles: Object
+    records: I64  # Our table in the ledger.
+    handles: Object  # A list with each record's Registration, Batch or Block.
     site_memo: I64
     monitor_state: I64
     monitor_busy: I64
@@ -254,6 +258,7 @@ class Bindings(Struct):
     registration_exit: Object
     block_free: Object
     block_exit: Object
+    tuple_hash_offset: I64  # See `cpython`.
     c_miss: I64
     c_catch_up: I64
 
@@ -286,7 +291,7 @@ class Chunk(Struct):
     nbytes: I64
     occupied: I64  # Slots in use, quarantined ones too.
     exposed: I64  # Some of it was registered as foreign memory.
-    added: I64  # Its index in `World.chunks`, once its spans are in the heap's lists.
+    added: I64  # Its index in `ProcessTables.chunks`, once its spans are in the heap's lists.
     page_map: I64  # A span's index for each page. Of a free span, only the first and last are kept right.
 
 
@@ -299,12 +304,14 @@ class Totals(Struct):
 
 @layout
 class Heap(Struct):
+    """One arena's lists of spans and slabs, its quarantine, and its counts."""
+
     open: I64
     next_heap: I64
     arena: Object
-    fast: I64
-    pending: I64
-    owner: I64
+    fast_path: I64
+    has_work: I64
+    ledger_owner: I64  # The `owner` of its records.
     num_callers: I64
     checking: I64
     red_zone: I64
@@ -325,7 +332,7 @@ class Heap(Struct):
 
 @layout
 class HandleFields(Struct):
-    """A Registration or a Block, as it lies in memory."""
+    """A Registration, a Block or a Lease, as it lies in memory."""
 
     refcount: I64
     type: I64
@@ -339,20 +346,22 @@ class HandleFields(Struct):
     revokes: I64  # Its regions are its own, and its release waits until they are deregistered.
     leases: I64  # Views and other claims that keep a block from reuse.
     freed_record: I64  # Of a freed block that waits for its leases.
-    kept: Object
-    owner: Object
-    parts: Object
+    kept: Object  # What keeps a registration's memory in place.
+    parent: Object  # A registration's cache, a block's arena, or a lease's block.
+    parts: Object  # The list of holds of a registration with several segments, or a lease's mapping.
 
 
 @layout
-class OwnerFields(Struct):
+class FrontendFields(Struct):
     """A Pool or a Runtime, as it lies in memory."""
 
     refcount: I64
     type: I64
     cache_table: I64
-    heap_table: I64
-    heap: Object
+    heap_table: I64  # 0 while the compiled `alloc` must not be used.
+    cache: Object
+    heap: Object  # The arena whose table that is.
+    state: Object  # Its PoolState or RuntimeState.
 
 
 @layout

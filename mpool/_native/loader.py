@@ -1,76 +1,47 @@
-"""Loads the kernels' object code with llvmlite alone, and turns its functions into Python builtins."""
+"""Loads the kernels' object code with llvmlite alone, so that a warm start never imports Numba."""
 
 import ctypes
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import cast
 
-BUILTIN_PREFIX = "builtin_"
-SYMBOL_LIST = "mpool_symbols"
-_FASTCALL, _KEYWORDS = 0x80, 0x2
+from mpool._native.cpython import builtin_function, check_interpreter, immortal
+from mpool._native.functions import CompiledFunctions
+from mpool._native.layout import Bindings
+from mpool._native.target import BUILTIN_PREFIX, SYMBOL_LIST, target_machine
 
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("code", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
+# The interpreter looks up a module's attributes faster than any other object's. It is empty until `load_kernels`.
+native = cast(CompiledFunctions, ModuleType("mpool kernels"))
+_addresses: dict[str, int] = {}
 
 
-def interpreter_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    """A private prototype: `ctypes.pythonapi`'s own are shared with the whole process."""
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+def symbol_address(name: str) -> int:
+    """The address of an entry point or a global of the kernels."""
+    return _addresses[f"mpool_{name}"]
 
 
-_add_reference = interpreter_function("Py_IncRef", None, ctypes.py_object)
-
-
-def immortal(value: object) -> int:
-    """Its address, which native code may use until the process ends, through the interpreter's shutdown too."""
-    _add_reference(value)
-    return id(value)
-
-
-def target_machine() -> Any:
+def link(code: bytes) -> dict[str, int]:
+    """Maps the object code, and returns the address of each symbol that it exports."""
     from llvmlite import binding as llvm
 
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # Each section is mapped on its own, maybe on the far side of a large array, so 32-bit offsets would not do.
-    return llvm.Target.from_default_triple().create_target_machine(reloc="static", codemodel="large", opt=2)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    immortal(engine)
+    # All are looked up now: llvmlite has one lock, which another thread may be holding when the process forks.
+    symbols = ctypes.string_at(engine.get_global_value_address(SYMBOL_LIST)).decode().split()
+    return {symbol: int(engine.get_global_value_address(symbol)) for symbol in symbols}
 
 
-class Kernels(ModuleType):
-    """The builtins, as attributes. It is empty until `load`."""
+def load_kernels() -> bool:
+    """Returns whether this call loaded them. A forked child has its parent's. One thread calls it at a time."""
+    if hasattr(native, "bindings"):
+        return False
+    check_interpreter()
+    from mpool._native.object_code import object_code
 
-    def load(self, code: bytes) -> None:
-        from llvmlite import binding as llvm
-
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        immortal(engine)
-        # All looked up now: llvmlite has one lock, which another thread may be holding when the process forks.
-        symbols = ctypes.string_at(engine.get_global_value_address(SYMBOL_LIST)).decode().split()
-        self._addresses = {symbol: int(engine.get_global_value_address(symbol)) for symbol in symbols}
-        new = interpreter_function("PyCFunction_NewEx", ctypes.py_object, *[ctypes.c_void_p] * 3)
-        for symbol in symbols:
-            if (name := symbol.removeprefix(BUILTIN_PREFIX)) != symbol:
-                setattr(self, name, new(self._define(name, symbol, _FASTCALL, ""), None, None))
-
-    def address(self, symbol: str) -> int:
-        return self._addresses[symbol]
-
-    def method(self, cls: type, name: str, symbol: str, doc: str) -> object:
-        new = interpreter_function("PyDescr_NewMethod", ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
-        return new(cls, self._define(name, symbol, _FASTCALL | _KEYWORDS, doc))
-
-    def _define(self, name: str, symbol: str, flags: int, doc: str) -> int:
-        definition = _MethodDef(name.encode(), self.address(symbol), flags, doc.encode())
-        immortal(definition)
-        return ctypes.addressof(definition)
-
-
-native: Any = Kernels("mpool kernels")
+    _addresses.update(link(object_code()))
+    for symbol, address in _addresses.items():
+        if (name := symbol.removeprefix(BUILTIN_PREFIX)) != symbol:
+            setattr(native, name, builtin_function(name, address))
+    native.bindings = Bindings.from_address(symbol_address("bindings"))
+    return True

@@ -3,7 +3,7 @@ import pytest
 import btl
 import mpool
 from memory import libc, map_pages, simulated
-from mpool._monitor import why_unavailable
+from mpool._freshness.userfaultfd import why_unavailable
 from support import PAGE, TESTS, compile_c, run_python
 
 

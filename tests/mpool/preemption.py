@@ -134,7 +134,7 @@ class Stage:
         assert len(report.errors) <= is_misuse, str(report)
         for sim in self.sims:
             assert not (sim.violations or sim.loaded or sim.live), (sim.violations, sim.loaded, sim.live)
-        world = self.runtime._context.process.world
+        world = self.runtime._context.tables.header
         assert (world.first_heap, world.first_cache) == (0, 0), "the kernels still point to a table"
         libc.munmap(self.address, 16 * PAGE)
 

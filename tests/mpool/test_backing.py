@@ -8,7 +8,7 @@ import pytest
 
 import mpool
 from memory import counting
-from mpool._memory import why_no_transparent_pages
+from mpool._heap.backing import why_no_transparent_pages
 from support import MiB
 
 

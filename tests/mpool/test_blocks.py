@@ -118,10 +118,10 @@ def test_a_million_balanced_calls_change_nothing_once_warm(start, sim):
             block.free()
 
     cycle(), cycle()
-    process = pool._cache.process
+    tables = pool._cache.tables
 
     def bookkeeping():
-        return len(sim.calls), pool.stats().spans, process.world.spans_used, process.book.header.used
+        return len(sim.calls), pool.stats().spans, tables.header.spans_used, tables.records.header.used
 
     before = bookkeeping()
     for _ in range(10_000):

@@ -124,7 +124,7 @@ def test_hits_on_threads_need_no_gil_and_are_all_counted(child, caller, monitor)
             touch(pool, address, 1)
             hammer = ctypes.PyDLL(sys.argv[1]).hammer_on_threads  # PyDLL keeps the GIL throughout.
             assert hammer(ctypes.c_size_t(pool.c_api), ctypes.c_size_t(address), 50_000) == 0
-            assert (pool.stats().hits, runtime._context.idle_budget.idle_bytes) == (150_000, PAGE)
+            assert (pool.stats().hits, runtime._state.idle_budget.table.idle_bytes) == (150_000, PAGE)
         assert runtime.finalize().ok
     """
     child(program, caller)
@@ -143,7 +143,7 @@ def test_eviction_and_unload_race_with_c_threads(start, caller):
         pool.invalidate(FAKE, 1) if round % 7 == 0 else None
     runtime.unload("sim")
     thread.join()
-    assert runtime.finalize().ok and runtime._context.idle_budget.idle_bytes == 0
+    assert runtime.finalize().ok and runtime._state.idle_budget.table.idle_bytes == 0
 
 
 def test_from_njit(child):

@@ -68,7 +68,7 @@ for point in itertools.count():
         assert not pinned_slots(ring) or runtime.finalize().leaks, point
     report = runtime.finalize()
     assert not pinned_slots(ring) and not report.errors, (point, str(report))
-    assert not pool._cache.process.operations and len(pool._cache.gate.component.users) == 1, point
+    assert not pool._cache.context.operations.in_flight and len(pool._cache.gate.component.users) == 1, point
     if not was_reached:
         break
 print(point)

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from mpool._native import store
+from mpool._native import object_code as store
 from support import run
 
 START = """
 import sys, time, mpool
-from mpool._native import store
+from mpool._native import object_code as store
 def compile_quickly():
     print("compiled", flush=True)
     time.sleep(float(sys.argv[2]))
     return open(sys.argv[1], "rb").read()
-store._compile = compile_quickly
+store.compile_kernels = compile_quickly
 with mpool.Runtime([]) as runtime:
     runtime.alloc(1).free()
 """
@@ -71,7 +71,7 @@ def test_a_real_first_start_gives_a_notice_and_code_for_any_cpu(tmp_path):
     environment = {"MPOOL_CACHE_DIR": str(tmp_path), "TMPDIR": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
     program = [sys.executable, "-c", "import mpool; mpool.Runtime([]).alloc(1).free()"]
     assert [run(program, env=environment, timeout=300).stderr.count("compiling") for _ in range(2)] == [1, 0]
-    (tmp_path / "kernels.o").write_bytes(Path(tmp_path, store.file_name()).read_bytes()[32:])
+    (tmp_path / "kernels.o").write_bytes(Path(tmp_path, store.file_name()).read_bytes()[:-32])
     instructions = run(["objdump", "-d", tmp_path / "kernels.o"]).stdout
     assert "mpool_c_acquire" in instructions
     assert not any(
@@ -83,16 +83,16 @@ def test_a_real_first_start_gives_a_notice_and_code_for_any_cpu(tmp_path):
 def test_the_kernels_load_where_free_addresses_lie_far_apart(child, free_pages):
     """A large array may come between their code and their data."""
     program = """
-        import sys, mpool, llvmlite.binding, mpool._native.store
+        import sys, mpool, llvmlite.binding, mpool._native.object_code
         from memory import PAGE, libc, map_pages
         large = libc.mmap(0, 8 << 30, 0, 0x4022, -1, 0)  # Private, anonymous and not reserved.
         while map_pages(1) > large:
             pass
-        real_load = type(mpool._native.loader.native).load
-        def load_with_one_gap(self, code):
+        real_load = mpool._native.loader.link
+        def load_with_one_gap(code):
             libc.munmap(large + (7 << 30), int(sys.argv[1]) * PAGE)
-            real_load(self, code)
-        type(mpool._native.loader.native).load = load_with_one_gap
+            return real_load(code)
+        mpool._native.loader.link = load_with_one_gap
         with mpool.Runtime([]) as runtime:
             runtime.alloc(1).free()
     """

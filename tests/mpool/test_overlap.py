@@ -3,13 +3,12 @@
 import errno
 import itertools
 import mmap
-import time
 
 import pytest
 
 import mpool
 from btl import Access
-from memory import FAKE, calls_of, counting, libc, map_pages, simulated, touch
+from memory import FAKE, calls_of, counting, map_pages, simulated, touch
 from support import PAGE
 
 
@@ -37,13 +36,23 @@ def test_a_growing_prefix_that_stays_held_stays_linear(child, monitor):
     """)
 
 
-def test_nothing_is_pinned_ahead_just_after_a_discard(start, pages, monitor):
-    pool, address = start(counting()).pool(), pages(64)
-    with pool.register_range(address, 7 * PAGE):
-        libc.madvise(address + 9 * PAGE, PAGE, mmap.MADV_DONTNEED)
-        discarded = time.monotonic()
-        with pool.register_range(address, 8 * PAGE) as grown:
-            assert in_pages(grown, address) == [(0, 8)] or time.monotonic() - discarded > 1
+@pytest.mark.parametrize(("discards", "expected"), [(False, 16), (True, 8)])
+def test_nothing_is_pinned_ahead_just_after_a_discard(child, monitor, discards, expected):
+    """In a process of its own, where nothing else was discarded. A run that stalls proves nothing, and is repeated."""
+    program = """
+        import mmap, sys, time, mpool
+        from memory import *
+        for address in [map_pages(64) for _ in range(20)]:
+            with mpool.Runtime([counting()]) as runtime, runtime.pool().register_range(address, 7 * PAGE):
+                began = time.monotonic()
+                if sys.argv[1] == "True":
+                    libc.madvise(address + 9 * PAGE, PAGE, mmap.MADV_DONTNEED)
+                with runtime.pool().register_range(address, 8 * PAGE) as grown:
+                    if time.monotonic() - began < 1:
+                        print(grown.segments[0].nbytes // PAGE)
+                        break
+    """
+    assert child(program, discards).stdout == f"{expected}\n"
 
 
 @pytest.mark.parametrize("shape", ["window", "prefix"])

@@ -6,9 +6,9 @@ import pytest
 
 import btl
 import mpool
+from leakcheck._spi import parse_size
 from memory import FAKE, counting, simulated, touch
-from mpool._settings import SETTINGS
-from mpool._sizes import parse_size
+from mpool._base.settings import SETTINGS
 from support import ROOT, MiB, run
 
 

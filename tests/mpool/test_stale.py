@@ -211,7 +211,7 @@ def test_memory_under_someone_elses_userfaultfd_is_left_to_them(start, sim, page
     import fcntl
     import struct
 
-    from mpool import _monitor
+    from mpool._freshness import userfaultfd as _monitor
 
     runtime, address, theirs = start(sim), pages(3) + PAGE, _monitor._open_userfaultfd()
     try:
@@ -288,7 +288,7 @@ def test_a_failed_monitor_stops_the_caching_and_says_so(child):
         with mpool.Runtime([counting()]) as runtime:
             pool, address = runtime.pool(), map_pages(1)
             assert [touch(pool, address, PAGE) for _ in range(2)] == [False, True]
-            os.dup2(os.open("/dev/null", os.O_RDONLY), runtime._context.process.world.userfaultfd)
+            os.dup2(os.open("/dev/null", os.O_RDONLY), runtime._context.tables.header.userfaultfd)
             map_pages(1, at=address)
             with pytest.warns(RuntimeWarning, match="monitor failed.*Idle regions are not kept"):
                 assert [touch(pool, address, PAGE) for _ in range(2)] == [False, False]
@@ -297,7 +297,7 @@ def test_a_failed_monitor_stops_the_caching_and_says_so(child):
 
 
 def test_the_list_of_mappings_gives_the_same_answers_as_the_query(pages):
-    from mpool._mappings import Mappings
+    from mpool._freshness.mappings import Mappings
 
     address, shared = pages(8), mmap.mmap(-1, PAGE)
     libc.mprotect(address + 2 * PAGE, PAGE, mmap.PROT_READ)

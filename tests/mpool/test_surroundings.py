@@ -10,7 +10,7 @@ from support import KiB, MiB, run_python
 PRELUDE = """
 import ctypes, errno, os, resource, struct, sys, btl, numpy, mpool
 import btl._transports.mlock.device, btl._transports.uring.device
-import difflib, leakcheck._report.text, mpool._info  # Another user may not be able to read them.
+import difflib, leakcheck._report.text, mpool._tools.info  # Another user may not be able to read them.
 from memory import *
 from support import status_bytes
 with mpool.Runtime([], report=str) as warm_up:
@@ -55,7 +55,7 @@ def test_a_memlock_limit_of_zero(output):
 def test_a_container_that_blocks_io_uring_and_userfaultfd(output):
     text = output(f"""
         block_system_call({USERFAULTFD}), work(), block_system_call({IO_URING_SETUP}), work(), work("uring")
-        from mpool._cli import main
+        from mpool._tools.command import main
         main(["info", "uring,mlock"])
     """)
     assert text.startswith("uring:0 0\nmlock:0 0\nUnavailableError")

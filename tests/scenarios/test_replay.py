@@ -202,7 +202,9 @@ def test_pytest_collects_scenarios_only_when_asked(mpool):
     mpool.write("good.scn", "alloc a 1k\nfree a")
     mpool.write("bad.scn", "alloc a 1k")
     mpool.write("skipped.scn", "require idle-regions")
-    mpool.write("test_cost.py", "import sys\ndef test_it(): assert 'mpool._scenario' not in sys.modules")
+    mpool.write(
+        "test_cost.py", "import sys\ndef test_it(): assert 'mpool._tools.scenario' not in sys.modules"
+    )
     pytest_command = [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:hypothesispytest"]
     assert "1 passed" in run(pytest_command, cwd=mpool.folder).stdout
     asked = run(

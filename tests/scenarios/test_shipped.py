@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from mpool._scenario.language import FORMS, OPTIONS
-from mpool._scenario.parser import parse
-from mpool._scenario.player import HANDLERS
+from mpool._tools.scenario.language import FORMS, OPTIONS
+from mpool._tools.scenario.parser import parse
+from mpool._tools.scenario.player import HANDLERS
 from support import ROOT, TESTS, run
 
 SCENARIOS = ROOT / "scenarios"

@@ -4,27 +4,29 @@ import ctypes
 import sys
 
 from leakcheck._api.scope import Scope
-from mpool import _cli, _gate, _teardown
+from mpool._api import teardown
+from mpool._tools import command
+from mpool._transport import gate
 
 
 def skips_orphaned_pools():
     """The founding bug."""
-    _teardown.Attachment._caches = lambda self: [pool._cache for pool in self.pools if pool._ports]
+    teardown.LoadedComponent._caches = lambda self: [pool.cache for pool in self.pools if pool.ports]
 
 
 def unloads_before_closing():
-    leave = _gate.Gate.leave
+    leave = gate.Gate.leave
 
     def unload_and_leave(self, *arguments):
         self._component.unload()
         leave(self, *arguments)
 
-    _gate.Gate.leave = unload_and_leave
+    gate.Gate.leave = unload_and_leave
 
 
 def unloads_after_a_failed_deregister():
     """Only an injected fault can show this one."""
-    _gate.Gate.stay_loaded = lambda self: None
+    gate.Gate.stay_loaded = lambda self: None
 
 
 def hides_failures():
@@ -33,15 +35,17 @@ def hides_failures():
 
 def crashes_on_a_pool_that_lost_its_module():
     """Only some orders show this one."""
-    refuse = _teardown.Attachment.refuse_new_work
+    refuse = teardown.LoadedComponent.refuse_new_work
 
     def crash_or_refuse(self):
-        if not self.context.is_finalized and any(p.device.active_ports and not p._ports for p in self.pools):
+        if not self.context.is_finalized and any(
+            p.cache.gate.device.active_ports and not p.ports for p in self.pools
+        ):
             ctypes.string_at(0)
         refuse(self)
 
-    _teardown.Attachment.refuse_new_work = crash_or_refuse
+    teardown.LoadedComponent.refuse_new_work = crash_or_refuse
 
 
 globals()[sys.argv[1]]()
-sys.exit(_cli.main(sys.argv[2:]))
+sys.exit(command.main(sys.argv[2:]))

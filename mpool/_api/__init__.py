@@ -1,0 +1,1 @@
+"""The classes that programs use, and the teardown that ends them."""

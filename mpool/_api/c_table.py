@@ -1,0 +1,105 @@
+"""Python's part of mpool.h: each pool's table, and the two calls that the kernels make back."""
+
+import contextlib
+import ctypes
+import errno
+import weakref
+
+from mpool._base.alignment import align_down, align_up
+from mpool._base.errors import FinalizedError, RegistrationError, TransportGoneError
+from mpool._base.request import checked_access
+from mpool._cache.cache import Cache, caches
+from mpool._cache.miss import hold
+from mpool._native.cpython import immortal
+from mpool._native.functions import MissRequestAddress
+from mpool._native.layout import CACHE_LINE, HIT_COUNTERS, CacheTable, HitCounter, MissRequest
+from mpool._native.loader import native, symbol_address
+
+_Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+_spare_counters: list[int] = []
+
+
+def _open_cache(address: int) -> Cache | None:
+    return next((cache for cache in caches().open[:] if cache.address == address), None)
+
+
+def _serve(cache: Cache, request: MissRequest, holds: list[int]) -> None:
+    start, end = request.address, request.address + request.nbytes
+    access = checked_access(cache.name, cache.access, request.access, False)
+    if (
+        cache.to_index(start, request.nbytes, "host") == start
+        and end - align_down(start, cache.alignment) <= cache.cap
+    ):
+        hold(cache, holds, start, end, cache.defaults._replace(access=access))
+    if len(holds) != 1:
+        raise RegistrationError("several segments", status=errno.E2BIG)
+    flags = native.raw_flags(start, end)
+    while not native.record_c_miss(
+        cache.address, MissRequestAddress(ctypes.addressof(request)), flags, holds
+    ):
+        cache.tables.grow_records()
+
+
+def _miss(address: int) -> int:
+    request = MissRequest.from_address(address)
+    holds: list[int] = []
+    if (cache := _open_cache(request.cache)) is None:
+        request.result = -errno.ENODEV
+        return 0
+    try:
+        try:
+            cache.operate(holds, _serve, cache, request, holds)
+        finally:
+            cache.queue.catch_up()
+    except BaseException as error:  # C cannot take an exception.
+        if request.result < 0:
+            request.result = -_errno_of(error)
+        if isinstance(error, KeyboardInterrupt):
+            ctypes.pythonapi.PyErr_SetInterrupt()
+    return 0
+
+
+def _errno_of(error: BaseException) -> int:
+    if isinstance(error, TransportGoneError | FinalizedError):
+        return errno.ENODEV
+    if isinstance(error, RegistrationError) and abs(error.status or 0) in errno.errorcode:
+        return abs(error.status or 0)
+    return errno.EINTR if isinstance(error, KeyboardInterrupt) else errno.EIO
+
+
+def _catch_up(address: int) -> int:
+    if cache := _open_cache(address):
+        with contextlib.suppress(Exception):
+            cache.queue.catch_up(patient=cache.context.settings.cache == "off")
+    return 0
+
+
+def _lend_counters(cache: Cache) -> int:
+    """They are reused and never freed, since a hit takes no lock, and one may be about to count itself."""
+    nbytes = ctypes.sizeof(HitCounter) * HIT_COUNTERS
+    try:
+        address = _spare_counters.pop()
+    except IndexError:
+        immortal(memory := ctypes.create_string_buffer(nbytes + CACHE_LINE))
+        address = align_up(ctypes.addressof(memory), CACHE_LINE)
+    ctypes.memset(address, 0, nbytes)
+    weakref.finalize(cache, _spare_counters.append, address).atexit = False
+    return address
+
+
+def table_of(cache: Cache) -> int:
+    if cache.c_table is None:
+        if not native.bindings.c_miss:
+            callbacks = _Callback(_miss), _Callback(_catch_up)
+            immortal(callbacks)
+            native.bindings.c_catch_up, native.bindings.c_miss = (
+                ctypes.cast(each, ctypes.c_void_p).value or 0 for each in reversed(callbacks)
+            )
+        functions = (symbol_address(f"c_{name}") for name in ("acquire", "release", "invalidate"))
+        table = CacheTable(ctypes.sizeof(CacheTable), cache.address, *functions)
+        site = 0 if cache.tables.inherited else cache.tables.ledger.named_site("mpool_cache.acquire")
+        immortal((table, cache.table, cache.budget.table))
+        counters = _lend_counters(cache)
+        if cache.c_table is None:
+            cache.table.hit_counters, cache.table.ticket_site, cache.c_table = counters, site, table
+    return ctypes.addressof(cache.c_table)

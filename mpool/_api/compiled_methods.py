@@ -1,0 +1,99 @@
+"""The one table of what compiled code serves, and of the Python objects that it needs.
+
+A kernel stands in for each method below. It serves the common call without entering Python, and hands any other to
+the Python method that it replaced. A method that the program has wrapped or replaced is left as the program made it.
+"""
+
+import _tracemalloc
+from types import FunctionType
+from typing import Any, NamedTuple, TypeGuard
+
+import btl
+from mpool._api.block import Block, after_free
+from mpool._api.pool import Pool
+from mpool._api.registration import Registration, after_release, complete
+from mpool._heap.lease import Lease
+from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, immortal
+from mpool._native.loader import native, symbol_address
+from mpool._state.call_sites import call_sites
+
+
+class Served(NamedTuple):
+    cls: type
+    method: str
+    kernel: str  # An entry point. If `Bindings` has a field of this name, the Python method goes there.
+
+
+def served_methods(runtime_class: type) -> list[Served]:
+    """`Runtime` is an argument because its module is the one that calls `install`."""
+    return [
+        Served(runtime_class, "alloc", "runtime_alloc"),
+        Served(Pool, "alloc", "pool_alloc"),
+        Served(Pool, "register", "pool_register"),
+        Served(Pool, "register_range", "pool_register_range"),
+        Served(Registration, "release", "registration_release"),
+        Served(Registration, "__enter__", "handle_enter"),
+        Served(Registration, "__exit__", "registration_exit"),
+        Served(Block, "free", "block_free"),
+        Served(Block, "__enter__", "handle_enter"),
+        Served(Block, "__exit__", "block_exit"),
+        Served(Lease, "__del__", "end_lease"),  # It has no Python method.
+    ]
+
+
+# By their names in `Bindings`.
+_OBJECTS: dict[str, object] = {
+    "none": None,
+    "true": True,
+    "int_type": int,
+    "key_type": btl.Key,
+    "request_type": btl.Request,
+    "registration_type": Registration,
+    "block_type": Block,
+    "is_tracing": _tracemalloc.is_tracing,
+    "intern_site": lambda frame, depth: call_sites().intern(frame, depth),
+    "after_miss": complete,
+    "after_release": after_release,
+    "after_free": after_free,
+}
+
+
+def _is_the_original(function: Any, served: Served) -> TypeGuard[FunctionType]:
+    """Judged by its code, since a wrapper made with `functools.wraps` has the original's names."""
+    return (
+        isinstance(function, FunctionType)
+        and function.__code__.co_qualname == f"{served.cls.__name__}.{served.method}"
+        and function.__globals__.get("__name__") == served.cls.__module__
+    )
+
+
+def _docstring(function: FunctionType) -> str:
+    """Its docstring, under the header from which `inspect.signature` reads a builtin's parameters."""
+    code, defaults = function.__code__, function.__kwdefaults__ or {}
+    words = ["$self", *code.co_varnames[1 : code.co_argcount]]
+    if defaults:
+        words += ["*", *(f"{name}={value!r}" for name, value in defaults.items())]
+    return f"{function.__name__}({', '.join(words)})\n--\n\n{function.__doc__ or ''}"
+
+
+def install(runtime_class: type) -> None:
+    """Every new runtime calls this. It changes nothing that is in place already, so an interrupted call does no
+    harm."""
+    bindings = native.bindings
+    bindings.tuple_hash_offset = TUPLE_HASH_OFFSET
+    for name, value in _OBJECTS.items():
+        if not getattr(bindings, name):
+            setattr(bindings, name, immortal(value))
+    for served in served_methods(runtime_class):
+        function, doc = vars(served.cls).get(served.method), ""
+        if _is_the_original(function, served):
+            doc = _docstring(function)
+            if hasattr(bindings, served.kernel):
+                setattr(bindings, served.kernel, immortal(function))
+        elif function is not None:
+            continue
+        setattr(
+            served.cls,
+            served.method,
+            builtin_method(served.cls, served.method, symbol_address(served.kernel), doc),
+        )

@@ -1,0 +1,32 @@
+"""What stands behind a `Pool`: its cache, its allocator, and the modules that own it."""
+
+import errno
+
+from leakcheck._spi import Opaque
+from mpool._base.errors import RegistrationError
+from mpool._cache.cache import Cache
+from mpool._heap.allocator import Allocator
+from mpool._heap.backing import Backing
+
+
+class PoolState(Opaque):
+    def __init__(self, cache: Cache, backing: Backing) -> None:
+        self.cache = cache
+        self.name = cache.name
+        self.ports = set(range(1, cache.gate.device.active_ports + 1))  # One for each open module.
+        self.allocator = Allocator(cache.context, backing, cache.name, self._caches_for_blocks)
+
+    @property
+    def state(self) -> str:
+        if self.cache.table.open:
+            return "owned" if self.ports else "orphaned"
+        return "closed" if self.cache.context.is_finalized else "detached"
+
+    def _caches_for_blocks(self) -> tuple[Cache]:
+        if not self.cache.table.open:
+            raise self.cache.refusal()
+        if "host" not in self.cache.gate.device.memory:
+            raise RegistrationError(
+                f"{self.name} cannot register host memory, so it has no blocks", status=errno.ENOTSUP
+            )
+        return (self.cache,)

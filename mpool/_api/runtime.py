@@ -1,0 +1,179 @@
+"""The runtime: the components in use, their pools, and the way out."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
+
+import btl
+from btl._spi import Selection
+from leakcheck import Report
+from leakcheck._spi import Opaque, current_ledger
+from mpool._api import compiled_methods
+from mpool._api.block import Block
+from mpool._api.pool import Pool
+from mpool._api.runtime_state import RuntimeState, open_runtimes, unknown_name
+from mpool._api.stats import Stats
+from mpool._base.errors import TransportGoneError
+from mpool._base.settings import read_settings
+from mpool._heap import freeing
+from mpool._native.handles import Frontend
+from mpool._state.events import Observer
+from mpool._state.tables import process_tables
+from mpool._transport.selection import Plan
+
+if TYPE_CHECKING:
+    from btl import Hints
+
+# Each gives an observer for a new runtime, or None. The package's top adds the recorder's, which lives in a higher
+# layer.
+observer_sources: list[Callable[[RuntimeState], Observer | None]] = []
+
+
+def print_report(report: Report) -> None:
+    """To standard error. Under the leakcheck command it stays silent, since the command reports."""
+    if not current_ledger().under_command:
+        from leakcheck._spi import print_report
+
+        print_report(report)
+
+
+class Runtime(Frontend, Opaque):
+    """Opens transports and gives each of their devices a pool. A context manager that finalizes on exit.
+
+    transports: "a,b", "^a,b" (all but), or a list of names and components. Default: uring, else mlock.
+    report: called at finalize with a report that is not clean; None is silent.
+    hints: what a device must offer to get a pool, as for `btl.query`.
+    settings: see `mpool info`. Each can also be set as MPOOL_<NAME> in the environment.
+    """
+
+    _state: RuntimeState
+
+    def __init__(
+        self,
+        transports: Selection | None = None,
+        *,
+        report: Callable[[Report], object] | None = print_report,
+        hints: "Hints | Mapping[str, Any] | None" = None,
+        **settings: Any,
+    ) -> None:
+        if report is not None and not callable(report):
+            raise TypeError(f"report must be a function or None, not {report!r}")
+        chosen = read_settings(settings)
+        plan = Plan(transports, hints)
+        process_tables()  # The first runtime loads the kernels.
+        compiled_methods.install(Runtime)
+        self._hints = plan.hints
+        self._state = state = RuntimeState(chosen, report)
+        self._context, self._allocator = state.context, state.allocator
+        self._allocator.frontend = self
+        try:
+            open_runtimes().states.append(state)
+            for source in observer_sources:
+                state.context.observer = state.context.observer or source(state)
+            plan.open_each(state.attach)
+            if chosen.pool_reserve_bytes:
+                self._allocator.reserve(chosen.pool_reserve_bytes)
+        except BaseException:
+            self.finalize()
+            raise
+
+    @property
+    def pools(self) -> Mapping[str, Pool]:
+        """All pools by name, detached ones too."""
+        return MappingProxyType(self._state.pools)
+
+    def pool(self, name: str | None = None) -> Pool:
+        """The named pool, or the best usable one: the first that is owned, else the first that is orphaned."""
+        if name is not None:
+            if name not in self._state.pools:
+                raise unknown_name("pool", name, list(self._state.pools))
+            return self._state.pools[name]
+        self._state.check_open()
+        for state in ("owned", "orphaned"):
+            for pool in list(self._state.pools.values()):
+                if pool.state == state:
+                    return pool
+        raise TransportGoneError(
+            "this runtime has no usable pool: no transport with an active port is loaded"
+        )
+
+    def alloc(
+        self, nbytes: int, *, alignment: int = 64, permanent: bool = False, timeout: float | None = None
+    ) -> Block:
+        """A block that is registered with every usable pool. At a limit, it waits up to `timeout` seconds."""
+        block = Block.__new__(Block)
+        self._allocator.alloc(block, nbytes, alignment, permanent, timeout, sys._getframe(1))
+        if self._context.observer:
+            self._context.observer.allocated(None, block, alignment, permanent)
+        return block
+
+    def free(self, block_or_address: Block | int) -> None:
+        """Frees any block of this runtime. A second, interior or foreign free raises and changes nothing."""
+        freeing.free(
+            self._context, "this runtime", self._state.allocators(), block_or_address, sys._getframe(1)
+        )
+
+    def reserve(self, nbytes: int) -> None:
+        """Maps and registers memory for `alloc` now, until this much is reserved, and keeps it."""
+        self._allocator.reserve(nbytes)
+        if self._context.observer:
+            self._context.observer.did("reserve", "", nbytes)
+
+    def trim(self) -> None:
+        """Gives back the spare chunks of the runtime and of its pools, and empties their quarantines."""
+        for allocator in self._state.allocators():
+            allocator.trim()
+        if self._context.observer:
+            self._context.observer.did("trim", "")
+
+    def check_blocks(self) -> int:
+        """In checking mode, looks now for overruns and writes after free. Returns how many it recorded."""
+        return self._state.check_blocks()
+
+    def stats(self) -> Stats:
+        """The sums over all pools, and over their heaps and the runtime's. A peak is the sum of their peaks."""
+        return Stats(self._state.figures())
+
+    def load(self, component: btl.Component | str | os.PathLike[str]) -> None:
+        """Opens one more transport. Blocks that exist already are not registered with it."""
+        self._state.check_open()
+        Plan([component], self._hints).open_each(self._state.attach)
+
+    def unload(self, name: str) -> None:
+        """Deregisters all that this runtime has with a component, and closes it if no other runtime uses it."""
+        self._state.check_open()
+        caller = self._context.sites.describe(self._context.sites.of(sys._getframe(1), 1))
+        if self._state.unload(name, f"at unload ({caller})") and self._context.observer:
+            self._context.observer.did("unload", name)
+
+    def close_module(self, name: str) -> None:
+        """Closes the module `component:device:port`. A pool that loses its last one is orphaned, and still usable."""
+        self._state.check_open()
+        modules = {
+            f"{pool.name}:{port}": (pool, port)
+            for pool in self._state.every_pool[:]
+            for port in sorted(pool.ports)
+            if pool.cache.table.open
+        }
+        if name not in modules:
+            raise unknown_name("open module", name, list(modules))
+        pool, port = modules[name]
+        pool.ports.discard(port)
+        if self._context.observer:
+            self._context.observer.did("close-module", name)
+
+    def finalize(self) -> Report:
+        """Unloads every transport, and reports what is left as leaks. Any thread may call it, any number of times."""
+        return self._state.finalize()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.finalize()
+
+    def __repr__(self) -> str:
+        pools = ", ".join(f"{pool.name} ({pool.state})" for pool in self._state.pools.values())
+        return f"<mpool.Runtime with {pools or 'no pool'}>"

@@ -1,0 +1,180 @@
+"""Unloading a component from one runtime, in the order that keeps every pool from calling an unloaded transport.
+
+1. Refuse new registrations.  2. Wait for operations in flight.  3. Deregister every region of every pool, the
+newest first: orphaned pools and held regions too.  4. Leave the gate, whose last user closes the component.
+
+Each step can be repeated, so a teardown that Ctrl-C interrupted goes on at the next finalize, or at exit.
+"""
+
+import time
+from _thread import RLock, get_ident
+from collections.abc import Callable
+
+import btl
+from leakcheck._spi import Opaque, counted
+from mpool._api.pool_state import PoolState
+from mpool._api.supervisor import Progress, Supervised
+from mpool._cache.cache import Cache
+from mpool._cache.neighbours import look
+from mpool._native.layout import CHUNK
+from mpool._state.context import Context
+from mpool._transport.failures import describe
+from mpool._transport.gate import DeviceGate, Gate
+
+_POLL_SECONDS = 0.0005
+
+
+class LoadedComponent(Opaque):
+    """One runtime's use of one component."""
+
+    def __init__(self, context: Context, gate: Gate, progress: Progress) -> None:
+        self._progress = progress
+        self.context = context
+        self.gate = gate
+        self.pools: list[PoolState] = []
+        self.is_leaving = False
+        self.has_left = False
+        self._orphans: dict[str, str] = {}
+        self._lock = RLock()
+        self._thread_id = 0
+        self._helper: Supervised | None = None
+
+    def _caches(self) -> list[Cache]:
+        return [pool.cache for pool in self.pools]
+
+    def enter(
+        self, accepts: Callable[[btl.Device], bool], make_pool: Callable[[DeviceGate], PoolState]
+    ) -> None:
+        """Opens the component, and makes a pool for each device that is accepted."""
+        with self._lock:
+            if self.is_leaving:
+                return
+            self._progress.note()
+            self.gate.enter(self, self.context.settings.finalize_timeout)
+            for gate in self.gate.devices:
+                if accepts(gate.device):
+                    self.pools.append(make_pool(gate))
+                    self.pools[-1].cache.open()
+
+    def runs_on_this_thread(self) -> bool:
+        return get_ident() in (self._thread_id, self._helper and self._helper.thread_id)
+
+    def refuse_new_work(self) -> None:
+        self.is_leaving = True
+        for pool in self.pools:
+            if pool.state == "orphaned":
+                self._orphans[pool.name] = _describe_contents(pool.cache)
+            pool.allocator.stop_fast_path()
+            pool.cache.close()
+
+    def workers(self) -> list[int]:
+        """The threads that are inside an operation on these pools."""
+        return self.context.operations.threads_in(self._caches())
+
+    def leave(self, occasion: str, exiting: bool = False) -> None:
+        def leave() -> None:
+            try:
+                self._thread_id = get_ident()
+                if not self.has_left:
+                    self._progress.note()
+                    self.refuse_new_work()
+                    self._leave(occasion, exiting)
+            except Exception as error:
+                self._give_up(f"unloading it failed ({describe(error)})")
+            finally:
+                self._thread_id = 0
+            self.has_left = True
+
+        if not self.runs_on_this_thread() and not self._progress.run_locked(self._lock, leave):
+            self._give_up("a call into it is still in flight")
+        self.context.operations.run_deferred()
+
+    def _leave(self, occasion: str, exiting: bool) -> None:
+        timeout = self.context.settings.finalize_timeout
+        if not self._wait_for_operations(timeout):
+            return self._give_up("a call into it is still in flight")
+        for cache in self._caches():
+            cache.bring_ledger_up_to_date()
+        # A "caller" device is called on the program's own thread, unless that could hang the way out.
+        any_thread = all(device.allows_any_thread for device in self.gate.devices) and self.gate.devices
+        if self._helper or exiting or any_thread or self.gate.was_interrupted:
+            self._helper = self._helper or Supervised(
+                self._deregister_and_close, self.context.operations.own_threads
+            )
+            try:
+                if not self._helper.finish(timeout):
+                    return self._give_up(f"a call into it did not return within {timeout:g} s")
+            except BaseException:
+                self._helper = self._helper if self._helper.is_running() else None
+                raise
+        else:
+            self._deregister_and_close(lambda: None)
+        for name, contents in self._orphans.items():
+            when = f"deregistered {occasion}, before {self.gate.name} was unloaded"
+            if self.gate.is_open:
+                when = f"deregistered {occasion}" + (", except as reported" if self.gate.is_stuck else "")
+            self.context.scope.note(
+                f"Orphaned pool {name} (no active port) held {contents}"
+                + f": {when}" * (contents != "nothing")
+            )
+
+    def _wait_for_operations(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while workers := self.workers():
+            if get_ident() in workers or time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def _give_up(self, reason: str) -> None:
+        self.gate.stay_loaded()
+        self.gate.users.discard(self)
+        for cache in self._caches():
+            cache.queue.abandon()
+        regions = counted(sum(cache.table.regions for cache in self._caches()), "region")
+        self.context.scope.failure(
+            f"{self.gate.name} stays loaded: {reason}. The memory of its {regions} stays mapped."
+        )
+
+    def _deregister_and_close(self, check_in: Callable[[], None]) -> None:
+        def step() -> None:
+            check_in()
+            self._progress.note()
+
+        tables, timeout = self.context.tables, self.context.settings.finalize_timeout
+        regions = [
+            (tables.serial(index), index, cache) for cache in self._caches() for index in cache.regions()
+        ]
+        regions.sort(key=lambda region: -region[0])
+        for _, index, cache in regions:
+            step()
+            if not cache.queue.deregister_within(timeout, index):
+                return self._give_up(f"another runtime's call into {cache.name} is still in flight")
+        for cache in self._caches():
+            cache.finish()
+        step()
+        try:
+            self.gate.leave(self, step, self.context.scope.failure)
+        except Exception as error:
+            self.context.scope.failure(f"Closing {self.gate.name} failed ({describe(error)})")
+        if not self.gate.users and self.gate.is_open:
+            self.context.scope.note(
+                f"{self.gate.name} stays loaded, since a region or a call may still need it"
+            )
+
+
+def _describe_contents(cache: Cache) -> str:
+    totals = {"block memory": [0, 0], "held registrations": [0, 0], "idle cache": [0, 0]}
+    for region in look(cache, cache.regions()):
+        is_chunk = region.kind == CHUNK
+        total = totals[
+            "block memory" if is_chunk else "held registrations" if region.is_held else "idle cache"
+        ]
+        total[0] += 1
+        total[1] += region.end - region.start
+    parts = [
+        f"{nbytes:,} bytes of {what} in {counted(count, 'region')}"
+        for what, (count, nbytes) in totals.items()
+        if count
+    ]
+    return " and ".join(parts) or "nothing"

@@ -1,0 +1,58 @@
+"""Interrupt safety: why Ctrl-C cannot leave a lock held, or lose a region.
+
+The problem. Python runs a signal handler between two steps of any function, and the handler may raise. The obvious code
+is therefore wrong, because the exception can arrive after the call has done its work and before the `try` begins:
+
+    key = device.register(request)  # KeyboardInterrupt here: the memory is pinned, and nobody has the key.
+    try: ...
+
+What fails. Blocking signals costs two system calls, does not stop a signal that another thread received, and would make
+a hung device uninterruptible. Replacing the program's handlers changes the program. A context manager written in Python
+can be interrupted on entering its `__exit__`.
+
+The solution. CPython looks for signals at three kinds of place only: on entering a Python function, when a loop jumps
+back, and when a call to C returns to Python. It never does inside a call to C, nor at an assignment. So:
+
+1. Whatever must be undone is taken *inside* the `try`, by one C call that also writes it into a list. The handler reads
+   the list, which is right wherever the exception arrived. `call_into` does this for any function, and the kernels that
+   take a hold or a region append it to their caller's list in the same way.
+2. A `finally` undoes with assignments or with a C call, before it calls any Python function.
+3. Locks are `_thread.RLock`s, taken by `with` (whose two halves are then C) or, where the wait needs a limit, by
+   `run_locked`.
+4. The native lock around the tables is taken and released within one kernel, where no handler runs.
+
+What is left is an interrupt inside a transport's own Python code, which the gate notes as `was_interrupted`.
+The tests raise KeyboardInterrupt at each of these places in turn, and compare the books with Linux's own list of pins.
+"""
+
+from _thread import RLock
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from btl._spi import call_into
+
+__all__ = ["call_into", "call_once_into", "run_locked", "was_consumed"]
+
+
+def call_once_into(result: list[Any], function: Callable[[Any], Any], argument: Iterable[Any]) -> None:
+    """Like `call_into`, with the one argument in an iterable.
+
+    If that is an iterator, `was_consumed` says afterwards whether the function was entered at all.
+    """
+    result.extend(map(function, argument))
+
+
+def was_consumed(argument: Iterator[Any]) -> bool:
+    return not list(argument)
+
+
+def run_locked(lock: RLock, timeout: float, work: Callable[[], object]) -> bool:
+    """Runs `work` holding the lock. Returns False if it stays taken for `timeout` seconds; -1 waits for ever."""
+    taken: list[bool] = []
+    try:
+        if call_into(taken, lock.acquire, True, timeout):
+            work()
+        return taken[0]
+    finally:
+        if taken and taken[0]:
+            lock.release()

@@ -1,0 +1,122 @@
+"""A pool's registration cache: its index, its deregistration queue, and the operations that run on it."""
+
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from leakcheck._spi import Opaque
+from mpool._base.errors import MpoolError
+from mpool._cache.deregister_queue import DeregisterQueue
+from mpool._cache.idle_budget import IdleBudget
+from mpool._cache.index import RegionIndex, region_of
+from mpool._native import layout
+from mpool._native.loader import native
+from mpool._state.context import Context
+from mpool._state.fork import PerProcess
+from mpool._transport.gate import DeviceGate
+
+Result = TypeVar("Result")
+
+
+class Cache(RegionIndex):
+    FIGURES = (
+        "hits",
+        "misses",
+        "evictions",
+        "invalidations",
+        "deregister_failures",
+        "regions",
+        "registered_bytes",
+        "peak_registered_bytes",
+        "total_registered_bytes",
+    )
+
+    def __init__(self, context: Context, gate: DeviceGate, budget: IdleBudget) -> None:
+        super().__init__(context, gate)
+        self.budget = budget
+        self.queue = DeregisterQueue(self, budget)
+        self.peers = caches().open  # Every open cache of the process, this one too.
+        self.sharers = caches().by_device.setdefault(gate, [])  # Those that may have regions on this device.
+        self.c_table: layout.CacheTable | None = None
+        self.is_monitored = False
+        self.plain_kind: int | None = None  # Known once a miss with default options has gone the long way.
+
+    def open(self) -> None:
+        self.sharers.append(self)
+        if not self.overlap and len(self.sharers) > 1:
+            self.sharers.remove(self)
+            raise MpoolError(
+                f"{self.name} forbids overlap, so it belongs to one runtime at a time, and another has it"
+            )
+        self.peers.append(self)
+        self.budget.add(self, self.queue.defer)
+        native.open_cache(self.address)
+
+    def close(self) -> None:
+        """Refuses new work. The regions stay until teardown deregisters them."""
+        native.close_cache(self.address)
+        self.budget.remove(self)
+        if self in self.peers:
+            self.peers.remove(self)
+
+    def finish(self) -> None:
+        """Teardown calls this once it has dealt with every region."""
+        if self in self.sharers:
+            self.sharers.remove(self)
+        self.queue.finish()
+
+    def figures(self) -> dict[str, int]:
+        table = self.table
+        if table.open and table.regions:
+            native.sync_unmap_events()  # So that an unmap that has returned is counted.
+        hits = self.hits + table.hits
+        if table.hit_counters:
+            counters = (layout.HitCounter * layout.HIT_COUNTERS).from_address(table.hit_counters)
+            hits += sum(counter.hits + counter.guest_hits for counter in counters)
+        counts = (hits, self.misses, table.evictions, table.invalidations, self.queue.failures, table.regions)
+        return dict(
+            zip(self.FIGURES, (*counts, table.nbytes, table.peak_bytes, table.total_bytes), strict=True)
+        )
+
+    def bring_ledger_up_to_date(self) -> None:
+        """Adds what native code could not write down at the time."""
+        if self.tables.header.unreported:
+            self.queue.report_unmapped()
+        while self.c_table is not None and not native.record_lockfree_refs(self.address):
+            self.tables.grow_records()
+
+    def operate(self, holds: list[int], work: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs `work` as one operation: teardown waits for it, and if it fails, `holds` are undone.
+
+        The kernels add each hold that `work` takes to that list themselves. So however it ends, even by
+        KeyboardInterrupt, the list says what to undo.
+        """
+        in_flight, token = self.context.operations.in_flight, object()
+        try:
+            try:
+                in_flight[token] = self, get_ident()
+                if not self.table.open:
+                    raise self.refusal()
+                return work(*arguments)
+            except BaseException:
+                if holds and not self.tables.inherited:
+                    self._undo(holds)
+                raise
+        finally:
+            in_flight.pop(token, None)
+
+    def _undo(self, holds: list[int]) -> None:
+        if not self.table.open:  # Teardown may have stopped waiting for us, and would not see these.
+            self.queue.deregister_now([region_of(hold) for hold in reversed(holds) if hold & layout.FRESH])
+        native.drop_holds(self.address, holds, 0, True)
+        self.queue.defer()
+
+
+class _Caches(Opaque):
+    def __init__(self) -> None:
+        self.open: list[Cache] = []
+        self.by_device = WeakKeyDictionary[DeviceGate, list[Cache]]()
+
+
+caches = PerProcess(_Caches)

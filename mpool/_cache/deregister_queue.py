@@ -1,0 +1,198 @@
+"""A cache's deferred work: deregistering the regions that are on their way out, and recording what the monitor saw.
+
+The kernels only queue a region, because they may not call a device. Every deregister then goes through
+`DeregisterQueue._deregister`, after one thread has claimed the region natively, so each gets exactly one.
+"""
+
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any
+
+from leakcheck._spi import format_size
+from mpool._base.interrupts import run_locked, was_consumed
+from mpool._cache.idle_budget import IdleBudget
+from mpool._cache.index import RegionIndex
+from mpool._cache.segments import Segment, segment_at
+from mpool._freshness.userfaultfd import monitor
+from mpool._native.cpython import immortal
+from mpool._native.layout import EVERYTHING
+from mpool._native.loader import native
+from mpool._transport.failures import describe
+
+# A release waits this long for a device that another thread is using, and then leaves its work to that thread.
+# The wait is bounded because the other thread may be waiting for this one.
+_PATIENCE_SECONDS = 1.0
+_NEXT_IN_QUEUE = 0
+
+
+class DeregisterQueue:
+    def __init__(self, cache: RegionIndex, budget: IdleBudget) -> None:
+        self.callbacks: list[Callable[[Segment], object]] = []
+        self.failures = 0
+        self._cache, self._budget = cache, budget
+        self._operations = cache.context.operations
+        self._is_stuck = self._is_working = self._is_finished = False
+        self._kept: list[object] = []  # Memory that must outlive the deregisters still to come.
+
+    def catch_up(self, kept: object = None, *, patient: bool = False) -> None:
+        """Does the waiting work now, or defers it if this thread is in the middle of an operation.
+
+        `kept` stays alive until that work is done. A patient call waits for a busy device however long it takes.
+        """
+        cache, operations = self._cache, self._operations
+        if cache.tables.inherited:
+            return
+        if kept is not None:
+            self.keep(kept)
+        if operations.in_flight and operations.includes_this_thread():
+            return self.defer()
+        if cache.table.has_work or self._kept or patient:
+            self.run_alone(-1 if patient else _PATIENCE_SECONDS)
+        operations.run_deferred()
+
+    def defer(self) -> None:
+        self._operations.deferred[self] = self.run_alone
+
+    def keep(self, kept: object) -> None:
+        """Keeps an object alive until the deregisters that are due have been made; for ever, if teardown gave up."""
+        if self._is_stuck:
+            immortal(kept)
+        elif not self._is_finished:
+            self._kept.append(kept)
+
+    def run_alone(self, timeout: float = _PATIENCE_SECONDS) -> None:
+        """Empties the queue as an operation of its own. If the device stays busy for `timeout`, that is deferred."""
+        cache = self._cache
+        may_call = cache.gate.allows_any_thread or get_ident() not in self._operations.own_threads
+        if cache.table.open and not (may_call and self._operate(timeout, self._work)):
+            self.defer()
+
+    def _operate(self, timeout: float, work: Callable[[], object]) -> bool:
+        in_flight, token = self._operations.in_flight, object()
+        try:
+            in_flight[token] = self._cache, get_ident()
+            return run_locked(self._cache.gate.call_lock, timeout, work)
+        finally:
+            in_flight.pop(token, None)
+
+    def run(self) -> None:
+        """Empties the queue. Call it inside `Cache.operate`, so that teardown waits for it."""
+        with self._cache.gate.call_lock:
+            self._work()
+
+    def _work(self) -> None:
+        cache, table = self._cache, self._cache.table
+        if cache.gate.is_calling():
+            return self.defer()
+        is_outermost = not self._is_working  # A callback may bring us back here, with a region still claimed.
+        try:
+            self._is_working = True
+            while table.open:
+                table.has_work = 0
+                free_to_go = len(self._kept) if is_outermost else 0
+                if cache.tables.header.unreported:
+                    self.report_unmapped()
+                if table.budget:
+                    self._budget.enforce(cache)
+                while table.open and table.pending_deregister.head:
+                    self._deregister(_NEXT_IN_QUEUE)
+                if table.open:
+                    del self._kept[:free_to_go]
+                if not (table.has_work or (self._kept and is_outermost)):
+                    break
+        except BaseException:
+            table.has_work = 1
+            raise
+        finally:
+            self._is_working = not is_outermost
+        if cache.tables.header.monitor_errno:
+            monitor().warn_of_failure()
+
+    def deregister_now(self, indexes: list[int]) -> None:
+        """Deregisters these regions now, even if a caller still holds them."""
+        with self._cache.gate.call_lock:
+            for index in indexes:
+                self._deregister(index)
+
+    def deregister_within(self, timeout: float, index: int) -> bool:
+        """The same for one region, as an operation of its own. Returns False if the device stays busy."""
+        return self._operate(timeout, lambda: self._deregister(index))
+
+    def _deregister(self, index: int) -> None:
+        cache = self._cache
+        claimed: list[int] = []
+        done: list[Any] = []
+        key = None
+        try:
+            if not native.claim_region(cache.address, index, claimed):
+                return
+            if self.callbacks:
+                self._call_back(claimed[0])
+            key = iter([native.key_of(claimed[0])])
+            cache.gate.call("deregister", key, done)
+            native.remove_region(cache.address, claimed)
+        except BaseException as error:
+            # The two lists and the iterator say how far it got.
+            was_entered = key is not None and was_consumed(key)
+            if claimed and was_entered and not done and not isinstance(error, Exception):
+                cache.gate.finish_interrupted_deregister(native.key_of(claimed[0]), done)
+            if claimed and done:
+                native.remove_region(cache.address, claimed)
+            elif claimed and not was_entered:
+                native.unclaim_region(cache.address, claimed)
+                raise
+            elif claimed:
+                self._give_up(claimed[0], error)
+            if not isinstance(error, Exception):
+                raise
+
+    def _call_back(self, index: int) -> None:
+        segment = segment_at(self._cache, index)
+        for callback in list(self.callbacks):
+            try:
+                callback(segment)
+            except Exception as error:
+                self._cache.context.scope.failure(
+                    f"An on_deregister callback of {self._cache.name} failed ({describe(error)})"
+                )
+
+    def _give_up(self, index: int, error: BaseException) -> None:
+        """The device may still reach the memory, so the region stays in the index, claimed for ever."""
+        cache, region = self._cache, self._cache.tables.region(index)
+        cache.gate.component.stay_loaded()
+        self.failures += 1
+        address, nbytes, _ = segment_at(cache, index)
+        self._keep_for_ever(region.start, region.end)
+        cache.context.scope.failure(
+            f"{cache.name} could not deregister {format_size(nbytes)} at {address:#x} ({describe(error)}). "
+            f"The memory stays mapped, and {cache.gate.component.name} stays loaded."
+        )
+
+    def _keep_for_ever(self, start: int, end: int) -> None:
+        """Never lets go of the memory in this range, whether a heap's or a holder's."""
+        chunks = [heap.mappings_touching(start, end) for heap in self._cache.heaps[:]]
+        immortal([*self._kept, *self._cache.kept_by_holders(start, end), *chunks])
+
+    def abandon(self) -> None:
+        """Teardown calls this when it gives up, with regions still registered."""
+        self._is_stuck = True
+        self._keep_for_ever(0, EVERYTHING)
+
+    def finish(self) -> None:
+        """Teardown calls this once it has dealt with every region."""
+        self._is_finished = True
+        self._operations.deferred.pop(self, None)
+        self._kept.clear()
+        self.callbacks.clear()
+
+    def report_unmapped(self) -> None:
+        """Records an error for each registration whose bytes the monitor saw unmapped."""
+        cache, found = self._cache, list[int]()
+        native.take_unreported(cache.table.ledger_owner, found)
+        for address, nbytes, site in zip(found[::3], found[1::3], found[2::3], strict=True):
+            cache.context.scope.error(
+                "unmapped-while-held",
+                "Registered memory was unmapped, moved or discarded while it was held",
+                site=site,
+                detail=f"Address {address:#x} starts {nbytes:,} bytes registered with {cache.name}, at the stack above",
+            )

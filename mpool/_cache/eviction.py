@@ -1,0 +1,77 @@
+"""Eviction: making room for a new region, under a limit of ours or of the device's.
+
+Idle regions go first, in the order that the kernel `evict_one` gives, and then the spare chunks of heaps. Held
+regions never go. The rule for `max_idle_bytes` is in `idle_budget`.
+"""
+
+from leakcheck._spi import counted
+from mpool._cache.cache import Cache
+from mpool._cache.limit_errors import limit_error, over_limit
+from mpool._native.layout import EVERYTHING
+from mpool._native.loader import native
+
+# Another pool's device may be busy, with a thread that is waiting for ours.
+_OTHER_DEVICE_SECONDS = 0.2
+
+
+def device_regions(cache: Cache) -> int:
+    return sum(sharer.table.regions for sharer in cache.sharers)
+
+
+def _give_back(cache: Cache, other: Cache, wanted: int) -> int:
+    """Deregisters what is stale in `other`, or else about `wanted` idle bytes. Returns how many went."""
+    before, freed = other.table.nbytes, 0
+
+    def empty_queue() -> None:
+        if other is cache:
+            other.queue.run()
+        else:
+            other.queue.run_alone(_OTHER_DEVICE_SECONDS)
+
+    empty_queue()
+    if other.table.nbytes < before:
+        return before - other.table.nbytes
+    while freed < wanted and (nbytes := native.evict_one(other.address, True)):
+        freed += nbytes
+    empty_queue()
+    return freed
+
+
+def _give_back_chunks(cache: Cache, caches: list[Cache]) -> bool:
+    """Asks the heaps on these caches for their empty chunks. Returns whether any went."""
+    heaps = {heap for other in caches for heap in other.heaps[:]}
+    if not sum(heap.give_back_spare() for heap in heaps):
+        return False
+    for other in caches:
+        _give_back(cache, other, 0)
+    return True
+
+
+def make_room(
+    cache: Cache, holds: list[int], index: int, start: int, end: int, access: int, kind: int
+) -> None:
+    """Evicts until the region is reserved and the device's count allows it. `index` is what `reserve_region` gave."""
+    table, most = cache.table, cache.gate.device.max_regions or EVERYTHING
+    if index <= 0:  # Stale regions go first, and the reaper may have made room since.
+        cache.queue.run()
+        index = native.reserve_region(cache.address, start, end, access, kind, holds)
+    while index <= 0:
+        if not cache.table.open:
+            raise cache.refusal()
+        can_fit = end - start <= table.max_bytes and table.max_regions > 0
+        made_room = can_fit and (_give_back(cache, cache, 1) or _give_back_chunks(cache, [cache]))
+        index = native.reserve_region(cache.address, start, end, access, kind, holds)
+        if index <= 0 and not made_room:
+            raise over_limit(cache, end - start, index)
+    while device_regions(cache) > most:
+        sharers = sorted(
+            (other for other in cache.sharers if other.table.open), key=lambda other: other is not cache
+        )
+        if not (any(_give_back(cache, other, 1) for other in sharers) or _give_back_chunks(cache, sharers)):
+            raise limit_error(cache, end - start, f"the device allows {counted(most, 'region')}", "")
+
+
+def relieve(cache: Cache, wanted: int) -> bool:
+    """A device is exhausted, perhaps of something that all pools share. Returns whether a retry may succeed."""
+    caches = sorted(cache.peers, key=lambda other: (other is not cache, other.gate is not cache.gate))
+    return any(_give_back(cache, other, wanted) for other in caches) or _give_back_chunks(cache, caches)

@@ -1,0 +1,165 @@
+"""One pool's index of regions: its native table, the traits of its device, and the addresses that it uses."""
+
+import ctypes
+import errno
+from collections.abc import Iterator
+from typing import Protocol
+
+import btl
+from leakcheck._spi import Opaque, Record
+from mpool._base.alignment import PAGE
+from mpool._base.errors import LimitError, MpoolError, RegistrationError, TransportGoneError
+from mpool._base.request import Options
+from mpool._freshness.buffers import extent_kept_by
+from mpool._native import layout
+from mpool._native.functions import CacheAddress
+from mpool._native.layout import CHUNK, EVERYTHING, HOLD_SHIFT, HOST_LIMIT, MANUAL, SHARED, WATCHED
+from mpool._native.loader import native
+from mpool._state.context import Context
+from mpool._transport.gate import DeviceGate
+
+_MOST_WINDOWS = 127
+
+
+def kind_mask(*kinds: int) -> int:
+    return sum(1 << kind for kind in kinds)
+
+
+# The kinds of region that a request may hit, by its `cache=` mode. "chunk" is the mode of a heap's own requests.
+HIT_KINDS = {
+    "auto": kind_mask(WATCHED, SHARED, CHUNK),
+    "held": kind_mask(WATCHED, SHARED, CHUNK),
+    "manual": kind_mask(WATCHED, SHARED, CHUNK, MANUAL),
+    "off": 0,
+    "chunk": 0,
+}
+
+
+def region_of(hold: int) -> int:
+    return hold >> HOLD_SHIFT
+
+
+def _least(*limits: int | None) -> int:
+    return min(limit for limit in (*limits, EVERYTHING) if limit is not None)
+
+
+class ChunkHeap(Protocol):
+    """What a cache needs of a heap whose chunks it has registered."""
+
+    def give_back_spare(self) -> int:
+        """Deregisters and unmaps the empty chunks, and returns how many there were."""
+
+    def who_holds(self) -> str:
+        """Words for an error: what it has reserved, and for which line. Empty if it has no chunk."""
+
+    def mappings_touching(self, start: int, end: int) -> list[object]:
+        """The objects that keep its chunks in this range mapped."""
+
+
+class RegionIndex(Opaque):
+    """It never calls the device. `Cache` adds what does."""
+
+    def __init__(self, context: Context, gate: DeviceGate) -> None:
+        device, settings, tables = gate.device, context.settings, context.tables
+        self.context = context
+        self.tables = tables
+        self.gate = gate
+        self.name = gate.name
+        self.alignment = device.alignment
+        self.access = int(device.access)
+        self.overlap = device.overlap
+        self.keeps_idle = device.keep_idle
+        self.cap = _least(device.max_region_bytes)
+        self.defaults = Options(self.access, settings.cache, False, None, "host")
+        self.heaps: list[ChunkHeap] = []  # Each adds itself while it is open.
+        self.hits = self.misses = 0  # Of the Python path. The table counts the hits of the compiled ones.
+        kinds = HIT_KINDS[settings.cache]
+        # A lock-free reference has no record, so it is not allowed where every holder must be known.
+        needs_every_holder = not self.overlap or tables.ledger.under_command
+        self.table = layout.Cache(
+            number=next(tables.cache_numbers),
+            kinds=kinds,
+            access=self.access,
+            grain=min(self.alignment, PAGE),
+            cap=self.cap,
+            overlap=self.overlap,
+            lockfree_kinds=0 if needs_every_holder else kinds & kind_mask(WATCHED, MANUAL),
+            page_hints=tables.header.page_hints,
+            fast_path=context.observer is None and "host" in device.memory,
+            ledger_owner=context.scope.owner(self.name),
+            num_callers=settings.num_callers,
+            records=tables.records.address,
+            max_regions=_least(settings.max_regions, device.max_regions),
+            max_bytes=_least(settings.max_bytes),
+        )
+        self.address = CacheAddress(ctypes.addressof(self.table))
+        # One tree indexes all memory. Each kind of memory, and each value of an address's top byte, has a window
+        # of its own in it. Ordinary host addresses are in the first, unchanged.
+        self._windows: list[tuple[str, int]] = [("host", 0)]
+
+    def refusal(self) -> MpoolError:
+        """The error for new work on a closed cache."""
+        return self.context.refusal(self.name) or self.revoked()
+
+    def revoked(self) -> TransportGoneError:
+        """The error for reading a key of a closed cache."""
+        if self.tables.inherited:
+            return TransportGoneError(f"{self.name} and its keys belong to the parent process")
+        return TransportGoneError(
+            f"{self.name} is detached: {self.gate.component.name} was unloaded, and its keys are revoked"
+        )
+
+    def to_index(self, address: int, nbytes: int, memory: str) -> int:
+        """Where a range of this memory starts in the tree."""
+        if memory == "host" and address + nbytes < HOST_LIMIT // 2 and memory in self.gate.device.memory:
+            return address
+        if memory.partition(":")[0] not in self.gate.device.memory:
+            supported = " and ".join(self.gate.device.memory)
+            raise RegistrationError(
+                f"{self.name} supports {supported} memory, but {memory} was requested", status=errno.ENOTSUP
+            )
+        top, start = divmod(address, HOST_LIMIT)
+        if start + nbytes > HOST_LIMIT - self.alignment:
+            raise ValueError(f"{nbytes} bytes at {address:#x} overflow the address space")
+        if (memory, top) not in self._windows:
+            if len(self._windows) == _MOST_WINDOWS:
+                raise LimitError(f"{self.name} can index {_MOST_WINDOWS} address spaces", status=errno.ENOSPC)
+            self._windows.append((memory, top))
+        return self._windows.index((memory, top)) * HOST_LIMIT + start
+
+    def from_index(self, start: int) -> tuple[int, str]:
+        """The address and the kind of memory that a place in the tree stands for."""
+        memory, top = self._windows[start // HOST_LIMIT]
+        return top * HOST_LIMIT + start % HOST_LIMIT, memory
+
+    def request(self, start: int, end: int, access: int) -> btl.Request:
+        address, memory = self.from_index(start)
+        return btl.Request(address, end - start, btl.Access(access), memory)
+
+    def regions(self, start: int = 0, end: int = EVERYTHING) -> list[int]:
+        """The slots of all regions that touch a range, in any state."""
+        found: list[int] = []
+        native.list_regions(self.address, start, end, 0, found)
+        return found
+
+    def _holder_slots(self, start: int, end: int) -> list[int]:
+        found: list[int] = []
+        native.list_holders(self.table.number, start, end, found)
+        return found
+
+    def holders(self, start: int = 0, end: int = EVERYTHING) -> list[Record]:
+        """The ledger's records of the registrations that have bytes in a range."""
+        return [self.tables.records.record(slot) for slot in self._holder_slots(start, end)]
+
+    def kept_by_holders(self, start: int, end: int) -> list[object]:
+        handles = self.tables.records.handles
+        return [getattr(handles[slot], "_kept", None) for slot in self._holder_slots(start, end)]
+
+    def extents_held(self, index: int, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """What each holder of the region at this range keeps mapped: its own bytes, and the base of its view."""
+        for slot in self._holder_slots(start, end):
+            record, handle = self.tables.records.record(slot), self.tables.records.handles[slot]
+            if not self.overlap or region_of(record.link) == index:
+                yield record.address, record.address + record.nbytes
+                if base := extent_kept_by(getattr(handle, "_kept", None)):
+                    yield base

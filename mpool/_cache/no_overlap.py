@@ -1,0 +1,94 @@
+"""A miss on a device that forbids overlap: idle regions in the way go, and held ones become segments."""
+
+import errno
+
+from leakcheck._spi import format_size
+from mpool._base.alignment import aligned_range
+from mpool._base.errors import RegistrationError
+from mpool._base.request import Options
+from mpool._cache.cache import Cache
+from mpool._cache.neighbours import Seen, is_kept_mapped, look
+from mpool._cache.registering import register
+from mpool._native import layout
+from mpool._native.layout import PRIVATE, SHARED, STALE
+from mpool._native.loader import native
+
+
+def _conflict(cache: Cache, region: Seen, start: int, end: int, options: Options) -> str | None:
+    """Why a held region can be neither used nor removed."""
+    if region.phase != layout.LIVE:
+        return "is being registered, or could not be deregistered"
+    if not region.is_valid:
+        records = cache.holders(region.start, region.end)
+        all_lost_bytes = all(record.state & layout.DAMAGED for record in records)
+        if region.state & STALE and all_lost_bytes and len(records) >= region.hold_count:
+            return None
+        return "is stale, but held by a registration whose own bytes are intact"
+    if region.kind == PRIVATE or options.cache in ("off", "chunk"):
+        return "is held, and a registration with cache='off' shares no region"
+    if not region.allows(options.access):
+        return "is held with less access than was requested"
+    is_unwatched = region.kind == SHARED or (region.kind == layout.MANUAL and options.cache != "manual")
+    if (
+        is_unwatched
+        and not cache.tables.region(region.slot).covering
+        and not is_kept_mapped(cache, region, start, end)
+    ):
+        return "is unwatched and only partly held, so the rest of it may be stale"
+    return None
+
+
+def _clear_the_way(cache: Cache, start: int, end: int, options: Options) -> list[Seen]:
+    """Deregisters the idle and stale regions that touch a range, and returns the held ones."""
+    low, high = aligned_range(start, end, cache.alignment)
+    while True:
+        native.sync_unmap_events()
+        cache.queue.run()
+        if not cache.table.open:
+            raise cache.refusal()
+        seen = look(cache, cache.regions(low, high))
+        for region in seen:
+            is_busy = region.is_held or region.phase == layout.DEREGISTERING or cache.gate.is_calling()
+            if is_busy and (reason := _conflict(cache, region, start, end, options)):
+                where = f"{format_size(region.end - region.start)} at {cache.from_index(region.start)[0]:#x}"
+                raise RegistrationError(
+                    f"{cache.name} forbids overlap, and a region in the way ({where}) {reason}. Release it first.",
+                    status=errno.EBUSY,
+                )
+        in_the_way = [region for region in seen if not (region.is_held and region.is_valid)]
+        if not in_the_way:
+            return seen
+        for region in in_the_way:
+            if region.is_held:
+                cache.queue.deregister_now([region.slot])
+            else:
+                native.retire_region(cache.address, region.slot, region.serial, True)
+
+
+def hold_without_overlap(
+    cache: Cache, holds: list[int], start: int, end: int, options: Options, kind: int, origin: int
+) -> bool:
+    """Uses the held regions in the range and registers the gaps. Returns whether there were any."""
+    position, high = aligned_range(start, end, cache.alignment)
+    registered = False
+    while position < high:
+        held = _clear_the_way(cache, max(position, start), end, options)
+        for cut in (bound for region in held for bound in (region.start, region.end) if start < bound < end):
+            if options.granule and (cut - origin) % options.granule:
+                raise RegistrationError(
+                    f"{cache.name} forbids overlap, and a held region would split the range at "
+                    f"{cache.from_index(cut)[0]:#x}, which is no multiple of the granule ({options.granule})",
+                    status=errno.EBUSY,
+                )
+        for region in held:
+            if region.start > position:
+                register(cache, holds, position, region.start, options.access, kind)
+                position, registered = region.start, True
+            if not native.hold_region(cache.address, region.slot, region.serial, start, end, holds):
+                break  # Released or invalidated since we looked.
+            position = region.end
+        else:
+            if position < high:
+                register(cache, holds, position, high, options.access, kind)
+                return True
+    return registered

@@ -1,0 +1,53 @@
+"""Asking the device for one new region."""
+
+from typing import Any
+
+import btl
+from leakcheck._spi import format_size
+from mpool._base.errors import RegistrationError
+from mpool._cache import eviction
+from mpool._cache.cache import Cache
+from mpool._cache.limit_errors import exhausted
+from mpool._native.loader import native
+from mpool._transport.failures import describe, is_exhaustion, status_of
+
+
+def register(cache: Cache, holds: list[int], start: int, end: int, access: int, kind: int) -> None:
+    """Makes a region and holds it, evicting whatever that takes."""
+    index = native.reserve_region(cache.address, start, end, access, kind, holds)
+    if index <= 0 or len(cache.sharers) > 1:
+        eviction.make_room(cache, holds, index, start, end, access, kind)
+    if not cache.table.open:
+        raise cache.refusal()
+    call_until_registered(cache, holds, cache.request(start, end, access))
+
+
+def call_until_registered(cache: Cache, holds: list[int], request: btl.Request) -> None:
+    """While the device is exhausted, evicts twice as much each time and asks again, until nothing is left to evict."""
+    attempts = 0
+    while True:
+        try:
+            return call_register(cache, holds, request)
+        except Exception as error:
+            if cache.table.open and not is_exhaustion(error):
+                what = (
+                    f"{cache.name} could not register {format_size(request.nbytes)} at {request.address:#x}"
+                )
+                raise RegistrationError(f"{what}: {describe(error)}", status=status_of(error)) from error
+            is_relieved = cache.table.open and eviction.relieve(cache, request.nbytes << attempts)
+            if not cache.table.open:
+                raise cache.refusal() from None
+            if not is_relieved:
+                raise exhausted(cache, request.nbytes, error) from error
+            attempts += 1
+
+
+def call_register(cache: Cache, holds: list[int], request: btl.Request) -> None:
+    """Asks the device once for the region that was reserved last, and publishes its key."""
+    keys: list[Any] = []
+    try:
+        cache.gate.call("register", (request,), keys)
+    finally:
+        is_open = keys and native.publish_last(cache.address, holds, keys[0])
+    if not is_open:
+        raise cache.refusal()

@@ -1,0 +1,1 @@
+"""Knowing where an object's bytes are, and whether the pages at an address are still the same ones."""

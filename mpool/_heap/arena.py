@@ -1,0 +1,298 @@
+"""An arena: one native heap, whose chunks are all registered with the same pools. Freeing happens here.
+
+An allocator opens a new arena whenever its pools change. The old one is retired, and lives until its last block goes.
+"""
+
+import contextlib
+import ctypes
+from collections import Counter
+from types import FrameType
+from typing import NoReturn
+
+from leakcheck._spi import BLOCK, KIND_MASK, Opaque, counted, format_size
+from mpool._base.alignment import PAGE
+from mpool._base.caller import program_frame
+from mpool._base.errors import InvalidFreeError
+from mpool._base.interrupts import call_into
+from mpool._cache.cache import Cache, caches
+from mpool._heap.chunk import Chunk, ChunkIndex
+from mpool._heap.lease import Lease
+from mpool._heap.mapping import Mapping
+from mpool._heap.misuse import locate, refuse_free, report_damage
+from mpool._native.cpython import immortal
+from mpool._native.functions import HeapAddress
+from mpool._native.handles import Handle
+from mpool._native.layout import EVERYTHING, INDEX_MASK, Heap, Totals
+from mpool._native.loader import native
+from mpool._state.context import Context
+from mpool._state.fork import PerProcess
+
+# Waiting for more raw registrations than this, an arena looks for their end only when it needs memory.
+_EAGER_WAITS = 8
+
+# Chunks with a leaked block whose address the program read: C may use it for as long as the process lives.
+_kept_for_c: set[Mapping] = set()
+immortal(_kept_for_c)
+
+
+class Arena(Opaque):
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        pools: tuple[Cache, ...],
+        unit: int,
+        family: "list[Arena]",
+        requested: Totals,
+    ) -> None:
+        """`family` lists the arenas of one allocator, and `requested` is the count that they share."""
+        settings = context.settings
+        self.context, self.tables = context, context.tables
+        self.name = name
+        self.caches = pools
+        self.chunks: list[Chunk[Arena]] = []
+        self.cap = min((cache.cap for cache in pools), default=EVERYTHING)
+        self.unit = max(PAGE, unit, *(cache.alignment for cache in pools))
+        self.family, self._requested = family, requested
+        self._all_chunks, self._all_caches = all_chunks(), caches().open
+        self.table = table = Heap()
+        self.address = HeapAddress(ctypes.addressof(table))
+        table.ledger_owner = context.scope.owner(self.name)
+        table.num_callers = settings.num_callers
+        table.checking = settings.checking
+        table.red_zone = settings.red_zone_bytes if settings.checking else 0
+        table.quarantine_limit = settings.quarantine_bytes
+        table.spare_limit = settings.pool_spare_bytes
+        table.requested = ctypes.addressof(requested)
+        table.largest = self.cap - 2 * PAGE if table.red_zone else self.cap
+        table.fast_path = context.observer is None
+        self.is_retired = False
+        self.set_aside_blocks: dict[int, Lease] = {}
+        self._awaited: list[Lease] = []  # Freed blocks under registrations that keep no lease.
+
+    def open(self) -> None:
+        self.family.append(self)
+        for cache in self.caches:
+            cache.heaps.append(self)
+        native.open_heap(self.address, self)
+
+    def _leave_caches(self) -> None:
+        for cache in self.caches:
+            with contextlib.suppress(ValueError):
+                cache.heaps.remove(self)
+
+    def site_of(self, frame: FrameType | None) -> int:
+        return self.context.sites.of(frame, self.table.num_callers)
+
+    def chunk_at(self, address: int) -> "Chunk[Arena] | None":
+        found = self._all_chunks.at(address)
+        if not self.table.open:  # Read second: a heap that closes takes its chunks off the process's list.
+            return next((chunk for chunk in self.chunks[:] if chunk.start <= address < chunk.end), None)
+        return found if found and found.arena is self else None
+
+    def mappings_touching(self, start: int, end: int) -> list[object]:
+        return [chunk.mapping for chunk in self.chunks[:] if chunk.start < end and chunk.end > start]
+
+    def is_live(self, block: Handle) -> bool:
+        if self.table.open or self.tables.inherited or not block._ticket:
+            return block._ticket != 0
+        return self._is_survivor(block._address)
+
+    def _is_survivor(self, address: int) -> bool:
+        """Whether a block that was live when the heap closed starts here, and has not been freed since."""
+        chunk = None if self.table.open else self.chunk_at(address)
+        if chunk and not self.tables.inherited:
+            self._list_survivors(chunk)  # The thread that closes may not have come to it yet.
+        return chunk is not None and address in chunk.survivors
+
+    def _list_survivors(self, chunk: "Chunk[Arena]") -> None:
+        native.remove_chunk(self.address, chunk.address, chunk.survivors, chunk.exposed_survivors)
+
+    def chunk_of(self, block: Handle) -> "Chunk[Arena]":
+        chunk = self.chunk_at(block._address)
+        if chunk is None or not self.is_live(block):
+            where = f" at {self.context.sites.describe(block._end_site)}" if block._end_site else ""
+            raise InvalidFreeError(
+                f"this block of {format_size(block._nbytes)} was freed{where}, and cannot be used"
+            )
+        return chunk
+
+    def _is_registered(self, start: int, nbytes: int) -> bool:
+        return any(
+            native.is_registered(cache.address, start, start + nbytes) for cache in self._all_caches[:]
+        )
+
+    def free(self, block: Handle, frame: FrameType | None, *, poison: bool = True) -> None:
+        site = self.site_of(frame)
+        if self.table.open and block._ticket:
+            report_damage(self.context, self.address, block._ticket & INDEX_MASK, site)
+            chunk = self.chunk_at(block._address)
+            may_be_raw = chunk is not None and (self.tables.header.block_holds or chunk.table.exposed)
+            if (may_be_raw or (block._leases and self.table.checking)) and self._is_registered(
+                block._address, block._nbytes
+            ):
+                poison = False  # A transfer may still read or write it, and that is no misuse.
+                if may_be_raw:
+                    with contextlib.suppress(InvalidFreeError):
+                        self._awaited.append(Lease.of(block))
+        if native.free_block(block, site, poison):
+            self.do_deferred_work()
+        elif not self.table.open and self.is_live(block):
+            self.free_survivor(block._address)
+            block._ticket, block._end_site = 0, site
+        else:
+            detail = locate(block._address, block._address, block._nbytes, True)
+            refuse_free(self.context, site, detail, allocated=block._site, freed=block._end_site)
+        if self.context.observer and self.table.open:
+            self.context.observer.freed(block)
+
+    def free_address(self, chunk: "Chunk[Arena]", address: int, frame: FrameType) -> None:
+        index = native.block_at(chunk.address, address) if self.table.open and chunk.table.added else 0
+        block = self.tables.records.handles[index] if index else None
+        if isinstance(block, Handle) and block._address == address:
+            return self.free(block, frame)
+        if self._is_survivor(address):
+            return self.free_survivor(address)
+        if not index:
+            self.refuse_unknown(address, frame)
+        record = self.tables.records.record(index)
+        detail = locate(address, record.address, record.nbytes, (record.state & KIND_MASK) != BLOCK)
+        refuse_free(self.context, self.site_of(frame), detail, allocated=record.site, freed=record.end_site)
+
+    def refuse_unknown(self, address: int, frame: FrameType) -> NoReturn:
+        detail = f"Address {address:#x} is in no live block of {self.name}: it was free'd already, or never alloc'd"
+        refuse_free(self.context, self.site_of(frame), detail)
+
+    def free_survivor(self, address: int) -> None:
+        if (chunk := self.chunk_at(address)) and not self.tables.inherited:
+            chunk.survivors.discard(address)
+            chunk.exposed_survivors.discard(address)
+            self._keep_while_needed(chunk)
+
+    def _keep_while_needed(self, chunk: "Chunk[Arena]") -> None:
+        if chunk.exposed_survivors:
+            _kept_for_c.add(chunk.mapping)
+        elif chunk.start:
+            _kept_for_c.discard(chunk.mapping)
+        if not chunk.survivors:
+            self._forget(chunk)
+
+    def set_aside(self, block: Handle, frame: FrameType) -> None:
+        if self.table.open and block._ticket:
+            self.set_aside_blocks[id(block)] = Lease.of(block)
+        self.free(block, frame, poison=False)
+
+    def take_back(self, block: Handle) -> None:
+        if self.set_aside_blocks.pop(id(block), None) is None and self.table.open:
+            raise InvalidFreeError("this block is not set aside, so it cannot be returned")
+        self.do_deferred_work()
+
+    def end_waits(self) -> None:
+        for lease in self._awaited[:]:
+            if not self._is_registered(lease._address, lease._nbytes):
+                with contextlib.suppress(ValueError):
+                    self._awaited.remove(lease)
+
+    def _shrink_quarantine(self, limit: int) -> None:
+        while self.table.open and (damaged := native.shrink_quarantine(self.address, limit)):
+            report_damage(self.context, self.address, damaged, self.site_of(program_frame()))
+
+    def do_deferred_work(self) -> None:
+        """Does what the kernels leave to Python: ending waits, shrinking the quarantine, and unmapping spare chunks."""
+        table = self.table
+        if not table.open or not (table.has_work or self._awaited):
+            return
+        if len(self._awaited) <= _EAGER_WAITS:
+            self.end_waits()
+        self._shrink_quarantine(table.quarantine_limit)
+        table.has_work = 0 < len(self._awaited) <= _EAGER_WAITS
+        self.release_spare(table.spare_limit)
+
+    def release_spare(self, keep: int) -> int:
+        """Gives back empty chunks, the smallest first, until `keep` spare bytes are left. Returns how many."""
+        released = 0
+        for chunk in (
+            sorted(self.chunks, key=lambda chunk: chunk.nbytes) if self.table.spare_bytes > keep else ()
+        ):
+            if not self.table.open or self.table.spare_bytes <= keep:
+                break
+            if chunk.is_reserved or chunk.table.occupied or self._is_registered(chunk.start, chunk.nbytes):
+                continue
+            removed: list[int] = []
+            try:
+                call_into(removed, native.remove_chunk, self.address, chunk.address, None, None)
+            finally:
+                if removed == [1]:
+                    self.discard(chunk)
+                    released += 1
+        if self.is_retired and not self.chunks and native.close_heap(self.address, True):
+            self._leave_caches()
+            with contextlib.suppress(ValueError):
+                self.family.remove(self)
+        return released
+
+    def give_back_spare(self) -> int:
+        """Gives back every empty chunk, after emptying the quarantine. Returns how many there were."""
+        self.end_waits()
+        self._shrink_quarantine(0)
+        return self.release_spare(0)
+
+    def discard(self, chunk: "Chunk[Arena]") -> None:
+        try:
+            chunk.deregister()
+        finally:
+            self._forget(chunk)
+
+    def _forget(self, chunk: "Chunk[Arena]") -> None:
+        with contextlib.suppress(ValueError):
+            self.chunks.remove(chunk)
+        self._all_chunks.discard(chunk)
+
+    def retire(self) -> None:
+        """It gets no new blocks, and goes when its last one does."""
+        self.is_retired = True
+        self.table.spare_limit = 0
+        for chunk in self.chunks:
+            chunk.is_reserved = False
+        self.release_spare(0)
+
+    def check_blocks(self) -> int:
+        found: list[int] = []
+        for chunk in self.chunks[:] if self.table.open and self.table.checking else ():
+            native.list_blocks(self.address, chunk.address, True, found)
+        return sum(
+            report_damage(self.context, self.address, index, self.site_of(program_frame())) for index in found
+        )
+
+    def who_holds(self) -> str:
+        found: list[int] = []
+        for chunk in self.chunks[:]:
+            native.list_blocks(self.address, chunk.address, False, found)
+        by_site = Counter[int]()
+        for record in map(self.tables.records.record, found):
+            by_site[record.site] += record.nbytes
+        reserved = sum(chunk.nbytes for chunk in self.chunks if chunk.table.added)
+        text = f"{format_size(reserved)} is in chunks of {self.name}"
+        for site, nbytes in by_site.most_common(1):
+            largest = f"{format_size(nbytes)} at {self.context.sites.describe(site)}"
+            text += f" with {counted(len(found), 'block')} (largest: {largest})"
+        return text if reserved else ""
+
+    def close(self) -> None:
+        """Its blocks are judged, and its chunks deregistered. Those with a block not yet freed stay mapped."""
+        native.close_heap(self.address, False)
+        self._leave_caches()
+        self.set_aside_blocks.clear()
+        self._awaited.clear()
+        for chunk in self.chunks[:]:
+            self._list_survivors(chunk)
+            self._all_chunks.discard(chunk)
+            self._keep_while_needed(chunk)
+
+    def disown(self) -> None:
+        for chunk in self.chunks:
+            if chunk.start:
+                chunk.mapping.close_descriptor()
+
+
+all_chunks = PerProcess(ChunkIndex[Arena])

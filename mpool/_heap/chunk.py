@@ -1,0 +1,82 @@
+"""A chunk: one mapping of a heap, registered once with each of its pools."""
+
+import contextlib
+import ctypes
+from bisect import bisect_right, insort
+from operator import attrgetter
+from typing import Generic, TypeVar
+
+from leakcheck._spi import Opaque
+from mpool._base.alignment import PAGE, align_up
+from mpool._base.request import Options
+from mpool._cache.cache import Cache
+from mpool._cache.miss import hold
+from mpool._heap.backing import Backing
+from mpool._heap.mapping import Mapping
+from mpool._native import layout
+from mpool._native.functions import ChunkAddress
+from mpool._native.loader import native
+
+_Arena = TypeVar("_Arena")
+_start_of = attrgetter("start")
+
+
+class Chunk(Generic[_Arena]):
+    def __init__(self, arena: _Arena, caches: tuple[Cache, ...], nbytes: int) -> None:
+        self.arena = arena
+        self.nbytes = nbytes
+        self.start = self.end = 0
+        self.is_reserved = False
+        self.holds: dict[Cache, list[int]] = {cache: [] for cache in caches}
+        # Once the heap is closed: the addresses of the blocks not yet freed, and those that C may hold.
+        self.survivors: set[int] = set()
+        self.exposed_survivors: set[int] = set()
+        self.table = layout.Chunk()
+        self.address = ChunkAddress(ctypes.addressof(self.table))
+
+    def map(self, backing: Backing, alignment: int, skew: int) -> None:
+        self.mapping = backing.map(self.nbytes, alignment, skew)
+        self._page_map = Mapping(align_up(4 * (self.nbytes // PAGE), PAGE))
+        self.start, self.end = self.mapping.start, self.mapping.start + self.nbytes
+        self.table.start, self.table.nbytes, self.table.page_map = (
+            self.start,
+            self.nbytes,
+            self._page_map.start,
+        )
+
+    def register(self) -> None:
+        for cache, holds in self.holds.items():
+            cache.operate(holds, self._register_with, cache, holds)
+
+    def _register_with(self, cache: Cache, holds: list[int]) -> None:
+        native.sync_unmap_events()
+        native.invalidate(cache.address, self.start, self.end)  # The pages are new, whatever was cached here.
+        hold(cache, holds, self.start, self.end, Options(cache.access, "chunk", False, None, "host"))
+
+    def deregister(self) -> None:
+        """Each cache keeps the mapping until it has deregistered it."""
+        for cache, holds in self.holds.items():
+            if holds:
+                native.drop_holds(cache.address, holds, 0, True)
+                cache.queue.keep(self.mapping)
+        for cache in self.holds:
+            cache.queue.catch_up()
+
+
+class ChunkIndex(Opaque, Generic[_Arena]):
+    """The chunks of all of a process's open heaps, by address."""
+
+    def __init__(self) -> None:
+        self._chunks: list[Chunk[_Arena]] = []
+
+    def add(self, chunk: Chunk[_Arena]) -> None:
+        insort(self._chunks, chunk, key=_start_of)
+
+    def discard(self, chunk: Chunk[_Arena]) -> None:
+        with contextlib.suppress(ValueError):
+            self._chunks.remove(chunk)
+
+    def at(self, address: int) -> Chunk[_Arena] | None:
+        chunks = self._chunks[:]
+        position = bisect_right(chunks, address, key=_start_of)
+        return chunks[position - 1] if position and chunks[position - 1].end > address else None

@@ -1,0 +1,39 @@
+"""`free(block_or_address)`: finding the block that is meant, or saying why there is none."""
+
+from types import FrameType
+
+from mpool._base.request import integer
+from mpool._heap.allocator import Allocator
+from mpool._heap.arena import Arena, all_chunks
+from mpool._heap.misuse import MISMATCHED_FREE, refuse_free
+from mpool._native.handles import Handle
+from mpool._state.context import Context
+
+
+def free(
+    context: Context, name: str, allocators: list[Allocator], target: Handle | int, frame: FrameType
+) -> None:
+    """`allocators` are those whose blocks may be freed through `name`."""
+    arena = getattr(target, "_parent", None)
+    if isinstance(target, Handle) and isinstance(arena, Arena):
+        if any(arena.family is allocator.arenas for allocator in allocators):
+            return arena.free(target, frame)
+        address, allocated = target._address, target._site
+    else:
+        address, allocated = integer(target, "a block or its address"), 0
+        for arena in [arena for allocator in allocators for arena in allocator.arenas[:]]:
+            if chunk := arena.chunk_at(address):
+                return arena.free_address(chunk, address, frame)
+        chunk = None if context.tables.inherited else all_chunks().at(address)
+        arena = chunk.arena if chunk else None
+    site = context.sites.of(frame, context.settings.num_callers)
+    if arena is None:
+        refuse_free(context, site, f"Address {address:#x} is not stack'd, malloc'd or (recently) free'd")
+    owner = arena.name if arena.context is context else f"{arena.name} of another runtime"
+    refuse_free(
+        context,
+        site,
+        f"Address {address:#x} belongs to {owner}, not to {name}",
+        message=MISMATCHED_FREE,
+        allocated=allocated if arena.tables is context.tables else 0,
+    )

@@ -1,0 +1,28 @@
+"""Leases: what keeps a block's memory from reuse while a view or a registration still refers to it."""
+
+from mpool._freshness.buffers import OwnMemory
+from mpool._native.handles import Handle
+from mpool._native.loader import native
+
+
+class Lease(OwnMemory):
+    """While one is alive, its block is neither reused nor unmapped, even if it was freed.
+
+    Its finalizer is a kernel, which a KeyboardInterrupt cannot cut short.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, block: Handle) -> "Lease":
+        """Raises InvalidFreeError if the block was freed."""
+        arena, lease = block._parent, cls()
+        lease._parts = arena.chunk_of(block).mapping
+        native.begin_lease(lease, block)
+        if not arena.is_live(block):  # Another thread freed it just before.
+            arena.chunk_of(block)
+        return lease
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        return {"version": 3, "typestr": "|u1", "shape": (self._nbytes,), "data": (self._address, False)}

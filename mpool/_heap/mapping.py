@@ -1,0 +1,60 @@
+"""The memory under a chunk."""
+
+import ctypes
+import mmap
+import os
+import weakref
+
+from mpool._base.alignment import PAGE
+from mpool._base.libc import ANONYMOUS, NO_ACCESS, READ_WRITE, checked, libc, map_aligned, system_call
+from mpool._native.loader import native, symbol_address
+
+_FIXED, _HUGETLB = 0x10, 0x40000
+_MBIND = {"x86_64": 237, "aarch64": 235, "ppc64le": 259, "riscv64": 235}
+_MPOL_BIND = 2
+
+
+class Mapping:
+    """Unmapped when the last reference to it goes, so whatever may still touch it holds one."""
+
+    fd = -1
+
+    def __init__(
+        self,
+        nbytes: int,
+        *,
+        alignment: int = PAGE,
+        skew: int = 0,
+        shared: bool = False,
+        hugetlb: bool = False,
+    ) -> None:
+        """`start + skew` is a multiple of `alignment`."""
+        self.nbytes = nbytes
+        flags = ANONYMOUS | (_HUGETLB * hugetlb)
+        if shared:
+            self.fd = os.memfd_create("mpool", os.MFD_CLOEXEC | (os.MFD_HUGETLB * hugetlb))
+            self._close = weakref.finalize(self, os.close, self.fd)
+            os.ftruncate(self.fd, nbytes)
+            flags = mmap.MAP_SHARED
+        if alignment <= PAGE:
+            self._own(checked(libc.mmap(0, nbytes, READ_WRITE, flags, self.fd, 0)))
+        else:
+            self._own(map_aligned(nbytes, alignment, skew, NO_ACCESS))
+            checked(libc.mmap(self.start, nbytes, READ_WRITE, flags | _FIXED, self.fd, 0))
+
+    def _own(self, start: int) -> None:
+        self.start = start
+        self._capsule = native.own_mapping(start, self.nbytes, symbol_address("unmap_capsule"))
+
+    def ask_for_huge_pages(self) -> None:
+        checked(libc.madvise(self.start, self.nbytes, mmap.MADV_HUGEPAGE))
+
+    def bind(self, node: int) -> None:
+        mask = (ctypes.c_uint64 * 17)()
+        mask[node // 64] = 1 << (node % 64)
+        system_call(_MBIND, self.start, self.nbytes, _MPOL_BIND, ctypes.addressof(mask), 1025, 0)
+
+    def close_descriptor(self) -> None:
+        if self.fd >= 0:
+            self.fd = -1
+            self._close()

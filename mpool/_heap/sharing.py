@@ -1,0 +1,41 @@
+"""Mapping a block of a memfd-backed pool in another process."""
+
+import mmap
+import os
+from typing import NamedTuple
+
+from mpool._base.errors import MpoolError
+from mpool._heap.mapping import Mapping
+
+
+class SharedBlock(NamedTuple):
+    """Plain data, to be sent to another process on the same host."""
+
+    pid: int
+    fd: int
+    inode: int
+    offset: int
+    nbytes: int
+
+    def map(self) -> memoryview:
+        """The block's bytes. They are the block's only until its owner frees it."""
+        path = f"/proc/{int(self.pid)}/fd/{int(self.fd)}"
+        try:
+            # The number may have gone to another file since, and opening that could have effects of its own.
+            if os.readlink(path).startswith("/memfd:mpool"):
+                with open(path, "r+b") as file:
+                    if os.fstat(file.fileno()).st_ino == self.inode:
+                        return memoryview(mmap.mmap(file.fileno(), 0))[
+                            self.offset : self.offset + self.nbytes
+                        ]
+        except OSError as error:
+            raise MpoolError(
+                f"cannot map the block of process {self.pid}: {error.strerror} ({path})"
+            ) from error
+        raise MpoolError(f"cannot map the block of process {self.pid}: its memory was given back")
+
+
+def share(mapping: Mapping, address: int, nbytes: int) -> SharedBlock:
+    if mapping.fd < 0:
+        raise MpoolError("this block is private to its process; start the Runtime with shared=True")
+    return SharedBlock(os.getpid(), mapping.fd, os.fstat(mapping.fd).st_ino, address - mapping.start, nbytes)

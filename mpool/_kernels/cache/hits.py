@@ -1,0 +1,221 @@
+"""The hit path: finding a region that covers a range, and taking a hold on it."""
+
+from mpool._kernels.cache.monitor import sync_unmap_events
+from mpool._kernels.cache.regions import add_hold, drop_hold, hint_for, over_idle_budget, try_state
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.intrinsics import (
+    address_of,
+    atomic_load,
+    bindings,
+    load,
+    load32,
+    prefetch,
+    store,
+    store32,
+)
+from mpool._kernels.core.basics import append_int, lock, node_at, region_at, unlock
+from mpool._kernels.core.bits import has_all, has_any, has_bit, kind_of
+from mpool._kernels.core.records import (
+    end_registration_record,
+    is_held,
+    ledger_has_room,
+    next_holder,
+    open_registration_record,
+    set_handle,
+)
+from mpool._kernels.core.tree import next_overlap
+from mpool._native.layout import (
+    ACCESS_SHIFT,
+    CHUNK,
+    HOLD,
+    HOLD_SHIFT,
+    HOLDERS,
+    INDEX_MASK,
+    LISTED,
+    LOCKFREE_REF,
+    ON_BLOCK,
+    REFERENCED,
+    SHARED,
+    VALID,
+    WATCHED,
+    BatchTable,
+    Cache,
+    Object,
+    Region,
+)
+
+LOOKAHEAD = 8
+
+
+@inlined
+def serves(cache: Cache, region: Region, state: int, start: int, end: int, access: int, kinds: int) -> bool:
+    needed = VALID | (access << ACCESS_SHIFT)
+    return (
+        (has_all(state, needed))
+        & (has_bit(kinds, kind_of(state)))
+        & (region.cache == cache.number)
+        & (region.start <= start)
+        & (region.end >= end)
+        & ((kind_of(state) != SHARED) | (region.covering != 0))
+    )
+
+
+@kernel
+def search(cache: Cache, start: int, end: int, access: int, kinds: int) -> int:
+    # Regions that start at or below `start`, and end at or above `end`.
+    index = next_overlap(cache.root, end - 1, start + 1, 0) if kinds != 0 else 0
+    while index != 0:
+        if serves(cache, region_at(index), region_at(index).state, start, end, access, kinds):
+            store32(hint_for(cache, start), index)
+            break
+        index = next_overlap(cache.root, end - 1, start + 1, index)
+    return index
+
+
+@inlined
+def find(cache: Cache, start: int, end: int, access: int, kinds: int) -> int:
+    """The lock is held."""
+    index = load32(hint_for(cache, start))
+    if serves(cache, region_at(index), region_at(index).state, start, end, access, kinds):
+        return index
+    return search(cache, start, end, access, kinds)
+
+
+@kernel
+def lock_and_find(cache: Cache, start: int, end: int, access: int, kinds: int) -> int:
+    """Returns with the lock held. A watched region is only believed after the wait for unmap events."""
+    lock()
+    index = find(cache, start, end, access, kinds)
+    if index != 0 and kind_of(region_at(index).state) == WATCHED:
+        unlock()
+        sync_unmap_events()
+        lock()
+        index = find(cache, start, end, access, kinds)
+    return index
+
+
+@inlined
+def raw_range_flags(index: int) -> int:
+    return ON_BLOCK if kind_of(region_at(index).state) == CHUNK else 0
+
+
+@kernel
+def record_hit(
+    cache: Cache, index: int, start: int, end: int, flags: int, address: int, nbytes: int, site: int
+) -> int:
+    """Holds `start` to `end`, and records the bytes asked for. The lock is held. Returns the ticket, or 0."""
+    if index == 0 or not ledger_has_room():
+        return 0
+    cache.hits += 1
+    hold = add_hold(cache, index, start, end)
+    return open_registration_record(cache, flags, address, nbytes, site, hold)
+
+
+@builtin
+def hold_hit(cache: Cache, start: int, end: int, access: int, kinds: int, holds: Object) -> int:
+    index = lock_and_find(cache, start, end, access, kinds)
+    hold = add_hold(cache, index, start, end) if index != 0 else 0
+    unlock()
+    if hold != 0:
+        append_int(holds, hold)
+    return index
+
+
+@builtin
+def hold_region(cache: Cache, index: int, serial: int, start: int, end: int, holds: Object) -> int:
+    """Takes a hold on a region that Python chose, if it is still that one, and valid."""
+    lock()
+    is_same = (
+        region_at(index).state & VALID
+        and region_at(index).cache == cache.number
+        and node_at(index).serial == serial
+    )
+    hold = add_hold(cache, index, start, end) if is_same else 0
+    unlock()
+    if hold != 0:
+        append_int(holds, hold)
+    return hold
+
+
+@builtin
+def is_registered(cache: Cache, start: int, end: int) -> int:
+    """Whether a caller holds any of these bytes. The regions are asked first, since records are only scanned."""
+    found = False
+    lock()
+    index = next_overlap(cache.root, start, end, 0)
+    while index != 0:
+        state = region_at(index).state
+        if (state & HOLDERS) > HOLD * (kind_of(state) == CHUNK):
+            found = has_any(state, LOCKFREE_REF) or next_holder(cache.number, start, end, 0) != 0
+            break
+        index = next_overlap(cache.root, start, end, index)
+    unlock()
+    return found
+
+
+@builtin
+def hold_many(cache: Cache, batch: BatchTable, access: int, kinds: int) -> int:
+    """Takes a hold for each range that hits, after one wait for unmap events. Returns how many missed."""
+    missed = 0
+    sync_unmap_events()
+    lock()
+    for position in range(batch.count):
+        if position + 2 * LOOKAHEAD < batch.count:
+            prefetch(hint_for(cache, load(batch.starts + 8 * (position + 2 * LOOKAHEAD))))
+            near = hint_for(cache, load(batch.starts + 8 * (position + LOOKAHEAD)))
+            prefetch(address_of(region_at(load32(near))))
+        start = load(batch.starts + 8 * position)
+        end = start + load(batch.sizes + 8 * position)
+        index = find(cache, start, end, access, kinds)
+        if index != 0:
+            store(batch.holds + 8 * position, add_hold(cache, index, start, end))
+            batch.flags |= raw_range_flags(index)
+        else:
+            missed += 1
+    cache.hits += batch.count - missed
+    unlock()
+    return missed
+
+
+@builtin
+def record_many(cache: Cache, batch: BatchTable, site: int, handle: Object) -> int:
+    """Gives each range its ledger record. Returns 0 if it must be called again once the ledger has grown."""
+    lock()
+    while batch.recorded < batch.count and ledger_has_room():
+        offset = 8 * batch.recorded
+        start, nbytes = load(batch.starts + offset), load(batch.sizes + offset)
+        ticket = open_registration_record(cache, batch.flags, start, nbytes, site, 0)
+        store(batch.tickets + offset, ticket)
+        set_handle(ticket & INDEX_MASK, handle)
+        batch.recorded += 1
+    unlock()
+    return batch.recorded == batch.count
+
+
+@inlined
+def drop_hold_in_place(cache: Cache, hold: int) -> None:
+    """Moving a region in the LRU list touches two others, so a batch only marks it as used."""
+    region = region_at(hold >> HOLD_SHIFT)
+    state = atomic_load(region.address_of_state)
+    stays = has_all(state, VALID | LISTED)
+    if not (stays and try_state(cache, region, state, (state - HOLD) | REFERENCED)):
+        drop_hold(cache, hold)
+
+
+@builtin
+def release_many(cache: Cache, batch: BatchTable) -> None:
+    """A second call does nothing."""
+    lock()
+    for position in range(batch.count):
+        if position + LOOKAHEAD < batch.count:
+            prefetch(address_of(region_at(load(batch.holds + 8 * (position + LOOKAHEAD)) >> HOLD_SHIFT)))
+        hold = load(batch.holds + 8 * position)
+        if hold != 0 and cache.open:
+            drop_hold_in_place(cache, hold)
+        ticket = load(batch.tickets + 8 * position)
+        if position < batch.recorded and is_held(ticket):
+            end_registration_record(ticket & INDEX_MASK)
+            set_handle(ticket & INDEX_MASK, bindings().none)
+    batch.count = 0
+    cache.has_work |= over_idle_budget(cache)
+    unlock()

@@ -1,0 +1,429 @@
+"""The life of a region: registering, live (held or idle), queued, deregistering, gone.
+
+The lock is held, except in builtins. A builtin that takes something for its caller appends it to the caller's list
+rather than returning it, so that a KeyboardInterrupt cannot lose it. `mpool._base.interrupts` explains why.
+"""
+
+from mpool._kernels.cache.keys import store_key
+from mpool._kernels.compiler.assertions import CHECKED, require
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.intrinsics import (
+    address_of,
+    at,
+    atomic_add,
+    atomic_load,
+    compare_exchange,
+    store32,
+    store_release,
+    tables,
+)
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.basics import (
+    append_int,
+    is_tracing,
+    lock,
+    node_at,
+    records_header,
+    region_at,
+    require_lock,
+    unlock,
+)
+from mpool._kernels.core.bits import has_any, has_bit, is_idle, kind_of, phase_of
+from mpool._kernels.core.lists import check_lists, list_append, list_remove
+from mpool._kernels.core.records import damage_holders
+from mpool._kernels.core.slots import leave_tree, vacate_region
+from mpool._kernels.core.tree import next_overlap
+from mpool._native.layout import (
+    CHUNK,
+    COVERS,
+    DEREGISTERING,
+    EVERYTHING,
+    FRESH,
+    HINT_SLOTS,
+    HOLD,
+    HOLD_SHIFT,
+    HOLDERS,
+    KEY_FORM,
+    LISTED,
+    LIVE,
+    MANUAL,
+    MONITOR_RUNNING,
+    OBJECT_KEY,
+    PHASE,
+    QUEUED,
+    REFERENCED,
+    REGION_DOMAIN,
+    REGISTERING,
+    SHARED,
+    STALE,
+    VALID,
+    WATCHED,
+    Cache,
+    IdleBudget,
+    Object,
+    Region,
+)
+
+
+@inlined
+def hint_for(cache: Cache, address: int) -> int:
+    """Where the region last seen at this address is noted. A hint may be wrong; the tree is the authority."""
+    return cache.page_hints + 4 * ((address >> 12) & (HINT_SLOTS - 1))
+
+
+@inlined
+def try_state(cache: Cache, region: Region, old: int, new: int) -> bool:
+    """Every change of a region's state comes through here, so the count of idle bytes is always right."""
+    require(phase_of(new) == LIVE or not has_any(new, VALID), "only a live region is valid")
+    # Read first: without the lock, an idle region may be reused at once.
+    start, end = region.start, region.end
+    if not compare_exchange(region.address_of_state, old, new):
+        return False
+    if cache.budget != 0:
+        budget = at(IdleBudget, cache.budget)
+        became_idle = is_idle(new) - is_idle(old)
+        if became_idle != 0 and start < budget.below:
+            atomic_add(budget.address_of_idle_bytes, became_idle * (end - start))
+    return True
+
+
+@inlined
+def over_idle_budget(cache: Cache) -> bool:
+    budget = at(IdleBudget, cache.budget)
+    return cache.budget != 0 and budget.idle_bytes > budget.limit
+
+
+@inlined
+def change_state(cache: Cache, region: Region, clear: int, add: int) -> int:
+    """Returns the new state."""
+    while True:
+        old = atomic_load(region.address_of_state)
+        if try_state(cache, region, old, (old & ~clear) + add):
+            return (old & ~clear) + add
+
+
+@kernel
+def enter_phase(cache: Cache, index: int, phase: int) -> None:
+    """Queues or claims a region, which no lookup will find again."""
+    old = region_at(index).state
+    require(LIVE <= phase_of(old) < phase, "a region goes from live to queued to deregistering")
+    change_state(cache, region_at(index), VALID | LISTED | PHASE, phase)
+    if has_any(old, LISTED):
+        list_remove(cache.lru, index)
+    if phase_of(old) == QUEUED:
+        list_remove(cache.pending_deregister, index)
+    if phase == QUEUED:
+        list_append(cache.pending_deregister, index)
+        cache.has_work = 1
+    if CHECKED:
+        check_lists(cache)
+
+
+@kernel
+def withdraw(cache: Cache, index: int, mark: int) -> None:
+    """No lookup finds it from now on. It is queued now if idle, else at its last release."""
+    if (change_state(cache, region_at(index), VALID | mark, mark) & (PHASE | HOLDERS)) == LIVE:
+        enter_phase(cache, index, QUEUED)
+
+
+@inlined
+def covers(cache: Cache, region: Region, start: int, end: int) -> bool:
+    return (start < region.start + cache.grain) & (end > region.end - cache.grain)
+
+
+@inlined
+def add_hold(cache: Cache, index: int, start: int, end: int) -> int:
+    region = region_at(index)
+    require_lock()
+    require(
+        region.cache == cache.number and phase_of(region.state) <= LIVE,
+        "no hold is taken on a region that is leaving",
+    )
+    if kind_of(change_state(cache, region, 0, HOLD)) == SHARED and covers(cache, region, start, end):
+        region.covering += 1
+        return (index << HOLD_SHIFT) | COVERS
+    return index << HOLD_SHIFT
+
+
+@builtin
+def limit_cover(cache: Cache, holds: Object, start: int, end: int) -> None:
+    """A device's alignment can take a new region to pages beyond those of the range that it was made for."""
+    for position in range(c.PyList_Size(holds)):
+        hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, position))
+        region = region_at(hold >> HOLD_SHIFT)
+        is_of_this_range = (region.start < end) & (region.end > start)
+        if (
+            cache.open
+            and has_any(hold, COVERS)
+            and is_of_this_range
+            and not covers(cache, region, start, end)
+        ):
+            lock()
+            region.covering -= 1
+            unlock()
+            c.PyList_SetItem(holds, position, c.PyLong_FromLongLong(hold & ~COVERS))
+
+
+@kernel
+def last_hold_gone(cache: Cache, index: int, state: int) -> None:
+    region = region_at(index)
+    if region.cache == 0:
+        vacate_region(index)
+    elif phase_of(state) == REGISTERING:
+        leave_tree(cache, index)
+        vacate_region(index)
+    elif has_any(state, VALID) and kind_of(state) <= MANUAL:
+        if has_any(state, LISTED):
+            list_remove(cache.lru, index)
+        list_append(cache.lru, index)
+        if (state & (LISTED | REFERENCED)) != LISTED:
+            change_state(cache, region, LISTED | REFERENCED, LISTED)
+        if over_idle_budget(cache):
+            cache.has_work = 1
+        if CHECKED:
+            check_lists(cache)
+    else:
+        withdraw(cache, index, 0)
+
+
+@inlined
+def drop_hold(cache: Cache, hold: int) -> None:
+    index = hold >> HOLD_SHIFT
+    require_lock()
+    require((region_at(index).state & HOLDERS) >= HOLD, "a reference count never falls below zero")
+    require(
+        region_at(index).covering >= (hold & COVERS), "the count of covering holds never falls below zero"
+    )
+    region_at(index).covering -= hold & COVERS
+    state = change_state(cache, region_at(index), 0, -HOLD)
+    if not has_any(state, HOLDERS):
+        last_hold_gone(cache, index, state)
+
+
+@inlined
+def is_registering(index: int) -> bool:
+    return phase_of(region_at(index).state) == REGISTERING
+
+
+@builtin
+def drop_holds(cache: Cache, holds: Object, first: int, undo: int) -> None:
+    """Takes holds off the list, from `first` on. To undo a request, the regions registered for it go too."""
+    for position in range(first, c.PyList_Size(holds)):
+        hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, position))
+        lock()
+        if cache.open:
+            if undo and has_any(hold, FRESH):
+                withdraw(cache, hold >> HOLD_SHIFT, 0)
+            drop_hold(cache, hold)
+        elif (
+            hold & FRESH
+            and region_at(hold >> HOLD_SHIFT).cache == cache.number
+            and is_registering(hold >> HOLD_SHIFT)
+        ):
+            last_hold_gone(cache, hold >> HOLD_SHIFT, REGISTERING)
+        unlock()
+    c.PyList_SetSlice(holds, first, c.PyList_Size(holds), 0)
+
+
+@kernel
+def publish_region(cache: Cache, index: int, key: Object) -> None:
+    """Records the device's key. A second call does nothing."""
+    region = region_at(index)
+    if phase_of(region.state) != REGISTERING:
+        return
+    nbytes = region.end - region.start
+    form = store_key(region, key)
+    lock()
+    unwatched = kind_of(region.state) == WATCHED and tables().monitor_state != MONITOR_RUNNING
+    usable = (not has_any(region.state, STALE)) & (cache.open != 0) & (not unwatched)
+    change_state(cache, region, 0, LIVE | form | (VALID * usable))
+    store32(hint_for(cache, region.start), index)
+    tables().last_serial += 1
+    node_at(index).serial = tables().last_serial
+    cache.total_bytes += nbytes
+    cache.peak_bytes = max(cache.peak_bytes, cache.nbytes)
+    records_header().pinned_bytes += nbytes
+    records_header().peak_pinned_bytes = max(
+        records_header().peak_pinned_bytes, records_header().pinned_bytes
+    )
+    unlock()
+    if is_tracing():
+        c.PyTraceMalloc_Track(REGION_DOMAIN, address_of(region), nbytes)  # Regions may share an address.
+
+
+@builtin
+def claim_region(cache: Cache, index: int, claimed: Object) -> int:
+    """Makes the caller the one to deregister a region: this one, or with 0 the next in the queue."""
+    lock()
+    index = index or cache.pending_deregister.head
+    phase = phase_of(region_at(index).state)
+    if region_at(index).cache == cache.number and (phase == LIVE or phase == QUEUED):
+        enter_phase(cache, index, DEREGISTERING)
+    else:
+        index = 0
+    unlock()
+    if index != 0:
+        append_int(claimed, index)
+    return index
+
+
+@builtin
+def unclaim_region(cache: Cache, claimed: Object) -> None:
+    """The device was never called."""
+    index = c.PyLong_AsLongLong(c.PyList_GetItem(claimed, 0))
+    require(
+        phase_of(region_at(index).state) == DEREGISTERING,
+        "only the thread that claimed a region ends its claim",
+    )
+    lock()
+    change_state(cache, region_at(index), PHASE, LIVE)
+    withdraw(cache, index, 0)
+    unlock()
+    c.PyList_SetSlice(claimed, 0, 1, 0)
+
+
+@builtin
+def remove_region(cache: Cache, claimed: Object) -> None:
+    """The device has deregistered it. Its slot stays while holders of an open cache still point there."""
+    index = c.PyLong_AsLongLong(c.PyList_GetItem(claimed, 0))
+    require(
+        phase_of(region_at(index).state) == DEREGISTERING,
+        "only the thread that claimed a region ends its claim",
+    )
+    region = region_at(index)
+    key = region.key_local if (region.state & KEY_FORM) == OBJECT_KEY else 0
+    lock()
+    records_header().pinned_bytes -= region.end - region.start
+    leave_tree(cache, index)
+    if (change_state(cache, region, KEY_FORM, 0) & HOLDERS) == 0 or not cache.open:
+        vacate_region(index)
+    unlock()
+    c.PyList_SetSlice(claimed, 0, 1, 0)
+    if is_tracing():
+        c.PyTraceMalloc_Untrack(REGION_DOMAIN, address_of(region))
+    c.Py_DecRef(key)
+
+
+@builtin
+def evict_one(cache: Cache, counted: int) -> int:
+    """Queues the idle region that was least recently used, and returns its size; 0 if there is none.
+
+    This is the order of eviction. A held region at the head leaves the list, and one marked REFERENCED goes round
+    again.
+    """
+    nbytes = 0
+    lock()
+    chances = cache.regions
+    while nbytes == 0 and cache.lru.head != 0:
+        index = cache.lru.head
+        region = region_at(index)
+        state = atomic_load(region.address_of_state)
+        if has_any(state, HOLDERS):
+            if try_state(cache, region, state, state & ~LISTED):
+                list_remove(cache.lru, index)
+        elif has_any(state, REFERENCED) and chances > 0:
+            chances -= 1
+            change_state(cache, region, REFERENCED, 0)
+            list_remove(cache.lru, index)
+            list_append(cache.lru, index)
+        elif try_state(cache, region, state, state & ~VALID):
+            enter_phase(cache, index, QUEUED)
+            cache.evictions += counted
+            nbytes = region.end - region.start
+    unlock()
+    return nbytes
+
+
+@builtin
+def retire_region(cache: Cache, index: int, serial: int, if_idle: int) -> int:
+    """Withdraws a region, if it is still the one with this serial. Returns whether it is now on its way out."""
+    region = region_at(index)
+    lock()
+    is_same = (
+        region.cache == cache.number
+        and node_at(index).serial == serial
+        and phase_of(region.state) != REGISTERING
+    )
+    state = atomic_load(region.address_of_state)
+    retired = is_same and (
+        not if_idle or (not has_any(state, HOLDERS) and try_state(cache, region, state, state & ~VALID))
+    )
+    if retired:
+        withdraw(cache, index, 0)
+    unlock()
+    return retired
+
+
+@kernel
+def invalidate_range(cache: Cache, start: int, end: int, unmapped: bool) -> bool:
+    """The monitor's events concern watched regions only; the caller's word concerns all but a heap's."""
+    any_held = False
+    any_touched = False
+    index = next_overlap(cache.root, start, end, 0)
+    while index != 0:
+        state = region_at(index).state
+        if kind_of(state) == WATCHED or (kind_of(state) != CHUNK and not unmapped):
+            cache.invalidations += has_any(state, VALID)
+            withdraw(cache, index, STALE)
+            any_touched = True
+            any_held |= has_any(region_at(index).state, HOLDERS)
+        index = next_overlap(cache.root, start, end, index)
+    if any_held and (unmapped or not cache.overlap):
+        damage_holders(cache.number, start, end, unmapped)
+        cache.has_work |= tables().unreported != 0
+    return any_touched
+
+
+@builtin
+def invalidate(cache: Cache, start: int, end: int) -> None:
+    lock()
+    invalidate_range(cache, start, end, False)
+    unlock()
+
+
+@builtin
+def list_regions(cache: Cache, start: int, end: int, kinds: int, found: Object) -> None:
+    """Appends the regions that touch a range: all with `kinds` 0, else the valid ones that no holder covers.
+
+    Only Python takes regions out of a pool's tree, so they stay there while the lock is dropped.
+    """
+    index = 0
+    while True:
+        lock()
+        index = next_overlap(cache.root, start, end, index)
+        unlock()
+        if index == 0:
+            return
+        region = region_at(index)
+        is_wanted = has_any(region.state, VALID) and has_bit(kinds, kind_of(region.state))
+        if kinds == 0 or (is_wanted and region.covering == 0):
+            append_int(found, index)
+
+
+@builtin
+def open_cache(cache: Cache) -> None:
+    lock()
+    cache.page_hints = tables().page_hints + (cache.number & 7) * (HINT_SLOTS // 2 + 4160)
+    cache.next_cache = tables().first_cache
+    tables().first_cache = address_of(cache)
+    cache.open = 1
+    unlock()
+
+
+@builtin
+def close_cache(cache: Cache) -> None:
+    """From now on nothing hits, holds are not counted, and the monitor passes the cache by."""
+    lock()
+    if cache.open:
+        cache.open = 0
+        cache.fast_path = 0
+        cache.lockfree_kinds = 0
+        link = tables().address_of_first_cache
+        while atomic_load(link) != address_of(cache):
+            link = at(Cache, atomic_load(link)).address_of_next_cache
+        store_release(link, cache.next_cache)
+        index = next_overlap(cache.root, 0, EVERYTHING, 0)
+        while index != 0:
+            change_state(cache, region_at(index), VALID, 0)
+            index = next_overlap(cache.root, 0, EVERYTHING, index)
+    unlock()

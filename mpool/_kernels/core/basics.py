@@ -1,0 +1,112 @@
+"""The lock, the tables' accessors, and small services of the interpreter."""
+
+from leakcheck._spi import RECORDS_OFFSET, BookHeader, Record
+from mpool._kernels.compiler.assertions import CHECKED, require
+from mpool._kernels.compiler.decorators import inlined, kernel
+from mpool._kernels.compiler.intrinsics import (
+    address_of,
+    at,
+    bindings,
+    item,
+    scratch,
+    store,
+    tables,
+    this_thread,
+)
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.externals import ArgumentPair, ObjectHead
+from mpool._native.layout import Node, Object, Region
+
+
+@inlined
+def require_lock() -> None:
+    require(tables().lock_holder == this_thread(), "this thread holds the lock")
+
+
+@inlined
+def require_no_lock() -> None:
+    require(
+        tables().lock_holder != this_thread(),
+        "the lock is not held while locking, allocating or running Python",
+    )
+
+
+@inlined
+def lock() -> None:
+    require_no_lock()
+    c.pthread_mutex_lock(tables().address_of_lock)
+    if CHECKED:
+        tables().lock_holder = this_thread()
+
+
+@inlined
+def unlock() -> None:
+    require_lock()
+    if CHECKED:
+        tables().lock_holder = 0
+    c.pthread_mutex_unlock(tables().address_of_lock)
+
+
+@inlined
+def region_at(index: int) -> Region:
+    return item(Region, tables().regions, index)
+
+
+@inlined
+def node_at(index: int) -> Node:
+    return item(Node, tables().nodes, index)
+
+
+@inlined
+def records_header() -> BookHeader:
+    return at(BookHeader, tables().records)
+
+
+@inlined
+def record_at(index: int) -> Record:
+    return item(Record, tables().records + RECORDS_OFFSET, index)
+
+
+@inlined
+def type_of(value: Object) -> Object:
+    return at(ObjectHead, value).type
+
+
+@inlined
+def new_reference(value: Object) -> Object:
+    c.Py_IncRef(value)
+    return value
+
+
+@kernel
+def append_int(items: Object, value: int) -> None:
+    require_no_lock()
+    number = c.PyLong_FromLongLong(value)
+    c.PyList_Append(items, number)
+    c.Py_DecRef(number)
+
+
+@kernel
+def call_with_two(function: Object, first: Object, second: Object) -> Object:
+    require_no_lock()
+    arguments = scratch(ArgumentPair)
+    arguments.first = first
+    arguments.second = second
+    return c.PyObject_Vectorcall(function, address_of(arguments), 2, 0)
+
+
+@kernel
+def is_tracing() -> bool:
+    answer = c.PyObject_CallNoArgs(bindings().is_tracing)
+    c.Py_DecRef(answer)
+    return answer == bindings().true
+
+
+@kernel
+def new_tuple(tuple_type: Object, length: int) -> Object:
+    """An instance of a subclass of tuple, whose items the caller must set. 0 with an exception set, on failure."""
+    require_no_lock()
+    value = c.PyType_GenericAlloc(tuple_type, length)
+    if value != 0 and bindings().tuple_hash_offset != 0:
+        store(value + bindings().tuple_hash_offset, -1)
+    return value

@@ -1,0 +1,242 @@
+"""The functions of libc and of the interpreter that the kernels call."""
+
+from leakcheck._spi import I32, I64, Struct, layout
+from mpool._kernels.compiler.decorators import CInt, external
+from mpool._native.layout import Object
+
+PYBUF_ANY_CONTIGUOUS = 0x98
+
+
+@layout
+class ObjectHead(Struct):
+    refcount: I64
+    type: I64
+
+
+@layout
+class ArgumentPair(Struct):
+    first: Object
+    second: Object
+
+
+@layout
+class PyBuffer(Struct):
+    buf: I64
+    obj: Object
+    len: I64
+    itemsize: I64
+    readonly: I32
+    ndim: I32
+    format: I64
+    shape: I64
+    strides: I64
+    suboffsets: I64
+    internal: I64
+
+
+@external
+def pthread_mutex_lock(mutex: int) -> CInt: ...
+
+
+@external
+def pthread_mutex_unlock(mutex: int) -> CInt: ...
+
+
+@external
+def pthread_join(thread: int, result: int) -> CInt: ...
+
+
+@external
+def sched_yield() -> CInt: ...
+
+
+@external
+def __errno_location() -> int: ...
+
+
+@external
+def ioctl(fd: CInt, request: int, argument: int) -> CInt: ...
+
+
+@external
+def poll(fds: int, count: int, timeout: CInt) -> CInt: ...
+
+
+@external
+def read(fd: CInt, buffer: int, nbytes: int) -> int: ...
+
+
+@external
+def eventfd_write(fd: CInt, value: int) -> CInt: ...
+
+
+@external
+def close(fd: CInt) -> CInt: ...
+
+
+@external
+def time(result: int) -> int: ...
+
+
+@external
+def madvise(address: int, nbytes: int, advice: CInt) -> CInt: ...
+
+
+@external
+def munmap(address: int, nbytes: int) -> CInt: ...
+
+
+@external
+def memset(address: int, byte: CInt, nbytes: int) -> int: ...
+
+
+@external
+def memcmp(first: int, second: int, nbytes: int) -> CInt: ...
+
+
+@external
+def Py_IncRef(value: Object) -> None: ...
+
+
+@external
+def Py_DecRef(value: Object) -> None: ...
+
+
+@external
+def PyCapsule_New(pointer: int, name: int, destructor: int) -> Object: ...
+
+
+@external
+def PyCapsule_GetPointer(capsule: Object, name: int) -> int: ...
+
+
+@external
+def PyCapsule_GetContext(capsule: Object) -> int: ...
+
+
+@external
+def PyCapsule_SetContext(capsule: Object, context: int) -> CInt: ...
+
+
+@external
+def PyErr_Clear() -> None: ...
+
+
+@external
+def PyErr_Occurred() -> Object: ...
+
+
+@external
+def PyEval_GetFrame() -> Object: ...
+
+
+@external
+def PyFrame_GetBack(frame: Object) -> Object: ...
+
+
+@external
+def PyFrame_GetCode(frame: Object) -> Object: ...
+
+
+@external
+def PyFrame_GetLasti(frame: Object) -> CInt: ...
+
+
+@external
+def PyList_Append(items: Object, value: Object) -> CInt: ...
+
+
+@external
+def PyList_GetItem(items: Object, index: int) -> Object: ...
+
+
+@external
+def PyList_GetSlice(items: Object, low: int, high: int) -> Object: ...
+
+
+@external
+def PyList_SetItem(items: Object, index: int, value: Object) -> CInt: ...
+
+
+@external
+def PyList_SetSlice(items: Object, low: int, high: int, values: Object) -> CInt: ...
+
+
+@external
+def PyList_Size(items: Object) -> int: ...
+
+
+@external
+def PyLong_AsLongLong(value: Object) -> int: ...
+
+
+@external
+def PyLong_AsUnsignedLongLong(value: Object) -> int: ...
+
+
+@external
+def PyLong_FromLongLong(value: int) -> Object: ...
+
+
+@external
+def PyLong_FromUnsignedLongLong(value: int) -> Object: ...
+
+
+@external
+def PyMemoryView_FromObject(value: Object) -> Object: ...
+
+
+@external
+def PyMethod_New(function: Object, instance: Object) -> Object: ...
+
+
+@external
+def PyObject_CallNoArgs(function: Object) -> Object: ...
+
+
+@external
+def PyObject_CallOneArg(function: Object, argument: Object) -> Object: ...
+
+
+@external
+def PyObject_CheckBuffer(value: Object) -> CInt: ...
+
+
+@external
+def PyObject_GetBuffer(value: Object, view: PyBuffer, flags: CInt) -> CInt: ...
+
+
+@external
+def PyBuffer_Release(view: PyBuffer) -> None: ...
+
+
+@external
+def PyObject_Vectorcall(function: Object, arguments: int, count: int, names: Object) -> Object: ...
+
+
+@external
+def PySet_Add(items: Object, value: Object) -> CInt: ...
+
+
+@external
+def PyTraceMalloc_Track(domain: CInt, address: int, nbytes: int) -> CInt: ...
+
+
+@external
+def PyTraceMalloc_Untrack(domain: CInt, address: int) -> CInt: ...
+
+
+@external
+def PyTuple_GetItem(items: Object, index: int) -> Object: ...
+
+
+@external
+def PyTuple_SetItem(items: Object, index: int, value: Object) -> CInt: ...
+
+
+@external
+def PyType_GenericAlloc(type: Object, items: int) -> Object: ...
+
+
+@external
+def PyType_GetFlags(type: Object) -> int: ...

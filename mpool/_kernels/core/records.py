@@ -1,0 +1,168 @@
+"""Writing mpool's table of records in the ledger. The lock is held, except in builtins."""
+
+from leakcheck._spi import FREED_BLOCK, GENERATION_MASK, GENERATION_SHIFT, KIND_MASK, REGISTRATION
+from mpool._kernels.compiler.assertions import require
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.intrinsics import bindings, store_release, tables
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.basics import (
+    append_int,
+    lock,
+    new_reference,
+    record_at,
+    records_header,
+    require_lock,
+    unlock,
+)
+from mpool._kernels.core.bits import has_any
+from mpool._native.layout import DAMAGED, INDEX_BITS, INDEX_MASK, ON_BLOCK, UNREPORTED, Cache, Object
+
+
+@inlined
+def ledger_has_room() -> bool:
+    return records_header().first_vacant != 0 or records_header().used < records_header().limit
+
+
+@inlined
+def open_record(state: int, address: int, nbytes: int, site: int, owner: int, link: int) -> int:
+    """Returns its ticket. The ledger has room."""
+    require_lock()
+    require(ledger_has_room(), "a record is opened only where there is room")
+    header = records_header()
+    index = header.first_vacant
+    if index != 0:
+        header.first_vacant = record_at(index).next
+    else:
+        index = header.used
+        header.used = index + 1
+    record = record_at(index)
+    record.address = address
+    record.nbytes = nbytes
+    record.site = site
+    record.epoch = header.epoch
+    record.owner = owner
+    record.link = link
+    record.end_site = 0
+    generation = record.state >> GENERATION_SHIFT
+    store_release(record.address_of_state, (generation << GENERATION_SHIFT) | state)
+    header.total_made += 1
+    header.total_bytes += nbytes
+    if has_any(state, ON_BLOCK):
+        tables().block_holds += 1
+    return (generation << INDEX_BITS) | index
+
+
+@inlined
+def open_registration_record(
+    cache: Cache, flags: int, address: int, nbytes: int, site: int, link: int
+) -> int:
+    """Its `next` names its cache, which its owner does not: a pool that is loaded again has the same one."""
+    ticket = open_record(REGISTRATION | flags, address, nbytes, site, cache.ledger_owner, link)
+    record_at(ticket & INDEX_MASK).next = cache.number
+    return ticket
+
+
+@inlined
+def is_held(ticket: int) -> bool:
+    """Whether the ticket still stands for a registration."""
+    index = ticket & INDEX_MASK
+    if index >= records_header().used:
+        return False
+    state = record_at(index).state
+    return (state & KIND_MASK) == REGISTRATION and (state >> GENERATION_SHIFT) == (ticket >> INDEX_BITS)
+
+
+@inlined
+def vacate_record(index: int) -> None:
+    record = record_at(index)
+    require_lock()
+    require(has_any(record.state, KIND_MASK), "a record is vacated once")
+    record.state = (((record.state >> GENERATION_SHIFT) + 1) & GENERATION_MASK) << GENERATION_SHIFT
+    record.next = records_header().first_vacant
+    records_header().first_vacant = index
+
+
+@inlined
+def end_registration_record(index: int) -> None:
+    record = record_at(index)
+    records_header().total_ended += 1
+    if has_any(record.state, ON_BLOCK):
+        tables().block_holds -= 1
+    if has_any(record.state, UNREPORTED):
+        record.state = (record.state & ~KIND_MASK) | FREED_BLOCK  # No leak, but kept until its error is out.
+    else:
+        vacate_record(index)
+
+
+@inlined
+def set_handle(index: int, handle: Object) -> None:
+    """Needs the GIL, not the lock. The caller has a reference of its own to any handle that this replaces."""
+    c.PyList_SetItem(tables().handles, index, new_reference(handle))
+
+
+@kernel
+def next_holder(cache_number: int, start: int, end: int, after: int) -> int:
+    """The cache's next registration that has bytes in the range."""
+    for index in range(after + 1, records_header().used):
+        record = record_at(index)
+        overlaps = (record.address < end) & (record.address + record.nbytes > start)
+        if overlaps & ((record.state & KIND_MASK) == REGISTRATION) & (record.next == cache_number):
+            return index
+    return 0
+
+
+@kernel
+def damage_holders(cache_number: int, start: int, end: int, unmapped: bool) -> None:
+    index = next_holder(cache_number, start, end, 0)
+    while index != 0:
+        record = record_at(index)
+        if unmapped and not has_any(record.state, DAMAGED):
+            record.state |= UNREPORTED
+            tables().unreported += 1
+        record.state |= DAMAGED
+        index = next_holder(cache_number, start, end, index)
+
+
+@builtin
+def list_holders(cache_number: int, start: int, end: int, found: Object) -> None:
+    index = 0
+    while True:
+        lock()
+        index = next_holder(cache_number, start, end, index)
+        unlock()
+        if index == 0:
+            return
+        append_int(found, index)
+
+
+@builtin
+def take_unreported(owner: int, found: Object) -> None:
+    """Appends the address, size and site of each registration whose bytes were unmapped, once."""
+    for index in range(1, records_header().used):
+        record = record_at(index)
+        if has_any(record.state, UNREPORTED) and record.owner == owner:
+            append_int(found, record.address)
+            append_int(found, record.nbytes)
+            append_int(found, record.site)
+            lock()
+            record.state &= ~UNREPORTED
+            tables().unreported -= 1
+            if (record.state & KIND_MASK) == FREED_BLOCK:
+                vacate_record(index)
+            unlock()
+
+
+@builtin
+def forget_registrations(owner: int, handles: Object) -> None:
+    """Vacates an owner's records once they are judged. Their handles move to `handles`, to die there."""
+    for index in range(1, records_header().used):
+        record = record_at(index)
+        lock()
+        is_ours = (record.state & KIND_MASK) == REGISTRATION and record.owner == owner
+        if is_ours:
+            tables().block_holds -= has_any(record.state, ON_BLOCK)
+            vacate_record(index)
+        unlock()
+        if is_ours:
+            c.PyList_Append(handles, c.PyList_GetItem(tables().handles, index))
+            set_handle(index, bindings().none)

@@ -1,0 +1,78 @@
+"""Slots of the region table, and their place in a tree. Caches, watches and chunks each have a tree. The lock is
+held."""
+
+from mpool._kernels.compiler.assertions import CHECKED, require
+from mpool._kernels.compiler.decorators import inlined, kernel
+from mpool._kernels.compiler.intrinsics import store_release, tables
+from mpool._kernels.core.basics import node_at, region_at, require_lock
+from mpool._kernels.core.bits import has_any
+from mpool._kernels.core.tree import check_tree, tree_insert, tree_remove
+from mpool._native.layout import (
+    HOLDERS,
+    LISTED,
+    REGION_GENERATION_BITS,
+    REGION_GENERATION_SHIFT,
+    TABLE_FULL,
+    Cache,
+)
+
+
+@inlined
+def next_generation(state: int) -> int:
+    return (((state >> REGION_GENERATION_SHIFT) + 1) & REGION_GENERATION_BITS) << REGION_GENERATION_SHIFT
+
+
+@kernel
+def insert_region(cache: Cache, start: int, end: int, state: int) -> int:
+    """Returns its index, or TABLE_FULL."""
+    require_lock()
+    require(start < end, "a region has at least one byte")
+    process = tables()
+    index = process.first_vacant_region
+    if index != 0:
+        process.first_vacant_region = region_at(index).next
+    elif process.regions_used < process.region_limit:
+        index = process.regions_used
+        process.regions_used = index + 1
+    else:
+        return TABLE_FULL
+    region = region_at(index)
+    require(region.cache == 0 and not has_any(region.state, HOLDERS), "a vacant slot has no holder")
+    region.start = start
+    region.end = end
+    region.cache = cache.number
+    region.covering = 0
+    store_release(region.address_of_state, region.state | state)
+    node_at(index).left = 0
+    node_at(index).right = 0
+    cache.root = tree_insert(cache.root, index)
+    cache.regions += 1
+    cache.nbytes += end - start
+    if CHECKED:
+        check_tree(cache)
+    return index
+
+
+@kernel
+def leave_tree(cache: Cache, index: int) -> None:
+    region = region_at(index)
+    require_lock()
+    require(region.cache == cache.number, "a region leaves only the tree that it is in")
+    cache.root = tree_remove(cache.root, index)
+    cache.regions -= 1
+    cache.nbytes -= region.end - region.start
+    region.cache = 0
+    if CHECKED:
+        check_tree(cache)
+
+
+@kernel
+def vacate_region(index: int) -> None:
+    region = region_at(index)
+    require_lock()
+    require(
+        region.cache == 0 and not has_any(region.state, LISTED), "a vacant slot is in no tree and no list"
+    )
+    store_release(region.address_of_state, next_generation(region.state))
+    region.next = tables().first_vacant_region
+    tables().first_vacant_region = index

@@ -1,0 +1,115 @@
+"""A cache's index: an interval tree of regions, as a treap ordered by (start, index). The lock is held."""
+
+from mpool._kernels.compiler.assertions import require
+from mpool._kernels.compiler.decorators import inlined, kernel
+from mpool._kernels.compiler.intrinsics import address_of, prefetch
+from mpool._kernels.core.basics import node_at, region_at
+from mpool._native.layout import Cache
+
+MOST_CHECKED = 1000  # The checked build walks a whole tree or list at each change, up to this size.
+
+
+@inlined
+def priority(index: int) -> int:
+    mixed = index * 0x5851F42D4C957F2D
+    return (mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D
+
+
+@inlined
+def precedes(first: int, second: int) -> bool:
+    difference = region_at(first).start - region_at(second).start
+    return (difference or first - second) < 0
+
+
+@kernel
+def refreshed(index: int) -> int:
+    node = node_at(index)
+    node.max_end = max(region_at(index).end, max(node_at(node.left).max_end, node_at(node.right).max_end))
+    return index
+
+
+@kernel
+def tree_insert(root: int, index: int) -> int:
+    """Returns the new root. The new node has no children."""
+    if root == 0:
+        return refreshed(index)
+    node = node_at(root)
+    if precedes(index, root):
+        child = node.left = tree_insert(node.left, index)
+        if priority(child) > priority(root):
+            node.left = node_at(child).right
+            node_at(child).right = refreshed(root)
+            return refreshed(child)
+    else:
+        child = node.right = tree_insert(node.right, index)
+        if priority(child) > priority(root):
+            node.right = node_at(child).left
+            node_at(child).left = refreshed(root)
+            return refreshed(child)
+    node.max_end = max(node.max_end, region_at(index).end)
+    return root
+
+
+@kernel
+def tree_join(low: int, high: int) -> int:
+    if low == 0 or high == 0:
+        return low | high
+    if priority(low) > priority(high):
+        node_at(low).right = tree_join(node_at(low).right, high)
+        return refreshed(low)
+    node_at(high).left = tree_join(low, node_at(high).left)
+    return refreshed(high)
+
+
+@kernel
+def tree_remove(root: int, index: int) -> int:
+    node = node_at(root)
+    if root == index:
+        return tree_join(node.left, node.right)
+    if precedes(index, root):
+        node.left = tree_remove(node.left, index)
+    else:
+        node.right = tree_remove(node.right, index)
+    return refreshed(root)
+
+
+@kernel
+def next_overlap(root: int, start: int, end: int, after: int) -> int:
+    """The first region after `after` (0: the first of all) that starts below `end` and ends above `start`."""
+    while root != 0 and node_at(root).max_end > start:
+        prefetch(address_of(node_at(node_at(root).right)))  # Fetched while the left child is looked at.
+        prefetch(address_of(region_at(node_at(root).right)))
+        prefetch(address_of(region_at(node_at(root).left)))
+        if after == 0 or precedes(after, root):
+            found = next_overlap(node_at(root).left, start, end, after)
+            if found != 0 or region_at(root).start >= end:
+                return found
+            if region_at(root).end > start:
+                return root
+        root = node_at(root).right
+    return 0
+
+
+@kernel
+def check_subtree(cache: Cache, root: int, low: int, high: int) -> int:
+    """Its nodes lie between the nodes `low` and `high`, where 0 is no bound. Returns how many there are."""
+    if root == 0:
+        return 0
+    node = node_at(root)
+    require(region_at(root).cache == cache.number, "a tree holds only its own cache's regions")
+    require((low == 0 or precedes(low, root)) and (high == 0 or precedes(root, high)), "a tree is in order")
+    for child in (node.left, node.right):
+        require(
+            child == 0 or priority(child) <= priority(root), "a node has no lower priority than its children"
+        )
+    furthest = max(region_at(root).end, max(node_at(node.left).max_end, node_at(node.right).max_end))
+    require(node.max_end == furthest, "a node knows the highest end below it")
+    return 1 + check_subtree(cache, node.left, low, root) + check_subtree(cache, node.right, root, high)
+
+
+@kernel
+def check_tree(cache: Cache) -> None:
+    if cache.regions <= MOST_CHECKED:
+        require(
+            check_subtree(cache, cache.root, 0, 0) == cache.regions, "a cache's count is that of its tree"
+        )

@@ -1,0 +1,376 @@
+"""The functions of mpool.h.
+
+The first C holder of a region takes its LOCKFREE_REF bit, with one atomic operation and no lock; the ticket
+carries the region's generation, which each release advances. Further holders, and all of them while a leak
+check runs, get a ledger record, and the ticket carries that record's generation. So a ticket works once.
+"""
+
+import errno
+
+from leakcheck._spi import NATIVE
+from mpool._kernels.cache.hits import lock_and_find, raw_range_flags, record_hit
+from mpool._kernels.cache.monitor import sync_unmap_events, wake_python
+from mpool._kernels.cache.regions import (
+    drop_hold,
+    drop_holds,
+    hint_for,
+    invalidate_range,
+    last_hold_gone,
+    over_idle_budget,
+    try_state,
+)
+from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined, kernel, outlined
+from mpool._kernels.compiler.intrinsics import (
+    address_of,
+    at,
+    atomic_add,
+    atomic_load,
+    bindings,
+    call,
+    compare_exchange,
+    item,
+    load32,
+    scratch,
+    tables,
+    this_thread,
+)
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.basics import lock, record_at, records_header, region_at, unlock
+from mpool._kernels.core.bits import has_any, has_bit, kind_of
+from mpool._kernels.core.records import (
+    end_registration_record,
+    is_held,
+    ledger_has_room,
+    next_holder,
+    open_registration_record,
+)
+from mpool._kernels.core.slots import next_generation
+from mpool._kernels.core.tree import next_overlap
+from mpool._native.layout import (
+    ACCESS_BITS,
+    ACCESS_SHIFT,
+    EVERYTHING,
+    HIT_COUNTERS,
+    HIT_ONLY,
+    HOLD_SHIFT,
+    HOLDERS,
+    HOST_BITS,
+    HOST_LIMIT,
+    INDEX_BITS,
+    INDEX_MASK,
+    KEY_FORM,
+    KIND_BITS,
+    KIND_SHIFT,
+    LISTED,
+    LOCKFREE_RECORD,
+    LOCKFREE_REF,
+    MANUAL,
+    OBJECT_KEY,
+    RECORDED,
+    REFERENCED,
+    REGION_GENERATION_SHIFT,
+    VALID,
+    WATCHED,
+    Cache,
+    HitCounter,
+    MissRequest,
+    Object,
+    Region,
+    RegionOut,
+)
+
+# A C ticket is a generation and an index, as a record's ticket is, above these two flags.
+TICKET_SHIFT = 2
+IN_LEDGER = 1
+NO_GIL = 2
+KNOWN_FLAGS = ACCESS_BITS | HIT_ONLY
+BELOW_GENERATION = (1 << REGION_GENERATION_SHIFT) - 1
+
+
+@inlined
+def describe(region: Region, out: RegionOut) -> None:
+    if address_of(out) != 0:
+        out.base = region.start
+        out.nbytes = region.end - region.start
+        out.key_local = region.key_local
+        out.key_remote = region.key_remote
+        out.key_handle = region.key_handle
+
+
+@inlined
+def count_hit(cache: Cache) -> None:
+    """Each thread has a counter to itself if it can, so that threads share no cache line."""
+    thread = this_thread()
+    slot = ((thread * 0x5851F42D4C957F2D) >> 58) & (
+        HIT_COUNTERS - 1
+    )  # The top bits of a multiplicative hash.
+    counter = item(HitCounter, cache.hit_counters, slot)
+    if counter.thread == thread or (
+        counter.thread == 0 and compare_exchange(counter.address_of_thread, 0, thread)
+    ):
+        counter.hits += 1
+    else:
+        atomic_add(counter.address_of_guest_hits, 1)
+
+
+@inlined
+def lockfree_ticket(state: int, index: int) -> int:
+    return ((state >> REGION_GENERATION_SHIFT) << INDEX_BITS) | index
+
+
+@inlined
+def c_ticket_for(ticket: int, flags: int) -> int:
+    return (ticket << TICKET_SHIFT) | (NO_GIL if has_any(flags, HIT_ONLY) else 0)
+
+
+@inlined
+def take_lockfree_ref(cache: Cache, kind: int, start: int, nbytes: int, flags: int, out: RegionOut) -> int:
+    """The whole lock-free hit. Returns the ticket, or 0.
+
+    The region's fields are read without the lock. If its slot was reused meanwhile, the generation in its state has
+    changed, and so the atomic exchange fails.
+    """
+    index = load32(hint_for(cache, start))
+    region = region_at(index)
+    state = atomic_load(region.address_of_state)
+    must_be_set = VALID | ((flags & ACCESS_BITS) << ACCESS_SHIFT)
+    compared = must_be_set | LOCKFREE_REF | OBJECT_KEY | (KIND_BITS << KIND_SHIFT)
+    if (state & compared) != (must_be_set | (kind << KIND_SHIFT)):
+        return 0
+    if region.cache != cache.number or region.start > start or region.end - start < nbytes:
+        return 0
+    is_checking_leaks = records_header().num_callers > 1
+    if is_checking_leaks or not try_state(cache, region, state, state | LOCKFREE_REF):
+        return 0
+    describe(region, out)
+    count_hit(cache)
+    return c_ticket_for(lockfree_ticket(state, index), flags)
+
+
+@kernel
+def acquire_with_lock(cache: Cache, start: int, end: int, flags: int, out: RegionOut) -> int:
+    index = lock_and_find(cache, start, end, flags & ACCESS_BITS, cache.kinds)
+    state = region_at(index).state
+    ticket = -errno.ENOTSUP
+    if not has_any(state, OBJECT_KEY):
+        record_flags = NATIVE | raw_range_flags(index)
+        ticket = record_hit(cache, index, start, end, record_flags, start, end - start, cache.ticket_site)
+        if ticket != 0:
+            describe(region_at(index), out)
+            ticket = c_ticket_for(ticket, flags) | IN_LEDGER
+    unlock()
+    if ticket != 0:
+        return ticket
+    if not cache.open:
+        return -errno.ENODEV
+    if has_any(flags, HIT_ONLY):
+        return -errno.EWOULDBLOCK
+    request = scratch(MissRequest)
+    request.cache = address_of(cache)
+    request.address = start
+    request.nbytes = end - start
+    request.access = flags & ACCESS_BITS
+    request.region = address_of(out)
+    request.result = -errno.EINTR
+    call(bindings().c_miss, address_of(request))
+    return request.result
+
+
+@inlined
+def is_host_range(start: int, nbytes: int) -> bool:
+    return (nbytes > 0) & (start >= 0) & (nbytes <= HOST_LIMIT - start)
+
+
+@outlined
+def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut) -> int:
+    if not cache.open:
+        return -errno.ENODEV
+    if not is_host_range(start, nbytes) or has_any(flags, ~KNOWN_FLAGS):
+        return -errno.EINVAL
+    hinted = region_at(load32(hint_for(cache, start))).state
+    is_free = (hinted & (VALID | LOCKFREE_REF)) == VALID
+    if is_free & (kind_of(hinted) == WATCHED) & (has_bit(cache.lockfree_kinds, WATCHED)):
+        sync_unmap_events()
+        ticket = take_lockfree_ref(cache, WATCHED, start, nbytes, flags, out)
+        if ticket != 0:
+            return ticket
+    return acquire_with_lock(cache, start, start + nbytes, flags, out)
+
+
+@entry_point
+def c_acquire(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut) -> int:
+    is_in_range = ((start | (nbytes - 1)) >> HOST_BITS) == 0
+    is_plain = is_in_range & (not has_any(flags, ~KNOWN_FLAGS))
+    if is_plain and has_bit(cache.lockfree_kinds, MANUAL):
+        ticket = take_lockfree_ref(cache, MANUAL, start, nbytes, flags, out)
+        if ticket != 0:
+            return ticket
+    return acquire_slowly(cache, start, nbytes, flags, out)
+
+
+@builtin
+def record_c_miss(cache: Cache, request: MissRequest, flags: int, holds: Object) -> int:
+    """Moves the one hold in the list to a new record. Returns 0 if the ledger must grow first."""
+    hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, 0))
+    region = region_at(hold >> HOLD_SHIFT)
+    if (region.state & KEY_FORM) == OBJECT_KEY or not cache.open:
+        request.result = -errno.ENOTSUP if cache.open else -errno.ENODEV
+        drop_holds(cache, holds, 0, 1)
+        return 1
+    lock()
+    has_room = ledger_has_room()
+    if has_room:
+        state = NATIVE | flags
+        ticket = open_registration_record(
+            cache, state, request.address, request.nbytes, cache.ticket_site, hold
+        )
+        request.result = (ticket << TICKET_SHIFT) | IN_LEDGER
+        describe(region, at(RegionOut, request.region))
+    unlock()
+    if has_room:
+        c.PyList_SetSlice(holds, 0, 1, 0)
+    return has_room
+
+
+@kernel
+def end_lockfree_record(cache: Cache, ticket: int) -> None:
+    index = next_holder(cache.number, 0, EVERYTHING, 0)
+    while index != 0:
+        if has_any(record_at(index).state, LOCKFREE_RECORD) and record_at(index).link == ticket:
+            end_registration_record(index)
+            return
+        index = next_holder(cache.number, 0, EVERYTHING, index)
+
+
+@inlined
+def holds_lockfree_ref(cache: Cache, state: int, ticket: int) -> bool:
+    index = ticket & INDEX_MASK
+    return (
+        (has_any(state, LOCKFREE_REF))
+        & (lockfree_ticket(state, index) == ticket)
+        & (region_at(index).cache == cache.number)
+    )
+
+
+@kernel
+def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
+    """The lock is held."""
+    index = ticket & INDEX_MASK
+    region = region_at(index)
+    while True:
+        state = atomic_load(region.address_of_state)
+        if not holds_lockfree_ref(cache, state, ticket):
+            return False
+        released = (state & BELOW_GENERATION & ~(LOCKFREE_REF | RECORDED)) | next_generation(state)
+        if try_state(cache, region, state, released):
+            break
+    if has_any(state, RECORDED):
+        end_lockfree_record(cache, ticket)
+    if cache.open and not has_any(released, HOLDERS):
+        last_hold_gone(cache, index, released)
+    return True
+
+
+@kernel
+def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
+    if may_take_gil:
+        call(bindings().c_catch_up, address_of(cache))
+    else:
+        lock()
+        cache.has_work = 1
+        wake_python()
+        unlock()
+
+
+@outlined
+def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
+    if c_ticket <= 0:
+        return -errno.EINVAL if cache.open else -errno.ENODEV
+    if cache.records != tables().records:  # A forked child's copy: the ledger and the lock are its parent's.
+        return -errno.ENODEV
+    ticket = c_ticket >> TICKET_SHIFT
+    index = ticket & INDEX_MASK
+    released = False
+    lock()
+    last_queued = cache.pending_deregister.tail
+    if has_any(c_ticket, IN_LEDGER):
+        record = record_at(index)
+        released = is_held(ticket) and record.next == cache.number
+        released = released and (record.state & (NATIVE | LOCKFREE_RECORD)) == NATIVE
+        if released:
+            if cache.open:
+                drop_hold(cache, record.link)
+            end_registration_record(index)
+    elif index < tables().regions_used:
+        released = release_lockfree_ref(cache, ticket)
+        if not released and not cache.open:
+            end_lockfree_record(cache, ticket)
+    made_work = cache.pending_deregister.tail != last_queued or over_idle_budget(cache)
+    unlock()
+    if not cache.open:
+        return -errno.ENODEV
+    if made_work:
+        finish_deferred_work(cache, not has_any(c_ticket, NO_GIL))
+    return 0 if released else -errno.EINVAL
+
+
+@outlined
+def keep_to_budget(cache: Cache, c_ticket: int) -> CInt:
+    if over_idle_budget(cache):
+        finish_deferred_work(cache, not has_any(c_ticket, NO_GIL))
+    return 0
+
+
+@entry_point
+def c_release(cache: Cache, c_ticket: int) -> CInt:
+    """With no lock, where the region can stay at its place in the LRU list and only be marked as used."""
+    index = (c_ticket >> TICKET_SHIFT) & INDEX_MASK
+    if not has_any(c_ticket, IN_LEDGER) and cache.open and index < tables().region_limit:
+        region = region_at(index)
+        state = atomic_load(region.address_of_state)
+        stays_listed = (state & (LOCKFREE_REF | VALID | LISTED | RECORDED)) == (LOCKFREE_REF | VALID | LISTED)
+        is_its = (state >> REGION_GENERATION_SHIFT) == (c_ticket >> (TICKET_SHIFT + INDEX_BITS))
+        released = (((state - LOCKFREE_REF) | REFERENCED) + (1 << REGION_GENERATION_SHIFT)) & EVERYTHING
+        if (
+            stays_listed
+            and is_its
+            and region.cache == cache.number
+            and try_state(cache, region, state, released)
+        ):
+            return keep_to_budget(cache, c_ticket) if cache.budget != 0 else 0
+    return release_with_lock(cache, c_ticket)
+
+
+@entry_point
+def c_invalidate(cache: Cache, start: int, nbytes: int) -> CInt:
+    if not cache.open:
+        return -errno.ENODEV
+    if not is_host_range(start, nbytes):
+        return -errno.EINVAL
+    lock()
+    if cache.open:
+        invalidate_range(cache, start, start + nbytes, False)
+        wake_python()
+    unlock()
+    return 0
+
+
+@builtin
+def record_lockfree_refs(cache: Cache) -> int:
+    """Gives each lock-free reference a record, so that it can be judged. Returns 0 if the ledger must grow first."""
+    lock()
+    index = next_overlap(cache.root, 0, EVERYTHING, 0)
+    while index != 0 and ledger_has_room():
+        region = region_at(index)
+        state = atomic_load(region.address_of_state)
+        if (state & (LOCKFREE_REF | RECORDED)) != LOCKFREE_REF:
+            index = next_overlap(cache.root, 0, EVERYTHING, index)
+        elif try_state(cache, region, state, state | RECORDED):
+            flags = NATIVE | LOCKFREE_RECORD
+            nbytes = region.end - region.start
+            ticket = open_registration_record(
+                cache, flags, region.start, nbytes, cache.ticket_site, lockfree_ticket(state, index)
+            )
+            record_at(ticket & INDEX_MASK).epoch = 0  # It was taken before any check began.
+    unlock()
+    return index == 0

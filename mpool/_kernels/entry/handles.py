@@ -1,0 +1,196 @@
+"""Making and ending Registration and Block objects, each in one step that no signal can split."""
+
+from leakcheck._spi import ADDRESS_READ
+from mpool._kernels.cache.hits import lock_and_find, record_hit
+from mpool._kernels.cache.keys import key_of
+from mpool._kernels.cache.regions import drop_hold, drop_holds
+from mpool._kernels.compiler.assertions import require
+from mpool._kernels.compiler.decorators import builtin, entry_point, inlined
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.basics import lock, new_reference, record_at, region_at, type_of, unlock
+from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PyBuffer
+from mpool._kernels.core.records import (
+    end_registration_record,
+    is_held,
+    ledger_has_room,
+    open_registration_record,
+    set_handle,
+)
+from mpool._kernels.heap.blocks import allocate, end_block, poison_block, recycle_block
+from mpool._native.layout import HOLD_SHIFT, INDEX_MASK, BufferFacts, Cache, HandleFields, Heap, Object
+
+
+@builtin
+def keep_buffer(value: Object, facts: BufferFacts) -> Object:
+    """What keeps a contiguous buffer where it is: an array itself, else a memoryview. None for other objects."""
+    view = scratch(PyBuffer)
+    if not c.PyObject_CheckBuffer(value) or c.PyObject_GetBuffer(value, view, PYBUF_ANY_CONTIGUOUS) != 0:
+        c.PyErr_Clear()
+        return new_reference(bindings().none)
+    facts.address = view.buf
+    facts.nbytes = view.len
+    facts.readonly = view.readonly
+    kept = (
+        new_reference(value) if type_of(value) == bindings().array_type else c.PyMemoryView_FromObject(value)
+    )
+    c.PyBuffer_Release(view)
+    return kept
+
+
+@inlined
+def bind(handle: HandleFields, table: int, ticket: int) -> None:
+    record = record_at(ticket & INDEX_MASK)
+    require(handle.ticket == 0 and handle.parent != 0, "a handle has a parent, and gets one record")
+    handle.table = table
+    handle.ticket = ticket
+    handle.address = record.address
+    handle.nbytes = record.nbytes
+    handle.site = record.site
+    set_handle(ticket & INDEX_MASK, address_of(handle))
+
+
+@builtin
+def bind_registration(value: Object, cache: Cache, holds: Object) -> int:
+    """Gives holds and a record to a Registration that has its range and site. 0: the ledger must grow first."""
+    handle = at(HandleFields, value)
+    start, nbytes, site, flags = handle.address, handle.nbytes, handle.site, handle.flags
+    is_single = c.PyList_Size(holds) == 1
+    hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, 0)) if is_single else 0
+    lock()
+    ticket = open_registration_record(cache, flags, start, nbytes, site, hold) if ledger_has_room() else 0
+    unlock()
+    if ticket == 0:
+        return 0
+    bind(handle, address_of(cache), ticket)
+    if is_single:
+        c.PyList_SetSlice(holds, 0, 1, 0)
+    else:
+        handle.parts = new_reference(holds)
+    return 1
+
+
+@builtin
+def bind_hit(value: Object, cache: Cache, start: int, nbytes: int, access: int, kinds: int) -> int:
+    """The same in one step, if one region covers this range and Python has nothing to do first. Else 0."""
+    handle = at(HandleFields, value)
+    if not cache.fast_path or cache.has_work:
+        return 0
+    end = start + nbytes
+    index = lock_and_find(cache, start, end, access, kinds)
+    ticket = record_hit(cache, index, start, end, handle.flags, handle.address, handle.nbytes, handle.site)
+    unlock()
+    if ticket != 0:
+        bind(handle, address_of(cache), ticket)
+    return ticket
+
+
+@builtin
+def end_registration(value: Object, site: int) -> int:
+    """Returns 0 if it was released already."""
+    handle = at(HandleFields, value)
+    cache = at(Cache, handle.table)
+    ticket = handle.ticket
+    if ticket == 0:
+        return 0
+    handle.ticket = 0
+    handle.end_site = site
+    if handle.parts != 0:
+        drop_holds(cache, handle.parts, 0, 0)
+    lock()
+    has_record = is_held(ticket)
+    if has_record:
+        if cache.open and handle.parts == 0:
+            drop_hold(cache, record_at(ticket & INDEX_MASK).link)
+        end_registration_record(ticket & INDEX_MASK)
+    unlock()
+    if has_record:
+        set_handle(ticket & INDEX_MASK, bindings().none)
+    return 1
+
+
+@builtin
+def sole_region(value: Object) -> int:
+    """The region of a registration that is held, has one segment and was not revoked; else 0."""
+    handle = at(HandleFields, value)
+    cache = at(Cache, handle.table)
+    if handle.ticket == 0 or not cache.open:
+        return 0
+    index = record_at(handle.ticket & INDEX_MASK).link >> HOLD_SHIFT
+    return index if region_at(index).cache == cache.number else 0
+
+
+@builtin
+def sole_key(value: Object, otherwise: Object) -> Object:
+    index = sole_region(value)
+    return key_of(index) if index != 0 else new_reference(otherwise)
+
+
+@builtin
+def read_address(value: Object) -> int:
+    """A block's address, for the program: from now on C may hold it."""
+    handle = at(HandleFields, value)
+    if handle.ticket != 0 and at(Heap, handle.table).open:
+        record_at(handle.ticket & INDEX_MASK).state |= ADDRESS_READ
+    return handle.address
+
+
+@builtin
+def bind_block(
+    value: Object,
+    arena: Object,
+    heap: Heap,
+    nbytes: int,
+    alignment: int,
+    red_zone: int,
+    flags: int,
+    site: int,
+) -> int:
+    """Allocates memory for a new Block. Returns its ticket, or why there is none."""
+    ticket = allocate(heap, nbytes, alignment, red_zone, flags, site) if heap.open else 0
+    if ticket > 0:
+        at(HandleFields, value).parent = new_reference(arena)
+        bind(at(HandleFields, value), address_of(heap), ticket)
+    return ticket
+
+
+@builtin
+def free_block(value: Object, site: int, poison: int) -> int:
+    """Returns 0 if it was freed already, or its heap is closed. With leases, the last of them recycles it."""
+    handle = at(HandleFields, value)
+    heap = at(Heap, handle.table)
+    if handle.ticket == 0 or not heap.open:
+        return 0
+    index = handle.ticket & INDEX_MASK
+    handle.ticket = 0
+    handle.end_site = site
+    end_block(heap, index, site)
+    if handle.leases == 0:
+        recycle_block(heap, index)
+    else:
+        handle.freed_record = index
+        if poison:
+            poison_block(heap, index)
+    return 1
+
+
+@builtin
+def begin_lease(lease: Object, block: Object) -> None:
+    at(HandleFields, lease).parent = new_reference(block)
+    at(HandleFields, lease).address = at(HandleFields, block).address
+    at(HandleFields, lease).nbytes = at(HandleFields, block).nbytes
+    at(HandleFields, block).leases += 1
+
+
+@entry_point
+def end_lease(lease: Object, arguments: int, count: int, names: Object) -> Object:
+    """A lease's `__del__`."""
+    handle = at(HandleFields, at(HandleFields, lease).parent)
+    if address_of(handle) != 0:
+        require(handle.leases > 0, "a block's count of leases never falls below zero")
+        handle.leases -= 1
+        if handle.leases == 0 and handle.freed_record != 0 and at(Heap, handle.table).open:
+            recycle_block(at(Heap, handle.table), handle.freed_record)
+        if handle.leases == 0:
+            handle.freed_record = 0
+    return new_reference(bindings().none)

@@ -1,0 +1,46 @@
+"""Call sites: where in the program a block or a registration was made, as a number that the ledger can name."""
+
+import ctypes
+import os
+from types import CodeType, FrameType
+
+from leakcheck._spi import Opaque
+from mpool._native.layout import SITE_MEMO_SLOTS, SiteMemo
+from mpool._native.loader import native
+from mpool._state.fork import PerProcess
+from mpool._state.tables import process_tables
+
+_MOST_CODE_OBJECTS = 50_000
+
+
+class CallSites(Opaque):
+    def __init__(self) -> None:
+        self._tables = process_tables()
+        self._code_objects: dict[int, CodeType] = {}
+
+    def of(self, frame: FrameType | None, depth: int) -> int:
+        """The site of the stack that starts at `frame`. A forked child records nothing for its parent."""
+        return 0 if self._tables.inherited else native.site_of(frame, depth)
+
+    def intern(self, frame: FrameType | None, depth: int) -> int:
+        """The kernels call this for a stack that their memo has not seen.
+
+        The memo knows a code object by its address, so each is kept alive for as long as the memo remembers it.
+        """
+        if len(self._code_objects) > _MOST_CODE_OBJECTS:
+            ctypes.memset(self._tables.header.site_memo, 0, ctypes.sizeof(SiteMemo) * SITE_MEMO_SLOTS)
+            self._code_objects = {}
+        caller = frame
+        for _ in range(depth):
+            if caller is None:
+                break
+            self._code_objects[id(caller.f_code)] = caller.f_code
+            caller = caller.f_back
+        return self._tables.ledger.site(frame, depth)
+
+    def describe(self, site: int) -> str:
+        frame = self._tables.ledger.stack(site)[0]
+        return f"{os.path.basename(frame.file)}:{frame.line}" if frame.file else frame.function
+
+
+call_sites = PerProcess(CallSites)

@@ -1,0 +1,29 @@
+"""What a recorder is told. While a runtime has an observer, every call takes the Python path."""
+
+from typing import Protocol
+
+from mpool._base.request import Options
+from mpool._native.handles import Handle
+
+
+class Observer(Protocol):
+    """Each method is called after its call succeeded, on the caller's thread. Pools are given by name."""
+
+    def registered(
+        self, pool: str, handle: object, site: int, ranges: list[tuple[int, int]], options: Options, /
+    ) -> None:
+        """`ranges` are the (address, nbytes) that were looked up: with `whole`, the entire base."""
+
+    def released(self, handle: object) -> None: ...
+
+    def allocated(self, pool: str | None, block: Handle, alignment: int, permanent: bool) -> None: ...
+
+    def freed(self, block: Handle) -> None: ...
+
+    def did(self, action: str, name: str, *numbers: int) -> None:
+        """The action is load, unload, close-module, flush, trim, progress, invalidate or reserve."""
+
+    def finalizing(self) -> None:
+        """Called before any teardown."""
+
+    def finalized(self) -> None: ...

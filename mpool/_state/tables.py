@@ -1,0 +1,96 @@
+"""The process's tables of regions, spans and records, as Python sees them."""
+
+import ctypes
+import errno
+from itertools import count
+
+from leakcheck._spi import Opaque, current_ledger
+from mpool._base.errors import LimitError, MpoolError
+from mpool._base.libc import libc, reserve_table
+from mpool._native import layout
+from mpool._native.cpython import immortal
+from mpool._native.layout import Node, ProcessTables, Region, SiteMemo, Span
+from mpool._native.loader import load_kernels, symbol_address
+from mpool._state.fork import PerProcess
+
+_MOST_REGIONS = 1 << layout.INDEX_BITS
+_MOST_SPANS = 1 << 22
+
+
+def _add_fork_handler() -> None:
+    """A native handler sees every fork, C's too, and runs before any of Python's."""
+    # glibc has pthread_atfork only as a static wrapper of this.
+    register = getattr(libc, "__register_atfork", None) or libc.pthread_atfork
+    register(None, None, ctypes.c_void_p(symbol_address("after_fork_in_child")), None)
+
+
+def _reserve_tables(header: ProcessTables) -> None:
+    """Reserves address space for every table. Under `ulimit -v` they are smaller."""
+    import resource
+
+    allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
+    share = 1 if allowed == resource.RLIM_INFINITY else max((32 << 30) // max(allowed, 1), 1)
+    sizes = [ctypes.sizeof(Region), ctypes.sizeof(Node), ctypes.sizeof(Span)]
+    while True:
+        counts = [_MOST_REGIONS // share, _MOST_REGIONS // share, _MOST_SPANS // share]
+        tables = []
+        try:
+            for size, number in zip(sizes, counts, strict=True):
+                tables.append(reserve_table(size * number))
+            break
+        except OSError:
+            for table, size, number in zip(tables, sizes, counts, strict=False):
+                libc.munmap(table, size * number)
+            share *= 4
+            if share > 1024:
+                raise
+    header.regions, header.nodes, header.spans = tables
+    header.region_limit, _, header.span_limit = counts
+    header.regions_used = header.spans_used = 1
+    header.page_hints = reserve_table(layout.HINT_BYTES)
+    header.discards = reserve_table(ctypes.sizeof(layout.Discard) * layout.DISCARD_SLOTS)
+    header.site_memo = reserve_table(ctypes.sizeof(SiteMemo) * layout.SITE_MEMO_SLOTS)
+
+
+class Tables(Opaque):
+    """`header` is the struct that the kernels reach as `tables()`, and `records` is our part of the ledger."""
+
+    def __init__(self) -> None:
+        if load_kernels():
+            _add_fork_handler()
+        self.ledger = current_ledger()
+        self.records = self.ledger.open_book()
+        self.header = ProcessTables.from_address(symbol_address("tables"))
+        ctypes.memset(ctypes.addressof(self.header), 0, ctypes.sizeof(ProcessTables))
+        try:
+            _reserve_tables(self.header)
+        except OSError as error:
+            raise MpoolError(f"cannot map mpool's tables: {error.strerror}. Raise `ulimit -v`.") from error
+        self.header.records = self.records.address
+        self.header.handles = immortal(self.records.handles)
+        self.header.wake_fd = -1
+        self.cache_numbers = count(1)
+        self._trees = [layout.Cache(number=next(self.cache_numbers)) for _ in range(2)]
+        self.header.chunks, self.header.watches = map(ctypes.addressof, self._trees)
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy of its parent's tables. It is so from the fork itself."""
+        return self.header.records != self.records.address
+
+    def region(self, index: int) -> Region:
+        return Region.from_address(self.header.regions + index * ctypes.sizeof(Region))
+
+    def serial(self, index: int) -> int:
+        """Regions are numbered as they are registered, so this tells one from a later user of its slot."""
+        return Node.from_address(self.header.nodes + index * ctypes.sizeof(Node)).serial
+
+    def grow_records(self) -> None:
+        if not self.records.grow():
+            limit = f"{self.records.header.limit:,}"
+            raise LimitError(
+                f"{limit} blocks and registrations are outstanding, which is the limit", status=errno.ENOSPC
+            )
+
+
+process_tables = PerProcess(Tables)

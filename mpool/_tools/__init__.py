@@ -1,0 +1,1 @@
+"""The `mpool` command and the pytest plugin. Nothing below imports them."""

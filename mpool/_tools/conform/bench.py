@@ -1,0 +1,171 @@
+"""What the checks work with: the transport under test, memory to offer it, and the kernel's view of both."""
+
+import contextlib
+import importlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import btl
+from btl._spi import PAGE, check_component_name, check_traits, checked_devices, make, take_close_callbacks
+from leakcheck._spi import format_size, read
+from mpool._heap.mapping import Mapping
+from mpool._transport.failures import describe, is_exhaustion
+
+# Some kernels unpin about a second late, and a thread that was told to end may take a moment.
+_SETTLING_SECONDS = 2.0
+
+
+class Fault(Exception):
+    """The transport broke the contract."""
+
+
+class Untestable(Exception):
+    """The check does not apply, or this machine's limits do not allow it."""
+
+
+class Remark(Exception):
+    """Allowed, but worth knowing."""
+
+
+def load(target: str, options: str) -> btl.Component:
+    """`target` is a name, `module:object` or the path of a library."""
+    if target.partition(":")[0].endswith(".py"):
+        raise btl.UnavailableError("write module:object, as in mine:Transport for a class in ./mine.py")
+    if options and target in btl.names():
+        raise btl.UnavailableError("--options is for a native transport, given as the path of a .so")
+    if options or "/" in target:
+        return btl.from_library(target, options=options)
+    if ":" not in target:
+        return make(target)
+    module, _, attributes = target.partition(":")
+    sys.path.insert(0, os.getcwd())
+    found: Any = importlib.import_module(module)
+    for attribute in attributes.split("."):
+        found = getattr(found, attribute)
+    component = found() if callable(found) and not isinstance(found, btl.Component) else found
+    if not isinstance(component, btl.Component):
+        raise TypeError(
+            f"it is a {type(component).__name__}, not a btl.Component or a function that returns one"
+        )
+    return component
+
+
+@contextlib.contextmanager
+def must_succeed(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Fault(f"{what} failed: {describe(error)}") from error
+
+
+def settled(excess: Callable[[], int]) -> int:
+    """Waits a little for `excess` to fall to zero, and returns what is left of it."""
+    deadline = time.monotonic() + _SETTLING_SECONDS
+    while (left := excess()) > 0 and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return max(left, 0)
+
+
+def threads() -> dict[str, str]:
+    """Names by id, without the kernel's own io_uring workers."""
+    names = {
+        task: os.fsdecode(read(f"self/task/{task}/comm")).strip() for task in os.listdir("/proc/self/task")
+    }
+    return {task: name for task, name in names.items() if name and not name.startswith("iou-")}
+
+
+class Probe:
+    """One open device. Its memory comes in units that suit the device's alignment."""
+
+    def __init__(self, device: btl.Device) -> None:
+        self.device = device
+        self.unit = max(device.alignment, PAGE)
+        self.size = min(self.unit, device.max_region_bytes or self.unit)
+        self._mappings: list[Mapping] = []
+
+    def memory(self, nbytes: int) -> int:
+        """Its address is a multiple of the unit, and of nothing larger."""
+        length = nbytes + -nbytes % PAGE
+        self._mappings.append(Mapping(length, alignment=2 * self.unit, skew=self.unit))
+        return self._mappings[-1].start
+
+    def forget_memory(self) -> None:
+        """Unmaps the newest."""
+        self._mappings.pop()
+
+    def room_for(self, wanted: int) -> int:
+        return min(wanted, self.device.max_regions or wanted)
+
+    def attempt(self, address: int, nbytes: int, access: btl.Access | None = None) -> Any:
+        return self.device.register(
+            btl.Request(address, nbytes, self.device.access if access is None else access)
+        )
+
+    def register(self, address: int, nbytes: int, what: str = "", access: btl.Access | None = None) -> Any:
+        try:
+            return self.attempt(address, nbytes, access)
+        except Exception as error:
+            message = f"register of {what or format_size(nbytes)} failed: {describe(error)}"
+            raise (Untestable if is_exhaustion(error) else Fault)(message) from error
+
+    def deregister(self, key: Any, what: str = "a registered key") -> None:
+        with must_succeed(f"deregister of {what}"):
+            self.device.deregister(key)
+
+    def round_trip(self) -> None:
+        self.deregister(self.register(self.memory(self.size), self.size))
+
+
+class Bench:
+    def __init__(self, component: btl.Component) -> None:
+        self.component = component
+        self.devices: list[btl.Device] = []
+
+    def open(self) -> None:
+        try:
+            opened = self.component.open()
+        except btl.UnavailableError:
+            raise
+        except Exception as error:
+            raise Fault(f"open failed: {describe(error)}") from error
+        try:
+            check_component_name(getattr(self.component, "name", None))
+            self.devices = checked_devices(self.component, opened)
+            for device in self.devices:
+                check_traits(device)
+        except ValueError as error:
+            raise Fault(str(error)) from None
+
+    def probes(self) -> list[Probe]:
+        return [Probe(device) for device in self.devices if "host" in device.memory]
+
+    def close(self) -> None:
+        for callback in take_close_callbacks(self.component):
+            with must_succeed("an on_close callback"):
+                callback()
+        for device in reversed(self.devices):
+            with must_succeed(f"close of device {device.name}"):
+                device.close()
+        with must_succeed("close"):
+            self.component.close()
+
+    def unload(self) -> None:
+        with must_succeed("unload"):
+            self.component.unload()
+
+    def use_once(self) -> None:
+        self.open()
+        for probe in self.probes():
+            with contextlib.suppress(Untestable):
+                probe.round_trip()
+        self.close()
+
+    @property
+    def library(self) -> str | None:
+        """The file of a native transport."""
+        from btl._spi import library_path
+
+        return library_path(self.component)

@@ -1,0 +1,1 @@
+"""Choosing transports, and the gate through which every call reaches one."""

@@ -1,0 +1,204 @@
+"""The gate: the one way into a component. Nothing else calls a transport or keeps its functions.
+
+A gate is shared by all the runtimes that use its component, and the last of them closes it.
+"""
+
+import contextlib
+import errno
+from _thread import RLock, get_ident
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from typing import Any
+from weakref import WeakValueDictionary
+
+import btl
+from btl._spi import (
+    check_traits,
+    checked_devices,
+    resume_deregister_of,
+    set_devices_in_use,
+    take_close_callbacks,
+)
+from leakcheck._spi import Opaque, Role, in_role
+from mpool._base.errors import MpoolError, RegistrationError, TransportGoneError
+from mpool._base.interrupts import call_into, call_once_into, run_locked
+from mpool._native.cpython import immortal
+from mpool._state.fork import PerProcess
+from mpool._transport.failures import describe
+
+
+class DeviceGate:
+    """One device of an open component, called only as its `threading` trait allows."""
+
+    def __init__(self, gate: "Gate", device: btl.Device) -> None:
+        self.component = gate
+        self.device = device
+        self.name = f"{gate.name}:{device.name}"
+        self.allows_any_thread = device.threading != "caller"
+        self.is_concurrent = device.threading == "concurrent"
+        # Held around every deregister, and around every miss unless misses may run side by side. It comes
+        # before the monitor's lock. A thread that holds one device's lock waits only briefly for another's.
+        self.call_lock = RLock()
+        # Gives the lock to hold around a miss: where they may run side by side, a new one each time.
+        self.miss_lock = RLock if self.is_concurrent and device.overlap else repeat(self.call_lock).__next__
+        self._caller = 0
+
+    def is_calling(self) -> bool:
+        """Whether this thread is inside a call that must not be joined by a second."""
+        return self._caller == get_ident()
+
+    @in_role(Role.REGISTERS)
+    def finish_interrupted_deregister(self, key: Any, result: list[Any]) -> None:
+        """Only a device that can tell a second deregister from a first is asked again."""
+        resume = resume_deregister_of(self.device)
+        if resume:
+            with contextlib.suppress(Exception):
+                call_into(result, resume, key)
+
+    @in_role(Role.REGISTERS)
+    def call(self, function: str, argument: Iterable[Any], result: list[Any]) -> None:
+        """Calls `register` or `deregister` with the one item of `argument`, and appends what it returns.
+
+        However the call ends, `argument` says whether the device was entered, and `result` whether it succeeded.
+        `_base.interrupts` explains why.
+        """
+        if not self.component.is_open:
+            raise TransportGoneError(f"{self.component.name} is closed")
+        if self._caller and self.is_calling():
+            raise RegistrationError(
+                f"{self.name} allows one call at a time, and this one comes from inside another",
+                status=errno.EDEADLK,
+            )
+        try:
+            self._caller = 0 if self.is_concurrent else get_ident()
+            call_once_into(result, getattr(self.device, function), argument)
+        except BaseException as error:
+            # It may have been left holding a lock of its own, so teardown must not wait on it unguarded.
+            self.component.was_interrupted |= not isinstance(error, Exception)
+            raise
+        finally:
+            self._caller = 0
+        if not result:
+            raise RuntimeError(f"{function} raised StopIteration")
+
+
+class Gate:
+    """One component, and the runtimes that are using it."""
+
+    def __init__(self, component: btl.Component) -> None:
+        self.name = component.name
+        self.devices: list[DeviceGate] = []
+        self.users: set[object] = set()
+        self.is_open = False
+        self.is_stuck = False  # A region or a call may still need it, so it is never closed.
+        self.was_interrupted = False
+        self._component = component
+        self._closing: list[tuple[str, Callable[[], object]]] = []
+        self._closer: object = None
+        self._close_failed = self._is_opening = False
+        self._lock = RLock()  # Guards opening and closing.
+
+    def stay_loaded(self) -> None:
+        if not self.is_stuck:
+            self.is_stuck = True
+            immortal(self)
+
+    def enter(self, user: object, timeout: float) -> None:
+        """Opens the component for its first user. After a failure, the user still has to `leave`."""
+        while not run_locked(self._lock, timeout, lambda: self._enter(user)):
+            if not self._is_opening:
+                raise MpoolError(f"{self.name} cannot be opened: it is still closing after {timeout:g} s")
+
+    @in_role(Role.OPENS_OR_CLOSES)
+    def _enter(self, user: object) -> None:
+        self._finish_closing(lambda text: None)
+        self.users.add(user)
+        if self.is_open:
+            return
+        self.devices = []
+        opened: list[Any] = []
+        try:
+            self._is_opening = True
+            call_into(opened, self._component.open)
+        finally:
+            self.is_open, self._is_opening = bool(opened), False
+        devices = checked_devices(self._component, opened[0])
+        set_devices_in_use(self._component, devices)
+        self.devices = [DeviceGate(self, device) for device in devices]
+        for device in devices:
+            check_traits(device)
+
+    @in_role(Role.OPENS_OR_CLOSES)
+    def leave(self, user: object, on_step: Callable[[], object], on_failure: Callable[[str], object]) -> None:
+        """The last user closes the component. If this is interrupted, a second call goes on from there."""
+        if user not in self.users and self._closer is not user:
+            return
+        with self._lock:
+            if self.is_open and not self.is_stuck and self.users == {user}:
+                steps: list[tuple[str, Callable[[], object]]] = [
+                    *(
+                        ("An on_close callback", callback)
+                        for callback in take_close_callbacks(self._component)
+                    ),
+                    *((f"Closing {gate.name}", gate.device.close) for gate in reversed(self.devices)),
+                    (f"Closing {self.name}", self._component.close),
+                    (f"Unloading {self.name}", self._unload),
+                ]
+                set_devices_in_use(self._component, None)
+                self._closing, self.is_open, self._close_failed, self._closer = (
+                    steps[::-1],
+                    False,
+                    False,
+                    user,
+                )
+            self.users.discard(user)
+            self._finish_closing(on_failure, on_step)
+            self._closer = None
+
+    def _unload(self) -> None:
+        # Code whose cleanup failed may still be running, on a thread of its own.
+        if not self._close_failed:
+            self._component.unload()
+
+    def _finish_closing(
+        self, on_failure: Callable[[str], object], on_step: Callable[[], object] = int
+    ) -> None:
+        while self._closing:
+            on_step()
+            title, step = self._closing[-1]
+            try:
+                del self._closing[-1]
+                step()
+            except Exception as error:
+                self._close_failed = True
+                on_failure(f"{title} failed ({describe(error)}), so {self.name} stays loaded")
+            except BaseException:
+                self.was_interrupted = True
+                raise
+
+    @in_role(Role.OPENS_OR_CLOSES)
+    def disown(self) -> None:
+        """In a forked child, lets the component drop what it inherited. Nothing calls it afterwards."""
+        was_open, self.is_open, self._closing = self.is_open, False, []
+        if was_open:
+            set_devices_in_use(self._component, None)
+            take_close_callbacks(self._component)
+            self._component.after_fork()
+
+
+class _Gates(Opaque):
+    def __init__(self) -> None:
+        # By the id of its component. A gate lives while a pool refers to it, or for ever once it is stuck.
+        self._gates = WeakValueDictionary[int, Gate]()
+        self._lock = RLock()
+
+    def of(self, component: btl.Component) -> Gate:
+        with self._lock:
+            return self._gates.setdefault(id(component), Gate(component))
+
+    def disown(self) -> None:
+        for gate in list(self._gates.values()):
+            gate.disown()
+
+
+gates = PerProcess(_Gates, _Gates.disown)
