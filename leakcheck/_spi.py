@@ -61,8 +61,6 @@ else:
         return getattr(import_module(f"leakcheck.{_ON_DEMAND[name]}"), name)
 
 
-BookHeader = RecordTableHeader  # The name that mpool's kernels use.
-
 __all__ = [
     "ADDRESS_READ",
     "BLOCK",
@@ -80,7 +78,6 @@ __all__ = [
     "PERMANENT",
     "RECORDS_OFFSET",
     "REGISTRATION",
-    "BookHeader",
     "CodeCache",
     "Error",
     "Findings",

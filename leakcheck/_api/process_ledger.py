@@ -65,7 +65,7 @@ class Ledger(Opaque):
         self._exit_hooks: list[Callable[[], None]] = []
         self._closed = False
 
-    def open_book(self) -> RecordTable:
+    def open_table(self) -> RecordTable:
         table = RecordTable(self._journal)
         with self.lock:
             self.tables.append(table)
@@ -104,7 +104,7 @@ class Ledger(Opaque):
     def stack(self, site: int) -> Stack:
         return stack_of(site, self.names.stacks)
 
-    def dictated_site(self, function: str, file: str, line: int) -> _SiteOverride:
+    def overridden_site(self, function: str, file: str, line: int) -> _SiteOverride:
         """Returns a context in which `site` gives this one frame, on the calling thread."""
         return _SiteOverride(self, self.named_site(function, file) | (line << SITE_LINE_SHIFT))
 

@@ -15,7 +15,7 @@ class _Tracker(Opaque):
     def __init__(self, ledger: Ledger) -> None:
         self.slots: dict[int, int] = {}
         self._ledger = ledger
-        self._table = ledger.open_book()
+        self._table = ledger.open_table()
         self._vacant: list[int] = []
         # Guards the slots and the header's totals. Reentrant, since finalizers may call untrack.
         self._lock = RLock()

@@ -1,6 +1,6 @@
 """What stands behind a `Runtime`: the components that it has loaded, their pools, and the steps of finalizing."""
 
-from _thread import RLock, get_ident
+from _thread import get_ident
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -14,6 +14,7 @@ from mpool._api.supervisor import Progress
 from mpool._api.teardown import LoadedComponent
 from mpool._base.caller import warn
 from mpool._base.errors import MpoolError, UnknownNameError
+from mpool._base.interrupts import RLock
 from mpool._cache.cache import Cache
 from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.reaper import reaper

@@ -3,10 +3,9 @@
 import ctypes
 import threading
 import time
-from _thread import RLock
 from collections.abc import Callable
 
-from mpool._base.interrupts import run_locked
+from mpool._base.interrupts import RLock, run_locked
 from mpool._base.libc import libc
 from mpool._native.cpython import immortal
 

@@ -7,13 +7,14 @@ Each step can be repeated, so a teardown that Ctrl-C interrupted goes on at the 
 """
 
 import time
-from _thread import RLock, get_ident
+from _thread import get_ident
 from collections.abc import Callable
 
 import btl
 from leakcheck._spi import Opaque, counted
 from mpool._api.pool_state import PoolState
 from mpool._api.supervisor import Progress, Supervised
+from mpool._base.interrupts import RLock
 from mpool._cache.cache import Cache
 from mpool._cache.neighbours import look
 from mpool._native.layout import CHUNK

@@ -17,21 +17,22 @@ back, and when a call to C returns to Python. It never does inside a call to C, 
    the list, which is right wherever the exception arrived. `call_into` does this for any function, and the kernels that
    take a hold or a region append it to their caller's list in the same way.
 2. A `finally` undoes with assignments or with a C call, before it calls any Python function.
-3. Locks are `_thread.RLock`s, taken by `with` (whose two halves are then C) or, where the wait needs a limit, by
-   `run_locked`.
+3. Every lock is this module's `RLock`. `with` takes it and enters the block with no such place in between, and its
+   `__exit__` is C, so it has let go before any signal is looked for. A wait that needs a limit uses `run_locked`.
 4. The native lock around the tables is taken and released within one kernel, where no handler runs.
+
+`call_into` and `RLock` are defined in btl, whose transports need them too and cannot import mpool.
 
 What is left is an interrupt inside a transport's own Python code, which the gate notes as `was_interrupted`.
 The tests raise KeyboardInterrupt at each of these places in turn, and compare the books with Linux's own list of pins.
 """
 
-from _thread import RLock
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from btl._spi import call_into
+from btl._spi import RLock, call_into
 
-__all__ = ["call_into", "call_once_into", "run_locked", "was_consumed"]
+__all__ = ["RLock", "call_into", "call_once_into", "run_locked", "was_consumed"]
 
 
 def call_once_into(result: list[Any], function: Callable[[Any], Any], argument: Iterable[Any]) -> None:

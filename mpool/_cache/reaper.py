@@ -8,6 +8,7 @@ import os
 import threading
 
 from leakcheck._spi import Opaque
+from mpool._base.interrupts import RLock
 from mpool._cache.cache import Cache, caches
 from mpool._state.fork import PerProcess
 from mpool._state.operations import operations
@@ -63,7 +64,7 @@ class _Thread:
 class Reaper(Opaque):
     def __init__(self) -> None:
         self._header = process_tables().header
-        self._lock = threading.RLock()  # Guards starting and stopping.
+        self._lock = RLock()  # Guards starting and stopping.
         self._users: set[object] = set()
         self._thread: _Thread | None = None
 

@@ -9,9 +9,9 @@ import fcntl
 import os
 import struct
 import warnings
-from _thread import RLock
 
 from leakcheck._spi import Opaque
+from mpool._base.interrupts import RLock
 from mpool._base.libc import libc, system_call
 from mpool._freshness.mappings import Mappings
 from mpool._native import layout

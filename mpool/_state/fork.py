@@ -1,10 +1,10 @@
 """Things that a process has one of. A forked child makes its own, and what it inherited never touches those."""
 
 import os
-from _thread import RLock
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from mpool._base.interrupts import RLock
 from mpool._native.cpython import immortal
 
 _Value = TypeVar("_Value")

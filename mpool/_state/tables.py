@@ -59,7 +59,7 @@ class Tables(Opaque):
         if load_kernels():
             _add_fork_handler()
         self.ledger = current_ledger()
-        self.records = self.ledger.open_book()
+        self.records = self.ledger.open_table()
         self.header = ProcessTables.from_address(symbol_address("tables"))
         ctypes.memset(ctypes.addressof(self.header), 0, ctypes.sizeof(ProcessTables))
         try:

@@ -5,7 +5,7 @@ A gate is shared by all the runtimes that use its component, and the last of the
 
 import contextlib
 import errno
-from _thread import RLock, get_ident
+from _thread import get_ident
 from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any
@@ -21,7 +21,7 @@ from btl._spi import (
 )
 from leakcheck._spi import Opaque, Role, in_role
 from mpool._base.errors import MpoolError, RegistrationError, TransportGoneError
-from mpool._base.interrupts import call_into, call_once_into, run_locked
+from mpool._base.interrupts import RLock, call_into, call_once_into, run_locked
 from mpool._native.cpython import immortal
 from mpool._state.fork import PerProcess
 from mpool._transport.failures import describe

@@ -35,6 +35,7 @@ if sys.argv[2] == "strict":
     ring.overlap, ring.threading, ring.max_region_bytes = False, "caller", 4 * PAGE
     gate = witness.pool()._cache.gate
     gate.__init__(gate.component, ring)
+    witness.pool()._cache.sharers.clear()
 
 def miss():
     kept.append(pool.register_range(address + PAGE, 6 * PAGE))

@@ -16,13 +16,12 @@ from mpool._kernels.compiler.intrinsics import (
     atomic_add,
     atomic_load,
     item,
-    load32,
     scratch,
     store_release,
     tables,
 )
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import lock, region_at, unlock
+from mpool._kernels.core.basics import last_errno, lock, region_at, unlock
 from mpool._kernels.core.bits import has_any, kind_of
 from mpool._kernels.core.slots import insert_region, leave_tree, vacate_region
 from mpool._kernels.core.tree import next_overlap
@@ -148,7 +147,7 @@ def read_event() -> int:
     # Raised before read(): munmap returns as soon as the event is read, and a lookup must not slip in between.
     atomic_add(tables().address_of_monitor_busy, 1)
     count = c.read(tables().userfaultfd, address_of(event), EVENT_BYTES)
-    status = load32(c.__errno_location()) if count < 0 else errno.EIO
+    status = last_errno() if count < 0 else errno.EIO
     if count == EVENT_BYTES and EVENT_REMAP <= (event.code & 0xFF) <= EVENT_UNMAP:
         apply_event(event)
         status = 0
@@ -167,7 +166,7 @@ def monitor_main(unused: int) -> int:
         fds.events = select.POLLIN
         fds.stop = select.POLLIN
         if c.poll(address_of(fds), 2, -1) < 0:
-            status = load32(c.__errno_location())
+            status = last_errno()
         elif (fds.events >> 16) & ~select.POLLIN or fds.stop >> 16:
             status = errno.EBADF
         else:
@@ -185,7 +184,7 @@ def monitor_main(unused: int) -> int:
 def probe_userfaultfd() -> int:
     """An empty write-protect: EAGAIN while a watched mapping is changing, else EINVAL. EBADF for all else."""
     c.ioctl(tables().userfaultfd, UFFDIO_WRITEPROTECT, address_of(scratch(Event)))
-    status = load32(c.__errno_location())
+    status = last_errno()
     return status if status == errno.EAGAIN or status == errno.EINVAL else errno.EBADF
 
 

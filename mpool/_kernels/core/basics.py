@@ -1,6 +1,6 @@
 """The lock, the tables' accessors, and small services of the interpreter."""
 
-from leakcheck._spi import RECORDS_OFFSET, BookHeader, Record
+from leakcheck._spi import RECORDS_OFFSET, Record, RecordTableHeader
 from mpool._kernels.compiler.assertions import CHECKED, require
 from mpool._kernels.compiler.decorators import inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
@@ -8,13 +8,14 @@ from mpool._kernels.compiler.intrinsics import (
     at,
     bindings,
     item,
+    load32,
     scratch,
     store,
     tables,
     this_thread,
 )
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.externals import ArgumentPair, ObjectHead
+from mpool._kernels.core.externals import ArgumentPair, ObjectHead, __errno_location
 from mpool._native.layout import Node, Object, Region
 
 
@@ -58,8 +59,8 @@ def node_at(index: int) -> Node:
 
 
 @inlined
-def records_header() -> BookHeader:
-    return at(BookHeader, tables().records)
+def records_header() -> RecordTableHeader:
+    return at(RecordTableHeader, tables().records)
 
 
 @inlined
@@ -110,3 +111,8 @@ def new_tuple(tuple_type: Object, length: int) -> Object:
     if value != 0 and bindings().tuple_hash_offset != 0:
         store(value + bindings().tuple_hash_offset, -1)
     return value
+
+
+@inlined
+def last_errno() -> int:
+    return load32(__errno_location())

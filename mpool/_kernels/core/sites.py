@@ -30,8 +30,8 @@ def site_of(frame: Object, depth: int) -> int:
     depth = max(depth, records_header().num_callers)
     mixed = hash_frames(frame, depth)
     memo = item(SiteMemo, tables().site_memo, ((mixed * 0x2545F4914F6CDD1D) >> 48) & (SITE_MEMO_SLOTS - 1))
-    dictated = records_header().sites_overridden
-    if memo.hash == mixed and not dictated:
+    is_overridden = records_header().sites_overridden
+    if memo.hash == mixed and not is_overridden:
         return memo.site
     number = c.PyLong_FromLongLong(depth)
     answer = call_with_two(bindings().intern_site, frame or bindings().none, number)
@@ -40,7 +40,7 @@ def site_of(frame: Object, depth: int) -> int:
         return -1
     site = c.PyLong_AsLongLong(answer)
     c.Py_DecRef(answer)
-    if not dictated:
+    if not is_overridden:
         memo.hash = mixed
         memo.site = site
     return site

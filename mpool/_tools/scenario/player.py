@@ -70,7 +70,7 @@ class Player(Cursor):
             self.branch().play([Step(step.line, "init", (), {})])
         machine.beacon.line = step.line
         try:
-            with current_ledger().dictated_site(step.name, machine.path, step.line):
+            with current_ledger().overridden_site(step.name, machine.path, step.line):
                 if is_expectation:
                     HANDLERS[step.name](self, step)
                 else:

@@ -3,7 +3,6 @@
 import gc
 import re
 import sys
-from _thread import RLock
 from collections import Counter
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import btl
 from leakcheck._spi import ADDRESS_READ, Opaque, analyse, printable
 from mpool._api.pool import Pool
 from mpool._api.runtime_state import RuntimeState
+from mpool._base.interrupts import RLock
 from mpool._base.request import Options
 from mpool._base.settings import SETTINGS
 from mpool._heap.arena import all_chunks

@@ -66,7 +66,7 @@ def _exit(player: "Player", step: Step) -> None:
     """The interpreter's own exit handlers run, and the process stays to check what they did."""
     for session in player.machine.unjudged:
         player.machine.note_stats(session)
-    atexit._run_exitfuncs()
+    atexit._run_exitfuncs()  # noqa: SLF001 (the standard library has no other way)
 
 
 def _load(player: "Player", step: Step) -> None:

@@ -54,17 +54,17 @@ def test_sites_are_names_and_are_interned():
 
 def test_a_dictated_site_is_per_thread_nests_and_takes_bounded_memory():
     ledger = Ledger()
-    table = ledger.open_book()
+    table = ledger.open_table()
     elsewhere = []
     for line in range(1, 100):
-        with ledger.dictated_site("alloc", "a.scn", line):
-            with ledger.dictated_site("free", "a.scn", 1):
+        with ledger.overridden_site("alloc", "a.scn", line):
+            with ledger.overridden_site("free", "a.scn", 1):
                 pass
             assert ledger.stack(ledger.site(sys._getframe(), 5))[0][:3] == ("alloc", "a.scn", line)
     assert len(ledger.names.stacks) == 2
-    with ledger.dictated_site("alloc", "a.scn", 1):
+    with ledger.overridden_site("alloc", "a.scn", 1):
         assert table.header.sites_overridden
-        assert ledger.open_book().header.sites_overridden
+        assert ledger.open_table().header.sites_overridden
         thread = threading.Thread(target=lambda: elsewhere.append(ledger.site(sys._getframe(), 1)))
         thread.start()
         thread.join()
@@ -154,7 +154,7 @@ def test_a_clean_scope_imports_nothing_heavy():
     loaded = run_python("""
         import sys
         from leakcheck._api.process_ledger import current
-        current().open_book()
+        current().open_table()
         scope = current().open_scope()
         scope.judge()
         assert scope.close().ok

@@ -14,7 +14,7 @@ class Handle:
 class Writer(Opaque):
     def __init__(self, ledger=None, name="pool"):
         self.ledger = ledger or process_ledger.current()
-        self.table = self.ledger.open_book()
+        self.table = self.ledger.open_table()
         self.scope = self.ledger.open_scope()
         self.owner = self.scope.owner(name)
 
