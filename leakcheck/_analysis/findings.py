@@ -26,9 +26,23 @@ class Leak(NamedTuple):
     processes: tuple[Process, ...] = ()
     suppressed_by: str = ""
 
+    @property
+    def is_native(self) -> bool:
+        """Whether the stack starts in a native library, as each one from the watcher's judge does.
+
+        The judge only has to set `kind` to "definite". A suppression for "possible" still matches such a leak,
+        since users have stored those for native leaks of every sort.
+        """
+        return bool(self.stack and (self.stack[0].library or self.stack[0].address))
+
 
 class Error(NamedTuple):
-    """A misuse, or anything else but a leak that fails the gate."""
+    """Any finding but a leak: a misuse, a failed check, or a warning.
+
+    A warning is about something legal but doubtful, and fails the gate only with --fail-on-warnings. The
+    watcher's judge returns it among its errors, with `is_warning=True`. The message does not say "Warning",
+    since each format marks it in its own way.
+    """
 
     kind: str
     message: str
@@ -37,6 +51,11 @@ class Error(NamedTuple):
     related: tuple[tuple[str, Stack], ...] = ()  # Further lines, each with a stack that may be empty.
     processes: tuple[Process, ...] = ()
     suppressed_by: str = ""
+    is_warning: bool = False
+    # The memory that it is about, if any. Repeats add up, so the message should not give a size.
+    nbytes: int = 0
+    blocks: int = 0
+    holders: tuple[str, ...] = ()
 
 
 class Usage(NamedTuple):
@@ -50,14 +69,19 @@ class Usage(NamedTuple):
 
 
 class Policy(NamedTuple):
-    """Which leaks are shown and which fail the gate."""
+    """Which findings are shown and which fail the gate."""
 
     leak_check: str = "full"
     shown_kinds: frozenset[str] = frozenset(LEAK_KINDS)
     error_kinds: frozenset[str] = frozenset(LEAK_KINDS)
+    fail_on_warnings: bool = False
 
-    def fails(self, leak: Leak) -> bool:
-        return self.leak_check == "full" and leak.kind in self.error_kinds and not leak.suppressed_by
+    def fails(self, found: Leak | Error) -> bool:
+        if found.suppressed_by:
+            return False
+        if isinstance(found, Error):
+            return self.fail_on_warnings or not found.is_warning
+        return self.leak_check == "full" and found.kind in self.error_kinds
 
     def shows(self, leak: Leak) -> bool:
         asked_for = self.leak_check == "full" and leak.kind in self.shown_kinds and not leak.suppressed_by
@@ -82,9 +106,9 @@ class Run(NamedTuple):
 class Findings(NamedTuple):
     program: Process
     leaks: tuple[Leak, ...] = ()
-    errors: tuple[Error, ...] = ()
+    errors: tuple[Error, ...] = ()  # With the warnings.
     notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()  # Notes that are printed even under -q.
+    notices: tuple[str, ...] = ()  # Notes that are printed even under -q.
     runs: tuple[Run, ...] = ()
     usage: Mapping[Process, Usage] = {}
     policy: Policy = Policy()
@@ -96,7 +120,17 @@ class Findings(NamedTuple):
 
     @property
     def failing_errors(self) -> list[Error]:
-        return [error for error in self.errors if not error.suppressed_by]
+        return [error for error in self.errors if self.policy.fails(error)]
+
+    @property
+    def shown_errors(self) -> list[Error]:
+        """The errors and then the warnings that are not suppressed, whether or not they fail the gate."""
+        shown = (error for error in self.errors if not error.suppressed_by)
+        return sorted(shown, key=lambda error: error.is_warning)
+
+    @property
+    def warnings(self) -> list[Error]:
+        return [error for error in self.shown_errors if error.is_warning]
 
     @property
     def ok(self) -> bool:
@@ -121,7 +155,7 @@ def combine(program: Process, parts: Sequence[Findings]) -> Findings:
         leaks=tuple(leak for part in parts for leak in part.leaks),
         errors=tuple(error for part in parts for error in part.errors),
         notes=distinct(note for part in parts for note in part.notes),
-        warnings=distinct(warning for part in parts for warning in part.warnings),
+        notices=distinct(notice for part in parts for notice in part.notices),
         runs=tuple(run for part in parts for run in part.runs),
         usage={process: usage for part in parts for process, usage in part.usage.items()},
     )
@@ -153,12 +187,16 @@ def _ascending(leak: Leak) -> tuple[int, int, int]:
 
 def group_errors(errors: Iterable[Error]) -> tuple[Error, ...]:
     """Join repeats of one error at one stack. The first of each gives the details."""
-    groups: dict[tuple[str, str, Stack, str], list[Error]] = {}
+    groups: dict[tuple[str, str, Stack, str, bool], list[Error]] = {}
     for error in errors:
-        groups.setdefault((error.kind, error.message, error.stack, error.suppressed_by), []).append(error)
+        key = error.kind, error.message, error.stack, error.suppressed_by, error.is_warning
+        groups.setdefault(key, []).append(error)
     return tuple(
         group[0]._replace(
             count=sum(error.count for error in group),
+            nbytes=sum(error.nbytes for error in group),
+            blocks=sum(error.blocks for error in group),
+            holders=distinct(holder for error in group for holder in error.holders)[:MAX_EXAMPLES],
             processes=distinct(process for error in group for process in error.processes),
         )
         for group in groups.values()

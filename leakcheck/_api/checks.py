@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from leakcheck._analysis.findings import Findings, group_errors, group_leaks
+from leakcheck._analysis.findings import Error, Findings, Policy, group_errors, group_leaks
 from leakcheck._analysis.kernel_check import describe_unexplained, unexplained_bytes
 from leakcheck._analysis.leak_kinds import Verdict
 from leakcheck._api.process_ledger import current
@@ -21,6 +21,7 @@ class Check(Opaque):
         self._ledger = current()
         self._periods: list[range] = []
         self._judged: list[Verdict] = []
+        self._warnings: list[Error] = []
         self._since = _FOR_EVER
         self._ledger.open_checks.append(self)
 
@@ -38,6 +39,10 @@ class Check(Opaque):
         """Keeps those of a finalized runtime's leaks that were made during this check."""
         self._judged += [verdict for verdict in verdicts if self._covers(verdict.epoch)]
 
+    def note_warning(self, warning: Error) -> None:
+        if self._since != _FOR_EVER:
+            self._warnings.append(warning)
+
     def cancel(self) -> None:
         self._ledger.open_checks.remove(self)
         self.pause()
@@ -50,14 +55,15 @@ class Check(Opaque):
         finally:
             self.cancel()
         leaks = group_leaks(verdict.leak(self._ledger.names.stacks) for verdict in verdicts)
-        return Findings(procfs.this_process(), leaks)
+        return Findings(procfs.this_process(), leaks, group_errors(self._warnings if mine else ()))
 
 
 @contextmanager
-def check() -> Iterator[None]:
+def check(*, fail_on_warnings: bool = False) -> Iterator[None]:
     """Raise `LeakError` if anything made during the body, on any thread, is outstanding at its end.
 
-    What a runtime leaked by finalizing inside the body counts too. If the body raises, nothing is checked.
+    What a runtime leaked by finalizing inside the body counts too, and with `fail_on_warnings`, so does a warning.
+    If the body raises, nothing is checked.
     """
     opened = Check()
     opened.resume()
@@ -66,7 +72,7 @@ def check() -> Iterator[None]:
     except BaseException:
         opened.cancel()
         raise
-    findings = opened.finish()
+    findings = opened.finish()._replace(policy=Policy(fail_on_warnings=fail_on_warnings))
     if not findings.ok:
         raise LeakError(Report(findings))
 

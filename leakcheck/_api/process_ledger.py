@@ -10,6 +10,7 @@ from itertools import count
 from types import FrameType
 from typing import Protocol
 
+from leakcheck._analysis.findings import Error
 from leakcheck._analysis.kernel_check import unexplained_bytes_at_exit
 from leakcheck._analysis.leak_kinds import Choice, Verdict, classify
 from leakcheck._api.scope import Scope
@@ -28,6 +29,9 @@ _MAX_SCOPES = (1 << (31 - NAME_BITS)) - 1
 class _OpenCheck(Protocol):
     def note_leaks(self, verdicts: list[Verdict]) -> None:
         """Is told of what a scope leaked while the check was open."""
+
+    def note_warning(self, warning: Error) -> None:
+        """Is told of each warning while the check is open."""
 
 
 class _SiteOverride:
@@ -144,6 +148,10 @@ class Ledger(Opaque):
                 check.note_leaks(verdicts)
         return verdicts
 
+    def tell_checks(self, warning: Error) -> None:
+        for check in list(self.open_checks):
+            check.note_warning(warning)
+
     def at_exit(self, hook: Callable[[], None]) -> None:
         """Run `hook` before the ledger closes. The newest runs first."""
         self._exit_hooks.append(hook)
@@ -160,7 +168,7 @@ class Ledger(Opaque):
         for scope in list(self.scopes.values()):
             scope.judge()
             report = scope.close()
-            if not report.ok and not self.under_command:
+            if (report.warnings or not report.ok) and not self.under_command:
                 print_report(report)
         if self.under_command and os.environ.get(KERNEL_VARIABLE) != "no":
             with suppress(OSError):

@@ -10,6 +10,7 @@ from leakcheck._analysis.findings import Findings
 from leakcheck._api.checks import Check
 from leakcheck._command import options
 from leakcheck._command.pass_or_fail import PassOrFail
+from leakcheck._report.report import describe_failure
 from leakcheck._report.text import Layout, render
 from leakcheck._support.input import InputError
 
@@ -21,9 +22,7 @@ def _leaked_bytes(findings: Findings) -> int:
 
 
 def _describe(culprit: str, findings: Findings, limit: str = "") -> str:
-    blocks = sum(leak.blocks for leak in findings.failing_leaks)
-    headline = f"{culprit} leaked {_leaked_bytes(findings):,} bytes in {blocks:,} blocks{limit}"
-    return f"{headline}\n{render(findings, Layout(verbosity=0))}"
+    return f"{culprit} {describe_failure(findings)}{limit}\n{render(findings, Layout(verbosity=0))}"
 
 
 def _allowance(item: pytest.Item) -> float | None:
@@ -96,10 +95,12 @@ class LeakCheckHooks:
             self._call = report
         if report.when == "teardown" and self._test:
             findings, self._test = self._judge(self._test), None
-            allowed = self._allowed
+            allowed = None if findings.failing_errors else self._allowed  # The marker allows only leaks.
             if not findings.ok and (allowed is None or _leaked_bytes(findings) > allowed):
                 limit = "" if allowed is None else f", and {_MARKER} allows {allowed:,}"
                 self._blame(report, _describe("The test", findings, limit))
+            elif findings.warnings:
+                report.sections.append(("leakcheck", render(findings, Layout(verbosity=0))))
         return report
 
     def _blame(self, teardown: pytest.TestReport, text: str) -> None:

@@ -1,6 +1,7 @@
 """A scope: the part of the ledger that belongs to one runtime, and ends in one report."""
 
 from _thread import RLock
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple, Protocol
 
@@ -40,6 +41,8 @@ class _Ledger(Protocol):
 
     def judge(self, choice: Choice | None = None) -> list[Verdict]: ...
 
+    def tell_checks(self, warning: Error) -> None: ...
+
 
 class Scope(Opaque):
     def __init__(self, ledger: _Ledger, number: int) -> None:
@@ -47,6 +50,7 @@ class Scope(Opaque):
         self._ledger = ledger
         self._verdicts: list[Verdict] = []
         self._errors: dict[tuple[str, str, int], _CountedError] = {}
+        self._warnings: dict[tuple[str, str, int], Error] = {}
         self._notes: dict[str, None] = {}
 
     def owner(self, name: str) -> int:
@@ -78,6 +82,25 @@ class Scope(Opaque):
         entry = _CountedError(next(_error_numbers), kind, message, site, 0, related)
         self._count(entry)
         return error_text(self._as_error(entry._replace(repeats=1)))
+
+    def warning(
+        self,
+        kind: str,
+        message: str,
+        *,
+        site: int,
+        nbytes: int = 0,
+        blocks: int = 0,
+        holders: Sequence[str] = (),
+    ) -> None:
+        """Record something legal but doubtful. Repeats at one site add up, and each is a line of the journal."""
+        warning = Error(kind, message, self._ledger.stack(site), is_warning=True)
+        warning = warning._replace(nbytes=nbytes, blocks=blocks, holders=tuple(holders))
+        self._ledger.publish("warning", kind, message, site, nbytes, blocks, warning.holders)
+        self._ledger.tell_checks(warning)
+        with self._ledger.lock:
+            earlier = self._warnings.get(key := (kind, message, site))
+            (self._warnings[key],) = group_errors([earlier, warning] if earlier else [warning])
 
     def failure(self, text: str) -> None:
         """Record that a step of teardown failed."""
@@ -114,7 +137,7 @@ class Scope(Opaque):
         return Findings(
             procfs.this_process(),
             group_leaks(verdict.leak(self._ledger.names.stacks) for verdict in self._verdicts),
-            group_errors(map(self._as_error, list(self._errors.values()))),
+            group_errors([*map(self._as_error, list(self._errors.values())), *self._warnings.values()]),
             tuple(self._notes),
         )
 

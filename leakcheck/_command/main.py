@@ -24,7 +24,7 @@ def _folder_prefix(command_pid: int) -> str:
     return f"leakcheck-{command_pid}-"
 
 
-def _signal_warning(run: Run) -> tuple[str, ...]:
+def _signal_notice(run: Run) -> tuple[str, ...]:
     if run.status is None or run.status >= 0:
         return ()
     name = next((known.name for known in signal.Signals if known == -run.status), "unnamed")
@@ -52,7 +52,7 @@ def _by_process(whole: Findings, parts: list[Findings]) -> Iterator[Findings]:
 
 
 def _watcher(options: Options, folder: Path) -> tuple[Path | None, tuple[str, ...]]:
-    """Returns the library to preload, or else a warning that says why there is none."""
+    """Returns the library to preload, or else a notice that says why there is none."""
     try:
         return (build.library(folder) if options.native else None), ()
     except build.BuildError as error:
@@ -82,7 +82,7 @@ def _run(options: Options, rules: PassOrFail, outputs: Outputs) -> int:
     program = procfs.this_process()._replace(pid=pid, parent=os.getpid(), command=options.operands)
     run = Run(os.urandom(16).hex(), program, status, round(seconds, 4))
     whole = Findings(
-        program, errors=tuple(errors), notes=notes, warnings=_signal_warning(run) + unwatched, runs=(run,)
+        program, errors=tuple(errors), notes=notes, notices=_signal_notice(run) + unwatched, runs=(run,)
     )
     try:
         check_status = 0 if _report(whole, parts, options, rules, outputs).ok else options.error_exitcode

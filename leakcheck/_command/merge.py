@@ -68,6 +68,6 @@ def merge(paths: Sequence[str], expected: int | None) -> Findings:
     return merged._replace(
         errors=merged.errors + ((Error("missing-report", missing),) if missing else ()),
         notes=(*merged.notes, f"Merged {len(merged.runs):,} reports."),
-        # One idle rank is no cause for a warning. The gate looks at the whole again.
-        warnings=(*(warning for warning in merged.warnings if warning != NOTHING_TRACKED), *failed),
+        # One idle rank is no cause for a notice. The gate looks at the whole again.
+        notices=(*(notice for notice in merged.notices if notice != NOTHING_TRACKED), *failed),
     )

@@ -28,6 +28,7 @@ class Options:
     leak_check = "full"
     show_leak_kinds = _ALL_KINDS
     errors_for_leak_kinds = _ALL_KINDS
+    fail_on_warnings = False
     num_callers = DEFAULT_CALLERS
     leak_resolution: int | None = None
     error_exitcode = 23
@@ -65,7 +66,7 @@ class Options:
     @property
     def policy(self) -> Policy:
         leak_check = "full" if self.writes_xml else self.leak_check  # As in valgrind.
-        return Policy(leak_check, self.show_leak_kinds, self.errors_for_leak_kinds)
+        return Policy(leak_check, self.show_leak_kinds, self.errors_for_leak_kinds, self.fail_on_warnings)
 
 
 # Turns an option's text into the attribute's new value, given the old one.
@@ -142,6 +143,7 @@ _TABLE = {row.name: row for row in (
          "only with full are leaks listed, and errors [full]"),
     _Row("show-leak-kinds", "KINDS", parse_kinds, "kinds to list, besides those that fail the gate [all]"),
     _Row("errors-for-leak-kinds", "KINDS", parse_kinds, "kinds that fail the gate [all]"),
+    _Row("fail-on-warnings", "yes|no", _yes_no, "fail on what is legal but doubtful, too [no]"),
     _Row("show-reachable", "yes|no", _show_reachable, "list all kinds, or not reachable", "show_leak_kinds"),
     _Row("show-possibly-lost", "yes|no", _show_possibly_lost, "list possible leaks", "show_leak_kinds"),
     _Row("num-callers", "N", _number(1, MAX_CALLERS), f"frames in a stack [{DEFAULT_CALLERS}]"),
@@ -169,7 +171,7 @@ _TABLE = {row.name: row for row in (
     _Row("fullpath-after", "TEXT", lambda text, old: (*old, text),
          "show source paths from after TEXT, or whole if it is empty"),
     _Row("show-error-list", "yes|no", _yes_no, "list used and unused suppressions; also -s [no]"),
-    _Row("quiet", "", lambda _, old: old - 1, "print only findings and warnings; also -q", "verbosity"),
+    _Row("quiet", "", lambda _, old: old - 1, "print only findings and notices; also -q", "verbosity"),
     _Row("verbose", "", lambda _, old: old + 1, "add totals for each process, and -s; also -v", "verbosity"),
     _Row("merge", "", lambda *_: True, "join JSON reports, or folders of them, and gate on the result"),
     _Row("expect-reports", "N", _number(1, 1 << 24), "with --merge: fail if a report or a rank is missing"),

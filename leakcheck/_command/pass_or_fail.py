@@ -62,10 +62,10 @@ class PassOrFail:
 
 
 def check_activity(whole: Findings, parts: list[Findings], options: Options) -> Findings:
-    """Adds a warning, or an error if activity is required, when the run tracked nothing and so proves nothing."""
+    """Adds a notice, or an error if activity is required, when the run tracked nothing and so proves nothing."""
     for part in (whole, *parts):
         if part.leaks or part.errors or any(usage.made for usage in part.usage.values()):
             return whole
     if options.require_activity:
         return whole._replace(errors=(Error("no-activity", f"{NOTHING_TRACKED} (--require-activity=yes)"),))
-    return whole._replace(warnings=(*whole.warnings, NOTHING_TRACKED))
+    return whole._replace(notices=(*whole.notices, NOTHING_TRACKED))

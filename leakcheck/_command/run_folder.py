@@ -35,6 +35,7 @@ _SHAPES: dict[str, tuple[object, ...]] = {
     "name": (int, str),
     "leaks": ([(frozenset(LEAK_KINDS), int, int, int, int, str, [str])],),
     "error": (int, str, str, int, int, [(str, int)]),
+    "warning": (str, str, int, int, int, [str]),
     "note": (str,),
     "kernel": (int,),
     "exit": (),
@@ -143,6 +144,9 @@ class _Writer:
         for kind, message, site, count, related in latest.values():
             stacks = tuple((title, stack_of(at, self._stacks)) for title, at in related)
             errors.append(Error(kind, message, stack_of(site, self._stacks), count, stacks))
+        for kind, message, site, nbytes, blocks, holders in self._entries["warning"]:
+            warning = Error(kind, message, stack_of(site, self._stacks), is_warning=True)
+            errors.append(warning._replace(nbytes=nbytes, blocks=blocks, holders=tuple(holders)))
         if any(table.header.full for table in self._tables):
             errors.append(Error("ledger-full", "The leak ledger is full, so leaks may have gone unseen"))
         return errors
@@ -173,17 +177,17 @@ class _Writer:
         leaks, errors, notes = Judge(self._entries, symbols).findings(self._unjudged(), all_columns)
         if leaks or errors:  # The watcher's own notes are about stacks, and a clean run shows none.
             notes += [text for (text,) in self._entries["note"]]
-        warnings = (self._still_running(),) if self._running and leaks else ()
-        return Findings(self._process, tuple(leaks), (*errors, *self._errors()), tuple(notes), warnings)
+        notices = (self._still_running(),) if self._running and leaks else ()
+        return Findings(self._process, tuple(leaks), (*errors, *self._errors()), tuple(notes), notices)
 
     def _self_reported(self, kernel_check: str) -> Findings:
         judged, unjudged = self._judged(), self._unjudged()
         leaks: list[Leak] = [verdict.leak(self._stacks) for verdict in (*judged, *unjudged)]
         errors = self._errors()
         notes = [text for (text,) in self._entries["note"]]
-        warnings = []
+        notices = []
         if self._running and not self._entries["exit"]:
-            warnings.append(self._still_running())
+            notices.append(self._still_running())
         elif unjudged and not self._entries["exit"]:
             notes.append(
                 f"{self._process} ended without its exit handlers (a signal, os._exit or exec),"
@@ -193,8 +197,8 @@ class _Writer:
             if nbytes and kernel_check == "fail":
                 errors.append(Error("unexplained-pinning", describe_unexplained(nbytes)))
             elif nbytes and kernel_check == "warn":
-                warnings.append(f"{self._process}: {describe_unexplained(nbytes)}")
-        return Findings(self._process, tuple(leaks), tuple(errors), tuple(notes), tuple(warnings))
+                notices.append(f"{self._process}: {describe_unexplained(nbytes)}")
+        return Findings(self._process, tuple(leaks), tuple(errors), tuple(notes), tuple(notices))
 
     def _still_running(self) -> str:
         text = f"{self._process} is still running, so what it holds counts as possibly lost."

@@ -31,7 +31,13 @@ _FrameTest = Callable[[Frame], object] | None
 
 
 def _kind_of(found: Leak | Error) -> str:
-    return "Leak" if isinstance(found, Leak) else _KIND_OF_ERROR.get(found.kind, "User")
+    if isinstance(found, Leak):
+        return "Leak"
+    return _KIND_OF_ERROR.get(found.kind, "User")
+
+
+def _leak_kinds_of(leak: Leak) -> tuple[str, ...]:
+    return ("definite", "possible") if leak.kind == "definite" and leak.is_native else (leak.kind,)
 
 
 class Suppression(NamedTuple):
@@ -42,7 +48,9 @@ class Suppression(NamedTuple):
     frames: tuple[_FrameTest, ...]
 
     def matches(self, found: Leak | Error) -> bool:
-        if self.kind != _kind_of(found) or (isinstance(found, Leak) and found.kind not in self.leak_kinds):
+        if self.kind != _kind_of(found):
+            return False
+        if isinstance(found, Leak) and self.leak_kinds.isdisjoint(_leak_kinds_of(found)):
             return False
         return self._matches_prefix(found.stack)
 
@@ -79,7 +87,7 @@ def _frame_test(number: int, line: str) -> _FrameTest:
         return _source_test(number, pattern)
     fits = _wildcard(pattern)
     if prefix == "fun":
-        return lambda frame: fits(frame.function)
+        return lambda frame: fits(frame.function) or (frame.mangled and fits(frame.mangled))
     return lambda frame: fits(frame.library or frame.file)
 
 
@@ -176,7 +184,7 @@ def _frame_line(frame: Frame) -> str:
         return f"src:{_literal(os.path.basename(frame.file), '*:')}:{frame.line}"
     if frame.library and frame.function == "???":
         return f"obj:{_literal(frame.library)}"
-    return f"fun:{_literal(frame.function)}"
+    return f"fun:{_literal(frame.mangled or frame.function)}"
 
 
 def generate(found: Leak | Error, leak_resolution: int | None) -> list[str]:

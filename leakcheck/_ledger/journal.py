@@ -11,6 +11,7 @@ as one JSON array a line, each appended with a single write:
     ["name", number, text]                                    for the low 16 bits of `Record.owner`
     ["leaks", [[kind, bytes, blocks, site, indirect bytes, origin, holders], ...]]    of records now JUDGED
     ["error", number, kind, message, site, count, [[title, site], ...]]    replaces one of the same number
+    ["warning", kind, message, site, bytes, blocks, holders]
     ["note", text]
     ["kernel", bytes]                                         pinned at exit, beyond what the tables hold
     ["exit"]                                                  whatever was outstanding has been judged

@@ -47,9 +47,9 @@ class Names:
         if number := self._sites.get(frames):
             return number
         number = next(self._next_site)
-        self.stacks[number] = stack = tuple(Frame(*frame) for frame in frames)
+        self.stacks[number] = tuple(Frame(*frame) for frame in frames)
         if self._journal:
-            self._journal.append("site", number, stack)
+            self._journal.append("site", number, [(*frame, "", 0) for frame in frames])
         return self._sites.setdefault(frames, number)
 
     def owner(self, name: str) -> int:

@@ -13,6 +13,9 @@ class Frame(NamedTuple):
     # Of native frames only.
     library: str = ""
     address: int = 0
+    # The symbol, where it is not `function`: "_ZN2io3pinEi" for "io::pin(int)". The watcher's judge sets both.
+    # Reports show `function`, and a suppression's `fun:` line matches either.
+    mangled: str = ""
 
 
 Stack = tuple[Frame, ...]

@@ -3,6 +3,7 @@
 import html
 import os
 from collections.abc import Iterator
+from itertools import groupby
 
 from leakcheck._analysis.findings import Findings, Leak, Usage
 from leakcheck._ledger.stacks import Frame, call_site
@@ -132,12 +133,12 @@ def _page(findings: Findings) -> Iterator[str]:
     yield f'<h1>Leak check <span class="{verdict}">{verdict}</span></h1>'
     yield f'<p class="dim"><code>{command}</code></p>'
     yield from _totals(findings)
-    if errors := findings.failing_errors:
-        yield "<h2>Errors</h2>"
+    for is_warning, errors in groupby(findings.shown_errors, lambda error: error.is_warning):
+        yield f"<h2>{'Warnings' if is_warning else 'Errors'}</h2>"
         yield from (f"<pre>{html.escape(record_text('', error, findings))}</pre>" for error in errors)
     yield from _chart(findings)
     yield from _sites(findings)
-    if remarks := findings.warnings + findings.notes:
+    if remarks := findings.notices + findings.notes:
         yield "<h2>Notes</h2><ul>"
         yield from (f"<li>{_text(remark)}</li>" for remark in remarks)
         yield "</ul>"

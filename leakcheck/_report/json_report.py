@@ -5,14 +5,16 @@ from typing import Any
 
 from leakcheck._analysis.findings import LEAK_KINDS, Error, Findings, Leak, Run, Usage
 from leakcheck._ledger.stacks import Frame, Stack
-from leakcheck._support.input import InputError, Nullable, check_shape, read_text
+from leakcheck._support.input import Added, InputError, Nullable, check_shape, read_text
 from leakcheck._support.procfs import Process
 
 _FORMAT = "leakcheck-report"
 _VERSION = 1
 _MAX_BYTES = 256 << 20
 
-_STACK = [{"function": str, "file": str, "line": int, "library": str, "address": int}]
+# The first reports of this version lack the fields that are marked `Added`.
+_STACK = [{"function": str, "file": str, "line": int, "library": str, "address": int, "mangled": Added(str)}]
+_MEMORY = {"nbytes": Added(int), "blocks": Added(int), "holders": Added([str])}
 _PROCESS = {"pid": int, "parent": int, "host": str, "rank": Nullable(int), "command": [str]}
 _USAGE = {
     "made": int,
@@ -27,10 +29,12 @@ def _shape(processes: int) -> dict[str, object]:
     found = {"stack": _STACK, "processes": [range(processes)], "suppressed_by": Nullable(str)}
     sizes = {"nbytes": int, "blocks": int, "indirect_bytes": int}
     related = [{"title": str, "stack": _STACK}]
+    error = {"kind": str, "message": str, "count": int, "related": related, **_MEMORY, **found}
     return {
         "runs": [{"id": str, "program": _PROCESS, "status": Nullable(range(-128, 256)), "seconds": float}],
         "leaks": [{"kind": frozenset(LEAK_KINDS), **sizes, "origins": [str], "holders": [str], **found}],
-        "errors": [{"kind": str, "message": str, "count": int, "related": related, **found}],
+        "errors": [error],
+        "warning_records": Added([error]),
         "notes": [str],
         "warnings": [str],
     }
@@ -48,11 +52,14 @@ def render(findings: Findings) -> str:
             "stack": _frames(found.stack),
             "processes": [numbers[process] for process in found.processes],
             "suppressed_by": found.suppressed_by or None,
+            "fails": findings.policy.fails(found),
         }
 
     def error_fields(error: Error) -> dict[str, Any]:
         related = [{"title": title, "stack": _frames(stack)} for title, stack in error.related]
-        return common(error) | {"related": related, "fails": not error.suppressed_by}
+        fields = common(error) | {"related": related}
+        del fields["is_warning"]  # The list that it is in says so.
+        return fields
 
     report = {
         "format": _FORMAT,
@@ -61,10 +68,11 @@ def render(findings: Findings) -> str:
         "totals": {
             row: {"nbytes": nbytes, "blocks": blocks} for row, (nbytes, blocks) in findings.totals().items()
         },
-        "leaks": [common(leak) | {"fails": findings.policy.fails(leak)} for leak in findings.leaks],
-        "errors": [error_fields(error) for error in findings.errors],
+        "leaks": [common(leak) for leak in findings.leaks],
+        "errors": [error_fields(error) for error in findings.errors if not error.is_warning],
+        "warning_records": [error_fields(error) for error in findings.errors if error.is_warning],
         "notes": findings.notes,
-        "warnings": findings.warnings,
+        "warnings": findings.notices,
         "suppressions": [use._asdict() for use in findings.suppressions],
         "runs": [run._asdict() | {"program": run.program._asdict()} for run in findings.runs],
         "processes": [process._asdict() | usage._asdict() for process, usage in findings.usage.items()],
@@ -73,7 +81,7 @@ def render(findings: Findings) -> str:
 
 
 def _stack(frames: list[dict[str, Any]]) -> Stack:
-    return tuple(Frame._make(frame[name] for name in Frame._fields) for frame in frames)
+    return tuple(Frame._make(frame.get(name, "") for name in Frame._fields) for frame in frames)
 
 
 def _process(fields: dict[str, Any]) -> Process:
@@ -104,19 +112,29 @@ def _findings(report: dict[str, Any]) -> Findings:
             origins=tuple(fields["origins"]), holders=tuple(fields["holders"]), **sizes, **common(fields)
         )
 
-    def error(fields: dict[str, Any]) -> Error:
+    def error(fields: dict[str, Any], *, is_warning: bool = False) -> Error:
         related = tuple((line["title"], _stack(line["stack"])) for line in fields["related"])
-        return Error(message=fields["message"], count=fields["count"], related=related, **common(fields))
+        return Error(
+            message=fields["message"],
+            count=fields["count"],
+            related=related,
+            is_warning=is_warning,
+            nbytes=fields.get("nbytes", 0),
+            blocks=fields.get("blocks", 0),
+            holders=tuple(fields.get("holders", ())),
+            **common(fields),
+        )
 
+    warnings = (error(fields, is_warning=True) for fields in report.get("warning_records", ()))
     runs = tuple(
         Run(run["id"], _process(run["program"]), run["status"], run["seconds"]) for run in report["runs"]
     )
     return Findings(
         runs[0].program,
         leaks=tuple(map(leak, report["leaks"])),
-        errors=tuple(map(error, report["errors"])),
+        errors=(*map(error, report["errors"]), *warnings),
         notes=tuple(report["notes"]),
-        warnings=tuple(report["warnings"]),
+        notices=tuple(report["warnings"]),
         runs=runs,
         usage=dict(zip(processes, map(_usage, report["processes"]), strict=True)),
     )

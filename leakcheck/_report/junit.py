@@ -1,4 +1,7 @@
-"""JUnit XML: a failed test case for each finding that fails the gate, or one that passes."""
+"""JUnit XML: a failed test case for each finding that fails the gate, or one that passes.
+
+A warning that does not fail the gate is a case that passes, with the warning as its output.
+"""
 
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement
@@ -6,7 +9,14 @@ from xml.etree.ElementTree import Element, SubElement
 from leakcheck._analysis.findings import Error, Findings, Leak
 from leakcheck._ledger.stacks import call_site
 from leakcheck._report.elements import document
-from leakcheck._report.text import LEAK_PHRASES, describe_frame, printable, record_text, shown_leaks
+from leakcheck._report.text import (
+    LEAK_PHRASES,
+    describe_frame,
+    error_headline,
+    printable,
+    record_text,
+    shown_leaks,
+)
 
 
 def _name(found: Leak | Error) -> str:
@@ -19,16 +29,21 @@ def _add_case(suite: Element, name: str, headline: str, found: Leak | Error, fin
     case = SubElement(suite, "testcase", classname="leakcheck", name=name)
     if found.stack and (frame := call_site(found.stack)).file:
         case.attrib.update(file=printable(frame.file), line=str(frame.line))
-    failure = SubElement(case, "failure", type=printable(found.kind), message=printable(headline))
-    failure.text = record_text(headline, found, findings)
+    if findings.policy.fails(found):
+        detail = SubElement(case, "failure", type=printable(found.kind), message=printable(headline))
+    else:
+        detail = SubElement(case, "system-out")
+    detail.text = record_text(headline, found, findings)
 
 
 def render(findings: Findings) -> str:
-    failures: list[tuple[str, Leak | Error]] = [(error.message, error) for error in findings.failing_errors]
-    failures += [(headline, leak) for headline, leak in shown_leaks(findings) if findings.policy.fails(leak)]
+    cases: list[tuple[str, Leak | Error]] = [
+        (error_headline(error), error) for error in findings.shown_errors
+    ]
+    cases += [(headline, leak) for headline, leak in shown_leaks(findings) if findings.policy.fails(leak)]
     totals = {
-        "tests": str(len(failures) or 1),
-        "failures": str(len(failures)),
+        "tests": str(len(cases) or 1),
+        "failures": str(sum(findings.policy.fails(found) for _, found in cases)),
         "errors": "0",
         "time": f"{sum(run.seconds for run in findings.runs):.3f}",
     }
@@ -36,10 +51,10 @@ def render(findings: Findings) -> str:
     title = printable(f"leakcheck {' '.join(findings.program.command)}")
     suite = SubElement(root, "testsuite", totals, name=title, hostname=printable(findings.program.host))
     names: Counter[str] = Counter()
-    for headline, found in failures:
+    for headline, found in cases:
         names[name := _name(found)] += 1
         _add_case(suite, f"{name} #{names[name]}" if names[name] > 1 else name, headline, found, findings)
-    if not failures:
+    if not cases:
         SubElement(suite, "testcase", classname="leakcheck", name="no leaks or errors")
-    SubElement(suite, "system-out").text = "\n".join(map(printable, findings.notes + findings.warnings))
+    SubElement(suite, "system-out").text = "\n".join(map(printable, findings.notes + findings.notices))
     return document(root)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from leakcheck._analysis.findings import Error, Findings, Leak
+from leakcheck._support.sizes import counted
 
 
 class Report:
-    """Leaks and errors. `str()` gives the text report, in valgrind's format."""
+    """Leaks, errors and warnings. `str()` gives the text report, in valgrind's format."""
 
     __slots__ = ("_findings",)
 
@@ -16,7 +17,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether there is neither a leak nor an error."""
+        """Whether there is neither a leak nor an error. Warnings count only if they were asked to fail."""
         return self._findings.ok
 
     @property
@@ -27,7 +28,12 @@ class Report:
     @property
     def errors(self) -> list[Error]:
         """Misuses and failures. Each has `kind`, `message`, `stack` and `count`."""
-        return self._findings.failing_errors
+        return [error for error in self._findings.shown_errors if not error.is_warning]
+
+    @property
+    def warnings(self) -> list[Error]:
+        """What is legal but doubtful. Each has an error's fields, and `nbytes`, `blocks` and `holders`."""
+        return self._findings.warnings
 
     @property
     def notes(self) -> list[str]:
@@ -54,6 +60,14 @@ def print_report(report: Report) -> None:
     print_findings(findings_of(report))
 
 
+def describe_failure(findings: Findings) -> str:
+    """Says why a check failed, as in "leaked 4,096 bytes in 1 blocks"."""
+    leaks = findings.failing_leaks
+    if findings.warnings and not leaks:
+        return f"caused {counted(len(findings.warnings), 'warning')}"
+    return f"leaked {sum(leak.nbytes for leak in leaks):,} bytes in {sum(leak.blocks for leak in leaks):,} blocks"
+
+
 class LeakError(AssertionError):
     """Something made inside `leakcheck.check()` was still outstanding at its end."""
 
@@ -62,6 +76,4 @@ class LeakError(AssertionError):
         self.report = report
 
     def __str__(self) -> str:
-        nbytes = sum(leak.nbytes for leak in self.report.leaks)
-        blocks = sum(leak.blocks for leak in self.report.leaks)
-        return f"leaked {nbytes:,} bytes in {blocks:,} blocks\n{self.report}"
+        return f"{describe_failure(findings_of(self.report))}\n{self.report}"

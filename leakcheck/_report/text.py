@@ -87,13 +87,18 @@ def shown_leaks(findings: Findings) -> Iterator[tuple[str, Leak]]:
             yield leak_headline(leak, number, len(findings.leaks)), leak
 
 
+def error_headline(error: Error) -> str:
+    return f"Warning: {error.message}" if error.is_warning else error.message
+
+
 def extra_lines(found: Leak | Error, findings: Findings) -> list[str]:
     """Returns the lines about a finding that valgrind's format does not have."""
     lines = []
-    if isinstance(found, Leak):
-        if found.origins:
-            lines.append(f"Made as: {', '.join(found.origins)}")
-        lines += [f"Held by: {holder}" for holder in found.holders]
+    if isinstance(found, Leak) and found.origins:
+        lines.append(f"Made as: {', '.join(found.origins)}")
+    if isinstance(found, Error) and found.blocks:
+        lines.append(f"Concerns: {found.nbytes:,} bytes in {found.blocks:,} blocks")
+    lines += [f"Held by: {holder}" for holder in found.holders]
     if any(process.pid != findings.program.pid or process.rank is not None for process in found.processes):
         lines.append(f"Seen in: {describe_processes(found.processes)}")
     return lines
@@ -106,8 +111,8 @@ def _stack_lines(stack: Stack, layout: Layout) -> Iterator[_Line]:
 
 
 def _error_lines(error: Error, layout: Layout) -> Iterator[_Line]:
-    for line in error.message.split("\n"):
-        yield _Line(line, "bold red")
+    for line in error_headline(error).split("\n"):
+        yield _Line(line, "bold yellow" if error.is_warning else "bold red")
     yield from _stack_lines(error.stack, layout)
     for title, stack in error.related:
         yield _Line(f" {title}")
@@ -169,10 +174,11 @@ def _leak_summary(findings: Findings) -> Iterator[_Line]:
 
 def _error_summary(findings: Findings) -> _Line:
     failing = [error.count for error in findings.failing_errors] + [1] * len(findings.failing_leaks)
-    suppressed = [error.count for error in findings.errors if error.suppressed_by] + [
-        1
-        for leak in findings.leaks
-        if leak.suppressed_by and findings.policy.fails(leak._replace(suppressed_by=""))
+    everything: tuple[Leak | Error, ...] = (*findings.errors, *findings.leaks)
+    suppressed = [
+        found.count if isinstance(found, Error) else 1
+        for found in everything
+        if found.suppressed_by and findings.policy.fails(found._replace(suppressed_by=""))
     ]
     return _Line(
         f"ERROR SUMMARY: {sum(failing)} errors from {len(failing)} contexts"
@@ -195,7 +201,7 @@ def _report_lines(findings: Findings, layout: Layout) -> Iterator[_Line]:
         yield _Line("Leakcheck, a leak checker for registered memory", "bold")
         yield _Line(f"Command: {' '.join(findings.program.command)}")
         yield _BLANK
-    for error in findings.failing_errors:
+    for error in findings.shown_errors:
         yield from _entry_lines("", error, findings, layout)
     if summaries:
         yield from _heap_summary(findings, layout)
@@ -203,7 +209,7 @@ def _report_lines(findings: Findings, layout: Layout) -> Iterator[_Line]:
         yield from _entry_lines(headline, leak, findings, layout)
     if summaries and findings.policy.leak_check != "no":
         yield from _leak_summary(findings)
-    if remarks := (findings.notes if summaries or not findings.ok else ()) + findings.warnings:
+    if remarks := (findings.notes if summaries or not findings.ok else ()) + findings.notices:
         yield from (_Line(line, "yellow") for remark in remarks for line in remark.split("\n"))
         yield _BLANK
     if layout.list_suppressions:

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement
 from leakcheck._analysis.findings import Error, Findings, Leak
 from leakcheck._ledger.stacks import Frame, Stack
 from leakcheck._report.elements import add_text, document
-from leakcheck._report.text import extra_lines, shown_leaks
+from leakcheck._report.text import error_headline, extra_lines, shown_leaks
 
 _KINDS = {
     "definite": "Leak_DefinitelyLost",
@@ -52,7 +52,9 @@ def _add_suppression(parent: Element, lines: list[str]) -> None:
 
 def _add_error(root: Element, unique: int, headline: str, found: Leak | Error, findings: Findings) -> Element:
     element = SubElement(root, "error")
-    add_text(element, unique=hex(unique), tid=1, kind=_KINDS.get(found.kind, "ClientCheck"))
+    is_warning = isinstance(found, Error) and found.is_warning
+    kind = "ClientCheck" if is_warning else _KINDS.get(found.kind, "ClientCheck")
+    add_text(element, unique=hex(unique), tid=1, kind=kind)
     if isinstance(found, Leak):
         nbytes = found.nbytes + found.indirect_bytes
         add_text(SubElement(element, "xwhat"), text=headline, leakedbytes=nbytes, leakedblocks=found.blocks)
@@ -99,7 +101,7 @@ def render(
     add_text(root, protocolversion=4, protocoltool="memcheck")
     preamble = SubElement(root, "preamble")
     banner = "Leakcheck, a leak checker for registered memory", f"Command: {' '.join(program.command)}"
-    for line in (*banner, *findings.notes, *findings.warnings):
+    for line in (*banner, *findings.notes, *findings.notices):
         add_text(preamble, line=line)
     add_text(root, pid=program.pid, ppid=program.parent, tool="memcheck")
     arguments = SubElement(root, "args")
@@ -113,10 +115,10 @@ def render(
             _add_suppression(element, lines)
             _add_suppression(root, lines)
 
-    errors = findings.failing_errors
+    errors = findings.shown_errors
     _add_status(root, "RUNNING", 0)
     for unique, error in enumerate(errors):
-        add(unique, error.message, error)
+        add(unique, error_headline(error), error)
     _add_fatal_signal(root, findings)
     _add_status(root, "FINISHED", max((run.seconds for run in findings.runs), default=0))
     for unique, (headline, leak) in enumerate(shown_leaks(findings), len(errors)):

@@ -32,16 +32,17 @@ def check_shape(value: object, shape: object, where: str) -> None:
 
     A shape is `str`, `int` or `float` (never negative); `[shape]` for a list of any length; a tuple of shapes
     for a list of that length; a dict of shapes for an object with at least those keys; a `range` or
-    `frozenset` of allowed values; or `Nullable(shape)`.
+    `frozenset` of allowed values; `Nullable(shape)`; or, for a key that may be absent, `Added(shape)`.
     """
     if isinstance(shape, Nullable):
         if value is not None:
             check_shape(value, shape.shape, where)
     elif isinstance(shape, dict) and isinstance(value, dict):
         for key, inner in shape.items():
-            if key not in value:
+            if key in value:
+                check_shape(value[key], inner.shape if isinstance(inner, Added) else inner, f"{where}.{key}")
+            elif not isinstance(inner, Added):
                 raise ValueError(f"{where}.{key} is missing")
-            check_shape(value[key], inner, f"{where}.{key}")
     elif isinstance(shape, list) and isinstance(value, list):
         for index, item in enumerate(value):
             check_shape(item, shape[0], f"{where}[{index}]")
@@ -60,6 +61,11 @@ def _is_scalar_of(value: object, shape: object) -> bool:
             value in shape if isinstance(shape, range) else (shape in (int, float) and 0 <= value < (1 << 96))
         )
     return type(value) is float and shape is float and 0 <= value < 1e12
+
+
+class Added:
+    def __init__(self, shape: object) -> None:
+        self.shape = shape
 
 
 class Nullable:

@@ -24,16 +24,19 @@ SPELLED = "<script>alert(1)</script>]]>&amp;\"'[bold]\\x1b[2J\\x00\\r\\u202e\\ud
 
 def findings_with(text):
     process = Process(7, 1, text, 2, (text, text))
-    stack = (Frame(text, f"/a/{text}", 3), Frame(text, library=text, address=16))
+    stack = (Frame(text, f"/a/{text}", 3), Frame(text, library=text, address=16, mangled=text))
     return Findings(
         process,
         leaks=(
             Leak("possible", 5, 1, stack, suppressed_by=text, processes=(process,)),
             Leak("reachable", 2048, 2, stack, 0, (text,), (text,), (process,)),
         ),
-        errors=(Error("invalid-free", text, stack, 3, ((text, stack),), (process,)),),
+        errors=(
+            Error("invalid-free", text, stack, 3, ((text, stack),), (process,)),
+            Error("doubt", text, stack, 1, (), (process,), "", True, 64, 2, (text,)),
+        ),
         notes=(text,),
-        warnings=(text,),
+        notices=(text,),
         runs=(Run("id", process, 0, 1.5),),
         usage={process: Usage(3, 1, 4096, 4096, ((0.5, 4096), (1.0, 0)))},
     )
