@@ -45,7 +45,7 @@ def test_a_transport_built_against_its_header_conforms(tmp_path):
 
 
 def test_a_caller_built_against_its_header_hits(tmp_path):
-    caller = ctypes.CDLL(built_with_the_released_headers(TESTS / "mpool/c_caller.c", tmp_path))
+    caller = ctypes.CDLL(built_with_the_released_headers(TESTS / "mpool/api/c_caller.c", tmp_path))
     with mpool.Runtime([simulated()], cache="manual") as runtime:
         pool = runtime.pool()
         pool.register_range(FAKE, PAGE).release()

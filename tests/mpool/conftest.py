@@ -1,10 +1,12 @@
+import sys
+
 import pytest
 
 import btl
 import mpool
 from memory import libc, map_pages, simulated
 from mpool._freshness.userfaultfd import why_unavailable
-from support import PAGE, TESTS, compile_c, run_python
+from support import PAGE, TESTS, compile_c, run, run_python
 
 
 @pytest.fixture
@@ -75,3 +77,15 @@ def child():
         return result
 
     return child
+
+
+@pytest.fixture
+def program():
+    """Like `child`, for a file in programs/, which is named without its suffix."""
+
+    def program(name, *arguments, **options):
+        result = run([sys.executable, TESTS / f"mpool/programs/{name}.py", *arguments], **options)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result
+
+    return program

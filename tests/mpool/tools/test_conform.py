@@ -6,7 +6,7 @@ import pytest
 
 from support import TESTS
 
-HELPERS = {"PYTHONPATH": str(TESTS / "scenarios/helpers")}
+HELPERS = {"PYTHONPATH": str(TESTS / "mpool/tools/helpers")}
 
 
 def failures(result):

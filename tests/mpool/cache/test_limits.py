@@ -6,7 +6,9 @@ import pytest
 
 import mpool
 from memory import FAKE, calls_of, counting, simulated, touch
-from support import PAGE, MiB
+from support import PAGE, TESTS, MiB
+
+PROGRAMS = TESTS / "mpool/programs"
 
 
 def page(number):
@@ -84,26 +86,12 @@ def test_a_devices_count_holds_across_runtimes(start):
         assert len(live) <= 2
 
 
-def test_the_memlock_limit_is_named_with_who_holds_the_most(child, uring):
-    program = """
-        import pytest, numpy, mpool
-        from memory import become_unprivileged, private_map
-        from support import MiB, PAGE
-        mpool.Runtime("uring").finalize()
-        become_unprivileged(8 * MiB)
-        with mpool.Runtime("uring") as runtime:
-            pool = runtime.pool()
-            buffers = [private_map(MiB // PAGE) for _ in range(20)]
-            for buffer in buffers:
-                pool.register(buffer).release()
-            assert pool.stats().registered_bytes <= 2 * MiB
-            with pool.register(private_map(4 * MiB // PAGE)):
-                with pool.register(buffers[0]), pool.register(buffers[1]):
-                    print(pytest.raises(mpool.LimitError, pool.register, private_map(4 * MiB // PAGE)).value)
-    """
-    assert child(program).stdout == (
+def test_the_memlock_limit_is_named_with_who_holds_the_most(program, uring):
+    source = PROGRAMS / "over_the_memlock_limit.py"
+    line = 1 + source.read_text().partition("# The largest.")[0].count("\n")
+    assert program(source.stem).stdout == (
         "uring:0 cannot pin 4 MiB more: RLIMIT_MEMLOCK is 8 MiB, and 6 MiB is held by 3 registrations "
-        "(largest: 4 MiB at <string>:13). Release some, or raise the limit with `ulimit -l`.\n"
+        f"(largest: 4 MiB at {source.name}:{line}). Release some, or raise the limit with `ulimit -l`.\n"
     )
 
 

@@ -13,7 +13,7 @@ from mpool._tools.scenario.parser import parse
 from support import ROOT, TESTS, run
 
 BUSY = ROOT / "scenarios/teardown/every-order.scn"
-BROKEN = [sys.executable, TESTS / "scenarios/helpers/broken_teardown.py"]
+BROKEN = [sys.executable, TESTS / "mpool/tools/helpers/broken_teardown.py"]
 
 
 def cases_of(text):

@@ -80,20 +80,6 @@ def test_a_real_first_start_gives_a_notice_and_code_for_any_cpu(tmp_path):
 
 
 @pytest.mark.parametrize("free_pages", [1, 2, 3, 4, 16])
-def test_the_kernels_load_where_free_addresses_lie_far_apart(child, free_pages):
+def test_the_kernels_load_where_free_addresses_lie_far_apart(program, free_pages):
     """A large array may come between their code and their data."""
-    program = """
-        import sys, mpool, llvmlite.binding, mpool._native.object_code
-        from memory import PAGE, libc, map_pages
-        large = libc.mmap(0, 8 << 30, 0, 0x4022, -1, 0)  # Private, anonymous and not reserved.
-        while map_pages(1) > large:
-            pass
-        real_load = mpool._native.loader.link
-        def load_with_one_gap(code):
-            libc.munmap(large + (7 << 30), int(sys.argv[1]) * PAGE)
-            return real_load(code)
-        mpool._native.loader.link = load_with_one_gap
-        with mpool.Runtime([]) as runtime:
-            runtime.alloc(1).free()
-    """
-    child(program, free_pages)
+    program("distant_addresses", free_pages)

@@ -54,4 +54,4 @@ def shared_mpool(tmp_path_factory):
 @pytest.fixture(scope="session")
 def faulty_library(tmp_path_factory):
     output = tmp_path_factory.mktemp("native") / "faulty.so"
-    return compile_c(TESTS / "scenarios/native/faulty.c", output, "-shared", "-fPIC", "-Wall", "-Werror")
+    return compile_c(TESTS / "mpool/tools/native/faulty.c", output, "-shared", "-fPIC", "-Wall", "-Werror")

@@ -20,7 +20,7 @@ HIT_ONLY = 1 << 16
 def caller(tmp_path_factory):
     output = tmp_path_factory.mktemp("caller") / "caller.so"
     flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-I{mpool.get_include()}"]
-    return compile_c(TESTS / "mpool/c_caller.c", output, *flags)
+    return compile_c(TESTS / "mpool/api/c_caller.c", output, *flags)
 
 
 def test_a_miss_registers_and_python_shares_the_region(start, sim):
@@ -146,21 +146,8 @@ def test_eviction_and_unload_race_with_c_threads(start, caller):
     assert runtime.finalize().ok and runtime._state.idle_budget.table.idle_bytes == 0
 
 
-def test_from_njit(child):
-    child("""
-        import numba, numpy, mpool
-        from mpool import jit
-        from memory import counting
-
-        @numba.njit(nogil=True)
-        def key_of(api, array):
-            ticket, base, nbytes, local, remote, handle = jit.acquire(api, array.ctypes.data, array.nbytes, 2)
-            return local, jit.release(api, ticket), jit.release(api, ticket), jit.invalidate(api, base, nbytes)
-
-        with mpool.Runtime([counting()], cache="manual") as runtime:
-            array = numpy.ones(10)
-            assert [key_of(runtime.pool().c_api, array) for _ in range(2)] == [(1, 0, -22, 0), (2, 0, -22, 0)]
-    """)
+def test_from_njit(program):
+    program("from_njit")
 
 
 def test_a_ticket_from_before_a_reload_is_refused(start, sim):

@@ -5,33 +5,14 @@ import textwrap
 
 import pytest
 
-from support import KiB, MiB, run_python
+from support import TESTS, KiB, MiB, run_python
 
-PRELUDE = """
+PRELUDE = f"""
 import ctypes, errno, os, resource, struct, sys, btl, numpy, mpool
-import btl._transports.mlock.device, btl._transports.uring.device
-import difflib, leakcheck._report.text, mpool._tools.info  # Another user may not be able to read them.
 from memory import *
 from support import status_bytes
-with mpool.Runtime([], report=str) as warm_up:
-    warm_up.alloc(1).view()
-
-def block_system_call(number):
-    LOAD, EQUALS, RETURN, FAIL, ALLOW = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
-    steps = [(LOAD, 0, 0, 0), (EQUALS, 0, 1, number), (RETURN, 0, 0, FAIL | errno.EPERM), (RETURN, 0, 0, ALLOW)]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    assert libc.prctl(38, 1, 0, 0, 0) == libc.prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(code))) == 0
-
-def work(*transports):
-    try:
-        with mpool.Runtime(*transports) as runtime:
-            pool, array = runtime.pool(), numpy.ones(1000, "uint8")
-            with runtime.alloc(100) as block:
-                for _ in range(2):
-                    pool.register(array).release()
-            print(pool.name, pool.stats().hits)
-    except (mpool.MpoolError, btl.TransportError) as error:
-        print(type(error).__name__, error)
+sys.path.append({str(TESTS / "mpool/programs")!r})
+from surroundings import block_system_call, work
 """
 NOTHING_PINNED = '\nassert status_bytes("VmLck") == 0; wait_until(lambda: status_bytes("VmPin") == 0)'
 USERFAULTFD, IO_URING_SETUP = {"x86_64": 323}.get(os.uname().machine, 282), 425

@@ -9,49 +9,13 @@ import mpool
 from memory import FAKE, calls_of, map_pages, simulated, touch, wait_until
 from support import PAGE, MiB
 
-HOLDER = """
-import gc, os, threading, warnings, mpool
-from memory import *
-class Holder:
-    def __init__(self, runtime):
-        self.cycle, self.runtime = self, runtime
-        self.block, self.registration = runtime.alloc(64), runtime.pool().register(b"x")
-        self.block.view()[0] = 5
-        with runtime.alloc(64) as freed:
-            self.view = freed.view()
-    def __del__(self):
-        print(self.block.view()[0], self.view[0], flush=True)
-        self.block.free(), self.registration.release()
-"""
+
+def test_a_finalizer_may_use_and_free_blocks_after_finalize(program):
+    assert program("finalizer_after_finalize").stdout == "5 0\n"
 
 
-def test_a_finalizer_may_use_and_free_blocks_after_finalize(child):
-    program = """
-with mpool.Runtime([counting()], report=None) as runtime:
-    Holder(runtime).cycle.keep = gc.disable()
-del runtime
-gc.collect()
-"""
-    assert child(HOLDER + program).stdout == "5 0\n"
-
-
-def test_another_threads_objects_are_finalized_safely_in_a_forked_child(child):
-    program = """
-warnings.simplefilter("ignore", DeprecationWarning)
-local, ready, done = threading.local(), threading.Event(), threading.Event()
-def hold():
-    local.holder = Holder(runtime)
-    local.holder.cycle = None
-    ready.set(), done.wait()
-with mpool.Runtime([counting()]) as runtime:
-    thread = threading.Thread(target=hold)
-    thread.start(), ready.wait()
-    if os.fork() == 0:
-        os._exit(0)
-    assert os.wait()[1] == 0
-    done.set(), thread.join()
-"""
-    child(HOLDER + program)
+def test_another_threads_objects_are_finalized_safely_in_a_forked_child(program):
+    program("finalizer_in_forked_child")
 
 
 def test_a_child_needs_no_lock_that_a_thread_of_its_parent_held(child):
@@ -153,20 +117,5 @@ def test_the_reaper_comes_back_to_a_device_that_was_busy(start, pages, monitor):
     runtime.alloc(MiB).free()
 
 
-def test_releasing_a_region_of_its_own_always_revokes_it_first(child):
-    child("""
-        import sys, threading, btl, mpool
-        from memory import *
-        sys.setswitchinterval(1e-5)
-        live, late = set(), []
-        component = btl.from_functions("t", lambda request: live.add(request) or request, live.remove)
-        def work(pool, address):
-            for _ in range(3000):
-                with pool.register_range(address, 1) as registration:
-                    key = registration.key
-                late.extend({key} & live.copy())
-        with mpool.Runtime([component], cache="off") as runtime:
-            threads = [threading.Thread(target=work, args=[runtime.pool(), FAKE * n]) for n in (1, 2, 3)]
-            [thread.start() for thread in threads], [thread.join() for thread in threads]
-        assert not late and not live
-    """)
+def test_releasing_a_region_of_its_own_always_revokes_it_first(program):
+    program("release_revokes_first")

@@ -1,4 +1,4 @@
-"""Any operation may be overtaken by any other, at any point. The program is preemption.py."""
+"""Any operation may be overtaken by any other, at any point. The program is programs/preemption.py."""
 
 import sys
 
@@ -15,7 +15,8 @@ OPERATIONS = [
 
 def sweep(first, seconds, variant):
     result = run(
-        [sys.executable, TESTS / "mpool/preemption.py", first, ",".join(seconds), variant], timeout=900
+        [sys.executable, TESTS / "mpool/programs/preemption.py", first, ",".join(seconds), variant],
+        timeout=900,
     )
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) > len(seconds)

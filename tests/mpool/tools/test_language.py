@@ -12,7 +12,7 @@ from mpool._tools.scenario.parser import parse, unparse
 from mpool._tools.scenario.source import Mistake, lines_of
 from support import ROOT, TESTS
 
-SAMPLE = (TESTS / "scenarios/samples/every-step.scn").read_text()
+SAMPLE = (TESTS / "mpool/tools/samples/every-step.scn").read_text()
 
 
 def meaning(lines):

@@ -1,24 +1,26 @@
-"""A KeyboardInterrupt at any point of a miss, a release or teardown leaves the books true.
+"""Raises KeyboardInterrupt at each point of one operation in turn, and prints how many points there were.
 
-The interpreter runs signal handlers when a function starts and when a call to C returns. A profile function sees
-just those moments, so each of them is tried in turn. The oracle is the ring's own list of slots.
+Usage: interrupt_sweep.py OPERATION plain|strict
 """
 
 import itertools
+import sys
 
-import pytest
+import mpool
+from memory import map_pages, pinned_slots, touch
+from support import PAGE
 
-SWEEP = """
-import gc, itertools, sys, btl, mpool
-from memory import *
 sys.unraisablehook = lambda unraisable: None  # An interrupt inside a finalizer is dropped by the interpreter.
+
 
 def interrupted(point, work):
     seen = itertools.count()
+
     def profile(frame, event, argument):
-        if event in ("call", "c_return") and "/mpool/_" in frame.f_code.co_filename.replace("/btl/_", "/mpool/_"):
-            if next(seen) == point:
-                raise KeyboardInterrupt
+        is_ours = "/mpool/_" in frame.f_code.co_filename or "/btl/_" in frame.f_code.co_filename
+        if event in ("call", "c_return") and is_ours and next(seen) == point:
+            raise KeyboardInterrupt
+
     try:
         sys.setprofile(profile)
         work()
@@ -27,6 +29,7 @@ def interrupted(point, work):
     finally:
         sys.setprofile(None)
     return next(seen) > point
+
 
 witness = mpool.Runtime("uring")  # Keeps the ring open, to be read after each finalize.
 ring, address = witness.pool().device, map_pages(64)
@@ -37,18 +40,30 @@ if sys.argv[2] == "strict":
     gate.__init__(gate.component, ring)
     witness.pool()._cache.sharers.clear()
 
+
 def miss():
     kept.append(pool.register_range(address + PAGE, 6 * PAGE))
+
+
 def batch():
     kept.append(pool.register_many([address, address + 20 * PAGE, address + 30 * PAGE], PAGE))
+
+
 def release():
     private.release()
+
+
 def alloc():
     kept.append(runtime.alloc(3 * PAGE))
+
+
 def unload():
     runtime.unload("uring")
+
+
 def finalize():
     runtime.finalize()
+
 
 for point in itertools.count():
     runtime, kept = mpool.Runtime("uring", report=None, max_regions=5), []
@@ -73,16 +88,3 @@ for point in itertools.count():
     if not was_reached:
         break
 print(point)
-"""
-
-
-QUICK = [("miss", "plain"), ("release", "plain"), ("finalize", "strict")]
-CASES = itertools.product(["miss", "batch", "release", "alloc", "unload", "finalize"], ["plain", "strict"])
-
-
-@pytest.mark.parametrize(
-    ("work", "device"),
-    [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in CASES],
-)
-def test_an_interrupt_at_every_point(child, uring, monitor, work, device):
-    assert int(child(SWEEP, work, device).stdout) > 10

@@ -28,113 +28,20 @@ from support import PAGE, MiB, status_bytes
 
 pytestmark = pytest.mark.usefixtures("monitor")
 
-# Each yields an address twice, with other pages behind it the second time.
-CHANGES = """
-import ctypes, mmap, sys
-from memory import *
-SIZE = 16 * PAGE
-
-def munmap():
-    yield (address := map_pages(16))
-    libc.munmap(address, SIZE)
-    yield map_pages(16, at=address)
-
-def map_fixed():
-    yield (address := map_pages(16))
-    yield map_pages(16, at=address)
-
-def mremap():
-    yield (address := map_pages(16))
-    libc.mremap(address, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, map_pages(16))
-    yield map_pages(16, at=address)
-
-def madvise():
-    yield (address := map_pages(16))
-    libc.madvise(address, SIZE, mmap.MADV_DONTNEED)
-    yield address
-
-def heap_trimming():
-    libc.mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
-    libc.mallopt(-1, 1 << 16)  # M_TRIM_THRESHOLD
-    block = libc.malloc(8 << 20)
-    yield block + (4 << 20)
-    libc.free(block)
-    libc.malloc_trim(0)
-    assert abs(libc.malloc(8 << 20) - block) < 1 << 20
-    yield block + (4 << 20)
-
-def realloc():
-    block = libc.malloc(64 << 20)
-    yield block + (1 << 20)
-    assert libc.realloc(block, PAGE) == block == libc.realloc(block, 64 << 20)
-    yield block + (1 << 20)
-
-def torch_resize():
-    import torch
-    storage = torch.empty(64 << 20, dtype=torch.uint8).untyped_storage()
-    yield (address := storage.data_ptr() + (32 << 20))
-    storage.resize_(0)
-    storage.resize_(64 << 20)
-    assert 0 < address - storage.data_ptr() < 63 << 20
-    yield address
-"""
-
 
 @pytest.mark.parametrize(("mode", "expected"), [("auto", b"new!"), ("manual", b"old!")])
 @pytest.mark.parametrize(
     "change", ["munmap", "map_fixed", "mremap", "madvise", "heap_trimming", "realloc", "torch_resize"]
 )
-def test_the_bytes_that_move_after_pages_change_hands(child, uring, change, mode, expected):
+def test_the_bytes_that_move_after_pages_change_hands(program, uring, change, mode, expected):
     if change == "torch_resize":
         pytest.importorskip("torch")
-    program = """
-import mpool, os
-with mpool.Runtime("uring", cache=sys.argv[2]) as runtime:
-    pool = runtime.pool()
-    pool.register_range(map_pages(1), 1).release()
-    for address, text in zip(globals()[sys.argv[1]](), [b"old!", b"new!"]):
-        ctypes.memmove(address, text, 4)
-        with pool.register_range(address, PAGE) as registration:
-            written = bytes_seen_by(pool, registration, 4)
-            file = os.memfd_create("source")
-            os.write(file, b"read")
-            pool.device.read_fixed(file, address + 4, 4, registration.key)
-        arrived = ctypes.string_at(address + 4, 4) == b"read"
-    print(written, arrived)
-"""
-    assert child(CHANGES + program, change, mode).stdout == f"{expected} {mode == 'auto'}\n"
-
-
-RACE = """
-import sys, threading, itertools, btl, mpool
-from memory import *
-sys.setswitchinterval(1e-5)
-born, stale, reused = {}, [], set()
-# A key is the number of the mapping that was at the address when it was registered.
-component = btl.from_functions("t", lambda request: born[request.address], lambda key: None, threading="concurrent")
-numbers = itertools.count()
-def work(pool):
-    for _ in range(int(sys.argv[1]) // 2):
-        address = map_pages(4)
-        born[address] = number = next(numbers)
-        reused.add((address, threading.get_ident()))
-        with pool.register_range(address, 4 * PAGE) as registration:
-            if registration.key != number:
-                stale.append(number)
-        libc.munmap(address, 4 * PAGE)
-with mpool.Runtime([component]) as runtime:
-    threads = [threading.Thread(target=work, args=[runtime.pool()]) for _ in range(2)]
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
-    assert runtime.pool().stats().invalidations > int(sys.argv[1]) // 2
-assert len(reused) > len(born), "the threads never shared an address"
-assert runtime.finalize().ok
-print(len(stale), "stale of", next(numbers))
-"""
+    assert program("pages_change_hands", change, mode).stdout == f"{expected} {mode == 'auto'}\n"
 
 
 @pytest.mark.parametrize("rounds", [20_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
-def test_the_remap_race(child, rounds):
-    assert child(RACE, rounds, timeout=1500).stdout == f"0 stale of {rounds}\n"
+def test_the_remap_race(program, rounds):
+    assert program("remap_race", rounds, timeout=1500).stdout == f"0 stale of {rounds}\n"
 
 
 def test_an_idle_region_is_hit_and_does_not_keep_its_array(start, uring):
@@ -316,37 +223,8 @@ def test_the_list_of_mappings_gives_the_same_answers_as_the_query(pages):
     assert answers[0][1] == address + 6 * PAGE and answers[1:] == [None, None]
 
 
-def test_a_transport_may_free_collect_and_release_inside_its_calls(child):
-    child("""
-        import gc, numpy, btl, mpool
-        arrays, held, depth = [], [], 0
-        def meddle(_):
-            global depth
-            depth += 1
-            assert depth == 1, "one call at a time"
-            if arrays:
-                arrays.pop()  # Watched memory is unmapped while the cache is in the middle of a miss.
-            if held:
-                held.pop().release()
-            runtime.alloc(64).free() if warm else None
-            gc.collect(0)
-            depth -= 1
-        warm = False
-        with mpool.Runtime([btl.from_functions("t", meddle, meddle)], max_idle_bytes=None) as runtime:
-            pool = runtime.pool()
-            runtime.alloc(64).free()
-            warm, ready = True, [numpy.empty(64 << 20, "uint8") for _ in range(8)]
-            for array in ready:
-                pool.register(array).release()
-            registrations = [pool.register(bytearray(9000), cache="off") for _ in range(8)]
-            arrays, held = ready, registrations
-            del array, ready, registrations
-            pool.register(bytearray(1 << 20), cache="off").release()
-            pool.progress()
-            assert not held and pool.stats().regions == 1
-            warm = False
-        assert runtime.finalize().ok, runtime.finalize()
-    """)
+def test_a_transport_may_free_collect_and_release_inside_its_calls(program):
+    program("meddling_transport")
 
 
 def test_a_register_from_inside_a_register_is_refused_rather_than_deadlocked(start, sim):

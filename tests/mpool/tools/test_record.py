@@ -7,7 +7,7 @@ import pytest
 
 from support import ROOT, TESTS, run, run_python
 
-BUSY = TESTS / "scenarios/helpers/busy_program.py"
+BUSY = TESTS / "mpool/tools/helpers/busy_program.py"
 SMALL = """
     import mpool, os
     runtime = mpool.Runtime("mlock")

@@ -359,73 +359,14 @@ def test_a_runtime_that_is_never_finalized_is_finalized_at_exit(child):
     assert "100 bytes in 1 blocks are definitely lost" in result.stderr
 
 
-def test_a_forked_child_starts_afresh(child, uring, monitor):
-    result = child("""
-        import os, sys, warnings, numpy, pytest, mpool
-        from memory import pinned_slots, simulated
-        warnings.simplefilter("ignore", DeprecationWarning)
-        descriptors = lambda: len(os.listdir("/proc/self/fd"))
-        before, sim = descriptors(), simulated()
-        runtime = mpool.Runtime(["uring", sim], report=print, shared=True)
-        array, pool = numpy.ones(1 << 16), runtime.pool()
-        block, registration = runtime.alloc(111), pool.register(array)
-        block.view()[0] = 7
-        calls, slots = sim.calls, pinned_slots(pool.device)
-        if os.fork() == 0:
-            assert descriptors() == before and pool.state == "detached" and block.view()[0] == 7
-            for use in (lambda: pool.register(array), lambda: runtime.alloc(1), lambda: registration.key):
-                pytest.raises(mpool.TransportGoneError, use).match("parent process")
-            with mpool.Runtime("uring", report=print) as own:
-                mine = own.pool().register(array)
-                registration.release()
-                block.free()
-                pytest.raises(mpool.InvalidFreeError, block.free)
-                assert mine.key and own.pool().stats().regions == 1
-                mine.release()
-                own.alloc(222)
-            assert runtime.finalize().ok and sim.calls == calls
-            sys.exit()
-        assert os.wait()[1] == 0 and pinned_slots(pool.device) == slots
-        block.free(), registration.release()
-    """)
+def test_a_forked_child_starts_afresh(program, uring, monitor):
+    result = program("forked_child")
     assert result.stdout.count("in loss record") == 1 and "222 bytes in 1 blocks" in result.stdout
 
 
 @pytest.mark.parametrize("threading_level", ["caller", "concurrent"])
-def test_unloading_while_other_threads_register(child, threading_level):
-    program = """
-        import sys, threading, time, mpool
-        from memory import private_map, simulated
-        sys.setswitchinterval(1e-5)
-        sim, buffers = simulated(threading=sys.argv[1], max_calls=0), [private_map(1) for _ in range(4)]
-        runtime, done, refusals, crashes = mpool.Runtime([sim]), False, [], []
-        threading.excepthook = crashes.append
-        def work(mode):
-            while not done:
-                try:
-                    pool = runtime.pools["sim:0"]
-                    for buffer in buffers:
-                        with pool.register(buffer, cache=mode) as registration, runtime.alloc(64):
-                            registration.key
-                except mpool.TransportGoneError:
-                    refusals.append(time.sleep(1e-4))
-        threads = [threading.Thread(target=work, args=[mode]) for mode in ("auto", "held", "off")]
-        for thread in threads:
-            thread.start()
-        for _ in range(1000):
-            while not (sim.live or crashes):
-                time.sleep(1e-4)
-            runtime.unload("sim")
-            assert not sim.loaded and sim.registers == sim.deregisters
-            runtime.load(sim)
-        done = True
-        for thread in threads:
-            thread.join()
-        assert not crashes, crashes
-        assert runtime.finalize().ok and not sim.violations, (str(runtime.finalize()), sim.violations)
-        assert sim.registers == sim.deregisters >= 1000 and refusals
-    """
-    child(program, threading_level)
+def test_unloading_while_other_threads_register(program, threading_level):
+    program("unload_under_threads", threading_level)
 
 
 def test_a_runtime_leaves_nothing_behind():

@@ -12,7 +12,7 @@ from support import ROOT, TESTS, run
 
 SCENARIOS = ROOT / "scenarios"
 NAMES = sorted(str(path.relative_to(SCENARIOS).with_suffix("")) for path in SCENARIOS.rglob("*.scn"))
-SAMPLE = TESTS / "scenarios/samples/every-step.scn"
+SAMPLE = TESTS / "mpool/tools/samples/every-step.scn"
 DEMO = [SCENARIOS / "teardown/orphaned-pool.scn", SCENARIOS / "teardown/no-ports.scn"]
 
 

@@ -1,0 +1,20 @@
+"""A KeyboardInterrupt at any point of a miss, a release or teardown leaves the books true.
+
+The interpreter runs signal handlers when a function starts and when a call to C returns. A profile function sees
+just those moments, so each of them is tried in turn. The oracle is the ring's own list of slots.
+"""
+
+import itertools
+
+import pytest
+
+QUICK = [("miss", "plain"), ("release", "plain"), ("finalize", "strict")]
+CASES = itertools.product(["miss", "batch", "release", "alloc", "unload", "finalize"], ["plain", "strict"])
+
+
+@pytest.mark.parametrize(
+    ("work", "device"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in CASES],
+)
+def test_an_interrupt_at_every_point(program, uring, monitor, work, device):
+    assert int(program("interrupt_sweep", work, device).stdout) > 10
