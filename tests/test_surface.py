@@ -106,7 +106,7 @@ def hints():
 
 
 def scenario_steps():
-    from mpool._tools.scenario.language import FORMS, usage
+    from mpool._tools.scenario.parse.language import FORMS, usage
 
     for name, form in FORMS.items():
         yield " ".join(["step", usage(name), *(f"{option}=" for option in form.readers())])

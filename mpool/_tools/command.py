@@ -14,9 +14,12 @@ from mpool._base.errors import MpoolError
 from mpool._base.settings import read_settings
 
 COMMANDS = {
-    "replay": ("mpool._tools.scenario.replay_command", "run scenario files, and check what they expect"),
+    "replay": (
+        "mpool._tools.scenario.commands.replay_command",
+        "run scenario files, and check what they expect",
+    ),
     "explore": (
-        "mpool._tools.scenario.explore_command",
+        "mpool._tools.scenario.commands.explore_command",
         "run a scenario's teardown in every order, with faults",
     ),
     "conform": ("mpool._tools.conform.command", "check that a transport keeps the contract"),

@@ -67,7 +67,7 @@ def _describe_offer(component: btl.Component, device: btl.Device) -> Iterator[st
 
 
 def _describe_transport(transport: str | btl.Component, hints: btl.Hints) -> tuple[list[str], bool]:
-    """Its lines, and whether a device of it matches."""
+    """Returns the lines that describe a transport, and whether any of its devices matches the hints."""
     name = transport if isinstance(transport, str) else transport.name
     lines, matches = [], False
     try:

@@ -12,6 +12,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("mpool_scenarios") or config.getini("mpool_scenarios"):
-        import mpool._tools.scenario.collector as collector
+        import mpool._tools.scenario.commands.collector as collector
 
         config.pluginmanager.register(collector, "mpool-scenarios")

@@ -9,6 +9,6 @@ from mpool._state.events import Observer
 def recorder_for(runtime: RuntimeState) -> Observer | None:
     if not (pattern := os.environ.get("MPOOL_RECORD")):
         return None
-    from mpool._tools.scenario.recorder import Recorder
+    from mpool._tools.scenario.record.recorder import Recorder
 
     return Recorder(runtime, pattern)

@@ -11,6 +11,7 @@ from typing import Any
 import btl
 from btl._spi import PAGE, check_component_name, check_traits, checked_devices, make, take_close_callbacks
 from leakcheck._spi import format_size, read
+from mpool._base.alignment import align_up
 from mpool._heap.mapping import Mapping
 from mpool._transport.failures import describe, is_exhaustion
 
@@ -27,7 +28,7 @@ class Untestable(Exception):
 
 
 class Remark(Exception):
-    """Allowed, but worth knowing."""
+    """The transport did something that the contract allows, but that its author should know of."""
 
 
 def load(target: str, options: str) -> btl.Component:
@@ -70,7 +71,7 @@ def settled(excess: Callable[[], int]) -> int:
 
 
 def threads() -> dict[str, str]:
-    """Names by id, without the kernel's own io_uring workers."""
+    """Returns the name of each thread by its id, leaving out Linux's own io_uring workers."""
     names = {
         task: os.fsdecode(read(f"self/task/{task}/comm")).strip() for task in os.listdir("/proc/self/task")
     }
@@ -87,13 +88,13 @@ class Probe:
         self._mappings: list[Mapping] = []
 
     def memory(self, nbytes: int) -> int:
-        """Its address is a multiple of the unit, and of nothing larger."""
-        length = nbytes + -nbytes % PAGE
+        """Maps memory at an odd multiple of the unit, so that it is no better aligned than the device asks."""
+        length = align_up(nbytes, PAGE)
         self._mappings.append(Mapping(length, alignment=2 * self.unit, skew=self.unit))
         return self._mappings[-1].start
 
     def forget_memory(self) -> None:
-        """Unmaps the newest."""
+        """Unmaps what the last call of `memory` mapped."""
         self._mappings.pop()
 
     def room_for(self, wanted: int) -> int:

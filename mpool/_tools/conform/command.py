@@ -6,10 +6,10 @@ from functools import partial
 
 import btl
 from leakcheck._spi import InputError
+from mpool._tools.common.isolation import Beacon, Died, run_isolated, warm_up
+from mpool._tools.common.terminal import ProgressBar, say, say_table, seconds
 from mpool._tools.conform import component_checks, device_checks
 from mpool._tools.conform.bench import Bench, Fault, Probe, Remark, Untestable, load
-from mpool._tools.scenario.isolation import Beacon, Died, run_isolated, warm_up
-from mpool._tools.scenario.terminal import ProgressBar, say, say_table, seconds
 from mpool._transport.failures import describe
 
 _Row = tuple[str, str]  # A verdict, and its reason.
@@ -28,7 +28,7 @@ def _judge(check: Callable[[], str]) -> _Row:
 
 
 def _on_each_device(check: Callable[[Probe], str]) -> Callable[[Bench], str]:
-    """The worst device's result stands for all."""
+    """Makes a check that runs on every device, and gives the worst of their results."""
 
     def on_each(bench: Bench) -> str:
         bench.open()

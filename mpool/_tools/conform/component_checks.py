@@ -5,10 +5,11 @@ import os
 import threading
 
 import btl
-import mpool
 from leakcheck._spi import counted, format_size, pinned_bytes, read
+from mpool._api.runtime import Runtime
+from mpool._base.errors import LimitError
+from mpool._tools.common.isolation import Beacon, Died, run_isolated
 from mpool._tools.conform.bench import Bench, Fault, Remark, Untestable, must_succeed, settled, threads
-from mpool._tools.scenario.isolation import Beacon, Died, run_isolated
 
 _CYCLES = 3
 
@@ -105,14 +106,14 @@ def forking(bench: Bench) -> str:
 
 
 def under_a_runtime(bench: Bench) -> str:
-    with must_succeed("a runtime's use of it"), mpool.Runtime([bench.component], report=None) as runtime:
+    with must_succeed("a runtime's use of it"), Runtime([bench.component], report=None) as runtime:
         pools = [
             pool
             for pool in runtime.pools.values()
             if pool.state != "detached" and "host" in pool.device.memory
         ]
         for pool in pools:
-            with contextlib.suppress(mpool.LimitError):
+            with contextlib.suppress(LimitError):
                 pool.register(bytearray(1)).release()
                 pool.alloc(64).free()
                 pool.register(bytearray(1), permanent=True)

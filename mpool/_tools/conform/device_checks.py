@@ -1,6 +1,7 @@
 """Checks of one open device. Each returns what it saw, or raises `Fault`."""
 
 import contextlib
+import ctypes
 import mmap
 import threading
 from collections.abc import Callable
@@ -8,13 +9,17 @@ from typing import Any
 
 import btl
 from leakcheck._spi import counted, format_size, pinned_bytes
+from mpool._base.libc import NO_ACCESS, checked, libc
 from mpool._tools.conform.bench import Fault, Probe, Remark, Untestable, settled
-from mpool._tools.scenario.memory import PROT_NONE, protect
 from mpool._transport.failures import describe, is_exhaustion
 
 _ROUNDS = 200
 _MOST_REGIONS = 20_000
 _MOST_BYTES = 64 << 20
+
+
+def _protect(address: int, nbytes: int, protection: int) -> None:
+    checked(libc.mprotect(ctypes.c_size_t(address), ctypes.c_size_t(nbytes), protection))
 
 
 def _hold(probe: Probe, count: int) -> tuple[list[Any], Exception | None]:
@@ -107,7 +112,7 @@ def access(probe: Probe) -> str:
     grants = f"grants {declared.name or 'NONE'}"
     if probe.device.needs_writable:
         return grants
-    protect(address, probe.size, mmap.PROT_READ)
+    _protect(address, probe.size, mmap.PROT_READ)
     what = "read-only pages, though it does not declare needs_writable,"
     probe.deregister(probe.register(address, probe.size, what, declared & btl.Access.REMOTE_READ))
     return f"{grants}, and takes read-only pages"
@@ -179,7 +184,8 @@ def error_returns(probe: Probe) -> str:
     nbytes = min(2 * probe.unit, probe.device.max_region_bytes or 2 * probe.unit)
     address = probe.memory(2 * probe.unit)
     hole = address + nbytes // 2 // probe.unit * probe.unit
-    protect(hole, probe.unit, PROT_NONE)  # Someone else might map into a real hole.
+    # The pages stay mapped, since someone else might map into a real hole.
+    _protect(hole, probe.unit, NO_ACCESS)
     try:
         key = probe.attempt(address, nbytes)
     except Exception as error:

@@ -1,4 +1,5 @@
 """Scenarios: reading, replaying, exploring and recording `.scn` files. docs/scenario-language.md has the steps.
 
-text -> source -> parser (language, values) -> lint -> player (*_steps, expectations, invariants) -> Outcome
+Each folder imports only from those after it: commands, run, steps, parse. record needs only parse.
+To add a step, give it a form in parse/language.py, and a handler in the `HANDLERS` of a module in steps/.
 """

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from mpool._tools.scenario.cases import Cases
-from mpool._tools.scenario.lint import Outline
-from mpool._tools.scenario.parser import parse
+from mpool._tools.scenario.parse.lint import Outline
+from mpool._tools.scenario.parse.parser import parse
+from mpool._tools.scenario.run.cases import Cases
 from support import ROOT, TESTS, run
 
 BUSY = ROOT / "scenarios/teardown/every-order.scn"

@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leakcheck._support.input import InputError
-from mpool._tools.scenario import names, source
-from mpool._tools.scenario.language import FORMS, OPTIONS
-from mpool._tools.scenario.lint import Outline
-from mpool._tools.scenario.parser import parse, unparse
-from mpool._tools.scenario.source import Mistake, lines_of
+from mpool._tools.scenario.parse import names, source
+from mpool._tools.scenario.parse.language import FORMS, OPTIONS
+from mpool._tools.scenario.parse.lint import Outline
+from mpool._tools.scenario.parse.parser import parse, unparse
+from mpool._tools.scenario.parse.source import Mistake, lines_of
 from support import ROOT, TESTS
 
 SAMPLE = (TESTS / "mpool/tools/samples/every-step.scn").read_text()

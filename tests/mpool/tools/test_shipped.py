@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from mpool._tools.scenario.language import FORMS, OPTIONS
-from mpool._tools.scenario.parser import parse
-from mpool._tools.scenario.player import HANDLERS
+from mpool._tools.scenario.parse.language import FORMS, OPTIONS
+from mpool._tools.scenario.parse.parser import parse
+from mpool._tools.scenario.run.player import HANDLERS
 from support import ROOT, TESTS, run
 
 SCENARIOS = ROOT / "scenarios"

@@ -1,0 +1,1 @@
+"""What the scenario commands and `mpool conform` share."""

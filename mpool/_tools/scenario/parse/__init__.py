@@ -1,0 +1,1 @@
+"""Reading a scenario: from text to checked steps. Nothing here runs a step."""

@@ -1,0 +1,226 @@
+"""Every step of the language: its arguments, its options, and what it needs around it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from btl._spi import RULES
+from leakcheck._spi import LEAK_KINDS
+from mpool._base.settings import CACHE_MODES
+from mpool._tools.scenario.parse import values
+
+MAX_REPEATS = 10_000_000
+MAX_THREADS = 64
+MAX_RANGES = 1_000_000
+
+_count = values.number("a count", 0, MAX_REPEATS)
+_byte = values.number("a byte", 0, 255)
+
+# By the word that stands for the argument in a usage line.
+ARGUMENTS: Mapping[str, Callable[[str], Any]] = {
+    "NEW": values.name,
+    "VAR": values.name,
+    "PLACE": values.place,
+    "SIZE": values.size,
+    "AMOUNT": values.amount,
+    "COUNT": _count,
+    "THREADS": values.number("a count of threads", 1, MAX_THREADS),
+    "SECONDS": values.seconds,
+    "BYTE": _byte,
+    "NAME": str,
+    "TEXT": str,
+    "TRANSPORT": str,
+    "POOL": str,
+    "TARGET": str,
+    "COUNTER": values.identifier,
+    "EVENT": values.identifier,
+    "as": values.one_of("word", "as"),
+    "CALL": values.one_of("call", "register", "deregister", "open", "close"),
+    "CALLS": values.call_pattern,
+    "ERRNO": values.error_number,
+    "ERROR": values.error_name,
+    "KIND": values.one_of("leak kind", *LEAK_KINDS),
+    "STATE": values.one_of("pool state", "owned", "orphaned", "detached", "closed", "absent"),
+    "FEATURE": values.feature,
+}
+
+OPTIONS: Mapping[str, Callable[[str], Any]] = {
+    "runtime": values.identifier,
+    "pool": str,
+    "transports": str,
+    "devices": values.devices,
+    "backend": str,
+    "options": str,
+    "capacity": values.size,
+    "alignment": values.size,
+    "access": values.access,
+    "permanent": values.flag,
+    "timeout": values.seconds,
+    "kind": values.one_of("kind of memory", "private", "shared", "readonly", "heap"),
+    "memory": values.memory,
+    "cache": values.one_of("cache mode", *CACHE_MODES),
+    "whole": values.flag,
+    "granule": values.size,
+    "count": values.number("a count", 0, MAX_RANGES),
+    "stride": values.size,
+    "hit-only": values.flag,
+    "byte": _byte,
+    "label": str,
+    "nth": values.number("nth", 1, 1 << 40),
+    "until": values.error_names,
+    "status": values.error_number,
+    "within": values.seconds,
+    "blocks": _count,
+    "records": _count,
+    "line": values.number("a line", 1, 1 << 31),
+}
+TRAIT_OPTIONS: Mapping[str, Callable[[str], Any]] = {
+    "alignment": values.size,
+    "overlap": values.flag,
+    "max-region-bytes": values.size,
+    "max-regions": values.number("a count", 1, 1 << 40),
+    "access": values.access,
+    "keep-idle": values.flag,
+    "needs-writable": values.flag,
+    "max-transfer-bytes": values.size,
+    **{
+        name: values.hint(name)
+        for name in ("memory", "threading", "capabilities", "addressing", "modes", "progress")
+    },
+}
+HINT_OPTIONS = {values.keyword(name): values.hint(name) for name in RULES}
+
+MEMORY, BLOCK, VIEW, HOLD = "memory", "block", "view", "registration"
+_BYTES = (MEMORY, BLOCK, VIEW)
+
+
+class Form(NamedTuple):
+    arguments: str = ""  # [Brackets] mark what is optional, and ... what repeats.
+    options: str = ""
+    makes: str = ""  # The kind of variable that NEW is.
+    takes: tuple[str, ...] = ()  # The kinds that VAR and PLACE may be.
+    ends: bool = False  # Whether it is the last use of its variable, misuse aside.
+    needs_runtime: bool = False
+    has_body: bool = False
+    own_options: Mapping[str, Callable[[str], Any]] = {}  # Named as in the library, and read in its way.
+
+    def readers(self) -> dict[str, Callable[[str], Any]]:
+        """Returns the function that reads each of the step's options, by the option's name."""
+        return {**{option: OPTIONS[option] for option in self.options.split()}, **self.own_options}
+
+
+def _on_runtime(arguments: str = "", options: str = "", **more: Any) -> Form:
+    return Form(arguments, f"{options} runtime".strip(), needs_runtime=True, **more)
+
+
+_REGISTERING = "pool access cache permanent granule"
+
+FORMS: Mapping[str, Form] = {
+    # Setting up
+    "transport": Form("NAME", "devices backend options capacity", own_options=TRAIT_OPTIONS),
+    "set": Form("NAME TEXT"),
+    "hints": Form(own_options=HINT_OPTIONS),
+    "require": Form("FEATURE"),
+    "tolerate": Form(),
+    "fail": Form("TARGET CALL ERRNO", "nth"),
+    # The runtime
+    "init": Form("", "transports runtime"),
+    "finalize": _on_runtime(),
+    "exit": _on_runtime(),
+    "load": _on_runtime("TRANSPORT"),
+    "unload": _on_runtime("NAME"),
+    "close-module": _on_runtime("NAME"),
+    # Blocks
+    "alloc": _on_runtime("NEW SIZE", "pool alignment permanent timeout", makes=BLOCK),
+    "free": _on_runtime("PLACE", "pool", takes=(BLOCK, MEMORY), ends=True),
+    "set-aside": Form("VAR", takes=(BLOCK,)),
+    "return": Form("VAR", takes=(BLOCK,), ends=True),
+    "view": Form("NEW VAR", makes=VIEW, takes=(BLOCK,)),
+    "share": Form("NEW VAR", makes=VIEW, takes=(BLOCK,)),
+    "address": Form("VAR", takes=(BLOCK,)),
+    "drop": Form("VAR", takes=(*_BYTES, HOLD), ends=True),
+    "reserve": _on_runtime("SIZE", "pool"),
+    "trim": _on_runtime(),
+    "check": _on_runtime(),
+    # The program's memory
+    "map": Form("NEW SIZE", "kind memory", makes=MEMORY),
+    "unmap": Form("PLACE [SIZE]", takes=(MEMORY,), ends=True),
+    "remap": Form("PLACE [SIZE]", takes=(MEMORY,)),
+    "discard": Form("PLACE [SIZE]", takes=(MEMORY,)),
+    "move": Form("PLACE [SIZE]", takes=(MEMORY,)),
+    "write": Form("PLACE [SIZE]", "byte", takes=_BYTES),
+    "track": Form("PLACE [SIZE]", "label", takes=_BYTES),
+    "untrack": Form("PLACE", takes=_BYTES),
+    # The cache
+    "register": _on_runtime("NEW PLACE [SIZE]", f"{_REGISTERING} whole", makes=HOLD, takes=_BYTES),
+    "register-many": _on_runtime("NEW PLACE SIZE", f"{_REGISTERING} count stride", makes=HOLD, takes=_BYTES),
+    "acquire": _on_runtime("NEW PLACE [SIZE]", "pool access hit-only", makes=HOLD, takes=_BYTES),
+    "release": Form("VAR", takes=(HOLD,), ends=True),
+    "invalidate": _on_runtime("PLACE [SIZE]", "pool", takes=_BYTES),
+    "flush": _on_runtime("", "pool"),
+    "progress": _on_runtime("", "pool"),
+    "send": Form("VAR", "pool", takes=(BLOCK, HOLD)),
+    "receive": Form("VAR", "pool byte", takes=(BLOCK, HOLD)),
+    # Control
+    "repeat": Form("COUNT [as] [COUNTER]", "until", has_body=True),
+    "thread": _on_runtime("[THREADS] [as] [COUNTER]", has_body=True),
+    "join": Form(),
+    "fork": Form(has_body=True),
+    "during": Form("TARGET CALL", "nth", has_body=True),
+    "on-close": Form("TRANSPORT", has_body=True),
+    "on-deregister": _on_runtime("", "pool", has_body=True),
+    "signal": Form("EVENT"),
+    "wait": Form("EVENT"),
+    "sleep": Form("SECONDS"),
+    "hang": Form(),
+    "interrupt": Form(),
+    "raise": Form(),
+    "end": Form(),
+    # Of the step before
+    "expect hit": Form("", "pool"),
+    "expect miss": Form("", "pool"),
+    "expect error": Form("ERROR [TEXT]", "status runtime"),
+    "expect calls": Form("CALLS..."),
+    # Of the present
+    "expect pool": _on_runtime("POOL STATE"),
+    "expect stat": _on_runtime("NAME AMOUNT", "pool"),
+    "expect live": Form("TARGET AMOUNT", "within"),
+    "expect loaded": Form("TRANSPORT"),
+    "expect unloaded": Form("TRANSPORT"),
+    "expect segments": Form("VAR AMOUNT", "pool", takes=(BLOCK, HOLD)),
+    "expect data": Form("PLACE SIZE BYTE", takes=_BYTES),
+    "expect apart": Form("VAR VAR", takes=_BYTES),
+    "expect overlap": Form("VAR VAR", takes=_BYTES),
+    "expect signals": Form("EVENT AMOUNT"),
+    "expect threads": Form("AMOUNT"),
+    "expect warning": Form("TEXT"),
+    # Of the report
+    "expect clean": _on_runtime(),
+    "expect leak": _on_runtime("KIND SIZE", "blocks records line"),
+    "expect report": _on_runtime("TEXT"),
+}
+PLACEHOLDERS = {name: form.arguments.split() for name, form in FORMS.items()}
+CALLBACKS = ("during", "on-close", "on-deregister")
+
+
+class Step(NamedTuple):
+    line: int
+    name: str
+    arguments: tuple[Any, ...]  # None for one that was left out.
+    options: Mapping[str, Any]
+    words: Sequence[str] = ()  # Its arguments and options, as they were typed.
+    body: tuple["Step", ...] = ()
+
+    @property
+    def is_expectation(self) -> bool:
+        return self.name.startswith("expect ")
+
+
+def as_keywords(step: Step) -> dict[str, Any]:
+    """Returns the step's options that are passed to the library unchanged, as keyword arguments."""
+    own = FORMS[step.name].own_options
+    return {option.replace("-", "_"): value for option, value in step.options.items() if option in own}
+
+
+def usage(name: str) -> str:
+    form = FORMS[name]
+    return f"{name} {form.arguments}".replace("[as] [COUNTER]", "[as COUNTER]").replace("NEW", "NAME").strip()

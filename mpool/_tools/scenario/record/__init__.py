@@ -1,0 +1,1 @@
+"""MPOOL_RECORD: writing a program's activity down as a scenario."""

@@ -1,0 +1,237 @@
+"""MPOOL_RECORD=FILE: a runtime's activity, written as a scenario that expects the same figures and leaks."""
+
+import gc
+import re
+import sys
+from collections import Counter
+from typing import NamedTuple
+
+import btl
+from leakcheck._spi import ADDRESS_READ, Opaque, analyse, printable
+from mpool._api.pool import Pool
+from mpool._api.runtime_state import RuntimeState
+from mpool._base.interrupts import RLock
+from mpool._base.request import Options
+from mpool._base.settings import SETTINGS
+from mpool._heap.arena import all_chunks
+from mpool._native.handles import Handle
+from mpool._native.layout import INDEX_MASK, WATCHED
+from mpool._native.loader import native
+from mpool._tools.scenario.record.address_space import AddressSpace
+from mpool._tools.scenario.record.recording_file import RecordingFile
+
+_FIGURES = ("hits", "misses", "evictions", "invalidations", "peak_registered_bytes", "peak_requested_bytes")
+_SLACK_PERCENT = 3
+_DEFAULT_TRAITS = btl.Device()
+
+
+class _Held(NamedTuple):
+    names: list[str]  # A batch has one for each range.
+    record: int = 0  # A block's place in the ledger.
+
+
+def _word(name: str) -> str:
+    return re.sub(r"[^\w.;-]", "_", name)
+
+
+def _pool_word(pool: str) -> str:
+    return ":".join(map(_word, pool.split(":", 1)))
+
+
+def _pool_option(pool: str) -> str:
+    return f" pool={_pool_word(pool)}"
+
+
+def _access(access: int) -> str:
+    return (btl.Access(access).name or "none").lower().replace("_", "-").replace("|", ",")
+
+
+def _traits(device: btl.Device) -> list[str]:
+    spelled = {
+        "alignment": f"alignment={device.alignment}",
+        "overlap": "overlap=no",
+        "max_region_bytes": f"max-region-bytes={device.max_region_bytes}",
+        "max_regions": f"max-regions={device.max_regions}",
+        "access": f"access={_access(device.access)}",
+        "memory": f"memory={','.join(device.memory)}",
+        "threading": f"threading={device.threading}",
+        "keep_idle": "keep-idle=no",
+    }
+    return [
+        text for trait, text in spelled.items() if getattr(device, trait) != getattr(_DEFAULT_TRAITS, trait)
+    ]
+
+
+class Recorder(Opaque):
+    """It knows handles by `id`, and so never keeps one reachable. The ledger keeps them alive until they end."""
+
+    def __init__(self, runtime: RuntimeState, pattern: str) -> None:
+        self._runtime, self._context = runtime, runtime.context
+        self._tables = self._context.tables
+        self._file = RecordingFile(pattern)
+        self._lock = RLock()  # Guards everything below, and the order of lines.
+        self._space = AddressSpace(self._tables.header, self._file.write)
+        self._declared: set[str] = set()
+        self._has_started = self._needs_monitor = False
+        self._held: dict[int, _Held] = {}
+        self._spare_names: dict[str, list[str]] = {"b": [], "h": []}
+        self._names_made = Counter[str]()
+        self._file.write(f"# A recording of: {printable(' '.join(sys.orig_argv))[:500]}")
+        for name, value in vars(self._context.settings).items():
+            if value != SETTINGS[name].default and name != "num_callers":
+                self._file.write(f"set {name} {value}")
+
+    def _start(self) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self._file.write("init" if self._declared else "init transports=none")
+        self._space.catch_up()
+
+    def _new_name(self, prefix: str) -> str:
+        if self._spare_names[prefix]:
+            return self._spare_names[prefix].pop()
+        self._names_made[prefix] += 1
+        return f"{prefix}{self._names_made[prefix]}"
+
+    def _comment(self, site: int) -> str:
+        return f"  # {printable(self._context.sites.describe(site))[:200]}"
+
+    def _in_block(self, address: int, nbytes: int) -> str | None:
+        if chunk := all_chunks().at(address):
+            index = native.block_at(chunk.address, address) if chunk.table.added else 0
+            record = self._tables.records.record(index)
+            held = self._held.get(id(self._tables.records.handles[index]))
+            if held and record.address <= address and address + nbytes <= record.address + record.nbytes:
+                return f"{held.names[0]}+{address - record.address}"
+        return None
+
+    def _cache_mode(self, pool: Pool, address: int, nbytes: int, options: Options) -> str:
+        """The replay's memory can all be watched, so what could not be here must not stay idle there."""
+        if options.cache != "auto" or options.memory != "host" or not pool.device.keep_idle:
+            return options.cache
+        watched: list[int] = []
+        native.list_regions(pool._cache.address, address, address + nbytes, 1 << WATCHED, watched)
+        if not watched:
+            return "held"
+        if not self._needs_monitor:
+            self._needs_monitor = True
+            self._file.write("require monitor")
+        return "auto"
+
+    def registered(
+        self, name: str, handle: object, site: int, ranges: list[tuple[int, int]], options: Options, /
+    ) -> None:
+        with self._lock:
+            pool = self._runtime.pools[name]
+            self._start()
+            common = _pool_option(pool.name) * (len(self._runtime.pools) > 1)
+            common += f" access={_access(options.access)}" * (options.access != pool.device.access)
+            common += f" granule={options.granule}" * bool(options.granule)
+            common += " permanent=yes" * options.permanent
+            held = self._held[id(handle)] = _Held([])
+            for address, nbytes in ranges:
+                place, mode = self._in_block(address, nbytes), options.cache
+                if place is None:
+                    place = self._space.place(address, nbytes, options.memory)
+                    mode = self._cache_mode(pool, address, nbytes, options)
+                held.names.append(self._new_name("h"))
+                cache = f" cache={mode}" * (mode != self._context.settings.cache)
+                self._file.write(
+                    f"register {held.names[-1]} {place} {nbytes}{common}{cache}{self._comment(site)}"
+                )
+
+    def _end(self, handle: object, step: str) -> None:
+        with self._lock:
+            if held := self._held.pop(id(handle), None):
+                self._start()
+                for name in held.names:
+                    self._file.write(f"{step} {name}")
+                    self._spare_names[name[0]].append(name)
+
+    def released(self, handle: object) -> None:
+        self._end(handle, "release")
+
+    def allocated(self, pool: str | None, block: Handle, alignment: int, permanent: bool) -> None:
+        with self._lock:
+            self._start()
+            name = self._new_name("b")
+            self._held[id(block)] = _Held([name], block._ticket & INDEX_MASK)
+            options = _pool_option(pool) if pool else ""
+            options += f" alignment={alignment}" * (alignment != 64) + " permanent=yes" * bool(permanent)
+            self._file.write(f"alloc {name} {block._nbytes}{options}{self._comment(block._site)}")
+
+    def freed(self, block: Handle) -> None:
+        self._end(block, "free")
+
+    def _declare(self, name: str) -> None:
+        pools = [pool for pool in self._runtime.pools.values() if pool.name.partition(":")[0] == name]
+        devices = ",".join(
+            f"{_word(pool.device.name)}:{min(pool.device.active_ports, 255)}" for pool in pools
+        )
+        traits = _traits(pools[0].device) if pools else []
+        self._declared.add(name)
+        self._file.write(" ".join(["transport", _word(name), f"devices={devices or 'none'}", *traits]))
+
+    def did(self, action: str, name: str, *numbers: int) -> None:
+        with self._lock:
+            if action == "load" and name not in self._declared:
+                return self._declare(name)
+            self._start()
+            if action in ("load", "unload"):
+                self._file.write(f"{action} {_word(name)}")
+            elif action == "close-module":
+                pool, _, port = name.rpartition(":")
+                self._file.write(f"close-module {_pool_word(pool)}:{port}")
+            elif action == "invalidate":
+                for memory in self._space.memories():
+                    for part in self._space.parts(numbers[0], numbers[0] + numbers[1], memory):
+                        self._file.write(f"invalidate {part}{_pool_option(name)}")
+            else:
+                self._file.write(
+                    " ".join([action, *map(str, numbers)]) + (_pool_option(name) if name else "")
+                )
+
+    def _write_losses(self) -> None:
+        """Writes a `drop` for each handle that the program has lost, so that the replay loses it too."""
+        gc.collect()
+        records = self._tables.records
+        handles = [handle for handle in records.handles if handle is not None]
+        fates = analyse(handles).fates
+        reachable = {id(handle) for handle, fate in zip(handles, fates, strict=True) if fate == "reachable"}
+        for key, held in self._held.items():
+            if held.record and records.record(held.record).state & ADDRESS_READ:
+                self._file.write(f"address {held.names[0]}")
+            for name in held.names * (key not in reachable):
+                self._file.write(f"drop {name}")
+
+    def _write_figures(self) -> None:
+        """With a helper thread at work, a program's own figures vary a little from run to run."""
+        stats, pools = self._runtime.figures(), self._runtime.pools.values()
+        has_helper = self._needs_monitor and any(pool.device.threading != "caller" for pool in pools)
+        for figure in _FIGURES:
+            if slack := has_helper * stats[figure] * _SLACK_PERCENT // 100:
+                self._file.write(
+                    f"expect stat {figure} >= {stats[figure] - slack}  # It was {stats[figure]}."
+                )
+                self._file.write(f"expect stat {figure} <= {stats[figure] + slack}")
+            else:
+                self._file.write(f"expect stat {figure} {stats[figure]}")
+
+    def finalizing(self) -> None:
+        with self._lock:
+            self._start()
+            self._write_figures()
+            if self._held:
+                self._write_losses()
+            self._file.write("finalize")
+
+    def finalized(self) -> None:
+        with self._lock:
+            findings = self._context.scope.findings()
+            for kind, (nbytes, blocks) in findings.totals().items():
+                if blocks:
+                    self._file.write(f"expect leak {kind} {nbytes} blocks={blocks}")
+            if any(error.kind == "unmapped-while-held" for error in findings.errors):
+                self._file.write("expect error unmapped-while-held")
+            self._file.close()
+            self._held.clear()

@@ -1,0 +1,1 @@
+"""Running whole scenarios in child processes: replaying, exploring and shrinking."""

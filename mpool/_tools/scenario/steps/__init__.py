@@ -1,0 +1,1 @@
+"""What each step does, and the state of a replay that the steps share."""

@@ -1,0 +1,47 @@
+"""The real transports that stand behind a scenario's simulated ones, and pin its memory."""
+
+import os
+
+import btl
+from btl._spi import DEFAULTS, make
+from mpool._tools.scenario.parse.language import Step
+from mpool._tools.scenario.parse.transports import IMPLIED
+
+NO_BACKEND = "none"
+
+
+def try_out(name: str) -> btl.Device | None:
+    """Opens a transport and closes it again. Returns its first device, for its traits."""
+    component = make(name)
+    devices = list(component.open())
+    for device in devices:
+        device.close()
+    component.close()
+    component.unload()
+    return devices[0] if devices else None
+
+
+def choose_backend(name: str) -> str:
+    """`auto` is the first default transport that opens. Raises `UnavailableError` for one that does not."""
+    if name == NO_BACKEND:
+        return name
+    reasons = []
+    for candidate in DEFAULTS if name == "auto" else (name,):
+        try:
+            try_out(candidate)
+            return candidate
+        except btl.UnavailableError as error:
+            reasons.append(str(error))
+    raise btl.UnavailableError(" ".join(reasons))
+
+
+def backend_of(step: Step, default: str, folder: str) -> btl.Component | None:
+    """Makes the real transport behind a `transport` step. A library's path is relative to the file's `folder`."""
+    name = step.options.get("backend")
+    if name is None:
+        is_real = "devices" not in step.options and step is not IMPLIED and step.arguments[0] in btl.names()
+        name = step.arguments[0] if is_real else default
+    elif "/" in name or name.endswith(".so"):
+        return btl.from_library(os.path.join(folder, name), options=step.options.get("options", ""))
+    name = name.lower() if name.lower() in (NO_BACKEND, "auto", *DEFAULTS) else name
+    return None if name == NO_BACKEND else make(choose_backend(name) if name == "auto" else name)

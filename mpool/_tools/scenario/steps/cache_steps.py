@@ -1,0 +1,153 @@
+"""Steps that register and release memory."""
+
+import ctypes
+import errno
+import os
+from typing import Any
+
+import btl
+from mpool._api.pool import Pool
+from mpool._base.errors import InvalidReleaseError, RegistrationError, TransportGoneError
+from mpool._cache.segments import Segment
+from mpool._native.layout import HIT_ONLY
+from mpool._tools.scenario.parse.language import BLOCK, HOLD, VIEW, Step
+from mpool._tools.scenario.steps.cursor import Cursor, Handler
+from mpool._tools.scenario.steps.machine import Variable
+from mpool._tools.scenario.steps.memory import Pages, buffer_at
+
+_WORD = ctypes.c_uint64
+
+
+class _CTable(ctypes.Structure):
+    """`mpool_cache`, declared from mpool.h as any C caller would."""
+
+    _fields_ = [
+        ("struct_size", _WORD),
+        ("cache", _WORD),
+        ("acquire", ctypes.CFUNCTYPE(ctypes.c_int64, _WORD, _WORD, _WORD, ctypes.c_uint32, ctypes.c_void_p)),
+        ("release", ctypes.CFUNCTYPE(ctypes.c_int, _WORD, ctypes.c_int64)),
+    ]
+
+
+def _checked(function: str, status: int) -> int:
+    if status >= 0:
+        return status
+    message = f"mpool_cache.{function} returned -{errno.errorcode.get(-status)} ({os.strerror(-status)})"
+    if status == -errno.ENODEV:
+        raise TransportGoneError(message)
+    if function == "release":
+        raise InvalidReleaseError(message)
+    raise RegistrationError(message, status=-status)
+
+
+class Ticket:
+    """A hold taken through the C API. It has `segments` and `release`, as a `Registration` does."""
+
+    def __init__(self, pool: Pool, address: int, nbytes: int, flags: int, kept: object) -> None:
+        self._table, self._kept = _CTable.from_address(pool.c_api), kept
+        region = (_WORD * 5)()
+        self._ticket = _checked(
+            "acquire", self._table.acquire(self._table.cache, address, nbytes, flags, region)
+        )
+        self.segments = (Segment(region[0], region[1], btl.Key(*region[2:])),)
+
+    def release(self) -> None:
+        _checked("release", self._table.release(self._table.cache, self._ticket))
+
+
+def _options(step: Step) -> dict[str, Any]:
+    return {
+        key: step.options[key] for key in ("access", "cache", "permanent", "granule") if key in step.options
+    }
+
+
+def _hold(cursor: Cursor, step: Step, pool: Pool, ranges: list[tuple[int, int]], handle: object) -> None:
+    variable = Variable(HOLD, ranges, cursor.machine.session(step))
+    variable.pool, variable.base = pool, cursor.variable(step.arguments[1])
+    variable.is_permanent = step.options.get("permanent", False)
+    cursor.machine.define(cursor.name(step.arguments[0]), variable, handle)
+
+
+def _as_buffer(base: Variable, source: Any) -> memoryview:
+    if base.kind == BLOCK:
+        return source.view()  # type: ignore[no-any-return]
+    if base.kind == VIEW:
+        return source  # type: ignore[no-any-return]
+    array = buffer_at(base.address, base.nbytes)
+    vars(array)["owner"] = source
+    view = memoryview(array)
+    return view.toreadonly() if isinstance(source, Pages) and source.is_readonly else view
+
+
+def _register(cursor: Cursor, step: Step) -> None:
+    _, place, size = step.arguments
+    base, source = cursor.variable(place), cursor.machine.handle(cursor.name(place))
+    address, nbytes = cursor.span(place, size)
+    pool, whole = cursor.machine.pool(step), step.options.get("whole", False)
+    if base.kind == BLOCK and place.offset is None and size is None:
+        registration = pool.register(source, **_options(step))
+    elif base.memory == "host" and (whole or base.kind == VIEW or getattr(source, "is_readonly", False)):
+        offset = address - base.address
+        registration = pool.register(
+            _as_buffer(base, source)[offset : offset + nbytes], whole=whole, **_options(step)
+        )
+    else:
+        registration = pool.register_range(
+            address, nbytes, memory=base.memory, owner=source, **_options(step)
+        )
+    _hold(cursor, step, pool, [(address, nbytes)], registration)
+
+
+def _register_many(cursor: Cursor, step: Step) -> None:
+    _, place, nbytes = step.arguments
+    count, stride = step.options.get("count", 1), step.options.get("stride", nbytes)
+    first, _ = cursor.span(place, max(count - 1, 0) * stride + nbytes)
+    addresses = [first + index * stride for index in range(count)]
+    pool, owner = cursor.machine.pool(step), cursor.machine.handle(cursor.name(place))
+    batch = pool.register_many(
+        addresses, nbytes, memory=cursor.variable(place).memory, owner=owner, **_options(step)
+    )
+    _hold(cursor, step, pool, [(address, nbytes) for address in addresses], batch)
+
+
+def _acquire(cursor: Cursor, step: Step) -> None:
+    _, place, size = step.arguments
+    address, nbytes = cursor.span(place, size)
+    pool = cursor.machine.pool(step)
+    access = step.options.get("access", pool.device.access)
+    flags = access.value | (HIT_ONLY if step.options.get("hit-only") else 0)
+    cursor.machine.is_exact = False
+    ticket = Ticket(pool, address, nbytes, flags, cursor.machine.handle(cursor.name(place)))
+    _hold(cursor, step, pool, [(address, nbytes)], ticket)
+
+
+def _release(cursor: Cursor, step: Step) -> None:
+    name = cursor.name(step.arguments[0])
+    cursor.machine.handle(name).release()
+    cursor.machine.variable(name).count(-1)
+    cursor.machine.end(name)
+
+
+def _invalidate(cursor: Cursor, step: Step) -> None:
+    cursor.machine.pool(step).invalidate(
+        *cursor.span(*step.arguments), memory=cursor.variable(step.arguments[0]).memory
+    )
+
+
+def _flush(cursor: Cursor, step: Step) -> None:
+    cursor.machine.pool(step).flush()
+
+
+def _progress(cursor: Cursor, step: Step) -> None:
+    cursor.machine.pool(step).progress()
+
+
+HANDLERS: dict[str, Handler] = {
+    "register": _register,
+    "register-many": _register_many,
+    "acquire": _acquire,
+    "release": _release,
+    "invalidate": _invalidate,
+    "flush": _flush,
+    "progress": _progress,
+}

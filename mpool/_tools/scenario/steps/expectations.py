@@ -1,0 +1,259 @@
+"""The `expect` steps."""
+
+import errno
+import os
+
+import leakcheck
+from leakcheck._spi import LEAK_PHRASES, Error, Leak, counted, error_text, read
+from mpool._tools.scenario.parse import values
+from mpool._tools.scenario.parse.language import Step
+from mpool._tools.scenario.parse.lint import MAIN
+from mpool._tools.scenario.steps.control_steps import join, wait_until
+from mpool._tools.scenario.steps.cursor import Cursor, Handler, Raised
+from mpool._tools.scenario.steps.invariants import describe_leaks, unexpected_errors
+from mpool._tools.scenario.steps.machine import Heard
+from mpool._tools.scenario.steps.memory import Scratch, pieces
+from mpool._tools.scenario.steps.memory_steps import touched_span
+from mpool._tools.scenario.steps.outcome import Failure
+from mpool._tools.scenario.steps.track_steps import tracked_leaks
+from mpool._tools.scenario.steps.transfers import segments_of
+
+_MAX_CALLS_SHOWN = 20
+
+
+def _hit_or_miss(cursor: Cursor, step: Step) -> None:
+    """Judges by the calls that the transport got, so that wrong counts in the cache cannot hide a fault."""
+    if cursor.raised:
+        raise Failure(f"the step before raised {cursor.raised.names[0]}: {cursor.raised.message}")
+    pool = step.options.get("pool")
+    made = [
+        each
+        for each in cursor.calls(own=True)
+        if each.call.name == "register" and pool in (None, each.target)
+    ]
+    if made and step.name == "expect hit":
+        raise Failure(f"it was a miss: {made[0].target} registered {made[0].call.nbytes:,} bytes")
+    if not made and step.name == "expect miss":
+        raise Failure("it was a hit: no device was asked to register")
+
+
+def _check_raised(raised: Raised, step: Step) -> None:
+    name, text = step.arguments
+    if name not in raised.names:
+        raise Failure(f"the step before raised {raised.names[0]} instead: {raised.message}")
+    if text and text not in raised.message:
+        raise Failure(f"the error says something else: {raised.message}")
+    if step.options.get("status", raised.status) != raised.status:
+        raise Failure(
+            f"its status is {errno.errorcode.get(raised.status or 0, raised.status)}: {raised.message}"
+        )
+
+
+def _error(cursor: Cursor, step: Step) -> None:
+    """Of what the step before raised, or else of what has been recorded since the last such `expect`."""
+    name, text = step.arguments
+    raised = cursor.raised
+    was_raised = raised is not None and (not cursor.is_explained or name in raised.names)
+    if raised and was_raised:
+        _check_raised(raised, step)
+        cursor.is_explained = True
+    recorded: list[Error] = []
+    wanted = step.options.get("runtime")
+    for session_name, session in list(cursor.machine.sessions.items()):
+        if wanted in (None, session_name):
+            if not was_raised and session.report is None and name == "unmapped-while-held":
+                leakcheck.snapshot()  # What the monitor saw is written down now.
+            errors = [error for error in session.errors() if error.kind == name]
+            if (total := sum(error.count for error in errors)) > session.expected_errors[name]:
+                session.expected_errors[name] = total
+                recorded += errors
+    if not was_raised and not recorded:
+        raise Failure(f"the step before succeeded, and no {name} was recorded")
+    if not was_raised and text and not any(text in error_text(each) for each in recorded):
+        raise Failure(f"the error says something else: {error_text(recorded[-1])}")
+
+
+def _matches(cursor: Cursor, heard: Heard, call: str, subject: str) -> bool:
+    if heard.call.name != call:
+        return False
+    if subject in ("", heard.target, heard.call.device):
+        return True
+    variable = cursor.machine.variables.values.get(subject)
+    return variable is not None and 0 <= variable.address - heard.call.address < heard.call.nbytes
+
+
+def _spelled(cursor: Cursor, heard: Heard) -> str:
+    call, variables = heard.call.name, cursor.machine.variables.values
+    subject = next((name for name in variables if _matches(cursor, heard, call, name)), heard.target)
+    return f"{call}:{subject}"
+
+
+def _calls(cursor: Cursor, step: Step) -> None:
+    wanted, heard = [pattern for pattern in step.arguments if pattern[0] != "none"], cursor.calls()
+    pairs = zip(heard, wanted, strict=False)
+    if len(wanted) != len(heard) or not all(_matches(cursor, each, *pattern) for each, pattern in pairs):
+        shown = " ".join(_spelled(cursor, each) for each in heard[:_MAX_CALLS_SHOWN])
+        more = f" and {len(heard) - _MAX_CALLS_SHOWN:,} more" * (len(heard) > _MAX_CALLS_SHOWN)
+        raised = f", and then {cursor.raised.names[0]}: {cursor.raised.message}" if cursor.raised else ""
+        raise Failure(f"the calls were: {shown or 'none'}{more}{raised}")
+
+
+def _pool(cursor: Cursor, step: Step) -> None:
+    name, state = step.arguments
+    pool = cursor.machine.session(step).runtime.pools.get(name)
+    if (pool.state if pool else "absent") != state:
+        raise Failure(f"{name} is {pool.state}" if pool else f"the runtime has no pool {name}")
+
+
+def _stat(cursor: Cursor, step: Step) -> None:
+    word, amount = step.arguments
+    runtime, pool = cursor.machine.session(step).runtime, step.options.get("pool")
+    if pool and pool not in runtime.pools:
+        raise Failure(f"the runtime has no pool {pool}")
+    stats, name = (runtime.pools[pool] if pool else runtime).stats(), word.lower().replace("-", "_")
+    if name not in stats:
+        raise values.unknown("statistic", word, stats)
+    if not amount.admits(stats[name]):
+        raise Failure(f"{name} is {stats[name]:,}")
+
+
+def _live(cursor: Cursor, step: Step) -> None:
+    target, amount = step.arguments
+    transport, device = cursor.machine.transport(target)
+
+    def live() -> int:
+        return sum(device in (None, region.device) for region in transport.live)
+
+    wait_until(cursor.machine, lambda: amount.admits(live()), step.options.get("within", 0))
+    if not amount.admits(found := live()):
+        raise Failure(f"{target} has {counted(found, 'region')}")
+
+
+def _loaded(cursor: Cursor, step: Step) -> None:
+    transport = cursor.machine.transports[step.arguments[0]]
+    if transport.loaded != (step.name == "expect loaded"):
+        raise Failure(f"{transport.name} is {'loaded' if transport.loaded else 'not loaded'}")
+
+
+def _segments(cursor: Cursor, step: Step) -> None:
+    name, amount = cursor.name(step.arguments[0]), step.arguments[1]
+    found = sum(
+        len(segments) for _, _, segments in segments_of(cursor.machine, name, step.options.get("pool"))
+    )
+    if not amount.admits(found):
+        raise Failure(f"{name} has {counted(found, 'segment')}")
+
+
+def _data(cursor: Cursor, step: Step) -> None:
+    place, size, byte = step.arguments
+    with Scratch() as scratch:
+        for address, nbytes in pieces(*touched_span(cursor, place, size)):
+            try:
+                rest = scratch.load(address, nbytes).lstrip(bytes([byte]))
+            except OSError:
+                raise Failure("this memory is not mapped") from None
+            if rest:
+                offset = address + nbytes - len(rest) - cursor.variable(place).address
+                raise Failure(f"byte {offset:,} of {cursor.name(place)} is {rest[0]:#04x}")
+
+
+def _apart_or_overlap(cursor: Cursor, step: Step) -> None:
+    one, other = map(cursor.variable, step.arguments)
+    overlap = one.address < other.address + other.nbytes and other.address < one.address + one.nbytes
+    if overlap != (step.name == "expect overlap"):
+        raise Failure("they overlap" if overlap else "they do not overlap")
+
+
+def _signals(cursor: Cursor, step: Step) -> None:
+    event, amount = step.arguments
+    if not amount.admits(found := cursor.machine.signals[event]):
+        raise Failure(f"{event} was signalled {counted(found, 'time')}")
+
+
+def _threads(cursor: Cursor, step: Step) -> None:
+    """By the kernel's count, without the scenario's own and io_uring's workers."""
+
+    def others() -> int:
+        own = {str(os.getpid()), *(str(thread.native_id) for thread in cursor.machine.threads)}
+        names = [read(f"self/task/{task}/comm") for task in os.listdir("/proc/self/task") if task not in own]
+        return sum(bool(name) and not name.startswith(b"iou-") for name in names)
+
+    # A thread that has been joined may stay listed for a moment.
+    wait_until(cursor.machine, lambda: step.arguments[0].admits(others()), 1.0)
+    if not step.arguments[0].admits(found := others()):
+        raise Failure(f"{counted(found, 'other thread')} running")
+
+
+def _warning(cursor: Cursor, step: Step) -> None:
+    if not any(step.arguments[0] in warning for warning in cursor.machine.warnings):
+        raise Failure(f"the warnings were: {'; '.join(cursor.machine.warnings) or 'none'}")
+
+
+def _report_for(cursor: Cursor, step: Step) -> leakcheck.Report:
+    """The final report. Before the file's last action, it is a snapshot of what that would say now."""
+    machine = cursor.machine
+    session = machine.session(step)
+    if session.report is None and cursor.is_outermost and step.line > machine.outline.last_action:
+        join(machine)
+        machine.finalize(session)
+    return session.report or leakcheck.snapshot()
+
+
+def _leaks_for(cursor: Cursor, step: Step) -> list[Leak]:
+    """A snapshot has what is tracked, and a runtime's report does not."""
+    report = _report_for(cursor, step)
+    is_final = report is cursor.machine.session(step).report
+    return report.leaks + (tracked_leaks(cursor.machine) if is_final else [])
+
+
+def _clean(cursor: Cursor, step: Step) -> None:
+    if step.options.get("runtime", MAIN) not in cursor.machine.sessions:
+        return
+    if leaks := _leaks_for(cursor, step):
+        raise Failure(f"there are leaks: {describe_leaks(leaks)}")
+    if errors := unexpected_errors(cursor.machine.session(step)):
+        raise Failure(f"there is an error: {error_text(errors[0])}")
+
+
+def _leak(cursor: Cursor, step: Step) -> None:
+    kind, nbytes = step.arguments
+    every_leak, session = _leaks_for(cursor, step), cursor.machine.session(step)
+    leaks = [leak for leak in every_leak if leak.kind == kind]
+    found = {"blocks": sum(leak.blocks for leak in leaks), "records": len(leaks)}
+    counts_agree = all(step.options.get(key, value) == value for key, value in found.items())
+    if sum(leak.nbytes for leak in leaks) != nbytes or not counts_agree:
+        raise Failure(f"the leaks are: {describe_leaks(every_leak) or 'none'}")
+    if "line" in step.options and step.options["line"] not in [leak.stack[0].line for leak in leaks]:
+        raise Failure(f"what is {LEAK_PHRASES[kind]} comes from other lines: {describe_leaks(leaks)}")
+    if session.report is not None:
+        session.expected_leaks.add(kind)
+        if kind == "possible":
+            cursor.machine.expected_tracked |= cursor.machine.tracked
+
+
+def _report(cursor: Cursor, step: Step) -> None:
+    if step.arguments[0] not in str(_report_for(cursor, step)):
+        raise Failure("the report does not say so")
+
+
+HANDLERS: dict[str, Handler] = {
+    "expect hit": _hit_or_miss,
+    "expect miss": _hit_or_miss,
+    "expect error": _error,
+    "expect calls": _calls,
+    "expect pool": _pool,
+    "expect stat": _stat,
+    "expect live": _live,
+    "expect loaded": _loaded,
+    "expect unloaded": _loaded,
+    "expect segments": _segments,
+    "expect data": _data,
+    "expect apart": _apart_or_overlap,
+    "expect overlap": _apart_or_overlap,
+    "expect signals": _signals,
+    "expect threads": _threads,
+    "expect warning": _warning,
+    "expect clean": _clean,
+    "expect leak": _leak,
+    "expect report": _report,
+}
