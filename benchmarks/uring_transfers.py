@@ -6,6 +6,7 @@ import numpy
 from measuring import MiB, best_of, row, timed
 
 import mpool
+from mpool._base.libc import memory_file
 
 
 def compare(pool, file, nbytes):
@@ -33,6 +34,6 @@ if __name__ == "__main__":
     with mpool.Runtime("uring") as runtime:
         for size in (MiB, 16 * MiB):
             try:
-                compare(runtime.pool(), os.memfd_create("target"), size)
+                compare(runtime.pool(), memory_file("target"), size)
             except mpool.LimitError as error:
                 print(error)

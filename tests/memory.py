@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import btl
+from mpool._base.libc import memory_file
 from support import PAGE
 
 MAP_FIXED, MREMAP_MAYMOVE, MREMAP_FIXED = 0x10, 1, 2
@@ -55,7 +56,7 @@ def pinned_slots(device):
 
 def bytes_seen_by(pool, registration, nbytes=64):
     """What the kernel reads through the registration's key."""
-    file = os.memfd_create("seen")
+    file = memory_file("seen")
     try:
         pool.device.write_fixed(file, registration.address, nbytes, registration.key)
         return os.pread(file, nbytes, 0)

@@ -12,6 +12,7 @@ ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _NO_RESERVE = 0x4000
 _TABLE_ALIGNMENT = 1 << 21  # So that a table can move to huge pages once it is large.
 _CAP_IPC_LOCK = 1 << 14
+_MFD_CLOEXEC, _MFD_HUGETLB = 1, 4
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
@@ -30,6 +31,11 @@ def system_call(numbers: dict[str, int], *arguments: int) -> int:
     if (number := numbers.get(os.uname().machine)) is None:
         raise OSError(errno.ENOSYS, f"not supported on {os.uname().machine}")
     return checked(libc.syscall(*map(ctypes.c_long, (number, *arguments))))
+
+
+def memory_file(name: str, *, hugetlb: bool = False) -> int:
+    """Opens a memfd. Pythons built for an old glibc, such as conda-forge's, lack `os.memfd_create`."""
+    return checked(libc.memfd_create(name.encode(), _MFD_CLOEXEC | (_MFD_HUGETLB if hugetlb else 0)))
 
 
 def map_aligned(nbytes: int, alignment: int, skew: int, protection: int) -> int:

@@ -6,7 +6,16 @@ import os
 import weakref
 
 from mpool._base.alignment import PAGE
-from mpool._base.libc import ANONYMOUS, NO_ACCESS, READ_WRITE, checked, libc, map_aligned, system_call
+from mpool._base.libc import (
+    ANONYMOUS,
+    NO_ACCESS,
+    READ_WRITE,
+    checked,
+    libc,
+    map_aligned,
+    memory_file,
+    system_call,
+)
 from mpool._native.loader import native, symbol_address
 
 _FIXED, _HUGETLB = 0x10, 0x40000
@@ -32,7 +41,7 @@ class Mapping:
         self.nbytes = nbytes
         flags = ANONYMOUS | (_HUGETLB * hugetlb)
         if shared:
-            self.fd = os.memfd_create("mpool", os.MFD_CLOEXEC | (os.MFD_HUGETLB * hugetlb))
+            self.fd = memory_file("mpool", hugetlb=hugetlb)
             self._close = weakref.finalize(self, os.close, self.fd)
             os.ftruncate(self.fd, nbytes)
             flags = mmap.MAP_SHARED

@@ -12,6 +12,7 @@ import sys
 
 import mpool
 from memory import MREMAP_FIXED, MREMAP_MAYMOVE, bytes_seen_by, libc, map_pages
+from mpool._base.libc import memory_file
 from support import PAGE
 
 SIZE = 16 * PAGE
@@ -76,7 +77,7 @@ with mpool.Runtime("uring", cache=sys.argv[2]) as runtime:
         ctypes.memmove(address, text, 4)
         with pool.register_range(address, PAGE) as registration:
             written = bytes_seen_by(pool, registration, 4)
-            file = os.memfd_create("source")
+            file = memory_file("source")
             os.write(file, b"read")
             pool.device.read_fixed(file, address + 4, 4, registration.key)
         arrived = ctypes.string_at(address + 4, 4) == b"read"

@@ -5,7 +5,7 @@ import mmap
 import os
 
 from mpool._base.alignment import PAGE, align_up
-from mpool._base.libc import NO_ACCESS, READ_WRITE, checked, libc
+from mpool._base.libc import NO_ACCESS, READ_WRITE, checked, libc, memory_file
 
 _FIXED, _NO_RESERVE = 0x10, 0x4000
 _MOVE_TO = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
@@ -101,7 +101,7 @@ class Scratch:
     """A file in memory. Copying through it turns a bad address into an OSError instead of a crash."""
 
     def __enter__(self) -> "Scratch":
-        self.fd = os.memfd_create("scenario")
+        self.fd = memory_file("scenario")
         return self
 
     def __exit__(self, *exception: object) -> None:
