@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-oldest test-rdma soak bench lint venv
+.PHONY: demo test test-checked test-slow test-oldest test-rdma soak bench lint venv
 
 demo: $(VENV)/.installed
 	$(BIN)/mpool replay --backend auto scenarios/teardown/orphaned-pool.scn scenarios/teardown/no-ports.scn
@@ -11,6 +11,12 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	$(BIN)/python -c "import mpool; mpool.Runtime([]).finalize()"
 	$(BIN)/pytest -q -n 2 $(ARGS)
+
+# The quick tests of the core again, on kernels that assert their invariants.
+test-checked: export MPOOL_DEBUG = 1
+test-checked: $(VENV)/.installed-test
+	$(BIN)/python -c "import mpool; mpool.Runtime([]).finalize()"
+	$(BIN)/pytest -q -n 2 $(addprefix tests/mpool/,cache heap freshness state transport api) $(ARGS)
 
 test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -q -n 2 -m slow --ignore tests/guest $(ARGS)

@@ -9,8 +9,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def _is_excused(report):
+    """TESTS_MAY_LACK names the packages that .ci/run does not install for this Python."""
+    reason = report.longrepr[-1]
+    return any(
+        f"could not import {package!r}" in reason or f"{package} is not installed" in reason
+        for package in os.environ.get("TESTS_MAY_LACK", "").split()
+    )
+
+
 def _fail_a_skip_in_ci(report):
-    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+    if (
+        report.skipped
+        and os.environ.get("CI")
+        and not hasattr(report, "wasxfail")
+        and not _is_excused(report)
+    ):
         report.outcome = "failed"
         report.longrepr = f"CI installs everything, so a skip is a failure: {report.longrepr}"
     return report
