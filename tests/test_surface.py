@@ -47,9 +47,7 @@ def members(name, cls):
     ours = [
         base for base in cls.__mro__ if base.__module__.partition(".")[0] in ("btl", "leakcheck", "mpool")
     ]
-    for member in sorted(
-        {each for base in ours for each in (*vars(base), *vars(base).get("__annotations__", ()))}
-    ):
+    for member in sorted({each for base in ours for each in (*vars(base), *inspect.get_annotations(base))}):
         if not member.startswith("_") or member in ("__enter__", "__len__", "__getitem__"):
             value = getattr(cls, member, None)
             yield f"{name}.{member}{signature(value) if inspect.isroutine(value) and member[0] != '_' else ''}"
