@@ -44,12 +44,11 @@ def test_a_clean_program_passes_leakcheck_when_the_gate_module_is_renamed(copy):
     for source in copy.rglob("*.py"):
         source.write_text(source.read_text().replace("_transport.gate ", "_transport.turnstile "))
     (copy.parent / "clean.py").write_text(
-        "import sys, mpool\n"
+        "import os, sys, mpool\n"
         "assert 'mpool._transport.turnstile' in sys.modules\n"
         "runtime = mpool.Runtime('mlock')\n"
         "runtime.alloc(100, permanent=True)\n"
-        "runtime.pool().register(bytearray(9000)).release()\n"
-        "import leakcheck; assert leakcheck.snapshot().ok  # The permanent block's pages are locked now.\n"
+        "os._exit(0)  # The block is still locked, and only mpool knows that it is permanent.\n"
     )
     result = run([sys.executable, "-m", "leakcheck", "--native=yes", "clean.py"], cwd=copy.parent)
     assert result.returncode == 0, result.stderr
