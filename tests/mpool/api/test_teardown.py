@@ -331,7 +331,8 @@ def test_ctrl_c_while_a_transport_call_holds_its_lock():
             if request.nbytes > 1 << 20:
                 lock.acquire()
                 print("locked", flush=True)
-                time.sleep(60)
+                while True:  # Python notices a signal that comes just before a sleep only when that ends.
+                    time.sleep(0.05)
         component = btl.from_functions("t", register, lambda key: lock.acquire())
         with mpool.Runtime([component], finalize_timeout=0.2) as runtime:
             runtime.alloc(64)
