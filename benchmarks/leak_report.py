@@ -1,7 +1,9 @@
-"""How long a million leaked blocks from ten sites take to report, under the `leakcheck` command.
+"""What large runs cost under the `leakcheck` command. Name some of blocks, processes, suppressions and stacks.
 
-"Whole run" includes start-up and allocation, and its ratio is to the first row, which frees everything.
-"Reporting" is the part after the program's last line.
+blocks: a million leaked blocks from ten sites. "Whole run" includes start-up and allocation, and its ratio is to
+the first row, which frees everything. "Reporting" is the part after the program's last line.
+
+The others run at two sizes, one ten times the other, so a ratio of 10 is linear and 1 is constant.
 """
 
 import json
@@ -9,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 SITES, BLOCKS_PER_SITE = 10, 100_000
@@ -19,6 +22,41 @@ ENDINGS = {
     "reachable": ("keep", STAMP),
     "killed": ("id", f"{STAMP}\nos._exit(0)"),
 }
+TIMED_COMMAND = """
+import sys, time
+from leakcheck._command.main import main
+started = time.process_time()
+status = main()
+print(time.process_time() - started)
+sys.exit(status)
+"""
+FORKS = """
+import os, leakcheck
+for _ in range({count}):
+    if not os.fork():
+        leakcheck.track(1, 1, "x"); leakcheck.untrack(1); os._exit(0)
+    os.wait()
+print(sum(file.stat().st_blocks for file in os.scandir(os.environ["LEAKCHECK_RUN"])) // 2)
+"""
+LEAKS = """
+import leakcheck
+for number in range({count}):
+    exec(f"def load_{{number}}(): leakcheck.track(number, 1, 'x')\\nload_{{number}}()")
+print({count})
+"""
+WALKS = """
+import mpool, resource
+runtime = mpool.Runtime()
+def walk(path, depth):
+    if not depth: runtime.alloc(64).free()
+    elif path % 3 == 0: walk(path // 3, depth - 1)
+    elif path % 3 == 1: walk(path // 3, depth - 1)
+    else: walk(path // 3, depth - 1)
+def resident(): return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+before = resident()
+for path in range({count} // 2): walk(path, 11)
+print((resident() - before) >> 10)
+"""
 
 
 def program(use: str, ending: str) -> str:
@@ -37,20 +75,58 @@ def measure(folder: Path, source: str) -> tuple[float, float, list[dict[str, int
     return ended - started, ended - last_line, json.loads(report.read_text())["leaks"]
 
 
+def blocks(folder: Path) -> None:
+    measure(folder, "import mpool; mpool.Runtime()")  # Compiles the kernels, if that is still to do.
+    baseline = None
+    print(f"{'blocks are':12}{'records':>8}{'blocks':>11}{'reporting':>11}{'whole run':>11}{'ratio':>7}")
+    for fate, parts in ENDINGS.items():
+        runs = [measure(folder, program(*parts)) for _ in range(3)]
+        seconds, reporting, leaks = min(runs, key=lambda run: run[0])
+        baseline = baseline or seconds
+        blocks = sum(leak["blocks"] for leak in leaks)
+        print(
+            f"{fate:12}{len(leaks):8}{blocks:11,}{reporting:9.2f} s{seconds:9.2f} s{seconds / baseline:7.1f}"
+        )
+
+
+def own_cost(folder: Path, source: str, *options: str) -> tuple[float, int]:
+    """Returns the processor seconds of the command itself, and the number that the program printed."""
+    (folder / "program.py").write_text(source)
+    command = [sys.executable, "-c", TIMED_COMMAND, "-q", *options, folder / "program.py"]
+    printed, seconds = subprocess.run(command, check=True, capture_output=True).stdout.split()
+    return float(seconds), int(printed)
+
+
+def compare(what: str, size: int, unit: str, cost: Callable[[int], tuple[float, int]]) -> None:
+    (short, little), (long, much) = (min(cost(count) for _ in range(2)) for count in (size, 10 * size))
+    print(
+        f"{size:,} and {10 * size:,} {what}: the command takes {short:.2f} and {long:.2f} s ({long / short:.1f} times);"
+        f" {little:,} and {much:,} {unit} ({much / little:.1f} times)"
+    )
+
+
+def processes(folder: Path) -> None:
+    compare("processes", 400, "KiB of files", lambda count: own_cost(folder, FORKS.format(count=count)))
+
+
+def suppressions(folder: Path) -> None:
+    def cost(count: int) -> tuple[float, int]:
+        entries = (f"{{\nknown\nLeakcheck:Leak\n...\nfun:*_{number}\n}}\n" for number in range(count))
+        (folder / "a.supp").write_text("".join(entries))
+        return own_cost(folder, LEAKS.format(count=count), f"--suppressions={folder / 'a.supp'}")
+
+    compare("suppressions", 1000, "leaks that they match", cost)
+
+
+def stacks(folder: Path) -> None:
+    compare("stacks", 10_000, "KiB more resident", lambda count: own_cost(folder, WALKS.format(count=count)))
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        measure(folder, "import mpool; mpool.Runtime()")  # Compiles the kernels, if that is still to do.
-        baseline = None
-        print(f"{'blocks are':12}{'records':>8}{'blocks':>11}{'reporting':>11}{'whole run':>11}{'ratio':>7}")
-        for fate, parts in ENDINGS.items():
-            runs = [measure(folder, program(*parts)) for _ in range(3)]
-            seconds, reporting, leaks = min(runs, key=lambda run: run[0])
-            baseline = baseline or seconds
-            blocks = sum(leak["blocks"] for leak in leaks)
-            print(
-                f"{fate:12}{len(leaks):8}{blocks:11,}{reporting:9.2f} s{seconds:9.2f} s{seconds / baseline:7.1f}"
-            )
+    parts = {part.__name__: part for part in (blocks, processes, suppressions, stacks)}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in sys.argv[1:] or parts:
+            parts[name](Path(folder))
 
 
 if __name__ == "__main__":

@@ -109,6 +109,8 @@ class Findings(NamedTuple):
     errors: tuple[Error, ...] = ()  # With the warnings.
     notes: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()  # Notes that are printed even under -q.
+    # What was not looked at or not explained. Each is printed as a note, and rules out "no leaks are possible".
+    blind_spots: tuple[str, ...] = ()
     runs: tuple[Run, ...] = ()
     usage: Mapping[Process, Usage] = {}
     policy: Policy = Policy()
@@ -131,6 +133,10 @@ class Findings(NamedTuple):
     @property
     def warnings(self) -> list[Error]:
         return [error for error in self.shown_errors if error.is_warning]
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        return distinct(self.notes + self.blind_spots + self.notices)
 
     @property
     def ok(self) -> bool:
@@ -156,6 +162,7 @@ def combine(program: Process, parts: Sequence[Findings]) -> Findings:
         errors=tuple(error for part in parts for error in part.errors),
         notes=distinct(note for part in parts for note in part.notes),
         notices=distinct(notice for part in parts for notice in part.notices),
+        blind_spots=distinct(text for part in parts for text in part.blind_spots),
         runs=tuple(run for part in parts for run in part.runs),
         usage={process: usage for part in parts for process, usage in part.usage.items()},
     )

@@ -10,7 +10,7 @@ from leakcheck._ledger.record_table import RecordTable
 from leakcheck._support import procfs
 from leakcheck._support.libc import libc
 
-_UNPIN_SECONDS = 1.5
+UNPIN_SECONDS = 1.5
 
 
 def _watcher_bytes() -> int:
@@ -36,7 +36,7 @@ def unexplained_bytes(tables: Sequence[RecordTable]) -> int:
 
 def unexplained_bytes_at_exit(tables: Sequence[RecordTable]) -> int:
     """Waits for VmPin to settle: on Linux 6.1, io_uring unpins about a second after it is told to."""
-    deadline = time.monotonic() + _UNPIN_SECONDS
+    deadline = time.monotonic() + UNPIN_SECONDS
     while nbytes := unexplained_bytes(tables):
         if not procfs.status_bytes("VmPin") or time.monotonic() >= deadline:
             break

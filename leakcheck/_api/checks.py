@@ -83,8 +83,10 @@ def snapshot() -> Report:
     outstanding = [verdict.leak(ledger.names.stacks) for verdict in ledger.inspect()]
     scopes = [scope.findings() for scope in list(ledger.scopes.values())]
     notes = [note for scope in scopes for note in scope.notes]
+    unexplained = []
     with suppress(OSError):
         if nbytes := unexplained_bytes(ledger.tables):
-            notes.append(describe_unexplained(nbytes))
+            unexplained.append(describe_unexplained(nbytes))
     errors = group_errors(error for scope in scopes for error in scope.errors)
-    return Report(Findings(procfs.this_process(), group_leaks(outstanding), errors, tuple(notes)))
+    findings = Findings(procfs.this_process(), group_leaks(outstanding), errors, (*notes, *unexplained))
+    return Report(findings._replace(blind_spots=tuple(unexplained)))

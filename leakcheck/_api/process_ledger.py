@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from _thread import RLock, get_ident
+from _thread import get_ident
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
@@ -15,12 +15,13 @@ from leakcheck._analysis.kernel_check import unexplained_bytes_at_exit
 from leakcheck._analysis.leak_kinds import Choice, Verdict, classify
 from leakcheck._api.scope import Scope
 from leakcheck._ledger.journal import CALLERS_VARIABLE, KERNEL_VARIABLE, join_run
-from leakcheck._ledger.layout import SITE_LINE_SHIFT
+from leakcheck._ledger.layout import BLOCK, REGISTRATION, SITE_LINE_SHIFT, TRACKED
 from leakcheck._ledger.names import NAME_BITS, Names, frames_from, stack_of
 from leakcheck._ledger.record_table import RecordTable
 from leakcheck._ledger.stacks import DEFAULT_CALLERS, Stack
 from leakcheck._report.report import print_report
 from leakcheck._support.cpython import wait_for_other_threads
+from leakcheck._support.locks import RLock
 from leakcheck._support.opaque import Opaque
 
 _MAX_SCOPES = (1 << (31 - NAME_BITS)) - 1
@@ -53,7 +54,7 @@ class Ledger(Opaque):
         self._pid = os.getpid()
         self._journal = join_run()
         self.under_command = self._journal is not None
-        self.names = Names(self._journal)
+        self.names = Names(self._journal, self._sites_in_use)
         self.tables: list[RecordTable] = []
         self.scopes: dict[int, Scope] = {}
         self.open_checks: list[_OpenCheck] = []
@@ -69,8 +70,16 @@ class Ledger(Opaque):
         self._exit_hooks: list[Callable[[], None]] = []
         self._closed = False
 
-    def open_table(self) -> RecordTable:
-        table = RecordTable(self._journal)
+    def _sites_in_use(self) -> list[int]:
+        sites = []
+        for table in self.tables:
+            columns = table.columns()
+            for kind in (BLOCK, REGISTRATION, TRACKED):
+                sites += columns.column("site", columns.of_kind(kind))
+        return sites
+
+    def open_table(self, *, is_small: bool = False) -> RecordTable:
+        table = RecordTable(self._journal, is_small=is_small)
         with self.lock:
             self.tables.append(table)
             self._update_headers()
@@ -141,6 +150,7 @@ class Ledger(Opaque):
         """Returns the leak kind of each outstanding record, and marks it so that it is never reported again."""
         records, verdicts = classify(self.tables, self.names.owners, choice)
         if verdicts:
+            self.names.keep(*(verdict.site for verdict in verdicts))
             # In this order, a kill between the two counts a leak twice rather than never.
             self.publish("leaks", [verdict[:-1] for verdict in verdicts])
             records.mark_judged()

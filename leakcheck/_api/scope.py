@@ -1,6 +1,5 @@
 """A scope: the part of the ledger that belongs to one runtime, and ends in one report."""
 
-from _thread import RLock
 from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple, Protocol
@@ -11,6 +10,7 @@ from leakcheck._ledger.names import NAME_BITS, Names
 from leakcheck._ledger.stacks import Stack
 from leakcheck._report.report import Report
 from leakcheck._support import procfs
+from leakcheck._support.locks import RLock
 from leakcheck._support.opaque import Opaque
 
 _MAX_DISTINCT = 1000
@@ -96,6 +96,7 @@ class Scope(Opaque):
         """Record something legal but doubtful. Repeats at one site add up, and each is a line of the journal."""
         warning = Error(kind, message, self._ledger.stack(site), is_warning=True)
         warning = warning._replace(nbytes=nbytes, blocks=blocks, holders=tuple(holders))
+        self._ledger.names.keep(site)
         self._ledger.publish("warning", kind, message, site, nbytes, blocks, warning.holders)
         self._ledger.tell_checks(warning)
         with self._ledger.lock:
@@ -114,6 +115,7 @@ class Scope(Opaque):
             key = entry.kind, message, 0
         with self._ledger.lock:
             entry = self._errors.get(key, entry)
+            self._ledger.names.keep(entry.site, *(site for _, site in entry.related))
             self._errors[key] = entry = entry._replace(repeats=entry.repeats + 1)
             # The journal stays small however often an error repeats. The exact count follows at close.
             if entry.repeats <= 100 or entry.repeats.bit_count() == 1:

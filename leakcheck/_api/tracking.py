@@ -1,11 +1,11 @@
 """`track` and `untrack`, which let any allocator record what it pins. They write a table of their own."""
 
 import operator
-from _thread import RLock
 
 from leakcheck._api.process_ledger import Ledger, current
 from leakcheck._ledger import layout
 from leakcheck._support.cpython import frame_at_depth
+from leakcheck._support.locks import RLock
 from leakcheck._support.opaque import Opaque
 
 _ADDRESS_SPACE = 1 << 63
@@ -15,7 +15,7 @@ class _Tracker(Opaque):
     def __init__(self, ledger: Ledger) -> None:
         self.slots: dict[int, int] = {}
         self._ledger = ledger
-        self._table = ledger.open_table()
+        self._table = ledger.open_table(is_small=True)
         self._vacant: list[int] = []
         # Guards the slots and the header's totals. Reentrant, since finalizers may call untrack.
         self._lock = RLock()

@@ -39,6 +39,10 @@ def status_of(work: Callable[[], int], command: str = "leakcheck") -> int:
     except InputError as error:
         tell(str(error), command)
         return BAD_INPUT
+    except MemoryError as error:
+        error.__traceback__ = None  # Its frames hold whatever filled the memory.
+        tell("out of memory: the report or an input is too large for what this process may use", command)
+        return BAD_INPUT
     except OSError as error:
         cause = error.strerror or str(error)
         tell(f"{error.filename}: {cause}" if error.filename else cause, command)

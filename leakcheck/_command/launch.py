@@ -1,17 +1,19 @@
 """Runs the program with our streams and descriptors, forwards signals to it, and ends in the way that it ended."""
 
+import errno
 import os
 import resource
+import shutil
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from leakcheck._command.options import Options
+from leakcheck._command.sampler import Sampler
 from leakcheck._ledger import journal
 from leakcheck._support.libc import libc
 from leakcheck._watcher import preload
@@ -58,33 +60,73 @@ def _environment(folder: str, options: Options, watcher: Path | None) -> dict[st
     }
 
 
-def run(options: Options, folder: str, watcher: Path | None, sample: Callable[[float], None]) -> Ending:
-    """Run the program to its end, calling `sample` with the seconds since its start every so often."""
-    awaited = {*_FORWARDED, signal.SIGCHLD}
+def _execute(command: list[str], environment: dict[str, str]) -> NoReturn:
+    # Found first, since execvpe would pass over a script with no #! line for a later program of its name.
+    path = shutil.which(command[0]) or command[0]
+    try:
+        os.execvpe(path, command, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        with open(path, "rb") as file:
+            if b"\0" in file.readline(80):
+                raise
+        # A script with no #! line goes to the shell, as it would from a shell or from valgrind.
+        os.execve("/bin/sh", ["/bin/sh", path, *command[1:]], environment)
+
+
+def _start(
+    command: list[str], environment: dict[str, str], mask: set[int | signal.Signals], sampler: Sampler
+) -> tuple[int, int]:
+    """Returns the program's pid, and a pipe that will hold an errno if it could not be started.
+
+    This does not use subprocess, since the sampler must be able to trace the child before it runs the program.
+    """
     prctl = libc.prctl  # Looked up now, since the loader's lock is not safe to take after fork.
+    (may_start, allow_start), (failure, tell_failure) = os.pipe(), os.pipe()
+    if not (pid := os.fork()):
+        try:
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # The one signal that we cannot forward.
+            os.close(allow_start)
+            os.read(may_start, 1)
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these for itself.
+                signal.signal(number, signal.SIG_DFL)
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            _execute(command, environment)
+        except OSError as error:
+            os.write(tell_failure, bytes([error.errno or errno.ENOEXEC]))
+        finally:
+            os._exit(126)
+    sampler.start(pid, command[0])
+    for descriptor in (may_start, tell_failure, allow_start):
+        os.close(descriptor)
+    return pid, failure
+
+
+def run(options: Options, folder: str, watcher: Path | None, sampler: Sampler) -> Ending:
+    """Run the program to its end, and have it sampled every so often."""
+    awaited = {*_FORWARDED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If our parent left it ignored, the status would be lost.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-
-    def prepare() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # The one signal that we cannot forward.
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
     try:
         try:
-            command, environment = _command_line(options.operands), _environment(folder, options, watcher)
-            child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
+            command = _command_line(options.operands)
+            pid, failure = _start(command, _environment(folder, options, watcher), mask, sampler)
         except OSError as error:
             raise LaunchError(options.operands[0], error) from None
         started = time.monotonic()
-        while child.poll() is None:
-            elapsed = time.monotonic() - started
-            sample(elapsed)
+        while (status := sampler.poll(pid)) is None:
             # We avoid sigtimedwait, whose answer is unreliable if we are stopped (Ctrl-Z) past its timeout.
-            signal.setitimer(signal.ITIMER_REAL, min(max(elapsed / 100, 0.01), 0.25))
+            signal.setitimer(signal.ITIMER_REAL, min(max((time.monotonic() - started) / 100, 0.01), 0.25))
             received = signal.sigwaitinfo(awaited)
-            if _is_for_the_program(received, child.pid):
-                child.send_signal(received.si_signo)
-        return Ending(child.pid, child.returncode, time.monotonic() - started, command[0])
+            if _is_for_the_program(received, pid):
+                os.kill(pid, received.si_signo)
+        with open(failure, "rb") as pipe:
+            if number := pipe.read(1):
+                raise LaunchError(options.operands[0], OSError(number[0], os.strerror(number[0])))
+        return Ending(pid, status, time.monotonic() - started, command[0])
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         while signal.sigtimedwait(awaited, 0):

@@ -4,12 +4,12 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from leakcheck._analysis.findings import Findings, Run, combine, distinct
 from leakcheck._command import launch, run_folder
-from leakcheck._command.exit_status import BAD_INPUT, status_of, tell
+from leakcheck._command.exit_status import status_of, tell
 from leakcheck._command.options import Options, load, usage
 from leakcheck._command.outputs import Outputs
 from leakcheck._command.pass_or_fail import PassOrFail, check_activity
@@ -24,18 +24,31 @@ def _folder_prefix(command_pid: int) -> str:
     return f"leakcheck-{command_pid}-"
 
 
-def _signal_notice(run: Run) -> tuple[str, ...]:
-    if run.status is None or run.status >= 0:
-        return ()
-    name = next((known.name for known in signal.Signals if known == -run.status), "unnamed")
-    return (f"Process terminating with default action of signal {-run.status} ({name}): {run.program}",)
+def _describe_signal(number: int) -> str:
+    return f"signal {number} ({next((known.name for known in signal.Signals if known == number), 'unnamed')})"
+
+
+def _crash_notices(
+    run: Run, status: int, parts: list[Findings], signals: Mapping[int, int]
+) -> tuple[str, ...]:
+    """Names what killed the program, and each child with leaks, since a crash is then the thing to fix."""
+    leaky = [part.program for part in parts if part.leaks and part.program.pid != run.program.pid]
+    killed = {run.program: -status} if status < 0 else {}
+    killed |= {process: signals[process.pid] for process in leaky if process.pid in signals}
+    if leaky and not killed and 128 < status <= 128 + signal.SIGSYS:
+        cause = _describe_signal(status - 128)
+        return (f"The program exited with status {status}, which is how launchers report a child's {cause}.",)
+    return tuple(
+        f"Process terminating with default action of {_describe_signal(number)}: {process}"
+        for process, number in killed.items()
+    )
 
 
 def _report(
     whole: Findings, parts: list[Findings], options: Options, rules: PassOrFail, outputs: Outputs
 ) -> Findings:
     """Report what is known of the run as a whole, joined with each process's part."""
-    whole = check_activity(whole, parts, options)
+    whole = check_activity(whole._replace(notes=options.notes + whole.notes), parts, options)
     findings = rules.apply(combine(whole.program, [whole, *parts]))
     outputs.write(findings, lambda: [rules.apply(part) for part in _by_process(whole, parts)])
     return findings
@@ -52,11 +65,31 @@ def _by_process(whole: Findings, parts: list[Findings]) -> Iterator[Findings]:
 
 
 def _watcher(options: Options, folder: Path) -> tuple[Path | None, tuple[str, ...]]:
-    """Returns the library to preload, or else a notice that says why there is none."""
+    """Returns the library to preload, or else a line that says why there is none."""
     try:
         return (build.library(folder) if options.native else None), ()
     except build.BuildError as error:
         return None, (preload.not_watched(str(error)),)
+
+
+def _read_run(
+    folder: Path, ending: launch.Ending, sampler: Sampler, options: Options, *, is_watched: bool
+) -> tuple[Findings, list[Findings]]:
+    """Returns what is known of the run as a whole, and each process's part."""
+    tree = sampler.tree
+    counted = {tree.known[pid]: count for pid, count in sampler.kernel.counts.items()}
+    parts, errors = run_folder.read(folder, options.kernel_check, sampler.series, counted)
+    tree.include(part.program for part in parts)
+    parts = [part for part in parts if not tree.is_skipped(part.program.pid)]
+    unwatched = tuple(preload.obstacles(ending.program)) if is_watched else ()
+    children = preload.programs_started(folder) if options.trace_children else []
+    obstacles = preload.obstacles(*(child for child in children if not tree.skips_program(child)))
+    # These are among the notes, since ordinary programs run static helpers such as ldconfig.
+    notes = tuple(line for line in obstacles if line not in unwatched)
+    program = procfs.this_process()._replace(pid=ending.pid, parent=os.getpid(), command=options.operands)
+    run = Run(os.urandom(16).hex(), program, ending.status, round(ending.seconds, 4))
+    crashes = _crash_notices(run, ending.status, parts, tree.signals)
+    return Findings(program, (), tuple(errors), notes, crashes + unwatched, unwatched + notes, (run,)), parts
 
 
 def _run(options: Options, rules: PassOrFail, outputs: Outputs) -> int:
@@ -68,28 +101,21 @@ def _run(options: Options, rules: PassOrFail, outputs: Outputs) -> int:
         (folder / journal.INTACT).touch()
     except OSError as error:
         raise InputError(f"cannot make a folder for the leak ledger (set TMPDIR): {error}") from None
+
+    def check() -> int:
+        with temporary:
+            whole, parts = _read_run(folder, ending, sampler, options, is_watched=watcher is not None)
+        whole = whole._replace(notices=whole.notices + unwatched, blind_spots=unwatched + whole.blind_spots)
+        return 0 if _report(whole, parts, options, rules, outputs).ok else options.error_exitcode
+
     with temporary:
-        sampler = Sampler(str(folder))
+        sampler = Sampler(str(folder), options)
         watcher, unwatched = _watcher(options, folder)
-        pid, status, seconds, started = launch.run(options, str(folder), watcher, sampler.sample)
-        run_folder.await_stragglers(folder)
-        sampler.sample(seconds)
-        parts, errors = run_folder.read(folder, options.kernel_check, sampler.series)
-        unwatched += tuple(preload.obstacles(started)) if watcher else ()
-        # These are only notes, since ordinary programs run static helpers such as ldconfig.
-        children = preload.programs_started(folder) if options.trace_children else []
-        notes = tuple(line for line in preload.obstacles(*children) if line not in unwatched)
-    program = procfs.this_process()._replace(pid=pid, parent=os.getpid(), command=options.operands)
-    run = Run(os.urandom(16).hex(), program, status, round(seconds, 4))
-    whole = Findings(
-        program, errors=tuple(errors), notes=notes, notices=_signal_notice(run) + unwatched, runs=(run,)
-    )
-    try:
-        check_status = 0 if _report(whole, parts, options, rules, outputs).ok else options.error_exitcode
-    except InputError as error:
-        tell(str(error))
-        check_status = BAD_INPUT
-    return launch.die_of(-status) if status < 0 else (status or check_status)
+        ending = launch.run(options, str(folder), watcher, sampler)
+        run_folder.await_stragglers(folder, sampler.poll)
+        sampler.finish(ending.seconds)
+        check_status = status_of(check)  # Whatever becomes of the report, a failed program keeps its status.
+    return launch.die_of(-ending.status) if ending.status < 0 else (ending.status or check_status)
 
 
 def _merge(options: Options, rules: PassOrFail, outputs: Outputs) -> int:
@@ -101,11 +127,7 @@ def _merge(options: Options, rules: PassOrFail, outputs: Outputs) -> int:
 
 def _run_folder_of(pid: int) -> Path:
     """Returns the folder of the run that `pid` leads or belongs to, from its processes' environments."""
-    folders = {
-        int(name): procfs.variable(int(name), journal.RUN_VARIABLE)
-        for name in os.listdir("/proc")
-        if name.isdecimal()
-    }
+    folders = {each: procfs.variable(each, journal.RUN_VARIABLE) for each in procfs.all_pids()}
     led = (folder for folder in folders.values() if os.path.basename(folder).startswith(_folder_prefix(pid)))
     folder = next(led, folders.get(pid, ""))
     if not os.path.isdir(folder):
@@ -143,7 +165,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
     if not options.snapshot and not options.operands:
         missing = "--merge needs reports or folders of them" if options.merge else "no program to run"
         raise InputError(f"{missing}. See leakcheck --help.")
-    if options.ignored:
+    if options.ignored and options.verbosity > 0:
         tell(f"ignoring {', '.join(distinct(options.ignored))}: no effect on a check of registered memory")
     rules, outputs = PassOrFail(options), Outputs(options)
     if options.snapshot:

@@ -70,4 +70,5 @@ def merge(paths: Sequence[str], expected: int | None) -> Findings:
         notes=(*merged.notes, f"Merged {len(merged.runs):,} reports."),
         # One idle rank is no cause for a notice. The gate looks at the whole again.
         notices=(*(notice for notice in merged.notices if notice != NOTHING_TRACKED), *failed),
+        blind_spots=tuple(text for text in merged.blind_spots if text != NOTHING_TRACKED),
     )

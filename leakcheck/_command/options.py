@@ -1,9 +1,11 @@
-"""The command's options: one table, read from pyproject.toml, then LEAKCHECK_OPTS, then the command line.
+"""The command's options: one table, read from valgrind's stored options, pyproject.toml, LEAKCHECK_OPTS and the
+command line, in that order.
 
 This does not use argparse, because valgrind's rules differ: a value always follows `=`, the first other word starts the
 program, and a later option overrides an earlier one, even of another name.
 """
 
+import copy
 import os
 import re
 import shlex
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from leakcheck._analysis.findings import LEAK_KINDS, Policy
+from leakcheck._command import valgrind_options
 from leakcheck._ledger.stacks import DEFAULT_CALLERS, MAX_CALLERS
 from leakcheck._support.input import InputError, read_text
 from leakcheck._support.sizes import parse_size
@@ -35,6 +38,8 @@ class Options:
     suppressions: tuple[str, ...] = ()
     gen_suppressions = False
     trace_children = True
+    trace_children_skip: tuple[str, ...] = ()
+    trace_children_skip_by_arg: tuple[str, ...] = ()
     native = True
     require_activity = False
     max_pinned_bytes: int | None = None
@@ -47,7 +52,9 @@ class Options:
     html_file: str | None = None
     report_dir: str | None = None
     fullpath_after: tuple[str, ...] = ()
-    show_error_list = False
+    show_error_list = "no"
+    error_markers = ("", "")
+    command_line_only = False
     verbosity = 1
     merge = False
     expect_reports: int | None = None
@@ -55,13 +62,20 @@ class Options:
     help = False
     version = False
 
-    given: tuple[str, ...] = ()  # The options as typed, from all three sources.
+    given: tuple[str, ...] = ()  # The options as typed, from all sources.
+    notes: tuple[str, ...] = ()  # About stored options of valgrind's that were passed over.
     ignored: tuple[str, ...] = ()
     operands: tuple[str, ...] = ()  # The program and its arguments, or the reports to merge.
 
     @property
     def writes_xml(self) -> bool:
         return self.xml is not False and self.xml_file is not None
+
+    @property
+    def counts_at_exit(self) -> bool:
+        """Whether to stop processes as they exit. That takes ptrace, so it is done only when a check is asked for."""
+        is_asked_for = any(word.startswith("--kernel-check=") for word in self.given)
+        return (is_asked_for and self.kernel_check != "no") or self.max_pinned_bytes is not None
 
     @property
     def policy(self) -> Policy:
@@ -123,6 +137,15 @@ def _path(text: str, _: object) -> str:
     return text
 
 
+def _patterns(text: str, _: object) -> tuple[str, ...]:
+    return tuple(filter(None, text.split(",")))
+
+
+def _markers(text: str, _: object) -> tuple[str, str]:
+    begin, _, end = text.partition(",")
+    return begin, end
+
+
 _yes_no = _one_of(_YES_NO)
 _descriptor = _number(0, 1 << 20)
 
@@ -154,6 +177,8 @@ _TABLE = {row.name: row for row in (
     _Row("gen-suppressions", "no|all", _one_of({"no": False, "yes": True, "all": True}),
          "print a suppression for each finding [no]"),
     _Row("trace-children", "yes|no", _yes_no, "check the programs that PROGRAM starts [yes]"),
+    _Row("trace-children-skip", "PATTERNS", _patterns, "but not these programs, nor what they start"),
+    _Row("trace-children-skip-by-arg", "PATTERNS", _patterns, "nor those with such an argument"),
     _Row("native", "yes|no", _yes_no, "watch calls to MPI, verbs, libfabric, UCX, mlock and liburing [yes]"),
     _Row("require-activity", "yes|no", _yes_no, "fail if nothing was tracked [no]"),
     _Row("max-pinned-bytes", "SIZE", _size, "fail if a process ever has more than this pinned"),
@@ -170,7 +195,10 @@ _TABLE = {row.name: row for row in (
     _Row("report-dir", "DIR", _path, "write a uniquely named JSON report here, for --merge"),
     _Row("fullpath-after", "TEXT", lambda text, old: (*old, text),
          "show source paths from after TEXT, or whole if it is empty"),
-    _Row("show-error-list", "yes|no", _yes_no, "list used and unused suppressions; also -s [no]"),
+    _Row("show-error-list", "no|yes|all", _one_of({"no": "no", "yes": "yes", "all": "all"}),
+         "list used and unused suppressions, and with all the suppressed errors; also -s [no]"),
+    _Row("error-markers", "BEGIN,END", _markers, "lines to print before and after each finding"),
+    _Row("command-line-only", "yes|no", _yes_no, "read neither VALGRIND_OPTS nor .valgrindrc [no]"),
     _Row("quiet", "", lambda _, old: old - 1, "print only findings and notices; also -q", "verbosity"),
     _Row("verbose", "", lambda _, old: old + 1, "add totals for each process, and -s; also -v", "verbosity"),
     _Row("merge", "", lambda *_: True, "join JSON reports, or folders of them, and gate on the result"),
@@ -181,22 +209,17 @@ _TABLE = {row.name: row for row in (
 )}
 # fmt: on
 _SHORT = {"-q": "--quiet", "-v": "--verbose", "-s": "--show-error-list=yes", "-h": "--help"}
+_SHORT |= dict.fromkeys(("--help-debug", "--help-dyn-options"), "--help")
 _COMMAND_LINE_ONLY = ("merge", "snapshot", "help", "version")
 _REPEATABLE = ("suppressions", "fullpath-after")
-# Valgrind's options that mean nothing here. Existing command lines carry them, so they are let through.
-_WITHOUT_EFFECT = re.compile(
-    "alignment|allow-mismatched-debuginfo|aspace-minaddr|child-silent-after-fork|default-suppressions"
-    "|demangle|dsymutil|enable-debuginfod|error-limit|error-markers|exit-on-first-error"
-    "|expensive-definedness-checks|extra-debuginfo-path|fair-sched|free-fill|freelist-big-blocks"
-    "|freelist-vol|ignore-range-below-sp|ignore-ranges|input-fd|keep-debuginfo|keep-stacktraces"
-    "|leak-check-heuristics|main-stacksize|malloc-fill|max-stackframe|max-threads|merge-recursive-frames"
-    "|partial-loads-ok|read-inline-info|read-var-info|realloc-zero-bytes-frees|redzone-size"
-    "|run-cxx-freeres|run-libc-freeres|show-below-main|show-emwarns|show-mismatched-frees"
-    "|show-realloc-size-zero|sigill-diagnostics|sim-hints|smc-check|soname-synonyms|time-stamp"
-    "|trace-children-skip|trace-children-skip-by-arg|track-fds|track-origins|undef-value-errors"
-    "|unw-stack-scan-frames|unw-stack-scan-thresh|valgrind-stacksize|vgdb|vgdb-[a-z-]+|workaround-gcc296-bugs"
-    "|xml-user-comment|xtree-[a-z-]+"
-)
+# Stored for valgrind, these would let a gate pass whatever leaks, on one machine and unnoticed.
+_TURNS_THE_GATE_OFF: dict[str, tuple[object, ...]] = {
+    "error_exitcode": (0,),
+    "leak_check": ("no", "summary"),
+    "errors_for_leak_kinds": (frozenset(),),
+    "trace_children": (False,),
+    "native": (False,),
+}
 
 
 def usage() -> str:
@@ -218,6 +241,7 @@ def usage() -> str:
         f"KINDS is all, none, or some of {','.join(LEAK_KINDS)}.",
         "In the name of an output FILE, %p is the process id and %q{VAR} is an environment variable.",
         "Options also come from [tool.leakcheck] in pyproject.toml, and from LEAKCHECK_OPTS.",
+        "Beneath those, ~/.valgrindrc, VALGRIND_OPTS and ./.valgrindrc are read.",
     ]
     return "\n".join(lines)
 
@@ -228,8 +252,8 @@ def _apply(options: Options, word: str, source: str = "") -> None:
     options.given += (word,)
     row = _TABLE.get(name) if word.startswith("-") else None
     try:
-        if row is None and _WITHOUT_EFFECT.fullmatch(name):
-            options.ignored += (f"--{name}",)
+        if row is None and valgrind_options.WITHOUT_EFFECT.fullmatch(name):
+            options.ignored += (word.partition("=")[0],)
         elif row is None:
             raise ValueError(_unknown(name))
         elif source and name in _COMMAND_LINE_ONLY:
@@ -284,8 +308,35 @@ def _project_words(table: dict[str, object], folder: Path) -> Iterator[str]:
             yield f"--{name}={text}"
 
 
-def load(arguments: Sequence[str], folder: Path) -> Options:
+def _valgrinds(folder: Path) -> Options:
+    """Returns the options that are stored for valgrind. They were not written for us, so none is an error."""
     options = Options()
+    notes: list[str] = []
+    for source, word in valgrind_options.stored(folder, notes):
+        tried = copy.copy(options)
+        tried.given = tried.ignored = ()
+        try:
+            _apply(tried, word, source)
+        except InputError:
+            continue
+        if any(getattr(tried, name) in values for name, values in _TURNS_THE_GATE_OFF.items()):
+            notes.append(f"Ignoring {word} from {source}, since it would turn the gate off.")
+        elif tried.suppressions != options.suppressions and not os.path.isfile(tried.suppressions[-1]):
+            notes.append(f"Ignoring {word} from {source}, since there is no such file.")
+        else:
+            options = tried
+    if options.xml_file is None:
+        options.xml = None
+    options.notes, options.given, options.ignored = tuple(notes), (), ()
+    return options
+
+
+def load(arguments: Sequence[str], folder: Path) -> Options:
+    options = _load_over(Options(), arguments, folder)
+    return options if options.command_line_only else _load_over(_valgrinds(folder), arguments, folder)
+
+
+def _load_over(options: Options, arguments: Sequence[str], folder: Path) -> Options:
     path, table = _project_table(folder)
     for word in _project_words(table, path.parent):
         _apply(options, word, f"{path}: [tool.leakcheck]: ")

@@ -67,7 +67,7 @@ class Outputs:
     """Writes a run's reports. It checks their destinations before the program starts, so that no run is wasted."""
 
     def __init__(self, options: Options) -> None:
-        if options.xml and options.xml_file is None:
+        if options.xml and options.xml_file is None and "--xml-socket" not in options.ignored:
             raise InputError("--xml=yes needs --xml-file=FILE")
         self._options = options
         generate = partial(suppressions.generate, leak_resolution=options.leak_resolution)
@@ -75,7 +75,9 @@ class Outputs:
             # With XML valgrind prints no text. We still print what fails the gate.
             verbosity=0 if options.writes_xml and options.log_file is None else options.verbosity,
             banner=True,
-            list_suppressions=options.show_error_list or options.verbosity > 1,
+            list_suppressions=options.show_error_list != "no" or options.verbosity > 1,
+            list_suppressed=options.show_error_list == "all",
+            markers=options.error_markers,
             fullpath_after=options.fullpath_after,
             suppression_for=generate if options.gen_suppressions else None,
         )

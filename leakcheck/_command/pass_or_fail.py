@@ -6,6 +6,7 @@ from typing import TypeVar
 from leakcheck._analysis.findings import Error, Findings, Leak, SuppressionUse, group_errors, group_leaks
 from leakcheck._command import suppressions
 from leakcheck._command.options import Options
+from leakcheck._command.suppression_index import SuppressionIndex
 
 NOTHING_TRACKED = (
     "Nothing was tracked: no process allocated or registered memory through mpool or a watched native call,"
@@ -20,13 +21,13 @@ class PassOrFail:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._suppressions = suppressions.load(options.suppressions)
+        self._suppressions = SuppressionIndex(suppressions.load(options.suppressions))
 
     def apply(self, findings: Findings) -> Findings:
         uses: Counter[str] = Counter()
 
         def marked(found: _Found) -> _Found:
-            entry = next((entry for entry in self._suppressions if entry.matches(found)), None)
+            entry = self._suppressions.first_match(found)
             if entry is None or found.suppressed_by:
                 return found
             uses[entry.location] += found.count if isinstance(found, Error) else 1
@@ -42,13 +43,15 @@ class PassOrFail:
             policy=self._options.policy,
             suppressions=tuple(
                 SuppressionUse(entry.name, entry.location, uses[entry.location])
-                for entry in self._suppressions
+                for entry in self._suppressions.entries
             ),
         )
 
     def _with_checks(self, findings: Findings) -> Findings:
         budget = self._options.max_pinned_bytes
         errors = list(findings.errors)
+        # A merged report may have the error already.
+        reported = {(old.message, process) for old in errors for process in old.processes}
         for process, usage in findings.usage.items():
             if budget is not None and usage.peak_pinned_bytes > budget:
                 message = (
@@ -56,16 +59,16 @@ class PassOrFail:
                     f" over the budget of {budget:,} (--max-pinned-bytes)"
                 )
                 error = Error("over-budget", message, processes=(process,))
-                if not any(old.message == message and process in old.processes for old in findings.errors):
+                if (message, process) not in reported:
                     errors.append(error)
         return findings._replace(errors=tuple(errors))
 
 
 def check_activity(whole: Findings, parts: list[Findings], options: Options) -> Findings:
-    """Adds a notice, or an error if activity is required, when the run tracked nothing and so proves nothing."""
+    """Adds a blind spot, or an error if activity is required, when the run tracked nothing and so proves nothing."""
     for part in (whole, *parts):
         if part.leaks or part.errors or any(usage.made for usage in part.usage.values()):
             return whole
     if options.require_activity:
         return whole._replace(errors=(Error("no-activity", f"{NOTHING_TRACKED} (--require-activity=yes)"),))
-    return whole._replace(notices=(*whole.notices, NOTHING_TRACKED))
+    return whole._replace(blind_spots=(*whole.blind_spots, NOTHING_TRACKED))

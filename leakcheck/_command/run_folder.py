@@ -8,16 +8,17 @@ import ctypes
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from leakcheck._analysis.findings import LEAK_KINDS, Error, Findings, Leak, Usage, combine
-from leakcheck._analysis.kernel_check import describe_unexplained
 from leakcheck._analysis.leak_kinds import Records, Verdict
+from leakcheck._command.kernel_counts import KernelCount, with_unexplained
 from leakcheck._ledger import layout
 from leakcheck._ledger.columns import Columns
-from leakcheck._ledger.journal import BROKEN, INTACT
+from leakcheck._ledger.journal import BROKEN, INTACT, PASSING_SUFFIX
 from leakcheck._ledger.layout import RECORD_BYTES, RECORDS_OFFSET, RecordTableHeader
 from leakcheck._ledger.names import stack_of
 from leakcheck._ledger.stacks import Frame, Stack
@@ -89,33 +90,50 @@ class _RecordTableCopy:
             raise ValueError("a table's records are overwritten")
 
     def check_none_vanished(self) -> None:
-        """Detects wiped records, for a process that never wrote its exit. A slot that was ever used has a site."""
+        """Detects wiped records, for a process that never wrote its exit.
+
+        A slot that was ever used has a site, but for one that the process was filling when it was killed.
+        """
         sites = self.columns.column("site", [slice(1, None)])
-        if len(sites) - sites.count(0) < min(len(sites), self.header.total_made) or any(self._first_unused):
+        made, outstanding = self.header.total_made, self.header.total_made - self.header.total_ended
+        expected = max(min(len(sites) - 1, made), min(len(sites), outstanding))
+        if len(sites) - sites.count(0) < expected or any(self._first_unused):
             raise ValueError("a table has lost records")
 
 
 class _Writer:
     """One journal and its tables."""
 
-    def __init__(self, journal: Path, process: Process, *, running: bool) -> None:
+    def __init__(self, journal: Path, tables: Sequence[str], process: Process, *, running: bool) -> None:
         self._process = process
         self._running = running
         # Books first: a live writer journals a site before a record uses it.
-        names = [name for (name,) in self._read(journal)["book"]]
-        self._tables = [_RecordTableCopy(journal.with_name(name)) for name in names]
+        self._journal = journal
         self._entries = self._read(journal)
-        for path in journal.parent.glob(f"{journal.stem}.*.book") if not running else ():
-            if path.name not in names and path.read_bytes()[RECORDS_OFFSET:].strip(b"\0"):
+        names = [name for (name,) in self._entries["book"]]
+        self._tables = [_RecordTableCopy(journal.with_name(name)) for name in names]
+        if running:
+            self._entries = self._read(journal)
+        for name in tables if not running else ():
+            if name not in names and journal.with_name(name).read_bytes()[RECORDS_OFFSET:].strip(b"\0"):
                 raise ValueError("its journal has lost a table")
-        self._stacks: dict[int, Stack] = {
-            number: tuple(Frame(*frame) for frame in frames) for number, frames in self._entries["site"]
-        }
+
+    @cached_property
+    def _stacks(self) -> dict[int, Stack]:
+        sites = self._entries["site"]
+        if (passing := self._journal.with_suffix(PASSING_SUFFIX)).exists():
+            sites = sites + self._read(passing)["site"]
+        return {number: tuple(Frame(*frame) for frame in frames) for number, frames in sites}
+
+    @property
+    def own_kernel_count(self) -> KernelCount | None:
+        """What the process itself found at exit. That is exact, and takes no ptrace."""
+        counts = [KernelCount(unexplained=nbytes, is_final=True) for (nbytes,) in self._entries["kernel"]]
+        return counts[-1] if counts else None
 
     def _read(self, journal: Path) -> dict[str, list[list[Any]]]:
-        *lines, unfinished = journal.read_bytes().split(b"\n")
-        if unfinished and not self._running:
-            raise ValueError("its journal is cut short")
+        # A line with no end is still being written, or its writer was killed. Nothing refers to it yet.
+        *lines, _ = journal.read_bytes().split(b"\n")
         entries: dict[str, list[list[Any]]] = {tag: [] for tag in _SHAPES}
         for number, line in enumerate(lines, 1):
             tag, *fields = _entry(line, number)
@@ -160,16 +178,17 @@ class _Writer:
             sum(max(header.peak_pinned_bytes, 0) for header in headers),
         )
 
-    def findings(self, kernel_check: str, symbols: Symbols) -> Findings:
+    def findings(self, symbols: Symbols) -> Findings:
         if not self._running and not self._entries["exit"]:
             for table in self._tables:
                 table.check_none_vanished()
-        found = self._watched(symbols) if self._entries["watcher"] else self._self_reported(kernel_check)
+        found = self._watched(symbols) if self._entries["watcher"] else self._self_reported()
         processes = (self._process,)
         return found._replace(
             leaks=tuple(leak._replace(processes=processes) for leak in found.leaks),
             errors=tuple(error._replace(processes=processes) for error in found.errors),
             usage={self._process: self._usage()},
+            blind_spots=found.notices,  # Each says that the process is still running.
         )
 
     def _watched(self, symbols: Symbols) -> Findings:
@@ -180,7 +199,7 @@ class _Writer:
         notices = (self._still_running(),) if self._running and leaks else ()
         return Findings(self._process, tuple(leaks), (*errors, *self._errors()), tuple(notes), notices)
 
-    def _self_reported(self, kernel_check: str) -> Findings:
+    def _self_reported(self) -> Findings:
         judged, unjudged = self._judged(), self._unjudged()
         leaks: list[Leak] = [verdict.leak(self._stacks) for verdict in (*judged, *unjudged)]
         errors = self._errors()
@@ -193,11 +212,6 @@ class _Writer:
                 f"{self._process} ended without its exit handlers (a signal, os._exit or exec),"
                 " so what it held counts as possibly lost."
             )
-        for (nbytes,) in self._entries["kernel"]:
-            if nbytes and kernel_check == "fail":
-                errors.append(Error("unexplained-pinning", describe_unexplained(nbytes)))
-            elif nbytes and kernel_check == "warn":
-                notices.append(f"{self._process}: {describe_unexplained(nbytes)}")
         return Findings(self._process, tuple(leaks), tuple(errors), tuple(notes), tuple(notices))
 
     def _still_running(self) -> str:
@@ -233,14 +247,26 @@ def _folder_errors(folder: Path) -> list[Error]:
     return errors
 
 
-def _journals(folder: Path) -> list[Path]:
-    """Returns the path of each writer's journal, whether or not it is still there."""
-    with_tables = {folder / f"{table.name.partition('.')[0]}.journal" for table in folder.glob("*.book")}
-    # An empty one with no tables is of a process that was killed before it could track anything.
-    return sorted(with_tables | {journal for journal in folder.glob("*.journal") if journal.stat().st_size})
+def _has_a_line(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.readline().endswith(b"\n")
 
 
-def await_stragglers(folder: Path) -> None:
+def _journals(folder: Path) -> dict[Path, list[str]]:
+    """Returns the path of each writer's journal, whether or not it is still there, and the names of its tables."""
+    tables: dict[str, list[str]] = {}
+    names = os.listdir(folder) if folder.is_dir() else []
+    for name in names:
+        if name.endswith(".book"):
+            tables.setdefault(f"{name.partition('.')[0]}.journal", []).append(name)
+    for name in names:
+        # One with no tables and no whole line is of a process that was killed before it could track anything.
+        if name.endswith(".journal") and name not in tables and _has_a_line(folder / name):
+            tables[name] = []
+    return {folder / name: tables[name] for name in sorted(tables)}
+
+
+def await_stragglers(folder: Path, meanwhile: Callable[[], object]) -> None:
     """Give children that outlive the program a moment to finish."""
     deadline = time.monotonic() + _GRACE_SECONDS
     for journal in _journals(folder):
@@ -249,33 +275,69 @@ def await_stragglers(folder: Path) -> None:
         except (OSError, ValueError):
             continue
         while _is_running(*identity) and time.monotonic() < deadline:
+            meanwhile()
             time.sleep(0.01)
 
 
-def _one_process(writers: Sequence[Findings], series: Sequence[tuple[float, int]]) -> Findings:
+def _ending_at(leaked: int, series: Sequence[tuple[float, int]]) -> tuple[tuple[float, int], ...]:
+    """Teardown and exit unpin what was leaked, but a chart that fell to zero would say that the program did."""
+    floor = min(leaked, max((nbytes for _, nbytes in series), default=0))
+    points = list(series)
+    fall = None
+    while points and points[-1][1] < floor:
+        fall = points.pop()[0]
+    return (*points, (fall, floor)) if fall is not None and points[-1][1] != floor else tuple(points)
+
+
+def _one_process(
+    writers: Sequence[Findings], series: Sequence[tuple[float, int]], count: KernelCount
+) -> Findings:
     process = writers[0].program
-    totals = zip(*(writer.usage[process][:-1] for writer in writers), strict=True)
-    return combine(process, writers)._replace(
-        usage={process: Usage._make((*map(sum, totals), tuple(series)))}
+    found = combine(process, writers)
+    made, ended, made_bytes, peak = map(
+        sum, zip(*(each.usage[process][:-1] for each in writers), strict=True)
     )
+    leaked = sum(leak.nbytes for leak in found.leaks) + count.unexplained * count.is_final
+    usage = Usage(made, ended, made_bytes, count.peak_beside(peak), _ending_at(leaked, series))
+    return found._replace(usage={process: usage})
 
 
 def read(
-    folder: Path, kernel_check: str, series: Mapping[int, Sequence[tuple[float, int]]]
+    folder: Path,
+    kernel_check: str,
+    series: Mapping[int, Sequence[tuple[float, int]]],
+    counted: Mapping[Process, KernelCount] | None = None,
 ) -> tuple[list[Findings], list[Error]]:
-    """Returns each process's findings, and the errors of the run as a whole."""
+    """Returns each process's findings, and the errors of the run as a whole.
+
+    `series` and `counted` are what was seen from outside, also of processes that wrote nothing.
+    """
     errors = _folder_errors(folder)
     symbols = Symbols()
     processes: dict[tuple[int, int], Process] = {}
     writers: dict[Process, list[Findings]] = {}
-    for journal in _journals(folder):
+    own_counts: dict[Process, KernelCount] = {}
+    for journal, tables in _journals(folder).items():
         try:
             process, started = _identity(journal)
             process = processes.setdefault((process.pid, started), process)
-            writer = _Writer(journal, process, running=_is_running(process, started))
-            findings = writer.findings(kernel_check, symbols)
+            writer = _Writer(journal, tables, process, running=_is_running(process, started))
+            findings = writer.findings(symbols)
         except (OSError, ValueError, KeyError) as error:
             errors.append(_damage(f"pid {journal.name.partition('-')[0]}", error))
         else:
             writers.setdefault(process, []).append(findings)
-    return [_one_process(parts, series.get(process.pid, ())) for process, parts in writers.items()], errors
+            if own := writer.own_kernel_count:
+                own_counts[process] = own
+    with_writers = {process.pid for process in writers}
+    counts = {}
+    for process, count in (counted or {}).items():
+        counts[process.pid] = count
+        if process.pid not in with_writers:
+            writers[process] = [Findings(process, usage={process: Usage()})]
+    parts = []
+    for process, found in writers.items():
+        count = counts.get(process.pid, KernelCount())
+        part = _one_process(found, series.get(process.pid, ()), count)
+        parts.append(with_unexplained(part, own_counts.get(process, count), kernel_check))
+    return parts, errors

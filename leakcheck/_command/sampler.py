@@ -1,27 +1,86 @@
-"""Pinned bytes over time, read from the tables' headers while the program runs."""
+"""Watches a run from outside: each process's pinned bytes over time, by its tables' headers and by the kernel."""
 
 import ctypes
 import os
+import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 
+from leakcheck._command.exit_stops import ExitStops, gains_privilege
+from leakcheck._command.kernel_counts import KernelCounts
+from leakcheck._command.options import Options
+from leakcheck._command.process_tree import ProcessTree
+from leakcheck._ledger.journal import RUN_VARIABLE
 from leakcheck._ledger.layout import MAGIC, RecordTableHeader
+from leakcheck._support import procfs
 
 _MAX_POINTS = 1000
+_LEAST_PAUSE = 0.005
+# A sample costs more in a larger run. Pausing for this many times its cost keeps sampling to 5% of a core.
+_PAUSE_PER_COST = 20
 
 Series = list[tuple[float, int]]
 
 
 class Sampler:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, options: Options) -> None:
         self.series: dict[int, Series] = {}
+        self.tree = ProcessTree(options)
+        self.kernel = KernelCounts()
         self._folder = folder
+        self._options = options
+        self._stops = ExitStops(self._at_exit)
+        self._started = self._due = time.monotonic()
         self._peaks: dict[str, int] = {}
         self._finished: set[str] = set()
 
-    def sample(self, seconds: float) -> None:
+    def start(self, pid: int, program: str) -> None:
+        """Is told of the child that is about to run the program."""
+        self._started = time.monotonic()
+        self.tree.start(pid)
+        if self._options.counts_at_exit and not gains_privilege(program):
+            self._stops.follow(pid)
+
+    def poll(self, child: int = 0) -> int | None:
+        """Takes a sample if one is due. Returns the status of our own `child`, if that has ended."""
+        status = self._stops.serve(child)
+        if status is None and time.monotonic() >= self._due:
+            before = time.process_time()
+            self._sample(time.monotonic() - self._started)
+            self._due = time.monotonic() + max((time.process_time() - before) * _PAUSE_PER_COST, _LEAST_PAUSE)
+        return status
+
+    def finish(self, seconds: float) -> None:
+        self._sample(max([seconds, *(series[-1][0] for series in self.series.values() if series)]))
+        self.tree.close()
+
+    def _is_ours(self, pid: int) -> bool:
+        """A leakcheck inside this run answers for its own processes."""
+        return procfs.variable(pid, RUN_VARIABLE) in ("", self._folder) and self.tree.is_checked(pid)
+
+    def _at_exit(self, pid: int) -> None:
+        self.tree.describe(pid)
+        if self._is_ours(pid):
+            self.kernel.finish(pid, [header for header in self._headers().values() if header.pid == pid])
+
+    def _by_the_kernel(self, pids: Iterable[int]) -> dict[int, int]:
+        """Returns the count of each process that has pinned memory, or once had."""
+        if self._options.kernel_check == "no" and self._options.max_pinned_bytes is None:
+            return {}
+        counts = {}
+        for pid in pids:
+            known, pinned = self.kernel.counts.get(pid), self.kernel.pinned_bytes(pid)
+            if pinned is not None and (not known.is_final if known else pinned and self._is_ours(pid)):
+                counts[pid] = pinned
+        return counts
+
+    def _sample(self, seconds: float) -> None:
+        by_the_kernel = self._by_the_kernel(self.tree.refresh())
         now, highest = Counter[int](), Counter[int]()
+        headers: dict[int, list[RecordTableHeader]] = {}
         for name, header in self._headers().items():
+            headers.setdefault(header.pid, []).append(header)
             # A peak between two samples still shows, since the writer keeps it.
             new_peak = header.peak_pinned_bytes > self._peaks.get(name, 0)
             self._peaks[name] = header.peak_pinned_bytes
@@ -31,8 +90,13 @@ class Sampler:
                 self._finished.add(name)
                 pinned = 0
             now[header.pid] += pinned
+        for pid, pinned in by_the_kernel.items():
+            unexplained = self.kernel.update(pid, pinned, headers.get(pid, ())).unexplained
+            now[pid] += unexplained
+            if unexplained and self._options.counts_at_exit:
+                self._stops.follow(pid)
         for pid, pinned in now.items():
-            self._add(pid, seconds, highest[pid])
+            self._add(pid, seconds, max(highest[pid], pinned))
             self._add(pid, seconds, pinned)
 
     def _headers(self) -> dict[str, RecordTableHeader]:

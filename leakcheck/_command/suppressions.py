@@ -15,7 +15,7 @@ _MAX_BYTES = 16 << 20
 _OUR_TOOLS = {"leakcheck", "memcheck"}
 _KINDS = re.compile(
     "Leak|Free|User|Addr(1|2|4|8|16|32)|Value(0|1|2|4|8|16|32)|Cond|Jump|Param|Overlap|Mempool|CoreMem"
-    "|FishyValue|ReallocZero|BadAlign|BadSize|SizeMismatch|AlignMismatch"
+    "|FishyValue|ReallocZero|BadAlign|BadSize|SizeMismatch|AlignMismatch|UnsafeZeroSize"
 )
 _KINDS_WITH_A_DETAIL_LINE = ("Param", "FishyValue")
 _KIND_OF_ERROR = {
@@ -46,6 +46,7 @@ class Suppression(NamedTuple):
     kind: str
     leak_kinds: frozenset[str]
     frames: tuple[_FrameTest, ...]
+    lines: tuple[str, ...]  # Those that `frames` were made from.
 
     def matches(self, found: Leak | Error) -> bool:
         if self.kind != _kind_of(found):
@@ -71,7 +72,10 @@ class _MalformedError(Exception):
     """A fault in a suppression file. Its arguments are the line number and the cause."""
 
 
-def _wildcard(pattern: str) -> Callable[[str], object]:
+def wildcard(pattern: str) -> Callable[[str], object]:
+    """Returns a test for valgrind's patterns, in which only * and ? are special."""
+    if "*" not in pattern and "?" not in pattern:
+        return pattern.__eq__
     return lambda text: fnmatch.fnmatchcase(text, pattern.replace("[", "[[]"))
 
 
@@ -85,7 +89,7 @@ def _frame_test(number: int, line: str) -> _FrameTest:
         raise _MalformedError(number, f'"{prefix}:" needs a pattern after it')
     if prefix == "src":
         return _source_test(number, pattern)
-    fits = _wildcard(pattern)
+    fits = wildcard(pattern)
     if prefix == "fun":
         return lambda frame: fits(frame.function) or (frame.mangled and fits(frame.mangled))
     return lambda frame: fits(frame.library or frame.file)
@@ -95,7 +99,7 @@ def _source_test(number: int, pattern: str) -> _FrameTest:
     file, colon, line = (part.strip() for part in pattern.partition(":"))
     if colon and not re.fullmatch("[0-9]{1,10}", line):
         raise _MalformedError(number, f'expected a line number after "src:{file:.60}:", not {line!r:.60}')
-    fits = _wildcard(file)
+    fits = wildcard(file)
     shorten: Callable[[str], str] = str if "/" in file else os.path.basename
     return lambda frame: (not colon or frame.line == int(line)) and fits(shorten(frame.file))
 
@@ -153,9 +157,8 @@ def _suppression(path: str, closed: int, body: list[tuple[int, str]]) -> Suppres
     if not any(frames):
         raise _MalformedError(closed, 'an entry needs at least one frame that is not "..."')
     # The ledger does not know how wide a stray write was, so any width matches.
-    return Suppression(
-        name, f"{path}:{first}", "Addr1" if kind.startswith("Addr") else kind, leak_kinds, frames
-    )
+    kind = "Addr1" if kind.startswith("Addr") else kind
+    return Suppression(name, f"{path}:{first}", kind, leak_kinds, frames, tuple(line for _, line in rest))
 
 
 def parse(text: str, path: str) -> list[Suppression]:

@@ -16,6 +16,8 @@ as one JSON array a line, each appended with a single write:
     ["kernel", bytes]                                         pinned at exit, beyond what the tables hold
     ["exit"]                                                  whatever was outstanding has been judged
 
+`STEM.stacks` has the "site" entries of passing stacks (see `names`). It is replaced when some are forgotten.
+
 A slot keeps its `site` when it is vacated, which is how a wiped table is told from an emptied one. Records
 that no "leaks" entry has judged, NATIVE ones included, are reported as possibly lost. Numbers of sites,
 names and errors are the writer's own. A writer that cannot write renames the folder's `intact` to
@@ -28,6 +30,7 @@ even when they come from different installations.
 
 import os
 import sys
+from collections.abc import Iterable
 from itertools import count
 
 from leakcheck._support import procfs
@@ -39,6 +42,7 @@ KERNEL_VARIABLE = "LEAKCHECK_RUN_KERNEL_CHECK"
 PARENT_VARIABLE = "LEAKCHECK_RUN_PARENT"
 INTACT = "intact"
 BROKEN = "broken"
+PASSING_SUFFIX = ".stacks"
 
 
 def _mark_broken(folder: str, error: OSError) -> None:
@@ -65,17 +69,31 @@ class Journal:
     def new_table_path(self) -> str:
         return f"{self._stem}.{next(self._tables)}.book"
 
+    def line(self, *entry: object) -> bytes:
+        return f"{self._encode(entry)}\n".encode()
+
     def append(self, *entry: object) -> None:
+        self._write(".journal", self.line(*entry))
+
+    def append_passing(self, line: bytes) -> None:
+        self._write(PASSING_SUFFIX, line)
+
+    def replace_passing(self, lines: Iterable[bytes]) -> None:
+        self._write(".new", b"".join(lines), then_rename_to=PASSING_SUFFIX)
+
+    def _write(self, suffix: str, data: bytes, then_rename_to: str = "") -> None:
         if os.getpid() != self._pid:
             return
-        line = f"{self._encode(entry)}\n".encode()
         try:
-            file = os.open(f"{self._stem}.journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            mode = os.O_TRUNC if then_rename_to else os.O_APPEND
+            file = os.open(self._stem + suffix, os.O_WRONLY | os.O_CREAT | mode, 0o600)
             try:
-                while line:
-                    line = line[os.write(file, line) :]
+                while data:
+                    data = data[os.write(file, data) :]
             finally:
                 os.close(file)
+            if then_rename_to:
+                os.rename(self._stem + suffix, self._stem + then_rename_to)
         except OSError as error:
             self.report_failure(error)
 

@@ -36,6 +36,9 @@ GENERATION_MASK = (1 << 31) - 1
 
 # A site is a stack's number in bits 0 to 31. Higher bits, if set, replace the innermost frame's line.
 SITE_LINE_SHIFT = 32
+# With this bit, the whole site is the number of a stack that may be forgotten (see `names`). Bits 0 to 31 are
+# then the number of its innermost frame alone, and the bits between tell it from other stacks with that frame.
+PASSING_SITE = 1 << 62
 
 
 def kind_of(state: int) -> int:

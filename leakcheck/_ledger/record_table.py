@@ -7,7 +7,6 @@ import ctypes
 import mmap
 import os
 import resource
-from _thread import RLock
 
 from leakcheck._ledger.columns import Columns
 from leakcheck._ledger.journal import Journal
@@ -21,6 +20,7 @@ from leakcheck._ledger.layout import (
     RecordTableHeader,
 )
 from leakcheck._support.libc import MAP_FAILED, libc
+from leakcheck._support.locks import RLock
 from leakcheck._support.opaque import Opaque
 
 _FIRST_BYTES = 1 << 16  # A multiple of every page size.
@@ -56,7 +56,7 @@ def _reserve() -> tuple[int, int]:
 
 
 class RecordTable(Opaque):
-    def __init__(self, journal: Journal | None) -> None:
+    def __init__(self, journal: Journal | None, *, is_small: bool = False) -> None:
         self.address, self._reserved = _reserve()
         self.header = RecordTableHeader.from_address(self.address)
         self.handles: list[object] = []
@@ -65,7 +65,8 @@ class RecordTable(Opaque):
         self._backed = 0
         # It is reentrant, since a signal handler or a finalizer may allocate while we grow.
         self._growing = RLock()
-        self._extend(_FIRST_BYTES)
+        # A run keeps every process's tables until it ends, and may have thousands of processes.
+        self._extend(2 * mmap.PAGESIZE if is_small else _FIRST_BYTES)
         self.header.version = VERSION
         self.header.pid = os.getpid()
         self.header.used = 1

@@ -138,7 +138,7 @@ def _page(findings: Findings) -> Iterator[str]:
         yield from (f"<pre>{html.escape(record_text('', error, findings))}</pre>" for error in errors)
     yield from _chart(findings)
     yield from _sites(findings)
-    if remarks := findings.notices + findings.notes:
+    if remarks := findings.remarks:
         yield "<h2>Notes</h2><ul>"
         yield from (f"<li>{_text(remark)}</li>" for remark in remarks)
         yield "</ul>"

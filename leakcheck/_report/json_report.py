@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from leakcheck._analysis.findings import LEAK_KINDS, Error, Findings, Leak, Run, Usage
+from leakcheck._analysis.findings import LEAK_KINDS, Error, Findings, Leak, Run, Usage, distinct
 from leakcheck._ledger.stacks import Frame, Stack
 from leakcheck._support.input import Added, InputError, Nullable, check_shape, read_text
 from leakcheck._support.procfs import Process
@@ -37,6 +37,7 @@ def _shape(processes: int) -> dict[str, object]:
         "warning_records": Added([error]),
         "notes": [str],
         "warnings": [str],
+        "blind_spots": Added([str]),
     }
 
 
@@ -61,6 +62,7 @@ def render(findings: Findings) -> str:
         del fields["is_warning"]  # The list that it is in says so.
         return fields
 
+    only_notes = set(findings.notes) - set(findings.notices)
     report = {
         "format": _FORMAT,
         "version": _VERSION,
@@ -72,7 +74,10 @@ def render(findings: Findings) -> str:
         "errors": [error_fields(error) for error in findings.errors if not error.is_warning],
         "warning_records": [error_fields(error) for error in findings.errors if error.is_warning],
         "notes": findings.notes,
-        "warnings": findings.notices,
+        "warnings": [
+            text for text in distinct(findings.notices + findings.blind_spots) if text not in only_notes
+        ],
+        "blind_spots": findings.blind_spots,
         "suppressions": [use._asdict() for use in findings.suppressions],
         "runs": [run._asdict() | {"program": run.program._asdict()} for run in findings.runs],
         "processes": [process._asdict() | usage._asdict() for process, usage in findings.usage.items()],
@@ -135,6 +140,7 @@ def _findings(report: dict[str, Any]) -> Findings:
         errors=(*map(error, report["errors"]), *warnings),
         notes=tuple(report["notes"]),
         notices=tuple(report["warnings"]),
+        blind_spots=tuple(report.get("blind_spots", ())),
         runs=runs,
         usage=dict(zip(processes, map(_usage, report["processes"]), strict=True)),
     )

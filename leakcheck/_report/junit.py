@@ -56,5 +56,5 @@ def render(findings: Findings) -> str:
         _add_case(suite, f"{name} #{names[name]}" if names[name] > 1 else name, headline, found, findings)
     if not cases:
         SubElement(suite, "testcase", classname="leakcheck", name="no leaks or errors")
-    SubElement(suite, "system-out").text = "\n".join(map(printable, findings.notes + findings.notices))
+    SubElement(suite, "system-out").text = "\n".join(map(printable, findings.remarks))
     return document(root)

@@ -23,7 +23,14 @@ _LEAK_COLOURS = {
 }
 _MAX_PROCESSES_NAMED = 16
 # After one of these errors, finding no leak does not mean that none is possible.
-_BLIND_SPOTS = ("ledger-full", "ledger-damaged", "missing-report")
+_BLIND_SPOTS = ("ledger-full", "ledger-damaged", "missing-report", "no-activity", "unexplained-pinning")
+# CTest counts a defect only for one of valgrind's own phrases, so a misuse that has none gets the nearest.
+_COUNTED_BY_CTEST = (
+    "Invalid free() / delete / delete[]",
+    "Mismatched free() / delete",
+    "Invalid write of size",
+)
+_NEAREST_PHRASE = "In valgrind's terms: Invalid free() / delete / delete[] / realloc()"
 
 
 class Layout(NamedTuple):
@@ -32,6 +39,8 @@ class Layout(NamedTuple):
     verbosity: int = 1  # 0 with -q, 2 with -v.
     banner: bool = False
     list_suppressions: bool = False
+    list_suppressed: bool = False
+    markers: tuple[str, str] = ("", "")  # Lines before and after each finding.
     fullpath_after: tuple[str, ...] = ()
     suppression_for: Callable[[Leak | Error], list[str]] | None = None
 
@@ -132,8 +141,16 @@ def _record_lines(headline: str, found: Leak | Error, findings: Findings, layout
 
 
 def _entry_lines(headline: str, found: Leak | Error, findings: Findings, layout: Layout) -> Iterator[_Line]:
+    begin, end = layout.markers
+    if begin:
+        yield _Line(begin)
     yield from _record_lines(headline, found, findings, layout)
+    is_misuse = isinstance(found, Error) and found.stack and findings.policy.fails(found)
+    if layout.banner and is_misuse and not headline.startswith(_COUNTED_BY_CTEST):
+        yield _Line(f" {_NEAREST_PHRASE}", "dim")
     yield _BLANK
+    if end:
+        yield _Line(end)
     if layout.suppression_for:
         for line in layout.suppression_for(found):
             yield _Line(line, prefixed=False)
@@ -159,8 +176,30 @@ def _heap_summary(findings: Findings, layout: Layout) -> Iterator[_Line]:
     yield _BLANK
 
 
+def _leaks_are_possible(findings: Findings) -> bool:
+    doubts = (error.kind in _BLIND_SPOTS or error.blocks for error in findings.errors)
+    return bool(findings.leaks or findings.blind_spots or any(doubts))
+
+
+def _hidden_native_leaks(findings: Findings) -> tuple[str, ...]:
+    """A valgrind recipe often asks for definite leaks alone, and would pass over native ones without a word."""
+    hidden = [
+        leak
+        for leak in findings.leaks
+        if leak.is_native and not leak.suppressed_by and not findings.policy.shows(leak)
+    ]
+    if not hidden or findings.policy.leak_check != "full":
+        return ()
+    nbytes, blocks = sum(leak.nbytes for leak in hidden), sum(leak.blocks for leak in hidden)
+    kinds = ",".join(sorted({leak.kind for leak in hidden}))
+    return (
+        f"--show-leak-kinds and --errors-for-leak-kinds hid a native leak of {nbytes:,} bytes in {blocks:,} blocks."
+        f" Add {kinds} to either one to see it.",
+    )
+
+
 def _leak_summary(findings: Findings) -> Iterator[_Line]:
-    if not findings.leaks and not any(error.kind in _BLIND_SPOTS for error in findings.errors):
+    if not _leaks_are_possible(findings):
         yield _Line("All heap blocks were freed -- no leaks are possible", "green")
     else:
         yield _Line("LEAK SUMMARY:", "bold")
@@ -195,6 +234,14 @@ def _suppression_lines(findings: Findings) -> Iterator[_Line]:
         yield _BLANK
 
 
+def _suppressed_errors(findings: Findings, layout: Layout) -> Iterator[_Line]:
+    for error in findings.errors:
+        if error.suppressed_by:
+            yield _Line(f"{error.count} errors suppressed by {error.suppressed_by}:", "dim")
+            yield from _record_lines("", error, findings, layout)
+            yield _BLANK
+
+
 def _report_lines(findings: Findings, layout: Layout) -> Iterator[_Line]:
     summaries = layout.verbosity > 0
     if layout.banner and summaries:
@@ -202,16 +249,19 @@ def _report_lines(findings: Findings, layout: Layout) -> Iterator[_Line]:
         yield _Line(f"Command: {' '.join(findings.program.command)}")
         yield _BLANK
     for error in findings.shown_errors:
-        yield from _entry_lines("", error, findings, layout)
+        yield from _entry_lines(error.message, error, findings, layout)
     if summaries:
         yield from _heap_summary(findings, layout)
     for headline, leak in shown_leaks(findings):
         yield from _entry_lines(headline, leak, findings, layout)
     if summaries and findings.policy.leak_check != "no":
         yield from _leak_summary(findings)
-    if remarks := (findings.notes if summaries or not findings.ok else ()) + findings.notices:
+    remarks = findings.remarks if summaries or not findings.ok else findings.notices
+    if remarks := remarks + _hidden_native_leaks(findings):
         yield from (_Line(line, "yellow") for remark in remarks for line in remark.split("\n"))
         yield _BLANK
+    if layout.list_suppressed:
+        yield from _suppressed_errors(findings, layout)
     if layout.list_suppressions:
         yield from _suppression_lines(findings)
     if summaries or layout.list_suppressions:

@@ -101,7 +101,7 @@ def render(
     add_text(root, protocolversion=4, protocoltool="memcheck")
     preamble = SubElement(root, "preamble")
     banner = "Leakcheck, a leak checker for registered memory", f"Command: {' '.join(program.command)}"
-    for line in (*banner, *findings.notes, *findings.notices):
+    for line in (*banner, *findings.remarks):
         add_text(preamble, line=line)
     add_text(root, pid=program.pid, ppid=program.parent, tool="memcheck")
     arguments = SubElement(root, "args")

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 # MPI launchers come before Slurm, because under mpirun in an allocation, SLURM_PROCID numbers the daemons.
@@ -58,16 +60,40 @@ def launcher() -> int:
     return int(fields[_PARENT]) if fields else 0
 
 
+def all_pids() -> set[int]:
+    return (
+        {int(name) for name in os.listdir("/proc") if name.isdecimal()} if os.path.isdir("/proc") else set()
+    )
+
+
+def parent(pid: int) -> int:
+    fields = _stat(pid)
+    return int(fields[_PARENT]) if fields else 0
+
+
+def is_fork(pid: int) -> bool:
+    """Returns whether a process has run no program of its own."""
+    fields = _stat(pid)
+    return not fields or bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC)
+
+
+def command(pid: int) -> tuple[str, ...]:
+    return tuple(os.fsdecode(read(f"{pid}/cmdline")).split("\0")[:-1])
+
+
+def environment(pid: int) -> dict[str, str]:
+    """Returns the environment that a process started with."""
+    entries = (entry.partition("=") for entry in os.fsdecode(read(f"{pid}/environ")).split("\0"))
+    return {name: value for name, _, value in entries}
+
+
 def variable(pid: int, name: str) -> str:
-    """Returns a variable of the environment that a process started with."""
-    prefix = f"{name}=".encode()
-    entries = read(f"{pid}/environ").split(b"\0")
-    return next((os.fsdecode(entry[len(prefix) :]) for entry in entries if entry.startswith(prefix)), "")
+    return environment(pid).get(name, "")
 
 
-def rank() -> int | None:
+def rank(variables: Mapping[str, str] = os.environ) -> int | None:
     for name in RANK_VARIABLES:
-        value = os.environ.get(name, "")
+        value = variables.get(name, "")
         if value.isdecimal() and len(value) < 10:
             return int(value)
     return None
@@ -77,27 +103,39 @@ def this_process() -> Process:
     return Process(os.getpid(), os.getppid(), os.uname().nodename, rank(), tuple(sys.orig_argv))
 
 
+def number_in(status: bytes, field: str) -> int:
+    words = status.partition(f"\n{field}:".encode())[2].split(None, 1)
+    return int(words[0]) if words else 0
+
+
+def status_number(field: str, pid: int | str = "self") -> int:
+    return number_in(read(f"{pid}/status"), field)
+
+
 def status_bytes(field: str, pid: int | str = "self") -> int:
-    words = read(f"{pid}/status").partition(f"\n{field}:".encode())[2].split()
-    return int(words[0]) * 1024 if words else 0
+    return status_number(field, pid) * 1024
 
 
 def pinned_bytes(pid: int | str = "self") -> int:
     """Returns the kernel's count of a process's locked and pinned memory."""
     # io_uring leaves VmPin alone for a privileged process, but its rings list their buffers.
-    return status_bytes("VmLck", pid) + max(status_bytes("VmPin", pid), _ring_bytes(pid))
+    in_rings = sum(nbytes for buffers in ring_buffers(pid).values() for _, nbytes in buffers)
+    return status_bytes("VmLck", pid) + max(status_bytes("VmPin", pid), in_rings)
 
 
-def _ring_bytes(pid: int | str) -> int:
+def ring_buffers(pid: int | str) -> dict[int, list[tuple[int, int]]]:
+    """Returns the address and size of each registered buffer, by the inode of its io_uring."""
     import re
 
-    total = 0
-    for descriptor in os.listdir(f"/proc/{pid}/fd"):
-        try:
-            is_ring = os.readlink(f"/proc/{pid}/fd/{descriptor}") == "anon_inode:[io_uring]"
-        except FileNotFoundError:
-            continue
-        if is_ring:
-            sizes = re.findall(rb"^ *\d+: 0x[0-9a-f]+/(\d+)$", read(f"{pid}/fdinfo/{descriptor}"), re.M)
-            total += sum(map(int, sizes))
-    return total
+    rings = {}
+    try:
+        descriptors = os.listdir(f"/proc/{pid}/fd")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return {}
+    for descriptor in descriptors:
+        path = f"/proc/{pid}/fd/{descriptor}"
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            if os.readlink(path) == "anon_inode:[io_uring]":
+                listed = re.findall(rb"\d: 0x([0-9a-f]+)/(\d+)\n", read(f"{pid}/fdinfo/{descriptor}"))
+                rings[os.stat(path).st_ino] = [(int(address, 16), int(nbytes)) for address, nbytes in listed]
+    return rings

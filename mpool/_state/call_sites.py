@@ -17,6 +17,10 @@ class CallSites(Opaque):
     def __init__(self) -> None:
         self._tables = process_tables()
         self._code_objects: dict[int, CodeType] = {}
+        self._tables.ledger.names.memo_clearers.append(self._clear_memo)
+
+    def _clear_memo(self) -> None:
+        ctypes.memset(self._tables.header.site_memo, 0, ctypes.sizeof(SiteMemo) * SITE_MEMO_SLOTS)
 
     def of(self, frame: FrameType | None, depth: int) -> int:
         """The site of the stack that starts at `frame`. A forked child records nothing for its parent."""
@@ -28,7 +32,7 @@ class CallSites(Opaque):
         The memo knows a code object by its address, so each is kept alive for as long as the memo remembers it.
         """
         if len(self._code_objects) > _MOST_CODE_OBJECTS:
-            ctypes.memset(self._tables.header.site_memo, 0, ctypes.sizeof(SiteMemo) * SITE_MEMO_SLOTS)
+            self._clear_memo()
             self._code_objects = {}
         caller = frame
         for _ in range(depth):

@@ -172,11 +172,12 @@ def test_what_fails_the_gate_is_printed_whatever_was_asked(project):
 
 
 def test_a_run_that_tracked_nothing_says_so_and_can_fail(project):
-    result = project.leakcheck("-q", "--track-origins=yes", "--vgdb=no", "true")
-    notice, warning, *_ = result.stderr.splitlines()
+    result = project.leakcheck("--track-origins=yes", "--vgdb=no", "true")
     assert result.returncode == 0
-    assert "ignoring --track-origins, --vgdb" in notice
-    assert "Nothing was tracked" in warning
+    assert "ignoring --track-origins, --vgdb" in result.stderr
+    assert "Nothing was tracked" in result.stderr
+    assert "no leaks are possible" not in result.stderr
+    assert "definitely lost: 0 bytes in 0 blocks" in result.stderr
     assert project.leakcheck("--require-activity=yes", "true").returncode == 23
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -10,7 +11,9 @@ import pytest
 from sources import program
 
 from leakcheck._command import run_folder
+from leakcheck._command.options import Options
 from leakcheck._command.sampler import Sampler
+from leakcheck._ledger.layout import RecordTableHeader
 from support import need_program
 
 
@@ -219,8 +222,52 @@ def test_a_full_temporary_folder_is_named_and_gives_no_bus_error(project):
 
 
 def test_a_long_runs_samples_are_thinned_and_keep_their_peak():
-    sampler = Sampler("")
+    sampler = Sampler("", Options())
     for tick in range(20_000):
         sampler._add(1, tick / 10, 10**9 if tick == 777 else tick % 50 + 1)
     assert len(sampler.series[1]) <= 1000
     assert (77.7, 10**9) in sampler.series[1]
+
+
+@pytest.mark.parametrize("cut", ["line", "first line", "slot"])
+def test_a_kill_in_the_middle_of_an_entry_loses_that_entry_only(finished_run, tmp_path, cut):
+    folder = shutil.copytree(finished_run, tmp_path / "run")
+    (journal,), (table,) = folder.glob("*.journal"), folder.glob("*.book")
+    if cut == "line":
+        journal.write_bytes(journal.read_bytes() + b'["site",9,[["f"')
+    elif cut == "first line":
+        (folder / "1-a.journal").write_bytes(b'["process",1,')
+    else:  # After many balanced calls, a new slot has been taken and is not yet filled.
+        header = RecordTableHeader.from_buffer(data := bytearray(table.read_bytes()))
+        header.used += 1
+        header.total_made += 100
+        header.total_ended += 100
+        table.write_bytes(data)
+    parts, errors = run_folder.read(folder, "warn", {})
+    assert (len(parts[0].leaks), errors) == (2, [])
+
+
+def test_a_childs_crash_is_named_with_its_leaks(project):
+    project.write(
+        "rank.py", "import leakcheck, os, time; leakcheck.track(1, 1, 'x'); time.sleep(0.3); os.abort()"
+    )
+    result = project.leakcheck("sh", "-c", f"ulimit -c 0; PMI_RANK=3 {sys.executable} rank.py; exit $?")
+    # Only newer kernels say what killed another's child. On the others, the launcher's status does.
+    assert re.search(r"signal 6 \(SIGABRT\)(: rank 3 |\.$)", result.stderr, re.M), result.stderr
+
+
+def test_the_chart_ends_at_what_was_leaked(project):
+    source = """
+        import leakcheck, time
+        leakcheck.track(1, 5000, "lost")
+        leakcheck.track(2, 4000, "freed")
+        leakcheck.untrack(2)
+    """
+    project.gate(source, "--json-file=a.json")
+    (process,) = json.loads(project.read("a.json"))["processes"]
+    assert [nbytes for _, nbytes in process["pinned_over_time"]][-2:] == [9000, 5000]
+
+
+def test_ctrl_c_leaves_no_lock_held(project):
+    result = project.run(sys.executable, project.write("program.py", program("interrupted_locks.py")))
+    assert result.returncode == 0, result.stderr
