@@ -46,7 +46,7 @@ print({count})
 """
 WALKS = """
 import mpool, resource
-runtime = mpool.Runtime()
+runtime = mpool.Runtime(quarantine_bytes=0)
 def walk(path, depth):
     if not depth: runtime.alloc(64).free()
     elif path % 3 == 0: walk(path // 3, depth - 1)

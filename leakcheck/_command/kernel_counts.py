@@ -80,6 +80,8 @@ def with_unexplained(part: Findings, count: KernelCount, kernel_check: str) -> F
     """Adds what the kernel check has to say to one process's findings. Only a count at exit can fail the gate."""
     if not count.unexplained or kernel_check == "no":
         return part
+    if not count.is_final and count.peak != part.usage[part.program].peak_pinned_bytes:
+        return part  # The ledger's peak covers it, so the sample fell between a call and its record.
     if count.is_final and kernel_check == "fail":
         error = Error(
             "unexplained-pinning", describe_unexplained(count.unexplained), processes=(part.program,)

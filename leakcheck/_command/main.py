@@ -17,6 +17,7 @@ from leakcheck._command.sampler import Sampler
 from leakcheck._ledger import journal
 from leakcheck._support import procfs
 from leakcheck._support.input import InputError
+from leakcheck._support.procfs import Process
 from leakcheck._watcher import build, preload
 
 
@@ -29,19 +30,22 @@ def _describe_signal(number: int) -> str:
 
 
 def _crash_notices(
-    run: Run, status: int, parts: list[Findings], signals: Mapping[int, int]
+    program: Process, status: int, parts: list[Findings], signals: Mapping[int, int]
 ) -> tuple[str, ...]:
     """Names what killed the program, and each child with leaks, since a crash is then the thing to fix."""
-    leaky = [part.program for part in parts if part.leaks and part.program.pid != run.program.pid]
-    killed = {run.program: -status} if status < 0 else {}
+    leaky = [part.program for part in parts if part.leaks and part.program.pid != program.pid]
+    killed = {program: -status} if status < 0 else {}
     killed |= {process: signals[process.pid] for process in leaky if process.pid in signals}
-    if leaky and not killed and 128 < status <= 128 + signal.SIGSYS:
-        cause = _describe_signal(status - 128)
-        return (f"The program exited with status {status}, which is how launchers report a child's {cause}.",)
-    return tuple(
+    notices = [
         f"Process terminating with default action of {_describe_signal(number)}: {process}"
         for process, number in killed.items()
-    )
+    ]
+    if leaky and 0 < (number := status - 128) <= signal.SIGSYS and number not in killed.values():
+        cause = _describe_signal(number)
+        notices.append(
+            f"The program exited with status {status}, which is how launchers report a child's {cause}."
+        )
+    return tuple(notices)
 
 
 def _report(
@@ -88,7 +92,7 @@ def _read_run(
     notes = tuple(line for line in obstacles if line not in unwatched)
     program = procfs.this_process()._replace(pid=ending.pid, parent=os.getpid(), command=options.operands)
     run = Run(os.urandom(16).hex(), program, ending.status, round(ending.seconds, 4))
-    crashes = _crash_notices(run, ending.status, parts, tree.signals)
+    crashes = _crash_notices(program, ending.status, parts, tree.signals)
     return Findings(program, (), tuple(errors), notes, crashes + unwatched, unwatched + notes, (run,)), parts
 
 

@@ -33,7 +33,8 @@ class ProcessTree:
         self.signals: dict[int, int] = {}  # What killed each, where the kernel says.
         self._options = options
         self._root = 0
-        self._listed: set[int] = set()
+        self._listed = procfs.all_pids()  # None of those that are there before the run can belong to it.
+        self._new: set[int] = set()
         self._pidfds: dict[int, int] = {}
         self._ran_a_program: set[int] = set()
         self._skipped_programs = [wildcard(pattern) for pattern in options.trace_children_skip]
@@ -61,16 +62,18 @@ class ProcessTree:
             os.close(pidfd)
 
     def describe(self, pid: int) -> None:
-        """Reads again what a process is running, which exec changes."""
+        """Reads again what a process is running, which exec changes, or what killed it."""
         if command := procfs.command(pid):
             old = self.known[pid]
             if command != old.command:
                 self.known[pid] = old._replace(command=command, rank=procfs.rank(procfs.environment(pid)))
             if pid != self._root and (old.parent in self._ran_a_program or not procfs.is_fork(pid)):
                 self._ran_a_program.add(pid)
+        elif number := procfs.fatal_signal(pid):  # A launcher may exit without waiting for its ranks.
+            self.signals[pid] = number
 
-    def refresh(self) -> list[int]:
-        """Returns the running processes that have memory of their own, parents first."""
+    def discover(self) -> None:
+        """Notes which processes have started and ended."""
         listed = procfs.all_pids()
         for pid in [pid for pid in self.running if pid not in listed]:
             self._remove(pid)
@@ -79,10 +82,14 @@ class ProcessTree:
         for _, pid, parent in sorted((procfs.start_time(pid), pid, procfs.parent(pid)) for pid in new):
             if parent in self.running:
                 self._add(pid, parent)
+        self._new = new
+
+    def describe_all(self) -> list[int]:
+        """Returns the running processes that have memory of their own, parents first."""
         for pid in self.running:
             self.describe(pid)
         # Between vfork and exec, a child shows its parent's memory. That is over by the next look.
-        return [pid for pid in self.running if pid not in new or pid in self._ran_a_program]
+        return [pid for pid in self.running if pid not in self._new or pid in self._ran_a_program]
 
     def close(self) -> None:
         for pid in list(self.running):

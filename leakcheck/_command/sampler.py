@@ -4,7 +4,7 @@ import ctypes
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from leakcheck._command.exit_stops import ExitStops, gains_privilege
@@ -17,10 +17,24 @@ from leakcheck._support import procfs
 
 _MAX_POINTS = 1000
 _LEAST_PAUSE = 0.005
-# A sample costs more in a larger run. Pausing for this many times its cost keeps sampling to 5% of a core.
+# A sample costs more in a larger run. Pausing for this many times its cost keeps a step to 5% of a core.
 _PAUSE_PER_COST = 20
 
 Series = list[tuple[float, int]]
+
+
+class _Paced:
+    """A step that is left out while it is too soon after its last run."""
+
+    def __init__(self, step: Callable[[], None]) -> None:
+        self._step = step
+        self._due = 0.0
+
+    def __call__(self) -> None:
+        if time.monotonic() >= self._due:
+            before = time.process_time()
+            self._step()
+            self._due = time.monotonic() + max((time.process_time() - before) * _PAUSE_PER_COST, _LEAST_PAUSE)
 
 
 class Sampler:
@@ -31,7 +45,10 @@ class Sampler:
         self._folder = folder
         self._options = options
         self._stops = ExitStops(self._at_exit)
-        self._started = self._due = time.monotonic()
+        self._started = time.monotonic()
+        # Finding processes is the cheaper step, and is done more often, so that a rank that soon crashes is met.
+        self._discover = _Paced(self.tree.discover)
+        self._sample_now = _Paced(lambda: self._sample(time.monotonic() - self._started))
         self._peaks: dict[str, int] = {}
         self._finished: set[str] = set()
 
@@ -45,13 +62,13 @@ class Sampler:
     def poll(self, child: int = 0) -> int | None:
         """Takes a sample if one is due. Returns the status of our own `child`, if that has ended."""
         status = self._stops.serve(child)
-        if status is None and time.monotonic() >= self._due:
-            before = time.process_time()
-            self._sample(time.monotonic() - self._started)
-            self._due = time.monotonic() + max((time.process_time() - before) * _PAUSE_PER_COST, _LEAST_PAUSE)
+        if status is None:
+            self._discover()
+            self._sample_now()
         return status
 
     def finish(self, seconds: float) -> None:
+        self.tree.discover()
         self._sample(max([seconds, *(series[-1][0] for series in self.series.values() if series)]))
         self.tree.close()
 
@@ -76,7 +93,7 @@ class Sampler:
         return counts
 
     def _sample(self, seconds: float) -> None:
-        by_the_kernel = self._by_the_kernel(self.tree.refresh())
+        by_the_kernel = self._by_the_kernel(self.tree.describe_all())
         now, highest = Counter[int](), Counter[int]()
         headers: dict[int, list[RecordTableHeader]] = {}
         for name, header in self._headers().items():

@@ -17,7 +17,8 @@ RANK_VARIABLES = (
     "SLURM_PROCID",
 )
 _FORKED_WITHOUT_EXEC = 0x40
-_STATE, _PARENT, _FLAGS, _STARTED = 0, 1, 6, 19  # Fields of /proc/PID/stat, counted from after the name.
+# Fields of /proc/PID/stat, counted from after the name.
+_STATE, _PARENT, _FLAGS, _STARTED, _WAIT_STATUS = 0, 1, 6, 19, 49
 
 
 class Process(NamedTuple):
@@ -69,6 +70,13 @@ def all_pids() -> set[int]:
 def parent(pid: int) -> int:
     fields = _stat(pid)
     return int(fields[_PARENT]) if fields else 0
+
+
+def fatal_signal(pid: int) -> int:
+    """Returns the signal that killed a process for which nobody has waited yet, or 0."""
+    fields = _stat(pid)
+    is_dead = len(fields) > _WAIT_STATUS and fields[_STATE] == b"Z"
+    return os.WTERMSIG(int(fields[_WAIT_STATUS])) if is_dead else 0
 
 
 def is_fork(pid: int) -> bool:

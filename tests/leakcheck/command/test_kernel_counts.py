@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from leakcheck._analysis.findings import Findings, Usage
+from leakcheck._command.kernel_counts import KernelCount, with_unexplained
+from leakcheck._support.procfs import Process
 from support import compile_c, need_program
 
 SOURCE = Path(__file__).parents[1] / "programs" / "unseen_locks.c"
@@ -54,6 +57,12 @@ def test_by_default_nothing_is_traced_and_the_last_sample_is_a_note(project, dyn
     assert "TracerPid:\t0\n" in project.leakcheck("cat", "/proc/self/status").stdout
     result = project.leakcheck(dynamic, "wait")
     assert (result.returncode, COUNTED in result.stderr, "last sample" in result.stderr) == (0, True, True)
+
+
+def test_a_sample_between_a_call_and_its_record_is_not_reported():
+    process, count = Process(1), KernelCount(peak=8192, unexplained=8192)
+    part = Findings(process, usage={process: Usage(peak_pinned_bytes=count.peak_beside(4096))})
+    assert with_unexplained(part, count, "fail") == part
 
 
 def test_leak_sanitizer_still_works(project):

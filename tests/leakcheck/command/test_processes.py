@@ -256,6 +256,17 @@ def test_a_childs_crash_is_named_with_its_leaks(project):
     assert re.search(r"signal 6 \(SIGABRT\)(: rank 3 |\.$)", result.stderr, re.M), result.stderr
 
 
+def test_a_crash_is_named_even_if_nobody_waits_for_the_child(project):
+    source = """
+        import os, time, leakcheck
+        if not os.fork():
+            leakcheck.track(1, 1, "x")
+            os.kill(os.getpid(), 9)
+        time.sleep(0.5)
+    """
+    assert "signal 9 (SIGKILL): pid" in project.gate(source).stderr
+
+
 def test_the_chart_ends_at_what_was_leaked(project):
     source = """
         import leakcheck, time
