@@ -25,6 +25,7 @@ class Leak(NamedTuple):
     holders: tuple[str, ...] = ()  # Such as "__main__.cache['w']".
     processes: tuple[Process, ...] = ()
     suppressed_by: str = ""
+    related: tuple[tuple[str, Stack], ...] = ()  # What became of it, such as where its context was closed.
 
     @property
     def is_native(self) -> bool:
@@ -180,6 +181,7 @@ def group_leaks(leaks: Iterable[Leak], depth: int | None = None) -> tuple[Leak, 
             indirect_bytes=sum(leak.indirect_bytes for leak in group),
             origins=distinct(origin for leak in group for origin in leak.origins)[:MAX_EXAMPLES],
             holders=distinct(holder for leak in group for holder in leak.holders)[:MAX_EXAMPLES],
+            related=distinct(line for leak in group for line in leak.related)[:MAX_EXAMPLES],
             processes=distinct(process for leak in group for process in leak.processes),
         )
         for group in groups.values()

@@ -41,6 +41,7 @@ _SHAPES: dict[str, tuple[object, ...]] = {
     "kernel": (int,),
     "exit": (),
     "watcher": (int,),
+    "interface": (int, str, str, int, int),
     "native-site": (int, str, [(str, int, int)], [(str, str, int)]),
 }
 
@@ -193,7 +194,7 @@ class _Writer:
 
     def _watched(self, symbols: Symbols) -> Findings:
         all_columns = [table.columns for table in self._tables]
-        leaks, errors, notes = Judge(self._entries, symbols).findings(self._unjudged(), all_columns)
+        leaks, errors, notes = Judge(self._entries, symbols).findings(all_columns)
         if leaks or errors:  # The watcher's own notes are about stacks, and a clean run shows none.
             notes += [text for (text,) in self._entries["note"]]
         notices = (self._still_running(),) if self._running and leaks else ()

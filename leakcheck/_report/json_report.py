@@ -30,9 +30,10 @@ def _shape(processes: int) -> dict[str, object]:
     sizes = {"nbytes": int, "blocks": int, "indirect_bytes": int}
     related = [{"title": str, "stack": _STACK}]
     error = {"kind": str, "message": str, "count": int, "related": related, **_MEMORY, **found}
+    leak = {"kind": frozenset(LEAK_KINDS), **sizes, "origins": [str], "holders": [str], **found}
     return {
         "runs": [{"id": str, "program": _PROCESS, "status": Nullable(range(-128, 256)), "seconds": float}],
-        "leaks": [{"kind": frozenset(LEAK_KINDS), **sizes, "origins": [str], "holders": [str], **found}],
+        "leaks": [leak | {"related": Added(related)}],
         "errors": [error],
         "warning_records": Added([error]),
         "notes": [str],
@@ -51,14 +52,14 @@ def render(findings: Findings) -> str:
     def common(found: Leak | Error) -> dict[str, Any]:
         return found._asdict() | {
             "stack": _frames(found.stack),
+            "related": [{"title": title, "stack": _frames(stack)} for title, stack in found.related],
             "processes": [numbers[process] for process in found.processes],
             "suppressed_by": found.suppressed_by or None,
             "fails": findings.policy.fails(found),
         }
 
     def error_fields(error: Error) -> dict[str, Any]:
-        related = [{"title": title, "stack": _frames(stack)} for title, stack in error.related]
-        fields = common(error) | {"related": related}
+        fields = common(error)
         del fields["is_warning"]  # The list that it is in says so.
         return fields
 
@@ -107,6 +108,7 @@ def _findings(report: dict[str, Any]) -> Findings:
         return {
             "kind": fields["kind"],
             "stack": _stack(fields["stack"]),
+            "related": tuple((line["title"], _stack(line["stack"])) for line in fields.get("related", ())),
             "processes": tuple(processes[number] for number in fields["processes"]),
             "suppressed_by": fields["suppressed_by"] or "",
         }
@@ -118,11 +120,9 @@ def _findings(report: dict[str, Any]) -> Findings:
         )
 
     def error(fields: dict[str, Any], *, is_warning: bool = False) -> Error:
-        related = tuple((line["title"], _stack(line["stack"])) for line in fields["related"])
         return Error(
             message=fields["message"],
             count=fields["count"],
-            related=related,
             is_warning=is_warning,
             nbytes=fields.get("nbytes", 0),
             blocks=fields.get("blocks", 0),

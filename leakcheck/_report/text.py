@@ -119,19 +119,24 @@ def _stack_lines(stack: Stack, layout: Layout) -> Iterator[_Line]:
         yield _Line(f"   {'by' if depth else 'at'} 0x{frame.address:X}: {where}", "" if depth else "bold")
 
 
+def _related_lines(found: Leak | Error, layout: Layout) -> Iterator[_Line]:
+    for title, stack in found.related:
+        yield _Line(f" {title}")
+        yield from _stack_lines(stack, layout)
+
+
 def _error_lines(error: Error, layout: Layout) -> Iterator[_Line]:
     for line in error_headline(error).split("\n"):
         yield _Line(line, "bold yellow" if error.is_warning else "bold red")
     yield from _stack_lines(error.stack, layout)
-    for title, stack in error.related:
-        yield _Line(f" {title}")
-        yield from _stack_lines(stack, layout)
+    yield from _related_lines(error, layout)
 
 
 def _record_lines(headline: str, found: Leak | Error, findings: Findings, layout: Layout) -> Iterator[_Line]:
     if isinstance(found, Leak):
         yield _Line(headline, _LEAK_COLOURS[found.kind])
         yield from _stack_lines(found.stack, layout)
+        yield from _related_lines(found, layout)
     else:
         yield from _error_lines(found, layout)
         if found.count > 1:

@@ -61,7 +61,7 @@ def _add_error(root: Element, unique: int, headline: str, found: Leak | Error, f
     else:
         add_text(element, what=headline)
     _add_stack(element, found.stack)
-    for title, stack in found.related if isinstance(found, Error) else ():
+    for title, stack in found.related:
         add_text(element, auxwhat=title)
         if stack:
             _add_stack(element, stack)

@@ -1,121 +1,129 @@
-"""Decides which of the things that the watcher saw are the program's leaks and errors."""
+"""Decides which of the things that the watcher saw are the program's leaks, errors and warnings."""
 
 import os
-import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
-from leakcheck._analysis.findings import Error, Leak
-from leakcheck._analysis.leak_kinds import Verdict
+from leakcheck._analysis.findings import MAX_EXAMPLES, Error, Leak
 from leakcheck._ledger import layout
-from leakcheck._ledger.columns import Columns
-from leakcheck._ledger.stacks import Frame, Stack
+from leakcheck._ledger.columns import Columns, Runs
+from leakcheck._ledger.stacks import Stack
 from leakcheck._watcher.protocol import Event
-from leakcheck._watcher.symbols import Library, Symbols
+from leakcheck._watcher.sites import Sites
+from leakcheck._watcher.symbols import Symbols
 
-# What these register by their own calls is theirs: caches, bounce buffers and queues. MPI's bindings for other
-# languages (libmpi_mpifh, libmpifort, mpi4py) are not here, since they call on the program's behalf. A wheel
-# adds a hash to the names of the libraries that it bundles.
-_MIDDLEWARE = re.compile(
-    r"(lib(mpi|mpich|mpi_abi|mpi_cray|mpi_gnu_\d+|mpi_ibm|open-pal|open-rte|pmix|mca_\w+|oshmem|hcoll|ucc(_\w+)?"
-    r"|uc[mpst](_\w+)?|fabric|\w+-fi|psm2|psm_infinipath|rdmacm|ibverbs)|mca_\w+)(-[0-9a-f]{8})*\.so(\.\d+)*"
-)
-_FOREIGN_CALL_GLUE = re.compile(r"libffi[-.]|_ctypes\.|_cffi_backend\.")
-_FIELDS = ("next", "epoch", "owner", "address", "nbytes", "site", "end_site", "link")
+_BAD_RELEASES = (Event.RELEASED_AGAIN, Event.RELEASED_UNKNOWN)
+_LEGAL = (Event.RELEASED_BY_CLOSING, Event.RELEASED_BY_UNMAPPING)
 
 
-class _Site(NamedTuple):
-    function: str
-    native: list[tuple[Library, int]]  # The called function's own frame, and then its callers'.
-    python: Stack
+class _Interface(NamedTuple):
+    """The traits that its file in c/interfaces/ gives it."""
 
-    @property
-    def is_middleware(self) -> bool:
-        return any(_MIDDLEWARE.fullmatch(os.path.basename(library.path)) for library, _ in self.native[1:2])
+    name: str
+    noun: str
+    allocates: bool
+    handle_is_address: bool
 
 
 class _Incident(NamedTuple):
     event: Event
     repeats: int
-    interface: str
+    interface: _Interface
     address: int
     nbytes: int
     site: int
     made: int
     released: int
 
+    @property
+    def answerable_site(self) -> int:
+        """Whoever made a registration answers for it. A bad release is its caller's."""
+        return self.site if self.event in _BAD_RELEASES else self.made
 
-def _site(function: str, native: list[list[Any]], python: list[list[Any]]) -> _Site:
-    if not native:
-        raise ValueError("a call site has no frames")
-    places = [
-        (Library(path and os.path.normpath(path), modified), offset) for path, modified, offset in native
-    ]
-    # A profiling layer, or a binding, reaches the same function under its other name.
-    return _Site(re.sub("^PMPI_", "MPI_", function), places, tuple(Frame(*frame) for frame in python))
+
+class _Origin(NamedTuple):
+    site: int
+    interface: _Interface
+    is_definite: bool
+
+
+class _Unreleased:
+    """What was never released, of one origin."""
+
+    def __init__(self) -> None:
+        self.nbytes = self.blocks = 0
+        self.losses: dict[_Incident, None] = {}
+        self.attached_at: dict[int, None] = {}
+
+
+def _rows(columns: Columns, runs: Runs, *fields: str) -> Iterator[tuple[int, ...]]:
+    """Yields each record's slot and fields."""
+    slots = (slot for run in runs for slot in range(run.start, run.stop))
+    return zip(slots, *(columns.column(name, runs) for name in fields), strict=True)
 
 
 class Judge:
     """Turns what the watcher wrote about one program into findings."""
 
     def __init__(self, entries: Mapping[str, list[list[Any]]], symbols: Symbols) -> None:
-        self._depth = max(entries["watcher"][0][0], 1)
-        self._interfaces: dict[int, str] = dict(entries["name"])
-        self._sites = {number: _site(*fields) for number, *fields in entries["native-site"]}
+        self._interfaces = {number: _Interface(*traits) for number, *traits in entries["interface"]}
+        self._sites = Sites(entries["native-site"], entries["watcher"][0][0], symbols)
         self._symbols = symbols
 
-    def _callers(self, site: _Site) -> Iterator[Frame]:
-        for library, offset in site.native[1:]:
-            if not (site.python and _FOREIGN_CALL_GLUE.match(os.path.basename(library.path))):
-                for frame in self._symbols.frames(library, offset):
-                    yield frame
-                    if frame.function == "main":
-                        return
+    def _incidents(self, columns: Columns) -> dict[int, _Incident]:
+        fields = "next", "epoch", "owner", "address", "nbytes", "site", "end_site", "link"
+        return {
+            slot: _Incident(Event(event), repeats, self._interfaces[owner], *rest)
+            for slot, event, repeats, owner, *rest in _rows(
+                columns, columns.of_kind(layout.FREED_BLOCK), *fields
+            )
+        }
 
-    def _stack(self, number: int) -> Stack:
-        if not number:
-            return ()
-        site = self._sites[number]
-        library, offset = site.native[0]
-        # However deep an extension's own calls go, the Python line keeps a place.
-        callers = islice(self._callers(site), max(self._depth - 1 - bool(site.python), 0))
-        return (Frame(site.function, "", 0, library.path, offset), *callers, *site.python)[: self._depth]
-
-    def _incidents(self, columns: Columns) -> Iterator[_Incident]:
-        runs = columns.of_kind(layout.FREED_BLOCK)
-        for event, repeats, owner, *rest in zip(
-            *(columns.column(name, runs) for name in _FIELDS), strict=True
-        ):
-            incident = _Incident(Event(event), repeats, self._interfaces[owner], *rest)
-            # Whoever made a registration answers for it. A bad release is its caller's.
-            is_release = event in (Event.RELEASED_AGAIN, Event.RELEASED_UNKNOWN)
-            if repeats > 0 and not self._sites[incident.site if is_release else incident.made].is_middleware:
-                yield incident
+    def _unreleased(self, columns: Columns, incidents: Mapping[int, _Incident]) -> dict[_Origin, _Unreleased]:
+        runs = columns.outstanding()
+        parents = set(columns.column("end_site", runs))
+        parent_origins = {
+            slot: _Origin(site, self._interfaces[owner], loss in incidents)
+            for slot, site, owner, loss in _rows(columns, runs, "site", "owner", "link")
+            if slot in parents
+        }
+        groups: dict[_Origin, _Unreleased] = {}
+        rows = Counter(row[1:] for row in _rows(columns, runs, "site", "owner", "link", "end_site", "nbytes"))
+        for (site, owner, loss, parent, nbytes), count in rows.items():
+            if nbytes < 0:
+                raise ValueError("a table's records are overwritten")
+            origin = parent_origins.get(parent) or _Origin(site, self._interfaces[owner], loss in incidents)
+            group = groups.setdefault(origin, _Unreleased())
+            group.nbytes += nbytes * count
+            if parent in parent_origins:
+                group.attached_at[site] = None
+            else:
+                group.blocks += count
+            # An attachment's context is its window's, which says so itself.
+            if loss in incidents and not (parent in parent_origins and incidents[loss].event == Event.CLOSED):
+                group.losses[incidents[loss]] = None
+        return groups
 
     def _headline(self, seen: _Incident) -> tuple[str, str]:
-        """Returns the error's kind and message."""
-        function, is_mpi = self._sites[seen.site].function, seen.interface == "MPI"
+        """Returns the finding's kind and message."""
+        function, interface = self._sites[seen.site].function, seen.interface
         match seen.event:
-            case Event.RELEASED_AGAIN | Event.RELEASED_UNKNOWN if is_mpi:
+            case Event.RELEASED_AGAIN | Event.RELEASED_UNKNOWN if interface.allocates:
                 return "invalid-free", "Invalid free() / delete / delete[] / realloc()"
             case Event.RELEASED_AGAIN:
                 return "invalid-release", f"Invalid release: {function}() of what was already released"
             case Event.RELEASED_UNKNOWN:
                 return "invalid-release", f"Invalid release: {function}() of what is not registered"
-            case Event.FREED if is_mpi:
+            case Event.MISMATCHED:
                 return "mismatched-free", "Mismatched free() / delete / delete []"
             case Event.FREED:
-                return "unmapped-while-held", f"Memory was freed while registered ({seen.interface})"
-            case Event.UNMAPPED:
-                return "unmapped-while-held", f"Memory was unmapped while registered ({seen.interface})"
-            case Event.CLOSED if is_mpi:
-                return "closed-while-held", "MPI was finalized while memory from MPI_Alloc_mem was alive"
-            case Event.CLOSED:
-                return (
-                    "closed-while-held",
-                    f"{function}() closed a context while its registrations were alive",
-                )
+                return "unmapped-while-held", f"Memory was freed while registered ({interface.name})"
+            case Event.UNMAPPED | Event.RELEASED_BY_UNMAPPING:
+                return "unmapped-while-held", f"Memory was unmapped while registered ({interface.name})"
+            case Event.CLOSED | Event.RELEASED_BY_CLOSING:
+                message = f"{function}() closed a context while its {interface.noun}s were alive"
+                return "closed-while-held", message
         is_maker = seen.event == Event.MAKER_UNLOADED
         library, _ = self._sites[seen.made].native[: 1 + is_maker][-1]
         whose = "that it made" if is_maker else "made through it"
@@ -123,42 +131,66 @@ class Judge:
         return "unloaded-while-held", f"{name} was unloaded while registrations {whose} were alive"
 
     def _related(self, seen: _Incident) -> Iterator[tuple[str, Stack]]:
-        is_mpi = seen.interface == "MPI"
-        what, made, ended = ("block", "alloc'd", "free'd") if is_mpi else ("registration", "made", "released")
-        is_address = seen.interface in ("MPI", "mlock")  # The others' releases name a handle.
+        stack, interface, what = self._sites.stack, seen.interface, seen.interface.noun
+        made, ended = ("alloc'd", "free'd") if interface.allocates else ("made", "released")
+        inside = f"Address {seen.address:#x} is 0 bytes inside a {what} of size {seen.nbytes:,}"
         if seen.event == Event.RELEASED_UNKNOWN:
-            if is_address:
+            if interface.handle_is_address:
                 yield f"Address {seen.address:#x} is not in a {what}, nor one recently {ended}", ()
         elif seen.event == Event.RELEASED_AGAIN:
-            start = f"Address {seen.address:#x} is 0 bytes inside a {what} of size {seen.nbytes:,} {ended}"
-            yield start if is_address else "It was released at", self._stack(seen.released)
+            yield (
+                f"{inside} {ended}" if interface.handle_is_address else "It was released at",
+                stack(seen.released),
+            )
             if seen.made:
-                yield f"{what.capitalize()} was {made} at", self._stack(seen.made)
+                yield f"{what.capitalize()} was {made} at", stack(seen.made)
         elif seen.address:
-            start = f"Address {seen.address:#x} is 0 bytes inside a {what} of size {seen.nbytes:,} {made}"
-            yield start, self._stack(seen.made)
+            yield f"{inside} {made}", stack(seen.made)
         else:
-            yield f"A {what} of size {seen.nbytes:,} was {made} at", self._stack(seen.made)
+            yield f"A {what} of size {seen.nbytes:,} was {made} at", stack(seen.made)
 
-    def findings(
-        self, outstanding: Sequence[Verdict], all_columns: Sequence[Columns]
-    ) -> tuple[list[Leak], list[Error], list[str]]:
-        """Returns the program's leaks, its errors, and notes about them."""
-        lost = [verdict for verdict in outstanding if not self._sites[verdict.site].is_middleware]
-        incidents = [incident for columns in all_columns for incident in self._incidents(columns)]
-        shown = {verdict.site for verdict in lost}.union(*(incident[-3:] for incident in incidents)) - {0}
-        self._symbols.expect(place for number in shown for place in self._sites[number].native[1:])
+    def _error(self, seen: _Incident) -> Error:
+        stack, related = self._sites.stack(seen.site), tuple(self._related(seen))
+        return Error(*self._headline(seen), stack, seen.repeats, related, is_warning=seen.event in _LEGAL)
 
-        leaks = [verdict.leak({verdict.site: self._stack(verdict.site)}) for verdict in lost]
-        errors = [
-            Error(*self._headline(seen), self._stack(seen.site), seen.repeats, tuple(self._related(seen)))
-            for seen in incidents
+    def _leak(self, origin: _Origin, group: _Unreleased) -> Leak:
+        related = [(self._headline(seen)[1], seen.site) for seen in group.losses]
+        related += [("Memory was attached to it at", site) for site in group.attached_at]
+        return Leak(
+            "definite" if origin.is_definite else "possible",
+            group.nbytes,
+            group.blocks,
+            self._sites.stack(origin.site),
+            origins=(f"{origin.interface.noun} ({origin.interface.name})",),
+            related=tuple((title, self._sites.stack(site)) for title, site in related[:MAX_EXAMPLES]),
+        )
+
+    def findings(self, tables: Sequence[Columns]) -> tuple[list[Leak], list[Error], list[str]]:
+        """Returns the program's leaks, its errors and warnings, and notes about them."""
+        if not tables:  # The process was killed before it made its one table.
+            return [], [], []
+        (columns,) = tables
+        incidents = self._incidents(columns)
+        unreleased = self._unreleased(columns, incidents)
+        kept = [unreleased.pop(origin) for origin in list(unreleased) if self._sites[origin.site].may_last]
+        # A registration that lost its memory or its context and was never released is one finding: the leak.
+        in_leaks = Counter(columns.column("link", columns.outstanding()))
+        alone = [
+            seen._replace(repeats=seen.repeats - in_leaks[slot])
+            for slot, seen in incidents.items()
+            if seen.repeats > in_leaks[slot] and not self._sites[seen.answerable_site].is_a_librarys_own
         ]
+
+        for origin, group in unreleased.items():
+            self._sites.expect([origin.site, *group.attached_at, *(seen.site for seen in group.losses)])
+        self._sites.expect(site for seen in alone for site in (seen.site, seen.made, seen.released))
+        leaks = [self._leak(origin, group) for origin, group in unreleased.items()]
+        errors = [self._error(seen) for seen in alone]
         notes = list(self._symbols.notes)
-        if kept := [verdict for verdict in outstanding if self._sites[verdict.site].is_middleware]:
+        if kept:
             nbytes, blocks = sum(each.nbytes for each in kept), sum(each.blocks for each in kept)
             notes.append(
-                f"MPI and fabric libraries kept {nbytes:,} bytes in {blocks:,} registrations of their own,"
+                f"Libraries kept {nbytes:,} bytes in {blocks:,} registrations of their own,"
                 " which are not counted as leaks."
             )
         return leaks, errors, notes

@@ -1,17 +1,20 @@
 """What the watcher adds to the run folder of `leakcheck._ledger.journal`, and the C declarations of all of it.
 
-Its journal has two further entries:
+Its journal has three further entries:
 
     ["watcher", frames in a stack]                            second
+    ["interface", number, name, noun, allocates, handle is an address]      the last two are 0 or 1
     ["native-site", number, called function, [[library, modified, offset], ...], [[function, file, line], ...]]
 
 The first native frame is the called function's own, and the Python frames follow the native ones. `modified` is
 the library's time in nanoseconds.
 
-What is registered now is a NATIVE record in its table, with the interface's name as its owner. Whatever else it
-saw is a FREED_BLOCK record there: `next` is the `Event`, `epoch` how often it happened, `site` where, `end_site`
-where the registration was made, and `link` where it was released. Each program that a process starts is the
-target of a link named `HASH.program`.
+What is registered now is a NATIVE record in its table, with the interface's number as its owner. Its `link` is the
+slot of the event in which it lost its memory or its context, and its `end_site` is the slot of what it is attached
+to. An event is a FREED_BLOCK record there: `next` is the `Event`, `epoch` how often it happened, `site` where,
+`end_site` where the registration was made, and `link` where it was released. Sites that no record names may be
+dropped from the journal at any time. Each program that a process starts is the target of a link named
+`HASH.program`.
 """
 
 import ctypes
@@ -23,6 +26,9 @@ from leakcheck._support import procfs
 from leakcheck._watcher.roles import Role
 
 PROGRAM_SUFFIX = ".program"
+# The called function of a site that an allocator's hook saw. Its stack starts inside the allocator.
+HOOKED_DELETE = "hook: operator delete"
+HOOKED_FREE = "hook: free"
 
 
 class Event(IntEnum):
@@ -33,6 +39,9 @@ class Event(IntEnum):
     CLOSED = 5
     MAKER_UNLOADED = 6  # The library that made the call.
     PROVIDER_UNLOADED = 7  # The library that was called.
+    MISMATCHED = 8  # A library's block was passed to free.
+    RELEASED_BY_CLOSING = 9
+    RELEASED_BY_UNMAPPING = 10
 
 
 def _struct(declared: type[ctypes.Structure]) -> str:
@@ -52,6 +61,8 @@ def c_declarations() -> str:
         "MAX_CALLERS": MAX_CALLERS,
         "RANK_VARIABLES": ", ".join(f'"{name}"' for name in procfs.RANK_VARIABLES),
         "PROGRAM_SUFFIX": f'"{PROGRAM_SUFFIX}"',
+        "HOOKED_DELETE": f'"{HOOKED_DELETE}"',
+        "HOOKED_FREE": f'"{HOOKED_FREE}"',
         **{f"ROLE_{role.name}": role.value for role in Role},
     }
     lines = [

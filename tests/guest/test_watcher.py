@@ -30,9 +30,15 @@ def test_a_call_inside_another_counts_once():
     verbs("inner-call").assert_leak("verbs.c", "ibv_reg_mr", mark="inner-call")
 
 
-@pytest.mark.parametrize("case", ["twice", "unmapped", "freed", "closed", "device-closed"])
+@pytest.mark.parametrize("case", ["twice", "unmapped", "freed"])
 def test_a_misuse_is_caught_at_its_line(case):
     verbs(case).assert_error("verbs.c", case)
+
+
+@pytest.mark.parametrize("case", ["closed", "device-closed"])
+def test_a_region_that_outlives_its_context_is_one_definite_leak(case):
+    watched = verbs(case)
+    watched.assert_leak("verbs.c", watched.leaks[0]["stack"][0]["function"], after=[case])
 
 
 def test_ibv_rc_pingpong():

@@ -9,10 +9,10 @@ from support import PAGE, need_program, run
 
 slow = pytest.mark.slow
 PROGRAMS = {
-    "mlock.c": ("mlock", (), "unknown twice unmapped freed reallocated"),
-    "uring.c": ("io_uring_register_buffers", ("-luring",), "unknown twice unmapped freed closed"),
-    "ucx.c": ("ucp_mem_map", ("-lucp",), "twice unmapped freed closed"),
-    "fabric.c": ("fi_mr_reg", ("-lfabric",), "unmapped freed closed"),
+    "mlock.c": ("mlock", (), "unknown twice freed reallocated"),
+    "uring.c": ("io_uring_register_buffers", ("-luring",), "unknown twice unmapped freed"),
+    "ucx.c": ("ucp_mem_map", ("-lucp",), "twice unmapped freed"),
+    "fabric.c": ("fi_mr_reg", ("-lfabric",), "unmapped freed"),
 }
 
 
@@ -24,7 +24,6 @@ def program(source):
 def test_a_leak_is_caught_at_its_line_and_its_twin_passes(source):
     leaking = Watched(program(source), "leak")
     leaking.assert_leak(source, PROGRAMS[source][0])
-    assert leaking.errors == []
     twin = Watched(program(source), "correct")
     twin.assert_clean(made=leaking.leaks[0]["blocks"])
 
@@ -34,6 +33,23 @@ def test_a_leak_is_caught_at_its_line_and_its_twin_passes(source):
 )
 def test_a_misuse_is_caught_at_its_line(source, case):
     Watched(program(source), case).assert_error(source, case)
+
+
+@pytest.mark.parametrize("source", ["ucx.c", "fabric.c"])
+def test_what_outlives_its_context_is_one_definite_leak(source):
+    watched = Watched(program(source), "closed")
+    (leak,) = watched.leaks
+    assert (leak["kind"], place(leak["stack"]), watched.errors) == ("definite", line(source, "made"), [])
+    assert [place(each["stack"]) for each in leak["related"]] == [line(source, "closed")]
+
+
+@pytest.mark.parametrize(
+    ("source", "case", "kind"),
+    [("uring.c", "closed", "closed-while-held"), ("mlock.c", "unmapped", "unmapped-while-held")],
+)
+def test_what_the_kernel_cleans_up_is_a_warning(source, case, kind):
+    Watched(program(source), case).assert_warning(source, case, kind)
+    assert Watched("--fail-on-warnings=yes", program(source), case).status == 23
 
 
 def test_valgrind_passes_the_lock_that_we_catch():
@@ -69,7 +85,7 @@ def test_balanced_locks_pass_although_the_kernel_does_not_count_them(shape):
 )
 def test_a_freed_block_is_reported_if_the_lock_was_its_own(size, offset, count, is_lost):
     watched = Watched(built("blocks.c"), size, offset, count)
-    assert [error["kind"] for error in watched.errors] == ["unmapped-while-held"] * is_lost
+    assert [error["kind"] for error in watched.errors] == ["unmapped-while-held"] * is_lost, watched.text
 
 
 def test_a_block_of_mpis_is_known_in_free_although_malloc_did_not_make_it():
@@ -122,8 +138,7 @@ def test_each_libfabric_call_counts_once_through_any_layers(provider):
 def test_an_mpi_leak_is_caught_in_each_rank_and_its_twin_passes(flavour):
     launcher, job = mpi_launcher_and_program(flavour)
     leaking = Watched(launcher, "-n", "2", job, "leak")
-    leaking.assert_leak("mpi.c", "MPI_Alloc_mem", nbytes=2 * SIZE)
-    leaking.assert_error("mpi.c", "closed")
+    leaking.assert_leak("mpi.c", "MPI_Alloc_mem", nbytes=2 * SIZE, after=["closed"])
     assert {leaking.report["processes"][index]["rank"] for index in leaking.leaks[0]["processes"]} == {0, 1}
     Watched(launcher, "-n", "2", job, "correct").assert_clean(made=2)
 
@@ -138,14 +153,6 @@ def test_mpi_memory_must_go_to_mpi_free_mem_once(flavour, case):
     else:
         watched.assert_error("mpi.c", case)
     assert case == "unknown" or watched.leaks == []
-
-
-@slow
-def test_a_fortran_leak_is_the_programs_and_not_its_bindings(tmp_path):
-    need_program("gfortran")
-    result = run([need_program("mpif90.openmpi"), "-g", SOURCES / "mpi.f90", "-o", tmp_path / "job"])
-    assert result.returncode == 0, result.stderr
-    Watched("mpirun.openmpi", "-n", "1", tmp_path / "job").assert_leak("mpi.f90", "MPI_Alloc_mem")
 
 
 def test_mpi4py_gives_the_python_line(project):

@@ -72,3 +72,8 @@ def test_an_unknown_interpreter_is_watched_without_its_frames_and_the_report_say
     assert (watched.status, [leak["nbytes"] for leak in watched.leaks]) == (23, [64]), watched.text
     (note,) = watched.report["notes"]
     assert "no Python frames" in note and cause in note
+
+
+@pytest.mark.parametrize("way", ["free", "munmap"])
+def test_an_exiting_interpreter_frees_no_frame_that_is_being_read(way):
+    Watched(built("exiting_python.c", "-rdynamic"), way).assert_clean(made=1)

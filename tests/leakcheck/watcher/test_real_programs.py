@@ -1,9 +1,10 @@
 """Programs that others wrote run unchanged, and with no report."""
 
 import sys
+import tempfile
 
 import pytest
-from watched import LOOPBACK, MPICH, Watched
+from watched import LOOPBACK, Watched, mpi4py_launcher_and_environment
 
 from support import need_program, run
 
@@ -56,14 +57,43 @@ def test_ucx_perftest(kind):
 @pytest.mark.parametrize("flavour", ["openmpi", "mpich"])
 @pytest.mark.parametrize("benchmark", ["helloworld", "ringtest -l 5", "pingpong -n 4096 -s 1 -l 5"])
 def test_mpi4py_benchmarks(flavour, benchmark):
-    pytest.importorskip("mpi4py")
-    if flavour == "mpich":
-        launcher = need_program(str(MPICH / "bin" / "mpiexec.gforker"))
-        env = {"MPI4PY_LIBMPI": str(MPICH / "lib" / "libmpi.so.12")}
-        env["PYTHONIOENCODING"] = "ascii:replace"  # This launcher stops reading at a byte above ASCII.
-    else:
-        launcher, env = need_program("mpirun.openmpi"), {}
+    launcher, env = mpi4py_launcher_and_environment(flavour)
     command = launcher, "-n", "2", sys.executable, "-m", "mpi4py.bench", *benchmark.split()
     watched = Watched(*command, env=env)
     watched.assert_clean()
     assert watched.output.count("\n") == run(command, env=LOOPBACK | env).stdout.count("\n") > 0
+
+
+def assert_passes(watched):
+    """Returns the functions at which there are warnings."""
+    assert (watched.status, watched.leaks, watched.errors) == (0, [], []), watched.text
+    return {warning["stack"][0]["function"] for warning in watched.warnings}
+
+
+@pytest.mark.slow
+def test_gpg(tmp_path):
+    """It unmaps its locked memory as it exits. Its agent locks a pool, forks, and leaves the pool in the parent."""
+    (tmp_path / "plain").write_text("secret\n")
+    gpg = f"{need_program('gpg')} --batch --passphrase word"
+    script = f"{gpg} --symmetric plain && {gpg} --decrypt plain.gpg; gpgconf --kill gpg-agent"
+    with tempfile.TemporaryDirectory() as home:  # A socket's path must be short.
+        watched = Watched("sh", "-c", script, cwd=tmp_path, env={"GNUPGHOME": home})
+    assert (assert_passes(watched), watched.output) == ({"munmap"}, "secret\n")
+
+
+@pytest.mark.slow
+def test_ssh_keygen(tmp_path):
+    keygen = need_program("ssh-keygen")
+    script = f"{keygen} -q -t ed25519 -N password -f key && {keygen} -y -P password -f key"
+    watched = Watched("sh", "-c", script, cwd=tmp_path)
+    watched.assert_clean()
+    assert watched.output.startswith("ssh-ed25519 ")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["--iodepth=4", "--thread", "--iomem=mmap --lockmem=1M"])
+def test_fio_with_fixed_buffers(options):
+    """It frees its buffers, and then closes their ring."""
+    job = f"--name=job --ioengine=io_uring --fixedbufs --size=1M --rw=write --verify=crc32 {options}"
+    watched = Watched(need_program("fio"), *job.split())
+    assert assert_passes(watched) == {"close"} and "err= 0" in watched.output

@@ -1,9 +1,7 @@
 """Correct programs with threads get no report from the watcher, and never wait on it for ever."""
 
 import pytest
-from watched import Watched, built
-
-SHARED = "-shared", "-fPIC"
+from watched import SHARED, Watched, built
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,12 @@ from xml.etree import ElementTree
 
 import pytest
 from sources import PROGRAMS
-from watched import SIZE, SOURCES, Watched, built, line, place
+from watched import SHARED, SIZE, SOURCES, Watched, built, line, place
 
 from leakcheck._watcher import build
 from support import ROOT, compile_c, need_program, run
 
 slow = pytest.mark.slow
-SHARED = "-shared", "-fPIC"
 NOT_WATCHED = "Native calls were not watched: "
 LOCK = """\
 import ctypes, mmap
@@ -79,8 +78,10 @@ def test_a_program_that_was_replaced_gets_no_wrong_lines(tmp_path):
 
 
 def test_ctypes_is_seen_to_unmap(project):
-    (error,) = Watched(project.write("a.py", LOCK + "libc.mlock(page, 1)\nlibc.munmap(page, 4096)")).errors
-    assert (error["kind"], error["stack"][1]["line"]) == ("unmapped-while-held", 6)
+    (warning,) = Watched(
+        project.write("a.py", LOCK + "libc.mlock(page, 1)\nlibc.munmap(page, 4096)")
+    ).warnings
+    assert (warning["kind"], warning["stack"][1]["line"]) == ("unmapped-while-held", 6)
 
 
 @pytest.mark.parametrize(("case", "mark"), [("leak", "made"), ("twice", "twice"), ("freed", "freed")])
@@ -101,8 +102,8 @@ def test_the_suppressions_in_the_manual_work(project):
     manual = (ROOT / "docs/native-programs.md").read_text()
     known = project.write("known.supp", manual[manual.index("{\n") : manual.rindex("}\n") + 2])
     for command in (built("uring.c", "-luring"), "closed"), (built("mlock.c"), "unmapped"):
-        watched = Watched(f"--suppressions={known}", *command)
-        assert watched.status == 0 and watched.errors[0]["suppressed_by"]
+        watched = Watched("--fail-on-warnings=yes", f"--suppressions={known}", *command)
+        assert watched.status == 0 and watched.warnings[0]["suppressed_by"]
 
 
 def test_a_program_that_crashes_is_still_reported():

@@ -8,7 +8,6 @@
  * To add a version, add a row to `python_layouts`. tests/leakcheck/native/python_layout.c prints the numbers. */
 #include "core/watcher.h"
 
-#define IF_LOADED __attribute__((weak, visibility("default")))
 extern const unsigned long Py_Version IF_LOADED;
 extern const char PyCode_Type[] IF_LOADED, PyFrame_Type[] IF_LOADED;
 int Py_IsInitialized(void) IF_LOADED;
@@ -94,11 +93,33 @@ static const char *first_with_code(const char *frame) {
 
 static const char *caller_of(const char *frame) { return first_with_code(field(frame, layout->frame_previous)); }
 
-static const char *current_frame(void) {
-    if (!layout || !Py_IsInitialized()) return NULL;
+/* An exiting interpreter frees the states of its daemon threads, even of one that is in a watched call. It first
+ * says that it is no longer initialized. So a thread announces that it is reading before it asks, and from then on
+ * `free` and `munmap` wait for the readers while the interpreter is exiting. Call stop_reading after each call. */
+static const char *start_reading(void) {
+    if (!layout) return NULL;
+    check_every_free();
+    state->python_readers++;
+    if (!Py_IsInitialized()) return NULL;
     const char *holder = PyGILState_GetThisThreadState();
     if (holder && layout->thread_c_frame) holder = field(holder, layout->thread_c_frame);
     return holder ? first_with_code(field(holder, layout->current_frame)) : NULL;
+}
+
+static void stop_reading(void) {
+    if (layout) state->python_readers--;
+}
+
+/* Reading takes microseconds. A reader that a signal handler has jumped out of never stops, so we give up once. */
+void wait_for_python_readers(void) {
+    static atomic_int milliseconds_left = 2000;
+    if (LIKELY(!layout || !state || state->python_readers <= 0) || Py_IsInitialized()) return;
+    int error = errno;
+    while (state->python_readers > 0 && milliseconds_left > 0) {
+        kernel(SYS_nanosleep, &(struct timespec){.tv_nsec = 1000000}, 0L);
+        milliseconds_left--;
+    }
+    errno = error;
 }
 
 static struct string string_of(const char *frame, int offset) {
@@ -121,7 +142,11 @@ static uint32_t character(struct string string, size_t index) {
     return string.width == 2 ? ((const uint16_t *)string.data)[index] : ((const uint32_t *)string.data)[index];
 }
 
-bool python_is_running(void) { return current_frame() != NULL; }
+bool python_is_running(void) {
+    bool has_frame = start_reading();
+    stop_reading();
+    return has_frame;
+}
 
 bool python_is_exiting(void) { return Py_IsInitialized && !Py_IsInitialized() && PyGILState_GetThisThreadState(); }
 
@@ -129,12 +154,13 @@ bool is_in_python(word address) { return address >= interpreter.start && address
 
 /* This hashes the frames' names and lines, since a code object's address is reused once it is freed. */
 uint64_t python_hash(uint64_t hash) {
-    const char *frame = current_frame();
+    const char *frame = start_reading();
     for (size_t depth = 0; frame && depth < num_callers; depth++, frame = caller_of(frame)) {
         struct string name = string_of(frame, CODE_NAME), file = string_of(frame, CODE_FILE);
         hash = hash_bytes(hash_word(hash, line_of(frame)), name.data, name.length * name.width);
         hash = hash_bytes(hash, file.data, file.length * file.width);
     }
+    stop_reading();
     return hash;
 }
 
@@ -151,7 +177,7 @@ static void put_python_string(struct text *text, struct string string) {
 }
 
 void put_python_frames(struct text *text) {
-    const char *frame = current_frame();
+    const char *frame = start_reading();
     for (size_t depth = 0; frame && depth < num_callers; depth++, frame = caller_of(frame)) {
         put(text, depth ? ",[" : "[");
         put_python_string(text, string_of(frame, CODE_NAME));
@@ -159,4 +185,5 @@ void put_python_frames(struct text *text) {
         put_number(text, line_of(frame));
         put(text, "]");
     }
+    stop_reading();
 }

@@ -1,16 +1,6 @@
 /* The ways into a watched call: the symbol that we export, or a pointer that dlsym gave out. */
 #include "core/watcher.h"
 
-#define AS_INDEX(symbol, interface, handle) INDEX_##symbol,
-enum { EACH_CALL(AS_INDEX) CALL_COUNT };
-
-#define AS_ROW(symbol, interface, handle) {#symbol, interface, handle},
-static const struct row {
-    const char *name;
-    enum interface interface;
-    handler *handle;
-} rows[] = {EACH_CALL(AS_ROW)};
-
 static PER_THREAD struct call *innermost;
 static PER_THREAD int role;
 
@@ -39,7 +29,9 @@ void enter(struct call *call) {
 word forward(struct call *call) {
     const word *given = call->arguments;
     errno = call->error;
-    word result = ((word(*)(SIX_WORDS))call->target)(given[0], given[1], given[2], given[3], given[4], given[5]);
+    word result = call->system_call
+                      ? kernel(call->system_call->number, given[0], given[1], given[2], given[3], given[4], given[5])
+                      : ((word(*)(SIX_WORDS))call->target)(given[0], given[1], given[2], given[3], given[4], given[5]);
     call->error = errno;
     return result;
 }
@@ -49,18 +41,20 @@ void leave(struct call *call) {
     errno = call->error;
 }
 
-static OUT_OF_LINE word run_watched_call(SIX_WORDS, size_t index, void *target, void *caller) {
-    const struct row *row = &rows[index];
+word run_call(struct call *call, handler *handle) {
+    enter(call);
+    word result = handle(call);
+    leave(call);
+    return result;
+}
+
+static OUT_OF_LINE word run_watched_call(SIX_WORDS, const struct watched_call *row, void *target, void *caller) {
     if (!target) { /* Only a weak reference gets here: it took our symbol for the library's. */
         errno = ENOSYS;
-        return row->interface == VERBS ? 0 : -1;
+        return row->interface->fails_with_null ? 0 : -1;
     }
     if (!is_watching()) return ((word(*)(SIX_WORDS))target)(a, b, c, d, e, f);
-    struct call call = {row->name, row->interface, target, caller, {a, b, c, d, e, f}};
-    enter(&call);
-    word result = row->handle(&call);
-    leave(&call);
-    return result;
+    return run_call(&(struct call){row->name, row->interface, target, caller, {a, b, c, d, e, f}}, row->handle);
 }
 
 /* Returns the function that the caller would have been bound to without us.
@@ -70,38 +64,47 @@ static void *bound_for(const void *caller, const char *name) {
     return target ? target : symbol_beside(caller, name);
 }
 
-static void *lock_targets[CALL_COUNT];
-
 /* libc's are found once, so that a signal handler or an allocator can call them without the loader. */
-__attribute__((constructor)) static void find_lock_targets(void) {
-    for (size_t index = 0; index < CALL_COUNT; index++)
-        if (rows[index].interface == LOCK) STORE(lock_targets[index], next_symbol(rows[index].name));
+__attribute__((constructor)) static void find_libc_targets(void) {
+    FOR_ROWS(row, watched_calls)
+        if (row->interface->is_in_libc) STORE(row->libc_target, next_symbol(row->name));
 }
 
-static OUT_OF_LINE void *target_for(size_t index, const void *caller) {
+struct destination {
+    const struct watched_call *row;
+    void *target;
+};
+
+static struct destination find_destination(const struct watched_call *row, const void *caller) {
+    void *target = sole_definition(row->name);
+    if (!target) target = bound_for(caller, row->name);
+    if (!target) target = any_symbol(row->name); /* A tail call hides the true caller. */
+    return !target && row->substitute ? find_destination(row->substitute, caller) : (struct destination){row, target};
+}
+
+static struct destination destination_for(const struct watched_call *row, const void *caller) {
+    /* Every thread's stack pays for these, so distant rows share one. */
     static PER_THREAD struct binding {
-        void *target, *library;
+        const struct watched_call *row;
+        void *library;
         uint64_t unloads;
-    } bindings[CALL_COUNT];
-    if (LOAD(lock_targets[index])) return LOAD(lock_targets[index]);
-    struct binding *last = &bindings[index], now = {NULL, object_at(caller), unload_count};
-    if (last->target && last->library == now.library && last->unloads == now.unloads) return last->target;
+        struct destination destination;
+    } bindings[32];
+    if (LOAD(row->libc_target)) return (struct destination){row, LOAD(row->libc_target)};
+    struct binding *last = &bindings[ROW_NUMBER(row, watched_calls) % COUNT(bindings)];
+    struct binding now = {row, object_at(caller), unload_count};
+    if (last->row == row && last->destination.target && last->library == now.library && last->unloads == now.unloads) return last->destination;
     int error = errno;
-    now.target = sole_definition(rows[index].name);
-    if (!now.target) now.target = bound_for(caller, rows[index].name);
-    if (!now.target) now.target = any_symbol(rows[index].name); /* A tail call hides the true caller. */
+    now.destination = find_destination(row, caller);
     *last = now;
     errno = error;
-    return now.target;
+    return now.destination;
 }
 
-#define AS_EXPORT(symbol, interface, handle)                                                    \
-    EXPORT word exported_##symbol(SIX_WORDS) __asm__(#symbol);                                  \
-    word exported_##symbol(SIX_WORDS) {                                                         \
-        void *caller = __builtin_return_address(0);                                             \
-        return run_watched_call(a, b, c, d, e, f, INDEX_##symbol, target_for(INDEX_##symbol, caller), caller); \
-    }
-EACH_CALL(AS_EXPORT)
+OUT_OF_LINE word call_by_symbol(SIX_WORDS, struct watched_call *row, void *caller) {
+    struct destination destination = destination_for(row, caller);
+    return run_watched_call(a, b, c, d, e, f, destination.row, destination.target, caller);
+}
 
 /* A process can hold several copies of a library, so each function that dlsym finds gets a relay of its own. */
 #define EIGHT(X, prefix) X(prefix##0) X(prefix##1) X(prefix##2) X(prefix##3) X(prefix##4) X(prefix##5) X(prefix##6) X(prefix##7)
@@ -112,18 +115,19 @@ EACH_CALL(AS_EXPORT)
 
 static _Atomic word routes[128]; /* A target, above its row's index in the low byte. */
 
-#define AS_RELAY(number)                                                                              \
-    static word relay_##number(SIX_WORDS) {                                                           \
-        word route = routes[number];                                                                  \
-        return run_watched_call(a, b, c, d, e, f, route & 0xFF, (void *)(route >> 8), __builtin_return_address(0)); \
-    }
+static OUT_OF_LINE word call_by_route(SIX_WORDS, word route, void *caller) {
+    return run_watched_call(a, b, c, d, e, f, &__start_watched_calls[route & 0xFF], (void *)(route >> 8), caller);
+}
+
+#define AS_RELAY(number) \
+    static word relay_##number(SIX_WORDS) { return call_by_route(a, b, c, d, e, f, routes[number], __builtin_return_address(0)); }
 EACH_RELAY(AS_RELAY)
 
 #define AS_RELAY_NAME(number) relay_##number,
 static word (*const relays[COUNT(routes)])(SIX_WORDS) = {EACH_RELAY(AS_RELAY_NAME)};
 
-static void *relay_to(size_t index, void *target) {
-    word route = ((word)target << 8) | index;
+void *relay_to(const struct watched_call *row, void *target) {
+    word route = ((word)target << 8) | ROW_NUMBER(row, watched_calls);
     for (size_t number = 0; number < COUNT(routes); number++)
         if (routes[number] == route) return relays[number];
     for (size_t number = 0; number < COUNT(routes); number++) {
@@ -137,14 +141,14 @@ static void *relay_to(size_t index, void *target) {
     return target;
 }
 
-static OUT_OF_LINE void *watched_symbol(void *handle, size_t index, const void *caller) {
-    const char *name = rows[index].name;
+static OUT_OF_LINE void *watched_symbol(void *handle, const struct watched_call *row, const void *caller) {
+    const char *name = row->name;
     void *target = real_dlsym(handle, name);
     if (is_ours(target)) {
         target = handle == RTLD_DEFAULT ? bound_for(caller, name) : next_symbol(name);
         if (!target) return real_dlsym(RTLD_NEXT, name); /* Fails, and leaves dlerror its message. */
     }
-    return target && is_watching() ? relay_to(index, target) : target;
+    return target && is_watching() ? relay_to(row, target) : target;
 }
 
 /* For ctypes and other callers that look in one library, past us. It also keeps our symbols from being found
@@ -152,9 +156,8 @@ static OUT_OF_LINE void *watched_symbol(void *handle, size_t index, const void *
 EXPORT void *dlsym(void *handle, const char *name) {
     if (handle != RTLD_NEXT) {
         void *caller = __builtin_return_address(0);
-        for (size_t index = 0; index < CALL_COUNT; index++)
-            if (*name == *rows[index].name && !strcmp(name, rows[index].name))
-                return watched_symbol(handle, index, caller);
+        FOR_ROWS(row, watched_calls)
+            if (*name == *row->name && !strcmp(name, row->name)) return watched_symbol(handle, row, caller);
         if (is_memory_symbol(name)) return memory_symbol(handle, name, caller);
     }
     /* This must compile to a jump: the answer depends on who is seen to be asking. */

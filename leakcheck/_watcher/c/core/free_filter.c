@@ -4,16 +4,16 @@
 
 struct free_filter free_filter = {.smallest = SIZE_MAX, .start = UINTPTR_MAX};
 
-/* MPI's blocks need not be malloc's, so the size in front of one means nothing. */
+/* A library's blocks need not be malloc's, so the size in front of one means nothing. */
 static void count_start(const struct holding *holding, int change) {
-    if (holding->grant.nbytes > SMALL_BLOCK && holding->interface != MPI) return;
+    if (holding->grant.nbytes > SMALL_BLOCK && !holding->grant.is_block) return;
     word address = holding->grant.address;
     STORE(*starts_near(address), *starts_near(address) + change);
     STORE(*starts_near(address - SMALL_BLOCK), *starts_near(address - SMALL_BLOCK) + change);
 }
 
 void free_filter_add(const struct holding *holding) {
-    word nbytes = holding->interface == MPI ? 0 : holding->grant.nbytes;
+    word nbytes = holding->grant.is_block ? 0 : holding->grant.nbytes;
     if (nbytes < free_filter.smallest) STORE(free_filter.smallest, nbytes);
     if (holding->by_range.start < free_filter.start) STORE(free_filter.start, holding->by_range.start);
     if (holding->by_range.end > free_filter.end) STORE(free_filter.end, holding->by_range.end);

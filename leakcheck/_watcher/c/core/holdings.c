@@ -32,8 +32,10 @@ struct holding holding_for(const struct call *call, struct grant grant) {
 }
 
 void note_acquisition(void) {
-    if (!state->has_held) state->inherited_holdings = an_ancestor_held;
-    state->has_held = an_ancestor_held = true;
+    if (state->holder) return;
+    state->inherited_holdings = an_ancestor_held;
+    STORE(state->holder, getpid());
+    an_ancestor_held = true;
 }
 
 struct holding *copy_holding(const struct holding *model) {
@@ -48,12 +50,16 @@ struct holding *copy_holding(const struct holding *model) {
     return holding;
 }
 
+static struct holding *newest_with(const struct interface *interface, word handle);
+
 void enroll(struct holding *holding) {
     note_acquisition();
     struct grant *grant = &holding->grant;
     /* An on-demand region can cover the whole address space, and pins none of it. */
     if (grant->nbytes >> 56) grant->address = grant->nbytes = 0;
-    if (!grant->is_placeholder) holding->slot = ledger_add(holding->interface, grant->address, grant->nbytes, holding->site);
+    if (!grant->is_placeholder) holding->slot = ledger_add(holding);
+    const struct holding *parent = holding->slot && grant->parent ? newest_with(holding->interface, grant->parent) : NULL;
+    if (parent) record_at(holding->slot)->end_site = parent->slot;
     tree_insert(&state->by_handle, &holding->by_handle, grant->handle, grant->handle + 1);
     index_range(holding);
 }
@@ -71,10 +77,16 @@ void move_holding(struct holding *holding, word address, word nbytes) {
     index_range(holding);
 }
 
-/* One address can be a handle of two interfaces, as when MPI's memory is locked. */
-static word past_release_key(enum interface interface, word handle) { return hash_word(interface, hash_word(0, handle)); }
+void rename_holding(struct holding *holding, word handle) {
+    tree_remove(&state->by_handle, &holding->by_handle);
+    holding->grant.handle = handle;
+    tree_insert(&state->by_handle, &holding->by_handle, handle, handle + 1);
+}
 
-static struct past_release *past_release_of(enum interface interface, word handle) {
+/* One address can be a handle of two interfaces, as when MPI's memory is locked. */
+static word past_release_key(const struct interface *interface, word handle) { return hash_word((word)interface, hash_word(0, handle)); }
+
+static struct past_release *past_release_of(const struct interface *interface, word handle) {
     struct node *node = tree_find(state->past_by_handle, past_release_key(interface, handle));
     return node ? CONTAINER_OF(node, struct past_release, by_handle) : NULL;
 }
@@ -122,9 +134,46 @@ struct holding *holdings_over(word start, word end) {
     return list;
 }
 
-void record_event(int what, const struct holding *holding, uint32_t site) {
-    ledger_event((struct event){what, holding->interface, site, holding->site, 0, holding->grant.address,
-                                holding->grant.nbytes});
+/* A library with a cache gives out one handle several times. This passes over those that are being released. */
+static struct holding *newest_with(const struct interface *interface, word handle) {
+    struct holding *newest = NULL;
+    FOR_EACH(each, holdings_with(handle, handle + 1))
+        if (each->interface == interface && !each->released_by && (!newest || each->serial > newest->serial)) newest = each;
+    return newest;
+}
+
+bool is_held(const struct interface *interface, word handle) {
+    if (!LOAD(state->by_handle)) return false;
+    lock();
+    bool found = newest_with(interface, handle);
+    unlock();
+    return found;
+}
+
+uint32_t record_event(int what, const struct holding *holding, uint32_t site) {
+    return ledger_event((struct event){what, holding->interface, site, holding->site, 0, holding->grant.address,
+                                       holding->grant.nbytes});
+}
+
+static word work_done(const struct holding *holding) {
+    return holding->interface->work_done ? holding->interface->work_done(holding->grant.handle) : 0;
+}
+
+/* Takes back a close that has turned out not to be the last. */
+static void reopen(struct holding *holding) {
+    if (!holding->loss || holding->lost_memory || !holding->interface->closing_is_unsure) return;
+    record_at(holding->slot)->link = 0;
+    ledger_retract(holding->loss);
+    holding->loss = 0;
+}
+
+/* One mistake is one finding, so only the first loss is recorded. The holding's record points to it. */
+void record_loss(int what, struct holding *holding, uint32_t site) {
+    reopen(holding);
+    if (holding->loss) return;
+    holding->work_at_loss = work_done(holding);
+    holding->loss = record_event(what, holding, site);
+    record_at(holding->slot)->link = holding->loss;
 }
 
 /* Records the release of a handle that is not held, unless that is excused. Returns the event's slot, or 0. */
@@ -134,25 +183,28 @@ uint32_t unknown_release(const struct call *call, word handle) {
     if (past)
         return ledger_event((struct event){EVENT_RELEASED_AGAIN, call->interface, call->site, past->made_site,
                                            past->site, handle, past->nbytes});
-    if (state->has_held ? state->inherited_holdings : an_ancestor_held) return 0;
+    if (state->holder ? state->inherited_holdings : an_ancestor_held) return 0;
     return ledger_event((struct event){EVENT_RELEASED_UNKNOWN, call->interface, call->site, .address = handle});
 }
 
 void lock_for(struct call *call) {
-    if (call->is_counted) site_of(call);
-    lock();
+    if (call->is_counted)
+        lock_with_site(call);
+    else
+        lock();
 }
 
 /* Records what a call registered. With `parts`, one handle stands for several ranges. */
 void acquire(struct call *call, struct grant grant, const struct iovec *parts, size_t count) {
-    /* One name for a function calls another, and both return this handle. It will be released once. */
-    if (call->outer && call->outer->interface == call->interface) return;
+    if (is_repeat(call)) return; /* Both calls return this handle, and it will be released once. */
+    if (call->is_counted) hook_allocator();
     struct holding model;
     for (size_t index = 0; index == 0 || index < count; index++) {
         if (count) grant.address = (word)parts[index].iov_base, grant.nbytes = parts[index].iov_len;
         lock_for(call);
         if (!index) model = holding_for(call, grant);
         model.grant = grant;
+        model.site = call->site;
         hold(&model);
         unlock();
     }
@@ -162,14 +214,13 @@ void acquire(struct call *call, struct grant grant, const struct iovec *parts, s
  * Returns the slot of the event, if it is a bad one. */
 uint32_t begin_release(struct call *call, word handle) {
     lock_for(call);
-    struct holding *list = holdings_with(handle, handle + 1);
-    uint64_t newest = 0; /* A library with a cache gives out one handle several times. */
-    for (struct holding *each = list; each; each = each->next)
-        if (each->interface == call->interface && !each->released_by && each->serial > newest) newest = each->serial;
-    for (struct holding *each = list; each; each = each->next)
-        if (each->serial == newest) each->released_by = call;
+    const struct holding *newest = newest_with(call->interface, handle);
+    struct grant grant = newest ? newest->grant : (struct grant){0};
     uint32_t event = newest ? 0 : unknown_release(call, handle);
+    FOR_EACH(part, newest ? holdings_with(handle, handle + 1) : NULL)
+        if (part->serial == newest->serial) part->released_by = call;
     unlock();
+    if (grant.is_block) check_returned_block(call, grant.address, grant.nbytes);
     return event;
 }
 
@@ -184,34 +235,63 @@ void begin_releases(struct call *call, word first_handle, word end_handle) {
 /* Ends the call's releases, or undoes them if it failed. Returns whether any of them had an address. */
 bool finish_releases(struct call *call, word first_handle, word end_handle, bool succeeded) {
     bool had_address = false;
-    lock();
+    lock_for(call);
     FOR_EACH(holding, holdings_with(first_handle, end_handle)) {
         if (holding->released_by != call) continue;
         holding->released_by = NULL;
         had_address |= holding->grant.address != 0;
-        if (succeeded) end_holding(holding, call->site);
+        if (!succeeded) continue;
+        reopen(holding);
+        end_holding(holding, call->site);
     }
     unlock();
     return had_address;
 }
 
-static bool depends_on(const struct holding *holding, const struct call *call, word context) {
-    return holding->slot && !holding->lost_context && !holding->released_by && holding->interface == call->interface &&
-           (holding->grant.contexts[0] == context || holding->grant.contexts[1] == context);
+static bool depends_on(const struct holding *holding, word context) {
+    const word *contexts = holding->grant.contexts;
+    return context == ANY_CONTEXT || contexts[0] == ANY_CONTEXT || contexts[0] == context || contexts[1] == context;
 }
 
-/* Most closes find nothing, and those write nothing, so the stack is taken between two passes. */
-void close_context(struct call *call, word context) {
-    for (int pass = 0; pass < 2; pass++) {
-        bool found = false;
-        lock();
-        FOR_EACH(holding, holdings_with(0, UINTPTR_MAX)) {
-            if (!depends_on(holding, call, context)) continue;
-            found = true;
-            holding->lost_context = pass;
-            if (pass) record_event(EVENT_CLOSED, holding, call->site);
+/* A program may tear down in either order. Memory that went first did no harm if no work came after it, so then
+ * the error is taken back. */
+static void release_by_closing(struct holding *holding, uint32_t site) {
+    bool was_harmless = holding->loss && holding->interface->work_done && holding->work_at_loss == work_done(holding);
+    uint32_t retracted = was_harmless ? holding->loss : 0;
+    if (!holding->loss || was_harmless) record_event(EVENT_RELEASED_BY_CLOSING, holding, site);
+    end_holding(holding, site);
+    if (retracted) ledger_retract(retracted);
+}
+
+/* Most closes find nothing, and those write nothing. So the first pass has no stack, and says whether one is needed. */
+static bool close_pass(const struct interface *interface, word context, struct holding *list, uint32_t site) {
+    bool needs_site = false;
+    FOR_EACH(holding, list) {
+        if (holding->interface != interface || holding->released_by || !depends_on(holding, context)) continue;
+        if (!holding->slot) {
+            if (interface->closing_releases) end_holding(holding, site);
+        } else if (!site) {
+            needs_site = true;
+        } else if (interface->closing_releases) {
+            release_by_closing(holding, site);
+        } else {
+            record_loss(EVENT_CLOSED, holding, site);
         }
-        unlock();
-        if (!found || !site_of(call)) return;
     }
+    return needs_site;
+}
+
+void close_handles(struct call *call, const struct interface *interface, word context, word first_handle, word end_handle) {
+    lock();
+    bool needs_site = close_pass(interface, context, holdings_with(first_handle, end_handle), 0);
+    unlock();
+    if (!needs_site) return;
+    struct call closing = {call->name, interface, call->target}; /* An uncounted call must stay without a site. */
+    lock_with_site(&closing);
+    close_pass(interface, context, holdings_with(first_handle, end_handle), closing.site);
+    unlock();
+}
+
+void close_context(struct call *call, const struct interface *interface, word context) {
+    close_handles(call, interface, context, 0, UINTPTR_MAX);
 }

@@ -8,11 +8,6 @@
 
 enum { FIRST_TABLE_BYTES = 1 << 16, LARGEST_STEP = 1 << 23 };
 
-struct numbered {
-    struct node by_hash;
-    uint32_t number;
-};
-
 void ledger_fail(int error) {
     static char intact[PATH_MAX], broken[PATH_MAX];
     if (state) {
@@ -23,13 +18,13 @@ void ledger_fail(int error) {
     stpcpy(stpcpy(intact, run_folder), "/" INTACT);
     char *end = write_number(stpcpy(stpcpy(broken, run_folder), "/" BROKEN "."), getpid());
     write_number(stpcpy(end, "."), error);
-    syscall(SYS_renameat2, (long)AT_FDCWD, intact, (long)AT_FDCWD, broken, 0L);
+    kernel(SYS_renameat2, (long)AT_FDCWD, intact, (long)AT_FDCWD, broken, 0L);
 }
 
 static long open_ours(const char *suffix, long flags) {
     char *end = strchr(state->stem, 0);
     strcpy(end, suffix);
-    long file = syscall(SYS_openat, (long)AT_FDCWD, state->stem, flags | O_CREAT | O_CLOEXEC, 0600L);
+    long file = kernel(SYS_openat, (long)AT_FDCWD, state->stem, flags | O_CREAT | O_CLOEXEC, 0600L);
     *end = 0;
     if (file < 0) ledger_fail(errno);
     return file;
@@ -45,21 +40,46 @@ static bool may_grow_to(size_t nbytes) {
 
 static void write_all(long file, const char *bytes, size_t size) {
     while (size) {
-        long written = syscall(SYS_write, file, bytes, size);
+        long written = kernel(SYS_write, file, bytes, size);
         if (written <= 0) return ledger_fail(errno);
         bytes += written;
         size -= written;
     }
 }
 
-static void append(struct text *lines) {
+void append_to_journal(struct text *lines) {
     if (lines->failed) ledger_fail(ENOMEM);
     long file = state->is_broken ? -1 : open_ours(".journal", O_WRONLY | O_APPEND);
     if (file >= 0) {
-        if (may_grow_to(lseek(file, 0, SEEK_END) + lines->size)) write_all(file, lines->bytes, lines->size);
-        syscall(SYS_close, file);
+        state->journal_bytes += lines->size;
+        if (may_grow_to(state->journal_bytes)) write_all(file, lines->bytes, lines->size);
+        kernel(SYS_close, file);
     }
     discard(lines);
+}
+
+/* The new journal takes the old one's name only when it is whole, so a kill on the way loses nothing. */
+void rewrite_journal(bool (*keeps)(const char *line, const void *context), const void *context) {
+    static char path[PATH_MAX], new_path[PATH_MAX];
+    stpcpy(stpcpy(path, state->stem), ".journal");
+    stpcpy(stpcpy(new_path, state->stem), ".new");
+    struct text text = {0};
+    put_file(&text, path);
+    if (text.failed || text.size != state->journal_bytes + 1) ledger_fail(text.failed ? ENOMEM : EIO);
+    long file = state->is_broken ? -1 : open_ours(".new", O_WRONLY | O_TRUNC);
+    if (file >= 0) {
+        size_t kept = 0;
+        for (char *line = text.bytes, *end; (end = strchr(line, '\n')); line = end + 1) {
+            if (!keeps(line, context)) continue;
+            memmove(text.bytes + kept, line, end + 1 - line);
+            kept += end + 1 - line;
+        }
+        if (may_grow_to(kept)) write_all(file, text.bytes, kept);
+        kernel(SYS_close, file);
+        if (!state->is_broken && kernel(SYS_renameat2, (long)AT_FDCWD, new_path, (long)AT_FDCWD, path, 0L)) ledger_fail(errno);
+        state->journal_bytes = kept;
+    }
+    discard(&text);
 }
 
 static bool grow_table(void) {
@@ -72,11 +92,11 @@ static bool grow_table(void) {
     for (size_t at = old; at < size && !state->is_broken; at += sizeof zeros) write_all(file, zeros, sizeof zeros);
     long address = -1;
     if (!state->is_broken) {
-        address = old ? syscall(SYS_mremap, state->table, old, size, (long)MREMAP_MAYMOVE)
-                      : syscall(SYS_mmap, 0L, size, (long)(PROT_READ | PROT_WRITE), (long)MAP_SHARED, file, 0L);
+        address = old ? kernel(SYS_mremap, state->table, old, size, (long)MREMAP_MAYMOVE)
+                      : kernel(SYS_mmap, 0L, size, (long)(PROT_READ | PROT_WRITE), (long)MAP_SHARED, file, 0L);
         if (address == -1) ledger_fail(errno);
     }
-    syscall(SYS_close, file);
+    kernel(SYS_close, file);
     if (address == -1) return false;
     size_t limit = (size - RECORDS_OFFSET) / sizeof(Record);
     state->table = (RecordTableHeader *)address;
@@ -115,6 +135,17 @@ static void put_command(struct text *line) {
     discard(&words);
 }
 
+static void put_interface(struct text *lines, const struct interface *interface) {
+    put(lines, "[\"interface\",");
+    put_number(lines, interface_number(interface));
+    put(lines, ",");
+    put_string(lines, interface->name);
+    put(lines, ",");
+    put_string(lines, interface->noun);
+    put(lines, interface->allocates ? ",1" : ",0");
+    put(lines, interface->handle_is_address ? ",1]\n" : ",0]\n");
+}
+
 static void introduce_process(void) {
     char host[256] = "";
     gethostname(host, sizeof host - 1);
@@ -138,15 +169,11 @@ static void introduce_process(void) {
         put_string(&lines, python_frames_note());
         put(&lines, "]\n");
     }
-#define PUT_NAME(identifier, name)   \
-    put(&lines, "[\"name\",");       \
-    put_number(&lines, identifier);  \
-    put(&lines, ",\"" name "\"]\n");
-    EACH_INTERFACE(PUT_NAME)
-    append(&lines);
+    FOR_ROWS(interface, interfaces) put_interface(&lines, interface);
+    append_to_journal(&lines);
 }
 
-static bool open_ledger(void) {
+bool open_ledger(void) {
     if (state->table || state->is_broken) return !state->is_broken;
     struct timespec now; /* Tells apart the programs that one process runs in turn. */
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -162,35 +189,31 @@ static bool open_ledger(void) {
     put(&line, "[\"book\",\"");
     put(&line, name);
     put(&line, ".0.book\"]\n");
-    append(&line);
+    append_to_journal(&line);
     return !state->is_broken;
 }
 
 /* Finds or adds the entry for a hash. A new entry has the number 0. */
-static struct numbered *intern(struct node **root, uint64_t hash) {
+struct numbered *intern(struct node **root, uint64_t hash) {
     struct node *known = tree_find(*root, hash);
     if (known) return CONTAINER_OF(known, struct numbered, by_hash);
-    struct numbered *made = allocate(sizeof *made);
-    if (made) tree_insert(root, &made->by_hash, hash, hash);
+    struct numbered *made = state->unused_numbers;
+    if (made)
+        state->unused_numbers = made->next;
+    else if (!(made = allocate(sizeof *made)))
+        return NULL;
+    made->number = 0;
+    tree_insert(root, &made->by_hash, hash, hash);
     return made;
 }
 
-uint32_t ledger_site(const struct text *frames) {
-    if (frames->failed) ledger_fail(ENOMEM);
-    struct numbered *site = open_ledger() ? intern(&state->sites, hash_bytes(0, frames->bytes, frames->size)) : NULL;
-    if (site && !site->number) {
-        struct text line = {0};
-        put(&line, "[\"native-site\",");
-        put_number(&line, site->number = ++state->site_count);
-        put(&line, ",");
-        put_bytes(&line, frames->bytes, frames->size);
-        put(&line, "]\n");
-        append(&line);
-    }
-    return state->is_broken ? 0 : site->number;
+void forget_number(struct node **root, struct numbered *entry) {
+    tree_remove(root, &entry->by_hash);
+    entry->next = state->unused_numbers;
+    state->unused_numbers = entry;
 }
 
-static Record *record_at(uint32_t slot) { return (Record *)((char *)state->table + RECORDS_OFFSET) + slot; }
+Record *record_at(uint32_t slot) { return (Record *)((char *)state->table + RECORDS_OFFSET) + slot; }
 
 /* A process killed at any point leaves the record whole or vacant. */
 static uint32_t store(Record record) {
@@ -215,9 +238,11 @@ static void add_pinned(int64_t nbytes) {
     if (table->pinned_bytes > table->peak_pinned_bytes) table->peak_pinned_bytes = table->pinned_bytes;
 }
 
-uint32_t ledger_add(enum interface interface, word address, word nbytes, uint32_t site) {
-    uint32_t slot = store((Record){.state = (interface == MPI ? BLOCK : REGISTRATION) | NATIVE,
-                                   .address = address, .nbytes = nbytes, .site = site, .owner = interface});
+uint32_t ledger_add(const struct holding *holding) {
+    word nbytes = holding->grant.nbytes;
+    uint32_t slot = store((Record){.state = (holding->grant.is_block ? BLOCK : REGISTRATION) | NATIVE,
+                                   .address = holding->grant.address, .nbytes = nbytes, .site = holding->site,
+                                   .owner = interface_number(holding->interface), .link = holding->loss});
     if (!slot) return 0;
     state->table->total_made++;
     state->table->total_bytes += nbytes;
@@ -232,31 +257,44 @@ void ledger_resize(uint32_t slot, word address, word nbytes) {
     record->nbytes = nbytes;
 }
 
-void ledger_end(uint32_t slot) {
+static void vacate(uint32_t slot) {
     Record *record = record_at(slot);
     __atomic_store_n(&record->state, VACANT, __ATOMIC_RELEASE);
+    atomic_thread_fence(memory_order_release);
     record->next = state->table->first_vacant;
     state->table->first_vacant = slot;
+}
+
+void ledger_end(uint32_t slot) {
+    vacate(slot);
     state->table->total_ended++;
-    add_pinned(-record->nbytes);
+    add_pinned(-record_at(slot)->nbytes);
+}
+
+static struct numbered *entry_for(const Record *event) {
+    uint64_t hash = hash_word(hash_word(hash_word(hash_word(0, event->next), event->site), event->end_site), event->link);
+    return intern(&state->events, hash);
 }
 
 uint32_t ledger_event(struct event event) {
-    uint64_t hash = hash_word(hash_word(hash_word(hash_word(0, event.what), event.site), event.made_site), event.released_site);
-    struct numbered *known = intern(&state->events, hash);
+    Record record = {.state = FREED_BLOCK | NATIVE, .address = event.address, .nbytes = event.nbytes,
+                     .site = event.site, .epoch = 1, .owner = interface_number(event.interface), .next = event.what,
+                     .link = event.released_site, .end_site = event.made_site};
+    struct numbered *known = entry_for(&record);
     if (!known) return 0;
     if (known->number)
         record_at(known->number)->epoch++;
     else
-        known->number = store((Record){.state = FREED_BLOCK | NATIVE, .address = event.address,
-                                       .nbytes = event.nbytes, .site = event.site, .epoch = 1,
-                                       .owner = event.interface, .next = event.what,
-                                       .link = event.released_site, .end_site = event.made_site});
+        known->number = store(record);
     return known->number;
 }
 
+/* The table is gone if the call that is retracting has forked. */
 void ledger_retract(uint32_t slot) {
-    if (state->table && slot < state->table->used) record_at(slot)->epoch--;
+    if (!state->table || slot >= state->table->used || --record_at(slot)->epoch) return;
+    struct numbered *known = entry_for(record_at(slot));
+    if (known) forget_number(&state->events, known);
+    vacate(slot);
 }
 
 /* For the kernel check: the most that the table's records can have pinned, with a part page at either end. */

@@ -1,7 +1,7 @@
 /* Finds the functions that ours stand in front of. */
 #include "core/watcher.h"
 
-extern const char __ehdr_start[] __attribute__((visibility("hidden"))), _etext[] __attribute__((visibility("hidden")));
+extern const char __ehdr_start[] HIDDEN, _etext[] HIDDEN;
 
 _Atomic uint64_t unload_count;
 

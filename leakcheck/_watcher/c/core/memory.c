@@ -11,6 +11,8 @@ static size_t (*next_usable_size)(void *);
 static int (*next_munmap)(void *, size_t);
 static void *(*next_mremap)(void *, size_t, size_t, int, ...);
 bool is_glibc_heap;
+/* This is set while a call is passed on that we will check afterwards, so that no hook inside it does so first. */
+static PER_THREAD volatile bool will_check;
 
 __attribute__((constructor)) void find_memory_functions(void) {
     static PER_THREAD bool is_finding; /* dlsym can call free. */
@@ -34,17 +36,25 @@ static void first_free(void *block) {
     if (LOAD(usual_free) != first_free) free_after_check(block);
 }
 
+void check_every_free(void) {
+    if (LOAD(usual_free) != first_free && LOAD(usual_free) != free_after_check) STORE(usual_free, free_after_check);
+}
+
 struct loss {
     int what;
     word start, end;
     uint64_t serial; /* Later holdings are of whatever took the address next. */
+    bool is_returned; /* It goes back to the library that allocated it, which may well unmap it. */
 };
 
 static bool is_lost(const struct holding *holding, const struct loss *loss) {
     if (LOAD(holding->released_by) || LOAD(holding->serial) > loss->serial) return false;
-    if (loss->what == EVENT_UNMAPPED) return LOAD(holding->interface) == LOCK || !LOAD(holding->lost_memory);
+    /* Without the lock, this may be a holding that is being reused. Its interface is then another, but never NULL. */
+    bool is_lock = LOAD(holding->interface)->ends_with_mapping, is_block = LOAD(holding->grant.is_block);
+    if (loss->what == EVENT_UNMAPPED) return is_lock || !LOAD(holding->lost_memory);
+    if (loss->is_returned && (is_lock || is_block)) return false;
     word start = LOAD(holding->by_range.start), end = LOAD(holding->by_range.end);
-    if (LOAD(holding->interface) == MPI) return start == loss->start;
+    if (is_block) return start == loss->start;
     /* A range that was rounded to pages also covers its block's neighbours, which are free to go. */
     bool is_inside = start >= loss->start && end <= loss->end;
     bool is_rounded = start >= page_floor(loss->start) && end <= page_ceiling(loss->end) && end - start > 2 * page_bytes;
@@ -67,30 +77,32 @@ static bool loses_any(struct loss *loss) {
 }
 
 static void lose(struct holding *holding, const struct loss *loss, uint32_t site, bool is_nested) {
-    if (holding->interface == MPI && is_nested) return; /* MPI_Finalize may free what is left. */
-    if (!holding->lost_memory) record_event(loss->what, holding, site);
-    holding->lost_memory = true;
-    if (holding->interface == MPI && loss->what == EVENT_FREED)
-        end_holding(holding, site);
-    else if (holding->interface == LOCK && loss->what == EVENT_UNMAPPED)
-        cut_lock(holding, loss->start, loss->end, site);
+    if (holding->grant.is_block && is_nested) return; /* A library may free what is left of its own as it closes. */
+    if (holding->interface->ends_with_mapping && loss->what == EVENT_UNMAPPED) {
+        if (!holding->loss) record_event(EVENT_RELEASED_BY_UNMAPPING, holding, site);
+        return cut_lock(holding, loss->start, loss->end, site);
+    }
+    bool is_mismatched = holding->grant.is_block && loss->what == EVENT_FREED;
+    record_loss(is_mismatched ? EVENT_MISMATCHED : loss->what, holding, site);
+    STORE(holding->lost_memory, true);
+    if (is_mismatched && holding->interface->allocates) end_holding(holding, site);
 }
 
-static OUT_OF_LINE void record_loss(const char *name, void *target, const struct loss *loss) {
+static OUT_OF_LINE void lose_all(const char *name, void *target, const struct loss *loss) {
     /* Python frees its objects in no useful order at exit. What is still registered after that is a leak. */
     if (python_is_exiting()) return;
     int error = errno;
     bool is_nested = is_inside_a_call();
-    uint32_t site = site_of(&(struct call){.name = name, .target = target});
-    lock();
+    struct call call = {.name = name, .target = target};
+    lock_with_site(&call);
     FOR_EACH(holding, holdings_over(loss->start, loss->end))
-        if (is_lost(holding, loss)) lose(holding, loss, site, is_nested);
+        if (is_lost(holding, loss)) lose(holding, loss, call.site, is_nested);
     unlock();
     errno = error;
 }
 
 static void check(const char *name, void *target, struct loss loss) {
-    if (loss.start < loss.end && loses_any(&loss)) record_loss(name, target, &loss);
+    if (loss.start < loss.end && loses_any(&loss)) lose_all(name, target, &loss);
 }
 
 static inline bool nothing_is_held(void) { return !LOAD(free_filter.end); }
@@ -106,22 +118,32 @@ static inline size_t size_of(void *block) {
 }
 
 /* A block of more than a page may be smaller than the range that it was rounded to. */
-static inline bool may_hold(void *block) {
-    if (!block || (word)block >= LOAD(free_filter.end)) return false;
-    size_t size = size_of(block);
-    if (size <= SMALL_BLOCK && !LOAD(*starts_near((word)block))) return false;
+static inline bool may_cover_a_holding(word block, size_t size) {
+    if (size <= SMALL_BLOCK && !LOAD(*starts_near(block))) return false;
     if (size < LOAD(free_filter.smallest) && size <= page_bytes) return false;
-    return (word)block >= LOAD(free_filter.start) || size > LOAD(free_filter.start) - (word)block;
+    return block >= LOAD(free_filter.start) || size > LOAD(free_filter.start) - block;
 }
 
-static struct loss loss_of(void *block, uint64_t serial) {
-    word start = (word)block, end = start + size_of(block);
+static inline bool may_hold(void *block) { return is_below_a_holding(block) && may_cover_a_holding((word)block, size_of(block)); }
+
+/* The size may be nonsense, if the block is not malloc's. */
+static struct loss loss_of(const void *block, size_t size, uint64_t serial) {
+    word start = (word)block, end = start + size;
     return (struct loss){EVENT_FREED, start, end > start ? end : start + 1, serial};
 }
 
 static OUT_OF_LINE void free_after_check(void *block) {
-    if (may_hold(block)) check("free", next_free, loss_of(block, UINT64_MAX));
+    wait_for_python_readers();
+    if (may_hold(block)) check("free", next_free, loss_of(block, size_of(block), UINT64_MAX));
     LOAD(next_free)(block);
+}
+
+void check_hooked_free(const char *name, void *target, const void *block, size_t nbytes) {
+    if (may_cover_a_holding((word)block, nbytes) && !will_check) check(name, target, loss_of(block, nbytes, UINT64_MAX));
+}
+
+void check_returned_block(const struct call *call, word address, word nbytes) {
+    if (address) check(call->name, call->target, (struct loss){EVENT_FREED, address, address + nbytes, UINT64_MAX, true});
 }
 
 /* Each test goes the same way for nearly every block, so the processor predicts it. */
@@ -134,8 +156,10 @@ EXPORT void free(void *block) {
 }
 
 static OUT_OF_LINE void *realloc_with_check(void *block, size_t nbytes) {
-    struct loss loss = loss_of(block, LOAD(state->serial));
+    struct loss loss = loss_of(block, size_of(block), LOAD(state->serial));
+    will_check = true;
     void *moved = next_realloc(block, nbytes);
+    will_check = false;
     if ((word)moved != loss.start && (moved || !nbytes)) check("realloc", next_realloc, loss);
     return moved;
 }
@@ -146,16 +170,27 @@ EXPORT void *realloc(void *block, size_t nbytes) {
     return next_realloc(block, nbytes);
 }
 
-EXPORT int munmap(void *address, size_t nbytes) {
-    if (!LOAD(next_munmap)) find_memory_functions();
-    if (nothing_is_held()) return next_munmap(address, nbytes);
+/* UCX and Open MPI overwrite libc's munmap with code that calls syscall(), so one unmapping may come here twice. */
+int watch_unmap(const char *name, void *target, int (*unmap)(void *, size_t), void *address, size_t nbytes) {
+    wait_for_python_readers();
+    if (nothing_is_held() || (will_check && target != next_munmap)) return unmap(address, nbytes);
     struct loss loss = {EVENT_UNMAPPED, (word)address, page_ceiling((word)address + nbytes), LOAD(state->serial)};
-    int result = next_munmap(address, nbytes);
-    if (!result) check("munmap", next_munmap, loss);
+    bool outer_will_check = will_check;
+    will_check = true;
+    int result = unmap(address, nbytes);
+    will_check = outer_will_check;
+    if (!result) check(name, target, loss);
     return result;
 }
 
-static bool stop_at_lock(struct node *node, void *unused) { return CONTAINER_OF(node, struct holding, by_range)->interface == LOCK; }
+EXPORT int munmap(void *address, size_t nbytes) {
+    if (!LOAD(next_munmap)) find_memory_functions();
+    return watch_unmap("munmap", next_munmap, next_munmap, address, nbytes);
+}
+
+static bool stop_at_lock(struct node *node, void *unused) {
+    return CONTAINER_OF(node, struct holding, by_range)->interface->ends_with_mapping;
+}
 
 static struct holding *lifted_locks(word start, word end) {
     struct holding *lifted = NULL;
@@ -164,9 +199,9 @@ static struct holding *lifted_locks(word start, word end) {
     bool has_locks = start < end && tree_search(state->by_range, start, end, stop_at_lock, NULL);
     unlock();
     if (has_locks) {
-        uint32_t site = site_of(&(struct call){.name = "mremap", .target = next_mremap});
-        lock();
-        lifted = lift_locks(start, end, site);
+        struct call call = {.name = "mremap", .target = next_mremap};
+        lock_with_site(&call);
+        lifted = lift_locks(start, end, call.site);
         unlock();
     }
     errno = error;
@@ -195,8 +230,11 @@ void *watched_mremap(void *address, size_t nbytes, size_t new_nbytes, int flags,
     return moved;
 }
 
-bool is_memory_symbol(const char *name) {
-    return !strcmp(name, "free") || !strcmp(name, "realloc") || !strcmp(name, "munmap") || !strcmp(name, "mremap");
+OUT_OF_LINE bool is_memory_symbol(const char *name) {
+    static const char *const names[] = {"free", "realloc", "munmap", "mremap", "syscall", "close"};
+    for (size_t index = 0; index < COUNT(names); index++)
+        if (!strcmp(name, names[index])) return true;
+    return false;
 }
 
 /* UCX, Open MPI and libfabric look these up in order to overwrite their code. They must get libc's: with ours,

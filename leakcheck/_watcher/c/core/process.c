@@ -13,7 +13,7 @@ word page_bytes;
 
 /* We make system calls directly, here and elsewhere, because MPI and UCX patch libc's with hooks that take locks. */
 void *map_memory(size_t nbytes) {
-    long address = syscall(SYS_mmap, 0L, nbytes, (long)(PROT_READ | PROT_WRITE),
+    long address = kernel(SYS_mmap, 0L, nbytes, (long)(PROT_READ | PROT_WRITE),
                            (long)(MAP_PRIVATE | MAP_ANONYMOUS), -1L, 0L);
     return address == -1 ? NULL : (void *)address;
 }
@@ -32,7 +32,7 @@ static void join_run(void) {
     state = map_memory(sizeof *state);
     if (!state)
         ledger_fail(errno);
-    else if (syscall(SYS_madvise, state, sizeof *state, (long)MADV_WIPEONFORK))
+    else if (kernel(SYS_madvise, state, sizeof *state, (long)MADV_WIPEONFORK))
         pthread_atfork(NULL, NULL, wipe_state);
 }
 

@@ -8,12 +8,12 @@ static OUT_OF_LINE void list_program(const char *path, bool searches) {
     int error = errno;
     bool is_bare = searches && !strchr(path, '/');
     char whole[PATH_MAX] = "", link[strlen(run_folder) + 64];
-    if (*path != '/' && !is_bare && syscall(SYS_getcwd, whole, sizeof whole - 1) > 0) strcat(whole, "/");
+    if (*path != '/' && !is_bare && kernel(SYS_getcwd, whole, sizeof whole - 1) > 0) strcat(whole, "/");
     if (strlen(whole) + strlen(path) < sizeof whole && (is_bare || !access(path, X_OK))) {
         strcat(whole, path);
         char *end = write_number(stpcpy(stpcpy(link, run_folder), "/"), hash_bytes(0, whole, strlen(whole)));
         strcpy(end, PROGRAM_SUFFIX);
-        syscall(SYS_symlinkat, whole, (long)AT_FDCWD, link);
+        kernel(SYS_symlinkat, whole, (long)AT_FDCWD, link);
     }
     errno = error;
 }

@@ -62,24 +62,37 @@ static uint32_t write_site(const struct call *call, const struct walk *walk) {
     put_python_frames(&text);
     put(&text, "]");
     lock();
-    uint32_t site = ledger_site(&text);
+    uint32_t site = number_site(&text);
     unlock();
     discard(&scratch);
     discard(&text);
     return site;
 }
 
-uint32_t site_of(struct call *call) {
-    if (call->site) return call->site;
+static OUT_OF_LINE uint32_t site_of(const struct call *call) {
     word addresses[num_callers + SPARE_FRAMES];
     struct walk walk = {addresses, 0, COUNT(addresses), python_is_running()};
     _Unwind_Backtrace(take_frame, &walk);
     /* After an unload, the same addresses may be another library's. */
-    uint64_t hash = hash_word(hash_word(hash_word(0, unload_count), (word)call->name), (word)call->target);
+    uint64_t hash = hash_word(hash_word(hash_word(hash_word(0, call->generation), unload_count), (word)call->name), (word)call->target);
     hash = python_hash(hash_bytes(hash, addresses, walk.count * sizeof *addresses));
     uint64_t *memo = &state->site_memo[hash % COUNT(state->site_memo)], known = LOAD(*memo);
-    if (known && (known >> SITE_BITS) == (hash >> SITE_BITS)) return call->site = known % (1 << SITE_BITS);
-    call->site = write_site(call, &walk);
-    if (call->site < (1 << SITE_BITS)) STORE(*memo, align_down(hash, 1 << SITE_BITS) | call->site);
-    return call->site;
+    if (known && (known >> SITE_BITS) == (hash >> SITE_BITS)) return known % (1 << SITE_BITS);
+    uint32_t site = write_site(call, &walk);
+    if (site < (1 << SITE_BITS)) STORE(*memo, align_down(hash, 1 << SITE_BITS) | site);
+    return site;
+}
+
+/* A stack is taken without the lock, so its number may be forgotten before it is used. Then it is taken again. */
+void lock_with_site(struct call *call) {
+    for (;;) {
+        if (!call->site) {
+            call->generation = LOAD(state->generation);
+            call->site = site_of(call);
+        }
+        lock();
+        if (call->generation == state->generation) return;
+        unlock();
+        call->site = 0;
+    }
 }

@@ -20,7 +20,7 @@ void put_bytes(struct text *text, const void *bytes, size_t size) {
 }
 
 void discard(struct text *text) {
-    if (text->bytes) syscall(SYS_munmap, text->bytes, text->capacity);
+    if (text->bytes) kernel(SYS_munmap, text->bytes, text->capacity);
 }
 
 void put(struct text *text, const char *literal) { put_bytes(text, literal, strlen(literal)); }
@@ -61,11 +61,11 @@ void put_string(struct text *text, const char *string) {
 
 /* The file's contents, if it can be read, and then a zero byte. */
 void put_file(struct text *text, const char *path) {
-    char buffer[256];
-    long size, file = syscall(SYS_openat, (long)AT_FDCWD, path, (long)(O_RDONLY | O_CLOEXEC));
+    char buffer[1024];
+    long size, file = kernel(SYS_openat, (long)AT_FDCWD, path, (long)(O_RDONLY | O_CLOEXEC));
     if (file >= 0) {
-        while ((size = syscall(SYS_read, file, buffer, sizeof buffer)) > 0) put_bytes(text, buffer, size);
-        syscall(SYS_close, file);
+        while ((size = kernel(SYS_read, file, buffer, sizeof buffer)) > 0) put_bytes(text, buffer, size);
+        kernel(SYS_close, file);
     }
     put_bytes(text, "", 1);
 }

@@ -31,7 +31,10 @@ static bool is_among(const void *address, const struct text *addresses) {
 static void lose_code(struct call *call, const struct text *gone, uint64_t serial) {
     for (int pass = 0; pass < 2; pass++) {
         bool found = false;
-        lock();
+        if (pass)
+            lock_with_site(call);
+        else
+            lock();
         FOR_EACH(holding, holdings_with(0, UINTPTR_MAX)) {
             if (!holding->slot || holding->lost_library || holding->serial > serial) continue;
             bool lost_maker = is_among(holding->maker, gone);
@@ -41,7 +44,7 @@ static void lose_code(struct call *call, const struct text *gone, uint64_t seria
             if (pass) record_event(lost_maker ? EVENT_MAKER_UNLOADED : EVENT_PROVIDER_UNLOADED, holding, call->site);
         }
         unlock();
-        if (!found || !site_of(call)) return;
+        if (!found) return;
     }
 }
 

@@ -25,9 +25,9 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#include "interfaces/calls.h"
-
 #define EXPORT __attribute__((visibility("default")))
+#define HIDDEN __attribute__((visibility("hidden")))
+#define IF_LOADED __attribute__((weak, visibility("default")))
 #define LIKELY(condition) __builtin_expect(!!(condition), true)
 #define OUT_OF_LINE __attribute__((noinline))
 /* Any other model of thread-local storage may call malloc at a variable's first use. */
@@ -44,8 +44,7 @@ typedef uintptr_t word;
 _Static_assert(sizeof(word) == 8, "the watcher needs a 64-bit platform");
 #define SIX_WORDS word a, word b, word c, word d, word e, word f
 
-#define AS_IDENTIFIER(identifier, name) identifier,
-enum interface { NO_INTERFACE, EACH_INTERFACE(AS_IDENTIFIER) };
+#include "core/table.h"
 
 static inline uint64_t hash_word(uint64_t hash, uint64_t value) {
     hash = (hash ^ value) * 0x9E3779B97F4A7C15u;
@@ -79,6 +78,11 @@ struct past_release { /* A recent release. */
     uint32_t made_site, site;
     word nbytes;
 };
+struct numbered { /* A site or an event, by the hash of what it says. */
+    struct node by_hash;
+    uint32_t number;
+    struct numbered *next;
+};
 struct state {
     pthread_mutex_t mutex;
     sigset_t signals;
@@ -87,19 +91,25 @@ struct state {
 
     char stem[PATH_MAX];
     RecordTableHeader *table;
-    size_t table_bytes;
+    size_t table_bytes, journal_bytes, kept_journal_bytes;
     bool is_broken;
     struct node *events, *sites;
+    struct numbered *unused_numbers;
     uint32_t site_count;
+    uint64_t generation; /* Counts the times that unused sites were forgotten. */
     uint64_t site_memo[1024]; /* A stack's hash, with its site in the low bits. */
 
     struct node *by_handle, *by_range, *past_by_handle, *credits, *code;
     struct holding *unused;
     struct credit *unused_credits;
     uint64_t serial;
-    bool has_held, inherited_holdings;
+    pid_t holder; /* This process, once it has held something. */
+    bool inherited_holdings;
+    size_t lifts; /* Calls of mremap in flight that have lifted locks. */
     size_t next_past_release;
     struct past_release past_releases[2048];
+
+    atomic_int python_readers; /* Threads that are reading their Python frames. The lock does not guard it. */
 };
 extern struct state *state;
 extern char run_folder[PATH_MAX - 128];
@@ -116,6 +126,10 @@ static inline word align_up(word value, word alignment) { return align_down(valu
 static inline word page_floor(word address) { return align_down(address, page_bytes); }
 static inline word page_ceiling(word address) { return align_up(address, page_bytes); }
 
+/* system_calls.c. Our own system calls go past our own syscall(). */
+void *next_syscall(void);
+#define kernel(...) ((long (*)(long, ...))next_syscall())(__VA_ARGS__)
+
 /* text.c: a growing buffer that needs no malloc. */
 struct text {
     char *bytes;
@@ -131,15 +145,22 @@ void put_file(struct text *text, const char *path);
 void discard(struct text *text);
 char *write_number(char *end, uint64_t number);
 
-/* ledger.c: the journal and the record table. Call these under the lock. */
+/* ledger.c and sites.c: the journal and the record table. Call these under the lock. */
 void ledger_fail(int error);
-uint32_t ledger_site(const struct text *frames);
-uint32_t ledger_add(enum interface interface, word address, word nbytes, uint32_t site);
+bool open_ledger(void);
+void append_to_journal(struct text *lines);
+void rewrite_journal(bool (*keeps)(const char *line, const void *context), const void *context);
+struct numbered *intern(struct node **root, uint64_t hash);
+void forget_number(struct node **root, struct numbered *entry);
+uint32_t number_site(const struct text *frames);
+Record *record_at(uint32_t slot);
+struct holding;
+uint32_t ledger_add(const struct holding *holding);
 void ledger_resize(uint32_t slot, word address, word nbytes);
 void ledger_end(uint32_t slot);
 struct event {
     int what;
-    enum interface interface;
+    const struct interface *interface;
     uint32_t site, made_site, released_site;
     word address, nbytes;
 };
@@ -168,60 +189,80 @@ struct extent extent_around(word address);
 /* entry.c: one watched call, from its start to its return. */
 struct call {
     const char *name;
-    enum interface interface;
+    const struct interface *interface;
     void *target, *caller;
     word arguments[6];
+    const struct watched_system_call *system_call; /* This is NULL unless the target is syscall(). */
     bool is_counted; /* What it acquires is not already counted, by an outer call or by mpool. */
     bool is_excused; /* What it releases may have been acquired uncounted. */
     uint32_t site;
+    uint64_t generation; /* Of the site's number. */
     int error;
     struct call *outer;
     word checksum;
 };
-typedef word handler(struct call *call);
-#define AS_HANDLER(symbol, interface, handle) handler handle;
-EACH_CALL(AS_HANDLER)
+/* One name for a function calls another, or a runtime calls its driver. */
+static inline bool is_repeat(const struct call *call) { return call->outer && call->outer->interface == call->interface; }
+/* mpool made the call, and has a table of its own. */
+static inline bool is_self_recorded(const struct call *call) { return !call->is_counted && !call->outer; }
 bool is_inside_a_call(void);
 void enter(struct call *call);
 word forward(struct call *call);
 void leave(struct call *call);
+word run_call(struct call *call, handler *handle);
+word call_by_symbol(SIX_WORDS, struct watched_call *row, void *caller);
+void *relay_to(const struct watched_call *row, void *target);
+
+/* handlers.c */
+handler on_release, on_release_if_held, on_close, on_lookup;
+bool succeeded(const struct call *call, word result);
+word release(struct call *call, word handle);
+void hold_memory(struct call *call, word address, word nbytes, word context); /* Where the address is the handle. */
 
 /* stacks.c and cpython.c: call stacks. Never call these under the lock, except python_frames_note. */
-uint32_t site_of(struct call *call);
+void lock_with_site(struct call *call); /* Numbers the call's stack, and returns with the lock held. */
 const char *python_frames_note(void);
 bool python_is_running(void);
 bool python_is_exiting(void);
+void wait_for_python_readers(void);
 bool is_in_python(word address);
 uint64_t python_hash(uint64_t hash);
 void put_python_frames(struct text *text);
 
 /* holdings.c: what is registered now. A grant is what a call returned, and a holding is our record of it. */
+enum { ANY_CONTEXT = 0 };
 struct grant {
     word handle, contexts[2];
     word address, nbytes; /* The address is 0 for memory that is not the process's. */
     bool is_placeholder;  /* It has a handle, but no memory that could leak. */
+    bool is_block;        /* The library allocated the memory. */
+    word parent;          /* The handle of what it is attached to, and ends with. */
 };
 struct holding {
     struct node by_handle, by_range;
     struct holding *next;
     struct grant grant;
-    enum interface interface;
+    const struct interface *interface;
     uint32_t site, slot; /* The slot is 0 if it is not in the table. */
+    uint32_t loss;       /* The slot of the event in which it first lost its memory or its context. */
+    word work_at_loss;
     uint64_t serial;     /* Orders the calls that made holdings. */
     void *maker, *provider;
     const struct call *released_by; /* A release that is in flight. */
-    bool lost_memory, lost_context, lost_library;
+    bool lost_memory, lost_library;
 };
 /* Over a list of holdings, any of which the body may end. */
 #define FOR_EACH(name, list) \
     for (struct holding *name = (list), *rest; name && (rest = name->next, true); name = rest)
 /* These take the lock. */
-void lock_for(struct call *call); /* Numbers the call's stack first, and returns with the lock held. */
+void lock_for(struct call *call); /* Like lock_with_site, but it takes no stack for an uncounted call. */
+bool is_held(const struct interface *interface, word handle);
 void acquire(struct call *call, struct grant grant, const struct iovec *parts, size_t count);
 uint32_t begin_release(struct call *call, word handle);
 void begin_releases(struct call *call, word first_handle, word end_handle);
 bool finish_releases(struct call *call, word first_handle, word end_handle, bool succeeded);
-void close_context(struct call *call, word context);
+void close_handles(struct call *call, const struct interface *interface, word context, word first_handle, word end_handle);
+void close_context(struct call *call, const struct interface *interface, word context);
 /* Call these under the lock. */
 uint64_t next_serial(void);
 void note_acquisition(void);
@@ -230,11 +271,13 @@ void enroll(struct holding *holding);
 void hold(const struct holding *model); /* Enrolls a copy. */
 struct holding holding_for(const struct call *call, struct grant grant);
 void move_holding(struct holding *holding, word address, word nbytes);
+void rename_holding(struct holding *holding, word handle);
 void end_holding(struct holding *holding, uint32_t site);
 struct holding *holdings_with(word first_handle, word end_handle);
 struct holding *holdings_over(word start, word end);
 uint32_t unknown_release(const struct call *call, word handle);
-void record_event(int what, const struct holding *holding, uint32_t site);
+uint32_t record_event(int what, const struct holding *holding, uint32_t site);
+void record_loss(int what, struct holding *holding, uint32_t site);
 
 /* free_filter.c: a summary of what is held. It is changed under the lock, and read without it. */
 enum { SMALL_BLOCK = 4096 };
@@ -258,7 +301,16 @@ struct holding *lift_locks(word start, word end, uint32_t site);
 void put_locks_back(struct holding *lifted, word moved_by);
 void remember_code(const void *address);
 
-/* memory.c */
+/* interfaces/uring.c */
+void before_close(const char *name, void *target, int descriptor);
+
+/* memory.c and allocators.c */
+static inline bool is_below_a_holding(const void *block) { return block && (word)block < LOAD(free_filter.end); }
+void hook_allocator(void);
+void check_hooked_free(const char *name, void *target, const void *block, size_t nbytes);
+void check_returned_block(const struct call *call, word address, word nbytes);
+int watch_unmap(const char *name, void *target, int (*unmap)(void *, size_t), void *address, size_t nbytes);
+void check_every_free(void);
 extern bool is_glibc_heap;
 void find_memory_functions(void);
 void *memory_symbol(void *handle, const char *name, const void *caller);

@@ -2,6 +2,8 @@
  * fabric, domain and region gets a copy of its table with our functions in it. */
 #include "core/watcher.h"
 
+INTERFACE(libfabric) = {"libfabric", "registration"};
+
 /* A table's first word is its size in bytes. These are the indexes of its functions. */
 enum { FID_CLOSE = 1 };
 enum { FABRIC_DOMAIN = 1, FABRIC_DOMAIN2 = 6 };
@@ -55,23 +57,16 @@ static void intercept(void ***table, void *const ours[MAX_WORDS]) {
 }
 
 #define CALL_THROUGH(name, table, index, ...) \
-    {name, FABRIC, original(table, index), __builtin_return_address(0), {__VA_ARGS__}}
-
-static int run(struct call *call, handler *handle) {
-    enter(call);
-    int result = handle(call);
-    leave(call);
-    return result;
-}
+    {name, &libfabric, original(table, index), __builtin_return_address(0), {__VA_ARGS__}}
 
 static int close_region(struct fabric_object *region) {
     struct call call = CALL_THROUGH("fi_close", region->fid_table, FID_CLOSE, (word)region);
-    return run(&call, on_release);
+    return run_call(&call, on_release);
 }
 
 static int close_domain(struct fabric_object *domain) {
     struct call call = CALL_THROUGH("fi_close", domain->fid_table, FID_CLOSE, (word)domain);
-    return run(&call, on_close);
+    return run_call(&call, on_close);
 }
 
 static void hold_fabric_region(struct call *call, struct fabric_object *region, const struct iovec *parts, size_t count) {
@@ -112,7 +107,7 @@ static word on_register_attributes(struct call *call) {
 
 static int register_attributes(struct fabric_object *domain, word attributes, word flags, word region) {
     struct call call = CALL_THROUGH("fi_mr_regattr", domain->region_table, MR_REGATTR, (word)domain, attributes, flags, region);
-    return run(&call, on_register_attributes);
+    return run_call(&call, on_register_attributes);
 }
 
 static word on_domain(struct call *call) {
@@ -127,19 +122,21 @@ static word on_domain(struct call *call) {
 
 static int open_domain(struct fabric_object *fabric, word info, word domain, word context) {
     struct call call = CALL_THROUGH("fi_domain", fabric->table, FABRIC_DOMAIN, (word)fabric, info, domain, context);
-    return run(&call, on_domain);
+    return run_call(&call, on_domain);
 }
 
 static int open_domain2(struct fabric_object *fabric, word info, word domain, word flags, word context) {
     struct call call = CALL_THROUGH("fi_domain2", fabric->table, FABRIC_DOMAIN2, (word)fabric, info, domain, flags, context);
-    return run(&call, on_domain);
+    return run_call(&call, on_domain);
 }
 
 /* A fabric that one provider opens under another is left alone. */
-word on_fabric(struct call *call) {
+static word on_fabric(struct call *call) {
     word result = forward(call);
-    if ((int)result || (call->outer && call->outer->interface == FABRIC)) return result;
+    if ((int)result || is_repeat(call)) return result;
     struct fabric_object *fabric = *(struct fabric_object **)call->arguments[1];
     intercept(&fabric->table, (void *[MAX_WORDS]){[FABRIC_DOMAIN] = open_domain, [FABRIC_DOMAIN2] = open_domain2});
     return result;
 }
+
+WATCH(fi_fabric, libfabric, on_fabric)

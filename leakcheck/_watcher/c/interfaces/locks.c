@@ -3,6 +3,8 @@
  * at its address, which pays for one munlock there. */
 #include "core/watcher.h"
 
+INTERFACE(locks) = {"mlock", "registration", .handle_is_address = true, .ends_with_mapping = true, .is_in_libc = true};
+
 struct credit {
     struct node by_address;
     uint64_t count;
@@ -60,17 +62,19 @@ void cut_lock(struct holding *holding, word start, word end, uint32_t site) {
 struct holding *lift_locks(word start, word end, uint32_t site) {
     struct holding *lifted = NULL, *piece;
     FOR_EACH(holding, holdings_over(start, end)) {
-        if (holding->interface != LOCK || !(piece = copy_holding(holding))) continue;
+        if (holding->interface != &locks || !(piece = copy_holding(holding))) continue;
         word first = holding->by_range.start, last = holding->by_range.end;
         piece->grant = lock_grant(first > start ? first : start, last < end ? last : end);
         piece->next = lifted;
         lifted = piece;
         cut_lock(holding, start, end, site);
     }
+    if (lifted) state->lifts++;
     return lifted;
 }
 
 void put_locks_back(struct holding *lifted, word moved_by) {
+    state->lifts--;
     FOR_EACH(piece, lifted) {
         word start = piece->grant.address + moved_by;
         piece->grant = lock_grant(start, start + piece->grant.nbytes);
@@ -82,18 +86,20 @@ void put_locks_back(struct holding *lifted, word moved_by) {
 static bool is_range(word address, word nbytes) { return nbytes && page_ceiling(address + nbytes) > address; }
 
 /* mpool's own locks are not the program's business, but a callback inside a watched call may end the program's. */
-static bool is_self_recorded(const struct call *call) { return !call->is_counted && !call->outer; }
-
-word on_lock(struct call *call) {
+static word on_lock(struct call *call) {
     word result = forward(call), address = call->arguments[0], nbytes = call->arguments[1];
     if (is_self_recorded(call) || !is_range(address, nbytes)) return result;
-    bool is_held = (int)result == 0 && call->is_counted;
-    if (is_held) site_of(call);
-    lock();
+    bool is_granted = succeeded(call, result) && call->is_counted;
+    if (is_granted) {
+        hook_allocator();
+        lock_with_site(call);
+    } else {
+        lock();
+    }
     earn_credit(address);
-    if (is_held) {
+    if (is_granted) {
         FOR_EACH(old, holdings_over(address, address + nbytes))
-            if (old->interface == LOCK) cut_lock(old, address, address + nbytes, call->site);
+            if (old->interface == &locks) cut_lock(old, address, address + nbytes, call->site);
         struct holding model = holding_for(call, lock_grant(address, address + nbytes));
         hold(&model);
     }
@@ -106,7 +112,7 @@ static bool unlock_over(const struct call *call, word start, word end) {
     word address = call->arguments[0], last = page_ceiling(address + call->arguments[1]);
     bool found = false;
     FOR_EACH(holding, holdings_over(start, end)) {
-        if (holding->interface != LOCK) continue;
+        if (holding->interface != &locks) continue;
         found = true;
         cut_lock(holding, page_floor(address), last, call->site);
     }
@@ -115,10 +121,10 @@ static bool unlock_over(const struct call *call, word start, word end) {
 
 /* As by mlockall or MAP_LOCKED. MS_INVALIDATE changes nothing on Linux, and is refused on locked pages. */
 static bool kernel_has_locked(word start, word end) {
-    return syscall(SYS_msync, start, end - start, (long)MS_INVALIDATE) && errno == EBUSY;
+    return kernel(SYS_msync, start, end - start, (long)MS_INVALIDATE) && errno == EBUSY;
 }
 
-word on_unlock(struct call *call) {
+static word on_unlock(struct call *call) {
     word address = call->arguments[0], nbytes = call->arguments[1];
     if (is_self_recorded(call) || !is_range(address, nbytes)) return forward(call);
     word start = page_floor(address), end = page_ceiling(address + nbytes);
@@ -128,17 +134,23 @@ word on_unlock(struct call *call) {
     bool is_known = unlock_over(call, address, address + nbytes) || had_credit || unlock_over(call, start, end);
     unlock();
     if (!is_known && !kernel_has_locked(start, end)) {
-        lock();
+        lock_for(call);
         unknown_release(call, address);
         unlock();
     }
     return forward(call);
 }
 
-word on_unlock_all(struct call *call) {
+static word on_unlock_all(struct call *call) {
     lock();
     FOR_EACH(holding, holdings_over(0, UINTPTR_MAX))
-        if (holding->interface == LOCK) end_holding(holding, 0);
+        if (holding->interface == &locks) end_holding(holding, 0);
     unlock();
     return forward(call);
 }
+
+#define WATCH_BOTH_WAYS(name, handle) WATCH(name, locks, handle) WATCH_SYSTEM_CALL(name, locks, handle)
+WATCH_BOTH_WAYS(mlock, on_lock)
+WATCH_BOTH_WAYS(mlock2, on_lock)
+WATCH_BOTH_WAYS(munlock, on_unlock)
+WATCH_BOTH_WAYS(munlockall, on_unlock_all)

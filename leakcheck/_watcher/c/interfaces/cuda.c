@@ -1,0 +1,64 @@
+/* CUDA's pinned host memory. The runtime and the driver share their interfaces, so a runtime call that reaches the
+ * driver counts once, and either may release what the other made. */
+#include "core/watcher.h"
+
+/* A destructor that frees at exit may find that CUDA has already shut down. The program has still done its part. */
+static bool cuda_succeeded(word status) {
+    enum { DEINITIALIZED = 4 };
+    return (int)status == 0 || (int)status == DEINITIALIZED;
+}
+
+#define CUDA_TRAITS cuda_succeeded, .handle_is_address = true, .checks_releases = true, .closing_releases = true
+INTERFACE(cuda_memory) = {"CUDA", "block", CUDA_TRAITS, .allocates = true};
+INTERFACE(cuda_registration) = {"CUDA", "registration", CUDA_TRAITS};
+
+static word current_context(const struct call *call) {
+    int (*get_current)(word *) = call->is_counted ? sole_definition("cuCtxGetCurrent") : NULL;
+    word context;
+    return get_current && !get_current(&context) ? context : ANY_CONTEXT;
+}
+
+static word on_cuda_allocate(struct call *call) {
+    word result = forward(call);
+    if (!(int)result) hold_memory(call, *(word *)call->arguments[0], call->arguments[1], current_context(call));
+    return result;
+}
+
+static word on_cuda_register(struct call *call) {
+    word result = forward(call);
+    if (!(int)result) hold_memory(call, call->arguments[0], call->arguments[1], current_context(call));
+    return result;
+}
+
+static word destroy_context(struct call *call, word context) {
+    close_context(call, &cuda_memory, context);
+    close_context(call, &cuda_registration, context);
+    return forward(call);
+}
+
+static word on_cuda_destroy(struct call *call) {
+    return call->arguments[0] ? destroy_context(call, call->arguments[0]) : forward(call);
+}
+
+/* We do not know each context's device, so a reset is taken to release everything. */
+static word on_cuda_reset(struct call *call) { return destroy_context(call, ANY_CONTEXT); }
+
+WATCH(cudaMallocHost, cuda_memory, on_cuda_allocate)
+WATCH(cudaHostAlloc, cuda_memory, on_cuda_allocate)
+WATCH(cudaFreeHost, cuda_memory, on_release)
+WATCH(cudaHostRegister, cuda_registration, on_cuda_register)
+WATCH(cudaHostUnregister, cuda_registration, on_release)
+WATCH(cudaDeviceReset, cuda_memory, on_cuda_reset)
+
+WATCH(cuMemAllocHost_v2, cuda_memory, on_cuda_allocate)
+WATCH(cuMemHostAlloc, cuda_memory, on_cuda_allocate)
+WATCH(cuMemFreeHost, cuda_memory, on_release)
+WATCH(cuMemHostRegister, cuda_registration, on_cuda_register)
+WATCH(cuMemHostRegister_v2, cuda_registration, on_cuda_register)
+WATCH(cuMemHostUnregister, cuda_registration, on_release)
+WATCH(cuCtxDestroy_v2, cuda_memory, on_cuda_destroy)
+WATCH(cuDevicePrimaryCtxReset_v2, cuda_memory, on_cuda_reset)
+
+/* A runtime that is linked statically reaches the driver only by the pointers that these give out. */
+WATCH(cuGetProcAddress, cuda_memory, on_lookup)
+WATCH(cuGetProcAddress_v2, cuda_memory, on_lookup)

@@ -1,0 +1,34 @@
+"""Allocators whose operator delete never calls free."""
+
+import pytest
+from watched import Watched, built
+
+from support import need_program, run
+
+slow = pytest.mark.slow
+ASAN = "-fsanitize=address"
+ALLOCATORS = {
+    "glibc": ((), None),
+    "asan": ((ASAN,), None),
+    "static-asan": ((ASAN, "-static-libasan", "-rdynamic"), None),  # As clang links it.
+    "jemalloc": ((), "libjemalloc.so.2"),
+    "tcmalloc": ((), "libtcmalloc_minimal.so.4"),
+}
+
+
+@pytest.mark.parametrize(
+    "way", ["sized", *(pytest.param(way, marks=slow) for way in ("aligned", "array", "free", "realloc"))]
+)
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_a_block_that_goes_while_registered_is_one_error_at_its_line(allocator, way):
+    flags, library = ALLOCATORS[allocator]
+    if library and "/" not in run([need_program("cc"), f"-print-file-name={library}"]).stdout:
+        pytest.skip(f"{library} is not installed")
+    program, env = (
+        built("deletes.cc", *flags, "-lstdc++"),
+        {"LD_PRELOAD": library or "", "ASAN_OPTIONS": "detect_leaks=0"},
+    )
+    watched = Watched(program, way, env=env)
+    watched.assert_misuse("deletes.cc", way, "unmapped-while-held")
+    assert [frame["function"] for frame in watched.errors[0]["stack"][1:]] == ["main"], watched.text
+    Watched(program, way, "correct", env=env).assert_clean(made=1)
