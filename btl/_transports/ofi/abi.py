@@ -235,6 +235,7 @@ LIBRARY = SystemLibrary(
         "fi_freeinfo": (None, c_void_p),
         "fi_fabric": (c_int, POINTER(fi_fabric_attr), _out, c_void_p),
         "fi_strerror": (c_char_p, c_int),
+        "fi_version": (c_uint32,),
     },
     environment={
         # The PSM libraries take over SIGINT, SIGTERM and the fatal signals as they load.

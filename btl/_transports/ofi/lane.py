@@ -6,17 +6,19 @@ Only an engine's thread touches it.
 import contextlib
 import ctypes
 import errno
+import time
 from collections.abc import Iterator
 from ctypes import c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from btl._core.errors import TransportError
-from btl._transports.ofi import abi, shared_memory
+from btl._transports.ofi import abi, connections, shared_memory
 from btl._transports.ofi.domain import Domain
 from btl._transports.ofi.transfer import Piece, TransferState
 from btl._transports.ofi.window import MAX_ADDRESS_BYTES, Peer
 
 _BATCH = 64
+_END_GETS_SECONDS = 2.0  # This is below the time that the engine's thread has to stop.
 
 
 class Lane:
@@ -28,6 +30,8 @@ class Lane:
         self._peers: dict[Peer, int] = {}
         self._connected: set[Peer] = set()
         self._is_local = domain.is_local
+        self._must_end_gets = connections.crashes_on_closing_a_get(domain.provider)
+        self._epoll: int | None = None
         self._completed = (c_void_p * _BATCH)()
         # Each operation is kept under the address of its context, which the provider may write to until it ends.
         self.in_flight: dict[int, tuple[TransferState, abi.fi_msg_rma, abi.fi_context2]] = {}
@@ -46,7 +50,7 @@ class Lane:
 
     def _open_queue(self, create: Any) -> int:
         attributes = abi.fi_cq_attr(format=abi.FI_CQ_FORMAT_CONTEXT, wait_obj=abi.FI_WAIT_NONE)
-        if self._fabric and not self._is_local:
+        if (self._fabric or self._must_end_gets) and not self._is_local:
             try:
                 attributes.wait_obj, descriptor = abi.FI_WAIT_FD, c_int()
                 queue = self._create(create, ctypes.byref(attributes))
@@ -54,7 +58,9 @@ class Lane:
                 attributes.wait_obj = abi.FI_WAIT_NONE
             else:
                 if not abi.operations(queue).control(queue, abi.FI_GETWAIT, ctypes.byref(descriptor)):
-                    self.wait_descriptor = descriptor.value
+                    self._epoll = descriptor.value
+                if self._fabric:
+                    self.wait_descriptor = self._epoll
                     self._try_wait = abi.fid_fabric.from_address(self._fabric).ops.contents.trywait
                 return queue
         return self._create(create, ctypes.byref(attributes))
@@ -144,7 +150,24 @@ class Lane:
         peers = {transfer.peer for transfer in self.transfers()}
         return self._awaits_an_answer() or not all(map(shared_memory.has_exited, peers))
 
+    def _has_gets(self) -> bool:
+        return any(not transfer.is_put for transfer, *_ in self.in_flight.values())
+
+    def _end_gets(self) -> None:
+        """Makes the gets in flight fail. The caller cancels their transfers, so the results are dropped."""
+        if self._epoll is not None:
+            connections.break_connections(self._epoll)
+        deadline = time.monotonic() + _END_GETS_SECONDS
+        while self._has_gets():
+            if not list(self.progress()) and time.monotonic() > deadline:
+                raise TransportError(
+                    f"{self._name} stays open, since libfabric before 1.18 can crash if it is closed during a get",
+                    status=errno.EBUSY,
+                )
+
     def close(self) -> None:
+        if self._must_end_gets and self._has_gets():
+            self._end_gets()
         with shared_memory.file_kept(self.address) if self._awaits_an_answer() else contextlib.nullcontext():
             while self._opened:
                 abi.close(self._opened.pop(), self._name)

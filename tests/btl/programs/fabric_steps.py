@@ -196,6 +196,26 @@ def interrupt_each_point_of_a_submit(endpoint, memory, held, window):
     return not waiting.done
 
 
+def stall_in_a_get(endpoint, window, peer):
+    "Stops the peer once a get's first byte is here, with another get and a put behind it."
+    from btl._transports.ofi.lane import Lane
+
+    target, progress = fresh(window.nbytes), Lane.progress
+
+    def stop_the_peer(lane):
+        yield from progress(lane)
+        if target[0]:
+            os.kill(peer, signal.SIGSTOP)
+            Lane.progress = progress
+
+    Lane.progress = stop_the_peer
+    transfers = [endpoint.start_get(target, window)]
+    until(lambda: Lane.progress is progress)
+    transfers += [endpoint.start_get(fresh(MiB), window), endpoint.start_put(fresh(32 * MiB), window[MiB:])]
+    until(lambda: all(transfer._state.in_flight for transfer in transfers))
+    return transfers
+
+
 def load_ucx_peer(path):
     ucx = ctypes.CDLL(path)
     ucx.open_context.restype = ucx.open_worker.restype = c_void_p

@@ -384,3 +384,32 @@ def test_a_start_cut_short_by_ctrl_c_leaves_other_transfers_their_regions(pair, 
     here("memory = fresh(MiB); held = pool.register(memory); endpoint.get(memory, window)")
     there.stop()
     assert here("interrupt_each_point_of_a_submit(endpoint, memory, held, window)")
+
+
+@pytest.mark.parametrize("provider", ["tcp"])
+@pytest.mark.parametrize("first", ["there", "here"], ids=["accepted", "connected"])
+@pytest.mark.parametrize("kind", ["own", "adopted"])
+def test_closing_while_a_get_has_half_arrived_spares_the_process_and_other_endpoints(
+    pair, here, there, first, kind
+):
+    if kind == "adopted":
+        here("""
+            adopter = mpool.Runtime([btl.Ofi.adopt(pool.device.domain, info=pool.device.info)])
+            pool, endpoint = adopter.pool(), btl.Endpoint(adopter.pool())
+        """)
+    if first == "there":
+        offer(here, there)
+        there("endpoint.put(b'connect', window)")
+    there("memory = fresh(128 * MiB); memory[0] = 1; held = pool.register(memory)")
+    here(ACCEPT, offer=there("bytes(endpoint.expose(held))"))
+    here("other = btl.Endpoint(pool); other.get(bytearray(8), window)")
+    here("transfers = stall_in_a_get(endpoint, window, pid)", pid=there.pid)
+    here("endpoint.close()")
+    for index in range(3):
+        with pytest.raises(Raised, match="was cancelled"):
+            here("transfers[index].wait()", index=index)
+    assert not here("any(transfer.uses_buffer for transfer in transfers)")
+    there.resume()
+    assert here("other.get(back := bytearray(1), window); back[0]") == 1
+    if kind == "adopted":
+        here("adopter.finalize(); pass")
