@@ -6,6 +6,7 @@ from btl._core.bits import PAGE
 from btl._core.contract import (
     check_component_name,
     checked_devices,
+    keeps_idle_for_owners,
     resume_deregister_of,
     set_devices_in_use,
     take_close_callbacks,
@@ -64,6 +65,7 @@ __all__ = [
     "device_rejections",
     "did_you_mean",
     "is_optional",
+    "keeps_idle_for_owners",
     "library_path",
     "live_region",
     "make",

@@ -21,6 +21,9 @@ class Device:
     access: Access = Access.ALL
     memory: tuple[str, ...] = ("host",)
     threading: str = "caller"
+    by_address: bool = (
+        False  # It finds a region by its address. Implies no overlap, and alignment 1 unless given.
+    )
     keep_idle: bool = True
     needs_writable: bool = False
 
@@ -59,7 +62,6 @@ class Component:
     """
 
     name: str
-    _devices_in_use: Sequence[Device] | None = None  # See `set_devices_in_use`.
 
     def probe(self) -> None:
         """Raise `UnavailableError` if `open` is sure to fail. It must be quick, and start no library."""
@@ -100,6 +102,11 @@ def set_devices_in_use(component: Component, devices: Sequence[Device] | None) -
 def devices_in_use(component: Component) -> Sequence[Device] | None:
     """The devices last given to `set_devices_in_use`, or None if nobody holds the component open."""
     return vars(component).get("_devices_in_use")
+
+
+def keeps_idle_for_owners(device: Device) -> bool:
+    """Whether a region may stay idle until the object that it was made for ends, even if `keep_idle` is False."""
+    return device.keep_idle or getattr(device, "_keeps_idle_for_owners", False)
 
 
 def resume_deregister_of(device: Device) -> Callable[[Any], None] | None:

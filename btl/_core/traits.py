@@ -92,6 +92,7 @@ TRAITS: Mapping[str, Callable[[Any], object]] = {
     "access": _access,
     "memory": _memory,
     "threading": _one_of(*THREADING_LEVELS),
+    "by_address": _flag,
     "keep_idle": _flag,
     "needs_writable": _flag,
 }
@@ -119,6 +120,22 @@ def refuse_unknown_traits(names: Iterable[str]) -> None:
             )
 
 
+def _is_given(device: Any, trait: str) -> bool:
+    """Whether the device or a subclass sets the trait. The last class that does is `Device`, with the default."""
+    return trait in vars(device) or sum(trait in vars(cls) for cls in type(device).__mro__) > 1
+
+
+def _apply_by_address(device: Any) -> None:
+    if device.overlap and _is_given(device, "overlap"):
+        raise ValueError(
+            f"device {device.name!r}: overlap must be False with by_address, since an address cannot tell "
+            "overlapping regions apart"
+        )
+    for trait, implied in (("overlap", False), ("alignment", 1)):
+        if not _is_given(device, trait):
+            setattr(device, trait, implied)
+
+
 def check_traits(device: Any) -> None:
     """Put a device's name, ports and traits in normal form, in place, or raise ValueError."""
     for attribute, normalise in _ATTRIBUTES.items():
@@ -130,6 +147,8 @@ def check_traits(device: Any) -> None:
         # A trait may be a read-only property, which is fine while it is already normal.
         if type(normal) is not type(given) or normal != given:
             setattr(device, attribute, normal)
+    if device.by_address:
+        _apply_by_address(device)
     if (cap := device.max_region_bytes) is not None and not is_aligned(cap, device.alignment):
         if cap < device.alignment:
             raise ValueError(

@@ -1,68 +1,22 @@
 """Many ranges, registered and released together."""
 
 import ctypes
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from leakcheck._spi import PERMANENT
+from mpool._api.batch_ranges import Ranges
 from mpool._api.registration import callers_site, refuse_second_release
 from mpool._base.errors import InvalidReleaseError
-from mpool._base.request import Options, checked_range
+from mpool._base.request import Options
 from mpool._cache.cache import Cache
 from mpool._cache.index import HIT_KINDS
 from mpool._cache.miss import hold
 from mpool._cache.segments import Segment, held_segments, only_key
 from mpool._native.functions import BatchTableAddress
-from mpool._native.layout import HOLD_SHIFT, HOST_LIMIT, BatchTable
+from mpool._native.handles import Owner
+from mpool._native.layout import HOLD_SHIFT, BatchTable
 from mpool._native.loader import native
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-
-def _integers(values: Any, name: str) -> "NDArray[Any]":
-    import numpy
-
-    array = numpy.asarray(values)
-    if array.dtype.kind not in "iu" and array.size:
-        # numpy makes floats or objects of a list whose integers share no type.
-        array = numpy.asarray(values, dtype=object)
-        if not all(
-            isinstance(value, int | numpy.integer) and not isinstance(value, bool) for value in array.flat
-        ):
-            raise TypeError(f"{name} must be integers")
-    return array
-
-
-def checked_ranges(cache: Cache, addresses: Any, sizes: Any, memory: str) -> "NDArray[Any]":
-    """Four rows: where each range starts in the cache's index, its size, and room for its hold and ticket."""
-    import numpy
-
-    addresses, sizes = _integers(addresses, "addresses"), _integers(sizes, "sizes")
-    if addresses.ndim != 1 or sizes.shape not in ((), addresses.shape):
-        raise ValueError(
-            f"addresses and sizes must be flat and equally long, not of shapes {addresses.shape} and {sizes.shape}"
-        )
-    rows = numpy.empty((4, len(addresses)), numpy.int64)
-    rows[2] = 0
-    if not len(addresses):
-        return rows
-    if (
-        addresses.min() >= 0
-        and sizes.min() > 0
-        and int(addresses.max()) + int(sizes.max()) <= HOST_LIMIT // 2
-    ):
-        rows[0] = addresses
-        rows[0] += cache.to_index(0, 1, memory)
-    else:
-        for position, (address, nbytes) in enumerate(
-            zip(addresses, numpy.broadcast_to(sizes, addresses.shape), strict=True)
-        ):
-            try:
-                rows[0, position] = cache.to_index(*checked_range(address, nbytes), memory)
-            except ValueError as error:
-                raise ValueError(f"range {position}: {error}") from None
-    rows[1] = sizes
-    return rows
+from mpool._state.events import Observer
 
 
 class Batch:
@@ -75,17 +29,19 @@ class Batch:
         "_held",
         "_holds",
         "_kept",
+        "_objects",
+        "_range_owner",
         "_revokes",
         "_rows",
         "_site",
         "_spans",
         "_table",
+        "_table_address",
     )
 
-    def __init__(
-        self, cache: Cache, rows: "NDArray[Any]", owner: object, options: Options, site: int
-    ) -> None:
-        self._cache, self._rows, self._kept, self._site = cache, rows, owner, site
+    def __init__(self, cache: Cache, ranges: Ranges, site: int) -> None:
+        rows, self._kept, options, self._range_owner, self._objects = ranges
+        self._cache, self._rows, self._site = cache, rows, site
         self._end_site = 0
         self._held = True
         self._revokes = options.cache == "off"
@@ -94,29 +50,48 @@ class Batch:
         self._spans: dict[int, slice] = {}
         first, stride = rows.__array_interface__["data"][0], 8 * rows.shape[1]
         self._table = BatchTable(rows.shape[1], 0, 0, *(first + row * stride for row in range(4)))
+        self._table_address = BatchTableAddress(ctypes.addressof(self._table))
         try:
             cache.operate(self._holds, self._fill, options)
             if cache.context.observer:
-                ranges = [(cache.from_index(start)[0], nbytes) for start, nbytes in rows[:2].T.tolist()]
-                cache.context.observer.registered(cache.name, self, site, ranges, options)
+                self._tell_observer(cache.context.observer, options)
             if cache.table.has_work or cache.context.operations.deferred:
                 cache.queue.catch_up()
         except BaseException:
             self._let_go(site)
             raise
 
+    def _tell_observer(self, observer: Observer, options: Options) -> None:
+        cache = self._cache
+        if not self._objects:
+            ranges = [(cache.from_index(start)[0], nbytes) for start, nbytes in self._rows[:2].T.tolist()]
+            observer.registered(cache.name, self, self._site, ranges, options, self._range_owner)
+        for asked in self._objects:
+            observer.registered(cache.name, self, self._site, [asked.cover], asked.options, asked.owner)
+
+    def _hold(self, position: int, start: int, nbytes: int, options: Options, owner: Owner) -> None:
+        first = len(self._holds)
+        hold(self._cache, self._holds, start, start + nbytes, options, owner)
+        self._spans[position] = slice(first, len(self._holds))
+
+    def _hold_raw_ranges(self, table: BatchTableAddress, options: Options) -> None:
+        if native.hold_many(
+            self._cache.address, table, options.access, HIT_KINDS[options.cache], self._range_owner
+        ):
+            missed = (self._rows[2] == 0).nonzero()[0]
+            for position, start, nbytes in zip(
+                missed.tolist(), *self._rows[:2, missed].tolist(), strict=True
+            ):
+                self._hold(position, start, nbytes, options, self._range_owner)
+                self._table.flags |= native.raw_flags(start, start + nbytes)
+
     def _fill(self, options: Options) -> None:
-        cache, table, holds = self._cache, BatchTableAddress(ctypes.addressof(self._table)), self._holds
+        cache, table = self._cache, self._table_address
         try:
-            if native.hold_many(cache.address, table, options.access, HIT_KINDS[options.cache]):
-                missed = (self._rows[2] == 0).nonzero()[0]
-                for position, start, nbytes in zip(
-                    missed.tolist(), *self._rows[:2, missed].tolist(), strict=True
-                ):
-                    first = len(holds)
-                    hold(cache, holds, start, start + nbytes, options)
-                    self._spans[position] = slice(first, len(holds))
-                    self._table.flags |= native.raw_flags(start, start + nbytes)
+            if not self._objects:
+                self._hold_raw_ranges(table, options)
+            for position, (_, cover, _, owner, own_options) in enumerate(self._objects):
+                self._hold(position, cache.to_index(*cover, own_options.memory), cover[1], own_options, owner)
             self._table.flags |= PERMANENT * options.permanent
             while not native.record_many(cache.address, table, self._site, self):
                 cache.tables.grow_records()
@@ -177,9 +152,15 @@ class Batch:
         cache = self._cache
         self._held, self._end_site = False, site
         try:
-            native.release_many(cache.address, BatchTableAddress(ctypes.addressof(self._table)))
+            # Raw ranges share one owner, so one report stands for them all.
+            owners = [asked.owner for asked in self._objects] or [self._range_owner]
+            for position, owner in enumerate(owners[: self._table.recorded]):
+                native.report_if_moved(owner, cache.address, int(self._rows[3, position]))
         finally:
-            native.drop_holds(cache.address, self._holds, 0, False)
+            try:
+                native.release_many(cache.address, self._table_address)
+            finally:
+                native.drop_holds(cache.address, self._holds, 0, False)
         kept, self._kept = self._kept, None
         cache.queue.catch_up(kept, patient=self._revokes)
 

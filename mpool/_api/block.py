@@ -63,7 +63,7 @@ class Block(Handle):
     """Registered memory, until it is freed. Dropping it instead is a leak. A context manager."""
 
     __slots__ = ("__weakref__",)
-    _owner: Arena
+    _parent: Arena
 
     def __init__(self) -> None:
         raise TypeError("a Block comes from Runtime.alloc or Pool.alloc")

@@ -6,7 +6,7 @@ import errno
 import weakref
 
 from mpool._base.alignment import align_down, align_up
-from mpool._base.errors import FinalizedError, RegistrationError, TransportGoneError
+from mpool._base.errors import FinalizedError, MpoolError, RegistrationError, TransportGoneError
 from mpool._base.request import checked_access
 from mpool._cache.cache import Cache, caches
 from mpool._cache.miss import hold
@@ -15,7 +15,6 @@ from mpool._native.functions import MissRequestAddress
 from mpool._native.layout import CACHE_LINE, HIT_COUNTERS, CacheTable, HitCounter, MissRequest
 from mpool._native.loader import native, symbol_address
 
-_Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 _spare_counters: list[int] = []
 
 
@@ -40,23 +39,24 @@ def _serve(cache: Cache, request: MissRequest, holds: list[int]) -> None:
         cache.tables.grow_records()
 
 
-def _miss(address: int) -> int:
+def serve_miss(_: None, address: int) -> None:
+    """C cannot take an exception, so it gets an errno. One that is no failure of the request, such as Ctrl-C, is also
+    passed on to the kernel that called, which raises it once the main thread is back in Python."""
     request = MissRequest.from_address(address)
     holds: list[int] = []
     if (cache := _open_cache(request.cache)) is None:
         request.result = -errno.ENODEV
-        return 0
+        return
     try:
         try:
             cache.operate(holds, _serve, cache, request, holds)
         finally:
             cache.queue.catch_up()
-    except BaseException as error:  # C cannot take an exception.
+    except Exception as error:
         if request.result < 0:
             request.result = -_errno_of(error)
-        if isinstance(error, KeyboardInterrupt):
-            ctypes.pythonapi.PyErr_SetInterrupt()
-    return 0
+        if not isinstance(error, MpoolError | ValueError | Warning):
+            raise
 
 
 def _errno_of(error: BaseException) -> int:
@@ -64,14 +64,13 @@ def _errno_of(error: BaseException) -> int:
         return errno.ENODEV
     if isinstance(error, RegistrationError) and abs(error.status or 0) in errno.errorcode:
         return abs(error.status or 0)
-    return errno.EINTR if isinstance(error, KeyboardInterrupt) else errno.EIO
+    return errno.EIO
 
 
-def _catch_up(address: int) -> int:
+def catch_up(_: None, address: int) -> None:
     if cache := _open_cache(address):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(MpoolError, Warning):
             cache.queue.catch_up(patient=cache.context.settings.cache == "off")
-    return 0
 
 
 def _lend_counters(cache: Cache) -> int:
@@ -89,12 +88,6 @@ def _lend_counters(cache: Cache) -> int:
 
 def table_of(cache: Cache) -> int:
     if cache.c_table is None:
-        if not native.bindings.c_miss:
-            callbacks = _Callback(_miss), _Callback(_catch_up)
-            immortal(callbacks)
-            native.bindings.c_catch_up, native.bindings.c_miss = (
-                ctypes.cast(each, ctypes.c_void_p).value or 0 for each in reversed(callbacks)
-            )
         functions = (symbol_address(f"c_{name}") for name in ("acquire", "release", "invalidate"))
         table = CacheTable(ctypes.sizeof(CacheTable), cache.address, *functions)
         site = 0 if cache.tables.inherited else cache.tables.ledger.named_site("mpool_cache.acquire")

@@ -5,15 +5,20 @@ the Python method that it replaced. A method that the program has wrapped or rep
 """
 
 import _tracemalloc
+import threading
 from types import FunctionType
 from typing import Any, NamedTuple, TypeGuard
 
 import btl
+from mpool._api import c_table
 from mpool._api.block import Block, after_free
 from mpool._api.pool import Pool
 from mpool._api.registration import Registration, after_release, complete
+from mpool._cache import owner_ends
+from mpool._freshness import owners
 from mpool._heap.lease import Lease
 from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, immortal
+from mpool._native.handles import Owner
 from mpool._native.loader import native, symbol_address
 from mpool._state.call_sites import call_sites
 
@@ -37,7 +42,8 @@ def served_methods(runtime_class: type) -> list[Served]:
         Served(Block, "free", "block_free"),
         Served(Block, "__enter__", "handle_enter"),
         Served(Block, "__exit__", "block_exit"),
-        Served(Lease, "__del__", "end_lease"),  # It has no Python method.
+        Served(Lease, "__del__", "end_lease"),  # These two have no Python method.
+        Served(Owner, "__call__", "owner_died"),
     ]
 
 
@@ -55,6 +61,21 @@ _OBJECTS: dict[str, object] = {
     "after_miss": complete,
     "after_release": after_release,
     "after_free": after_free,
+    "c_miss": c_table.serve_miss,
+    "c_catch_up": c_table.catch_up,
+    "bytes_type": bytes,
+    "bytearray_type": bytearray,
+    "memoryview_type": memoryview,
+    "lease_type": Lease,
+    "owner_type": Owner,
+    "raw_owner": owners.RAW,
+    "unknown_owner": owners.UNKNOWN,
+    "owners": owners.live_owners,
+    "array_handlers": owners.array_handlers,
+    "wrap_array_handler": owners.wrap_array_handler,
+    "adopt_owner": owners.adopt,
+    "after_owner_end": owner_ends.after_owner_end,
+    **{f"name_{name}": name for name in ("obj", "nbytes", "data_ptr", "untyped_storage")},
 }
 
 
@@ -81,6 +102,8 @@ def install(runtime_class: type) -> None:
     harm."""
     bindings = native.bindings
     bindings.tuple_hash_offset = TUPLE_HASH_OFFSET
+    bindings.main_thread = threading.main_thread().ident or 0
+    owners.holder_checks[:] = [owner_ends.is_held]
     for name, value in _OBJECTS.items():
         if not getattr(bindings, name):
             setattr(bindings, name, immortal(value))

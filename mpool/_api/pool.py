@@ -1,24 +1,26 @@
 """A device's registration cache and allocator."""
 
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import btl
 from btl._spi import parse_memory
 from leakcheck._spi import PERMANENT, Opaque
 from mpool._api import c_table
-from mpool._api.batch import Batch, checked_ranges
+from mpool._api.asked import Asked, Keywords, ask_for_object, ask_for_range
+from mpool._api.batch import Batch
+from mpool._api.batch_ranges import of_addresses, of_objects
 from mpool._api.block import Block
 from mpool._api.pool_state import PoolState
-from mpool._api.registration import Range, Registration, complete
+from mpool._api.registration import Registration, complete
 from mpool._api.stats import Stats
-from mpool._base.request import Options, checked_access, checked_granule, checked_mode, checked_range
+from mpool._base.request import checked_range
 from mpool._cache.cache import Cache
 from mpool._cache.segments import Segment
-from mpool._freshness import buffers
+from mpool._freshness import owners
+from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._heap import freeing
-from mpool._heap.lease import Lease
 from mpool._native.handles import Frontend
 from mpool._native.loader import native
 
@@ -61,25 +63,6 @@ class Pool(Frontend, Opaque):
             raise self._cache.refusal()
         return self._cache
 
-    def _options(
-        self, access: Any, readonly: bool, cache: Any, permanent: bool, granule: Any, memory: str
-    ) -> Options:
-        if (
-            access is None
-            and cache is None
-            and granule is None
-            and memory == "host"
-            and not (readonly or permanent)
-        ):
-            return self._cache.defaults
-        return Options(
-            checked_access(self.name, self._cache.access, access, readonly),
-            checked_mode(cache, self._cache.defaults.cache),
-            bool(permanent),
-            checked_granule(granule),
-            memory,
-        )
-
     def register(
         self,
         obj: object,
@@ -90,27 +73,16 @@ class Pool(Frontend, Opaque):
         whole: bool = False,
         granule: int | None = None,
     ) -> Registration:
-        """Registers a contiguous buffer, numpy array, torch tensor or Block, and keeps it alive until release.
+        """Registers a buffer, numpy array, torch tensor, Block or DLPack object, and keeps it alive until release.
 
         access: by default, what both the buffer and the device allow.
-        cache: "auto", "held", "manual" or "off"; by default, the runtime's setting.
+        cache: "auto", "owner", "held", "manual" or "off"; by default, the runtime's setting.
         permanent: it is meant to last until finalize, and is no leak.
-        whole: cover the view's entire base or storage.
+        whole: cover the view's entire base or storage. The view may then be strided.
         granule: split into segments only on multiples of this, counted from the start.
         """
-        self._usable()
-        if isinstance(obj, Block):
-            obj = Lease.of(obj)
-        view = buffers.describe(obj)
-        if not view.nbytes:
-            raise ValueError(f"cannot register an empty {type(obj).__name__}")
-        base = buffers.describe_base(obj, view) if whole else view
-        options = self._options(
-            access, view.readonly or base.readonly, cache, permanent, granule, view.memory
-        )
-        return self._register(
-            (view.address, view.nbytes), (base.address, base.nbytes), base.kept, options, False
-        )
+        keywords = Keywords(access, cache, permanent, granule)
+        return self._register(ask_for_object(self._usable(), obj, whole, keywords), is_raw=False)
 
     def register_range(
         self,
@@ -124,35 +96,39 @@ class Pool(Frontend, Opaque):
         permanent: bool = False,
         granule: int | None = None,
     ) -> Registration:
-        """Registers raw memory, "host" or "cuda:N", which is never dereferenced. `owner` is kept alive."""
-        self._usable()
-        address, nbytes = checked_range(address, nbytes)
-        options = self._options(access, False, cache, permanent, granule, parse_memory(memory))
-        return self._register((address, nbytes), (address, nbytes), owner, options, True)
+        """Registers raw memory, "host" or "cuda:N", which is never dereferenced.
 
-    def _register(
-        self, asked: Range, cover: Range, kept: object, options: Options, is_raw: bool
-    ) -> Registration:
+        `owner` is kept alive. If it is an array or a tensor that contains the range, cache="owner" can keep the region.
+        """
+        keywords = Keywords(access, cache, permanent, granule)
+        return self._register(
+            ask_for_range(self._usable(), address, nbytes, memory, owner, keywords), is_raw=True
+        )
+
+    def _register(self, asked: Asked, *, is_raw: bool) -> Registration:
+        own_bytes, cover, kept, owner, options = asked
         cache = self._cache
         start = cache.to_index(*cover, options.memory)
         registration = Registration.__new__(Registration)
-        registration._address, registration._nbytes = start + asked[0] - cover[0], asked[1]
+        registration._address, registration._nbytes = start + own_bytes[0] - cover[0], own_bytes[1]
         registration._parent = cache
         registration._site = cache.context.sites.of(sys._getframe(2), cache.table.num_callers)
         registration._flags = PERMANENT if options.permanent else 0
         if is_raw:
             registration._flags |= native.raw_flags(start, start + cover[1])
         registration._revokes = options.cache == "off"
-        registration._kept = kept
+        registration._kept, registration._owner = kept, owner
         complete(registration, options, (start, cover[1]))
         if cache.context.observer:
-            cache.context.observer.registered(self.name, registration, registration._site, [cover], options)
+            cache.context.observer.registered(
+                self.name, registration, registration._site, [cover], options, owner
+            )
         return registration
 
     def register_many(
         self,
-        addresses: "ArrayLike",
-        sizes: "ArrayLike",
+        addresses: "ArrayLike | Iterable[object]",
+        sizes: "ArrayLike | None" = None,
         *,
         memory: str = "host",
         owner: object = None,
@@ -160,12 +136,24 @@ class Pool(Frontend, Opaque):
         cache: str | None = None,
         permanent: bool = False,
         granule: int | None = None,
+        whole: bool = False,
     ) -> Batch:
-        """Registers raw ranges, all or nothing, with one wait for unmap events. `sizes` may be one size for all."""
-        own = self._usable()
-        options = self._options(access, False, cache, permanent, granule, parse_memory(memory))
-        rows = checked_ranges(own, addresses, sizes, options.memory)
-        return Batch(own, rows, owner, options, own.context.sites.of(sys._getframe(1), own.table.num_callers))
+        """Registers a list of objects, or raw ranges as addresses and sizes, all or nothing.
+
+        `sizes` may be one size for all. `memory` and `owner` are for raw ranges, and `whole` is for objects.
+        """
+        own, keywords = self._usable(), Keywords(access, cache, permanent, granule)
+        if sizes is None:
+            if memory != "host" or owner is not None:
+                raise TypeError("memory= and owner= are for raw ranges, so they need sizes")
+            ranges = of_objects(own, addresses, whole, keywords)
+        elif whole:
+            raise TypeError("whole=True is for objects, and raw ranges have no base")
+        else:
+            ranges = of_addresses(
+                own, addresses, sizes, owner, keywords.checked(own, False, parse_memory(memory))
+            )
+        return Batch(own, ranges, own.context.sites.of(sys._getframe(1), own.table.num_callers))
 
     def invalidate(self, address: int, nbytes: int, *, memory: str = "host") -> None:
         """No region that touches the range is hit again. Idle ones go now, held ones at their last release."""
@@ -176,18 +164,21 @@ class Pool(Frontend, Opaque):
             self._catch_up("invalidate", address, nbytes)
 
     def flush(self) -> None:
-        """Deregisters everything idle or stale, spare chunks too."""
+        """Deregisters everything idle or stale, spare chunks too, and ends the watches that nothing needs then."""
         if self._cache.table.open:
             self._allocator.trim()
             native.sync_unmap_events()
             while native.evict_one(self._cache.address, False):
                 pass
             self._catch_up("flush")
+            userfaultfd_monitor().end_needless_watches()
 
     def progress(self) -> None:
         """Does the work that waits for a call from the program, such as deregistering freed memory."""
         if self._cache.table.open:
             native.sync_unmap_events()
+            if self._cache.table.needs_owners:
+                owners.sweep()
             for arena in self._allocator.arenas[:]:
                 arena.end_waits()
                 arena.do_deferred_work()

@@ -3,6 +3,7 @@
 import sys
 from typing import Any, NoReturn, Self
 
+from mpool._api.asked import Range
 from mpool._base.errors import InvalidReleaseError
 from mpool._base.request import Options
 from mpool._cache import miss
@@ -13,7 +14,6 @@ from mpool._native.handles import Handle
 from mpool._native.layout import INDEX_MASK
 from mpool._native.loader import native
 
-Range = tuple[int, int]  # An address and a size.
 _NO_KEY = object()
 
 
@@ -141,6 +141,6 @@ def _hold(registration: Registration, holds: list[int], options: Options | None,
     cache = registration._parent
     if options or not miss.hold_plainly(cache, holds, registration):
         start, nbytes = cover or (registration._address, registration._nbytes)
-        miss.hold(cache, holds, start, start + nbytes, options or cache.defaults)
+        miss.hold(cache, holds, start, start + nbytes, options or cache.defaults, registration._owner)
     while not native.bind_registration(registration, cache.address, holds):
         cache.tables.grow_records()

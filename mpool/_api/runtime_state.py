@@ -18,7 +18,7 @@ from mpool._base.interrupts import RLock
 from mpool._cache.cache import Cache
 from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.reaper import reaper
-from mpool._freshness.userfaultfd import monitor
+from mpool._freshness import monitors
 from mpool._heap.allocator import Allocator
 from mpool._heap.backing import Backing
 from mpool._native.loader import native
@@ -38,6 +38,7 @@ def unknown_name(what: str, name: object, known: list[str]) -> UnknownNameError:
 class RuntimeState(Opaque):
     def __init__(self, settings: SimpleNamespace, on_report: Callable[[Report], object] | None) -> None:
         self._backing = Backing(settings)
+        monitors.require_chosen_monitor(settings.monitor)
         self.context = context = Context(settings)
         self.report: Report | None = None  # Once it has finalized.
         self.pools: dict[str, Pool] = {}
@@ -167,7 +168,7 @@ class RuntimeState(Opaque):
         context = self.context
         self._progress.note()
         self._refuse_new_work()
-        self._attempt("Stopping the monitor", monitor().dismiss, context)
+        self._attempt("Stopping the monitor", monitors.dismiss, context)
         self._attempt("Stopping the reaper", reaper().dismiss, context, context.settings.finalize_timeout)
         for loaded in self._components[::-1]:
             self._attempt(

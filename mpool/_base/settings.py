@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from btl._spi import did_you_mean
 from leakcheck._spi import parse_size
 
-CACHE_MODES = ("auto", "held", "manual", "off")
+CACHE_MODES = ("auto", "owner", "held", "manual", "off")
 AUTOMATIC = "auto"
 _OTHER_VARIABLES = ("MPOOL_CACHE_DIR", "MPOOL_DEBUG", "MPOOL_RECORD")
 _MOST = (1 << 62) - 1
@@ -67,9 +67,18 @@ class Setting(NamedTuple):
 SETTINGS: Mapping[str, Setting] = {
     "cache": Setting(
         _one_of(*CACHE_MODES),
-        "auto, held, manual or off",
+        "auto, owner, held, manual or off",
         "auto",
         "What happens to a region that nobody holds",
+    ),
+    "monitor": Setting(
+        _one_of("auto", "userfaultfd", "hooks", "off"),
+        "auto, userfaultfd, hooks or off",
+        "auto",
+        "How cache='auto' sees memory being unmapped",
+    ),
+    "max_watched_mappings": Setting(
+        _integer(0), "a count", 1024, "The most mappings that userfaultfd's watches may add to the process"
     ),
     "max_regions": Setting(_or_none(_integer(0)), "a count or None", None, "The most regions of each pool"),
     "max_bytes": Setting(

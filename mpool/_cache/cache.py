@@ -10,6 +10,7 @@ from mpool._base.errors import MpoolError
 from mpool._cache.deregister_queue import DeregisterQueue
 from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.index import RegionIndex, region_of
+from mpool._freshness.monitors import Monitor
 from mpool._native import layout
 from mpool._native.loader import native
 from mpool._state.context import Context
@@ -39,7 +40,8 @@ class Cache(RegionIndex):
         self.peers = caches().open  # Every open cache of the process, this one too.
         self.sharers = caches().by_device.setdefault(gate, [])  # Those that may have regions on this device.
         self.c_table: layout.CacheTable | None = None
-        self.is_monitored = False
+        self.monitor: Monitor | None = None  # Found at the first miss that needs one.
+        self.uncacheable = 0  # Misses under "auto" whose memory no monitor could watch.
         self.plain_kind: int | None = None  # Known once a miss with default options has gone the long way.
 
     def open(self) -> None:

@@ -4,25 +4,39 @@ The kernels only queue a region, because they may not call a device. Every dereg
 `DeregisterQueue._deregister`, after one thread has claimed the region natively, so each gets exactly one.
 """
 
+import errno
+import time
 from _thread import get_ident
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from leakcheck._spi import format_size
 from mpool._base.interrupts import run_locked, was_consumed
 from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.index import RegionIndex
 from mpool._cache.segments import Segment, segment_at
-from mpool._freshness.userfaultfd import monitor
+from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._native.cpython import immortal
-from mpool._native.layout import EVERYTHING
+from mpool._native.layout import EVERYTHING, WORK_AT_NEXT_CALL, WORK_NOW
 from mpool._native.loader import native
-from mpool._transport.failures import describe
+from mpool._transport.failures import describe, status_of
 
 # A release waits this long for a device that another thread is using, and then leaves its work to that thread.
 # The wait is bounded because the other thread may be waiting for this one.
 _PATIENCE_SECONDS = 1.0
 _NEXT_IN_QUEUE = 0
+# A deregister that fails with one of these did nothing, and may succeed later.
+_PASSING_FAILURES = (errno.EAGAIN, errno.EINTR)
+_RETRIES_AT_CALLS = 8
+_RETRY_PAUSES = (0.0, 0.001, 0.01, 0.05)  # In seconds, where the caller waits for the region to be gone.
+
+
+class _Retry(NamedTuple):
+    """A region that stays claimed, since its deregister is to be tried again."""
+
+    failures: int
+    error: Exception
+    kept: object  # The memory that the device may still reach.
 
 
 class DeregisterQueue:
@@ -33,6 +47,10 @@ class DeregisterQueue:
         self._operations = cache.context.operations
         self._is_stuck = self._is_working = self._is_finished = False
         self._kept: list[object] = []  # Memory that must outlive the deregisters still to come.
+        self._free_to_go: list[
+            object
+        ] = []  # Such memory once they are made. It is dropped after the operation.
+        self._retries: dict[int, _Retry] = {}  # By the region's slot.
 
     def catch_up(self, kept: object = None, *, patient: bool = False) -> None:
         """Does the waiting work now, or defers it if this thread is in the middle of an operation.
@@ -48,7 +66,17 @@ class DeregisterQueue:
             return self.defer()
         if cache.table.has_work or self._kept or patient:
             self.run_alone(-1 if patient else _PATIENCE_SECONDS)
+        if patient and self._retries:
+            self._operate(-1, self._retry_patiently)
+            self.run_alone()
         operations.run_deferred()
+
+    def run_or_defer(self) -> None:
+        """Like `catch_up`, but it calls no other pool's device."""
+        if self._operations.includes_this_thread():
+            self.defer()
+        else:
+            self.run_alone()
 
     def defer(self) -> None:
         self._operations.deferred[self] = self.run_alone
@@ -66,6 +94,8 @@ class DeregisterQueue:
         may_call = cache.gate.allows_any_thread or get_ident() not in self._operations.own_threads
         if cache.table.open and not (may_call and self._operate(timeout, self._work)):
             self.defer()
+        # Outside the operation, so that an owner which ends here has its own regions deregistered before it is freed.
+        self._free_to_go = []
 
     def _operate(self, timeout: float, work: Callable[[], object]) -> bool:
         in_flight, token = self._operations.in_flight, object()
@@ -79,6 +109,8 @@ class DeregisterQueue:
         """Empties the queue. Call it inside `Cache.operate`, so that teardown waits for it."""
         with self._cache.gate.call_lock:
             self._work()
+        if self._free_to_go:
+            self.defer()
 
     def _work(self) -> None:
         cache, table = self._cache, self._cache.table
@@ -87,6 +119,8 @@ class DeregisterQueue:
         is_outermost = not self._is_working  # A callback may bring us back here, with a region still claimed.
         try:
             self._is_working = True
+            if self._retries and is_outermost and get_ident() not in self._operations.own_threads:
+                self._retry_due()
             while table.open:
                 table.has_work = 0
                 free_to_go = len(self._kept) if is_outermost else 0
@@ -97,39 +131,70 @@ class DeregisterQueue:
                 while table.open and table.pending_deregister.head:
                     self._deregister(_NEXT_IN_QUEUE)
                 if table.open:
+                    self._free_to_go += self._kept[:free_to_go]
                     del self._kept[:free_to_go]
                 if not (table.has_work or (self._kept and is_outermost)):
                     break
         except BaseException:
-            table.has_work = 1
+            table.has_work = WORK_NOW
             raise
         finally:
             self._is_working = not is_outermost
-        if cache.tables.header.monitor_errno:
-            monitor().warn_of_failure()
+        if self._retries and any(retry.failures <= _RETRIES_AT_CALLS for retry in self._retries.values()):
+            native.flag_work(cache.address, WORK_AT_NEXT_CALL)
+        if cache.tables.header.monitor_errno and get_ident() not in self._operations.own_threads:
+            userfaultfd_monitor().warn_of_failure()
+
+    def _retry_due(self) -> None:
+        for index, retry in list(self._retries.items()):
+            if retry.failures <= _RETRIES_AT_CALLS and self._cache.table.open:
+                self._deregister(index)
+
+    def _retry_patiently(self) -> None:
+        for pause in _RETRY_PAUSES:
+            if any(retry.failures <= _RETRIES_AT_CALLS for retry in self._retries.values()):
+                time.sleep(pause)
+                self._retry_due()
+
+    def _deregister_finally(self, index: int) -> None:
+        """Nothing comes after this, so a passing failure is tried again here, and then given up."""
+        self._deregister(index)
+        for pause in _RETRY_PAUSES:
+            if index in self._retries:
+                time.sleep(pause)
+                self._deregister(index)
+        if retry := self._retries.get(index):
+            immortal(retry.kept)
+            self._give_up(index, retry.error)
+            del self._retries[index]
 
     def deregister_now(self, indexes: list[int]) -> None:
         """Deregisters these regions now, even if a caller still holds them."""
         with self._cache.gate.call_lock:
             for index in indexes:
-                self._deregister(index)
+                self._deregister_finally(index)
 
     def deregister_within(self, timeout: float, index: int) -> bool:
         """The same for one region, as an operation of its own. Returns False if the device stays busy."""
-        return self._operate(timeout, lambda: self._deregister(index))
+        return self._operate(timeout, lambda: self._deregister_finally(index))
 
     def _deregister(self, index: int) -> None:
-        cache = self._cache
+        cache, retry = self._cache, self._retries.get(index)
         claimed: list[int] = []
         done: list[Any] = []
         key = None
         try:
-            if not native.claim_region(cache.address, index, claimed):
+            if retry:
+                claimed += [index]  # No signal is looked for between these two lines.
+                del self._retries[index]
+            elif not native.claim_region(cache.address, index, claimed):
                 return
-            if self.callbacks:
+            elif self.callbacks:
                 self._call_back(claimed[0])
             key = iter([native.key_of(claimed[0])])
             cache.gate.call("deregister", key, done)
+            if retry or cache.loans:
+                self._free_to_go.append((retry, cache.loans.pop(claimed[0], None)))
             native.remove_region(cache.address, claimed)
         except BaseException as error:
             # The two lists and the iterator say how far it got.
@@ -137,11 +202,19 @@ class DeregisterQueue:
             if claimed and was_entered and not done and not isinstance(error, Exception):
                 cache.gate.finish_interrupted_deregister(native.key_of(claimed[0]), done)
             if claimed and done:
+                cache.loans.pop(claimed[0], None)
                 native.remove_region(cache.address, claimed)
             elif claimed and not was_entered:
+                self._kept.append(retry)
                 native.unclaim_region(cache.address, claimed)
                 raise
+            elif claimed and isinstance(error, Exception) and status_of(error) in _PASSING_FAILURES:
+                failures, kept = (
+                    (retry.failures, retry.kept) if retry else (0, self._memory_under(claimed[0]))
+                )
+                self._retries[claimed[0]] = _Retry(failures + 1, error.with_traceback(None), kept)
             elif claimed:
+                immortal(retry)
                 self._give_up(claimed[0], error)
             if not isinstance(error, Exception):
                 raise
@@ -158,31 +231,36 @@ class DeregisterQueue:
 
     def _give_up(self, index: int, error: BaseException) -> None:
         """The device may still reach the memory, so the region stays in the index, claimed for ever."""
-        cache, region = self._cache, self._cache.tables.region(index)
+        cache = self._cache
         cache.gate.component.stay_loaded()
         self.failures += 1
         address, nbytes, _ = segment_at(cache, index)
-        self._keep_for_ever(region.start, region.end)
+        immortal(self._memory_under(index))
         cache.context.scope.failure(
             f"{cache.name} could not deregister {format_size(nbytes)} at {address:#x} ({describe(error)}). "
             f"The memory stays mapped, and {cache.gate.component.name} stays loaded."
         )
 
-    def _keep_for_ever(self, start: int, end: int) -> None:
-        """Never lets go of the memory in this range, whether a heap's or a holder's."""
+    def _memory_under(self, index: int) -> list[object]:
+        region = self._cache.tables.region(index)
+        return [self._cache.loans.get(index), *self._memory_in(region.start, region.end)]
+
+    def _memory_in(self, start: int, end: int) -> list[object]:
+        """The objects that keep the memory in this range in place, whether a heap's or a holder's."""
         chunks = [heap.mappings_touching(start, end) for heap in self._cache.heaps[:]]
-        immortal([*self._kept, *self._cache.kept_by_holders(start, end), *chunks])
+        return [*self._kept, *self._cache.kept_by_holders(start, end), *chunks]
 
     def abandon(self) -> None:
         """Teardown calls this when it gives up, with regions still registered."""
         self._is_stuck = True
-        self._keep_for_ever(0, EVERYTHING)
+        immortal([self._retries, self._cache.loans, *self._memory_in(0, EVERYTHING)])
 
     def finish(self) -> None:
         """Teardown calls this once it has dealt with every region."""
         self._is_finished = True
         self._operations.deferred.pop(self, None)
         self._kept.clear()
+        self._free_to_go.clear()
         self.callbacks.clear()
 
     def report_unmapped(self) -> None:

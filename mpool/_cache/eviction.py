@@ -4,6 +4,8 @@ Idle regions go first, in the order that the kernel `evict_one` gives, and then 
 regions never go. The rule for `max_idle_bytes` is in `idle_budget`.
 """
 
+from collections.abc import Callable
+
 from leakcheck._spi import counted
 from mpool._cache.cache import Cache
 from mpool._cache.limit_errors import limit_error, over_limit
@@ -47,28 +49,26 @@ def _give_back_chunks(cache: Cache, caches: list[Cache]) -> bool:
     return True
 
 
-def make_room(
-    cache: Cache, holds: list[int], index: int, start: int, end: int, access: int, kind: int
-) -> None:
-    """Evicts until the region is reserved and the device's count allows it. `index` is what `reserve_region` gave."""
+def make_room(cache: Cache, nbytes: int, index: int, reserve: Callable[[], int]) -> None:
+    """Evicts until the region is reserved and the device's count allows it. `index` is what `reserve` gave so far."""
     table, most = cache.table, cache.gate.device.max_regions or EVERYTHING
     if index <= 0:  # Stale regions go first, and the reaper may have made room since.
         cache.queue.run()
-        index = native.reserve_region(cache.address, start, end, access, kind, holds)
+        index = reserve()
     while index <= 0:
         if not cache.table.open:
             raise cache.refusal()
-        can_fit = end - start <= table.max_bytes and table.max_regions > 0
+        can_fit = nbytes <= table.max_bytes and table.max_regions > 0
         made_room = can_fit and (_give_back(cache, cache, 1) or _give_back_chunks(cache, [cache]))
-        index = native.reserve_region(cache.address, start, end, access, kind, holds)
+        index = reserve()
         if index <= 0 and not made_room:
-            raise over_limit(cache, end - start, index)
+            raise over_limit(cache, nbytes, index)
     while device_regions(cache) > most:
         sharers = sorted(
             (other for other in cache.sharers if other.table.open), key=lambda other: other is not cache
         )
         if not (any(_give_back(cache, other, 1) for other in sharers) or _give_back_chunks(cache, sharers)):
-            raise limit_error(cache, end - start, f"the device allows {counted(most, 'region')}", "")
+            raise limit_error(cache, nbytes, f"the device allows {counted(most, 'region')}", "")
 
 
 def relieve(cache: Cache, wanted: int) -> bool:

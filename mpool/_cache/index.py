@@ -6,14 +6,27 @@ from collections.abc import Iterator
 from typing import Protocol
 
 import btl
+from btl._spi import keeps_idle_for_owners
 from leakcheck._spi import Opaque, Record
 from mpool._base.alignment import PAGE
 from mpool._base.errors import LimitError, MpoolError, RegistrationError, TransportGoneError
 from mpool._base.request import Options
 from mpool._freshness.buffers import extent_kept_by
+from mpool._freshness.owners import memory_of
 from mpool._native import layout
 from mpool._native.functions import CacheAddress
-from mpool._native.layout import CHUNK, EVERYTHING, HOLD_SHIFT, HOST_LIMIT, MANUAL, SHARED, WATCHED
+from mpool._native.handles import Owner
+from mpool._native.layout import (
+    CHUNK,
+    EVERYTHING,
+    HOLD_SHIFT,
+    HOOKED,
+    HOST_LIMIT,
+    MANUAL,
+    OWNED,
+    SHARED,
+    WATCHED,
+)
 from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._transport.gate import DeviceGate
@@ -26,10 +39,12 @@ def kind_mask(*kinds: int) -> int:
 
 
 # The kinds of region that a request may hit, by its `cache=` mode. "chunk" is the mode of a heap's own requests.
+_ALWAYS_FRESH = kind_mask(WATCHED, HOOKED, SHARED, CHUNK)
 HIT_KINDS = {
-    "auto": kind_mask(WATCHED, SHARED, CHUNK),
-    "held": kind_mask(WATCHED, SHARED, CHUNK),
-    "manual": kind_mask(WATCHED, SHARED, CHUNK, MANUAL),
+    "auto": _ALWAYS_FRESH,
+    "owner": kind_mask(OWNED, SHARED, CHUNK),
+    "held": _ALWAYS_FRESH,
+    "manual": _ALWAYS_FRESH | kind_mask(MANUAL),
     "off": 0,
     "chunk": 0,
 }
@@ -69,9 +84,13 @@ class RegionIndex(Opaque):
         self.access = int(device.access)
         self.overlap = device.overlap
         self.keeps_idle = device.keep_idle
+        self.keeps_idle_for_owners = keeps_idle_for_owners(device)
+        self.by_address = device.by_address
         self.cap = _least(device.max_region_bytes)
         self.defaults = Options(self.access, settings.cache, False, None, "host")
         self.heaps: list[ChunkHeap] = []  # Each adds itself while it is open.
+        # By a lent region's slot, the objects that it was made for. They stay alive until it is deregistered.
+        self.loans: dict[int, list[object]] = {}
         self.hits = self.misses = 0  # Of the Python path. The table counts the hits of the compiled ones.
         kinds = HIT_KINDS[settings.cache]
         # A lock-free reference has no record, so it is not allowed where every holder must be known.
@@ -83,7 +102,8 @@ class RegionIndex(Opaque):
             grain=min(self.alignment, PAGE),
             cap=self.cap,
             overlap=self.overlap,
-            lockfree_kinds=0 if needs_every_holder else kinds & kind_mask(WATCHED, MANUAL),
+            needs_owners=settings.cache == "owner" or not self.overlap,
+            lockfree_kinds=0 if needs_every_holder else kinds & kind_mask(WATCHED, HOOKED, MANUAL),
             page_hints=tables.header.page_hints,
             fast_path=context.observer is None and "host" in device.memory,
             ledger_owner=context.scope.owner(self.name),
@@ -132,6 +152,13 @@ class RegionIndex(Opaque):
         memory, top = self._windows[start // HOST_LIMIT]
         return top * HOST_LIMIT + start % HOST_LIMIT, memory
 
+    def range_of(self, owner: Owner) -> tuple[int, int] | None:
+        """Where an owner's memory lies in the tree. None if nothing of that kind of memory was ever registered here."""
+        if (window := (memory_of(owner), 0)) not in self._windows:
+            return None
+        base = self._windows.index(window) * HOST_LIMIT
+        return base + owner._start, base + owner._end
+
     def request(self, start: int, end: int, access: int) -> btl.Request:
         address, memory = self.from_index(start)
         return btl.Request(address, end - start, btl.Access(access), memory)
@@ -156,10 +183,12 @@ class RegionIndex(Opaque):
         return [getattr(handles[slot], "_kept", None) for slot in self._holder_slots(start, end)]
 
     def extents_held(self, index: int, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """What each holder of the region at this range keeps mapped: its own bytes, and the base of its view."""
+        """What each holder of the region at this range keeps mapped: its own bytes, and the base of its view.
+        Then, if the region is lent, the objects that it was made for."""
         for slot in self._holder_slots(start, end):
             record, handle = self.tables.records.record(slot), self.tables.records.handles[slot]
             if not self.overlap or region_of(record.link) == index:
                 yield record.address, record.address + record.nbytes
                 if base := extent_kept_by(getattr(handle, "_kept", None)):
                     yield base
+        yield from filter(None, map(extent_kept_by, self.loans.get(index, ())))

@@ -9,18 +9,18 @@ from mpool._cache.cache import Cache
 from mpool._cache.index import HIT_KINDS, kind_mask
 from mpool._cache.no_overlap import hold_without_overlap
 from mpool._cache.overlap import hold_among
-from mpool._cache.reaper import reaper
-from mpool._cache.registering import call_until_registered, register
-from mpool._freshness.userfaultfd import monitor
-from mpool._native.handles import Handle
-from mpool._native.layout import CHUNK, HOST_LIMIT, MANUAL, PRIVATE, SHARED, WATCHED
+from mpool._cache.region_kinds import kind_for, plain_kind
+from mpool._cache.registering import Wanted, call_until_registered, register
+from mpool._freshness.owners import RAW, is_known
+from mpool._native.handles import Handle, Owner
+from mpool._native.layout import CHUNK, OWNED, PRIVATE, SHARED
 from mpool._native.loader import native
 
-_UNWATCHED_KIND = {"auto": SHARED, "held": SHARED, "manual": MANUAL, "off": PRIVATE, "chunk": CHUNK}
 
-
-def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options) -> None:
+def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options, owner: Owner = RAW) -> None:
     """Adds holds that cover a range to the list, in order of address."""
+    if cache.by_address and is_known(owner) and (owned := cache.range_of(owner)):
+        start, end = min(start, owned[0]), max(end, owned[1])
     kinds, registered = HIT_KINDS[options.cache], False
     if end - start + 2 * cache.alignment <= cache.cap:
         pieces: Iterable[tuple[int, int]] = ((start, end),)
@@ -28,16 +28,16 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options)
         pieces = segments.split(cache, start, end, options.granule)
     for low, high in pieces:
         misses = cache.misses
-        if kinds and native.hold_hit(cache.address, low, high, options.access, kinds, holds):
+        if kinds and native.hold_hit(cache.address, low, high, options.access, kinds, owner, holds):
             continue
         with cache.gate.miss_lock():
             if not cache.table.open:
                 raise cache.refusal()
             # Another thread may have registered this very range while we waited for the lock.
             if misses == cache.misses or not native.hold_hit(
-                cache.address, low, high, options.access, kinds, holds
+                cache.address, low, high, options.access, kinds, owner, holds
             ):
-                registered |= _miss(cache, holds, low, high, options, start)
+                registered |= _miss(cache, holds, low, high, options, owner, start)
     if registered and cache.alignment > PAGE:
         native.limit_cover(cache.address, holds, start, end)
     if options.cache != "chunk":
@@ -60,35 +60,22 @@ def hold_plainly(cache: Cache, holds: list[int], registration: Handle) -> bool:
     return True
 
 
-def _best_kind(cache: Cache, start: int, mode: str) -> int:
-    """What a new region would be, if its memory can be watched."""
-    if start >= HOST_LIMIT:
-        return _UNWATCHED_KIND[mode]
-    if not cache.keeps_idle:
-        return SHARED if mode == "manual" else _UNWATCHED_KIND[mode]
-    if mode == "auto" and not cache.is_monitored and monitor().enlist(cache.context, cache.table):
-        if cache.gate.allows_any_thread:
-            reaper().enlist(cache)
-        cache.is_monitored = True
-    return WATCHED if mode == "auto" and cache.is_monitored else _UNWATCHED_KIND[mode]
-
-
-def _miss(cache: Cache, holds: list[int], start: int, end: int, options: Options, origin: int) -> bool:
+def _miss(
+    cache: Cache, holds: list[int], start: int, end: int, options: Options, owner: Owner, origin: int
+) -> bool:
     """Holds one piece of a request that starts at `origin`. Returns whether anything had to be registered."""
     low, high = aligned_range(start, end, cache.alignment)
-    kind = _best_kind(cache, low, options.cache)
-    if options.cache == cache.context.settings.cache and low < HOST_LIMIT and cache.alignment <= PAGE:
-        cache.plain_kind = kind
-    if kind == WATCHED and not monitor().watch(low, high):
-        kind = SHARED
-    if cache.table.has_work or cache.queue.callbacks:
+    wanted = Wanted(options.access, kind_for(cache, low, high, options.cache, owner), owner)
+    cache.plain_kind = plain_kind(cache)
+    if cache.table.has_work or cache.queue.callbacks or cache.tables.header.monitor_errno:
         cache.queue.run()
     if not cache.overlap:
-        return hold_without_overlap(cache, holds, start, end, options, kind, origin)
+        return hold_without_overlap(cache, holds, start, end, options, wanted, origin)
     neighbours: list[int] = []
-    if kind not in (PRIVATE, CHUNK):
-        native.list_regions(cache.address, low, high, kind_mask(kind), neighbours)
+    if wanted.kind not in (PRIVATE, CHUNK):
+        kinds = kind_mask(SHARED, OWNED) if wanted.kind in (SHARED, OWNED) else kind_mask(wanted.kind)
+        native.list_regions(cache.address, low, high, kinds, neighbours)
     if neighbours:
-        return hold_among(cache, holds, start, end, options.access, kind, neighbours)
-    register(cache, holds, low, high, options.access, kind)
+        return hold_among(cache, holds, start, end, wanted, neighbours)
+    register(cache, holds, low, high, wanted)
     return True

@@ -15,6 +15,7 @@ class Seen(NamedTuple):
     start: int
     end: int
     state: int
+    owner: int  # The number of the owner that it was made for.
 
     @property
     def is_held(self) -> bool:
@@ -47,7 +48,10 @@ class Seen(NamedTuple):
 def look(cache: Cache, indexes: list[int]) -> list[Seen]:
     tables = cache.tables
     regions = [(index, tables.serial(index), tables.region(index)) for index in indexes]
-    seen = [Seen(index, serial, region.start, region.end, region.state) for index, serial, region in regions]
+    seen = [
+        Seen(index, serial, region.start, region.end, region.state, tables.owner_number(index))
+        for index, serial, region in regions
+    ]
     return [
         each
         for each, (_, _, region) in zip(seen, regions, strict=True)

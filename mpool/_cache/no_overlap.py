@@ -8,13 +8,15 @@ from mpool._base.errors import RegistrationError
 from mpool._base.request import Options
 from mpool._cache.cache import Cache
 from mpool._cache.neighbours import Seen, is_kept_mapped, look
-from mpool._cache.registering import register
+from mpool._cache.registering import Wanted, register
 from mpool._native import layout
-from mpool._native.layout import PRIVATE, SHARED, STALE
+from mpool._native.layout import CHUNK, HOOKED, MANUAL, PRIVATE, RAW, STALE, WATCHED
 from mpool._native.loader import native
 
 
-def _conflict(cache: Cache, region: Seen, start: int, end: int, options: Options) -> str | None:
+def _conflict(
+    cache: Cache, region: Seen, start: int, end: int, options: Options, is_synced: bool
+) -> str | None:
     """Why a held region can be neither used nor removed."""
     if region.phase != layout.LIVE:
         return "is being registered, or could not be deregistered"
@@ -28,28 +30,40 @@ def _conflict(cache: Cache, region: Seen, start: int, end: int, options: Options
         return "is held, and a registration with cache='off' shares no region"
     if not region.allows(options.access):
         return "is held with less access than was requested"
-    is_unwatched = region.kind == SHARED or (region.kind == layout.MANUAL and options.cache != "manual")
-    if (
-        is_unwatched
-        and not cache.tables.region(region.slot).covering
-        and not is_kept_mapped(cache, region, start, end)
+    if cache.by_address and not (region.start <= start and end <= region.end):
+        return "is held and covers only a part of the range, which this device cannot use in two parts"
+    is_watched = region.kind in (HOOKED, CHUNK) or (region.kind == WATCHED and is_synced)
+    is_trusted = is_watched or (region.kind == MANUAL and options.cache == "manual")
+    if not (
+        is_trusted or cache.tables.region(region.slot).covering or is_kept_mapped(cache, region, start, end)
     ):
         return "is unwatched and only partly held, so the rest of it may be stale"
     return None
+
+
+def _borrow(cache: Cache, region: Seen) -> None:
+    """A request now holds a region that was made for another object, usually because they share a page.
+
+    If that object were freed, the region would stay in the way of whatever is allocated there next, and it could be
+    neither trusted nor removed. So the object is kept alive until the region goes, which is at its last release.
+    """
+    if region.slot not in cache.loans:
+        cache.loans[region.slot] = cache.kept_by_holders(region.start, region.end)
+        native.lend_region(cache.address, region.slot)
 
 
 def _clear_the_way(cache: Cache, start: int, end: int, options: Options) -> list[Seen]:
     """Deregisters the idle and stale regions that touch a range, and returns the held ones."""
     low, high = aligned_range(start, end, cache.alignment)
     while True:
-        native.sync_unmap_events()
+        is_synced = options.cache != "owner" and bool(native.sync_unmap_events())
         cache.queue.run()
         if not cache.table.open:
             raise cache.refusal()
         seen = look(cache, cache.regions(low, high))
         for region in seen:
             is_busy = region.is_held or region.phase == layout.DEREGISTERING or cache.gate.is_calling()
-            if is_busy and (reason := _conflict(cache, region, start, end, options)):
+            if is_busy and (reason := _conflict(cache, region, start, end, options, is_synced)):
                 where = f"{format_size(region.end - region.start)} at {cache.from_index(region.start)[0]:#x}"
                 raise RegistrationError(
                     f"{cache.name} forbids overlap, and a region in the way ({where}) {reason}. Release it first.",
@@ -66,7 +80,7 @@ def _clear_the_way(cache: Cache, start: int, end: int, options: Options) -> list
 
 
 def hold_without_overlap(
-    cache: Cache, holds: list[int], start: int, end: int, options: Options, kind: int, origin: int
+    cache: Cache, holds: list[int], start: int, end: int, options: Options, wanted: Wanted, origin: int
 ) -> bool:
     """Uses the held regions in the range and registers the gaps. Returns whether there were any."""
     position, high = aligned_range(start, end, cache.alignment)
@@ -82,13 +96,15 @@ def hold_without_overlap(
                 )
         for region in held:
             if region.start > position:
-                register(cache, holds, position, region.start, options.access, kind)
+                register(cache, holds, position, region.start, wanted)
                 position, registered = region.start, True
             if not native.hold_region(cache.address, region.slot, region.serial, start, end, holds):
                 break  # Released or invalidated since we looked.
+            if region.owner != RAW and wanted.owner._number not in (RAW, region.owner):
+                _borrow(cache, region)
             position = region.end
         else:
             if position < high:
-                register(cache, holds, position, high, options.access, kind)
+                register(cache, holds, position, high, wanted)
                 return True
     return registered

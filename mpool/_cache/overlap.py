@@ -3,19 +3,25 @@
 from mpool._base.alignment import align_down, align_up, aligned_range
 from mpool._cache.cache import Cache
 from mpool._cache.eviction import device_regions
+from mpool._cache.index import region_of
 from mpool._cache.neighbours import Seen, is_kept_mapped, look
-from mpool._cache.registering import call_register, register
-from mpool._freshness.userfaultfd import monitor
+from mpool._cache.registering import Wanted, call_register, register
+from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._native import layout
-from mpool._native.layout import SHARED, WATCHED
+from mpool._native.layout import HOOKED, OWNED, SHARED, WATCHED
 from mpool._native.loader import native
+
+# The share of an idle region that a new one may pin again. A higher one pins more, and a lower one costs hits.
+_MOST_OVERLAP = 0.3
 
 
 def _hold_part_in_use(
     cache: Cache, holds: list[int], start: int, end: int, access: int, seen: list[Seen]
 ) -> bool:
+    """Shares an unwatched region, if its holders keep the pages of this range mapped."""
     return any(
-        region.start <= start
+        region.is_held
+        and region.start <= start
         and region.end >= end
         and region.allows(access)
         and is_kept_mapped(cache, region, start, end)
@@ -24,8 +30,19 @@ def _hold_part_in_use(
     )
 
 
+def _room_to_grow(cache: Cache, low: int, high: int, wanted: Wanted) -> tuple[int, int]:
+    """How far beyond the request a region would stay fresh."""
+    extent = None
+    if wanted.kind == WATCHED:
+        extent = userfaultfd_monitor().covered_extent(low, high)
+    elif wanted.kind == OWNED and (owned := cache.range_of(wanted.owner)):
+        extent = aligned_range(*owned, cache.table.grain)
+    floor, ceiling = extent or (low, high)
+    return align_up(floor, cache.alignment), align_down(ceiling, cache.alignment)
+
+
 def _widen(
-    cache: Cache, low: int, high: int, access: int, kind: int, seen: list[Seen]
+    cache: Cache, low: int, high: int, wanted: Wanted, seen: list[Seen]
 ) -> tuple[int, int, list[Seen]]:
     """Chooses the range to register, and the idle regions that it takes in.
 
@@ -35,61 +52,70 @@ def _widen(
     start, end, merged = low, high, []
     for region in seen:
         shared = min(high, region.end) - max(low, region.start)
-        if region.access != access or 4 * shared < size:
+        if region.access != wanted.access or 4 * shared < size:
             continue
         if not region.is_held:
             if max(end, region.end) - min(start, region.start) <= 2 * size:
                 start, end = min(start, region.start), max(end, region.end)
                 merged.append(region)
-        elif kind == WATCHED and 2 * shared >= size:
+        elif 2 * shared >= size:
             # A held region cannot be replaced. Growing ahead of a growing request keeps the total linear.
-            floor, ceiling = monitor().watched_extent(low, high)
+            floor, ceiling = _room_to_grow(cache, low, high, wanted)
             if region.end < high:
-                end = max(end, min(high + size, align_down(ceiling, cache.alignment)))
+                end = max(end, min(high + size, ceiling))
             elif region.start > low:
-                start = min(start, max(low - size, align_up(floor, cache.alignment)))
+                start = min(start, max(low - size, floor))
     return (start, end, merged) if end - start <= min(cache.cap, 3 * size) else (low, high, [])
 
 
 def _replace(cache: Cache, seen: list[Seen], start: int, end: int, access: int) -> None:
-    """Regions that the new one makes needless go: now if idle, else at their last release."""
+    """Retires the regions that a new one makes needless.
+
+    One that lies within it goes now if idle, else at its last release. An idle one also goes if much of it lies
+    within, or else idle regions would come to pin the same pages many times over.
+    """
     for region in seen:
-        if start <= region.start and region.end <= end and not region.access & ~access:
-            native.retire_region(cache.address, region.slot, region.serial, False)
+        shared, size = min(end, region.end) - max(start, region.start), region.end - region.start
+        if shared >= _MOST_OVERLAP * size and (region.access & access) == region.access:
+            native.retire_region(cache.address, region.slot, region.serial, shared < size)
+
+
+def _is_still_vouched_for(cache: Cache, index: int, kind: int, vouched: list[Seen]) -> bool:
+    """From its reservation on, an event reaches a new region. This rules out one that came just before."""
+    (reserved,) = look(cache, [index])
+    if reserved.kind != kind:
+        return False
+    extent = reserved.start, reserved.end
+    if kind == WATCHED and (
+        not userfaultfd_monitor().covered_extent(*extent) or native.was_discarded_lately(*extent)
+    ):
+        return False
+    now = {region.serial for region in look(cache, [region.slot for region in vouched]) if region.is_valid}
+    return all(region.serial in now for region in vouched)
 
 
 def _try_wider(
     cache: Cache,
     holds: list[int],
-    wide: tuple[int, int, int],
-    kind: int,
+    start: int,
+    end: int,
+    wanted: Wanted,
     vouched: list[Seen],
     seen: list[Seen],
 ) -> bool:
     """Registers more than was asked for, if that needs no eviction. `vouched` are the regions that show the extra
     pages to be in place. On any failure it returns False, and the caller asks for the plain range."""
-    start, end, access = wide
     if device_regions(cache) >= (cache.gate.device.max_regions or layout.EVERYTHING):
         return False
-    index = native.reserve_region(cache.address, start, end, access, kind, holds)
-    if index <= 0:
+    if native.reserve_region(cache.address, start, end, *wanted, holds) <= 0:
         return False
     try:
-        # From here on an event reaches the new region. This rules out one that came just before.
-        if kind != WATCHED or (
-            monitor().is_watched(start, end) and not native.was_discarded_lately(start, end)
-        ):
-            now = {
-                region.serial
-                for region in look(cache, [region.slot for region in vouched])
-                if region.is_valid
-            }
-            if all(region.serial in now for region in vouched):
-                if cache.queue.callbacks:  # They are promised a call before anything takes a region's place.
-                    _replace(cache, seen, *wide)
-                    cache.queue.run()
-                call_register(cache, holds, cache.request(*wide))
-                return True
+        if _is_still_vouched_for(cache, region_of(holds[-1]), wanted.kind, vouched):
+            if cache.queue.callbacks:  # They are promised a call before anything takes a region's place.
+                _replace(cache, seen, start, end, wanted.access)
+                cache.queue.run()
+            call_register(cache, holds, cache.request(start, end, wanted.access))
+            return True
     except Exception:
         if not cache.table.open:
             raise
@@ -98,26 +124,33 @@ def _try_wider(
 
 
 def hold_among(
-    cache: Cache, holds: list[int], start: int, end: int, access: int, kind: int, found: list[int]
+    cache: Cache, holds: list[int], start: int, end: int, wanted: Wanted, found: list[int]
 ) -> bool:
     """Holds a range that the regions in `found` touch. Returns whether anything had to be registered."""
     low, high = aligned_range(start, end, cache.alignment)
     seen = look(cache, found)
-    if kind == SHARED:
-        if _hold_part_in_use(cache, holds, start, end, access, seen):
+    if wanted.kind in (SHARED, OWNED):
+        if _hold_part_in_use(cache, holds, start, end, wanted.access, seen):
             return False
-        register(cache, holds, low, high, access, kind)
-        return True
-    wide_start, wide_end, merged = _widen(cache, low, high, access, kind, seen)
-    wide_access = access
+        # Only the same owner's regions say anything about the pages beyond the request.
+        seen = [
+            region
+            for region in seen
+            if wanted.kind == region.kind == OWNED and region.owner == wanted.owner._number
+        ]
+    # A hook's event comes before the unmap, so pages beyond the request could be about to go, with no event to follow.
+    wide_start, wide_end, merged = (
+        (low, high, []) if wanted.kind == HOOKED else _widen(cache, low, high, wanted, seen)
+    )
+    wide = wanted
     if (wide_start, wide_end) == (low, high):
         # An upgrade keeps what the same pages had, so that two kinds of request do not take turns missing.
         merged = [region for region in seen if (region.start, region.end) == (low, high)]
         for region in merged:
-            wide_access |= region.access
-    wide = wide_start, wide_end, wide_access
-    if wide != (low, high, access) and _try_wider(cache, holds, wide, kind, merged, seen):
-        _replace(cache, seen, *wide)
+            wide = wide._replace(access=wide.access | region.access)
+    is_wider = (wide_start, wide_end, wide) != (low, high, wanted)
+    if is_wider and _try_wider(cache, holds, wide_start, wide_end, wide, merged, seen):
+        _replace(cache, seen, wide_start, wide_end, wide.access)
         return True
     table = cache.table
     if (
@@ -125,8 +158,8 @@ def hold_among(
         or table.regions >= table.max_regions
         or table.nbytes + high - low > table.max_bytes
     ):
-        _replace(cache, seen, low, high, access)
+        _replace(cache, seen, low, high, wanted.access)
         cache.queue.run()
-    register(cache, holds, low, high, access, kind)
-    _replace(cache, seen, low, high, access)
+    register(cache, holds, low, high, wanted)
+    _replace(cache, seen, low, high, wanted.access)
     return True

@@ -1,64 +1,36 @@
-"""The reaper: a Python thread that deregisters stale regions soon after the monitor finds them.
+"""The reaper: a Python thread that runs beside a monitor, and does what that monitor's events leave to do.
 
-It serves only devices that allow any thread. The others wait for the program's next call.
+It deregisters stale regions on devices that allow any thread; the others wait for the program's next call. It also
+ends the userfaultfd watches that no region needs any more.
 """
 
 import contextlib
-import os
+import ctypes
 import threading
+import time
 
 from leakcheck._spi import Opaque
 from mpool._base.interrupts import RLock
+from mpool._base.libc import libc
 from mpool._cache.cache import Cache, caches
+from mpool._freshness.userfaultfd import userfaultfd_monitor
+from mpool._native.layout import WORK_NOW
+from mpool._native.loader import native
 from mpool._state.fork import PerProcess
 from mpool._state.operations import operations
 from mpool._state.tables import process_tables
 
 _PATIENCE_SECONDS = 0.05  # One busy device must not hold up the others.
+# A watch outlives its last region by this long, so that a mapping in steady use is not watched anew at every miss.
+_TIDY_SECONDS = 0.25
 
 
-class _Thread:
-    def __init__(self) -> None:
-        self._stopping = False
-        self._thread = threading.Thread(target=self._run, name="mpool-reaper", daemon=True)
-        self.wake_fd = -1
-        try:
-            self.wake_fd = os.eventfd(1, os.EFD_CLOEXEC)
-            self._thread.start()
-        except (OSError, RuntimeError):  # At a limit, or at exit. The work then waits for a call.
-            self.close()
-
-    def _work(self) -> list[Cache]:
-        return [
-            cache
-            for cache in caches().open[:]
-            if cache.table.has_work and cache.table.open and cache.gate.allows_any_thread
-        ]
-
-    def _run(self) -> None:
-        own_threads = operations().own_threads
-        own_threads.add(threading.get_ident())
-        try:
-            with contextlib.suppress(OSError):
-                while not self._stopping and os.eventfd_read(self.wake_fd):
-                    while not self._stopping and (waiting := self._work()):
-                        while waiting:
-                            waiting.pop().queue.run_alone(_PATIENCE_SECONDS)
-        finally:
-            own_threads.discard(threading.get_ident())
-
-    def stop(self, timeout: float) -> None:
-        self._stopping = True
-        with contextlib.suppress(OSError, ValueError):
-            os.eventfd_write(self.wake_fd, 1)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(timeout)
-        self.close()
-
-    def close(self) -> None:
-        fd, self.wake_fd = self.wake_fd, -1
-        with contextlib.suppress(OSError):
-            os.close(fd)
+def _caches_with_work() -> list[Cache]:
+    return [
+        cache
+        for cache in caches().open[:]
+        if cache.table.has_work & WORK_NOW and cache.table.open and cache.gate.allows_any_thread
+    ]
 
 
 class Reaper(Opaque):
@@ -66,14 +38,19 @@ class Reaper(Opaque):
         self._header = process_tables().header
         self._lock = RLock()  # Guards starting and stopping.
         self._users: set[object] = set()
-        self._thread: _Thread | None = None
+        self._thread: threading.Thread | None = None
 
     def enlist(self, cache: Cache) -> None:
         with self._lock:
-            if cache.table.open:
-                self._users.add(cache.context)
-                self._thread = self._thread or _Thread()
-                self._header.wake_fd = self._thread.wake_fd
+            if not cache.table.open:
+                return
+            self._users.add(cache.context)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="mpool-reaper", daemon=True)
+                with contextlib.suppress(
+                    RuntimeError
+                ):  # At a limit, or at exit. The work then waits for a call.
+                    self._thread.start()
 
     def dismiss(self, user: object, timeout: float) -> None:
         """The last user stops the thread."""
@@ -81,12 +58,43 @@ class Reaper(Opaque):
             self._users.discard(user)
             if self._users or not self._thread:
                 return
-            thread, self._thread, self._header.wake_fd = self._thread, None, -1
-        thread.stop(timeout)
+            thread, self._thread = self._thread, None
+            libc.sem_post(self._header.reaper_semaphore)
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(timeout)
 
-    def disown(self) -> None:
-        if self._thread:
-            self._thread.close()
+    def _is_wanted(self) -> bool:
+        return self._thread is threading.current_thread()
+
+    def _sleep(self, until: float | None) -> None:
+        """Until the kernels wake it, or until this monotonic time."""
+        if until is None:
+            libc.sem_wait(self._header.reaper_semaphore)
+        else:
+            deadline = divmod(time.time_ns() + int((until - time.monotonic()) * 1e9), 10**9)
+            libc.sem_timedwait(self._header.reaper_semaphore, (ctypes.c_long * 2)(*deadline))
+
+    def _run(self) -> None:
+        header, own_threads, monitor = self._header, operations().own_threads, userfaultfd_monitor()
+        tidy_at = None
+        try:
+            own_threads.add(threading.get_ident())
+            while self._is_wanted():
+                native.rearm_reaper()
+                monitor.keep_budget()
+                waiting = _caches_with_work()
+                has_worked = bool(waiting)
+                while waiting:
+                    waiting.pop().queue.run_alone(_PATIENCE_SECONDS)
+                if tidy_at is not None and time.monotonic() >= tidy_at:
+                    tidy_at = None
+                    monitor.end_needless_watches()
+                if tidy_at is None and header.watches_need_tidying:
+                    tidy_at = time.monotonic() + _TIDY_SECONDS
+                if not has_worked and self._is_wanted():
+                    self._sleep(tidy_at)
+        finally:
+            own_threads.discard(threading.get_ident())
 
 
-reaper = PerProcess(Reaper, Reaper.disown)
+reaper = PerProcess(Reaper)

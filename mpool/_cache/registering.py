@@ -1,6 +1,6 @@
 """Asking the device for one new region."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import btl
 from leakcheck._spi import format_size
@@ -8,18 +8,31 @@ from mpool._base.errors import RegistrationError
 from mpool._cache import eviction
 from mpool._cache.cache import Cache
 from mpool._cache.limit_errors import exhausted
+from mpool._native.handles import Owner
 from mpool._native.loader import native
 from mpool._transport.failures import describe, is_exhaustion, status_of
 
 
-def register(cache: Cache, holds: list[int], start: int, end: int, access: int, kind: int) -> None:
+class Wanted(NamedTuple):
+    """What a new region is to be, apart from its range."""
+
+    access: int
+    kind: int
+    owner: Owner
+
+
+def register(cache: Cache, holds: list[int], start: int, end: int, wanted: Wanted) -> None:
     """Makes a region and holds it, evicting whatever that takes."""
-    index = native.reserve_region(cache.address, start, end, access, kind, holds)
+
+    def reserve() -> int:
+        return native.reserve_region(cache.address, start, end, *wanted, holds)
+
+    index = reserve()
     if index <= 0 or len(cache.sharers) > 1:
-        eviction.make_room(cache, holds, index, start, end, access, kind)
+        eviction.make_room(cache, end - start, index, reserve)
     if not cache.table.open:
         raise cache.refusal()
-    call_until_registered(cache, holds, cache.request(start, end, access))
+    call_until_registered(cache, holds, cache.request(start, end, wanted.access))
 
 
 def call_until_registered(cache: Cache, holds: list[int], request: btl.Request) -> None:

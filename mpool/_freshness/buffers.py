@@ -5,7 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 from mpool._base.errors import MpoolError
-from mpool._native.cpython import immortal
+from mpool._freshness.strides import span_of
 from mpool._native.functions import BufferFactsAddress
 from mpool._native.handles import Handle
 from mpool._native.layout import BufferFacts
@@ -26,7 +26,7 @@ class OwnMemory(Handle):
     __slots__ = ()
 
 
-def _imported_class(module: str, name: str) -> Any:
+def imported_class(module: str, name: str) -> Any:
     """For `isinstance`. It matches nothing until the program has finished importing the module itself."""
     return getattr(sys.modules.get(module), name, ())
 
@@ -34,7 +34,7 @@ def _imported_class(module: str, name: str) -> Any:
 def _not_contiguous(value: object, remedy: str) -> ValueError:
     return ValueError(
         f"cannot register this {type(value).__name__}: it is not contiguous. "
-        f"Register its base, or a copy from {remedy}."
+        f"Pass whole=True to register its base, or register a copy from {remedy}."
     )
 
 
@@ -44,51 +44,69 @@ def _tensor_memory(tensor: Any) -> str:
     return "host" if tensor.device.type == "cpu" else f"cuda:{tensor.device.index or 0}"
 
 
-def _is_dense(tensor: Any) -> bool:
-    """Whether its elements fill one range, in any order of dimensions, as a transposed tensor's do."""
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True
-
-
-def _describe_tensor(tensor: Any, torch: Any) -> Buffer:
-    if tensor.layout != torch.strided or not (tensor.is_contiguous() or _is_dense(tensor)):
+def _describe_tensor(tensor: Any, torch: Any, with_gaps: bool) -> Buffer:
+    if tensor.layout != torch.strided:
         raise _not_contiguous(tensor, "tensor.contiguous()")
-    storage, nbytes = tensor.untyped_storage(), tensor.numel() * tensor.element_size()
-    if tensor.storage_offset() * tensor.element_size() + nbytes > storage.nbytes() and nbytes:
+    itemsize = tensor.element_size()
+    nbytes = tensor.numel() * itemsize
+    if not tensor.is_contiguous():
+        span = span_of(tensor.shape, [stride * itemsize for stride in tensor.stride()], itemsize)
+        if not (span.is_dense or with_gaps):
+            raise _not_contiguous(tensor, "tensor.contiguous()")
+        nbytes = span.nbytes
+    storage = tensor.untyped_storage()
+    if tensor.storage_offset() * itemsize + nbytes > storage.nbytes() and nbytes:
         raise ValueError(f"cannot register this tensor: its storage was resized to {storage.nbytes()} bytes")
     # The storage too, since `tensor.set_` would let it go.
     return Buffer(tensor.data_ptr(), nbytes, False, _tensor_memory(tensor), (tensor, storage))
 
 
-def describe(value: Any) -> Buffer:
-    facts, ndarray = BufferFacts(), _imported_class("numpy", "ndarray")
-    if isinstance(value, ndarray):
-        if not native.bindings.array_type:  # The fast path learns of arrays here.
-            native.bindings.array_type = immortal(ndarray)
-        if type(value) is not ndarray:
-            value = ndarray.view(value, ndarray)
+def describe(value: Any, *, with_gaps: bool = False) -> Buffer:
+    """Where the object's bytes are. If `with_gaps` allows a strided view, that is from its lowest byte to its
+    highest."""
+    facts, ndarray = BufferFacts(), imported_class("numpy", "ndarray")
+    if isinstance(value, ndarray) and type(value) is not ndarray:
+        value = ndarray.view(value, ndarray)
     kept = native.keep_buffer(value, BufferFactsAddress(ctypes.addressof(facts)))
+    if kept is None and with_gaps:
+        kept = native.keep_strided_buffer(value, BufferFactsAddress(ctypes.addressof(facts)))
     if kept is not None:
         return tuple.__new__(Buffer, (facts.address, facts.nbytes, facts.readonly, "host", kept))
     if isinstance(value, OwnMemory):
         return Buffer(value._address, value._nbytes, False, "host", value)
-    if isinstance(value, _imported_class("torch", "Tensor")):
-        return _describe_tensor(value, sys.modules["torch"])
-    if isinstance(value, _imported_class("torch", "UntypedStorage")):
+    if isinstance(value, imported_class("torch", "Tensor")):
+        return _describe_tensor(value, sys.modules["torch"], with_gaps)
+    if isinstance(value, imported_class("torch", "UntypedStorage")):
         return Buffer(value.data_ptr(), value.nbytes(), False, _tensor_memory(value), value)
     if not isinstance(value, ndarray):
         try:
             memoryview(value).release()  # A closed mmap or a released view says so here.
         except TypeError:
-            raise TypeError(
-                f"cannot register a {type(value).__name__}: give a contiguous buffer, numpy array, torch tensor "
-                "or Block, or use register_range for raw memory"
-            ) from None
+            return _describe_foreign(value, with_gaps)
     raise _not_contiguous(value, "numpy.ascontiguousarray")
+
+
+def _describe_foreign(value: Any, with_gaps: bool) -> Buffer:
+    from mpool._freshness.foreign import read_export
+
+    if (export := read_export(value)) is None:
+        raise TypeError(
+            f"cannot register a {type(value).__name__}: give a buffer, numpy array, torch tensor, Block, or an object "
+            "with __dlpack__ or __cuda_array_interface__; or use register_range for raw memory"
+        ) from None
+    if not (export.span.is_dense or with_gaps):
+        raise _not_contiguous(value, "its own library") from None
+    address = export.address + export.span.offset
+    return Buffer(address, export.span.nbytes, export.readonly, export.memory, (value, export.kept))
+
+
+def as_exporter(value: Any) -> Any:
+    """The object that stands for this one's memory, where it has no buffer of its own."""
+    if isinstance(value, imported_class("multiprocessing.shared_memory", "SharedMemory")):
+        if value.buf is None:
+            raise ValueError("cannot register this SharedMemory: it is closed")
+        return value.buf
+    return value
 
 
 def describe_base(value: Any, view: Buffer) -> Buffer:
@@ -107,7 +125,11 @@ def describe_base(value: Any, view: Buffer) -> Buffer:
             base = describe(value)
         except (TypeError, ValueError):
             continue
-        if base.address <= widest.address and base.address + base.nbytes >= widest.address + widest.nbytes:
+        if (
+            base.memory == widest.memory
+            and base.address <= widest.address
+            and base.address + base.nbytes >= widest.address + widest.nbytes
+        ):
             widest = base._replace(kept=(view.kept, base.kept))
 
 
@@ -116,7 +138,7 @@ def extent_kept_by(kept: Any) -> tuple[int, int] | None:
     while isinstance(kept, tuple) and kept:
         kept = kept[0]
     try:
-        base = describe_base(kept, describe(kept))
+        base = describe_base(kept, describe(kept, with_gaps=True))
     except (TypeError, ValueError, MpoolError):
         return None
     return (base.address, base.address + base.nbytes) if base.memory == "host" else None

@@ -1,11 +1,12 @@
-"""Asking the kernel which mappings a range lies in."""
+"""Asking Linux which mappings a range lies in."""
 
 import errno
 import fcntl
-import os
 import struct
+from bisect import bisect_right
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import islice, takewhile
+from typing import NamedTuple, Self
 
 _PROCMAP_QUERY = 0xC0686611  # From Linux 6.11. Before that, the whole list is read.
 _QUERY = struct.Struct("=9Q4I2Q")
@@ -19,25 +20,38 @@ class Area(NamedTuple):
     is_private_anonymous: bool
 
 
-class Mappings:
-    def __init__(self) -> None:
-        self._fd = os.open("/proc/self/maps", os.O_RDONLY)
-        self._can_query = True
+def _parse(line: bytes) -> Area:
+    bounds, permissions, _, device, inode = line.split(maxsplit=5)[:5]
+    low, high = bounds.split(b"-")
+    return Area(
+        int(low, 16), int(high, 16), permissions.endswith(b"p") and (device, inode) == (b"00:00", b"0")
+    )
 
-    def close(self) -> None:
-        fd, self._fd = self._fd, -1
-        if fd >= 0:
-            os.close(fd)
+
+class Mappings:
+    """A context manager, for one look. A descriptor that stayed open could be closed and reused by the program."""
+
+    can_query = True
+
+    def __init__(self) -> None:
+        self._file = open("/proc/self/maps", "rb", buffering=1 << 12)  # noqa: SIM115 (closed by __exit__)
+        self._listed: list[Area] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
 
     def areas(self, start: int, end: int) -> Iterator[Area]:
-        while self._can_query and start < end:
+        while self.can_query and start < end:
             query = bytearray(_QUERY.pack(_QUERY.size, _COVERING_OR_NEXT, start, *[0] * 12))
             try:
-                fcntl.ioctl(self._fd, _PROCMAP_QUERY, query)
+                fcntl.ioctl(self._file, _PROCMAP_QUERY, query)
             except OSError as error:
                 if error.errno == errno.ENOENT:
                     return
-                self._can_query = False
+                Mappings.can_query = False
                 break
             low, start, flags, _, _, inode, major, minor = _QUERY.unpack(query)[3:11]
             if low < end:
@@ -46,14 +60,10 @@ class Mappings:
             yield from self._read_areas(start, end)
 
     def _read_areas(self, start: int, end: int) -> Iterator[Area]:
-        with open("/proc/self/maps", "rb") as maps:
-            for line in maps:
-                low, high = (int(bound, 16) for bound in line[: line.index(b" ")].split(b"-"))
-                if low >= end:
-                    return
-                if high > start:
-                    _, permissions, _, device, inode = line.split(maxsplit=5)[:5]
-                    yield Area(low, high, permissions.endswith(b"p") and (device, inode) == (b"00:00", b"0"))
+        if self._listed is None:
+            self._listed = list(map(_parse, self._file))
+        first = bisect_right(self._listed, start, key=lambda area: area.end)
+        yield from takewhile(lambda area: area.start < end, islice(self._listed, first, None))
 
     def private_anonymous_extent(self, start: int, end: int) -> tuple[int, int] | None:
         """The whole mappings that hold a range, if it has no hole and all are private and anonymous."""

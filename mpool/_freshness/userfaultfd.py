@@ -1,23 +1,32 @@
-"""Starting and stopping the monitor, and putting mappings under its watch. Its thread is in
-`_kernels.cache.monitor`."""
+"""The userfaultfd monitor: starting and stopping its thread, and beginning and ending watches.
+
+A watch costs the program something: its unmaps there wait for our thread, and the mapping no longer merges with its
+neighbours. So a watch lasts only while a region relies on it. The thread itself is in `_kernels.cache.userfaultfd`.
+"""
 
 import _signal
 import contextlib
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import struct
-import warnings
+import time
+from collections.abc import Callable
 
 from leakcheck._spi import Opaque
+from mpool._base.alignment import PAGE
+from mpool._base.caller import warn
 from mpool._base.interrupts import RLock
-from mpool._base.libc import libc, system_call
+from mpool._base.libc import ANONYMOUS, NO_ACCESS, checked, libc, system_call
 from mpool._freshness.mappings import Mappings
+from mpool._freshness.watch_budget import WatchBudget
 from mpool._native import layout
 from mpool._native.functions import ExtentAddress
 from mpool._native.layout import MONITOR_FAILED, MONITOR_RUNNING, Extent
-from mpool._native.loader import native, symbol_address
+from mpool._native.loader import native
+from mpool._state.context import Context
 from mpool._state.fork import PerProcess
 from mpool._state.tables import process_tables
 
@@ -27,11 +36,10 @@ _API, _REGISTER, _UNREGISTER = 0xC018AA3F, 0xC020AA00, 0x8010AA01
 _FEATURES = (1 << 0) | (1 << 2) | (1 << 3) | (1 << 6)  # Write-protect mode; remap, remove and unmap events.
 _WRITE_PROTECT_MODE = 2
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+_JOIN_SECONDS = 5
 
-WHAT_IS_LOST = "Idle regions are not kept, so memory is registered again each time that nobody holds it"
 
-
-def _open_userfaultfd() -> int:
+def open_userfaultfd() -> int:
     fd = system_call(_USERFAULTFD, os.O_CLOEXEC | os.O_NONBLOCK | _USER_MODE_ONLY)
     try:
         fcntl.ioctl(fd, _API, struct.pack("3Q", 0xAA, _FEATURES, 0))
@@ -41,160 +49,208 @@ def _open_userfaultfd() -> int:
     return fd
 
 
+def register(fd: int, start: int, end: int) -> None:
+    """Nothing is ever write-protected, so events arrive and no page fault does."""
+    fcntl.ioctl(fd, _REGISTER, struct.pack("4Q", start, end - start, _WRITE_PROTECT_MODE, 0))
+
+
 def _explain(error: OSError) -> str:
     remedy = "It needs Linux 5.11 or later (6.10 on Arm), built with CONFIG_USERFAULTFD"
     if error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
-        remedy += ", and a seccomp profile that allows the userfaultfd system call"
+        remedy += ", and a seccomp profile that allows the system calls userfaultfd and close_range"
     elif error.errno in _OUT_OF_DESCRIPTORS:
         remedy = "Close some files, or raise `ulimit -n`"
-    return f"userfaultfd: {error.strerror}. {WHAT_IS_LOST}. {remedy}; or use cache='manual' and invalidate."
+    return f"userfaultfd: {error.strerror}. {remedy}"
 
 
 def why_unavailable() -> str | None:
-    """None where the monitor can run."""
+    """None where this monitor can run."""
     try:
-        os.close(_open_userfaultfd())
+        os.close(open_userfaultfd())
     except OSError as error:
         return _explain(error)
     return None
 
 
-class Monitor(Opaque):
+def _watches() -> list[tuple[int, int]]:
+    bounds, found = Extent(), []
+    while native.next_watch(bounds.end, ExtentAddress(ctypes.addressof(bounds))):
+        found.append((bounds.start, bounds.end))
+    return found
+
+
+class UserfaultfdMonitor(Opaque):
+    kind = layout.WATCHED
+
     def __init__(self) -> None:
         self._header = process_tables().header
-        # Guards starting and stopping. It is taken inside a device's lock, and never held while waiting for one.
+        # Guards starting and stopping, and beginning and ending watches. It is taken inside a device's lock, and
+        # never held while waiting for one.
         self._lock = RLock()
-        self._users: set[object] = set()
+        self._is_changing_watches = False
+        self._users: set[Context] = set()
         self._thread = ctypes.c_size_t()
-        self._mappings: Mappings | None = None
-        self._bounds = Extent()
-        self._bounds_address = ExtentAddress(ctypes.addressof(self._bounds))
-        self._is_blocked = False
-        self.problem: str | None = None
+        self._budget = WatchBudget(self._header)
+        self._is_blocked = self._has_warned = False
 
-    def enlist(self, user: object, table: layout.Cache) -> bool:
-        """Starts the monitor at first need, unless the user's cache has closed. Returns whether it runs."""
+    def enlist(self, user: Context, table: layout.Cache) -> bool:
         if self._is_blocked:
             return False
         with self._lock:
             if not table.open:
                 return False
             self._users.add(user)
-            if not self._thread.value:
+            if self._header.monitor_state == layout.MONITOR_STOPPED:
                 self._start()
             return self._header.monitor_state == MONITOR_RUNNING
 
     def _start(self) -> None:
-        header = self._header
-        header.userfaultfd = header.stop_fd = -1
+        header, fd = self._header, -1
         # The thread inherits this mask. A signal that went to it would not wake the main thread.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
         try:
             _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-            self._mappings = Mappings()
-            header.stop_fd = os.eventfd(0, os.EFD_CLOEXEC)
-            header.userfaultfd = _open_userfaultfd()
-            header.monitor_state = MONITOR_RUNNING
-            main = ctypes.c_void_p(symbol_address("monitor_main"))
-            if status := libc.pthread_create(ctypes.byref(self._thread), None, main, None):
-                self._thread.value = 0
+            fd = open_userfaultfd()
+            header.stop_page = checked(libc.mmap(0, PAGE, NO_ACCESS, ANONYMOUS, -1, 0))
+            libc.madvise(header.stop_page, PAGE, mmap.MADV_DONTFORK)  # This also keeps it from merging.
+            register(fd, header.stop_page, header.stop_page + PAGE)
+            if status := native.start_monitor(fd, ctypes.addressof(self._thread)):
                 raise OSError(status, os.strerror(status))
-            self.problem = None
         except OSError as error:
-            self.problem = _explain(error)
             self._is_blocked = error.errno not in _OUT_OF_DESCRIPTORS
         finally:
-            if not self._thread.value:
-                header.monitor_state = layout.MONITOR_STOPPED
-                self._close_descriptors()
+            if header.monitor_state != MONITOR_RUNNING:
+                if fd >= 0:
+                    os.close(fd)
+                self._stop()
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
-    def _close_descriptors(self) -> None:
-        header = self._header
-        descriptors, header.userfaultfd, header.stop_fd = (header.userfaultfd, header.stop_fd), -1, -1
-        for fd in descriptors:
-            with contextlib.suppress(OSError):
-                os.close(fd)
-        if self._mappings:
-            with contextlib.suppress(OSError):
-                self._mappings.close()
+    def _stop(self) -> None:
+        native.stop_monitor()
+        thread, self._thread.value = self._thread.value, 0
+        if thread:
+            deadline = (ctypes.c_long * 2)(int(time.time()) + _JOIN_SECONDS, 0)
+            libc.pthread_timedjoin_np(ctypes.c_size_t(thread), None, deadline)
 
-    def is_watched(self, start: int, end: int) -> int:
-        """Waits for unmap events first, so no event from before the call is still to come."""
-        return native.find_watch(start, end, self._bounds_address)
-
-    def watched_extent(self, start: int, end: int) -> tuple[int, int]:
+    def covered_extent(self, start: int, end: int) -> tuple[int, int] | None:
+        """The watch that holds a range. No event from before the call is still to come."""
         bounds = Extent()
-        return (
-            (bounds.start, bounds.end)
-            if native.find_watch(start, end, ExtentAddress(ctypes.addressof(bounds)))
-            else (start, end)
+        if native.sync_unmap_events() and native.find_watch(
+            start, end, ExtentAddress(ctypes.addressof(bounds))
+        ):
+            return bounds.start, bounds.end
+        return None
+
+    def watch(self, user: Context, start: int, end: int) -> bool | None:
+        if not native.sync_unmap_events():
+            return None if self._header.monitor_state == MONITOR_RUNNING else False
+        bounds = Extent()
+        if native.find_watch(start, end, ExtentAddress(ctypes.addressof(bounds))):
+            return True
+        limit = user.settings.max_watched_mappings
+        return self._change_watches(lambda: self._begin_watch(start, end, limit)) and (
+            bool(native.sync_unmap_events()) or None
         )
 
-    def watch(self, start: int, end: int) -> bool:
-        """Watches the whole mappings that hold a range: a part would split one, and break its mremap."""
-        if self.is_watched(start, end):
-            return True
+    def _change_watches(self, change: Callable[[], bool | None]) -> bool:
         with self._lock:
-            if self._mappings is None or self._header.monitor_state != MONITOR_RUNNING:
+            # A finalizer or a signal handler that registers memory may bring this thread back here.
+            if self._is_changing_watches or not native.check_userfaultfd():
                 return False
             try:
-                if (extent := self._mappings.private_anonymous_extent(start, end)) is None:
-                    return False
-                native.begin_watch(*extent)
-                self._register(*extent)
-                # The caller's pages stood still meanwhile. The rest of the extent is believed only if it did too.
-                now = self._mappings.private_anonymous_extent(start, end)
+                self._is_changing_watches = True
+                return bool(change())
             except OSError:
                 return False
-            if now and now[0] <= extent[0] and now[1] >= extent[1]:
-                native.confirm_watch(*extent)
-        native.sync_unmap_events()
+            finally:
+                self._is_changing_watches = False
+
+    def _begin_watch(self, start: int, end: int, limit: int) -> bool:
+        """Watches the whole mappings that hold a range: a part would split one, and break its mremap."""
+        with Mappings() as mappings:
+            if (extent := mappings.private_anonymous_extent(start, end)) is None:
+                return False
+            if not self._budget.admit(extent, limit):
+                if not self._budget.is_recount_due():
+                    return False
+                self._recount(mappings)
+                if not self._budget.admit(extent, limit):
+                    return False
+        native.begin_watch(*extent)
+        register(self._header.userfaultfd, *extent)
+        # The caller's pages stood still meanwhile. The rest of the extent is believed only as far as it did too.
+        with Mappings() as mappings:
+            if (now := mappings.private_anonymous_extent(start, end)) is None:
+                return False
+        native.confirm_watch(*now)
         return True
 
-    def _register(self, start: int, end: int) -> None:
-        fcntl.ioctl(
-            self._header.userfaultfd, _REGISTER, struct.pack("4Q", start, end - start, _WRITE_PROTECT_MODE, 0)
-        )
-
-    def _remove_watches(self) -> None:
-        """Closing the descriptor is not enough while a child that bypassed our fork handler holds a copy."""
-        if self._mappings is None or self._header.monitor_state != MONITOR_RUNNING:
+    def _end_watch(self, mappings: Mappings, start: int, end: int, *, by_force: bool) -> None:
+        """A watched mapping may have grown or merged since, so the watch ends on whole mappings as they are now."""
+        if not native.give_up_watch(start, end, by_force):
             return
-        # Watches follow mremap and merge with neighbours, so each nearby one is tried. Registering first tells
-        # ours from another userfaultfd's, which older kernels would let us remove.
-        hull = self._header.ever_watched
-        for start, end, is_candidate in list(self._mappings.areas(hull.start, hull.end)):
-            if is_candidate:
+        areas = list(mappings.areas(start, end))
+        if all(native.give_up_watch(low, high, by_force) for low, high, _ in areas):
+            for low, high, _ in areas:
+                # Registering first tells ours from another userfaultfd's, which older kernels would let us remove.
                 with contextlib.suppress(OSError):
-                    self._register(start, end)
-                    fcntl.ioctl(self._header.userfaultfd, _UNREGISTER, struct.pack("2Q", start, end - start))
+                    register(self._header.userfaultfd, low, high)
+                    fcntl.ioctl(self._header.userfaultfd, _UNREGISTER, struct.pack("2Q", low, high - low))
+            native.forget_watch(start, end)
+
+    def _end_watches(self, *, by_force: bool) -> None:
+        if watches := _watches():
+            with Mappings() as mappings:
+                for start, end in watches:
+                    self._end_watch(mappings, start, end, by_force=by_force)
+
+    def _recount(self, mappings: Mappings) -> None:
+        """Unmapping a part of a watch gives it new edges. The pieces that the budget has no room for end here."""
+        limit = max((user.settings.max_watched_mappings for user in list(self._users)), default=0)
+        self._budget.recount(mappings)
+        for extent in _watches():
+            if not self._budget.admit(extent, limit):
+                self._end_watch(mappings, *extent, by_force=True)
+
+    def keep_budget(self) -> None:
+        """The reaper calls this whenever it wakes."""
+
+        def recount() -> None:
+            with Mappings() as mappings:
+                self._recount(mappings)
+
+        if self._header.new_watch_edges > max(self._header.spare_watch_edges, 0):
+            self._change_watches(recount)
+
+    def end_needless_watches(self) -> None:
+        self._header.watches_need_tidying = 0
+        self._budget.expire_count()
+        self._change_watches(lambda: self._end_watches(by_force=False))
 
     def warn_of_failure(self) -> None:
-        if self._header.monitor_state == MONITOR_FAILED and self.problem is None:
-            cause = os.strerror(self._header.monitor_errno)
-            self.problem = (
-                f"mpool's memory monitor failed ({cause}; was its descriptor closed?). {WHAT_IS_LOST}."
-            )
-            warnings.warn(self.problem, RuntimeWarning, stacklevel=2)
+        with self._lock:
+            if self._header.monitor_state != MONITOR_FAILED or self._has_warned:
+                return
+            self._has_warned = True
+            self._stop()
+        warn(
+            "mpool's memory monitor failed, because the program closed its descriptor. Idle regions are not kept from "
+            "now on, except with cache='owner'.",
+        )
 
-    def dismiss(self, user: object) -> None:
-        """The last user stops the thread. Its caches are closed already."""
+    def dismiss(self, user: Context) -> None:
         with self._lock:
             self._users.discard(user)
-            if self._users:
-                return
-            if self._thread.value:
-                with contextlib.suppress(OSError):
-                    self._remove_watches()
-                native.stop_monitor(ctypes.addressof(self._thread))
-            if self._header.stop_fd > 0:
-                self._close_descriptors()
-
-    def disown(self) -> None:
-        """In a forked child, where the native handler has closed the other two descriptors."""
-        if self._mappings:
-            self._mappings.close()
+            if not self._users:
+                # Closing the descriptor is not enough, while a child that bypassed our fork handler has a copy.
+                self._change_watches(lambda: self._end_watches(by_force=True))
+                with contextlib.suppress(
+                    RuntimeWarning
+                ):  # Where warnings are errors, teardown must still go on.
+                    self.warn_of_failure()
+                self._stop()
+                self._header.monitor_state, self._header.monitor_errno = layout.MONITOR_STOPPED, 0
+                self._has_warned = False
 
 
-monitor = PerProcess(Monitor, Monitor.disown)
+userfaultfd_monitor = PerProcess(UserfaultfdMonitor)

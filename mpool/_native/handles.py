@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from mpool._native.cpython import class_laid_out_as
-from mpool._native.layout import FrontendFields, HandleFields
+from mpool._native.layout import FrontendFields, HandleFields, OwnerFields
 
 if TYPE_CHECKING:
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         _revokes: int
         _leases: int
         _kept: object
+        _owner: "Owner"
         _parent: Any
         _parts: Any
 
@@ -28,6 +29,19 @@ if TYPE_CHECKING:
         _heap: object
         _state: Any
 
+    class Owner:
+        _number: int
+        _form: int
+        _key: int
+        _start: int
+        _end: int
+        _has_regions: int
+        _memory: str
+        _reference: object
+
+        def __call__(self, reference: object, /) -> None: ...
+
 else:
+    Owner = class_laid_out_as(OwnerFields)
     Handle = class_laid_out_as(HandleFields)
     Frontend = class_laid_out_as(FrontendFields)

@@ -38,12 +38,29 @@ OBJECT_KEY = 2 << 39  # `key_local` is a reference that the region owns.
 REGION_GENERATION_SHIFT = 41
 REGION_GENERATION_BITS = (1 << 22) - 1
 
-# What keeps a region from going stale. The first two kinds are kept while idle.
-WATCHED = 0  # The monitor.
-MANUAL = 1  # The caller, who invalidates.
-SHARED = 2  # Its holders: it goes at the last release.
-PRIVATE = 3  # Its one holder; no lookup finds it.
-CHUNK = 4  # The heap that mapped it.
+# What keeps a region from going stale. The kinds up to OWNED are kept while idle.
+WATCHED = 0  # The userfaultfd monitor.
+HOOKED = 1  # UCX's hooks in libc.
+MANUAL = 2  # The caller, who invalidates.
+OWNED = 3  # The object that it was made for, whose requests alone hit it.
+SHARED = 4  # Its holders: it goes at the last release.
+PRIVATE = 5  # Its one holder; no lookup finds it.
+CHUNK = 6  # The heap that mapped it.
+
+# An owner's number is positive, and is never used again. These stand in for one.
+RAW = 0  # A request by address, or a region that is tied to no object.
+UNKNOWN_OWNER = -1  # A request for an object whose owner cannot be observed, or has ended.
+LENT = -2  # A region that goes at its last release, and until then is shared only through Python's checks.
+
+# How an owner is observed. The end of the first two is seen before their memory is given back.
+ARRAY_OWNER = 1  # A numpy array that owns its data: through its allocator.
+STORAGE_OWNER = 2  # A torch storage: through a weak reference, and its methods that move it.
+BUFFER_OWNER = 3  # Any other buffer: through a weak reference.
+DESCRIBED_OWNER = 4  # The same for an object that only Python can describe, such as a DLPack exporter.
+
+# Bits of Cache.has_work.
+WORK_NOW = 1
+WORK_AT_NEXT_CALL = 2  # A deregister that is to be tried again. The reaper leaves it alone.
 
 # A hold is a region's index, shifted, with these flags.
 HOLD_SHIFT = 2
@@ -170,6 +187,7 @@ class Cache(Struct):
     grain: I64  # The alignment or a page, whichever is less: memory changes hands in no smaller pieces.
     cap: I64
     overlap: I64
+    needs_owners: I64  # Owners decide what is kept here, and do not merely save a system call.
     fast_path: I64  # Python calls may be served without entering Python.
     ledger_owner: I64  # The `owner` of its records.
     num_callers: I64
@@ -212,7 +230,15 @@ class ProcessTables(Struct):
     discards: I64  # A ring of the latest `Discard`s.
     discards_seen: I64
     monitor_errno: I64
-    ever_watched: Annotated[Extent, Extent]  # Every watched mapping touches this range.
+    monitor_ready: I64  # The monitor's thread sets it to 1 once it has started, or to a negative errno.
+    userfaultfd_device: I64  # With the inode, what tells our descriptor from another file with its number.
+    userfaultfd_inode: I64
+    stop_page: I64  # A watched page. Unmapping it tells the monitor's thread to end.
+    new_watch_edges: I64  # Made by events since Python last counted the edges of the watches.
+    spare_watch_edges: I64  # How many of those the budget has room for.
+    watches_need_tidying: I64
+    reaper_is_woken: I64
+    reaper_semaphore: Padding  # A sem_t.
     event_log: I64  # While recording, a ring of the `Extent`s that events touched.
     events_logged: I64
     padding: Padding
@@ -226,11 +252,14 @@ class ProcessTables(Struct):
     records: I64  # Our table in the ledger.
     handles: Object  # A list with each record's Registration, Batch or Block.
     site_memo: I64
+    region_owners: I64  # For each region, the number of the owner that it was made for.
     monitor_state: I64
     monitor_busy: I64
     userfaultfd: I64
-    stop_fd: I64
-    wake_fd: I64
+    hooks_state: I64
+    hooked_function: I64  # The address of libc's munmap, whose first two words UCX has patched.
+    hooked_word: I64
+    hooked_next_word: I64
 
 
 @layout
@@ -240,6 +269,24 @@ class Bindings(Struct):
     none: Object
     int_type: Object
     array_type: Object  # numpy.ndarray, once the program has imported it.
+    plain_array_type: Object  # The same, if its instances lie in memory as `ArrayFields` says.
+    tensor_type: Object  # torch.Tensor, likewise once imported.
+    bytes_type: Object
+    bytearray_type: Object
+    memoryview_type: Object
+    lease_type: Object
+    owner_type: Object
+    raw_owner: Object  # The two Owners whose numbers are RAW and UNKNOWN_OWNER.
+    unknown_owner: Object
+    owners: Object  # A dict of the live Owners, by their `key`.
+    array_handlers: Object  # A dict from each numpy allocator to our wrapper of it, and from that to itself.
+    wrap_array_handler: Object
+    adopt_owner: Object
+    after_owner_end: Object
+    name_obj: Object  # Names of attributes.
+    name_nbytes: Object
+    name_data_ptr: Object
+    name_untyped_storage: Object
     true: Object
     key_type: Object
     request_type: Object
@@ -259,8 +306,10 @@ class Bindings(Struct):
     block_free: Object
     block_exit: Object
     tuple_hash_offset: I64  # See `cpython`.
-    c_miss: I64
-    c_catch_up: I64
+    c_miss: Object
+    c_catch_up: Object
+    main_thread: I64
+    last_owner_number: I64  # Here and not in the tables, because owners outlive a fork.
 
 
 @layout
@@ -347,8 +396,60 @@ class HandleFields(Struct):
     leases: I64  # Views and other claims that keep a block from reuse.
     freed_record: I64  # Of a freed block that waits for its leases.
     kept: Object  # What keeps a registration's memory in place.
+    owner: Object  # The Owner of a registration's memory.
     parent: Object  # A registration's cache, a block's arena, or a lease's block.
     parts: Object  # The list of holds of a registration with several segments, or a lease's mapping.
+
+
+@layout
+class OwnerFields(Struct):
+    """An Owner, as it lies in memory: what we know of the object whose end frees some memory."""
+
+    refcount: I64
+    type: I64
+    number: I64
+    form: I64  # How it is observed. 0 for the two that stand for no object.
+    key: I64  # An array's data, or any other object's address.
+    start: I64
+    end: I64
+    synced_serial: I64  # Regions up to this serial have had the wait for unmap events while it lived.
+    has_regions: I64  # Some region may have to go when it ends.
+    memory: Object  # "cuda:N", or unset for host memory.
+    reference: Object  # The weak reference whose callback it is.
+
+
+@layout
+class ArrayFields(Struct):
+    """The start of a numpy array, from numpy 1.22 on."""
+
+    refcount: I64
+    type: I64
+    data: I64
+    ndim: I64
+    dimensions: I64
+    strides: I64
+    base: I64
+    descr: I64
+    flags: I32
+    padding: I32
+    weak_references: I64
+    buffer_info: I64
+    mem_handler: I64  # A capsule of an `ArrayHandler`.
+
+
+ARRAY_OWNS_DATA = 4
+
+
+@layout
+class ArrayHandler(Struct):
+    """numpy's PyDataMem_Handler: an array's allocator. Each function takes `context` first."""
+
+    name_and_version: Annotated[Any, ctypes.c_int64 * 16]
+    context: I64
+    malloc: I64
+    calloc: I64
+    realloc: I64
+    free: I64
 
 
 @layout

@@ -23,6 +23,7 @@ class Context(Opaque):
         self.operations = operations()
         self.settings = settings
         self.is_finalized = False
+        self.has_advised = False  # Of what to set, where the cache keeps missing.
         self.observer: Observer | None = None
         self.memlock_limit = memlock_limit()
         self.idle_limit_is_automatic = settings.max_idle_bytes == AUTOMATIC

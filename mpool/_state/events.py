@@ -3,16 +3,26 @@
 from typing import Protocol
 
 from mpool._base.request import Options
-from mpool._native.handles import Handle
+from mpool._native.handles import Handle, Owner
 
 
 class Observer(Protocol):
     """Each method is called after its call succeeded, on the caller's thread. Pools are given by name."""
 
     def registered(
-        self, pool: str, handle: object, site: int, ranges: list[tuple[int, int]], options: Options, /
+        self,
+        pool: str,
+        handle: object,
+        site: int,
+        ranges: list[tuple[int, int]],
+        options: Options,
+        owner: Owner,
+        /,
     ) -> None:
-        """`ranges` are the (address, nbytes) that were looked up: with `whole`, the entire base."""
+        """`ranges` are the (address, nbytes) that were looked up: with `whole`, the entire base.
+
+        A batch of objects makes one call for each, with the same handle.
+        """
 
     def released(self, handle: object) -> None: ...
 

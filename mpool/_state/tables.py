@@ -30,9 +30,9 @@ def _reserve_tables(header: ProcessTables) -> None:
 
     allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
     share = 1 if allowed == resource.RLIM_INFINITY else max((32 << 30) // max(allowed, 1), 1)
-    sizes = [ctypes.sizeof(Region), ctypes.sizeof(Node), ctypes.sizeof(Span)]
+    sizes = [ctypes.sizeof(Region), ctypes.sizeof(Node), ctypes.sizeof(ctypes.c_int64), ctypes.sizeof(Span)]
     while True:
-        counts = [_MOST_REGIONS // share, _MOST_REGIONS // share, _MOST_SPANS // share]
+        counts = [*[_MOST_REGIONS // share] * 3, _MOST_SPANS // share]
         tables = []
         try:
             for size, number in zip(sizes, counts, strict=True):
@@ -44,8 +44,8 @@ def _reserve_tables(header: ProcessTables) -> None:
             share *= 4
             if share > 1024:
                 raise
-    header.regions, header.nodes, header.spans = tables
-    header.region_limit, _, header.span_limit = counts
+    header.regions, header.nodes, header.region_owners, header.spans = tables
+    header.region_limit, _, _, header.span_limit = counts
     header.regions_used = header.spans_used = 1
     header.page_hints = reserve_table(layout.HINT_BYTES)
     header.discards = reserve_table(ctypes.sizeof(layout.Discard) * layout.DISCARD_SLOTS)
@@ -61,14 +61,16 @@ class Tables(Opaque):
         self.ledger = current_ledger()
         self.records = self.ledger.open_table()
         self.header = ProcessTables.from_address(symbol_address("tables"))
+        last_serial = self.header.last_serial  # Owners remember serials, and they outlive a fork.
         ctypes.memset(ctypes.addressof(self.header), 0, ctypes.sizeof(ProcessTables))
+        self.header.last_serial = last_serial
         try:
             _reserve_tables(self.header)
         except OSError as error:
             raise MpoolError(f"cannot map mpool's tables: {error.strerror}. Raise `ulimit -v`.") from error
         self.header.records = self.records.address
         self.header.handles = immortal(self.records.handles)
-        self.header.wake_fd = -1
+        libc.sem_init(self.header.reaper_semaphore, 0, 0)
         self.cache_numbers = count(1)
         self._trees = [layout.Cache(number=next(self.cache_numbers)) for _ in range(2)]
         self.header.chunks, self.header.watches = map(ctypes.addressof, self._trees)
@@ -84,6 +86,11 @@ class Tables(Opaque):
     def serial(self, index: int) -> int:
         """Regions are numbered as they are registered, so this tells one from a later user of its slot."""
         return Node.from_address(self.header.nodes + index * ctypes.sizeof(Node)).serial
+
+    def owner_number(self, index: int) -> int:
+        return ctypes.c_int64.from_address(
+            self.header.region_owners + index * ctypes.sizeof(ctypes.c_int64)
+        ).value
 
     def grow_records(self) -> None:
         if not self.records.grow():

@@ -97,8 +97,10 @@ def _describe_limits() -> Iterator[str]:
         yield f"  memlock limit: {format_size(limit)}, which does not apply (this process has CAP_IPC_LOCK)"
     else:
         yield f"  memlock limit: {format_size(limit)} (raise it with `ulimit -l`)"
-    problem = why_unavailable()
-    yield f"  monitor: {f'unavailable: {problem}' if problem else 'available (userfaultfd)'}"
+    if problem := why_unavailable():
+        yield f"  monitor: unavailable: {problem}. Idle regions are not kept, except with cache='owner'"
+    else:
+        yield "  monitor: available (userfaultfd)"
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -118,5 +120,5 @@ def run(arguments: argparse.Namespace) -> int:
     for name, setting in SETTINGS.items():
         value = settings[name]
         shown = format_size(value) if name.endswith("_bytes") and isinstance(value, int) else str(value)
-        print(f"  {name:<19}{shown:<10}{setting.help}")
+        print(f"  {name:<22}{shown:<10}{setting.help}")
     return 0 if has_match or hints == btl.Hints() else 1

@@ -74,6 +74,7 @@ def _lock_error(address: int, nbytes: int, number: int) -> TransportError:
 class MlockDevice(ShippedDevice[DeviceState]):
     threading = "concurrent"
     keep_idle = False  # A lock dies with munmap and follows mremap.
+    _keeps_idle_for_owners = True  # Neither happens to the memory of an object that lives unchanged.
 
     def __init__(self) -> None:
         self._regions: dict[int, Pages] = {}

@@ -86,14 +86,10 @@ class Simulated(Component):
             return list(self._referee.calls)
 
     @property
-    def _live(self) -> Mapping[Key, Region]:
-        return self._referee.live
-
-    @property
     def live(self) -> list[Region]:
         """The regions that were registered and not deregistered, oldest first."""
         with self._referee.lock:
-            return list(self._live.values())
+            return list(self._referee.live.values())
 
     def fail(self, device: str | None, call: str, errno: int | str, nth: int = 1) -> None:
         """Make the nth such call from now fail, once. `device` is None for the component's open or close."""

@@ -1,7 +1,9 @@
 """The hit path: finding a region that covers a range, and taking a hold on it."""
 
-from mpool._kernels.cache.monitor import sync_unmap_events
+from mpool._kernels.cache.hooks import check_hooks, hooks_are_intact
+from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import add_hold, drop_hold, hint_for, over_idle_budget, try_state
+from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
     address_of,
@@ -12,8 +14,9 @@ from mpool._kernels.compiler.intrinsics import (
     prefetch,
     store,
     store32,
+    tables,
 )
-from mpool._kernels.core.basics import append_int, lock, node_at, region_at, unlock
+from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, region_at, unlock
 from mpool._kernels.core.bits import has_all, has_any, has_bit, kind_of
 from mpool._kernels.core.records import (
     end_registration_record,
@@ -30,10 +33,13 @@ from mpool._native.layout import (
     HOLD,
     HOLD_SHIFT,
     HOLDERS,
+    HOOKED,
     INDEX_MASK,
     LISTED,
     LOCKFREE_REF,
     ON_BLOCK,
+    OWNED,
+    RAW,
     REFERENCED,
     SHARED,
     VALID,
@@ -41,31 +47,47 @@ from mpool._native.layout import (
     BatchTable,
     Cache,
     Object,
-    Region,
+    OwnerFields,
 )
 
 LOOKAHEAD = 8
 
 
 @inlined
-def serves(cache: Cache, region: Region, state: int, start: int, end: int, access: int, kinds: int) -> bool:
-    needed = VALID | (access << ACCESS_SHIFT)
+def suits_owner(cache: Cache, index: int, kind: int, owner: int) -> bool:
+    """Where overlap is forbidden, an object that held another's region would keep that region in the way after the
+    other was freed. So Python decides those requests."""
+    if kind == OWNED:
+        return load(owner_link(index)) == owner
     return (
-        (has_all(state, needed))
-        & (has_bit(kinds, kind_of(state)))
+        cache.overlap != 0
+        or owner == RAW
+        or load(owner_link(index)) == owner
+        or load(owner_link(index)) == RAW
+    )
+
+
+@inlined
+def serves(cache: Cache, index: int, start: int, end: int, access: int, kinds: int, owner: int) -> bool:
+    region = region_at(index)
+    state = region.state
+    fits = (
+        has_all(state, VALID | (access << ACCESS_SHIFT))
+        & has_bit(kinds, kind_of(state))
         & (region.cache == cache.number)
         & (region.start <= start)
         & (region.end >= end)
         & ((kind_of(state) != SHARED) | (region.covering != 0))
     )
+    return fits and suits_owner(cache, index, kind_of(state), owner)
 
 
 @kernel
-def search(cache: Cache, start: int, end: int, access: int, kinds: int) -> int:
+def search(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> int:
     # Regions that start at or below `start`, and end at or above `end`.
     index = next_overlap(cache.root, end - 1, start + 1, 0) if kinds != 0 else 0
     while index != 0:
-        if serves(cache, region_at(index), region_at(index).state, start, end, access, kinds):
+        if serves(cache, index, start, end, access, kinds, owner):
             store32(hint_for(cache, start), index)
             break
         index = next_overlap(cache.root, end - 1, start + 1, index)
@@ -73,24 +95,48 @@ def search(cache: Cache, start: int, end: int, access: int, kinds: int) -> int:
 
 
 @inlined
-def find(cache: Cache, start: int, end: int, access: int, kinds: int) -> int:
+def find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> int:
     """The lock is held."""
     index = load32(hint_for(cache, start))
-    if serves(cache, region_at(index), region_at(index).state, start, end, access, kinds):
+    if serves(cache, index, start, end, access, kinds, owner):
         return index
-    return search(cache, start, end, access, kinds)
+    return search(cache, start, end, access, kinds, owner)
+
+
+@inlined
+def needs_monitor_check(index: int, owner: OwnerFields) -> bool:
+    """Whether a region that was found can be believed only after asking its monitor.
+
+    The wait for unmap events guards against an address that has just changed hands. That cannot be so if the region
+    was made for this owner, or was there at an earlier wait, and the owner has had the address ever since.
+    """
+    kind = kind_of(region_at(index).state)
+    if kind == WATCHED and owner.number > 0:
+        return node_at(index).serial > owner.synced_serial and load(owner_link(index)) != owner.number
+    return kind == WATCHED or (kind == HOOKED and not hooks_are_intact())
 
 
 @kernel
-def lock_and_find(cache: Cache, start: int, end: int, access: int, kinds: int) -> int:
-    """Returns with the lock held. A watched region is only believed after the wait for unmap events."""
+def check_monitor(index: int, kinds: int, owner: OwnerFields) -> int:
+    """Drops the lock to ask the region's monitor. Returns the kinds that can be believed afterwards."""
+    kind, serial = kind_of(region_at(index).state), tables().last_serial
+    unlock()
+    is_sure = sync_unmap_events() if kind == WATCHED else check_hooks()
     lock()
-    index = find(cache, start, end, access, kinds)
-    if index != 0 and kind_of(region_at(index).state) == WATCHED:
-        unlock()
-        sync_unmap_events()
-        lock()
-        index = find(cache, start, end, access, kinds)
+    if not is_sure:
+        return kinds & ~(1 << kind)
+    if kind == WATCHED and owner.number > 0:
+        owner.synced_serial = serial
+    return kinds
+
+
+@kernel
+def lock_and_find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: OwnerFields) -> int:
+    """Returns a region that is fresh, or 0, with the lock held."""
+    lock()
+    index = find(cache, start, end, access, kinds, owner.number)
+    if index != 0 and needs_monitor_check(index, owner):
+        index = find(cache, start, end, access, check_monitor(index, kinds, owner), owner.number)
     return index
 
 
@@ -112,8 +158,10 @@ def record_hit(
 
 
 @builtin
-def hold_hit(cache: Cache, start: int, end: int, access: int, kinds: int, holds: Object) -> int:
-    index = lock_and_find(cache, start, end, access, kinds)
+def hold_hit(
+    cache: Cache, start: int, end: int, access: int, kinds: int, owner: Object, holds: Object
+) -> int:
+    index = lock_and_find(cache, start, end, access, kinds, as_owner(owner))
     hold = add_hold(cache, index, start, end) if index != 0 else 0
     unlock()
     if hold != 0:
@@ -154,10 +202,10 @@ def is_registered(cache: Cache, start: int, end: int) -> int:
 
 
 @builtin
-def hold_many(cache: Cache, batch: BatchTable, access: int, kinds: int) -> int:
-    """Takes a hold for each range that hits, after one wait for unmap events. Returns how many missed."""
+def hold_many(cache: Cache, batch: BatchTable, access: int, kinds: int, owner: Object) -> int:
+    """Takes a hold for each range that hits, with one wait for unmap events at most. Returns how many missed."""
     missed = 0
-    sync_unmap_events()
+    has_checked = False
     lock()
     for position in range(batch.count):
         if position + 2 * LOOKAHEAD < batch.count:
@@ -166,7 +214,11 @@ def hold_many(cache: Cache, batch: BatchTable, access: int, kinds: int) -> int:
             prefetch(address_of(region_at(load32(near))))
         start = load(batch.starts + 8 * position)
         end = start + load(batch.sizes + 8 * position)
-        index = find(cache, start, end, access, kinds)
+        index = find(cache, start, end, access, kinds, as_owner(owner).number)
+        if index != 0 and not has_checked and needs_monitor_check(index, as_owner(owner)):
+            has_checked = True
+            kinds = check_monitor(index, kinds, as_owner(owner))
+            index = find(cache, start, end, access, kinds, as_owner(owner).number)
         if index != 0:
             store(batch.holds + 8 * position, add_hold(cache, index, start, end))
             batch.flags |= raw_range_flags(index)

@@ -2,12 +2,23 @@
 
 import ctypes
 
-from mpool._kernels.cache.monitor import sync_unmap_events, watch_covering
+from mpool._kernels.cache.hooks import hooks_are_intact
+from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import add_hold, publish_region
-from mpool._kernels.compiler.decorators import builtin, kernel
-from mpool._kernels.compiler.intrinsics import at, bindings, tables
+from mpool._kernels.cache.userfaultfd import sync_unmap_events
+from mpool._kernels.cache.watches import watch_covering
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.intrinsics import at, bindings, store, tables
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import append_int, lock, new_reference, new_tuple, region_at, unlock
+from mpool._kernels.core.basics import (
+    append_int,
+    lock,
+    new_reference,
+    new_tuple,
+    owner_link,
+    region_at,
+    unlock,
+)
 from mpool._kernels.core.bits import align_down, align_up
 from mpool._kernels.core.slots import insert_region
 from mpool._kernels.core.tree import next_overlap
@@ -16,15 +27,21 @@ from mpool._native.layout import (
     FRESH,
     HINT_BYTES,
     HOLD_SHIFT,
+    HOOKED,
     KIND_SHIFT,
+    LENT,
     NO_ROOM,
     ON_BLOCK,
+    OWNED,
+    SHARED,
+    UNKNOWN_OWNER,
     WATCHED,
     Cache,
     Chunk,
     HandleFields,
     Node,
     Object,
+    OwnerFields,
     Region,
 )
 
@@ -43,9 +60,30 @@ def use_huge_pages() -> None:
     c.madvise(tables().page_hints, HINT_BYTES, MADV_COLLAPSE)
 
 
+@inlined
+def has_source(start: int, end: int, kind: int, owner: OwnerFields) -> bool:
+    """Whether what would keep a region of this kind fresh is there. It may have ended since Python looked."""
+    if kind == WATCHED:
+        return watch_covering(start, end) != 0
+    return hooks_are_intact() if kind == HOOKED else kind != OWNED or owner.number > 0
+
+
+@inlined
+def tie_to_owner(cache: Cache, index: int, kind: int, owner: OwnerFields) -> None:
+    if owner.number > 0:
+        store(owner_link(index), owner.number)
+        owner.has_regions |= kind == OWNED or not cache.overlap
+    elif owner.number == UNKNOWN_OWNER and kind == SHARED and not cache.overlap:
+        store(owner_link(index), LENT)
+
+
 @kernel
-def reserve_and_unlock(cache: Cache, start: int, end: int, access: int, kind: int, holds: Object) -> int:
+def reserve_and_unlock(
+    cache: Cache, start: int, end: int, access: int, kind: int, owner: Object, holds: Object
+) -> int:
     index = NO_ROOM
+    if not has_source(start, end, kind, as_owner(owner)):
+        kind = SHARED
     were_few = tables().regions_used < MANY_REGIONS
     if cache.regions < cache.max_regions and end - start <= cache.max_bytes - cache.nbytes:
         index = insert_region(cache, start, end, (access << ACCESS_SHIFT) | (kind << KIND_SHIFT))
@@ -53,6 +91,7 @@ def reserve_and_unlock(cache: Cache, start: int, end: int, access: int, kind: in
         unlock()
         return index
     hold = add_hold(cache, index, start, end) | FRESH
+    tie_to_owner(cache, index, kind, as_owner(owner))
     chunks = at(Cache, tables().chunks).root
     chunk = next_overlap(chunks, start, end, 0)
     while chunk != 0:
@@ -66,22 +105,25 @@ def reserve_and_unlock(cache: Cache, start: int, end: int, access: int, kind: in
 
 
 @builtin
-def reserve_region(cache: Cache, start: int, end: int, access: int, kind: int, holds: Object) -> int:
-    """Makes a region, still to be registered, with one hold, within the cache's limits. Returns its index, or why
-    not."""
+def reserve_region(
+    cache: Cache, start: int, end: int, access: int, kind: int, owner: Object, holds: Object
+) -> int:
+    """Makes a region that is still to be registered, and holds it. Returns its index, or which limit forbids it."""
     lock()
-    return reserve_and_unlock(cache, start, end, access, kind, holds)
+    return reserve_and_unlock(cache, start, end, access, kind, owner, holds)
 
 
 @kernel
-def reserve_if_plain(cache: Cache, start: int, end: int, access: int, kind: int, holds: Object) -> int:
+def reserve_if_plain(
+    cache: Cache, start: int, end: int, access: int, kind: int, owner: Object, holds: Object
+) -> int:
     """The same, but only where there is no policy to apply: no neighbour, no work waiting, no watch to begin."""
-    if kind == WATCHED:
-        sync_unmap_events()
+    if kind == WATCHED and not sync_unmap_events():
+        return NO_ROOM
     lock()
     is_plain = cache.has_work == 0 and next_overlap(cache.root, start, end, 0) == 0
-    if is_plain and (kind != WATCHED or watch_covering(start, end) != 0):
-        return reserve_and_unlock(cache, start, end, access, kind, holds)
+    if is_plain and has_source(start, end, kind, as_owner(owner)):
+        return reserve_and_unlock(cache, start, end, access, kind, owner, holds)
     unlock()
     return NO_ROOM
 
@@ -102,6 +144,7 @@ def begin_plain_miss(
     """Reserves the region for a Registration that the fast path began. Returns its `btl.Request`, or None."""
     handle = at(HandleFields, registration)
     cache = at(Cache, handle.table)
+    owner = handle.owner
     start = align_down(handle.address, cache.grain)
     end = align_up(handle.address + handle.nbytes, cache.grain)
     request = new_tuple(bindings().request_type, 4)
@@ -114,7 +157,7 @@ def begin_plain_miss(
     if (
         cache.open
         and end - start <= cache.cap
-        and reserve_if_plain(cache, start, end, cache.access, kind, holds) > 0
+        and reserve_if_plain(cache, start, end, cache.access, kind, owner, holds) > 0
     ):
         return request
     c.Py_DecRef(request)

@@ -13,6 +13,7 @@ from mpool._kernels.compiler.intrinsics import (
     atomic_add,
     atomic_load,
     compare_exchange,
+    load,
     store32,
     store_release,
     tables,
@@ -20,9 +21,11 @@ from mpool._kernels.compiler.intrinsics import (
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import (
     append_int,
+    ask_for_tidying,
     is_tracing,
     lock,
     node_at,
+    owner_link,
     records_header,
     region_at,
     require_lock,
@@ -30,11 +33,9 @@ from mpool._kernels.core.basics import (
 )
 from mpool._kernels.core.bits import has_any, has_bit, is_idle, kind_of, phase_of
 from mpool._kernels.core.lists import check_lists, list_append, list_remove
-from mpool._kernels.core.records import damage_holders
 from mpool._kernels.core.slots import leave_tree, vacate_region
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
-    CHUNK,
     COVERS,
     DEREGISTERING,
     EVERYTHING,
@@ -44,11 +45,11 @@ from mpool._native.layout import (
     HOLD_SHIFT,
     HOLDERS,
     KEY_FORM,
+    LENT,
     LISTED,
     LIVE,
-    MANUAL,
-    MONITOR_RUNNING,
     OBJECT_KEY,
+    OWNED,
     PHASE,
     QUEUED,
     REFERENCED,
@@ -58,6 +59,7 @@ from mpool._native.layout import (
     STALE,
     VALID,
     WATCHED,
+    WORK_NOW,
     Cache,
     IdleBudget,
     Object,
@@ -110,11 +112,13 @@ def enter_phase(cache: Cache, index: int, phase: int) -> None:
     change_state(cache, region_at(index), VALID | LISTED | PHASE, phase)
     if has_any(old, LISTED):
         list_remove(cache.lru, index)
+    if kind_of(old) == WATCHED:
+        ask_for_tidying()
     if phase_of(old) == QUEUED:
         list_remove(cache.pending_deregister, index)
     if phase == QUEUED:
         list_append(cache.pending_deregister, index)
-        cache.has_work = 1
+        cache.has_work |= WORK_NOW
     if CHECKED:
         check_lists(cache)
 
@@ -124,6 +128,17 @@ def withdraw(cache: Cache, index: int, mark: int) -> None:
     """No lookup finds it from now on. It is queued now if idle, else at its last release."""
     if (change_state(cache, region_at(index), VALID | mark, mark) & (PHASE | HOLDERS)) == LIVE:
         enter_phase(cache, index, QUEUED)
+
+
+@kernel
+def stop_keeping(cache: Cache, index: int) -> None:
+    """The region has just become of a sort that is not kept idle. It leaves the LRU list, and goes if it is idle."""
+    region = region_at(index)
+    if has_any(region.state, LISTED):
+        change_state(cache, region, LISTED, 0)
+        list_remove(cache.lru, index)
+    if (atomic_load(region.address_of_state) & (PHASE | HOLDERS)) == LIVE:
+        withdraw(cache, index, 0)
 
 
 @inlined
@@ -170,16 +185,18 @@ def last_hold_gone(cache: Cache, index: int, state: int) -> None:
     if region.cache == 0:
         vacate_region(index)
     elif phase_of(state) == REGISTERING:
+        if kind_of(state) == WATCHED:
+            ask_for_tidying()
         leave_tree(cache, index)
         vacate_region(index)
-    elif has_any(state, VALID) and kind_of(state) <= MANUAL:
+    elif has_any(state, VALID) and kind_of(state) <= OWNED and load(owner_link(index)) != LENT:
         if has_any(state, LISTED):
             list_remove(cache.lru, index)
         list_append(cache.lru, index)
         if (state & (LISTED | REFERENCED)) != LISTED:
             change_state(cache, region, LISTED | REFERENCED, LISTED)
         if over_idle_budget(cache):
-            cache.has_work = 1
+            cache.has_work |= WORK_NOW
         if CHECKED:
             check_lists(cache)
     else:
@@ -234,8 +251,7 @@ def publish_region(cache: Cache, index: int, key: Object) -> None:
     nbytes = region.end - region.start
     form = store_key(region, key)
     lock()
-    unwatched = kind_of(region.state) == WATCHED and tables().monitor_state != MONITOR_RUNNING
-    usable = (not has_any(region.state, STALE)) & (cache.open != 0) & (not unwatched)
+    usable = (not has_any(region.state, STALE)) & (cache.open != 0)
     change_state(cache, region, 0, LIVE | form | (VALID * usable))
     store32(hint_for(cache, region.start), index)
     tables().last_serial += 1
@@ -354,33 +370,6 @@ def retire_region(cache: Cache, index: int, serial: int, if_idle: int) -> int:
     return retired
 
 
-@kernel
-def invalidate_range(cache: Cache, start: int, end: int, unmapped: bool) -> bool:
-    """The monitor's events concern watched regions only; the caller's word concerns all but a heap's."""
-    any_held = False
-    any_touched = False
-    index = next_overlap(cache.root, start, end, 0)
-    while index != 0:
-        state = region_at(index).state
-        if kind_of(state) == WATCHED or (kind_of(state) != CHUNK and not unmapped):
-            cache.invalidations += has_any(state, VALID)
-            withdraw(cache, index, STALE)
-            any_touched = True
-            any_held |= has_any(region_at(index).state, HOLDERS)
-        index = next_overlap(cache.root, start, end, index)
-    if any_held and (unmapped or not cache.overlap):
-        damage_holders(cache.number, start, end, unmapped)
-        cache.has_work |= tables().unreported != 0
-    return any_touched
-
-
-@builtin
-def invalidate(cache: Cache, start: int, end: int) -> None:
-    lock()
-    invalidate_range(cache, start, end, False)
-    unlock()
-
-
 @builtin
 def list_regions(cache: Cache, start: int, end: int, kinds: int, found: Object) -> None:
     """Appends the regions that touch a range: all with `kinds` 0, else the valid ones that no holder covers.
@@ -426,4 +415,11 @@ def close_cache(cache: Cache) -> None:
         while index != 0:
             change_state(cache, region_at(index), VALID, 0)
             index = next_overlap(cache.root, 0, EVERYTHING, index)
+    unlock()
+
+
+@builtin
+def flag_work(cache: Cache, work: int) -> None:
+    lock()
+    cache.has_work |= work
     unlock()

@@ -11,7 +11,7 @@ from numba.extending import (
     intrinsic,
 )
 
-from mpool._kernels.compiler.decorators import CInt, Function, declare
+from mpool._kernels.compiler.decorators import KERNEL_PREFIX, CInt, Function, declare
 from mpool._kernels.compiler.structs import HALF_WORD, WORD, LayoutName, StructAt, pointer_to
 from mpool._native.layout import Bindings, ProcessTables
 
@@ -34,6 +34,7 @@ def _instruction(emit: Callable[..., Any]) -> Callable[[Function], Function]:
             lambda context, a: (signature, generate),
             lambda context, a, b: (signature, generate),
             lambda context, a, b, c: (signature, generate),
+            lambda context, a, b, c, d: (signature, generate),
         ]
         return cast(Function, intrinsic(typers[len(signature.args)]))
 
@@ -58,14 +59,32 @@ def _prefetch(builder: Any, address: Any) -> None:
     builder.call(function, [pointer, HALF_WORD(0), HALF_WORD(3), HALF_WORD(1)])
 
 
+def _type_entry_address(context: Any, name: Any) -> Any:
+    if not isinstance(name, types.StringLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        shape = ir.FunctionType(WORD, [WORD])
+        function = cgutils.get_or_insert_function(builder.module, shape, KERNEL_PREFIX + name.literal_value)
+        return builder.ptrtoint(function, WORD)
+
+    return types.int64(name), generate
+
+
+# entry_address("name"): the address of an entry point that takes one word and returns one.
+entry_address = intrinsic(prefer_literal=True)(_type_entry_address)
+
+
 def _thread_pointer(builder: Any) -> Any:
     shape = ir.FunctionType(ir.IntType(8).as_pointer(), [])
     function = cgutils.get_or_insert_function(builder.module, shape, "llvm.thread.pointer")
     return builder.ptrtoint(builder.call(function, []), WORD)
 
 
-def _call(builder: Any, function: Any, argument: Any) -> Any:
-    return builder.call(pointer_to(builder, function, ir.FunctionType(WORD, [WORD])), [argument])
+def _call(builder: Any, function: Any, *arguments: Any) -> Any:
+    return builder.call(
+        pointer_to(builder, function, ir.FunctionType(WORD, [WORD] * len(arguments))), arguments
+    )
 
 
 @_instruction(lambda builder: _global(builder, "mpool_tables"))
@@ -137,7 +156,8 @@ def this_thread() -> int: ...
 
 
 @_instruction(_call)
-def call(function: int, argument: int) -> int: ...
+def call(function: int, first: int, second: int, third: int) -> int:
+    """Calls a C function of up to three words. One that takes fewer ignores the rest."""
 
 
 def _over_layout(typer: Callable[..., Any]) -> Callable[[Function], Function]:

@@ -2,7 +2,7 @@
 
 from leakcheck._spi import RECORDS_OFFSET, Record, RecordTableHeader
 from mpool._kernels.compiler.assertions import CHECKED, require
-from mpool._kernels.compiler.decorators import inlined, kernel
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
     address_of,
     at,
@@ -116,3 +116,33 @@ def new_tuple(tuple_type: Object, length: int) -> Object:
 @inlined
 def last_errno() -> int:
     return load32(__errno_location())
+
+
+@inlined
+def owner_link(index: int) -> int:
+    """The address of the word that says which owner a region was made for."""
+    return tables().region_owners + 8 * index
+
+
+@kernel
+def wake_reaper() -> None:
+    """The lock is held. A semaphore is no descriptor, so the program cannot close it."""
+    if not tables().reaper_is_woken:
+        tables().reaper_is_woken = 1
+        c.sem_post(tables().address_of_reaper_semaphore)
+
+
+@builtin
+def rearm_reaper() -> None:
+    """The reaper calls this before it looks for work, so that any work that it then misses wakes it again."""
+    lock()
+    tables().reaper_is_woken = 0
+    unlock()
+
+
+@kernel
+def ask_for_tidying() -> None:
+    """The lock is held. Some watch may have become needless, and the reaper will look soon."""
+    if not tables().watches_need_tidying:
+        tables().watches_need_tidying = 1
+        wake_reaper()

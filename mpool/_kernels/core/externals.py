@@ -4,7 +4,7 @@ from leakcheck._spi import I32, I64, Struct, layout
 from mpool._kernels.compiler.decorators import CInt, external
 from mpool._native.layout import Object
 
-PYBUF_ANY_CONTIGUOUS = 0x98
+PYBUF_STRIDES, PYBUF_ANY_CONTIGUOUS = 0x18, 0x98
 
 
 @layout
@@ -43,10 +43,6 @@ def pthread_mutex_unlock(mutex: int) -> CInt: ...
 
 
 @external
-def pthread_join(thread: int, result: int) -> CInt: ...
-
-
-@external
 def sched_yield() -> CInt: ...
 
 
@@ -64,10 +60,6 @@ def poll(fds: int, count: int, timeout: CInt) -> CInt: ...
 
 @external
 def read(fd: CInt, buffer: int, nbytes: int) -> int: ...
-
-
-@external
-def eventfd_write(fd: CInt, value: int) -> CInt: ...
 
 
 @external
@@ -240,3 +232,87 @@ def PyType_GenericAlloc(type: Object, items: int) -> Object: ...
 
 @external
 def PyType_GetFlags(type: Object) -> int: ...
+
+
+@external
+def pthread_self() -> int: ...
+
+
+@external
+def pthread_create(thread: int, attributes: int, main: int, argument: int) -> CInt: ...
+
+
+@external
+def sem_post(semaphore: int) -> CInt: ...
+
+
+@external
+def syscall(number: int, first: int, second: int, third: int) -> int: ...
+
+
+@external
+def statx(fd: CInt, path: int, flags: CInt, mask: CInt, status: int) -> CInt: ...
+
+
+@external
+def clock_gettime(clock: CInt, time: int) -> CInt: ...
+
+
+@external
+def Py_AddPendingCall(function: int, argument: int) -> CInt: ...
+
+
+@external
+def Py_IsInitialized() -> CInt: ...
+
+
+@external
+def PyDict_DelItem(items: Object, key: Object) -> CInt: ...
+
+
+@external
+def PyDict_GetItem(items: Object, key: Object) -> Object: ...
+
+
+@external
+def PyDict_SetItem(items: Object, key: Object, value: Object) -> CInt: ...
+
+
+@external
+def PyErr_Fetch(kind: int, value: int, traceback: int) -> None: ...
+
+
+@external
+def PyErr_NormalizeException(kind: int, value: int, traceback: int) -> None: ...
+
+
+@external
+def PyErr_Restore(kind: Object, value: Object, traceback: Object) -> None: ...
+
+
+@external
+def PyErr_SetObject(kind: Object, value: Object) -> None: ...
+
+
+@external
+def PyErr_WriteUnraisable(where: Object) -> None: ...
+
+
+@external
+def PyGILState_Ensure() -> CInt: ...
+
+
+@external
+def PyGILState_Release(state: CInt) -> None: ...
+
+
+@external
+def PyObject_GetAttr(value: Object, name: Object) -> Object: ...
+
+
+@external
+def PyObject_VectorcallMethod(name: Object, arguments: int, count: int, names: Object) -> Object: ...
+
+
+@external
+def PyType_IsSubtype(kind: Object, base: Object) -> CInt: ...

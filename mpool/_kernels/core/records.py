@@ -112,14 +112,19 @@ def next_holder(cache_number: int, start: int, end: int, after: int) -> int:
 
 
 @kernel
+def damage_record(index: int, unmapped: bool) -> None:
+    record = record_at(index)
+    if unmapped and not has_any(record.state, DAMAGED):
+        record.state |= UNREPORTED
+        tables().unreported += 1
+    record.state |= DAMAGED
+
+
+@kernel
 def damage_holders(cache_number: int, start: int, end: int, unmapped: bool) -> None:
     index = next_holder(cache_number, start, end, 0)
     while index != 0:
-        record = record_at(index)
-        if unmapped and not has_any(record.state, DAMAGED):
-            record.state |= UNREPORTED
-            tables().unreported += 1
-        record.state |= DAMAGED
+        damage_record(index, unmapped)
         index = next_holder(cache_number, start, end, index)
 
 

@@ -3,13 +3,14 @@ held."""
 
 from mpool._kernels.compiler.assertions import CHECKED, require
 from mpool._kernels.compiler.decorators import inlined, kernel
-from mpool._kernels.compiler.intrinsics import store_release, tables
-from mpool._kernels.core.basics import node_at, region_at, require_lock
+from mpool._kernels.compiler.intrinsics import load, store, store_release, tables
+from mpool._kernels.core.basics import node_at, owner_link, region_at, require_lock
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.tree import check_tree, tree_insert, tree_remove
 from mpool._native.layout import (
     HOLDERS,
     LISTED,
+    RAW,
     REGION_GENERATION_BITS,
     REGION_GENERATION_SHIFT,
     TABLE_FULL,
@@ -73,6 +74,8 @@ def vacate_region(index: int) -> None:
     require(
         region.cache == 0 and not has_any(region.state, LISTED), "a vacant slot is in no tree and no list"
     )
+    if load(owner_link(index)) != RAW:  # Asked first, so that raw ranges never commit a page of that table.
+        store(owner_link(index), RAW)
     store_release(region.address_of_state, next_generation(region.state))
     region.next = tables().first_vacant_region
     tables().first_vacant_region = index

@@ -9,16 +9,18 @@ import errno
 
 from leakcheck._spi import NATIVE
 from mpool._kernels.cache.hits import lock_and_find, raw_range_flags, record_hit
-from mpool._kernels.cache.monitor import sync_unmap_events, wake_python
+from mpool._kernels.cache.hooks import hooks_are_intact
+from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import (
     drop_hold,
     drop_holds,
     hint_for,
-    invalidate_range,
     last_hold_gone,
     over_idle_budget,
     try_state,
 )
+from mpool._kernels.cache.userfaultfd import sync_unmap_events
+from mpool._kernels.cache.watches import invalidate_for_caller
 from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import (
     address_of,
@@ -26,7 +28,6 @@ from mpool._kernels.compiler.intrinsics import (
     atomic_add,
     atomic_load,
     bindings,
-    call,
     compare_exchange,
     item,
     load32,
@@ -35,8 +36,9 @@ from mpool._kernels.compiler.intrinsics import (
     this_thread,
 )
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import lock, record_at, records_header, region_at, unlock
+from mpool._kernels.core.basics import lock, record_at, records_header, region_at, unlock, wake_reaper
 from mpool._kernels.core.bits import has_any, has_bit, kind_of
+from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.records import (
     end_registration_record,
     is_held,
@@ -54,6 +56,7 @@ from mpool._native.layout import (
     HIT_ONLY,
     HOLD_SHIFT,
     HOLDERS,
+    HOOKED,
     HOST_BITS,
     HOST_LIMIT,
     INDEX_BITS,
@@ -71,6 +74,7 @@ from mpool._native.layout import (
     REGION_GENERATION_SHIFT,
     VALID,
     WATCHED,
+    WORK_NOW,
     Cache,
     HitCounter,
     MissRequest,
@@ -149,7 +153,7 @@ def take_lockfree_ref(cache: Cache, kind: int, start: int, nbytes: int, flags: i
 
 @kernel
 def acquire_with_lock(cache: Cache, start: int, end: int, flags: int, out: RegionOut) -> int:
-    index = lock_and_find(cache, start, end, flags & ACCESS_BITS, cache.kinds)
+    index = lock_and_find(cache, start, end, flags & ACCESS_BITS, cache.kinds, as_owner(bindings().raw_owner))
     state = region_at(index).state
     ticket = -errno.ENOTSUP
     if not has_any(state, OBJECT_KEY):
@@ -172,7 +176,7 @@ def acquire_with_lock(cache: Cache, start: int, end: int, flags: int, out: Regio
     request.access = flags & ACCESS_BITS
     request.region = address_of(out)
     request.result = -errno.EINTR
-    call(bindings().c_miss, address_of(request))
+    call_aside(bindings().c_miss, bindings().none, address_of(request))
     return request.result
 
 
@@ -188,10 +192,11 @@ def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: Regi
     if not is_host_range(start, nbytes) or has_any(flags, ~KNOWN_FLAGS):
         return -errno.EINVAL
     hinted = region_at(load32(hint_for(cache, start))).state
+    kind = kind_of(hinted)
     is_free = (hinted & (VALID | LOCKFREE_REF)) == VALID
-    if is_free & (kind_of(hinted) == WATCHED) & (has_bit(cache.lockfree_kinds, WATCHED)):
-        sync_unmap_events()
-        ticket = take_lockfree_ref(cache, WATCHED, start, nbytes, flags, out)
+    if is_free and has_bit(cache.lockfree_kinds, kind):
+        is_sure = sync_unmap_events() if kind == WATCHED else kind == HOOKED and hooks_are_intact()
+        ticket = take_lockfree_ref(cache, kind, start, nbytes, flags, out) if is_sure else 0
         if ticket != 0:
             return ticket
     return acquire_with_lock(cache, start, start + nbytes, flags, out)
@@ -274,11 +279,11 @@ def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
 @kernel
 def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
     if may_take_gil:
-        call(bindings().c_catch_up, address_of(cache))
+        call_aside(bindings().c_catch_up, bindings().none, address_of(cache))
     else:
         lock()
-        cache.has_work = 1
-        wake_python()
+        cache.has_work |= WORK_NOW
+        wake_reaper()
         unlock()
 
 
@@ -349,8 +354,8 @@ def c_invalidate(cache: Cache, start: int, nbytes: int) -> CInt:
         return -errno.EINVAL
     lock()
     if cache.open:
-        invalidate_range(cache, start, start + nbytes, False)
-        wake_python()
+        invalidate_for_caller(cache, start, start + nbytes)
+        wake_reaper()
     unlock()
     return 0
 

@@ -3,13 +3,14 @@
 from leakcheck._spi import ADDRESS_READ
 from mpool._kernels.cache.hits import lock_and_find, record_hit
 from mpool._kernels.cache.keys import key_of
+from mpool._kernels.cache.owners import as_owner, report_if_moved
 from mpool._kernels.cache.regions import drop_hold, drop_holds
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined
-from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import lock, new_reference, record_at, region_at, type_of, unlock
-from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PyBuffer
+from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PYBUF_STRIDES, PyBuffer
 from mpool._kernels.core.records import (
     end_registration_record,
     is_held,
@@ -21,6 +22,15 @@ from mpool._kernels.heap.blocks import allocate, end_block, poison_block, recycl
 from mpool._native.layout import HOLD_SHIFT, INDEX_MASK, BufferFacts, Cache, HandleFields, Heap, Object
 
 
+@inlined
+def keep_exporter(value: Object, view: PyBuffer, facts: BufferFacts) -> Object:
+    facts.readonly = view.readonly
+    is_array = type_of(value) == bindings().array_type
+    kept = new_reference(value) if is_array else c.PyMemoryView_FromObject(value)
+    c.PyBuffer_Release(view)
+    return kept
+
+
 @builtin
 def keep_buffer(value: Object, facts: BufferFacts) -> Object:
     """What keeps a contiguous buffer where it is: an array itself, else a memoryview. None for other objects."""
@@ -30,12 +40,23 @@ def keep_buffer(value: Object, facts: BufferFacts) -> Object:
         return new_reference(bindings().none)
     facts.address = view.buf
     facts.nbytes = view.len
-    facts.readonly = view.readonly
-    kept = (
-        new_reference(value) if type_of(value) == bindings().array_type else c.PyMemoryView_FromObject(value)
-    )
-    c.PyBuffer_Release(view)
-    return kept
+    return keep_exporter(value, view, facts)
+
+
+@builtin
+def keep_strided_buffer(value: Object, facts: BufferFacts) -> Object:
+    """The same for a buffer with gaps. `facts` gets the range from its lowest byte to its highest."""
+    view = scratch(PyBuffer)
+    if not c.PyObject_CheckBuffer(value) or c.PyObject_GetBuffer(value, view, PYBUF_STRIDES) != 0:
+        c.PyErr_Clear()
+        return new_reference(bindings().none)
+    low, high = view.buf, view.buf + view.itemsize
+    for axis in range(view.ndim):
+        reach = (load(view.shape + 8 * axis) - 1) * load(view.strides + 8 * axis)
+        low, high = low + min(reach, 0), high + max(reach, 0)
+    facts.address = low
+    facts.nbytes = high - low if view.len != 0 else 0
+    return keep_exporter(value, view, facts)
 
 
 @inlined
@@ -77,7 +98,7 @@ def bind_hit(value: Object, cache: Cache, start: int, nbytes: int, access: int, 
     if not cache.fast_path or cache.has_work:
         return 0
     end = start + nbytes
-    index = lock_and_find(cache, start, end, access, kinds)
+    index = lock_and_find(cache, start, end, access, kinds, as_owner(handle.owner))
     ticket = record_hit(cache, index, start, end, handle.flags, handle.address, handle.nbytes, handle.site)
     unlock()
     if ticket != 0:
@@ -90,7 +111,9 @@ def end_registration(value: Object, site: int) -> int:
     """Returns 0 if it was released already."""
     handle = at(HandleFields, value)
     cache = at(Cache, handle.table)
-    ticket = handle.ticket
+    if handle.ticket != 0:
+        report_if_moved(handle.owner, cache, handle.ticket)
+    ticket = handle.ticket  # Read again, since Python code may have run.
     if ticket == 0:
         return 0
     handle.ticket = 0

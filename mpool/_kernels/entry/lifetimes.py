@@ -1,20 +1,21 @@
 """Two ends that Python cannot be trusted to see in time: a fork, and the death of a mapping's last reference."""
 
+from mpool._kernels.cache.userfaultfd import is_our_descriptor
 from mpool._kernels.compiler.decorators import builtin, entry_point
 from mpool._kernels.compiler.intrinsics import address_of, at, tables
 from mpool._kernels.core import externals as c
-from mpool._native.layout import MONITOR_STOPPED, Cache, Heap, Object
+from mpool._native.layout import MONITOR_RUNNING, MONITOR_STOPPED, Cache, Heap, Object
 
 
 @entry_point
 def after_fork_in_child() -> None:
     """For every fork, C's too. It comes before the finalizers of the other threads' objects."""
     process = tables()
-    if process.stop_fd > 0:  # While a child holds the userfaultfd, closing it in the parent ends no watch.
+    # While a child holds the userfaultfd, closing it in the parent ends no watch.
+    if process.monitor_state == MONITOR_RUNNING and is_our_descriptor():
         c.close(process.userfaultfd)
-        c.close(process.stop_fd)
-        process.stop_fd = 0
     process.monitor_state = MONITOR_STOPPED
+    process.hooks_state = MONITOR_STOPPED
     cache = at(Cache, process.first_cache)
     while address_of(cache) != 0:
         cache.open = 0

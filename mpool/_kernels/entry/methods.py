@@ -7,6 +7,7 @@ come first, and `fast_path` is read again after them.
 from btl import Access
 from mpool._kernels.cache.hits import lock_and_find, raw_range_flags, record_hit
 from mpool._kernels.cache.misses import raw_flags
+from mpool._kernels.cache.owners import as_owner, find_owner
 from mpool._kernels.compiler.decorators import entry_point, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch, tables
 from mpool._kernels.core import externals as c
@@ -66,7 +67,7 @@ def fast_cache(pool: Object) -> bool:
 
 
 @kernel
-def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object) -> int:
+def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object, owner: Object) -> int:
     cache = at(Cache, at(FrontendFields, pool).cache_table)
     site = site_of(c.PyEval_GetFrame(), cache.num_callers)
     value = c.PyType_GenericAlloc(bindings().registration_type, 0) if site >= 0 else 0
@@ -74,10 +75,13 @@ def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object) ->
         return 0
     handle = at(HandleFields, value)
     handle.kept = new_reference(kept or bindings().none)
+    handle.owner = new_reference(owner)
     handle.parent = new_reference(at(FrontendFields, pool).cache)
     ticket = 0
     if cache.fast_path:
-        index = lock_and_find(cache, start, start + nbytes, access & cache.access, cache.kinds)
+        index = lock_and_find(
+            cache, start, start + nbytes, access & cache.access, cache.kinds, as_owner(owner)
+        )
         flags = raw_range_flags(index) * (kept == 0)
         ticket = record_hit(cache, index, start, start + nbytes, flags, start, nbytes, site)
         unlock()
@@ -85,7 +89,7 @@ def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object) ->
         bind(handle, address_of(cache), ticket)
         return value
     result = DECLINED
-    if access == FULL_ACCESS:  # Python need not look at the arguments again.
+    if access == FULL_ACCESS and cache.overlap:  # Python need not look at the arguments again.
         handle.table = address_of(cache)
         handle.address = start
         handle.nbytes = nbytes
@@ -106,9 +110,11 @@ def pool_register(pool: Object, arguments: int, count: int, names: Object) -> Ob
         if kept == 0:
             c.PyErr_Clear()
         elif facts.nbytes > 0:
-            result = try_hit(
-                pool, facts.address, facts.nbytes, READ_ACCESS if facts.readonly else FULL_ACCESS, kept
-            )
+            is_needed = at(Cache, at(FrontendFields, pool).cache_table).needs_owners
+            owner = find_owner(load(arguments), facts.address, facts.address + facts.nbytes, is_needed)
+            access = READ_ACCESS if facts.readonly else FULL_ACCESS
+            result = try_hit(pool, facts.address, facts.nbytes, access, kept, owner) if owner != 0 else 0
+            c.Py_DecRef(owner)
         c.Py_DecRef(kept)
     return or_python(result, bindings().pool_register, pool, arguments, count, names)
 
@@ -119,7 +125,7 @@ def pool_register_range(pool: Object, arguments: int, count: int, names: Object)
     if (count == 2) & (names == 0) & fast_cache(pool):
         start, nbytes = size_argument(load(arguments)), size_argument(load(arguments + 8))
         if start != 0 and nbytes != 0:
-            result = try_hit(pool, start, nbytes, FULL_ACCESS, 0)
+            result = try_hit(pool, start, nbytes, FULL_ACCESS, 0, bindings().raw_owner)
     return or_python(result, bindings().pool_register_range, pool, arguments, count, names)
 
 

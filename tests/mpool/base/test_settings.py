@@ -88,7 +88,7 @@ def test_info(uring, monitor):
         "pool mlock:0: owned",
         "memlock limit",
         "monitor: available",
-        "max_bytes          1 MiB",
+        "max_bytes             1 MiB",
     ]:
         assert words in result.stdout, result.stdout + result.stderr
 

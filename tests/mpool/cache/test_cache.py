@@ -98,7 +98,7 @@ def test_memory_that_the_device_cannot_take_is_refused(start):
         ((FAKE, 2**70), {}, ValueError, "overflow"),
         ((FAKE, 1.0), {}, TypeError, "nbytes must be an integer"),
         ((FAKE, True), {}, TypeError, "nbytes must be an integer"),
-        ((FAKE, 1), {"cache": "always"}, ValueError, "auto, held, manual or off"),
+        ((FAKE, 1), {"cache": "always"}, ValueError, "auto, owner, held, manual or off"),
         ((FAKE, 1), {"access": 16}, ValueError, "btl.Access"),
         ((FAKE, 1), {"granule": 0}, ValueError, "granule"),
         ((FAKE, 1), {"memory": "gpu"}, ValueError, "cuda:N"),
@@ -317,7 +317,7 @@ def test_fast_methods_keep_their_signatures(start):
         "whole",
         "granule",
     ]
-    assert "contiguous buffer" in pool.register.__doc__
+    assert "Registers a buffer" in pool.register.__doc__
     with pool.register(obj=b"by keyword"), pytest.raises(TypeError):
         pool.register()
 

@@ -24,6 +24,7 @@ from memory import (
     touch,
     wait_until,
 )
+from mpool._freshness import userfaultfd
 from support import PAGE, MiB, status_bytes
 
 pytestmark = pytest.mark.usefixtures("monitor")
@@ -115,14 +116,9 @@ def test_auto_never_hits_a_manual_region(start, sim, pages):
 
 
 def test_memory_under_someone_elses_userfaultfd_is_left_to_them(start, sim, pages):
-    import fcntl
-    import struct
-
-    from mpool._freshness import userfaultfd as _monitor
-
-    runtime, address, theirs = start(sim), pages(3) + PAGE, _monitor._open_userfaultfd()
+    runtime, address, theirs = start(sim), pages(3) + PAGE, userfaultfd.open_userfaultfd()
     try:
-        fcntl.ioctl(theirs, _monitor._REGISTER, struct.pack("4Q", address, PAGE, 2, 0))
+        userfaultfd.register(theirs, address, address + PAGE)
         assert [touch(runtime.pool(), address, PAGE) for _ in range(2)] == [False, False]
         runtime.finalize()
         flags = Path("/proc/self/smaps").read_text().partition(f"\n{address:x}-")[2].partition("VmFlags")[2]
@@ -215,11 +211,10 @@ def test_the_list_of_mappings_gives_the_same_answers_as_the_query(pages):
         (address, address + 8 * PAGE),
         (shared_address, shared_address + 1),
     ]
-    mappings = Mappings()
-    answers = [mappings.private_anonymous_extent(*each) for each in ranges]
-    mappings._can_query = False
-    assert [mappings.private_anonymous_extent(*each) for each in ranges] == answers
-    mappings.close()
+    with Mappings() as mappings:
+        answers = [mappings.private_anonymous_extent(*each) for each in ranges]
+        mappings.can_query = False
+        assert [mappings.private_anonymous_extent(*each) for each in ranges] == answers
     assert answers[0][1] == address + 6 * PAGE and answers[1:] == [None, None]
 
 

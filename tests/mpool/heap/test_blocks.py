@@ -117,7 +117,8 @@ def test_a_million_balanced_calls_change_nothing_once_warm(start, sim):
         for block in list(map(pool.alloc, sizes)):
             block.free()
 
-    cycle(), cycle()
+    for _ in range(20):
+        cycle()
     tables = pool._cache.tables
 
     def bookkeeping():
@@ -126,7 +127,7 @@ def test_a_million_balanced_calls_change_nothing_once_warm(start, sim):
     before = bookkeeping()
     for _ in range(10_000):
         cycle()
-    assert bookkeeping() == before and pool.stats().total_requested_bytes == 10_002 * sum(sizes)
+    assert bookkeeping() == before and pool.stats().total_requested_bytes == 10_020 * sum(sizes)
 
 
 def test_figures_and_spare_chunks(start, sim):

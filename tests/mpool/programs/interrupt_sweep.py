@@ -75,7 +75,8 @@ for point in itertools.count():
         kept.append(runtime.alloc(1, permanent=True))
     was_reached = interrupted(point, globals()[sys.argv[1]])
     if pool.state == "owned":
-        slots, stats = pinned_slots(ring), pool.stats()
+        with pool._cache.gate.call_lock:  # The reaper may take up what the interrupt left.
+            slots, stats = pinned_slots(ring), pool.stats()
         assert (len(slots), sum(size for _, size in slots)) == (stats.regions, stats.registered_bytes), point
         for handle in [private, *kept]:
             handle.__exit__()

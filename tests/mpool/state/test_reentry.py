@@ -1,12 +1,12 @@
 """Finalizers, signal handlers, forks and other threads that arrive at the worst moment."""
 
-import os
 import threading
 
 import pytest
 
 import mpool
 from memory import FAKE, calls_of, map_pages, simulated, touch, wait_until
+from mpool._native.loader import native
 from support import PAGE, MiB
 
 
@@ -92,7 +92,7 @@ def test_a_finalizer_on_the_reaper_leaves_a_caller_device_alone(start, pages, mo
     held = [runtime.pool("own:0").register_range(FAKE, 1, cache="held")]
 
     def release_once_as_a_finalizer_might(frame, event, function):
-        if held and event == "c_call" and function is os.eventfd_read:
+        if held and event == "c_call" and function is native.rearm_reaper:
             held.pop().release()
             released.set()
 

@@ -98,7 +98,7 @@ def test_steps_read_back_as_they_are_written():
         ("transport t\ntransport t", 2, "already"),
         ("alloc a 1k\ntransport t", 2, "Move it up"),
         ("set max_byte 1k", 1, "Did you mean 'max_bytes'?"),
-        ("set cache always", 1, "cache must be auto, held, manual or off"),
+        ("set cache always", 1, "cache must be auto, owner, held, manual or off"),
         ("init\nset cache off\nalloc a 1k", 2, "after the runtime has started"),
         ("init\nhints regions=1", 2, "after the runtime has started"),
         ("hints capabilities=transfer", 1, "Did you mean 'transfers'?"),

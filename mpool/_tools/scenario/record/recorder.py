@@ -14,7 +14,7 @@ from mpool._base.interrupts import RLock
 from mpool._base.request import Options
 from mpool._base.settings import SETTINGS
 from mpool._heap.arena import all_chunks
-from mpool._native.handles import Handle
+from mpool._native.handles import Handle, Owner
 from mpool._native.layout import INDEX_MASK, WATCHED
 from mpool._native.loader import native
 from mpool._tools.scenario.record.address_space import AddressSpace
@@ -119,7 +119,14 @@ class Recorder(Opaque):
         return "auto"
 
     def registered(
-        self, name: str, handle: object, site: int, ranges: list[tuple[int, int]], options: Options, /
+        self,
+        name: str,
+        handle: object,
+        site: int,
+        ranges: list[tuple[int, int]],
+        options: Options,
+        owner: Owner,
+        /,
     ) -> None:
         with self._lock:
             pool = self._runtime.pools[name]
@@ -128,7 +135,7 @@ class Recorder(Opaque):
             common += f" access={_access(options.access)}" * (options.access != pool.device.access)
             common += f" granule={options.granule}" * bool(options.granule)
             common += " permanent=yes" * options.permanent
-            held = self._held[id(handle)] = _Held([])
+            held = self._held.setdefault(id(handle), _Held([]))
             for address, nbytes in ranges:
                 place, mode = self._in_block(address, nbytes), options.cache
                 if place is None:

@@ -1,0 +1,32 @@
+"""What a cache does when the object that some of its regions were made for ends."""
+
+from mpool._cache.cache import caches
+from mpool._cache.index import kind_mask
+from mpool._cache.neighbours import look
+from mpool._native.handles import Owner
+from mpool._native.layout import OWNED
+from mpool._native.loader import native
+
+
+def after_owner_end(owner: Owner, number: int) -> None:
+    """Runs on the thread that frees or resizes the object, and for an array or a storage, before its memory goes.
+
+    The program may be holding a lock of its transport's there. So the device is called at once only where that was
+    asked for: by its trait `by_address`, or by cache="owner", which has no thread to do it. Otherwise the deregister is
+    the reaper's, or waits for the next call.
+    """
+    for cache in caches().open[:]:
+        extent = cache.range_of(owner)
+        kinds = native.end_owned_regions(cache.address, *extent, number) if extent else 0
+        if kinds and (cache.by_address or (kinds & kind_mask(OWNED) and cache.gate.allows_any_thread)):
+            cache.queue.run_or_defer()
+
+
+def is_held(owner: Owner) -> bool:
+    """Whether any registration has bytes of this owner. The regions are asked first, since records are only scanned."""
+    return any(
+        (extent := cache.range_of(owner))
+        and any(region.is_held for region in look(cache, cache.regions(*extent)))
+        and cache.holders(*extent)
+        for cache in caches().open[:]
+    )

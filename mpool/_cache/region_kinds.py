@@ -1,0 +1,96 @@
+"""Choosing what will keep a new region fresh, and so whether it is kept while idle. `layout` describes each kind."""
+
+from mpool._base.alignment import PAGE
+from mpool._cache.cache import Cache
+from mpool._cache.reaper import reaper
+from mpool._freshness import monitors
+from mpool._freshness.owners import ends_before_its_memory, is_known
+from mpool._native.handles import Owner
+from mpool._native.layout import CHUNK, HOOKED, HOST_LIMIT, MANUAL, OWNED, PRIVATE, SHARED, WATCHED
+
+_FIXED_KINDS = {"held": SHARED, "off": PRIVATE, "chunk": CHUNK}
+_MISSES_BEFORE_ADVICE = 32
+
+
+def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner) -> int:
+    """The kind of a new region over this aligned range. A monitor is watching it, if the kind says so."""
+    if mode in _FIXED_KINDS:
+        return _FIXED_KINDS[mode]
+    if mode == "manual":
+        return MANUAL if cache.keeps_idle or start >= HOST_LIMIT else SHARED
+    if cache.by_address and not ends_before_its_memory(owner):
+        return SHARED  # The device would use an idle region for whatever is allocated there next.
+    if mode == "owner":
+        return OWNED if _can_keep_for(cache, start, end, owner) else SHARED
+    is_watched = _watch(cache, start, end)
+    if is_watched and cache.monitor:
+        return cache.monitor.kind
+    if is_watched is False and cache.keeps_idle_for_owners:
+        _count_uncacheable(cache, start)
+    return SHARED
+
+
+def plain_kind(cache: Cache) -> int | None:
+    """The kind for a miss with default options, where the kernels can check all that it depends on."""
+    mode = cache.defaults.cache
+    if cache.alignment > PAGE or not cache.overlap:
+        return None
+    if mode in _FIXED_KINDS:
+        return _FIXED_KINDS[mode]
+    if mode == "auto":
+        return cache.monitor.kind if cache.monitor else None
+    if mode == "manual":
+        return MANUAL if cache.keeps_idle else SHARED
+    return OWNED if cache.keeps_idle else None
+
+
+def _can_keep_for(cache: Cache, start: int, end: int, owner: Owner) -> bool:
+    if not (is_known(owner) and cache.keeps_idle_for_owners):
+        return False
+    # A lock on a part of an mmap would split it, and so make its `resize` fail.
+    return cache.keeps_idle or ends_before_its_memory(owner) or (start <= owner._start and owner._end <= end)
+
+
+def _watch(cache: Cache, start: int, end: int) -> bool | None:
+    if start >= HOST_LIMIT or not cache.keeps_idle:
+        return False
+    if cache.monitor is None:
+        if (monitor := monitors.enlist(cache.context, cache.table)) is None:
+            return False
+        if monitor.kind == WATCHED or cache.gate.allows_any_thread:
+            reaper().enlist(cache)
+        cache.monitor = monitor
+    if cache.monitor.kind == HOOKED and cache.alignment > PAGE:
+        return False  # The region would reach pages beyond the request, whose event may have come already.
+    return cache.monitor.watch(cache.context, start, end)
+
+
+def _why_unwatched(cache: Cache, start: int) -> tuple[str, str]:
+    """The reason, and any remedy apart from the two that always help."""
+    if start >= HOST_LIMIT:
+        return "no monitor sees device memory", ""
+    if not cache.keeps_idle:
+        return "its registrations do not outlast changes to a mapping", ""
+    hooks = ', monitor="hooks" to watch any host memory through UCX'
+    if cache.monitor is None:
+        return "userfaultfd is blocked or turned off here, as in most containers", hooks
+    if cache.monitor.kind == HOOKED:
+        return "UCX's hooks cannot be relied on for it", ""
+    return "it is shared or file-backed, or max_watched_mappings is used up", hooks
+
+
+def _count_uncacheable(cache: Cache, start: int) -> None:
+    cache.uncacheable += 1
+    if cache.uncacheable >= _MISSES_BEFORE_ADVICE and not cache.context.has_advised:
+        import logging
+
+        cache.context.has_advised = True
+        reason, remedy = _why_unwatched(cache, start)
+        logging.getLogger("mpool").warning(
+            'mpool: %s has registered memory %d times that it could not keep in its cache: %s. Use cache="owner" to '
+            'keep a region for as long as its array or tensor lives%s, or cache="manual" with pool.invalidate.',
+            cache.name,
+            cache.uncacheable,
+            reason,
+            remedy,
+        )

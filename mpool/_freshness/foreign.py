@@ -1,0 +1,120 @@
+"""Objects of other array libraries, which describe their memory through DLPack or `__cuda_array_interface__`."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+from mpool._freshness.strides import Span, span_of
+from mpool._native.cpython import interpreter_function
+
+# DLDeviceType. torch calls ROCm's devices "cuda" too.
+_HOST_DEVICES = (1, 3, 11)  # The CPU, and host memory that CUDA or ROCm has pinned.
+_CUDA_DEVICES = (2, 10, 13)  # CUDA, ROCm, and CUDA's managed memory.
+_READ_ONLY, _IS_COPY = 1, 2
+_NO_SYNCHRONIZATION = -1
+
+_capsule_is_named = interpreter_function("PyCapsule_IsValid", ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
+_capsule_pointer = interpreter_function(
+    "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
+)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _DLManagedTensorVersioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+class Export(NamedTuple):
+    address: int  # Of the first element.
+    span: Span
+    readonly: bool
+    memory: str
+    kept: object
+
+
+def _refusal(value: object, reason: str) -> ValueError:
+    return ValueError(f"cannot register this {type(value).__name__}: {reason}")
+
+
+def _export_capsule(value: Any) -> object:
+    """The capsule is never consumed, so it keeps the memory until it is dropped."""
+    is_on_device = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _CUDA_DEVICES
+    stream = (
+        {"stream": _NO_SYNCHRONIZATION} if is_on_device else {}
+    )  # Nothing is read, so nothing need be waited for.
+    try:
+        try:
+            return value.__dlpack__(**stream, max_version=(1, 0), copy=False)
+        except TypeError:  # The protocol's own way to meet an exporter from before version 1.
+            return value.__dlpack__(**stream)
+    except BufferError as error:
+        raise _refusal(value, f"it cannot be exported without a copy ({error})") from error
+
+
+def _read_dlpack(value: Any) -> Export:
+    capsule, flags = _export_capsule(value), 0
+    if _capsule_is_named(capsule, b"dltensor_versioned"):
+        managed = _DLManagedTensorVersioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+        if managed.major != 1:
+            raise _refusal(value, f"it exports DLPack {managed.major}, and mpool reads version 1")
+        tensor, flags = managed.tensor, managed.flags
+    elif _capsule_is_named(capsule, b"dltensor"):
+        tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    else:
+        raise _refusal(value, "its __dlpack__ gave no unused DLPack capsule")
+    if flags & _IS_COPY:
+        raise _refusal(value, "its __dlpack__ gave a copy")
+    if tensor.device_type not in (*_HOST_DEVICES, *_CUDA_DEVICES):
+        raise _refusal(
+            value, f"it is on DLPack device type {tensor.device_type}, which is neither host nor cuda memory"
+        )
+    itemsize, spare_bits = divmod(tensor.bits * tensor.lanes, 8)
+    if spare_bits:
+        raise _refusal(value, "its elements are not whole bytes; register a view of it as uint8")
+    strides = [stride * itemsize for stride in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    span = span_of(tensor.shape[: tensor.ndim] if tensor.ndim else (), strides, itemsize)
+    memory = "host" if tensor.device_type in _HOST_DEVICES else f"cuda:{tensor.device_id}"
+    return Export(tensor.data + tensor.byte_offset, span, bool(flags & _READ_ONLY), memory, capsule)
+
+
+def _read_cuda_interface(value: Any, interface: Any) -> Export:
+    import numpy
+
+    try:
+        address, readonly = interface["data"]
+        span = span_of(
+            interface["shape"], interface.get("strides"), numpy.dtype(interface["typestr"]).itemsize
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise _refusal(value, f"its __cuda_array_interface__ is malformed ({error!r})") from error
+    # The interface names no device. Libraries that use several say it here.
+    device = getattr(getattr(value, "device", None), "id", 0)
+    return Export(int(address or 0), span, bool(readonly), f"cuda:{int(device)}", None)
+
+
+def read_export(value: Any) -> Export | None:
+    """None if the object has neither protocol. DLPack comes first, since it names the device."""
+    if hasattr(value, "__dlpack__"):
+        return _read_dlpack(value)
+    interface = getattr(value, "__cuda_array_interface__", None)
+    return None if interface is None else _read_cuda_interface(value, interface)

@@ -1,0 +1,266 @@
+"""Finding the owner of an object's memory, and seeing it end. The GIL is held. `mpool._freshness.owners` explains.
+
+A returned `Object` is a new reference, or 0 with an exception set.
+"""
+
+from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, scratch, tables
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.basics import call_with_two, lock, new_reference, type_of, unlock
+from mpool._kernels.core.bits import has_any
+from mpool._kernels.core.callbacks import call_aside
+from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, ArgumentPair, PyBuffer
+from mpool._kernels.core.records import damage_record, is_held
+from mpool._native.layout import (
+    ARRAY_OWNER,
+    ARRAY_OWNS_DATA,
+    BUFFER_OWNER,
+    DESCRIBED_OWNER,
+    INDEX_MASK,
+    STORAGE_OWNER,
+    UNKNOWN_OWNER,
+    WORK_NOW,
+    ArrayFields,
+    ArrayHandler,
+    Cache,
+    Object,
+    OwnerFields,
+)
+
+
+@inlined
+def as_owner(value: Object) -> OwnerFields:
+    return at(OwnerFields, value)
+
+
+@inlined
+def is_instance(value: Object, kind: Object) -> bool:
+    return type_of(value) == kind or (kind != 0 and c.PyType_IsSubtype(type_of(value), kind) != 0)
+
+
+@kernel
+def known_owner(key: int) -> Object:
+    """A borrowed reference, or 0."""
+    boxed = c.PyLong_FromLongLong(key)
+    owner = c.PyDict_GetItem(bindings().owners, boxed) if boxed != 0 else 0
+    c.Py_DecRef(boxed)
+    return owner
+
+
+@builtin
+def end_owner(value: Object) -> None:
+    """Nothing hits through this owner again, and the regions that were kept for it go. A second call does nothing."""
+    owner = as_owner(value)
+    number = owner.number
+    if number <= 0:
+        return
+    owner.number = UNKNOWN_OWNER
+    c.Py_IncRef(value)
+    if known_owner(owner.key) == value:
+        key = c.PyLong_FromLongLong(owner.key)
+        if key != 0:
+            c.PyDict_DelItem(bindings().owners, key)
+        c.Py_DecRef(key)
+    reference, owner.reference = owner.reference, 0
+    if owner.has_regions and tables().first_cache != 0:
+        call_aside(bindings().after_owner_end, value, number)
+    c.Py_DecRef(reference)
+    c.Py_DecRef(value)
+
+
+@builtin
+def begin_owner(value: Object) -> int:
+    """Numbers a new owner, and lists it in the place of any other with its key. Returns 0 on failure."""
+    key = c.PyLong_FromLongLong(as_owner(value).key)
+    earlier = new_reference(known_owner(as_owner(value).key))
+    is_listed = key != 0 and c.PyDict_SetItem(bindings().owners, key, value) == 0
+    c.Py_DecRef(key)
+    if is_listed:
+        bindings().last_owner_number += 1
+        as_owner(value).number = bindings().last_owner_number
+    if earlier != 0:
+        end_owner(earlier)
+        c.Py_DecRef(earlier)
+    return is_listed
+
+
+@entry_point
+def owner_died(value: Object, arguments: int, count: int, names: Object) -> Object:
+    """An Owner's `__call__`, which makes it the callback of its own weak reference."""
+    end_owner(value)
+    return new_reference(bindings().none)
+
+
+@kernel
+def call_method(value: Object, name: Object) -> Object:
+    arguments = scratch(ArgumentPair)
+    arguments.first = value
+    return c.PyObject_VectorcallMethod(name, address_of(arguments), 1, 0)
+
+
+@kernel
+def take_integer(value: Object) -> int:
+    """Consumes the result of a call. -1 if the call failed, whose exception is dropped."""
+    number = c.PyLong_AsLongLong(value) if value != 0 else -1
+    c.Py_DecRef(value)
+    if number == -1:
+        c.PyErr_Clear()
+    return number
+
+
+@builtin
+def check_owner(value: Object) -> int:
+    """Whether the owner's memory is still where it was. One that was moved, resized or closed unseen is ended."""
+    owner = as_owner(value)
+    is_same = owner.number > 0
+    if is_same and owner.form == STORAGE_OWNER:
+        storage = new_reference(owner.key)
+        is_same = take_integer(call_method(storage, bindings().name_data_ptr)) == owner.start
+        is_same = (
+            is_same and take_integer(call_method(storage, bindings().name_nbytes)) == owner.end - owner.start
+        )
+        c.Py_DecRef(storage)
+    elif is_same and owner.form == BUFFER_OWNER:
+        view = scratch(PyBuffer)
+        is_same = c.PyObject_GetBuffer(owner.key, view, PYBUF_ANY_CONTIGUOUS) == 0
+        if is_same:
+            is_same = view.buf == owner.start and view.len == owner.end - owner.start
+            c.PyBuffer_Release(view)
+        else:
+            c.PyErr_Clear()
+    if not is_same:
+        end_owner(value)
+    return is_same
+
+
+@kernel
+def wrap_allocator(array: ArrayFields) -> bool:
+    """Points the array's allocator slot at our wrapper of what was there. Python code may run in here."""
+    wrapper = c.PyDict_GetItem(bindings().array_handlers, array.mem_handler)
+    if wrapper == 0:
+        made = c.PyObject_CallOneArg(bindings().wrap_array_handler, array.mem_handler)
+        c.Py_DecRef(made)
+        return made != 0 and wrap_allocator(array)
+    handler, array.mem_handler = array.mem_handler, new_reference(wrapper)
+    c.Py_DecRef(handler)
+    return True
+
+
+@kernel
+def owner_of_array(value: Object) -> Object:
+    """For an array that owns its data."""
+    array = at(ArrayFields, value)
+    if c.PyDict_GetItem(bindings().array_handlers, array.mem_handler) == array.mem_handler:
+        known = known_owner(array.data)
+        if known != 0:
+            return new_reference(known)
+    if not wrap_allocator(array):
+        return 0
+    made = c.PyType_GenericAlloc(bindings().owner_type, 0)
+    if made == 0:
+        return 0
+    owner = as_owner(made)
+    nbytes = take_integer(c.PyObject_GetAttr(value, bindings().name_nbytes))
+    owner.form = ARRAY_OWNER
+    owner.key = owner.start = array.data
+    owner.end = array.data + nbytes
+    if begin_owner(made):
+        return made
+    c.Py_DecRef(made)
+    return 0
+
+
+@kernel
+def owner_of_root(root: Object, view: Object) -> Object:
+    """For any other object at the root of a chain of views. `view` is the last of those views, or None."""
+    for candidate in (root, view):
+        known = new_reference(known_owner(candidate))
+        if known != 0 and as_owner(known).form != DESCRIBED_OWNER and check_owner(known):
+            return known
+        c.Py_DecRef(known)
+    return call_with_two(bindings().adopt_owner, root, view)
+
+
+@builtin
+def follow_views(value: Object, view: Object, is_needed: int) -> Object:
+    """`view` is the array or memoryview that led to `value`, or None."""
+    names = bindings()
+    while is_instance(value, names.plain_array_type):
+        array = at(ArrayFields, value)
+        if has_any(array.flags, ARRAY_OWNS_DATA) and array.mem_handler != 0:
+            return owner_of_array(value)
+        view, value = value, array.base or names.none
+    kind = type_of(value)
+    is_ownerless = kind == names.bytes_type or kind == names.bytearray_type or value == names.none
+    # A memoryview of such an object is usually made for one call, so observing it would cost more than it saves.
+    is_passing = view == names.none or (type_of(view) == names.memoryview_type and not is_needed)
+    if kind == names.lease_type or (is_ownerless and is_passing):
+        return new_reference(names.unknown_owner)
+    if kind == names.memoryview_type:
+        below = c.PyObject_GetAttr(value, names.name_obj)
+        if below == 0:  # The view that an array was made from has been released.
+            c.PyErr_Clear()
+            return new_reference(names.unknown_owner)
+        owner = follow_views(below, value, is_needed or view != names.none)
+    elif is_instance(value, names.tensor_type):
+        below = call_method(value, names.name_untyped_storage)
+        owner = owner_of_root(below, names.none) if below != 0 else 0
+    else:
+        return owner_of_root(value, view)
+    c.Py_DecRef(below)
+    return owner
+
+
+@builtin
+def find_owner(value: Object, start: int, end: int, is_needed: int) -> Object:
+    """The owner of these bytes of an object, or else the unknown owner. Python code may run in here."""
+    found = follow_views(value, bindings().none, is_needed)
+    if found == 0 or (as_owner(found).start <= start and end <= as_owner(found).end):
+        return found
+    c.Py_DecRef(found)
+    return new_reference(bindings().unknown_owner)
+
+
+@kernel
+def array_data_ends(data: int) -> None:
+    # After the interpreter's end, a C++ destructor may still drop an array. No cache is open by then.
+    owner = known_owner(data) if c.Py_IsInitialized() else 0
+    if owner != 0:
+        end_owner(owner)
+
+
+# The four functions of our wrapper of a numpy allocator, whose context is the allocator that it wraps.
+
+
+@entry_point
+def array_malloc(inner: ArrayHandler, nbytes: int) -> int:
+    return call(inner.malloc, inner.context, nbytes, 0)
+
+
+@entry_point
+def array_calloc(inner: ArrayHandler, count: int, nbytes: int) -> int:
+    return call(inner.calloc, inner.context, count, nbytes)
+
+
+@entry_point
+def array_realloc(inner: ArrayHandler, data: int, nbytes: int) -> int:
+    array_data_ends(data)
+    return call(inner.realloc, inner.context, data, nbytes)
+
+
+@entry_point
+def array_free(inner: ArrayHandler, data: int, nbytes: int) -> None:
+    array_data_ends(data)
+    call(inner.free, inner.context, data, nbytes)
+
+
+@builtin
+def report_if_moved(value: Object, cache: Cache, ticket: int) -> None:
+    """Called as a registration ends. A holder cannot stop every way of resizing an array or a storage."""
+    form = as_owner(value).form
+    if (form == ARRAY_OWNER or form == STORAGE_OWNER) and not check_owner(value):
+        lock()
+        if is_held(ticket):
+            damage_record(ticket & INDEX_MASK, True)
+            cache.has_work |= WORK_NOW
+        unlock()

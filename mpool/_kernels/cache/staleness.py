@@ -1,0 +1,113 @@
+"""What happens to regions when their pages change hands, or when their source of freshness ends.
+
+The lock is held, except in builtins.
+"""
+
+from mpool._kernels.cache.regions import change_state, stop_keeping, withdraw
+from mpool._kernels.compiler.decorators import builtin, kernel
+from mpool._kernels.compiler.intrinsics import address_of, at, item, load, store, store_release, tables
+from mpool._kernels.core.basics import lock, owner_link, region_at, unlock, wake_reaper
+from mpool._kernels.core.bits import has_any, has_bit, is_idle, kind_of, phase_of
+from mpool._kernels.core.records import damage_holders
+from mpool._kernels.core.tree import next_overlap
+from mpool._native.layout import (
+    EVENT_LOG_SLOTS,
+    HOLDERS,
+    KIND_BITS,
+    KIND_SHIFT,
+    LENT,
+    LIVE,
+    OWNED,
+    SHARED,
+    STALE,
+    VALID,
+    WORK_NOW,
+    Cache,
+    Extent,
+)
+
+
+@kernel
+def invalidate_range(cache: Cache, start: int, end: int, kinds: int, unmapped: bool) -> bool:
+    """Marks the regions of these kinds that touch a range as stale. Returns whether there were any."""
+    any_held = False
+    any_touched = False
+    index = next_overlap(cache.root, start, end, 0)
+    while index != 0:
+        state = region_at(index).state
+        if has_bit(kinds, kind_of(state)):
+            cache.invalidations += has_any(state, VALID)
+            withdraw(cache, index, STALE)
+            any_touched = True
+            any_held |= has_any(region_at(index).state, HOLDERS)
+        index = next_overlap(cache.root, start, end, index)
+    if any_held and (unmapped or not cache.overlap):
+        damage_holders(cache.number, start, end, unmapped)
+        cache.has_work |= tables().unreported != 0
+    return any_touched
+
+
+@kernel
+def pages_changed(kind: int, start: int, end: int) -> None:
+    """A monitor saw this. It concerns the regions that rely on that monitor, in every cache."""
+    if tables().event_log != 0:
+        entry = item(Extent, tables().event_log, tables().events_logged % EVENT_LOG_SLOTS)
+        entry.start = start
+        entry.end = end
+        store_release(tables().address_of_events_logged, tables().events_logged + 1)
+    cache = at(Cache, tables().first_cache)
+    while address_of(cache) != 0:
+        if invalidate_range(cache, start, end, 1 << kind, True):
+            wake_reaper()
+        cache = at(Cache, cache.next_cache)
+
+
+@kernel
+def stop_trusting(kind: int, start: int, end: int) -> None:
+    """A monitor no longer covers this range. Its idle regions there go, and held ones count as unwatched."""
+    cache = at(Cache, tables().first_cache)
+    while address_of(cache) != 0:
+        index = next_overlap(cache.root, start, end, 0)
+        while index != 0:
+            state = region_at(index).state
+            if kind_of(state) == kind and phase_of(state) <= LIVE:
+                change_state(cache, region_at(index), KIND_BITS << KIND_SHIFT, SHARED << KIND_SHIFT)
+                stop_keeping(cache, index)
+            index = next_overlap(cache.root, start, end, index)
+        cache.has_work |= WORK_NOW
+        cache = at(Cache, cache.next_cache)
+    wake_reaper()
+
+
+@kernel
+def lend(cache: Cache, index: int) -> None:
+    store(owner_link(index), LENT)
+    stop_keeping(cache, index)
+
+
+@builtin
+def lend_region(cache: Cache, index: int) -> None:
+    """The caller holds this region for another object than the one that it was made for."""
+    lock()
+    if cache.open:
+        lend(cache, index)
+    unlock()
+
+
+@builtin
+def end_owned_regions(cache: Cache, start: int, end: int, number: int) -> int:
+    """An owner of this range has ended. Returns a mask of the kinds of the regions that go with it."""
+    kinds = 0
+    lock()
+    index = next_overlap(cache.root, start, end, 0) if cache.open else 0
+    while index != 0:
+        state = region_at(index).state
+        if load(owner_link(index)) == number and (kind_of(state) == OWNED or not cache.overlap):
+            kinds |= 1 << kind_of(state)
+            cache.invalidations += is_idle(state)
+            lend(cache, index)
+        index = next_overlap(cache.root, start, end, index)
+    if kinds != 0:
+        wake_reaper()
+    unlock()
+    return kinds

@@ -1,0 +1,57 @@
+"""Calling Python from where no exception can go: a C caller, or the deallocation of an object.
+
+A signal handler may run during such a call and raise. Dropping its exception would lose a Ctrl-C or a SIGTERM, so it
+is raised again as soon as the main thread is back in Python.
+"""
+
+from leakcheck._spi import Struct, layout
+from mpool._kernels.compiler.decorators import entry_point, kernel
+from mpool._kernels.compiler.intrinsics import bindings, entry_address, scratch
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.basics import call_with_two, type_of
+from mpool._native.layout import Object
+
+
+@layout
+class RaisedError(Struct):
+    kind: Object
+    value: Object
+    traceback: Object
+
+
+@entry_point
+def raise_again(error: Object) -> int:
+    c.PyErr_SetObject(type_of(error), error)
+    c.Py_DecRef(error)
+    return -1
+
+
+@kernel
+def postpone_error(function: Object) -> None:
+    """Signal handlers run on the main thread only, so on any other the error is just shown."""
+    if c.pthread_self() != bindings().main_thread:
+        c.PyErr_WriteUnraisable(function)
+        return
+    error = scratch(RaisedError)
+    c.PyErr_Fetch(error.address_of_kind, error.address_of_value, error.address_of_traceback)
+    c.PyErr_NormalizeException(error.address_of_kind, error.address_of_value, error.address_of_traceback)
+    c.Py_DecRef(error.kind)
+    c.Py_DecRef(error.traceback)
+    if c.Py_AddPendingCall(entry_address("raise_again"), error.value) != 0:
+        c.Py_DecRef(error.value)
+
+
+@kernel
+def call_aside(function: Object, argument: Object, number: int) -> None:
+    """Calls `function(argument, number)` with the GIL. An exception that was being raised is left as it was."""
+    state = c.PyGILState_Ensure()
+    earlier = scratch(RaisedError)
+    c.PyErr_Fetch(earlier.address_of_kind, earlier.address_of_value, earlier.address_of_traceback)
+    boxed = c.PyLong_FromLongLong(number)
+    result = call_with_two(function, argument, boxed) if boxed != 0 else 0
+    if result == 0:
+        postpone_error(function)
+    c.Py_DecRef(result)
+    c.Py_DecRef(boxed)
+    c.PyErr_Restore(earlier.kind, earlier.value, earlier.traceback)
+    c.PyGILState_Release(state)
