@@ -9,8 +9,28 @@ from leakcheck._support.procfs import Process
 LEAK_KINDS = ("definite", "indirect", "possible", "reachable")
 # A record names a few of its holders and origins as examples, however many blocks it has.
 MAX_EXAMPLES = 5
+# After one of these errors, finding no leak does not mean that none is possible.
+BLIND_CHECKS = ("ledger-full", "ledger-damaged", "missing-report", "no-activity", "unexplained-pinning")
+# These are about the run as a whole, and no baseline excuses them.
+FAILED_CHECKS = (*BLIND_CHECKS, "over-budget")
 
 _Item = TypeVar("_Item")
+
+
+class Amount(NamedTuple):
+    """The figures of a finding that a baseline compares."""
+
+    nbytes: int = 0
+    blocks: int = 0
+    times: int = 0  # Of an error or a warning.
+
+
+class Standing(NamedTuple):
+    """How a finding compares with the baseline. The figures cover all findings that it cannot be told from."""
+
+    state: str  # "new", "grown" or "known".
+    earlier: Amount
+    present: Amount
 
 
 class Leak(NamedTuple):
@@ -26,6 +46,7 @@ class Leak(NamedTuple):
     processes: tuple[Process, ...] = ()
     suppressed_by: str = ""
     related: tuple[tuple[str, Stack], ...] = ()  # What became of it, such as where its context was closed.
+    baseline: Standing | None = None
 
     @property
     def is_native(self) -> bool:
@@ -57,6 +78,25 @@ class Error(NamedTuple):
     nbytes: int = 0
     blocks: int = 0
     holders: tuple[str, ...] = ()
+    baseline: Standing | None = None
+
+
+def is_excused(found: Leak | Error) -> bool:
+    """Whether a suppression or the baseline keeps the finding from being shown and from failing the gate."""
+    return bool(found.suppressed_by or (found.baseline and found.baseline.state == "known"))
+
+
+class Improvement(NamedTuple):
+    """A finding of the baseline that shrank or went."""
+
+    found: Leak | Error
+    earlier: Amount
+    present: Amount
+
+
+class Comparison(NamedTuple):
+    file: str  # The baseline.
+    improvements: tuple[Improvement, ...] = ()
 
 
 class Usage(NamedTuple):
@@ -78,14 +118,14 @@ class Policy(NamedTuple):
     fail_on_warnings: bool = False
 
     def fails(self, found: Leak | Error) -> bool:
-        if found.suppressed_by:
+        if is_excused(found):
             return False
         if isinstance(found, Error):
             return self.fail_on_warnings or not found.is_warning
         return self.leak_check == "full" and found.kind in self.error_kinds
 
     def shows(self, leak: Leak) -> bool:
-        asked_for = self.leak_check == "full" and leak.kind in self.shown_kinds and not leak.suppressed_by
+        asked_for = self.leak_check == "full" and leak.kind in self.shown_kinds and not is_excused(leak)
         return asked_for or self.fails(leak)
 
 
@@ -116,6 +156,7 @@ class Findings(NamedTuple):
     usage: Mapping[Process, Usage] = {}
     policy: Policy = Policy()
     suppressions: tuple[SuppressionUse, ...] = ()
+    comparison: Comparison | None = None
 
     @property
     def failing_leaks(self) -> list[Leak]:
@@ -127,8 +168,8 @@ class Findings(NamedTuple):
 
     @property
     def shown_errors(self) -> list[Error]:
-        """The errors and then the warnings that are not suppressed, whether or not they fail the gate."""
-        shown = (error for error in self.errors if not error.suppressed_by)
+        """The errors and then the warnings that are not excused, whether or not they fail the gate."""
+        shown = (error for error in self.errors if not is_excused(error))
         return sorted(shown, key=lambda error: error.is_warning)
 
     @property

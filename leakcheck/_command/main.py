@@ -54,7 +54,7 @@ def _report(
     """Report what is known of the run as a whole, joined with each process's part."""
     whole = check_activity(whole._replace(notes=options.notes + whole.notes), parts, options)
     findings = rules.apply(combine(whole.program, [whole, *parts]))
-    outputs.write(findings, lambda: [rules.apply(part) for part in _by_process(whole, parts)])
+    outputs.write(findings, lambda: rules.apply_to_parts(_by_process(whole, parts), findings))
     return findings
 
 

@@ -37,6 +37,7 @@ class Options:
     error_exitcode = 23
     suppressions: tuple[str, ...] = ()
     gen_suppressions = False
+    baseline: str | None = None
     trace_children = True
     trace_children_skip: tuple[str, ...] = ()
     trace_children_skip_by_arg: tuple[str, ...] = ()
@@ -176,6 +177,8 @@ _TABLE = {row.name: row for row in (
     _Row("suppressions", "FILE", lambda text, old: (*old, _path(text, None)), "may be repeated"),
     _Row("gen-suppressions", "no|all", _one_of({"no": False, "yes": True, "all": True}),
          "print a suppression for each finding [no]"),
+    _Row("baseline", "FILE", lambda text, _: text and _path(text, None),
+         "fail only on what is new or has grown since this JSON report"),
     _Row("trace-children", "yes|no", _yes_no, "check the programs that PROGRAM starts [yes]"),
     _Row("trace-children-skip", "PATTERNS", _patterns, "but not these programs, nor what they start"),
     _Row("trace-children-skip-by-arg", "PATTERNS", _patterns, "nor those with such an argument"),
@@ -302,8 +305,8 @@ def _project_words(table: dict[str, object], folder: Path) -> Iterator[str]:
             continue
         items = value if isinstance(value, list) else [value]
         texts = [("yes" if item else "no") if isinstance(item, bool) else str(item) for item in items]
-        if name == "suppressions":
-            texts = [str(folder / text) for text in texts]
+        if name in ("suppressions", "baseline"):
+            texts = [text and str(folder / text) for text in texts]
         for text in texts if name in _REPEATABLE else [",".join(texts) if texts else "none"]:
             yield f"--{name}={text}"
 

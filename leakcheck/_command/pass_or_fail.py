@@ -1,10 +1,12 @@
-"""Applies the options to raw findings: budgets, suppressions and grouping."""
+"""Applies the options to raw findings: budgets, suppressions, grouping and the baseline."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import TypeVar
 
 from leakcheck._analysis.findings import Error, Findings, Leak, SuppressionUse, group_errors, group_leaks
 from leakcheck._command import suppressions
+from leakcheck._command.baseline import Baseline
 from leakcheck._command.options import Options
 from leakcheck._command.suppression_index import SuppressionIndex
 
@@ -22,8 +24,32 @@ class PassOrFail:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._suppressions = SuppressionIndex(suppressions.load(options.suppressions))
+        self._baseline = Baseline(options.baseline, options.leak_resolution) if options.baseline else None
 
     def apply(self, findings: Findings) -> Findings:
+        findings = self._without_baseline(findings)
+        return self._baseline.compare(findings) if self._baseline else findings
+
+    def apply_to_parts(self, parts: Iterable[Findings], whole: Findings) -> list[Findings]:
+        """Judges each process's part of a run. The baseline has totals, so its verdicts come from `whole`."""
+
+        def key(found: Leak | Error) -> object:
+            if isinstance(found, Leak):
+                return found.kind, found.stack[: self._options.leak_resolution], found.suppressed_by
+            return found.kind, found.message, found.stack, found.suppressed_by, found.is_warning
+
+        everything: tuple[Leak | Error, ...] = (*whole.errors, *whole.leaks)
+        standings = {key(found): found.baseline for found in everything}
+        return [
+            part._replace(
+                leaks=tuple(leak._replace(baseline=standings.get(key(leak))) for leak in part.leaks),
+                errors=tuple(error._replace(baseline=standings.get(key(error))) for error in part.errors),
+                comparison=whole.comparison if part.program == whole.program else None,
+            )
+            for part in map(self._without_baseline, parts)
+        ]
+
+    def _without_baseline(self, findings: Findings) -> Findings:
         uses: Counter[str] = Counter()
 
         def marked(found: _Found) -> _Found:

@@ -3,8 +3,20 @@
 import json
 from typing import Any
 
-from leakcheck._analysis.findings import LEAK_KINDS, Error, Findings, Leak, Run, Usage, distinct
+from leakcheck._analysis.findings import (
+    LEAK_KINDS,
+    Comparison,
+    Error,
+    Findings,
+    Improvement,
+    Leak,
+    Run,
+    Standing,
+    Usage,
+    distinct,
+)
 from leakcheck._ledger.stacks import Frame, Stack
+from leakcheck._report.repository import Repository, Source
 from leakcheck._support.input import Added, InputError, Nullable, check_shape, read_text
 from leakcheck._support.procfs import Process
 
@@ -39,11 +51,37 @@ def _shape(processes: int) -> dict[str, object]:
         "notes": [str],
         "warnings": [str],
         "blind_spots": Added([str]),
+        "sources": Added([{"file": str, "line": int, "path": str, "digest": str}]),
     }
 
 
 def _frames(stack: Stack) -> list[dict[str, Any]]:
     return [frame._asdict() for frame in stack]
+
+
+def _sources(findings: Findings) -> list[dict[str, Any]]:
+    """Describes each line of the repository that a stack has, for when this report serves as a baseline."""
+    everything: tuple[Leak | Error, ...] = (*findings.errors, *findings.leaks)
+    frames = {(frame.file, frame.line): frame for found in everything for frame in found.stack}
+    repository = Repository()
+    sources = ((frame, repository.source(frame)) for frame in frames.values())
+    return [
+        {"file": frame.file, "line": frame.line} | source._asdict()
+        for frame, source in sources
+        if source.path
+    ]
+
+
+def _figures(change: Standing | Improvement) -> dict[str, Any]:
+    return {"earlier": change.earlier._asdict(), "present": change.present._asdict()}
+
+
+def _comparison(comparison: Comparison) -> dict[str, Any]:
+    improvements = [
+        {"kind": each.found.kind, "stack": _frames(each.found.stack), **_figures(each)}
+        for each in comparison.improvements
+    ]
+    return {"file": comparison.file, "improvements": improvements}
 
 
 def render(findings: Findings) -> str:
@@ -56,6 +94,7 @@ def render(findings: Findings) -> str:
             "processes": [numbers[process] for process in found.processes],
             "suppressed_by": found.suppressed_by or None,
             "fails": findings.policy.fails(found),
+            "baseline": found.baseline and {"state": found.baseline.state, **_figures(found.baseline)},
         }
 
     def error_fields(error: Error) -> dict[str, Any]:
@@ -82,6 +121,8 @@ def render(findings: Findings) -> str:
         "suppressions": [use._asdict() for use in findings.suppressions],
         "runs": [run._asdict() | {"program": run.program._asdict()} for run in findings.runs],
         "processes": [process._asdict() | usage._asdict() for process, usage in findings.usage.items()],
+        "baseline": findings.comparison and _comparison(findings.comparison),
+        "sources": _sources(findings),
     }
     return json.dumps(report, indent=1) + "\n"
 
@@ -146,7 +187,7 @@ def _findings(report: dict[str, Any]) -> Findings:
     )
 
 
-def load(path: str) -> Findings:
+def _read(path: str) -> dict[str, Any]:
     try:
         report = json.loads(read_text(path, max_bytes=_MAX_BYTES))
         if not isinstance(report, dict) or report.get("format") != _FORMAT:
@@ -162,4 +203,15 @@ def load(path: str) -> Findings:
             raise ValueError("it holds no run")
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: is not a leakcheck report: {error}") from None
-    return _findings(report)
+    return report
+
+
+def load(path: str) -> Findings:
+    return _findings(_read(path))
+
+
+def load_with_sources(path: str) -> tuple[Findings, dict[tuple[str, int], Source]]:
+    """Also returns what the report says of its frames' lines, by file and line number."""
+    report = _read(path)
+    rows = report.get("sources", ())
+    return _findings(report), {(row["file"], row["line"]): Source(row["path"], row["digest"]) for row in rows}

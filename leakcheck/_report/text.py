@@ -2,11 +2,21 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TextIO
 
-from leakcheck._analysis.findings import Error, Findings, Leak
-from leakcheck._ledger.stacks import Frame, Stack
+from leakcheck._analysis.findings import (
+    BLIND_CHECKS,
+    Amount,
+    Error,
+    Findings,
+    Improvement,
+    Leak,
+    Standing,
+    is_excused,
+)
+from leakcheck._ledger.stacks import Frame, Stack, call_site
 from leakcheck._support.procfs import Process
 
 LEAK_PHRASES = {
@@ -22,8 +32,7 @@ _LEAK_COLOURS = {
     "reachable": "bold cyan",
 }
 _MAX_PROCESSES_NAMED = 16
-# After one of these errors, finding no leak does not mean that none is possible.
-_BLIND_SPOTS = ("ledger-full", "ledger-damaged", "missing-report", "no-activity", "unexplained-pinning")
+_MAX_IMPROVEMENTS_LISTED = 50
 # CTest counts a defect only for one of valgrind's own phrases, so a misuse that has none gets the nearest.
 _COUNTED_BY_CTEST = (
     "Invalid free() / delete / delete[]",
@@ -100,9 +109,51 @@ def error_headline(error: Error) -> str:
     return f"Warning: {error.message}" if error.is_warning else error.message
 
 
+def title(found: Leak | Error) -> str:
+    """Names a finding without its sizes."""
+    what = LEAK_PHRASES[found.kind] if isinstance(found, Leak) else found.kind
+    return f"{what} at {describe_frame(call_site(found.stack))}" if found.stack else what
+
+
+def _describe_amount(amount: Amount) -> str:
+    memory = (
+        [f"{amount.nbytes:,} bytes in {amount.blocks:,} blocks"] if amount.nbytes or amount.blocks else []
+    )
+    return ", ".join(memory + [f"{amount.times:,} times"] * bool(amount.times))
+
+
+def _describe_change(change: Standing | Improvement) -> str:
+    now = f", now {_describe_amount(change.present)}" if any(change.present) else ""
+    return f"was {_describe_amount(change.earlier)}{now}"
+
+
+def baseline_lines(findings: Findings, most: int | None = None) -> list[str]:
+    """Sums up the comparison with the baseline, and then lists up to `most` findings that shrank or went."""
+    if not findings.comparison:
+        return []
+    file, improvements = findings.comparison
+    everything: tuple[Leak | Error, ...] = (*findings.errors, *findings.leaks)
+    states = Counter(found.baseline.state for found in everything if found.baseline)
+    states.update("shrunk" if any(each.present) else "gone" for each in improvements)
+    counts = ", ".join(f"{states[state]:,} {state}" for state in ("new", "grown", "known", "shrunk", "gone"))
+    lines = [f"BASELINE SUMMARY: {counts} ({file})"]
+    for each in improvements[:most]:
+        lines.append(
+            f"  {'Shrunk' if any(each.present) else 'Gone'}: {title(each.found)}: {_describe_change(each)}"
+        )
+    if more := len(improvements) - len(improvements[:most]):
+        lines.append(f"  And {more:,} more, which -v lists.")
+    if improvements:
+        lines.append("To tighten the baseline, replace it with the JSON report of a whole run that passes.")
+    return lines
+
+
 def extra_lines(found: Leak | Error, findings: Findings) -> list[str]:
     """Returns the lines about a finding that valgrind's format does not have."""
     lines = []
+    if found.baseline:
+        change = "" if found.baseline.state == "new" else f": {_describe_change(found.baseline)}"
+        lines.append(f"Baseline: {found.baseline.state}{change}")
     if isinstance(found, Leak) and found.origins:
         lines.append(f"Made as: {', '.join(found.origins)}")
     if isinstance(found, Error) and found.blocks:
@@ -182,7 +233,7 @@ def _heap_summary(findings: Findings, layout: Layout) -> Iterator[_Line]:
 
 
 def _leaks_are_possible(findings: Findings) -> bool:
-    doubts = (error.kind in _BLIND_SPOTS or error.blocks for error in findings.errors)
+    doubts = (error.kind in BLIND_CHECKS or error.blocks for error in findings.errors)
     return bool(findings.leaks or findings.blind_spots or any(doubts))
 
 
@@ -191,7 +242,7 @@ def _hidden_native_leaks(findings: Findings) -> tuple[str, ...]:
     hidden = [
         leak
         for leak in findings.leaks
-        if leak.is_native and not leak.suppressed_by and not findings.policy.shows(leak)
+        if leak.is_native and not is_excused(leak) and not findings.policy.shows(leak)
     ]
     if not hidden or findings.policy.leak_check != "full":
         return ()
@@ -233,8 +284,8 @@ def _error_summary(findings: Findings) -> _Line:
 
 def _suppression_lines(findings: Findings) -> Iterator[_Line]:
     for use in sorted(findings.suppressions, key=lambda use: -use.matches):
-        title = f"used_suppression: {use.matches:6}" if use.matches else "unused_suppression:"
-        yield _Line(f"--{findings.program.pid}-- {title} {use.name} {use.location}", "dim", prefixed=False)
+        label = f"used_suppression: {use.matches:6}" if use.matches else "unused_suppression:"
+        yield _Line(f"--{findings.program.pid}-- {label} {use.name} {use.location}", "dim", prefixed=False)
     if findings.suppressions:
         yield _BLANK
 
@@ -264,6 +315,11 @@ def _report_lines(findings: Findings, layout: Layout) -> Iterator[_Line]:
     remarks = findings.remarks if summaries or not findings.ok else findings.notices
     if remarks := remarks + _hidden_native_leaks(findings):
         yield from (_Line(line, "yellow") for remark in remarks for line in remark.split("\n"))
+        yield _BLANK
+    if findings.comparison and (summaries or findings.comparison.improvements):
+        yield from map(
+            _Line, baseline_lines(findings, None if layout.verbosity > 1 else _MAX_IMPROVEMENTS_LISTED)
+        )
         yield _BLANK
     if layout.list_suppressed:
         yield from _suppressed_errors(findings, layout)

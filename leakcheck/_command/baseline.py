@@ -1,0 +1,252 @@
+"""Compares findings with those of an earlier report, so that only new and grown ones fail.
+
+    baseline = Baseline(path, depth)        # Raises InputError if the file is not a report.
+    findings = baseline.compare(findings)   # After suppressions, and with the policy set.
+
+`PassOrFail` does both when the options name a baseline. `compare` keeps no state, so it can judge one test at a time.
+
+Findings are matched in three steps, from the surest:
+1. The same identity, through lines with the same text.
+2. The same identity. What is left of its earlier figures is one allowance, since a line may have been edited.
+3. A chain of calls that is part of the other, since a tail call or the depth limit leaves frames out.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from leakcheck._analysis.findings import (
+    FAILED_CHECKS,
+    Amount,
+    Comparison,
+    Error,
+    Findings,
+    Improvement,
+    Leak,
+    Policy,
+    Standing,
+)
+from leakcheck._ledger.stacks import DEFAULT_CALLERS, Frame
+from leakcheck._report import json_report
+from leakcheck._report.identity import Call, Identity, identify
+from leakcheck._report.repository import Repository, Source
+
+# Each chain is tried against at most this many others, which keeps the cost linear.
+_MAX_CANDIDATES = 32
+# Every program or test file may have a function of such a name.
+_COMMON_NAMES = ("main", "<", "test", "Test")
+
+
+_Name = tuple[Identity, bool]
+
+
+class _Key(NamedTuple):
+    identity: Identity
+    fails: bool  # What was tolerated as a warning, or as a kind that does not fail, excuses nothing worse.
+    digests: tuple[str, ...]
+
+    @property
+    def name(self) -> _Name:
+        return self.identity, self.fails
+
+
+_Records = dict[_Key, list[Leak | Error]]
+
+
+def _amount(found: Leak | Error) -> Amount:
+    return Amount(found.nbytes, found.blocks, found.count if isinstance(found, Error) else 0)
+
+
+def _total(amounts: Iterable[Amount]) -> Amount:
+    return Amount(*map(sum, zip(*amounts, strict=True)))
+
+
+def _exceeds(amount: Amount, limit: Amount) -> bool:
+    return any(figure > most for figure, most in zip(amount, limit, strict=True))
+
+
+def _standing(earlier: Amount, present: Amount) -> Standing:
+    state = "known" if not _exceeds(present, earlier) else "grown" if any(earlier) else "new"
+    return Standing(state, earlier, present)
+
+
+def _same_file(one: str, other: str) -> bool:
+    shorter, longer = sorted((one, other), key=len)
+    return not shorter or f"/{longer}".endswith(f"/{shorter}")
+
+
+def _same_call(one: Call, digest: str, other: Call, other_digest: str) -> bool:
+    has_moved = bool(digest) and digest == other_digest and not one.function.startswith(_COMMON_NAMES)
+    return one.function == other.function and (has_moved or _same_file(one.path, other.path))
+
+
+def _is_part_of(part: _Key, whole: _Key, record: Leak | Error) -> bool:
+    """Whether `part` is `whole` with frames left out. `record` is one that has the key `whole`."""
+    calls, at = whole.identity.calls, 0
+    for number, (call, digest) in enumerate(zip(part.identity.calls, part.digests, strict=True)):
+        if at == len(calls):
+            return number > 1 and len(record.stack) >= DEFAULT_CALLERS  # `whole` was cut off here.
+        while not _same_call(call, digest, calls[at], whole.digests[at]):
+            if (at := at + 1) == len(calls):
+                return False
+        # Only a native tail call hides the innermost function, and its caller's line then reads the same.
+        may_be_tail_call = record.stack[0].library and len({digest, whole.digests[at]} - {""}) < 2
+        if at and not number and not may_be_tail_call:
+            return False
+        at += 1
+    return bool(at)
+
+
+def _parts_and_wholes(parts: Iterable[_Key], wholes: _Records) -> Iterator[tuple[_Key, _Key]]:
+    having: dict[tuple[str, bool, str], list[_Key]] = defaultdict(list)
+    for whole in wholes:
+        for function in {call.function for call in whole.identity.calls}:
+            having[whole.identity.sort, whole.fails, function].append(whole)
+    for part in parts:
+        lists = (having.get((part.identity.sort, part.fails, call.function)) for call in part.identity.calls)
+        candidates: Sequence[_Key] = min(filter(None, lists), key=len, default=())
+        for whole in islice(candidates, _MAX_CANDIDATES):
+            if _is_part_of(part, whole, wholes[whole][0]):
+                yield part, whole
+
+
+@dataclass
+class _Pool:
+    """Findings that cannot be told apart for sure, and so share one allowance."""
+
+    earlier: list[_Key] = field(default_factory=list)
+    present: list[Leak | Error] = field(default_factory=list)
+
+
+def _with_more(side: _Records, other: _Records) -> _Records:
+    """Returns the records of each identity that has higher figures on this side than on the other."""
+    mine: dict[_Name, Amount] = defaultdict(Amount)
+    theirs: dict[_Name, Amount] = defaultdict(Amount)
+    for totals, records in ((mine, side), (theirs, other)):
+        for key in records:
+            totals[key.name] = _total([totals[key.name], *map(_amount, records[key])])
+    return {key: records for key, records in side.items() if _exceeds(mine[key.name], theirs[key.name])}
+
+
+def _pools(earlier: _Records, present: _Records) -> Iterable[_Pool]:
+    leaders: dict[_Name, _Name] = {}
+
+    def leader(key: _Key) -> _Name:
+        name = key.name
+        while (above := leaders.setdefault(name, name)) != name:
+            leaders[name] = leaders[above]
+            name = above
+        return name
+
+    old, new = _with_more(earlier, present), _with_more(present, earlier)
+    for part, whole in (*_parts_and_wholes(old, new), *_parts_and_wholes(new, old)):
+        leaders[leader(part)] = leader(whole)
+    pools: dict[_Name, _Pool] = defaultdict(_Pool)
+    for key in earlier:
+        pools[leader(key)].earlier.append(key)
+    for key, records in present.items():
+        pools[leader(key)].present += records
+    return pools.values()
+
+
+class _Tally:
+    """One comparison."""
+
+    def __init__(self, earlier: _Records, present: _Records) -> None:
+        self.standings: dict[int, Standing] = {}  # By each present record's id.
+        self.improvements: list[Improvement] = []
+        self._earlier = earlier
+        self._used: dict[_Key, Amount] = {}
+        left_over, unmatched = dict(earlier), {}
+        for key, records in present.items():
+            if key in earlier and any(key.digests):
+                standing = self._judge(records, _total(map(_amount, earlier[key])))
+                self._used[key] = standing.present
+                if standing.state != "known" or standing.present == standing.earlier:
+                    del left_over[key]
+            else:
+                unmatched[key] = records
+        for pool in _pools(left_over, unmatched):
+            self._settle(pool)
+
+    def _judge(self, records: Sequence[Leak | Error], allowed: Amount) -> Standing:
+        standing = _standing(allowed, _total(map(_amount, records)))
+        self.standings.update((id(record), standing) for record in records)
+        return standing
+
+    def _settle(self, pool: _Pool) -> None:
+        # Records whose figures did not change are paired off, so that the blame falls on the others.
+        old = Counter(
+            _amount(each) for key in pool.earlier if key not in self._used for each in self._earlier[key]
+        )
+        new = Counter(map(_amount, pool.present))
+        paired = Counter({amount: count for amount, count in new.items() if count <= old[amount]})
+        changed = []
+        for record in pool.present:
+            if _amount(record) in paired:
+                self._judge([record], _amount(record))
+            else:
+                changed.append(record)
+
+        rest: list[Improvement] = []
+        for key in pool.earlier:
+            records = []
+            for record in self._earlier[key]:
+                if key not in self._used and paired[_amount(record)]:
+                    paired[_amount(record)] -= 1
+                else:
+                    records.append(record)
+            if records:
+                rest.append(
+                    Improvement(records[0], _total(map(_amount, records)), self._used.get(key, Amount()))
+                )
+        if not changed:
+            self.improvements += rest
+            return
+        earlier, used = _total(each.earlier for each in rest), _total(each.present for each in rest)
+        standing = self._judge(
+            changed, Amount(*(was - gone for was, gone in zip(earlier, used, strict=True)))
+        )
+        if standing.state == "known" and standing.present != standing.earlier:
+            self.improvements.append(Improvement(changed[0], earlier, _total([used, standing.present])))
+
+
+class Baseline:
+    def __init__(self, path: str, depth: int | None = None) -> None:
+        """`depth` is how many frames of a leak's stack count, as --leak-resolution has it."""
+        self._path, self._depth = path, depth
+        self._report, self._sources = json_report.load_with_sources(path)
+        self._repository = Repository()
+        self._by_policy: dict[Policy, _Records] = {}
+
+    def _earlier_source(self, frame: Frame) -> Source:
+        # The line that is at that place now says nothing of the one that was there.
+        return self._sources.get((frame.file, frame.line)) or Source(self._repository.source(frame).path)
+
+    def _records(self, findings: Findings, policy: Policy, source_of: Callable[[Frame], Source]) -> _Records:
+        records: _Records = {}
+        everything: tuple[Leak | Error, ...] = (*findings.errors, *findings.leaks)
+        for found in everything:
+            if not found.suppressed_by and found.kind not in FAILED_CHECKS:
+                identity, digests = identify(
+                    found, source_of, self._depth if isinstance(found, Leak) else None
+                )
+                fails = policy.fails(found._replace(baseline=None))
+                records.setdefault(_Key(identity, fails, digests), []).append(found)
+        return records
+
+    def compare(self, findings: Findings) -> Findings:
+        """Returns the findings with each one's `baseline` set, and with what shrank or went in `comparison`."""
+        policy = findings.policy
+        if policy not in self._by_policy:
+            self._by_policy[policy] = self._records(self._report, policy, self._earlier_source)
+        tally = _Tally(self._by_policy[policy], self._records(findings, policy, self._repository.source))
+        return findings._replace(
+            leaks=tuple(leak._replace(baseline=tally.standings.get(id(leak))) for leak in findings.leaks),
+            errors=tuple(
+                error._replace(baseline=tally.standings.get(id(error))) for error in findings.errors
+            ),
+            comparison=Comparison(self._path, tuple(tally.improvements)),
+        )
