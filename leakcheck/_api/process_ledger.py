@@ -66,7 +66,7 @@ class Ledger(Opaque):
         self._epoch = 0
         self._callers = int(os.environ.get(CALLERS_VARIABLE, DEFAULT_CALLERS)) if self._journal else 1
         self._site_overrides: dict[int, int] = {}
-        self._snapshot_hooks: list[Callable[[], None]] = []
+        self._snapshot_hooks: list[Callable[[int], None]] = []
         self._exit_hooks: list[Callable[[], None]] = []
         self._closed = False
 
@@ -136,14 +136,17 @@ class Ledger(Opaque):
         if self._journal:
             self._journal.append(*entry)
 
-    def on_snapshot(self, hook: Callable[[], None]) -> None:
-        """Run `hook` before each look at a running program, so that a writer can catch up."""
+    def on_snapshot(self, hook: Callable[[int], None]) -> None:
+        """Run `hook` before each look at a running program, so that a writer can catch up.
+
+        It is given the first epoch whose records will be looked at.
+        """
         self._snapshot_hooks.append(hook)
 
     def inspect(self, choice: Choice | None = None) -> list[Verdict]:
         """Returns the leak kind of each outstanding record, and changes no record."""
         for hook in list(self._snapshot_hooks):
-            hook()
+            hook(0)
         return classify(self.tables, self.names.owners, choice)[1]
 
     def judge(self, choice: Choice | None = None) -> list[Verdict]:

@@ -43,7 +43,8 @@ class _Tracker(Opaque):
             self.slots[address] = slot = self._take_slot()
             record = self._table.record(slot)
             record.address, record.nbytes, record.site = address, nbytes, site
-            record.owner, record.epoch = owner, header.epoch
+            record.owner = owner
+            self._table.set_epoch(slot)
             record.state = layout.TRACKED
             header.total_made += 1
             header.total_bytes += nbytes

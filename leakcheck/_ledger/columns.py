@@ -13,6 +13,7 @@ _STATES = [flags << 8 for flags in range(256)]
 _CAN_LEAK = bytes(kind in (layout.BLOCK, layout.REGISTRATION, layout.TRACKED) for kind in range(256))
 _COUNTS = bytes(not has_flag(state, layout.PERMANENT | layout.JUDGED) for state in _STATES)
 _JUDGED = bytes(has_flag(state, layout.JUDGED) for state in _STATES)
+_VIEWED = bytes(has_flag(state, layout.VIEWED) for state in _STATES)
 _WITH_JUDGED = bytes((state | layout.JUDGED) >> 8 for state in _STATES)
 
 # Some of a table's slots, as runs of neighbours.
@@ -35,33 +36,68 @@ def pick(items: Sequence[_Item], runs: Runs) -> list[_Item]:
     return picked
 
 
+def slots_of(runs: Runs) -> Iterator[int]:
+    return (slot for run in runs for slot in range(run.start, run.stop))
+
+
+def newest_epochs(table_address: int) -> "ctypes.Array[ctypes.c_int64]":
+    """Returns the epoch of the newest record in each group of a table's slots."""
+    return (ctypes.c_int64 * layout.GROUPS).from_address(table_address + layout.GROUPS_OFFSET)
+
+
 class Columns:
     """The first `used` slots of the table at `address`."""
 
     def __init__(self, address: int, used: int) -> None:
         self._used = used
+        self._newest = newest_epochs(address)
         # One type for every size, since ctypes keeps each array type that it makes.
         self._array = (ctypes.c_char * (1 << 40)).from_address(address + RECORDS_OFFSET)
         self._bytes = memoryview(self._array).cast("B")[: used * RECORD_BYTES]
 
-    def _state_bytes(self, offset: int) -> bytes:
-        return self._array[offset : self._used * RECORD_BYTES : RECORD_BYTES]  # type: ignore[return-value]
+    def _state_bytes(self, offset: int, run: slice) -> bytes:
+        start, stop = run.start * RECORD_BYTES + offset, run.stop * RECORD_BYTES
+        return self._array[start:stop:RECORD_BYTES]  # type: ignore[return-value]
 
     def kinds(self) -> bytes:
-        return self._state_bytes(0)
+        return self._state_bytes(0, slice(0, self._used))
 
-    def _live_with(self, flags: bytes) -> int:
+    def touched_since(self, epoch: int) -> Runs:
+        """Returns slots that include those of every record made in this epoch or later, and reads no record."""
+        if epoch <= 0:
+            return [slice(0, self._used)]
+        width = layout.RUN_SLOTS
+        newest = self._newest[: self._used // width + 1]
+        groups = list(_runs_of_ones(bytes(map(epoch.__le__, newest))))
+        return [
+            slice(start, min(lap + group.stop * width, self._used))
+            for lap in range(0, self._used, layout.GROUPS * width)
+            for group in groups
+            if (start := lap + group.start * width) < self._used
+        ]
+
+    def _live_with(self, flags: bytes, run: slice) -> int:
         """Returns a byte for each slot: 1 where the record could leak and the translation `flags` accepts its flags."""
-        can_leak = int.from_bytes(self.kinds().translate(_CAN_LEAK))
-        return can_leak and (can_leak & int.from_bytes(self._state_bytes(1).translate(flags)))
+        can_leak = int.from_bytes(self._state_bytes(0, run).translate(_CAN_LEAK))
+        return can_leak and (can_leak & int.from_bytes(self._state_bytes(1, run).translate(flags)))
 
     def count_judged(self) -> int:
-        return self._live_with(_JUDGED).bit_count()
+        return self._live_with(_JUDGED, slice(0, self._used)).bit_count()
 
-    def outstanding(self) -> Runs:
-        """Returns the slots that would be leaks if the program ended now."""
-        chosen = self._live_with(_COUNTS)
-        return list(_runs_of_ones(chosen.to_bytes(self._used))) if chosen else []
+    def outstanding(self, since: int = 0) -> Runs:
+        """Returns the slots that would be leaks if the program ended now. It may omit those older than `since`."""
+        found: Runs = []
+        for run in self.touched_since(since):
+            if chosen := self._live_with(_COUNTS, run):
+                found += _runs_of_ones(chosen.to_bytes(run.stop - run.start), run.start)
+        return found
+
+    def viewed(self, since: int = 0) -> Runs:
+        """Returns the slots of freed blocks that a view keeps pinned. It may omit those older than `since`."""
+        masks = (
+            (self._state_bytes(1, run).translate(_VIEWED), run.start) for run in self.touched_since(since)
+        )
+        return [part for mask in masks for part in _runs_of_ones(*mask)]
 
     def of_kind(self, kind: int) -> Runs:
         return list(_runs_of_ones(self.kinds().translate(bytes(each == kind for each in range(256)))))

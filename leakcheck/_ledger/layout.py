@@ -15,6 +15,12 @@ RECORDS_OFFSET = 4096
 RECORD_BYTES = 64
 MAX_RECORDS = (1 << 24) - 1
 
+# So that a check need not read every record, the slots are dealt into groups, a run of neighbours at a time. From
+# GROUPS_OFFSET, each group has 8 bytes for the epoch of its newest record. The writer stores that with each record.
+GROUPS_OFFSET = 2048
+GROUPS = 256
+RUN_SLOTS = 128
+
 # Record.state, bits 0 to 7: what the record stands for.
 KIND_MASK = 0xFF
 VACANT = 0
@@ -28,6 +34,7 @@ PERMANENT = 1 << 8  # Meant to last until finalize. Never a leak.
 ADDRESS_READ = 1 << 9  # The program read the raw address, so C may hold it.
 NATIVE = 1 << 10  # Made by native code: there is no handle, and reachability is unknown.
 JUDGED = 1 << 11  # Its scope has closed and reported it. It is not counted again.
+VIEWED = 1 << 12  # Of a FREED_BLOCK: a view that the program took of it still keeps its memory pinned.
 
 # Record.state, bits 20 to 31, belong to the writer. Bits 32 to 62 count the slot's reuses.
 FIRST_WRITER_FLAG = 1 << 20

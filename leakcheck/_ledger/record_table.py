@@ -8,13 +8,15 @@ import mmap
 import os
 import resource
 
-from leakcheck._ledger.columns import Columns
+from leakcheck._ledger.columns import Columns, newest_epochs, slots_of
 from leakcheck._ledger.journal import Journal
 from leakcheck._ledger.layout import (
+    GROUPS,
     MAGIC,
     MAX_RECORDS,
     RECORD_BYTES,
     RECORDS_OFFSET,
+    RUN_SLOTS,
     VERSION,
     Record,
     RecordTableHeader,
@@ -59,6 +61,7 @@ class RecordTable(Opaque):
     def __init__(self, journal: Journal | None, *, is_small: bool = False) -> None:
         self.address, self._reserved = _reserve()
         self.header = RecordTableHeader.from_address(self.address)
+        self._newest = newest_epochs(self.address)
         self.handles: list[object] = []
         self._journal = journal
         self._path = journal.new_table_path() if journal else None
@@ -79,6 +82,16 @@ class RecordTable(Opaque):
 
     def columns(self) -> Columns:
         return Columns(self.address, min(self.header.used, self.header.limit))
+
+    def set_epoch(self, index: int) -> None:
+        """Gives a new record the present epoch. A writer in Python calls this before it stores the state."""
+        self.record(index).epoch = self._newest[index // RUN_SLOTS % GROUPS] = self.header.epoch
+
+    def slots_made(self, since: int, owner: int) -> list[int]:
+        """Returns the slots that were given to this owner in that epoch or later. Some may be vacant again."""
+        columns = self.columns()
+        runs = columns.where(columns.touched_since(since), "epoch", since.__le__)
+        return list(slots_of(columns.where(runs, "owner", owner.__eq__)))
 
     def grow(self) -> bool:
         """Raise `header.limit`, or return False at capacity."""

@@ -99,7 +99,7 @@ class Block(Handle):
         item = numpy.dtype(dtype)
         if item.hasobject or not item.itemsize:
             raise TypeError(f"a block holds plain bytes, so it cannot be an array of {item}")
-        octets = numpy.asarray(Lease.of(self))
+        octets = numpy.asarray(Lease.of(self, is_view=True))
         dimensions = (-1,) if shape is None else tuple(numpy.atleast_1d(shape).tolist())
         needed = item.itemsize * int(numpy.prod(dimensions, dtype=object))
         if min(dimensions, default=0) >= 0 and needed > self._nbytes:

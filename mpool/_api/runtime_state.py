@@ -124,8 +124,10 @@ class RuntimeState(Opaque):
                 totals[name] = totals.get(name, 0) + value
         return totals
 
-    def check_blocks(self) -> int:
-        return sum(arena.check_blocks() for allocator in self.allocators() for arena in allocator.arenas[:])
+    def check_blocks(self, since: int = 0) -> int:
+        return sum(
+            arena.check_blocks(since) for allocator in self.allocators() for arena in allocator.arenas[:]
+        )
 
     def finalize(self, *, exiting: bool = False) -> Report:
         context = self.context
@@ -204,11 +206,11 @@ class RuntimeState(Opaque):
         except Exception as error:
             self.context.scope.failure(f"{title} failed ({describe(error)})")
 
-    def look_for_errors(self) -> None:
+    def look_for_errors(self, since: int = 0) -> None:
         native.sync_unmap_events()
         for pool in self.every_pool[:]:
             pool.cache.bring_ledger_up_to_date()
-        self.check_blocks()
+        self.check_blocks(since)
 
     def disown(self) -> None:
         """In a forked child, where the parent's heaps stay readable and give no new block."""
@@ -232,9 +234,9 @@ class _OpenRuntimes(Opaque):
         if state in self.states:
             self.states.remove(state)
 
-    def _look_for_errors(self) -> None:
+    def _look_for_errors(self, since: int) -> None:
         for state in list(self.states):
-            state.look_for_errors()
+            state.look_for_errors(since)
 
     def _finalize_all(self) -> None:
         for state in reversed(list(self.states)):

@@ -256,9 +256,12 @@ class Arena(Opaque):
             chunk.is_reserved = False
         self.release_spare(0)
 
-    def check_blocks(self) -> int:
-        found: list[int] = []
-        for chunk in self.chunks[:] if self.table.open and self.table.checking else ():
+    def check_blocks(self, since: int = 0) -> int:
+        """Reports the damaged blocks among those made in that epoch of the ledger, or later."""
+        if not (self.table.open and self.table.checking):
+            return 0
+        found = self.tables.records.slots_made(since, self.table.ledger_owner) if since else []
+        for chunk in () if since else self.chunks[:]:
             native.list_blocks(self.address, chunk.address, True, found)
         return sum(
             report_damage(self.context, self.address, index, self.site_of(program_frame())) for index in found

@@ -2,6 +2,7 @@
 
 from mpool._freshness.buffers import OwnMemory
 from mpool._native.handles import Handle
+from mpool._native.layout import VIEW_LEASE
 from mpool._native.loader import native
 
 
@@ -14,10 +15,11 @@ class Lease(OwnMemory):
     __slots__ = ()
 
     @classmethod
-    def of(cls, block: Handle) -> "Lease":
-        """Raises InvalidFreeError if the block was freed."""
+    def of(cls, block: Handle, *, is_view: bool = False) -> "Lease":
+        """Raises InvalidFreeError if the block was freed. With `is_view`, outliving the block is a warning."""
         arena, lease = block._parent, cls()
         lease._parts = arena.chunk_of(block).mapping
+        lease._leases = VIEW_LEASE if is_view else 1
         native.begin_lease(lease, block)
         if not arena.is_live(block):  # Another thread freed it just before.
             arena.chunk_of(block)

@@ -80,6 +80,9 @@ POISONED = FIRST_WRITER_FLAG << 4
 TRACED = FIRST_WRITER_FLAG << 5  # tracemalloc knows the block.
 LOCKFREE_RECORD = FIRST_WRITER_FLAG << 6  # `link` is a C ticket, not a hold.
 
+# What a lease adds to its block's `leases`: this if it is behind a view that the program took, and else 1.
+VIEW_LEASE = 1 << 32
+
 # Why `reserve_region` or `allocate` gave no index.
 NO_ROOM = 0
 LEDGER_AT_LIMIT = -1
@@ -393,7 +396,7 @@ class HandleFields(Struct):
     end_site: I64
     flags: I64  # For the record that a registration is about to get.
     revokes: I64  # Its regions are its own, and its release waits until they are deregistered.
-    leases: I64  # Views and other claims that keep a block from reuse.
+    leases: I64  # Views and other claims that keep a block from reuse. Of a lease, its own share.
     freed_record: I64  # Of a freed block that waits for its leases.
     kept: Object  # What keeps a registration's memory in place.
     owner: Object  # The Owner of a registration's memory.

@@ -1,9 +1,18 @@
 """Writing mpool's table of records in the ledger. The lock is held, except in builtins."""
 
-from leakcheck._spi import FREED_BLOCK, GENERATION_MASK, GENERATION_SHIFT, KIND_MASK, REGISTRATION
+from leakcheck._spi import (
+    FREED_BLOCK,
+    GENERATION_MASK,
+    GENERATION_SHIFT,
+    GROUPS,
+    GROUPS_OFFSET,
+    KIND_MASK,
+    REGISTRATION,
+    RUN_SLOTS,
+)
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import bindings, store_release, tables
+from mpool._kernels.compiler.intrinsics import bindings, store, store_release, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import (
     append_int,
@@ -40,6 +49,7 @@ def open_record(state: int, address: int, nbytes: int, site: int, owner: int, li
     record.nbytes = nbytes
     record.site = site
     record.epoch = header.epoch
+    store(tables().records + GROUPS_OFFSET + 8 * (index // RUN_SLOTS % GROUPS), record.epoch)
     record.owner = owner
     record.link = link
     record.end_site = 0

@@ -1,6 +1,6 @@
 """Making and ending Registration and Block objects, each in one step that no signal can split."""
 
-from leakcheck._spi import ADDRESS_READ
+from leakcheck._spi import ADDRESS_READ, VIEWED
 from mpool._kernels.cache.hits import lock_and_find, record_hit
 from mpool._kernels.cache.keys import key_of
 from mpool._kernels.cache.owners import as_owner, report_if_moved
@@ -19,7 +19,16 @@ from mpool._kernels.core.records import (
     set_handle,
 )
 from mpool._kernels.heap.blocks import allocate, end_block, poison_block, recycle_block
-from mpool._native.layout import HOLD_SHIFT, INDEX_MASK, BufferFacts, Cache, HandleFields, Heap, Object
+from mpool._native.layout import (
+    HOLD_SHIFT,
+    INDEX_MASK,
+    VIEW_LEASE,
+    BufferFacts,
+    Cache,
+    HandleFields,
+    Heap,
+    Object,
+)
 
 
 @inlined
@@ -192,6 +201,8 @@ def free_block(value: Object, site: int, poison: int) -> int:
         recycle_block(heap, index)
     else:
         handle.freed_record = index
+        if handle.leases >= VIEW_LEASE:
+            record_at(index).state |= VIEWED
         if poison:
             poison_block(heap, index)
     return 1
@@ -202,7 +213,7 @@ def begin_lease(lease: Object, block: Object) -> None:
     at(HandleFields, lease).parent = new_reference(block)
     at(HandleFields, lease).address = at(HandleFields, block).address
     at(HandleFields, lease).nbytes = at(HandleFields, block).nbytes
-    at(HandleFields, block).leases += 1
+    at(HandleFields, block).leases += at(HandleFields, lease).leases
 
 
 @entry_point
@@ -211,9 +222,11 @@ def end_lease(lease: Object, arguments: int, count: int, names: Object) -> Objec
     handle = at(HandleFields, at(HandleFields, lease).parent)
     if address_of(handle) != 0:
         require(handle.leases > 0, "a block's count of leases never falls below zero")
-        handle.leases -= 1
-        if handle.leases == 0 and handle.freed_record != 0 and at(Heap, handle.table).open:
-            recycle_block(at(Heap, handle.table), handle.freed_record)
+        handle.leases -= at(HandleFields, lease).leases
+        if handle.leases < VIEW_LEASE and handle.freed_record != 0 and at(Heap, handle.table).open:
+            record_at(handle.freed_record).state &= ~VIEWED
+            if handle.leases == 0:
+                recycle_block(at(Heap, handle.table), handle.freed_record)
         if handle.leases == 0:
             handle.freed_record = 0
     return new_reference(bindings().none)

@@ -64,7 +64,7 @@ def test_the_bodys_own_exception_wins():
 def test_a_snapshot_runs_the_hooks_and_changes_nothing():
     writer = Writer()
     pending = [5]
-    writer.ledger.on_snapshot(lambda: pending and writer.make(pending.pop()))
+    writer.ledger.on_snapshot(lambda since: pending and writer.make(pending.pop()))
     assert summary(leakcheck.snapshot()) == summary(leakcheck.snapshot()) == [("definite", 5, 1)]
     assert summary(writer.finalize()) == [("definite", 5, 1)]
     assert leakcheck.snapshot().ok

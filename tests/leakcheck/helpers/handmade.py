@@ -27,7 +27,8 @@ class Writer(Opaque):
         header.used += 1
         self.table.handles[handle.slot] = handle
         record = self.table.record(handle.slot)
-        record.nbytes, record.owner, record.epoch = nbytes, self.owner, header.epoch
+        record.nbytes, record.owner = nbytes, self.owner
+        self.table.set_epoch(handle.slot)
         record.site = site or self.ledger.site(sys._getframe(1), header.num_callers)
         record.state = state
         header.total_made += 1
