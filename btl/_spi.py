@@ -11,6 +11,7 @@ from btl._core.contract import (
     set_devices_in_use,
     take_close_callbacks,
 )
+from btl._core.descriptor import Descriptor
 from btl._core.errors import did_you_mean
 from btl._core.interrupts import RLock, call_into
 from btl._core.regions import parse_memory
@@ -53,6 +54,7 @@ __all__ = [
     "PAGE",
     "RULES",
     "Call",
+    "Descriptor",
     "RLock",
     "Region",
     "Selection",

@@ -10,11 +10,11 @@ import time
 from typing import Self
 
 from btl._core.contract import Component
+from btl._core.descriptor import Descriptor
 from btl._core.errors import TransportError, checked_timeout
 from btl._core.fork import forget_in_children
 from btl._names.protocol import (
     FRAME,
-    LONGEST_WAIT_SECONDS,
     MAGIC,
     MAX_BODY_BYTES,
     NONCE_BYTES,
@@ -28,10 +28,17 @@ from btl._names.protocol import (
 MAX_CONNECTIONS = 128
 MAX_STORED_BYTES = 64 << 20
 _ENTRY_BYTES = 256  # What an entry costs besides its name and value.
+_CHECK_SECONDS = 0.5  # Nothing wakes the thread if the program closes the listener, so it looks this often.
+
+
+def _close(owner: socket.socket, descriptor: Descriptor) -> None:
+    owner.detach()  # The socket object would close its number even if that is no longer ours.
+    descriptor.close()
 
 
 class _Connection:
-    def __init__(self, deadline: float) -> None:
+    def __init__(self, client: socket.socket, deadline: float) -> None:
+        self.descriptor = Descriptor(client.fileno())
         self.deadline = deadline
         self.greeting = MAGIC + os.urandom(NONCE_BYTES)
         self.received = b""
@@ -69,6 +76,7 @@ class NameServer:
         self._is_closing = False
         self._thread = threading.Thread(target=self._serve, name="btl name server", daemon=True)
         self._listener = self._listen()
+        self._descriptor = Descriptor(self._listener.fileno())
         try:
             self._port: int = self._listener.getsockname()[1]
             self._selector.register(self._listener, selectors.EVENT_READ)
@@ -102,8 +110,11 @@ class NameServer:
         try:
             while not self._is_closing:
                 oldest = next(iter(self._connections.values()), None)
-                patience = min(oldest.deadline - time.monotonic(), LONGEST_WAIT_SECONDS) if oldest else None
-                for ready, _ in self._selector.select(patience):
+                patience = oldest.deadline - time.monotonic() if oldest else _CHECK_SECONDS
+                events = self._selector.select(min(patience, _CHECK_SECONDS))
+                if self._descriptor.fileno() < 0:
+                    return _close(self._listener, self._descriptor)
+                for ready, _ in events:
                     if ready.data is None:
                         self._accept()
                     elif ready.data in self._connections:
@@ -114,7 +125,8 @@ class NameServer:
         finally:
             self._entries.clear()  # The component keeps a closed server alive.
             while self._connections:
-                self._connections.popitem()[0].close()
+                client, connection = self._connections.popitem()
+                _close(client, connection.descriptor)
 
     def _accept(self) -> None:
         try:
@@ -127,16 +139,17 @@ class NameServer:
             # Idle connections must not lock the job out. A client that loses its turn tries again.
             self._drop(next(iter(self._connections)))
         client.setblocking(False)
-        self._connections[client] = _Connection(time.monotonic() + self._timeout)
+        self._connections[client] = _Connection(client, time.monotonic() + self._timeout)
         self._selector.register(client, selectors.EVENT_WRITE, client)
 
     def _drop(self, client: socket.socket) -> None:
         self._selector.unregister(client)
-        del self._connections[client]
-        client.close()
+        _close(client, self._connections.pop(client).descriptor)
 
     def _talk(self, client: socket.socket) -> None:
         connection = self._connections[client]
+        if connection.descriptor.fileno() < 0:
+            return self._drop(client)
         try:
             if connection.unsent:
                 connection.unsent = connection.unsent[client.send(connection.unsent, socket.MSG_NOSIGNAL) :]
@@ -192,18 +205,20 @@ class NameServer:
     def close(self) -> None:
         """Stops listening and joins the thread. A second close does nothing."""
         self._is_closing = True
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # Wakes the thread.
+        if self._descriptor.fileno() >= 0:
+            with contextlib.suppress(OSError):
+                self._listener.shutdown(socket.SHUT_RDWR)  # Wakes the thread.
         if self._thread is threading.current_thread():
             return
         if self._thread.is_alive():
             self._thread.join()
-        self._listener.close()
+        _close(self._listener, self._descriptor)
 
     def _forget(self) -> None:
         # A shutdown would reach the parent's listener, and a copy left open would keep its port taken.
-        for each in (self._listener, *self._connections):
-            each.close()
+        _close(self._listener, self._descriptor)
+        for client, connection in self._connections.items():
+            _close(client, connection.descriptor)
 
     def __enter__(self) -> Self:
         return self

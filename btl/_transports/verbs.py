@@ -1,15 +1,23 @@
 """The verbs transport: one device for each RDMA adapter, each with a protection domain."""
 
-import contextlib
 import ctypes
 import errno
+import logging
+import mmap
 import os
 from collections.abc import Iterator
 from ctypes import POINTER, c_char, c_char_p, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, Self
 
 from btl._core.bits import PAGE, align_down, translate_flags
-from btl._core.errors import UnavailableError, describe_errno, describe_memlock_limit, from_errno
+from btl._core.descriptor import Descriptor, lost_error
+from btl._core.errors import (
+    TransportError,
+    UnavailableError,
+    describe_errno,
+    describe_memlock_limit,
+    from_errno,
+)
 from btl._core.interrupts import call_into
 from btl._core.regions import Access, Key, Request
 from btl._transports.common.fabric import FabricComponent, FabricDevice, FabricState, pointer_value
@@ -18,6 +26,7 @@ from btl._transports.common.system_library import SystemLibrary
 IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_ATOMIC = 1, 2, 4, 8
 IBV_PORT_ACTIVE = 4
 IBV_ATOMIC_NONE = 0
+IBV_FORK_DISABLED = 0
 
 _SYSFS = "/sys/class/infiniband_verbs"
 # Verbs refuses remote writes and atomics unless local writes are allowed too.
@@ -87,25 +96,44 @@ LIBRARY = SystemLibrary(
 )
 
 
+def _make_fork_safe(verbs: ctypes.CDLL) -> None:
+    """On a kernel that does not copy pinned pages at fork, a parent's next write would move it off its own regions."""
+    # A library older than rdma-core 35 cannot say whether this is needed.
+    is_needed = (
+        hasattr(verbs, "ibv_is_fork_initialized") and verbs.ibv_is_fork_initialized() == IBV_FORK_DISABLED
+    )
+    if is_needed and (failure := verbs.ibv_fork_init()):
+        logging.getLogger("btl").warning(
+            "verbs: ibv_fork_init failed: %s. On this kernel, a fork can cut this process off from its registered "
+            "memory. Set RDMAV_FORK_SAFE=1 before the program starts.",
+            describe_errno(failure),
+        )
+
+
 class VerbsDevice(FabricDevice[FabricState]):
     """A key is (lkey, rkey, ibv_mr *). Peers address a region by its virtual addresses."""
 
     threading = "concurrent"
-    capabilities = ("rma", "network", "revocation")
+    capabilities: tuple[str, ...] = ("rma", "network", "revocation")
     addressing = "virtual"
     modes = ("local_key", "provider_key", "mapped")
 
     def __init__(self, transport: str, adapter: int, adopted_pd: int = 0) -> None:
         self._verbs = LIBRARY.load()
         self._is_adopted = bool(adopted_pd)
-        self._pd = adopted_pd
-        self._context = ibv_pd.from_address(adopted_pd).context if adopted_pd else 0
+        # Each handle is in a list, which is where `call_into` keeps it safe from Ctrl-C.
+        self._pd: list[int] = [adopted_pd] if adopted_pd else []
+        self._context: list[int] = [ibv_pd.from_address(adopted_pd).context] if adopted_pd else []
+        self._commands, self._events = Descriptor(), Descriptor()  # Those of a context that we opened.
         name = self._verbs.ibv_get_device_name(adapter).decode(errors="replace")
         super().__init__(FabricState(transport, name))
         try:
-            self._context = self._context or self._opened("ibv_open_device", adapter)
-            self._pd = self._pd or self._opened("ibv_alloc_pd", self._context)
+            if not self._is_adopted:
+                context = ibv_context.from_address(self._open(self._context, "ibv_open_device", adapter))
+                self._commands, self._events = Descriptor(context.cmd_fd), Descriptor(context.async_fd)
+                self._open(self._pd, "ibv_alloc_pd", self.context)
             self._read_traits()
+            self._drop_refused_access()
         except BaseException:
             self.close()
             raise
@@ -114,13 +142,13 @@ class VerbsDevice(FabricDevice[FabricState]):
     def context(self) -> int:
         """The `ibv_context *`. Destroy what you create on it before the transport is unloaded."""
         self._state.check_open()
-        return int(self._context)
+        return self._context[0]
 
     @property
     def pd(self) -> int:
         """The `ibv_pd *` that the keys belong to, for your own queue pairs."""
         self._state.check_open()
-        return self._pd
+        return self._pd[0]
 
     def _unavailable(self, function: str, number: int) -> UnavailableError:
         return UnavailableError(
@@ -129,18 +157,18 @@ class VerbsDevice(FabricDevice[FabricState]):
             status=number,
         )
 
-    def _opened(self, function: str, argument: int) -> int:
-        if not (result := getattr(self._verbs, function)(argument)):
+    def _open(self, handle: list[int], function: str, argument: int) -> int:
+        if not call_into(handle, getattr(self._verbs, function), argument):
             raise self._unavailable(function, ctypes.get_errno())
-        return int(result)
+        return handle[0]
 
     def _read_traits(self) -> None:
         adapter = ibv_device_attr()
-        if failure := self._verbs.ibv_query_device(self._context, adapter):
+        if failure := self._verbs.ibv_query_device(self.context, adapter):
             raise self._unavailable("ibv_query_device", failure)
         ports = {number: ibv_port_attr() for number in range(1, adapter.phys_port_cnt + 1)}
         for number, port in ports.items():
-            if failure := self._verbs.ibv_query_port(self._context, number, port):
+            if failure := self._verbs.ibv_query_port(self.context, number, port):
                 raise self._unavailable("ibv_query_port", failure)
         self.active_ports = sum(port.state == IBV_PORT_ACTIVE for port in ports.values())
         self.max_transfer_bytes = min((port.max_msg_sz for port in ports.values()), default=0) or None
@@ -150,11 +178,30 @@ class VerbsDevice(FabricDevice[FabricState]):
         if adapter.atomic_cap == IBV_ATOMIC_NONE:
             self.access = Access.ALL & ~Access.REMOTE_ATOMIC
 
+    def _drop_refused_access(self) -> None:
+        """Try each kind of remote access on one page. Some EFA adapters lack one, and no attribute says so."""
+        with mmap.mmap(-1, PAGE, flags=mmap.MAP_PRIVATE) as page:
+            address = ctypes.addressof(c_char.from_buffer(page))
+            for access in self.access & ~Access.LOCAL_WRITE:
+                try:
+                    self.deregister(self.register(Request(address, PAGE, access)))
+                except TransportError as error:
+                    if error.status == errno.EOPNOTSUPP:
+                        self.access &= ~access
+        if self.access == Access.LOCAL_WRITE:
+            self.capabilities = ("network",)
+
+    def _is_lost(self) -> bool:
+        """Whether the program has closed the context's descriptor, upon which the kernel drops its regions."""
+        return self._commands.fileno() < 0 and self._commands.is_lost
+
     def _register(self, request: Request) -> Key:
+        if self._is_lost():
+            raise lost_error(self._state.full_name)
         flags = translate_flags(request.access, _ACCESS)
         made: list[int | None] = []
         try:
-            region = call_into(made, self._verbs.ibv_reg_mr, self._pd, request.address, request.nbytes, flags)
+            region = call_into(made, self._verbs.ibv_reg_mr, self.pd, request.address, request.nbytes, flags)
             if region:
                 keys = ibv_mr.from_address(region)
                 return Key(keys.lkey, keys.rkey, region)
@@ -170,25 +217,23 @@ class VerbsDevice(FabricDevice[FabricState]):
         raise from_errno(self._cannot_register(request), number, advice.get(number, ""))
 
     def _deregister(self, key: Key) -> None:
-        if failure := self._verbs.ibv_dereg_mr(key.handle):
+        if not self._is_lost() and (failure := self._verbs.ibv_dereg_mr(key.handle)):
             raise from_errno(f"{self._state.full_name} cannot deregister {key}", failure)
 
     def _close_context(self) -> None:
-        if self._is_adopted:
+        if self._is_adopted or self._is_lost():
             return
-        if self._pd and (failure := self._verbs.ibv_dealloc_pd(self._pd)):
+        if any(self._pd) and (failure := self._verbs.ibv_dealloc_pd(self._pd[0])):
             advice = "Destroy your queue pairs on it first." if failure == errno.EBUSY else ""
             raise from_errno(f"{self._state.full_name} cannot free its protection domain", failure, advice)
-        if self._context and self._verbs.ibv_close_device(self._context):
+        if any(self._context) and self._verbs.ibv_close_device(self._context[0]):
             raise from_errno(f"{self._state.full_name} cannot close", ctypes.get_errno())
 
     def _forget(self) -> None:
         # While a child has these open, the kernel keeps the regions of a parent that was killed.
-        if not (self._state.is_closed or self._is_adopted) and self._context:
-            context = ibv_context.from_address(self._context)
-            for descriptor in (context.cmd_fd, context.async_fd):
-                with contextlib.suppress(OSError):
-                    os.close(descriptor)
+        if not self._state.is_closed:
+            self._commands.close()
+            self._events.close()
         super()._forget()
 
 
@@ -218,6 +263,7 @@ class Verbs(FabricComponent):
 
     def _open_devices(self) -> Iterator[FabricDevice[FabricState]]:
         self.probe()
+        _make_fork_safe(LIBRARY.load())
         if self._adopted_pd:
             context = ibv_context.from_address(ibv_pd.from_address(self._adopted_pd).context)
             yield VerbsDevice(self.name, context.device, self._adopted_pd)

@@ -5,6 +5,7 @@ import mmap
 import os
 import weakref
 
+from btl._spi import Descriptor
 from mpool._base.alignment import PAGE
 from mpool._base.libc import (
     ANONYMOUS,
@@ -26,7 +27,7 @@ _MPOL_BIND = 2
 class Mapping:
     """Unmapped when the last reference to it goes, so whatever may still touch it holds one."""
 
-    fd = -1
+    file: Descriptor | None = None  # The memfd behind a shared mapping.
 
     def __init__(
         self,
@@ -39,17 +40,17 @@ class Mapping:
     ) -> None:
         """`start + skew` is a multiple of `alignment`."""
         self.nbytes = nbytes
-        flags = ANONYMOUS | (_HUGETLB * hugetlb)
+        fd, flags = -1, ANONYMOUS | (_HUGETLB * hugetlb)
         if shared:
-            self.fd = memory_file("mpool", hugetlb=hugetlb)
-            self._close = weakref.finalize(self, os.close, self.fd)
-            os.ftruncate(self.fd, nbytes)
+            self.file = Descriptor(fd := memory_file("mpool", hugetlb=hugetlb))
+            weakref.finalize(self, self.file.close)
+            os.ftruncate(fd, nbytes)
             flags = mmap.MAP_SHARED
         if alignment <= PAGE:
-            self._own(checked(libc.mmap(0, nbytes, READ_WRITE, flags, self.fd, 0)))
+            self._own(checked(libc.mmap(0, nbytes, READ_WRITE, flags, fd, 0)))
         else:
             self._own(map_aligned(nbytes, alignment, skew, NO_ACCESS))
-            checked(libc.mmap(self.start, nbytes, READ_WRITE, flags | _FIXED, self.fd, 0))
+            checked(libc.mmap(self.start, nbytes, READ_WRITE, flags | _FIXED, fd, 0))
 
     def _own(self, start: int) -> None:
         self.start = start
@@ -64,6 +65,6 @@ class Mapping:
         system_call(_MBIND, self.start, self.nbytes, _MPOL_BIND, ctypes.addressof(mask), 1025, 0)
 
     def close_descriptor(self) -> None:
-        if self.fd >= 0:
-            self.fd = -1
-            self._close()
+        file, self.file = self.file, None
+        if file:
+            file.close()

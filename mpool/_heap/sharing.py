@@ -36,6 +36,10 @@ class SharedBlock(NamedTuple):
 
 
 def share(mapping: Mapping, address: int, nbytes: int) -> SharedBlock:
-    if mapping.fd < 0:
+    if mapping.file is None:
         raise MpoolError("this block is private to its process; start the Runtime with shared=True")
-    return SharedBlock(os.getpid(), mapping.fd, os.fstat(mapping.fd).st_ino, address - mapping.start, nbytes)
+    if (fd := mapping.file.fileno()) < 0:
+        raise MpoolError(
+            "this block cannot be shared: the program has closed the file descriptor of its memory"
+        )
+    return SharedBlock(os.getpid(), fd, os.fstat(fd).st_ino, address - mapping.start, nbytes)

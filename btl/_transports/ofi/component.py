@@ -10,7 +10,7 @@ from typing import Any, Self
 from btl._core.errors import UnavailableError
 from btl._transports.common.fabric import FabricComponent, FabricDevice, FabricState, pointer_value
 from btl._transports.ofi import abi
-from btl._transports.ofi.device import OfiDevice, device_name, domain_of, provider_of
+from btl._transports.ofi.device import OfiDevice, device_name, domain_of, needs_known_peers, provider_of
 
 # These only repeat another provider's interfaces, more slowly, and every pool makes `Runtime.alloc` dearer.
 _ONLY_BY_NAME = {"sockets", "net", "udp", "ofi_rxd", "ofi_mrail", "sm2", "lnx"}
@@ -102,6 +102,8 @@ class Ofi(FabricComponent):
         """Rank a domain by the user's choices. A lower number is better, and None means that it is not wanted."""
         provider = provider_of(info)
         layers = provider.split(";")
+        if needs_known_peers(info):  # It is listed before the full `efa` fabric, under the same device name.
+            return None
         if self._domains and domain_of(info) not in (*self._domains, provider):
             return None
         named = self._providers or os.environ.get("FI_PROVIDER", "").split(",")

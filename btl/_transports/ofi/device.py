@@ -30,6 +30,11 @@ def domain_of(info: int) -> str:
     return str(abi.fi_info.from_address(info).domain_attr.contents.name.decode(errors="replace"))
 
 
+def needs_known_peers(info: int) -> bool:
+    """Whether a target must add each origin's address before it is read or written, which an `Endpoint` cannot."""
+    return bool(abi.fi_info.from_address(info).fabric_attr.contents.name == b"efa-direct")
+
+
 def device_name(info: int) -> str:
     """Return the device's name, such as "tcp/lo" or "shm"."""
     return "/".join(dict.fromkeys([provider_of(info).partition(";")[0], domain_of(info)]))
@@ -99,7 +104,8 @@ class OfiDevice(FabricDevice[Domain]):
             "network": not self._state.is_local,
             "transfers": has_any(info.caps, abi.FI_RMA)
             and endpoint.type == abi.FI_EP_RDM
-            and self.threading == "concurrent",
+            and self.threading == "concurrent"
+            and not needs_known_peers(self._state.info),
             # With virtual addresses, shm lets a peer copy directly, and no one looks at the key.
             "revocation": not (self._state.is_local and self.addressing == "virtual"),
         }

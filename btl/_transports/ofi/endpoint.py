@@ -39,7 +39,7 @@ class Endpoint:
         if "transfers" not in device.capabilities:
             raise TransportError(
                 f"{pool.name} cannot have an Endpoint: an adopted domain needs its `info`, with FI_RMA, "
-                "FI_EP_RDM and FI_THREAD_SAFE",
+                "FI_EP_RDM and FI_THREAD_SAFE, on a fabric other than efa-direct",
                 status=errno.ENOTSUP,
             )
         self._pool, self._device, self._domain = pool, device, state_of(device)

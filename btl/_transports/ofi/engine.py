@@ -16,6 +16,7 @@ import threading
 import time
 from collections import deque
 
+from btl._core.descriptor import Descriptor, lost_error
 from btl._core.errors import TransportError
 from btl._core.interrupts import RLock
 from btl._core.regions import Key
@@ -64,7 +65,9 @@ class Engine:
         self._transfers: dict[TransferState, None] = {}  # Every transfer that holds a registration.
         # The transfers that use each key. Counts would go wrong if Ctrl-C cut a `submit` short.
         self._users: dict[Key, set[TransferState]] = {}
-        self._doorbell = -1  # An eventfd that wakes the thread, if the provider lets it sleep in poll.
+        self._doorbell = (
+            Descriptor()
+        )  # An eventfd that wakes the thread, if the provider lets it sleep in poll.
         self._nudge = threading.Lock()  # Otherwise the thread naps on this, for at most a millisecond.
         self._started, self._lanes_closed = threading.Event(), threading.Event()
         self._close_failure: TransportError | None = None
@@ -114,8 +117,8 @@ class Engine:
         return key in self._users and (not self._lanes_closed.is_set() or self._close_failure is not None)
 
     def _wake(self) -> None:
-        if self._doorbell >= 0:
-            os.eventfd_write(self._doorbell, 1)
+        if (doorbell := self._doorbell.fileno()) >= 0:
+            os.eventfd_write(doorbell, 1)
         else:
             with contextlib.suppress(RuntimeError):  # It was nudged already.
                 self._nudge.release()
@@ -150,9 +153,12 @@ class Engine:
 
     def _close_doorbell(self) -> None:
         with self._lock:
-            doorbell, self._doorbell = self._doorbell, -1
-            if doorbell >= 0:
-                os.close(doorbell)
+            self._doorbell.close()
+
+    def _check_descriptors(self) -> None:
+        """A program that closed our descriptor has closed libfabric's too, so the lanes must not be touched again."""
+        if self._doorbell.fileno() < 0 and self._doorbell.is_lost:
+            raise lost_error(self._name)
 
     def _run(self) -> None:
         try:
@@ -176,14 +182,15 @@ class Engine:
         self._outgoing = None if self._is_local else lane
         if lane.wait_descriptor is not None:
             with self._lock:
-                self._doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+                self._doorbell = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
             self._poller = select.poll()
-            for descriptor in (lane.wait_descriptor, self._doorbell):
+            for descriptor in (lane.wait_descriptor, self._doorbell.fileno()):
                 self._poller.register(descriptor, select.POLLIN)
 
     def _serve(self) -> None:
         last_work = last_check = time.monotonic()
         while not self._refusal:
+            self._check_descriptors()
             has_worked = self._post()
             before = time.thread_time()
             has_worked |= self._progress()
@@ -197,13 +204,14 @@ class Engine:
                 self._sleep(now - last_work)
 
     def _sleep(self, idle_seconds: float) -> None:
-        if self._doorbell < 0:
+        if self._lanes[0].wait_descriptor is None:
             self._nudge.acquire(timeout=min(idle_seconds / 8, _MAX_NAP_SECONDS))
         elif self._lanes[0].may_sleep():
             # Connecting goes on by the clock, and shows nothing on the descriptor.
             self._poller.poll(1000 * (_MAX_NAP_SECONDS if self._waiting else _CHECK_SECONDS))
-            with contextlib.suppress(BlockingIOError):
-                os.eventfd_read(self._doorbell)
+            if (doorbell := self._doorbell.fileno()) >= 0:
+                with contextlib.suppress(BlockingIOError):
+                    os.eventfd_read(doorbell)
 
     def _admit(self) -> None:
         """Moves submitted transfers to their peers' queues, unless one of their keys is being revoked."""
@@ -334,6 +342,7 @@ class Engine:
     def _shut_down(self) -> None:
         for lane in reversed(self._lanes):
             try:
+                self._check_descriptors()
                 lane.close()
             except TransportError as error:
                 self._close_failure = error

@@ -12,6 +12,7 @@ import select
 import time
 from collections.abc import Iterable
 
+from btl._core.descriptor import lost_error
 from btl._core.device_state import DeviceState
 from btl._core.errors import ExhaustedError, TransportError, closed_error, describe_memlock_limit, from_errno
 from btl._core.interrupts import RLock
@@ -67,7 +68,20 @@ class UringDevice(ShippedDevice[DeviceState]):
         """The ring's descriptor. /proc/self/fdinfo lists its slots."""
         if self._state.is_closed:
             raise closed_error(_NAME)
-        return self._ring.fd
+        with self._lock:
+            fd = self._ring.descriptor.fileno()
+            self._check_not_lost()
+        return fd
+
+    def _is_lost(self) -> bool:
+        """Whether the ring's descriptor was found closed. If so, this ends the ring, which drops all its pins."""
+        if self._ring.descriptor.is_lost:
+            self._ring.close()  # Its mapped queues would keep it alive.
+        return self._ring.descriptor.is_lost
+
+    def _check_not_lost(self) -> None:
+        if self._is_lost():
+            raise lost_error(_NAME)
 
     def register(self, request: Request) -> Key:
         address, nbytes, _, _ = request
@@ -81,6 +95,7 @@ class UringDevice(ShippedDevice[DeviceState]):
                 if slot is None:
                     raise ExhaustedError(f"{_NAME} has all {SLOTS} slots in use", status=errno.ENOSPC)
                 if failure := self._ring.set_slot(slot, address, nbytes):
+                    self._check_not_lost()
                     raise _pin_error(request, failure)
                 key = self._keys[slot] = Key(slot, 0, next(_serials))
             return key
@@ -101,7 +116,7 @@ class UringDevice(ShippedDevice[DeviceState]):
                 self._empty(key.local)
 
     def _empty(self, slot: int) -> None:
-        if (failure := self._ring.set_slot(slot, 0, 0)) and slot in self._keys:
+        if (failure := self._ring.set_slot(slot, 0, 0)) and slot in self._keys and not self._is_lost():
             raise from_errno(f"{_NAME} cannot empty slot {slot}", failure)
         self._keys.pop(slot, None)
         self._free_slots.append(slot)
@@ -152,6 +167,8 @@ class UringDevice(ShippedDevice[DeviceState]):
             return result
         if self._state.is_closed:
             raise closed_error(_NAME)
+        with self._lock:
+            self._check_not_lost()
         verb = "read" if opcode == READ_FIXED else "write"
         advice = "The range must lie inside the key's region." if result == -errno.EFAULT else ""
         raise from_errno(f"{_NAME} cannot {verb} {nbytes} bytes at {address:#x} on fd {fd}", -result, advice)
@@ -166,6 +183,7 @@ class UringDevice(ShippedDevice[DeviceState]):
                 "start of another",
                 status=errno.EDEADLK,
             )
+        self.fileno()  # This raises if the ring is gone.
         try:
             self._is_submitting = True
             self._results[ticket] = None
@@ -176,13 +194,13 @@ class UringDevice(ShippedDevice[DeviceState]):
 
     def _result_of(self, ticket: int) -> int | None:
         with self._lock:
-            if self._ring.fd >= 0:
+            if is_open := self._ring.descriptor.fileno() >= 0:
                 self._ring.reap(self._results)
             result = self._results.get(ticket, -errno.ECANCELED)
-            return -errno.ECANCELED if result is None and self._ring.fd < 0 else result
+            return -errno.ECANCELED if result is None and not is_open else result
 
     def _sleep(self) -> None:
-        if (fd := self._ring.fd) >= 0:
+        if (fd := self._ring.descriptor.fileno()) >= 0:
             poller = select.poll()
             poller.register(fd, select.POLLIN)
             poller.poll(_POLL_MILLISECONDS)

@@ -5,8 +5,11 @@ import errno
 import mmap
 import os
 import struct
+import weakref
 
+from btl._core.descriptor import Descriptor
 from btl._core.errors import UnavailableError, describe_errno, describe_memlock_limit
+from btl._core.interrupts import call_into
 from btl._core.libc import libc
 
 SLOTS = 1 << 14  # The kernel's cap. An empty slot costs one pointer, and none of RLIMIT_MEMLOCK.
@@ -31,6 +34,11 @@ _UpdateBuffer = ctypes.c_char * _UPDATE.size
 _syscall = libc.syscall
 _syscall.restype = ctypes.c_long
 _syscall.argtypes = [ctypes.c_long] * 7
+_mmap = libc.mmap
+_mmap.restype = ctypes.c_long
+_mmap.argtypes = [ctypes.c_long] * 6
+_munmap = libc.munmap
+_munmap.argtypes = [ctypes.c_long] * 2
 
 
 class _Params(ctypes.Structure):
@@ -48,7 +56,7 @@ class _Params(ctypes.Structure):
     ]
 
 
-def _store(queues: mmap.mmap, offset: int, value: int) -> None:
+def _store(queues: memoryview, offset: int, value: int) -> None:
     # pack_into would zero the word first, and the kernel could see that.
     queues[offset : offset + _U32.size] = _U32.pack(value)
 
@@ -91,37 +99,56 @@ def _next_index(index: int) -> int:
 
 class Ring:
     def __init__(self) -> None:
-        self.fd = -1
+        self.descriptor = Descriptor()
         self._params = _Params()
-        self._maps: list[mmap.mmap] = []
+        self._maps: list[memoryview] = []
 
     def open(self) -> None:
-        self.fd = _syscall(_SETUP, _ENTRIES, ctypes.addressof(self._params), 0, 0, 0, 0)
-        if self.fd < 0:
-            raise _unavailable("io_uring_setup", ctypes.get_errno())
+        made: list[int] = []
+        try:
+            if call_into(made, _syscall, _SETUP, _ENTRIES, ctypes.addressof(self._params), 0, 0, 0, 0) < 0:
+                raise _unavailable("io_uring_setup", ctypes.get_errno())
+            self.descriptor = Descriptor(made[0])
+        except BaseException:
+            if made:
+                self.descriptor = Descriptor(made[0])  # The caller closes it.
+            raise
         table = ctypes.create_string_buffer(_TABLE.pack(SLOTS, _SPARSE))
-        if _syscall(_REGISTER, self.fd, _REGISTER_BUFFERS2, ctypes.addressof(table), _TABLE.size, 0, 0) < 0:
-            raise _unavailable("io_uring_register", ctypes.get_errno())
+        if failure := self._call(_REGISTER, _REGISTER_BUFFERS2, ctypes.addressof(table), _TABLE.size):
+            raise _unavailable("io_uring_register", failure)
+
+    def _call(self, call: int, first: int, second: int, third: int) -> int:
+        """Make a system call on the ring, unless its descriptor is no longer ours. Returns 0 or an errno."""
+        if (fd := self.descriptor.fileno()) < 0:
+            return errno.EBADF
+        return ctypes.get_errno() if _syscall(call, fd, first, second, third, 0, 0) < 0 else 0
 
     def set_slot(self, slot: int, address: int, nbytes: int) -> int:
         """Pin a range in the slot, or with two zeros empty it. Returns 0 or an errno."""
         update = _UpdateBuffer()
         start = ctypes.addressof(update)
         _UPDATE.pack_into(update, 0, slot, start + _UPDATE_BYTES, 1, address, nbytes)
-        if _syscall(_REGISTER, self.fd, _REGISTER_BUFFERS_UPDATE, start, _UPDATE_BYTES, 0, 0) < 0:
-            return ctypes.get_errno()
-        return 0
+        return self._call(_REGISTER, _REGISTER_BUFFERS_UPDATE, start, _UPDATE_BYTES)
 
-    def _mapped(self) -> list[mmap.mmap]:
+    def _map(self, nbytes: int, offset: int) -> memoryview:
+        """Map part of the ring until the view is released.
+
+        `mmap.mmap` would keep a copy of the descriptor, and later close that number unchecked.
+        """
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        if (address := _mmap(0, nbytes, protection, mmap.MAP_SHARED, self.descriptor.fileno(), offset)) == -1:
+            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        pages = (ctypes.c_char * nbytes).from_address(address)
+        weakref.finalize(pages, _munmap, address, nbytes).atexit = False
+        return memoryview(pages).cast("B")
+
+    def _mapped(self) -> list[memoryview]:
         # The queues are mapped at the first transfer, since most rings only ever pin.
         if not self._maps:
             params = self._params
             # The submission array, with one word for each entry, follows the completions.
             queue_bytes = params.cq_cqes + params.cq_entries * _CQE.size + params.sq_entries * _U32.size
-            self._maps = [
-                mmap.mmap(self.fd, queue_bytes),
-                mmap.mmap(self.fd, _SQE.size, offset=_OFFSET_OF_SQES),
-            ]
+            self._maps = [self._map(queue_bytes, 0), self._map(_SQE.size, _OFFSET_OF_SQES)]
         return self._maps
 
     def submit(
@@ -134,7 +161,7 @@ class Ring:
         # Counting from the head withdraws an entry that an interrupted call left behind.
         (head,) = _U32.unpack_from(queues, self._params.sq_head)
         _store(queues, self._params.sq_tail, _next_index(head))
-        return ctypes.get_errno() if _syscall(_ENTER, self.fd, 1, 0, 0, 0, 0) < 0 else 0
+        return self._call(_ENTER, 1, 0, 0)
 
     def cancel(self, ticket: int) -> None:
         self.submit(_ASYNC_CANCEL, -1, 0, ticket, 0, _NO_TICKET, 0)
@@ -145,7 +172,7 @@ class Ring:
         (head,) = _U32.unpack_from(queues, params.cq_head)
         (tail,) = _U32.unpack_from(queues, params.cq_tail)
         # This call brings in completions that overflowed, and on aarch64 keeps the reads below after the tail's.
-        _syscall(_ENTER, self.fd, 0, 0, _GETEVENTS, 0, 0)
+        self._call(_ENTER, 0, 0, _GETEVENTS)
         while head != tail:
             ticket, result = _CQE.unpack_from(queues, params.cq_cqes + (head % params.cq_entries) * _CQE.size)
             if ticket in results:
@@ -155,11 +182,9 @@ class Ring:
 
     def unpin_all(self) -> None:
         """Empty every slot now. Closing the descriptor unpins late, and never while a forked child has a copy."""
-        _syscall(_REGISTER, self.fd, _UNREGISTER_BUFFERS, 0, 0, 0, 0)
+        self._call(_REGISTER, _UNREGISTER_BUFFERS, 0, 0)
 
     def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
+        self.descriptor.close()
         while self._maps:
-            self._maps.pop().close()
+            self._maps.pop().release()

@@ -216,6 +216,35 @@ def stall_in_a_get(endpoint, window, peer):
     return transfers
 
 
+def open_with_efa_direct_listed_first():
+    "Gives the fabrics that were opened, and what a domain offers if it is adopted as efa-direct."
+    from btl._transports.ofi import abi, component
+
+    library, offers, opened = abi.LIBRARY.load(), component._offers, []
+    open_fabric = library.fi_fabric
+
+    def as_efa_direct(info):
+        copy = library.fi_dupinfo(info)
+        libc.strdup.restype = c_void_p
+        abi.fi_info.from_address(copy).fabric_attr.contents.name = libc.strdup(b"efa-direct")
+        return copy
+
+    @contextlib.contextmanager
+    def with_efa_direct():
+        with offers() as found:
+            yield [*map(as_efa_direct, found), *found]
+
+    def note_and_open(attributes, *rest):
+        opened.append(attributes.contents.name)
+        return open_fabric(attributes, *rest)
+
+    component._offers, library.fi_fabric = with_efa_direct, note_and_open
+    with mpool.Runtime([btl.Ofi(providers="tcp", domains="lo")]) as runtime:
+        device = runtime.pool().device
+        with mpool.Runtime([btl.Ofi.adopt(device.domain, info=as_efa_direct(device.info))]) as adopter:
+            return opened, adopter.pool().device.capabilities
+
+
 def load_ucx_peer(path):
     ucx = ctypes.CDLL(path)
     ucx.open_context.restype = ucx.open_worker.restype = c_void_p

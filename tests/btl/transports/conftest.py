@@ -2,6 +2,7 @@ import pytest
 
 import btl
 from driven import Driven
+from support import TESTS, compile_c
 
 
 def _need(transport):
@@ -32,3 +33,11 @@ def here(libfabric):
 def there(libfabric):
     with Driven() as process:
         yield process
+
+
+@pytest.fixture(scope="session")
+def adapter(tmp_path_factory):
+    """The environment in which the verbs transport loads adapter.c."""
+    output = tmp_path_factory.mktemp("adapter") / "adapter.so"
+    compile_c(TESTS / "btl/transports/adapter.c", output, "-shared", "-fPIC", "-Werror")
+    return {"BTL_VERBS_LIBRARY": str(output)}

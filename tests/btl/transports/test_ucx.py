@@ -3,6 +3,7 @@ import zlib
 
 import pytest
 
+import btl
 from driven import Driven, Raised
 from support import TESTS, MiB, compile_c
 
@@ -33,12 +34,13 @@ def test_a_peer_puts_into_memory_that_we_registered(processes, is_adopted):
         memory = fresh(MiB)
         """, is_adopted=is_adopted)  # fmt: skip
     assert target("pool.device.threading") == ("caller" if is_adopted else "concurrent")
-    for seed in (1, 2):
+    # The manual says that UCX lets a peer write through a read-only key too.
+    for seed, access in ((1, None), (2, int(btl.Access.REMOTE_READ))):
         offer = target("""
             remap(memory)
-            held = pool.register(memory)
+            held = pool.register(memory, access=access and btl.Access(access))
             address.raw[:size], pool.device.pack(held.key), held.address
-        """)
+        """, access=access)  # fmt: skip
         data = random.Random(seed).randbytes(MiB)
         peer.start("ucx.put(worker, *offer, random.Random(seed).randbytes(MiB), MiB)", offer=offer, seed=seed)
         target("""

@@ -170,3 +170,8 @@ def test_a_transfer_inside_the_start_of_another_is_refused_and_spoils_nothing(de
         timeout=20,
     )
     assert (result.stdout, result.stderr) == (f"0 {errno.EDEADLK}\n", "")
+
+
+def test_ctrl_c_while_the_ring_opens_leaves_no_descriptor(device):
+    result = run_program("interrupted_ring")
+    assert (result.stdout, result.stderr) == ("0\n", "")

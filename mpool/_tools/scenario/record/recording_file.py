@@ -7,6 +7,7 @@ import stat
 import warnings
 from weakref import WeakSet
 
+from btl._spi import Descriptor
 from mpool._base.errors import MpoolError
 from mpool._tools.scenario.parse.source import MAX_FILE_BYTES
 
@@ -40,7 +41,7 @@ class RecordingFile:
         self._written = 0
         try:
             fd = _claim(self._path)
-            self._fd = self._create_another() if fd is None else fd
+            self._file: Descriptor | None = Descriptor(self._create_another() if fd is None else fd)
         except OSError as error:
             raise MpoolError(f"MPOOL_RECORD: cannot write {self._path}: {error.strerror}") from None
         _files.add(self)
@@ -56,29 +57,31 @@ class RecordingFile:
 
     def write(self, line: str) -> None:
         """A recording that cannot go on must not stop the program. What it has so far still replays."""
-        if self._fd < 0:
+        if self._file is None:
             return
+        if (fd := self._file.fileno()) < 0:
+            return self._stop(fd, "the program has closed its file descriptor")
         data = f"{line}\n".encode(errors="replace")
         if self._written + len(data) > MAX_FILE_BYTES:
-            return self._stop(f"it has reached the limit of {MAX_FILE_BYTES >> 20} MiB")
+            return self._stop(fd, f"it has reached the limit of {MAX_FILE_BYTES >> 20} MiB")
         try:
             left = data
             while left:
-                left = left[os.write(self._fd, left) :]
+                left = left[os.write(fd, left) :]
         except OSError as error:
-            return self._stop(error.strerror or "it cannot be written")
+            return self._stop(fd, error.strerror or "it cannot be written")
         self._written += len(data)
 
-    def _stop(self, reason: str) -> None:
+    def _stop(self, fd: int, reason: str) -> None:
         with contextlib.suppress(OSError):
-            os.ftruncate(self._fd, self._written)  # The file must not end in half a line.
+            os.ftruncate(fd, self._written)  # The file must not end in half a line.
         self.close()
         warnings.warn(f"the recording in {self._path} stops here: {reason}", RuntimeWarning, stacklevel=2)
 
     def close(self) -> None:
-        fd, self._fd = self._fd, -1
-        if fd >= 0:
-            os.close(fd)
+        file, self._file = self._file, None
+        if file:
+            file.close()
 
 
 def _close_inherited_files() -> None:
