@@ -4,9 +4,9 @@ A daemon closes every descriptor and then opens its own files, which get the sam
 using its number then writes to, waits on or closes one of the program's files. So each long-lived descriptor is a
 `Descriptor`, which is asked for its number before each use.
 
-The inode tells most files apart. It does not tell two openings of one device apart, nor an eventfd from an epoll
-set, so our opening is also marked: its signal for asynchronous I/O is set to SIGIO. That is the signal that it
-would send anyway, and it sends none unless asked to.
+Our opening of a file is marked: its signal for asynchronous I/O is set to SIGIO. That is the signal that it would
+send anyway, and it sends none unless asked to. The inode is checked too, but would not do alone, since all openings
+of a device share one, as do all eventfds and epoll sets.
 
 No check can help a program that closes our descriptor on one thread while it calls us on another.
 """
@@ -19,6 +19,7 @@ from signal import SIGIO
 from btl._core.errors import TransportError, from_errno
 
 _MARK = int(SIGIO)
+_latest: dict[int, "Descriptor"] = {}  # By number. We may be the ones who were given a lost number again.
 
 
 class Descriptor:
@@ -31,13 +32,19 @@ class Descriptor:
             status = os.fstat(number)
             self._inode, self._device = status.st_ino, status.st_dev
             fcntl(number, F_SETSIG, _MARK)
+            _latest[number] = self
 
-    def fileno(self) -> int:
-        """Return the number if it is still ours, and otherwise -1."""
+    def fileno(self, *, check_inode: bool = True) -> int:
+        """Return the number if it is still ours, and otherwise -1.
+
+        The inode is most of the cost. Leave it out only for a call that any other kind of file would refuse.
+        """
         if (number := self._number) < 0:
             return -1
         try:
-            if fcntl(number, F_GETSIG) == _MARK:
+            if _latest[number] is self and fcntl(number, F_GETSIG) == _MARK:
+                if not check_inode:
+                    return number
                 status = os.fstat(number)
                 if status.st_ino == self._inode and status.st_dev == self._device:
                     return number

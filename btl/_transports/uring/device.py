@@ -183,7 +183,8 @@ class UringDevice(ShippedDevice[DeviceState]):
                 "start of another",
                 status=errno.EDEADLK,
             )
-        self.fileno()  # This raises if the ring is gone.
+        if self._ring.descriptor.fileno(check_inode=False) < 0:
+            self._check_not_lost()
         try:
             self._is_submitting = True
             self._results[ticket] = None
@@ -194,7 +195,7 @@ class UringDevice(ShippedDevice[DeviceState]):
 
     def _result_of(self, ticket: int) -> int | None:
         with self._lock:
-            if is_open := self._ring.descriptor.fileno() >= 0:
+            if is_open := self._ring.descriptor.fileno(check_inode=False) >= 0:
                 self._ring.reap(self._results)
             result = self._results.get(ticket, -errno.ECANCELED)
             return -errno.ECANCELED if result is None and not is_open else result

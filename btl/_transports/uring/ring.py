@@ -119,7 +119,7 @@ class Ring:
 
     def _call(self, call: int, first: int, second: int, third: int) -> int:
         """Make a system call on the ring, unless its descriptor is no longer ours. Returns 0 or an errno."""
-        if (fd := self.descriptor.fileno()) < 0:
+        if (fd := self.descriptor.fileno(check_inode=False)) < 0:
             return errno.EBADF
         return ctypes.get_errno() if _syscall(call, fd, first, second, third, 0, 0) < 0 else 0
 
