@@ -8,7 +8,7 @@ from ctypes import POINTER, c_char, c_char_p, c_int, c_size_t, c_uint, c_uint64,
 from typing import Any, Self
 
 from btl._core.bits import translate_flags
-from btl._core.errors import TransportError, UnavailableError, from_errno
+from btl._core.errors import TransportError, UnavailableError, describe_memlock_limit, from_errno
 from btl._core.regions import Access, Key, Request
 from btl._transports.common.fabric import FabricComponent, FabricDevice, FabricState, pointer_value
 from btl._transports.common.system_library import SystemLibrary
@@ -21,6 +21,7 @@ UCP_MEM_MAP_PARAM_FIELD_ADDRESS, UCP_MEM_MAP_PARAM_FIELD_LENGTH, UCP_MEM_MAP_PAR
 UCP_MEM_MAP_PROT_LOCAL_READ, UCP_MEM_MAP_PROT_LOCAL_WRITE = 1, 2
 UCP_MEM_MAP_PROT_REMOTE_READ, UCP_MEM_MAP_PROT_REMOTE_WRITE = 1 << 8, 1 << 9
 UCS_ERR_NO_RESOURCE, UCS_ERR_NO_MEMORY, UCS_ERR_INVALID_PARAM, UCS_ERR_EXCEEDS_LIMIT = -2, -4, -5, -21
+UCS_ERR_IO_ERROR = -3
 
 _API_VERSION = (1, 10)  # The oldest that has every field used here.
 _PROTECTION = {
@@ -91,9 +92,16 @@ LIBRARY = SystemLibrary(
 )
 
 
+class AdapterRefusedError(TransportError):
+    """UCX gives one status for every failure of `ibv_reg_mr`, so this may or may not be a lack of room."""
+
+    may_be_exhaustion = True
+
+
 class UcxDevice(FabricDevice[FabricState]):
     """A key's `local` is its `ucp_mem_h`. What a peer needs does not fit `remote`, so `pack` gives it."""
 
+    # This is what a key can allow. UCX takes `prot` as a hint, and lets peers write through every key.
     access = Access.ALL & ~Access.REMOTE_ATOMIC
     # Revocation is not offered: where UCX emulates RMA in software, a put lands even after its key is unmapped.
     capabilities = ("rma", "network")
@@ -164,6 +172,12 @@ class UcxDevice(FabricDevice[FabricState]):
         try:
             if status := self._ucp.ucp_mem_map(self._context, parameters, memory):
                 memory.value = None
+                if status == UCS_ERR_IO_ERROR:
+                    raise AdapterRefusedError(
+                        f"{self._cannot_register(request)}: {self._describe(status)}. UCX's log has the cause. "
+                        f"The range must be mapped and writable, and {describe_memlock_limit()}.",
+                        status=errno.EIO,
+                    )
                 raise self._error(self._cannot_register(request), status)
             # UCX may give one handle for several regions, so a serial number tells the keys apart.
             return Key(memory.value or 0, 0, next(_serials))

@@ -10,7 +10,9 @@ from mpool._cache.cache import Cache
 from mpool._cache.limit_errors import exhausted
 from mpool._native.handles import Owner
 from mpool._native.loader import native
-from mpool._transport.failures import describe, is_exhaustion, status_of
+from mpool._transport.failures import describe, is_exhaustion, may_be_exhaustion, status_of
+
+_DOUBTFUL_RETRIES = 3
 
 
 class Wanted(NamedTuple):
@@ -42,6 +44,12 @@ def call_until_registered(cache: Cache, holds: list[int], request: btl.Request) 
         try:
             return call_register(cache, holds, request)
         except Exception as error:
+            if cache.table.open and may_be_exhaustion(error) and attempts < _DOUBTFUL_RETRIES:
+                # The failure may be real, so each try costs at most about a third of what is registered.
+                others = sum(peer.table.nbytes for peer in cache.peers) - request.nbytes
+                if eviction.relieve(cache, min(request.nbytes, others // 3 + 1)) and cache.table.open:
+                    attempts += 1
+                    continue
             if cache.table.open and not is_exhaustion(error):
                 what = (
                     f"{cache.name} could not register {format_size(request.nbytes)} at {request.address:#x}"

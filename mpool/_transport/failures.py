@@ -14,6 +14,11 @@ def is_exhaustion(error: BaseException) -> bool:
     )
 
 
+def may_be_exhaustion(error: BaseException) -> bool:
+    """Whether the transport cannot tell exhaustion from a real failure, as UCX on InfiniBand cannot."""
+    return getattr(error, "may_be_exhaustion", False) is True
+
+
 def status_of(error: BaseException) -> int | None:
     status = error.errno if isinstance(error, OSError) else getattr(error, "status", None)
     return status if isinstance(status, int) else None

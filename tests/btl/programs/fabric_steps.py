@@ -266,6 +266,35 @@ def count_cleanups(ucx):
     return [*counts, len(cleaned)]
 
 
+def register_through_io_errors(nbytes, room):
+    """With 16 regions of 64 KiB idle, ucp_mem_map gives UCS_ERR_IO_ERROR while more than `room` regions exist.
+
+    Returns the error's status if there was one, the number of tries, and the number of regions left.
+    """
+    from btl._transports import ucx
+
+    library, tries, status = ucx.LIBRARY.load(), [], None
+    mem_map, buffers = library.ucp_mem_map, [fresh(64 * KiB) for _ in range(16)]
+    with mpool.Runtime("ucx") as runtime:
+        pool = runtime.pool()
+        for buffer in buffers:
+            pool.register(buffer, cache="manual").release()
+        regions = pool.device._state.regions
+
+        def refuse(*arguments):
+            tries.append(len(regions))
+            return ucx.UCS_ERR_IO_ERROR if len(regions) > room else mem_map(*arguments)
+
+        library.ucp_mem_map = refuse
+        try:
+            pool.register(fresh(nbytes), cache="off").release()
+        except mpool.RegistrationError as error:
+            status = error.status
+        finally:
+            library.ucp_mem_map = mem_map
+        return status, len(tries), len(regions)
+
+
 def load_rdma_peer(path):
     rdma = ctypes.CDLL(path)
     rdma.open_pd.restype = rdma.open_qp.restype = c_void_p

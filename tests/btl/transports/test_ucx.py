@@ -1,3 +1,4 @@
+import errno
 import random
 import zlib
 
@@ -5,7 +6,7 @@ import pytest
 
 import btl
 from driven import Driven, Raised
-from support import TESTS, MiB, compile_c
+from support import TESTS, KiB, MiB, compile_c
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +68,17 @@ def test_a_bad_setting_is_named(processes):
     with pytest.raises(Raised, match="setting RNDV_THRESH to 'soon' failed") as raised:
         processes[0]("mpool.Runtime([btl.Ucx(config={'UCX_RNDV_THRESH': 'soon'})])")
     assert raised.value.kind == "UnavailableError"
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "room", "outcome"),
+    [
+        (128 * KiB, 14, (None, 2, 14)),
+        (512 * KiB, 8, (None, 3, 6)),
+        (64 * KiB, -1, (errno.EIO, 4, 13)),
+        (64 * MiB, -1, (errno.EIO, 4, 3)),
+    ],
+    ids=["full", "full-large", "broken", "broken-large"],
+)
+def test_an_io_error_evicts_a_little_and_is_tried_again(processes, nbytes, room, outcome):
+    assert processes[0]("register_through_io_errors(nbytes, room)", nbytes=nbytes, room=room) == outcome
