@@ -1,4 +1,4 @@
-"""What large runs cost under the `leakcheck` command. Name some of blocks, processes, suppressions and stacks.
+"""What large runs cost under the `leakcheck` command. Name some of blocks, processes, suppressions, baseline, stacks.
 
 blocks: a million leaked blocks from ten sites. "Whole run" includes start-up and allocation, and its ratio is to
 the first row, which frees everything. "Reporting" is the part after the program's last line.
@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -118,12 +119,24 @@ def suppressions(folder: Path) -> None:
     compare("suppressions", 1000, "leaks that they match", cost)
 
 
+def baseline(folder: Path) -> None:
+    def cost(count: int) -> tuple[float, int]:
+        own_cost(
+            folder, LEAKS.format(count=count), "--error-exitcode=0", f"--json-file={folder / 'base.json'}"
+        )
+        # With a caller added, no finding matches exactly, which is the slowest case.
+        moved = f"def main():\n    global leakcheck, number\n{textwrap.indent(LEAKS.format(count=count), '    ')}main()"
+        return own_cost(folder, moved, f"--baseline={folder / 'base.json'}")
+
+    compare("findings in a baseline", 500, "leaks that they match", cost)
+
+
 def stacks(folder: Path) -> None:
     compare("stacks", 10_000, "KiB more resident", lambda count: own_cost(folder, WALKS.format(count=count)))
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (blocks, processes, suppressions, stacks)}
+    parts = {part.__name__: part for part in (blocks, processes, suppressions, baseline, stacks)}
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or parts:
             parts[name](Path(folder))

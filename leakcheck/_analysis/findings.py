@@ -159,6 +159,10 @@ class Findings(NamedTuple):
     comparison: Comparison | None = None
 
     @property
+    def records(self) -> tuple[Leak | Error, ...]:
+        return (*self.errors, *self.leaks)
+
+    @property
     def failing_leaks(self) -> list[Leak]:
         return [leak for leak in self.leaks if self.policy.fails(leak)]
 

@@ -227,8 +227,7 @@ class Baseline:
 
     def _records(self, findings: Findings, policy: Policy, source_of: Callable[[Frame], Source]) -> _Records:
         records: _Records = {}
-        everything: tuple[Leak | Error, ...] = (*findings.errors, *findings.leaks)
-        for found in everything:
+        for found in findings.records:
             if not found.suppressed_by and found.kind not in FAILED_CHECKS:
                 identity, digests = identify(
                     found, source_of, self._depth if isinstance(found, Leak) else None

@@ -51,6 +51,9 @@ class Options:
     json_file: str | None = None
     junit_file: str | None = None
     html_file: str | None = None
+    sarif_file: str | None = None
+    gitlab_file: str | None = None
+    annotate: str | None = None
     report_dir: str | None = None
     fullpath_after: tuple[str, ...] = ()
     show_error_list = "no"
@@ -195,6 +198,10 @@ _TABLE = {row.name: row for row in (
     _Row("json-file", "FILE", _path, "write a JSON report"),
     _Row("junit-file", "FILE", _path, "write a JUnit report"),
     _Row("html-file", "FILE", _path, "write one self-contained page"),
+    _Row("sarif-file", "FILE", _path, "write SARIF 2.1.0, as GitHub's code scanning reads"),
+    _Row("gitlab-file", "FILE", _path, "write GitLab's Code Quality report"),
+    _Row("annotate", "no|github", _one_of({"no": None, "github": "github"}),
+         "print GitHub Actions' annotations on standard output [no]"),
     _Row("report-dir", "DIR", _path, "write a uniquely named JSON report here, for --merge"),
     _Row("fullpath-after", "TEXT", lambda text, old: (*old, text),
          "show source paths from after TEXT, or whole if it is empty"),

@@ -15,6 +15,7 @@ from leakcheck._report import text
 from leakcheck._support.input import InputError
 
 _PLACEHOLDER = re.compile(r"%(q\{[^}]*\}|.?)", re.S)
+_STANDARD_OUTPUT = 1
 
 _Write = Callable[[Findings, TextIO], None]
 
@@ -88,6 +89,9 @@ class Outputs:
             (options.json_file, _format("json_report")),
             (options.junit_file, _format("junit")),
             (options.html_file, _format("html_page")),
+            (options.sarif_file, _format("sarif")),
+            (options.gitlab_file, _format("gitlab")),
+            (_STANDARD_OUTPUT if options.annotate else None, _format("github")),
         ]
         self._files = [(destination, write) for destination, write in wanted if destination is not None]
         for destination, _ in self._files:

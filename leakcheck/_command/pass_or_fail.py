@@ -38,8 +38,7 @@ class PassOrFail:
                 return found.kind, found.stack[: self._options.leak_resolution], found.suppressed_by
             return found.kind, found.message, found.stack, found.suppressed_by, found.is_warning
 
-        everything: tuple[Leak | Error, ...] = (*whole.errors, *whole.leaks)
-        standings = {key(found): found.baseline for found in everything}
+        standings = {key(found): found.baseline for found in whole.records}
         return [
             part._replace(
                 leaks=tuple(leak._replace(baseline=standings.get(key(leak))) for leak in part.leaks),

@@ -178,6 +178,7 @@ def load(paths: tuple[str, ...]) -> list[Suppression]:
 def _literal(text: str, special: str = "*") -> str:
     """Writes `text` as a pattern. The format has no escapes, so a character that it cannot hold becomes `?`."""
     pattern = "".join(char if char.isprintable() and char not in special else "?" for char in text)
+    pattern = pattern.replace("##[", "##?")  # The report would spell that out.
     return re.sub("^ | $|^$", lambda match: "?" if match[0] else "*", pattern)
 
 

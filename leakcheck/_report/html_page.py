@@ -7,7 +7,7 @@ from itertools import groupby
 
 from leakcheck._analysis.findings import Findings, Leak, Usage
 from leakcheck._ledger.stacks import Frame, call_site
-from leakcheck._report.text import LEAK_PHRASES, printable, record_text, shown_leaks
+from leakcheck._report.text import LEAK_PHRASES, baseline_lines, printable, record_text, shown_leaks
 from leakcheck._support.procfs import Process
 from leakcheck._support.sizes import counted, format_size
 
@@ -138,7 +138,7 @@ def _page(findings: Findings) -> Iterator[str]:
         yield from (f"<pre>{html.escape(record_text('', error, findings))}</pre>" for error in errors)
     yield from _chart(findings)
     yield from _sites(findings)
-    if remarks := findings.remarks:
+    if remarks := (*findings.remarks, *baseline_lines(findings)):
         yield "<h2>Notes</h2><ul>"
         yield from (f"<li>{_text(remark)}</li>" for remark in remarks)
         yield "</ul>"

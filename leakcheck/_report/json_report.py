@@ -61,8 +61,7 @@ def _frames(stack: Stack) -> list[dict[str, Any]]:
 
 def _sources(findings: Findings) -> list[dict[str, Any]]:
     """Describes each line of the repository that a stack has, for when this report serves as a baseline."""
-    everything: tuple[Leak | Error, ...] = (*findings.errors, *findings.leaks)
-    frames = {(frame.file, frame.line): frame for found in everything for frame in found.stack}
+    frames = {(frame.file, frame.line): frame for found in findings.records for frame in found.stack}
     repository = Repository()
     sources = ((frame, repository.source(frame)) for frame in frames.values())
     return [

@@ -7,28 +7,19 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement
 
 from leakcheck._analysis.findings import Error, Findings, Leak
-from leakcheck._ledger.stacks import call_site
 from leakcheck._report.elements import document
+from leakcheck._report.repository import Repository
 from leakcheck._report.text import (
-    LEAK_PHRASES,
-    describe_frame,
+    baseline_lines,
     error_headline,
+    finding_name,
     printable,
     record_text,
     shown_leaks,
 )
 
 
-def _name(found: Leak | Error) -> str:
-    """Names a test case without its sizes, so that a CI system can follow one leak from build to build."""
-    what = LEAK_PHRASES[found.kind] if isinstance(found, Leak) else found.kind
-    return printable(f"{what} at {describe_frame(call_site(found.stack))}" if found.stack else what)
-
-
-def _add_case(suite: Element, name: str, headline: str, found: Leak | Error, findings: Findings) -> None:
-    case = SubElement(suite, "testcase", classname="leakcheck", name=name)
-    if found.stack and (frame := call_site(found.stack)).file:
-        case.attrib.update(file=printable(frame.file), line=str(frame.line))
+def _add_detail(case: Element, headline: str, found: Leak | Error, findings: Findings) -> None:
     if findings.policy.fails(found):
         detail = SubElement(case, "failure", type=printable(found.kind), message=printable(headline))
     else:
@@ -51,10 +42,17 @@ def render(findings: Findings) -> str:
     title = printable(f"leakcheck {' '.join(findings.program.command)}")
     suite = SubElement(root, "testsuite", totals, name=title, hostname=printable(findings.program.host))
     names: Counter[str] = Counter()
+    repository = Repository()
     for headline, found in cases:
-        names[name := _name(found)] += 1
-        _add_case(suite, f"{name} #{names[name]}" if names[name] > 1 else name, headline, found, findings)
+        names[name := finding_name(found)] += 1
+        numbered = f"{name} #{names[name]}" if names[name] > 1 else name
+        case = SubElement(suite, "testcase", classname="leakcheck", name=numbered)
+        if frame := repository.place_of(found):
+            case.attrib.update(file=printable(frame.file), line=str(frame.line))
+        _add_detail(case, headline, found, findings)
     if not cases:
         SubElement(suite, "testcase", classname="leakcheck", name="no leaks or errors")
-    SubElement(suite, "system-out").text = "\n".join(map(printable, findings.remarks))
+    SubElement(suite, "system-out").text = "\n".join(
+        map(printable, (*findings.remarks, *baseline_lines(findings)))
+    )
     return document(root)

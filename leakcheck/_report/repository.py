@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from leakcheck._analysis.findings import Error, Leak
 from leakcheck._ledger.stacks import Frame, Stack
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
@@ -53,7 +54,7 @@ class Repository:
         self._lines = cache(self._lines_of)
         self._is_ours = cache(self._belongs)
 
-    def _has(self, path: str) -> bool:
+    def has(self, path: str) -> bool:
         return os.path.isfile(os.path.join(self.root, path))
 
     def _path_of(self, file: str) -> str:
@@ -61,14 +62,14 @@ class Repository:
             # The project's own package, after `pip install .`.
             inside = os.path.normpath(file[installed.end() :])
             paths = () if inside.startswith(("/", "..")) else (inside, f"src/{inside}", f"python/{inside}")
-            return next(filter(self._has, paths), "")
+            return next(filter(self.has, paths), "")
         if _SYSTEM_SOURCE.match(file):
             return ""
         if os.path.isfile(file) and (real := Path(os.path.realpath(file))).is_relative_to(self.root):
             return str(real.relative_to(self.root))
         # It was built or run in another checkout, so the longest ending that exists here is taken.
         parts = [part for part in os.path.normpath(file).split("/") if part not in ("", "..")][-_MAX_FOLDERS:]
-        return next(filter(self._has, ("/".join(parts[start:]) for start in range(len(parts)))), "")
+        return next(filter(self.has, ("/".join(parts[start:]) for start in range(len(parts)))), "")
 
     def _lines_of(self, path: str) -> list[bytes]:
         try:
@@ -106,7 +107,20 @@ class Repository:
         path = self.source(frame).path
         return path if path and self._is_ours(frame.file, path) else ""
 
-    def innermost(self, *stacks: Stack) -> Frame | None:
-        """Returns the first frame that is in the repository, with its relative path."""
-        frames = (frame for stack in stacks for frame in stack)
-        return next((frame._replace(file=path) for frame in frames if (path := self.path(frame))), None)
+    def frames(self, stack: Stack) -> Stack:
+        """Returns the frames that are in the repository, with relative paths."""
+        return tuple(
+            frame._replace(file=path, line=max(frame.line, 1))
+            for frame in stack
+            if (path := self.path(frame))
+        )
+
+    def place_of(self, found: Leak | Error) -> Frame | None:
+        """Returns the innermost such frame. If a finding's own stack has none, those related to it are tried."""
+        stacks = found.stack, *(stack for _, stack in found.related)
+        return next((frame for stack in stacks for frame in self.frames(stack)), None)
+
+    def width(self, frame: Frame) -> int:
+        """Returns the length of the line of a frame that has a relative path."""
+        lines = self._lines(frame.file) if self.has(frame.file) else []
+        return len(b"".join(lines[frame.line - 1 : frame.line]).decode(errors="replace"))

@@ -58,6 +58,11 @@ class _Line(NamedTuple):
     text: str
     colour: str = ""
     prefixed: bool = True
+    is_marker: bool = False  # It is the user's own option, and may be meant as a command to their CI system.
+
+    @property
+    def shown(self) -> str:
+        return self.text if self.is_marker and self.text.isprintable() else printable(self.text)
 
 
 _BLANK = _Line("")
@@ -66,6 +71,8 @@ _PLAIN = Layout()
 
 def printable(text: str) -> str:
     """Returns the program's text, with whatever could steer a terminal or break a format spelled out."""
+    # GitHub's runner obeys "##[command]" wherever it stands in a line of a job's log.
+    text = text.replace("##[", "##\\x5b")
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -88,31 +95,28 @@ def describe_processes(processes: Sequence[Process]) -> str:
     return ", ".join(map(str, ordered[:_MAX_PROCESSES_NAMED])) + (f" and {more:,} more" if more > 0 else "")
 
 
-def leak_headline(leak: Leak, number: int, records: int) -> str:
+def leak_statement(leak: Leak) -> str:
     size = f"{leak.nbytes + leak.indirect_bytes:,}"
     if leak.indirect_bytes:
         size += f" ({leak.nbytes:,} direct, {leak.indirect_bytes:,} indirect)"
-    return (
-        f"{size} bytes in {leak.blocks:,} blocks are {LEAK_PHRASES[leak.kind]}"
-        f" in loss record {number:,} of {records:,}"
-    )
+    return f"{size} bytes in {leak.blocks:,} blocks are {LEAK_PHRASES[leak.kind]}"
 
 
 def shown_leaks(findings: Findings) -> Iterator[tuple[str, Leak]]:
     """Yields each loss record to show, with its headline. Hidden records keep their numbers, as in valgrind."""
     for number, leak in enumerate(findings.leaks, 1):
         if findings.policy.shows(leak):
-            yield leak_headline(leak, number, len(findings.leaks)), leak
+            yield f"{leak_statement(leak)} in loss record {number:,} of {len(findings.leaks):,}", leak
 
 
 def error_headline(error: Error) -> str:
     return f"Warning: {error.message}" if error.is_warning else error.message
 
 
-def title(found: Leak | Error) -> str:
-    """Names a finding without its sizes."""
+def finding_name(found: Leak | Error) -> str:
+    """Names a finding without its sizes, so that a CI system can follow it from build to build."""
     what = LEAK_PHRASES[found.kind] if isinstance(found, Leak) else found.kind
-    return f"{what} at {describe_frame(call_site(found.stack))}" if found.stack else what
+    return printable(f"{what} at {describe_frame(call_site(found.stack))}" if found.stack else what)
 
 
 def _describe_amount(amount: Amount) -> str:
@@ -132,14 +136,13 @@ def baseline_lines(findings: Findings, most: int | None = None) -> list[str]:
     if not findings.comparison:
         return []
     file, improvements = findings.comparison
-    everything: tuple[Leak | Error, ...] = (*findings.errors, *findings.leaks)
-    states = Counter(found.baseline.state for found in everything if found.baseline)
+    states = Counter(found.baseline.state for found in findings.records if found.baseline)
     states.update("shrunk" if any(each.present) else "gone" for each in improvements)
     counts = ", ".join(f"{states[state]:,} {state}" for state in ("new", "grown", "known", "shrunk", "gone"))
     lines = [f"BASELINE SUMMARY: {counts} ({file})"]
     for each in improvements[:most]:
         lines.append(
-            f"  {'Shrunk' if any(each.present) else 'Gone'}: {title(each.found)}: {_describe_change(each)}"
+            f"  {'Shrunk' if any(each.present) else 'Gone'}: {finding_name(each.found)}: {_describe_change(each)}"
         )
     if more := len(improvements) - len(improvements[:most]):
         lines.append(f"  And {more:,} more, which -v lists.")
@@ -199,14 +202,14 @@ def _record_lines(headline: str, found: Leak | Error, findings: Findings, layout
 def _entry_lines(headline: str, found: Leak | Error, findings: Findings, layout: Layout) -> Iterator[_Line]:
     begin, end = layout.markers
     if begin:
-        yield _Line(begin)
+        yield _Line(begin, is_marker=True)
     yield from _record_lines(headline, found, findings, layout)
     is_misuse = isinstance(found, Error) and found.stack and findings.policy.fails(found)
     if layout.banner and is_misuse and not headline.startswith(_COUNTED_BY_CTEST):
         yield _Line(f" {_NEAREST_PHRASE}", "dim")
     yield _BLANK
     if end:
-        yield _Line(end)
+        yield _Line(end, is_marker=True)
     if layout.suppression_for:
         for line in layout.suppression_for(found):
             yield _Line(line, prefixed=False)
@@ -269,10 +272,9 @@ def _leak_summary(findings: Findings) -> Iterator[_Line]:
 
 def _error_summary(findings: Findings) -> _Line:
     failing = [error.count for error in findings.failing_errors] + [1] * len(findings.failing_leaks)
-    everything: tuple[Leak | Error, ...] = (*findings.errors, *findings.leaks)
     suppressed = [
         found.count if isinstance(found, Error) else 1
-        for found in everything
+        for found in findings.records
         if found.suppressed_by and findings.policy.fails(found._replace(suppressed_by=""))
     ]
     return _Line(
@@ -330,7 +332,7 @@ def _report_lines(findings: Findings, layout: Layout) -> Iterator[_Line]:
 
 
 def _without_prefix(lines: Iterable[_Line]) -> str:
-    return "\n".join(printable(line.text) for line in lines)
+    return "\n".join(line.shown for line in lines)
 
 
 def error_text(error: Error) -> str:
@@ -346,7 +348,7 @@ def record_text(headline: str, found: Leak | Error, findings: Findings) -> str:
 def render(findings: Findings, layout: Layout = _PLAIN) -> str:
     prefix = f"=={findings.program.pid}== "
     lines = _report_lines(findings, layout)
-    return "".join(f"{prefix * line.prefixed}{printable(line.text)}\n" for line in lines)
+    return "".join(f"{prefix * line.prefixed}{line.shown}\n" for line in lines)
 
 
 def write(findings: Findings, layout: Layout, stream: TextIO) -> None:
@@ -358,7 +360,7 @@ def write(findings: Findings, layout: Layout, stream: TextIO) -> None:
         text = Text()
         for line in _report_lines(findings, layout):
             text.append(f"=={findings.program.pid}== " * line.prefixed, "dim")
-            text.append(printable(line.text), line.colour)
+            text.append(line.shown, line.colour)
             text.append("\n")
         Console(file=stream, soft_wrap=True).print(text, end="")
     else:

@@ -124,6 +124,13 @@ def cxx_leak(project):
     return program
 
 
+@pytest.mark.parametrize(("name", "status"), [("_ZN2io3pinEi", 0), ("_ZN2io*", 0), ("_ZN2io3pinEl", 23)])
+def test_a_suppression_with_a_mangled_name_matches_a_cxx_leak(project, cxx_leak, name, status):
+    project.write("a.supp", f"{{\n x\n Memcheck:Leak\n ...\n fun:{name}\n fun:main\n}}\n")
+    result = project.leakcheck("--suppressions=a.supp", cxx_leak)
+    assert (result.returncode, "suppressed: 4,096 bytes" in result.stderr) == (status, not status)
+
+
 def test_one_line_says_that_options_hid_a_native_leak(project, cxx_leak):
     definite = "-q", "--errors-for-leak-kinds=definite", "--show-leak-kinds=definite"
     result = project.leakcheck(*definite, cxx_leak)

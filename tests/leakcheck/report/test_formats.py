@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leakcheck._analysis.findings import Error, Findings, Leak, Policy, Run, Usage
+from leakcheck._command.baseline import Baseline
 from leakcheck._ledger.stacks import Frame
-from leakcheck._report import html_page, json_report, junit, valgrind_xml
+from leakcheck._report import github, gitlab, html_page, json_report, junit, sarif, valgrind_xml
 from leakcheck._report import text as text_report
 from leakcheck._support.input import InputError
 from leakcheck._support.procfs import Process
@@ -141,8 +142,10 @@ def test_any_changed_value_gives_a_report_that_renders_or_a_clear_error(tmp_path
         assert re.search(r"a\.json: is (not a leakcheck report: |a report of version)", str(error))
     else:
         assert all(
-            module.render(findings) for module in (text_report, valgrind_xml, junit, html_page, json_report)
+            module.render(findings)
+            for module in (text_report, valgrind_xml, junit, html_page, json_report, sarif, gitlab, github)
         )
+        assert Baseline(str(tmp_path / "a.json")).compare(findings).ok
 
 
 @pytest.mark.slow
