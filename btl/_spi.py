@@ -22,7 +22,11 @@ from btl._transports import DEFAULTS
 if _typing.TYPE_CHECKING:
     from btl._adapters.native import library_path
     from btl._core.discovery import RULES, as_hints, component_rejections, device_rejections, offered_by, show
-    from btl._transports.simulated.component import live_region
+    from btl._transports.simulated.component import (
+        keep_idle_for_owners,
+        lasting_deregister_failures,
+        live_region,
+    )
     from btl._transports.simulated.device import next_serial
     from btl._transports.simulated.referee import Call, Region
 else:
@@ -37,6 +41,8 @@ else:
         "library_path": "_adapters.native",
         "Call": "_transports.simulated.referee",
         "Region": "_transports.simulated.referee",
+        "keep_idle_for_owners": "_transports.simulated.component",
+        "lasting_deregister_failures": "_transports.simulated.component",
         "live_region": "_transports.simulated.component",
         "next_serial": "_transports.simulated.device",
     }
@@ -67,7 +73,9 @@ __all__ = [
     "device_rejections",
     "did_you_mean",
     "is_optional",
+    "keep_idle_for_owners",
     "keeps_idle_for_owners",
+    "lasting_deregister_failures",
     "library_path",
     "live_region",
     "make",

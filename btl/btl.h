@@ -18,6 +18,9 @@ extern "C" {
 
 enum { BTL_LOCAL_WRITE = 1, BTL_REMOTE_READ = 2, BTL_REMOTE_WRITE = 4, BTL_REMOTE_ATOMIC = 8 };
 enum { BTL_NO_OVERLAP = 1, BTL_SERIALIZED = 2, BTL_CONCURRENT = 4 };
+/* Another flag: the device finds a region by its address. It implies BTL_NO_OVERLAP, makes 1 the default
+   alignment, and means that dereg is called on whichever of the program's threads frees the memory. */
+enum { BTL_BY_ADDRESS = 8 };
 enum { BTL_MEMORY_HOST = 1, BTL_MEMORY_CUDA = 2 };
 
 typedef struct { uint64_t local, remote, handle; } btl_key;

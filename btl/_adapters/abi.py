@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 
 SYMBOL = "btl_component_v1"
-NO_OVERLAP, SERIALIZED, CONCURRENT = 1, 2, 4
+NO_OVERLAP, SERIALIZED, CONCURRENT, BY_ADDRESS = 1, 2, 4, 8
 MEMORY_BITS = {"host": 1, "cuda": 2}
 
 CKey = c_uint64 * 3

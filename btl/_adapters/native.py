@@ -37,11 +37,13 @@ def _threading_level(flags: int) -> str:
 class _NativeDevice(Device):
     def __init__(self, transport: str, table: abi.CComponent, described: abi.CDevice) -> None:
         flags, memory = described.flags, described.memory or abi.MEMORY_BITS["host"]
+        by_address = has_any(flags, abi.BY_ADDRESS)
         super().__init__(
             described.name.decode(errors="replace"),
             active_ports=described.active_ports,
-            alignment=described.alignment or PAGE,
-            overlap=not has_any(flags, abi.NO_OVERLAP),
+            alignment=described.alignment or (1 if by_address else PAGE),
+            overlap=not has_any(flags, abi.NO_OVERLAP | abi.BY_ADDRESS),
+            by_address=by_address,
             max_region_bytes=described.max_region_bytes or None,
             max_regions=described.max_regions or None,
             access=(described.access & int(Access.ALL)) if described.access else Access.ALL,

@@ -72,7 +72,11 @@ def _name_matches(name: str, pattern: str) -> bool:
 
 
 def _modes(device: Device) -> tuple[str, ...]:
-    implied = {"no_overlap": not device.overlap, "writable": device.needs_writable}
+    implied = {
+        "no_overlap": not device.overlap,
+        "by_address": device.by_address,
+        "writable": device.needs_writable,
+    }
     return tuple(mode for mode in MODES if mode in device.modes or implied.get(mode))
 
 

@@ -11,7 +11,7 @@ from btl._core.regions import MEMORY_KINDS, Access
 THREADING_LEVELS = ("caller", "serialized", "concurrent")
 CAPABILITIES = ("rma", "network", "transfers", "revocation")
 ADDRESSING_MODES = ("virtual", "offset")
-MODES = ("local_key", "provider_key", "mapped", "no_overlap", "writable")
+MODES = ("local_key", "provider_key", "mapped", "no_overlap", "by_address", "writable")
 PROGRESS_MODES = ("manual", "auto")
 
 

@@ -16,6 +16,8 @@ def after_owner_end(owner: Owner, number: int) -> None:
     the reaper's, or waits for the next call.
     """
     for cache in caches().open[:]:
+        if cache.context.observer:
+            cache.context.observer.owner_ended(number)
         extent = cache.range_of(owner)
         kinds = native.end_owned_regions(cache.address, *extent, number) if extent else 0
         if kinds and (cache.by_address or (kinds & kind_mask(OWNED) and cache.gate.allows_any_thread)):

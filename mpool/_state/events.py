@@ -26,6 +26,12 @@ class Observer(Protocol):
 
     def released(self, handle: object) -> None: ...
 
+    def owner_ended(self, number: int) -> None:
+        """Called before the object's memory goes, possibly inside the allocator, and once for each open pool.
+
+        Only an owner that has `_has_regions` set is reported.
+        """
+
     def allocated(self, pool: str | None, block: Handle, alignment: int, permanent: bool) -> None: ...
 
     def freed(self, block: Handle) -> None: ...

@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterator
 
 import btl
-from btl._spi import RULES, component_rejections, device_rejections, offered_by, show
+from btl._spi import RULES, component_rejections, device_rejections, keeps_idle_for_owners, offered_by, show
 from leakcheck._spi import InputError, counted, format_size, parse_size, printable
 from mpool._api.pool import Pool
 from mpool._api.runtime import Runtime
 from mpool._base.libc import memlock_limit
 from mpool._base.settings import SETTINGS, read_settings
-from mpool._freshness.userfaultfd import why_unavailable
+from mpool._freshness import userfaultfd
 from mpool._transport.failures import describe
 
 
@@ -54,8 +54,10 @@ def _describe_pool(pool: Pool) -> Iterator[str]:
         traits.append(f"at most {format_size(device.max_region_bytes)} a region")
     if device.max_regions:
         traits.append(f"at most {counted(device.max_regions, 'region')}")
+    if device.by_address:
+        traits.append("finds regions by address (by_address)")
     if not device.keep_idle:
-        traits.append("keeps no idle regions")
+        traits.append("keeps no idle regions" + ", except with cache='owner'" * keeps_idle_for_owners(device))
     yield f"      {', '.join(traits)}"
 
 
@@ -97,8 +99,11 @@ def _describe_limits() -> Iterator[str]:
         yield f"  memlock limit: {format_size(limit)}, which does not apply (this process has CAP_IPC_LOCK)"
     else:
         yield f"  memlock limit: {format_size(limit)} (raise it with `ulimit -l`)"
-    if problem := why_unavailable():
-        yield f"  monitor: unavailable: {problem}. Idle regions are not kept, except with cache='owner'"
+
+
+def _describe_monitors() -> Iterator[str]:
+    if blocked := userfaultfd.why_unavailable():
+        yield f"  monitor: unavailable: {blocked}. Idle regions are not kept, except with cache='owner'"
     else:
         yield "  monitor: available (userfaultfd)"
 
@@ -115,7 +120,7 @@ def run(arguments: argparse.Namespace) -> int:
         lines, matches = _describe_transport(transport, hints)
         print(*map(printable, lines), sep="\n")
         has_match |= matches
-    print("", "Limits", *_describe_limits(), sep="\n")
+    print("", "Limits", *_describe_limits(), *_describe_monitors(), sep="\n")
     print("\nSettings (an argument of Runtime, or MPOOL_<NAME> in the environment)")
     for name, setting in SETTINGS.items():
         value = settings[name]

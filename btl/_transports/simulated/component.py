@@ -6,7 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from btl._core.contract import Component, Device, check_component_name, take_close_callbacks
+from btl._core.contract import (
+    Component,
+    Device,
+    check_component_name,
+    keeps_idle_for_owners,
+    take_close_callbacks,
+)
 from btl._core.errors import UnavailableError
 from btl._core.regions import Key
 from btl._core.registry import make
@@ -16,6 +22,7 @@ from btl._transports.simulated.referee import Call, Referee, Region
 
 _DEFAULT_LAYOUT = MappingProxyType({"hca0": 2, "hca1": 0})
 _FALLIBLE_CALLS = ("open", "register", "deregister", "close")
+_FOR_OWNERS = "_keeps_idle_for_owners"
 
 
 def _smaller_cap(ours: int | None, theirs: int | None) -> int | None:
@@ -31,6 +38,7 @@ _STRICTER: Mapping[str, Callable[[Any, Any], Any]] = {
     "access": lambda ours, theirs: ours & theirs,
     "memory": lambda ours, theirs: tuple(kind for kind in ours if kind in theirs),
     "threading": lambda ours, theirs: min(ours, theirs, key=THREADING_LEVELS.index),
+    "by_address": max,
     "keep_idle": min,
     "needs_writable": max,
 }
@@ -72,7 +80,8 @@ class Simulated(Component):
             device: Device(device, active_ports=ports).active_ports for device, ports in devices.items()
         }
         normal = Device(**traits) if traits else None
-        self._traits = {trait: getattr(normal, trait) for trait in traits}
+        implied = ("overlap", "alignment") if normal and normal.by_address else ()
+        self._traits = {trait: getattr(normal, trait) for trait in (*traits, *implied)}
         self._backend = make(backend) if isinstance(backend, str) else backend
         self._capacity_bytes = capacity_bytes
         self.failures, self.violations = Counter(), []
@@ -106,6 +115,24 @@ class Simulated(Component):
             raise ValueError(f"nth counts from 1, so it cannot be {nth!r}")
         self._referee.plan_fault(call, None if call == "open" else device, number, nth)
 
+    def note_freed(self, address: int, nbytes: int, *, memory: str = "host") -> None:
+        """Say that the program has freed this memory. What `by_address` devices still have there is now stale."""
+        with self._referee.lock:
+            for device in self._devices or ():
+                if device.by_address:
+                    self._referee.stale.update(each.key for each in device.touching(address, nbytes, memory))
+
+    def use(self, device: str, address: int, nbytes: int, *, memory: str = "host") -> Region | None:
+        """Look a range up as a `by_address` device does for a transfer. Return its region, or None if it has none.
+
+        It is a violation if the range touches a stale region, or lies only partly in one.
+        """
+        with self._referee.lock:
+            for each in self._devices or ():
+                if each.name == device and each.by_address:
+                    return each.use(address, nbytes, memory)
+        raise ValueError(f"{self.name} has no open device {device!r} with by_address")
+
     def open(self) -> Sequence[Device]:
         with self._referee.call("open"), self._referee.lock:
             traits = self._traits if self._backend is None else self._open_backend(self._backend)
@@ -136,7 +163,9 @@ class Simulated(Component):
             backend.unload()
             raise UnavailableError(f"{self.name} cannot pin through {backend.name}: {error}") from None
         self.backend_device = devices[0]
-        return self._traits | {trait: getattr(normal, trait) for trait in TRAITS}
+        traits = self._traits | {trait: getattr(normal, trait) for trait in TRAITS}
+        is_allowed = self._traits.get("keep_idle", True) or self._traits.get(_FOR_OWNERS, False)
+        return traits | {_FOR_OWNERS: is_allowed and keeps_idle_for_owners(devices[0])}
 
     def close(self) -> None:
         with self._referee.call("close"), self._referee.lock:
@@ -165,6 +194,17 @@ class Simulated(Component):
         self.loaded = False
         if self._backend:
             self._backend.after_fork()
+
+
+def keep_idle_for_owners(simulated: Simulated) -> None:
+    """Make it like mlock, whose regions can stay idle until their owners end, though `keep_idle` is False."""
+    vars(simulated)["_traits"][_FOR_OWNERS] = True
+
+
+def lasting_deregister_failures(simulated: Simulated) -> int:
+    """Count the regions whose deregister was tried, and has not succeeded."""
+    referee: Referee = vars(simulated)["_referee"]
+    return len(referee.failed_deregisters)
 
 
 def live_region(simulated: Simulated, key: Key) -> Region | None:

@@ -30,7 +30,7 @@ class SimulatedDevice(Device):
         self.is_closed = False
         self._regions: dict[Key, Region] = {}
         self._never_deregistered: set[Key] = set()
-        self._spans: list[tuple[str, int, int]] = []  # Sorted; kept only where overlap is forbidden.
+        self._spans: list[tuple[str, int, int, Key]] = []  # Sorted; kept only where overlap is forbidden.
         self._bytes = 0
 
     def register(self, request: Request) -> Key:
@@ -56,7 +56,7 @@ class SimulatedDevice(Device):
             component.registers += 1
             self._never_deregistered.add(key)
             if not self.overlap:
-                bisect.insort(self._spans, (memory, address, address + nbytes))
+                bisect.insort(self._spans, (memory, address, address + nbytes, key))
             return key
 
     def _objection(self, request: Request) -> str | None:
@@ -76,17 +76,38 @@ class SimulatedDevice(Device):
             return str(error)
         if kind not in self.memory:
             return f"memory {memory!r} was requested, and {self.memory} is supported"
-        if before := bisect.bisect_left(self._spans, (memory, address + nbytes)):
-            its_memory, start, end = self._spans[before - 1]
-            if its_memory == memory and end > address:
-                return f"it overlaps the region at {start:#x}"
+        if touched := self.touching(address, nbytes, memory):
+            return f"it overlaps the region at {touched[0].address:#x}"
         return None
+
+    def touching(self, address: int, nbytes: int, memory: str) -> list[Region]:
+        """Return the regions that have bytes of a range, highest first. Overlap must be forbidden."""
+        found = []
+        for index in reversed(range(bisect.bisect_left(self._spans, (memory, address + nbytes)))):
+            its_memory, _, end, key = self._spans[index]
+            if its_memory != memory or end <= address:
+                break
+            found.append(self._regions[key])
+        return found
+
+    def use(self, address: int, nbytes: int, memory: str) -> Region | None:
+        what = f"use of {nbytes} bytes at {address:#x} on {self.name}"
+        touched = self.touching(address, nbytes, memory)
+        for region in touched:
+            if region.key in self._referee.stale:
+                raise self._referee.violation(
+                    f"{what}: the region at {region.address:#x} is stale, since its memory was freed"
+                )
+            if address < region.address or address + nbytes > region.address + region.nbytes:
+                raise self._referee.violation(f"{what}: the region at {region.address:#x} has only a part")
+        return touched[0] if touched else None
 
     def deregister(self, key: Key) -> None:
         referee, component = self._referee, self._referee.component
         known = self._regions.get(key) if isinstance(key, Key) else None
         if known:
             self._never_deregistered.discard(key)
+            referee.failed_deregisters.add(key)  # It counts as failed until it has succeeded.
         address, nbytes = (known.address, known.nbytes) if known else (0, 0)
         with referee.call("deregister", self, address, nbytes), referee.lock:
             if not known or key not in self._regions:
@@ -96,6 +117,8 @@ class SimulatedDevice(Device):
             if component.backend_device:
                 component.backend_device.deregister(known.backend_key)
             del self._regions[key], referee.live[key]
+            referee.stale.discard(key)
+            referee.failed_deregisters.discard(key)
             self._bytes -= nbytes
             component.deregisters += 1
             if not self.overlap:

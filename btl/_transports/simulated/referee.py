@@ -65,6 +65,8 @@ class Referee:
         self.is_open = False
         self.calls: deque[Call] = deque(maxlen=max_calls)
         self.live: dict[Key, Region] = {}
+        self.stale: set[Key] = set()  # The live regions of `by_address` devices whose memory has been freed.
+        self.failed_deregisters: set[Key] = set()  # The live regions whose deregister has been tried.
         self._in_flight: dict[object, Call] = {}
         self._seen: Counter[tuple[str, str | None]] = Counter()  # The calls so far, by name and device.
         self._faults: dict[tuple[str, str | None, int], int] = {}  # Each errno, by name, device and count.
@@ -131,3 +133,4 @@ class Referee:
         self.lock = RLock()
         self.is_open = False
         self.live, self._in_flight = {}, {}
+        self.stale, self.failed_deregisters = set(), set()

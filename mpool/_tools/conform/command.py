@@ -53,6 +53,7 @@ CHECKS: dict[str, Callable[[Bench], str]] = {
     "memory left pinned": _on_each_device(device_checks.pinned_memory),
     "trait: alignment": _on_each_device(device_checks.alignment),
     "trait: overlap": _on_each_device(device_checks.overlap),
+    "trait: by_address": _on_each_device(device_checks.by_address),
     "trait: access": _on_each_device(device_checks.access),
     "trait: max_region_bytes": _on_each_device(device_checks.region_size),
     "trait: max_regions": _on_each_device(device_checks.region_count),

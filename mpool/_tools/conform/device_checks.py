@@ -5,10 +5,12 @@ import ctypes
 import mmap
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import btl
 from leakcheck._spi import counted, format_size, pinned_bytes
+from mpool._base.alignment import align_up
 from mpool._base.libc import NO_ACCESS, checked, libc
 from mpool._tools.conform.bench import Fault, Probe, Remark, Untestable, settled
 from mpool._transport.failures import describe, is_exhaustion
@@ -102,6 +104,25 @@ def overlap(probe: Probe) -> str:
             raise Fault("deregistering a region unpinned pages that an overlapping region still holds")
         probe.deregister(first, "an overlapped region")
     return "equal and nested regions are independent"
+
+
+def by_address(probe: Probe) -> str:
+    """Regions are the exact bytes of objects, which may share a page, and which any thread may free."""
+    if not probe.device.by_address:
+        raise Untestable("it does not declare that it finds regions by address")
+    nbytes = min(align_up(100, probe.device.alignment), probe.size)
+    address, before = probe.memory(2 * probe.unit), pinned_bytes()
+    first = probe.register(address, nbytes)
+    if probe.room_for(2) == 2:
+        held = pinned_bytes()
+        second = probe.register(address + nbytes, nbytes, "the bytes that follow a region")
+        probe.deregister(second, "a region next to another")
+        if pinned_bytes() < held > before:
+            raise Fault("deregistering a region unpinned a page that its neighbour still holds")
+    with ThreadPoolExecutor(1) as other:
+        other.submit(probe.deregister, first, "a region on the thread that frees its memory").result()
+    probe.deregister(probe.register(address, probe.size, "a new range at a deregistered address"))
+    return "neighbours are independent, and another thread can deregister"
 
 
 def access(probe: Probe) -> str:

@@ -12,6 +12,7 @@ from support import PAGE, TESTS, compile_c, run_python, status_bytes
 SOUND = {
     "DEVICE_SIZE": "sizeof(btl_device)",
     "DEVICE_NAME": '"d"',
+    "FLAGS": "0",
     "LIST": "list",
     "SYMBOL": "btl_component_v1",
     "SIZE": "sizeof(btl_component)",
@@ -157,3 +158,10 @@ def test_a_file_that_is_no_whole_library_is_explained(library, tmp_path):
     (tmp_path / "text.so").write_text("text " * 100)
     with pytest.raises(btl.UnavailableError, match="ELF"):
         btl.from_library(tmp_path / "text.so")
+
+
+def test_by_address_implies_no_overlap_and_any_alignment(tmp_path):
+    component = btl.from_library(build(tmp_path, FLAGS="BTL_BY_ADDRESS"))
+    (device,) = component.open()
+    assert (device.by_address, device.overlap, device.alignment) == (True, False, 1)
+    component.unload()

@@ -1,7 +1,7 @@
 /* The smallest transport. test_library.py defines the macros in capitals, and spoils one at a time. */
 #include <btl.h>
 static struct { btl_device known; long later; } device = {
-    {DEVICE_SIZE, DEVICE_NAME, 0, 1, .max_regions = 7}, -1};
+    {DEVICE_SIZE, DEVICE_NAME, 0, 1, FLAGS, .max_regions = 7}, -1};
 static const btl_device *const list[] = {&device.known};
 static int op(const char *o, void **s, const btl_device *const **d, size_t *n) {
     *d = LIST;

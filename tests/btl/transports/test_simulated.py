@@ -134,3 +134,29 @@ def test_each_component_pins_through_a_backend_of_its_own(pages):
     twos[1].deregister(key)
     tear_down(two, twos)
     assert status_bytes("VmLck") == start
+
+
+def test_a_use_by_address_needs_one_fresh_region_or_none():
+    sim = btl.Simulated("cuda", {"0": 1}, by_address=True)
+    (device,) = sim.open()
+    assert (device.overlap, device.alignment) == (False, 1)
+    first, second = (device.register(btl.Request(start, 100, btl.Access.ALL)) for start in (1001, 1101))
+    assert (sim.use("0", 1050, 51).key, sim.use("0", 1201, 8), sim.violations) == (first, None, [])
+    for address in (1000, 1100, 1200):
+        with pytest.raises(btl.TransportError, match="has only a part"):
+            sim.use("0", address, 2)
+    sim.note_freed(1001, 100)
+    with pytest.raises(btl.TransportError, match="is stale"):
+        sim.use("0", 1001, 1)
+    assert sim.use("0", 1101, 100).key == second
+    device.deregister(first)
+    again = device.register(btl.Request(1001, 50, btl.Access.ALL))
+    assert (sim.use("0", 1001, 50).key, len(sim.violations)) == (again, 4)
+    with pytest.raises(ValueError, match="no open device '1' with by_address"):
+        sim.use("1", 1001, 1)
+
+
+def test_hints_can_refuse_a_device_that_goes_by_address():
+    sim = btl.Simulated("cuda", {"0": 1}, by_address=True)
+    assert btl.query({"modes": ["no_overlap"]}, transports=[sim]) == []
+    assert len(btl.query({"modes": ["no_overlap", "by_address"]}, transports=[sim])) == 1

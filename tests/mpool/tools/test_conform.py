@@ -37,6 +37,15 @@ def test_a_sound_object_that_pins_nothing_passes(mpool):
     assert failures(mpool("conform", "python_transports:sound", env=HELPERS)) == {}
 
 
+@pytest.mark.parametrize(
+    "name", ["sound_by_address", pytest.param("sound_simulated", marks=pytest.mark.slow)]
+)
+def test_a_sound_device_that_finds_regions_by_address_passes(mpool, name):
+    result = mpool("conform", f"python_transports:{name}", env=HELPERS)
+    assert failures(result) == {}
+    assert re.search("trait: by_address +PASS", result.stdout)
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -74,6 +83,8 @@ def test_a_hang_fails_its_check(mpool, faulty_library):
         slow("coarser_than_declared", "trait: alignment", "64 B at an odd multiple"),
         slow("smaller_than_declared", "trait: max_region_bytes", "though max_region_bytes is None"),
         slow("refuses_declared_access", "trait: access", "REMOTE_READ, which it declares"),
+        slow("neighbours_collide", "trait: by_address", "the bytes that follow a region"),
+        slow("frees_on_the_main_thread_only", "trait: by_address", "the thread that frees its memory"),
         slow("main_thread_only", "trait: threading", "on another thread"),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 from support import ROOT, TESTS, run, run_python
 
 BUSY = TESTS / "mpool/tools/helpers/busy_program.py"
+OWNING = TESTS / "mpool/tools/helpers/owning_program.py"
 SMALL = """
     import mpool, os
     runtime = mpool.Runtime("mlock")
@@ -51,6 +52,33 @@ def test_with_a_helper_thread_the_figures_are_expected_within_bounds(mpool):
     printed, recording = record(mpool, BUSY, "concurrent")
     misses = json.loads(printed)[0]["misses"]
     assert f"expect stat misses <= {misses * 103 // 100}\n" in recording
+    assert mpool.replay("run.scn")["run"][:2] == ("passed", "")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("device", "setting", "lines"),
+    [
+        ("mlock", "cache=owner", ["set cache owner", "idle-for-owners=yes", "like=buffer", "destroy o"]),
+        ("by-address", "cache=auto", ["by-address=yes", "require monitor", "destroy o"]),
+        ("plain", "monitor=hooks", ["set monitor hooks", "require hooks", "remap m"]),
+        slow("plain", "cache=owner", ["destroy o"]),
+        slow("plain", "cache=auto", ["remap m"]),
+        slow("by-address", "cache=owner", ["destroy o"]),
+        slow("by-address", "monitor=hooks", ["destroy o"]),
+        slow("no-overlap", "cache=owner", ["destroy o"]),
+        slow("no-overlap", "cache=auto", ["destroy o"]),
+    ],
+)
+def test_a_program_with_owners_replays_to_the_same_statistics(mpool, device, setting, lines):
+    printed, recording = record(mpool, OWNING, device, setting)
+    stats = json.loads(printed)
+    assert min(stats["hits"], stats["misses"], stats["invalidations"]) > 10
+    expected = [f"expect stat {figure} {stats[figure]}\n" for figure in ("hits", "misses", "invalidations")]
+    assert [line for line in [*lines, *expected, "expect leak reachable 50 "] if line not in recording] == []
     assert mpool.replay("run.scn")["run"][:2] == ("passed", "")
 
 

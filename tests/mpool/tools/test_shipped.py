@@ -60,6 +60,26 @@ def test_over_io_uring_a_stale_key_really_sends_the_old_bytes(mpool):
     assert "the device sent 0xaa where the memory of h holds 0xbb" in case.text
 
 
+def test_an_idle_region_that_outlives_its_array_is_caught_on_a_device_that_goes_by_address(mpool):
+    text = """
+        transport cuda by-address=yes
+        map m 64KiB
+        object a m 8KiB
+        register h a cache={}
+        release h
+        destroy a
+        use m 4KiB
+        register h m cache={}
+        release h
+        remap m
+        use m 4KiB
+    """
+    files = [mpool.write(f"{mode}.scn", text.format(mode, mode)) for mode in ("owner", "manual")]
+    cases = mpool.replay(*files)
+    assert cases["owner"].verdict == "passed", cases["owner"].text
+    assert "manual.scn:11" in cases["manual"].text and "is stale, since its memory" in cases["manual"].text
+
+
 def test_the_sample_uses_the_whole_language():
     def walk(steps):
         for step in steps:

@@ -11,6 +11,7 @@ from mpool._tools.scenario.parse import values
 MAX_REPEATS = 10_000_000
 MAX_THREADS = 64
 MAX_RANGES = 1_000_000
+OWNED_KINDS = ("array", "shared-buffer")
 
 _count = values.number("a count", 0, MAX_REPEATS)
 _byte = values.number("a byte", 0, 255)
@@ -55,7 +56,9 @@ OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "access": values.access,
     "permanent": values.flag,
     "timeout": values.seconds,
-    "kind": values.one_of("kind of memory", "private", "shared", "readonly", "heap"),
+    "kind": values.one_of("kind of memory", "private", "shared", "readonly", "heap", *OWNED_KINDS),
+    "like": values.one_of("kind of object", "array", "buffer"),
+    "idle-for-owners": values.flag,
     "memory": values.memory,
     "cache": values.one_of("cache mode", *CACHE_MODES),
     "whole": values.flag,
@@ -79,6 +82,7 @@ TRAIT_OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "max-region-bytes": values.size,
     "max-regions": values.number("a count", 1, 1 << 40),
     "access": values.access,
+    "by-address": values.flag,
     "keep-idle": values.flag,
     "needs-writable": values.flag,
     "max-transfer-bytes": values.size,
@@ -89,8 +93,8 @@ TRAIT_OPTIONS: Mapping[str, Callable[[str], Any]] = {
 }
 HINT_OPTIONS = {values.keyword(name): values.hint(name) for name in RULES}
 
-MEMORY, BLOCK, VIEW, HOLD = "memory", "block", "view", "registration"
-_BYTES = (MEMORY, BLOCK, VIEW)
+MEMORY, OBJECT, BLOCK, VIEW, HOLD = "memory", "object", "block", "view", "registration"
+_BYTES = (MEMORY, OBJECT, BLOCK, VIEW)
 
 
 class Form(NamedTuple):
@@ -116,7 +120,7 @@ _REGISTERING = "pool access cache permanent granule"
 
 FORMS: Mapping[str, Form] = {
     # Setting up
-    "transport": Form("NAME", "devices backend options capacity", own_options=TRAIT_OPTIONS),
+    "transport": Form("NAME", "devices backend options capacity idle-for-owners", own_options=TRAIT_OPTIONS),
     "set": Form("NAME TEXT"),
     "hints": Form(own_options=HINT_OPTIONS),
     "require": Form("FEATURE"),
@@ -147,6 +151,9 @@ FORMS: Mapping[str, Form] = {
     "remap": Form("PLACE [SIZE]", takes=(MEMORY,)),
     "discard": Form("PLACE [SIZE]", takes=(MEMORY,)),
     "move": Form("PLACE [SIZE]", takes=(MEMORY,)),
+    "resize": Form("VAR SIZE", takes=(MEMORY,)),
+    "object": Form("NEW PLACE [SIZE]", "like", makes=OBJECT, takes=(MEMORY,)),
+    "destroy": Form("VAR", takes=(OBJECT,), ends=True),
     "write": Form("PLACE [SIZE]", "byte", takes=_BYTES),
     "track": Form("PLACE [SIZE]", "label", takes=_BYTES),
     "untrack": Form("PLACE", takes=_BYTES),
@@ -160,6 +167,7 @@ FORMS: Mapping[str, Form] = {
     "progress": _on_runtime("", "pool"),
     "send": Form("VAR", "pool", takes=(BLOCK, HOLD)),
     "receive": Form("VAR", "pool byte", takes=(BLOCK, HOLD)),
+    "use": _on_runtime("PLACE [SIZE]", "pool", takes=_BYTES),
     # Control
     "repeat": Form("COUNT [as] [COUNTER]", "until", has_body=True),
     "thread": _on_runtime("[THREADS] [as] [COUNTER]", has_body=True),

@@ -13,6 +13,7 @@ from mpool._tools.scenario.parse.language import (
     FORMS,
     HOLD,
     MEMORY,
+    OBJECT,
     PLACEHOLDERS,
     VIEW,
     Step,
@@ -29,7 +30,7 @@ _OUTERMOST = ("transport", "require", "tolerate", "exit")
 _LOOKUPS = ("register", "register-many", "acquire", "alloc")
 _TARGETS = {"POOL", "TRANSPORT", "TARGET"}
 _NAME_TARGETS = {name for name, placeholders in PLACEHOLDERS.items() if _TARGETS.intersection(placeholders)}
-_ENDED_BY = {MEMORY: "unmap", BLOCK: "free", VIEW: "drop", HOLD: "release"}
+_ENDED_BY = {MEMORY: "unmap", OBJECT: "destroy", BLOCK: "free", VIEW: "drop", HOLD: "release"}
 _OF_THE_STEP_BEFORE = ("expect hit", "expect miss", "expect error", "expect calls")
 
 
@@ -220,6 +221,8 @@ class Outline:
             raise Mistake(
                 f"`{step.name}` takes {' or '.join(map(_a, form.takes))}, and {values.shown(key)} is {_a(kind)}.{hint}"
             )
+        if step.name == "resize" and not step.arguments[1]:
+            raise Mistake("memory has at least one byte. Free it with `unmap`")
         if step.name == "remap":
             self._variables.revive(key)
             if (end := (step.arguments[0].offset or 0) + (step.arguments[1] or 0)) > nbytes:
@@ -241,4 +244,4 @@ def _key(name: Name) -> str:
 
 
 def _a(kind: str) -> str:
-    return "a mapping" if kind == MEMORY else f"a {kind}"
+    return {MEMORY: "a mapping", OBJECT: "an object"}.get(kind, f"a {kind}")

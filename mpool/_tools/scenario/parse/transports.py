@@ -1,6 +1,7 @@
 """The simulated transports that a scenario declares."""
 
 import btl
+from btl._spi import keep_idle_for_owners
 from mpool._tools.scenario.parse.language import Step, as_keywords
 from mpool._tools.scenario.parse.source import Mistake
 
@@ -21,7 +22,7 @@ def declare(step: Step, backend: btl.Component | None = None) -> btl.Simulated:
         traits.setdefault("threading", "caller")
     capacity = step.options.get("capacity")
     try:
-        return btl.Simulated(
+        transport = btl.Simulated(
             step.arguments[0],
             layout_of(step),
             backend=backend,
@@ -31,3 +32,6 @@ def declare(step: Step, backend: btl.Component | None = None) -> btl.Simulated:
         )
     except ValueError as error:
         raise Mistake(str(error).removeprefix("device '0': ")) from None
+    if step.options.get("idle-for-owners"):
+        keep_idle_for_owners(transport)
+    return transport

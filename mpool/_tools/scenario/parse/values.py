@@ -34,7 +34,7 @@ ERRORS = (
     "stale",
     "interrupted",
 )
-FEATURES = ("monitor", "idle-regions")
+FEATURES = ("monitor", "hooks", "idle-regions")
 CALLS = ("open", "register", "deregister", "close", "unload")
 
 _IDENTIFIER = r"[^\W\d]\w*(?:[-.][^\W\d]\w*)*"

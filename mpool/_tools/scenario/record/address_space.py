@@ -67,7 +67,7 @@ class AddressSpace:
             self._log[number % EVENT_LOG_SLOTS]
             for number in range(max(first, self._events_read - EVENT_LOG_SLOTS), self._events_read)
         ]
-        ranges = dict.fromkeys((event.start, event.end) for event in events)
+        ranges = dict.fromkeys((align_down(event.start, PAGE), event.end) for event in events)
         if self._world.events_logged - first > EVENT_LOG_SLOTS:
             self._write(
                 "# More was unmapped here than could be kept track of, so everything counts as unmapped."

@@ -3,26 +3,29 @@
 import gc
 import re
 import sys
-from collections import Counter
+from collections import Counter, deque
 from typing import NamedTuple
 
 import btl
+from btl._spi import keeps_idle_for_owners
 from leakcheck._spi import ADDRESS_READ, Opaque, analyse, printable
 from mpool._api.pool import Pool
+from mpool._api.registration import Registration
 from mpool._api.runtime_state import RuntimeState
 from mpool._base.interrupts import RLock
 from mpool._base.request import Options
 from mpool._base.settings import SETTINGS
+from mpool._cache.index import kind_mask
+from mpool._freshness.owners import ends_before_its_memory, is_known
 from mpool._heap.arena import all_chunks
 from mpool._native.handles import Handle, Owner
-from mpool._native.layout import INDEX_MASK, WATCHED
+from mpool._native.layout import HOOKED, INDEX_MASK, WATCHED
 from mpool._native.loader import native
 from mpool._tools.scenario.record.address_space import AddressSpace
 from mpool._tools.scenario.record.recording_file import RecordingFile
 
 _FIGURES = ("hits", "misses", "evictions", "invalidations", "peak_registered_bytes", "peak_requested_bytes")
 _SLACK_PERCENT = 3
-_DEFAULT_TRAITS = btl.Device()
 
 
 class _Held(NamedTuple):
@@ -47,6 +50,7 @@ def _access(access: int) -> str:
 
 
 def _traits(device: btl.Device) -> list[str]:
+    defaults = btl.Device(by_address=device.by_address)
     spelled = {
         "alignment": f"alignment={device.alignment}",
         "overlap": "overlap=no",
@@ -58,7 +62,9 @@ def _traits(device: btl.Device) -> list[str]:
         "keep_idle": "keep-idle=no",
     }
     return [
-        text for trait, text in spelled.items() if getattr(device, trait) != getattr(_DEFAULT_TRAITS, trait)
+        *["by-address=yes"] * device.by_address,
+        *(text for trait, text in spelled.items() if getattr(device, trait) != getattr(defaults, trait)),
+        *["idle-for-owners=yes"] * (keeps_idle_for_owners(device) and not device.keep_idle),
     ]
 
 
@@ -73,18 +79,35 @@ class Recorder(Opaque):
         self._space = AddressSpace(self._tables.header, self._file.write)
         self._declared: set[str] = set()
         self._has_started = self._needs_monitor = False
+        self._uses_hooks = self._context.settings.monitor == "hooks"
+        self._objects: dict[int, str] = {}  # By the number of each one's owner.
+        self._ended_owners: deque[int] = deque()  # Added to without the lock, and written at the next step.
         self._held: dict[int, _Held] = {}
-        self._spare_names: dict[str, list[str]] = {"b": [], "h": []}
+        self._spare_names: dict[str, list[str]] = {"b": [], "h": [], "o": []}
         self._names_made = Counter[str]()
         self._file.write(f"# A recording of: {printable(' '.join(sys.orig_argv))[:500]}")
         for name, value in vars(self._context.settings).items():
             if value != SETTINGS[name].default and name != "num_callers":
                 self._file.write(f"set {name} {value}")
 
+    def _choose_monitor(self) -> None:
+        """Where "auto" has fallen back on hooks, the replay must ask for them, since it may have userfaultfd."""
+        monitors = [pool._cache.monitor for pool in self._runtime.pools.values()]
+        if not self._uses_hooks and any(monitor and monitor.kind == HOOKED for monitor in monitors):
+            self._uses_hooks = True
+            self._file.write("set monitor hooks")
+        if self._uses_hooks or self._context.settings.monitor == "userfaultfd":
+            self._file.write("require hooks" if self._uses_hooks else "require monitor")
+
     def _start(self) -> None:
         if not self._has_started:
             self._has_started = True
+            self._choose_monitor()
             self._file.write("init" if self._declared else "init transports=none")
+        while self._ended_owners:
+            if name := self._objects.pop(self._ended_owners.popleft(), None):
+                self._file.write(f"destroy {name}")
+                self._spare_names["o"].append(name)
         self._space.catch_up()
 
     def _new_name(self, prefix: str) -> str:
@@ -110,13 +133,31 @@ class Recorder(Opaque):
         if options.cache != "auto" or options.memory != "host" or not pool.device.keep_idle:
             return options.cache
         watched: list[int] = []
-        native.list_regions(pool._cache.address, address, address + nbytes, 1 << WATCHED, watched)
+        native.list_regions(
+            pool._cache.address, address, address + nbytes, kind_mask(WATCHED, HOOKED), watched
+        )
         if not watched:
             return "held"
-        if not self._needs_monitor:
-            self._needs_monitor = True
+        if not (self._needs_monitor or self._uses_hooks):
             self._file.write("require monitor")
+        self._needs_monitor = True
         return "auto"
+
+    def _in_object(self, owner: Owner, address: int, memory: str) -> str:
+        """Writes an `object` for an owner that is new to the recording."""
+        if owner._number not in self._objects:
+            name, nbytes = self._new_name("o"), owner._end - owner._start
+            self._objects[owner._number] = name
+            owner._has_regions = True  # So that we hear of its end.
+            like = "" if ends_before_its_memory(owner) else " like=buffer"
+            self._file.write(
+                f"object {name} {self._space.place(owner._start, nbytes, memory)} {nbytes}{like}"
+            )
+        return f"{self._objects[owner._number]}+{address - owner._start}"
+
+    def owner_ended(self, number: int) -> None:
+        if number in self._objects:
+            self._ended_owners.append(number)
 
     def registered(
         self,
@@ -136,10 +177,19 @@ class Recorder(Opaque):
             common += f" granule={options.granule}" * bool(options.granule)
             common += " permanent=yes" * options.permanent
             held = self._held.setdefault(id(handle), _Held([]))
+            # Elsewhere an owner only makes a hit cheaper, and changes no figure.
+            owner_matters = is_known(owner) and (options.cache == "owner" or not pool.device.overlap)
+            if owner_matters and pool.device.by_address and isinstance(handle, Registration):
+                ranges = [
+                    (handle.address, handle.nbytes)
+                ]  # The replay will cover the whole object by itself.
             for address, nbytes in ranges:
                 place, mode = self._in_block(address, nbytes), options.cache
                 if place is None:
-                    place = self._space.place(address, nbytes, options.memory)
+                    if owner_matters:
+                        place = self._in_object(owner, address, options.memory)
+                    else:
+                        place = self._space.place(address, nbytes, options.memory)
                     mode = self._cache_mode(pool, address, nbytes, options)
                 held.names.append(self._new_name("h"))
                 cache = f" cache={mode}" * (mode != self._context.settings.cache)

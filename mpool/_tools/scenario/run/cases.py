@@ -18,6 +18,7 @@ TEARDOWN = (
     "release",
     "drop",
     "unmap",
+    "destroy",
     "unload",
     "close-module",
     "finalize",

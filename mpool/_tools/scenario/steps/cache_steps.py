@@ -12,8 +12,10 @@ from mpool._cache.segments import Segment
 from mpool._native.layout import HIT_ONLY
 from mpool._tools.scenario.parse.language import BLOCK, HOLD, VIEW, Step
 from mpool._tools.scenario.steps.cursor import Cursor, Handler
-from mpool._tools.scenario.steps.machine import Variable
+from mpool._tools.scenario.steps.machine import Machine, Variable
 from mpool._tools.scenario.steps.memory import Pages, buffer_at
+from mpool._tools.scenario.steps.memory_steps import present
+from mpool._tools.scenario.steps.owned_memory import Owned, PlacedObject, keeper_of
 
 _WORD = ctypes.c_uint64
 
@@ -53,6 +55,7 @@ class Ticket:
 
     def release(self) -> None:
         _checked("release", self._table.release(self._table.cache, self._ticket))
+        self._kept = None
 
 
 def _options(step: Step) -> dict[str, Any]:
@@ -68,32 +71,42 @@ def _hold(cursor: Cursor, step: Step, pool: Pool, ranges: list[tuple[int, int]],
     cursor.machine.define(cursor.name(step.arguments[0]), variable, handle)
 
 
-def _as_buffer(base: Variable, source: Any) -> memoryview:
+def _as_buffer(machine: Machine, name: str, source: Any) -> memoryview:
+    base = machine.variable(name)
     if base.kind == BLOCK:
         return source.view()  # type: ignore[no-any-return]
     if base.kind == VIEW:
         return source  # type: ignore[no-any-return]
-    array = buffer_at(base.address, base.nbytes)
-    vars(array)["owner"] = source
+    if isinstance(source, Owned | PlacedObject):
+        return memoryview(source.exporter)
+    # A buffer made for each step would be an owner that ends at each release, and takes its region with it.
+    array = machine.buffers.get(name)
+    if array is None or (ctypes.addressof(array), len(array)) != base.ranges[0]:
+        array = machine.buffers[name] = buffer_at(base.address, base.nbytes)
+        vars(array)["owner"] = source
     view = memoryview(array)
     return view.toreadonly() if isinstance(source, Pages) and source.is_readonly else view
 
 
 def _register(cursor: Cursor, step: Step) -> None:
     _, place, size = step.arguments
-    base, source = cursor.variable(place), cursor.machine.handle(cursor.name(place))
+    base, source = cursor.variable(place), present(cursor, place)
     address, nbytes = cursor.span(place, size)
     pool, whole = cursor.machine.pool(step), step.options.get("whole", False)
     if base.kind == BLOCK and place.offset is None and size is None:
         registration = pool.register(source, **_options(step))
-    elif base.memory == "host" and (whole or base.kind == VIEW or getattr(source, "is_readonly", False)):
+    elif base.memory == "host" and (
+        whole or base.kind == VIEW or isinstance(source, Owned) or getattr(source, "is_readonly", False)
+    ):
         offset = address - base.address
         registration = pool.register(
-            _as_buffer(base, source)[offset : offset + nbytes], whole=whole, **_options(step)
+            _as_buffer(cursor.machine, cursor.name(place), source)[offset : offset + nbytes],
+            whole=whole,
+            **_options(step),
         )
     else:
         registration = pool.register_range(
-            address, nbytes, memory=base.memory, owner=source, **_options(step)
+            address, nbytes, memory=base.memory, owner=keeper_of(source), **_options(step)
         )
     _hold(cursor, step, pool, [(address, nbytes)], registration)
 
@@ -103,7 +116,7 @@ def _register_many(cursor: Cursor, step: Step) -> None:
     count, stride = step.options.get("count", 1), step.options.get("stride", nbytes)
     first, _ = cursor.span(place, max(count - 1, 0) * stride + nbytes)
     addresses = [first + index * stride for index in range(count)]
-    pool, owner = cursor.machine.pool(step), cursor.machine.handle(cursor.name(place))
+    pool, owner = cursor.machine.pool(step), keeper_of(present(cursor, place))
     batch = pool.register_many(
         addresses, nbytes, memory=cursor.variable(place).memory, owner=owner, **_options(step)
     )
@@ -117,7 +130,7 @@ def _acquire(cursor: Cursor, step: Step) -> None:
     access = step.options.get("access", pool.device.access)
     flags = access.value | (HIT_ONLY if step.options.get("hit-only") else 0)
     cursor.machine.is_exact = False
-    ticket = Ticket(pool, address, nbytes, flags, cursor.machine.handle(cursor.name(place)))
+    ticket = Ticket(pool, address, nbytes, flags, keeper_of(present(cursor, place)))
     _hold(cursor, step, pool, [(address, nbytes)], ticket)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import btl
+from btl._spi import lasting_deregister_failures
 from leakcheck._spi import LEAK_PHRASES, Error, Leak, counted, error_text
 from mpool._base.errors import RegistrationError, TransportGoneError
 from mpool._tools.scenario.parse.language import BLOCK, HOLD, Step
@@ -35,7 +36,7 @@ def unexpected_errors(session: Session) -> list[Error]:
 
 
 def _failed_teardown_calls(transport: btl.Simulated) -> int:
-    return transport.failures["deregister"] + transport.failures["close"]
+    return lasting_deregister_failures(transport) + transport.failures["close"]
 
 
 def refuse_leaks(unexpected: Sequence[Leak]) -> None:
@@ -71,9 +72,9 @@ def judge_transport(machine: Machine, transport: btl.Simulated) -> None:
     name, live, failed = transport.name, len(transport.live), _failed_teardown_calls(transport)
     if machine.failure_was_reported and not machine.is_exact:
         return  # A call may still be in flight.
-    if live > transport.failures["deregister"]:
+    if (forgotten := live - lasting_deregister_failures(transport)) > 0:
         raise Failure(
-            f"{counted(live - transport.failures['deregister'], 'region')} of {name} never got a deregister",
+            f"{counted(forgotten, 'region')} of {name} never got a deregister",
             "balance",
         )
     if live and not transport.loaded:

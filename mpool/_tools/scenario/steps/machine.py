@@ -111,6 +111,7 @@ class Machine:
         self.unjudged: list[Session] = []
         self.variables = Names[Variable]()
         self.handles: dict[str, Any] = {}
+        self.buffers: dict[str, Any] = {}  # For a mapping, the one buffer that its slices are taken from.
         self.tracked: set[int] = set()  # The address of each range that a `track` step named.
         self.expected_tracked: set[int] = set()
         self.reports: deque[leakcheck.Report] = deque(maxlen=100)  # Those that were not clean.
@@ -197,8 +198,14 @@ class Machine:
         variable.count(+1)
         self.variables.define(name, variable)
         self.handles[name] = handle
+        self.buffers.pop(name, None)
+
+    def note_freed(self, address: int, nbytes: int, memory: str) -> None:
+        for transport in self.transports.values():
+            transport.note_freed(address, nbytes, memory=memory)
 
     def end(self, name: str) -> None:
+        self.buffers.pop(name, None)
         if forgotten := self.variables.end(name):
             self.handles.pop(forgotten, None)
 

@@ -3,7 +3,7 @@
 import atexit
 
 import btl
-from mpool._freshness.userfaultfd import why_unavailable
+from mpool._freshness import hooks, userfaultfd
 from mpool._tools.scenario.parse.language import Step, as_keywords
 from mpool._tools.scenario.parse.lint import MAIN, setting
 from mpool._tools.scenario.parse.values import FEATURES
@@ -28,8 +28,10 @@ def _hints(cursor: Cursor, step: Step) -> None:
 
 def _require(cursor: Cursor, step: Step) -> None:
     feature, backend = step.arguments[0], cursor.machine.conditions.backend
-    if feature == "monitor" and (reason := why_unavailable()):
+    if feature == "monitor" and (reason := userfaultfd.why_unavailable()):
         raise Skip(f"it requires the monitor. {reason}")
+    if feature == "hooks" and (reason := hooks.hooks_monitor().install()):
+        raise Skip(f"it requires hooks. {reason}")
     try:
         if feature not in FEATURES:
             backends.try_out(feature)

@@ -1,17 +1,20 @@
 """Steps that use a handle's keys. Over io_uring the bytes really move; elsewhere the transport's books judge."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import btl
 from btl._spi import Region, live_region
 from mpool._api.batch import Batch
 from mpool._cache.segments import Segment
 from mpool._tools.scenario.parse.language import Step
+from mpool._tools.scenario.parse.source import Mistake
 from mpool._tools.scenario.steps.cursor import Cursor, Handler, StaleError
 from mpool._tools.scenario.steps.machine import Machine
 from mpool._tools.scenario.steps.memory import Scratch, pieces
-from mpool._tools.scenario.steps.memory_steps import DEFAULT_BYTE, fill
+from mpool._tools.scenario.steps.memory_steps import DEFAULT_BYTE, fill, present
 from mpool._tools.scenario.steps.outcome import Failure
 
 
@@ -99,4 +102,17 @@ def _transfer(cursor: Cursor, step: Step) -> None:
             fill(route.address, route.nbytes, byte)
 
 
-HANDLERS: dict[str, Handler] = {"send": _transfer, "receive": _transfer}
+def _use(cursor: Cursor, step: Step) -> None:
+    place, pool = step.arguments[0], cursor.machine.pool(step)
+    if not pool.device.by_address:
+        raise Mistake(
+            f"{pool.name} finds regions by their keys. Give its transport by-address=yes, or `send`"
+        )
+    present(cursor, place)
+    transport, device = cursor.machine.transport(pool.name)
+    assert device is not None
+    with contextlib.suppress(btl.TransportError):  # It is among the violations too, and so fails the step.
+        transport.use(device, *cursor.span(*step.arguments), memory=cursor.variable(place).memory)
+
+
+HANDLERS: dict[str, Handler] = {"send": _transfer, "receive": _transfer, "use": _use}

@@ -1,4 +1,4 @@
-"""Transports for `mpool conform module:object`. All but `sound` have one fault."""
+"""Transports for `mpool conform module:object`. All but those named sound have one fault."""
 
 import errno
 import itertools
@@ -22,6 +22,37 @@ def _table(*, slots=None, frees=True, full=btl.ExhaustedError, accepts=lambda re
 
 
 sound = _table(slots=100, max_regions=100)
+
+
+def _by_address(*, grain=1, is_allowed=lambda: True):
+    """Like CUDA's host registration. A `grain` above 1 makes regions that share a page collide."""
+    ends = {}
+
+    def register(address, nbytes):
+        if any(
+            start // grain * grain < address + nbytes and address // grain * grain < end
+            for start, end in ends.items()
+        ):
+            return errno.EEXIST
+        ends[address] = address + nbytes
+        return 0
+
+    def deregister(address):
+        return 0 if is_allowed() and ends.pop(address, None) else errno.EINVAL
+
+    return btl.from_status_functions("table", register, deregister, by_address=True)
+
+
+sound_by_address = _by_address()
+sound_simulated = btl.Simulated("sim", {"0": 1}, backend="uring", by_address=True)
+
+
+def neighbours_collide():
+    return _by_address(grain=4096)
+
+
+def frees_on_the_main_thread_only():
+    return _by_address(is_allowed=lambda: threading.current_thread() is threading.main_thread())
 
 
 def never_frees_a_slot():
