@@ -14,7 +14,7 @@ from leakcheck._ledger.stacks import Frame, Stack
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _SYSTEM_SOURCE = re.compile(
-    r"<|/usr/(?:include|lib|lib64)/|/rustc/|.*/(?:lib|lib64)/python3[.\d]*t?/|.*/include/c\+\+/"
+    r"<frozen |/usr/(?:include|lib|lib64)/|/rustc/|.*/(?:lib|lib64)/python3[.\d]*t?/|.*/include/c\+\+/"
 )
 _SYSTEM_LIBRARY = re.compile(r"(?:/usr)?/lib(?:64)?/")
 _GIT_SECONDS = 30

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.13)
+project(legacy C)
+include(CTest)
+add_executable(pins src/pins.c)
+add_test(NAME pins COMMAND pins)

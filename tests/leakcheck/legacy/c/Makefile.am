@@ -1,0 +1,3 @@
+check_PROGRAMS = pins
+pins_SOURCES = src/pins.c
+TESTS = pins

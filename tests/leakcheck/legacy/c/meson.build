@@ -1,0 +1,2 @@
+project('legacy', 'c')
+test('pins', executable('pins', 'src/pins.c'))
