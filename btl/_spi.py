@@ -22,6 +22,7 @@ from btl._transports import DEFAULTS
 if _typing.TYPE_CHECKING:
     from btl._adapters.native import library_path
     from btl._core.discovery import RULES, as_hints, component_rejections, device_rejections, offered_by, show
+    from btl._transports.common.system_library import SystemLibrary
     from btl._transports.simulated.component import (
         keep_idle_for_owners,
         lasting_deregister_failures,
@@ -39,6 +40,7 @@ else:
         "offered_by": "_core.discovery",
         "show": "_core.discovery",
         "library_path": "_adapters.native",
+        "SystemLibrary": "_transports.common.system_library",
         "Call": "_transports.simulated.referee",
         "Region": "_transports.simulated.referee",
         "keep_idle_for_owners": "_transports.simulated.component",
@@ -64,6 +66,7 @@ __all__ = [
     "RLock",
     "Region",
     "Selection",
+    "SystemLibrary",
     "as_hints",
     "call_into",
     "check_component_name",

@@ -89,6 +89,7 @@ LEDGER_AT_LIMIT = -1
 TABLE_FULL = -2
 
 MONITOR_STOPPED, MONITOR_RUNNING, MONITOR_FAILED = range(3)
+UCM_EVENT_MADVISE, UCM_EVENT_VM_MAPPED, UCM_EVENT_VM_UNMAPPED = 1 << 6, 1 << 16, 1 << 17
 
 EVERYTHING = (1 << 63) - 1
 HOST_BITS = 56
@@ -263,6 +264,8 @@ class ProcessTables(Struct):
     hooked_function: I64  # The address of libc's munmap, whose first two words UCX has patched.
     hooked_word: I64
     hooked_next_word: I64
+    hooks_alive: I64  # The address of 32 bits that become zero if the patcher stops reporting.
+    hooks_probe: I64  # An event that covers this address sets it to zero.
 
 
 @layout

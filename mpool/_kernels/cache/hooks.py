@@ -1,21 +1,52 @@
-"""The monitor that UCX's libucm provides, by patching libc. Its events come on the unmapping thread, before the call,
-and possibly from inside `free`."""
+"""The handlers for libraries that patch libc. They run on the calling thread, and possibly inside `free`."""
 
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
-from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined
-from mpool._kernels.compiler.intrinsics import load, tables
+from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined, kernel
+from mpool._kernels.compiler.intrinsics import load, load32, tables
 from mpool._kernels.core.basics import lock, unlock
 from mpool._kernels.core.bits import align_up
-from mpool._native.layout import EVERYTHING, HOOKED, MONITOR_FAILED, MONITOR_RUNNING, PAGE, Extent
+from mpool._native.layout import (
+    EVERYTHING,
+    HOOKED,
+    MONITOR_FAILED,
+    MONITOR_RUNNING,
+    PAGE,
+    UCM_EVENT_MADVISE,
+    UCM_EVENT_VM_MAPPED,
+)
+
+MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL = 24, 102
+
+
+@kernel
+def hooked_pages_changed(start: int, end: int) -> None:
+    if start <= tables().hooks_probe < end:
+        tables().hooks_probe = 0
+    if tables().hooks_state == MONITOR_RUNNING and start < end:
+        lock()
+        pages_changed(HOOKED, start, align_up(end, PAGE))
+        unlock()
 
 
 @entry_point
-def on_hooked_unmap(event_type: CInt, event: Extent, unused: int) -> None:
-    """A `ucm_event_callback_t` for UCM_EVENT_VM_UNMAPPED, whose event is an address and a size."""
-    if tables().hooks_state == MONITOR_RUNNING and event.end > 0:
-        lock()
-        pages_changed(HOOKED, event.start, align_up(event.start + event.end, PAGE))
-        unlock()
+def on_ucm_event(event_type: CInt, event: int, unused: int) -> None:
+    """A `ucm_event_callback_t`. The event is an address and a size, or for madvise a result, those, and the advice."""
+    if event_type == UCM_EVENT_MADVISE:
+        # UCX reports the other advices that discard pages as unmaps. Our own advices are given with the lock held.
+        advice = load32(event + 24)
+        if advice == MADV_DONTNEED_LOCKED or advice == MADV_GUARD_INSTALL:
+            hooked_pages_changed(load(event + 8), load(event + 8) + load(event + 16))
+    elif event_type == UCM_EVENT_VM_MAPPED:
+        # Whatever was here is gone, even if it went unreported. But a growing heap keeps the page that it ended in.
+        hooked_pages_changed(align_up(load(event), PAGE), load(event) + load(event + 8))
+    else:
+        hooked_pages_changed(load(event), load(event) + load(event + 8))
+
+
+@entry_point
+def on_open_mpi_release(address: int, nbytes: int, unused: int, is_from_malloc: CInt) -> None:
+    """An `opal_mem_hooks_callback_fn_t`."""
+    hooked_pages_changed(address, address + nbytes)
 
 
 @builtin
@@ -35,6 +66,7 @@ def hooks_are_intact() -> bool:
         tables().hooks_state == MONITOR_RUNNING
         and load(code) == tables().hooked_word
         and load(code + 8) == tables().hooked_next_word
+        and load32(tables().hooks_alive) != 0
     )
 
 

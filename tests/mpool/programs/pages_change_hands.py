@@ -1,6 +1,6 @@
 """Prints the bytes that io_uring moves after the pages behind a cached address have been replaced.
 
-Usage: pages_change_hands.py CHANGE CACHE_MODE
+Usage: pages_change_hands.py CHANGE CACHE_MODE [MONITOR]
 
 Each change yields an address twice, with other pages behind it the second time.
 """
@@ -70,7 +70,7 @@ def torch_resize():
     yield address
 
 
-with mpool.Runtime("uring", cache=sys.argv[2]) as runtime:
+with mpool.Runtime("uring", cache=sys.argv[2], monitor=[*sys.argv, "auto"][3]) as runtime:
     pool = runtime.pool()
     pool.register_range(map_pages(1), 1).release()
     for address, text in zip(globals()[sys.argv[1]](), [b"old!", b"new!"], strict=True):

@@ -1,6 +1,6 @@
 """Two threads map, register and unmap the same addresses, and count the stale keys that they get.
 
-Usage: remap_race.py ROUNDS
+Usage: remap_race.py ROUNDS [MONITOR]
 """
 
 import itertools
@@ -32,7 +32,7 @@ def work(pool):
         libc.munmap(address, 4 * PAGE)
 
 
-with mpool.Runtime([component]) as runtime:
+with mpool.Runtime([component], monitor=[*sys.argv, "auto"][2]) as runtime:
     threads = [threading.Thread(target=work, args=[runtime.pool()]) for _ in range(2)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert runtime.pool().stats().invalidations > int(sys.argv[1]) // 2
