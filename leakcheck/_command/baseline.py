@@ -14,7 +14,6 @@ Findings are matched in three steps, from the surest:
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import NamedTuple
 
 from leakcheck._analysis.findings import (
@@ -33,6 +32,8 @@ from leakcheck._report import json_report
 from leakcheck._report.identity import Call, Identity, identify
 from leakcheck._report.repository import Repository, Source
 
+# The command puts its baseline's path here, for `pytest --leakcheck`.
+BASELINE_VARIABLE = "LEAKCHECK_BASELINE"
 # Each chain is tried against at most this many others, which keeps the cost linear.
 _MAX_CANDIDATES = 32
 # Every program or test file may have a function of such a name.
@@ -99,17 +100,34 @@ def _is_part_of(part: _Key, whole: _Key, record: Leak | Error) -> bool:
     return bool(at)
 
 
-def _parts_and_wholes(parts: Iterable[_Key], wholes: _Records) -> Iterator[tuple[_Key, _Key]]:
-    having: dict[tuple[str, bool, str], list[_Key]] = defaultdict(list)
-    for whole in wholes:
-        for function in {call.function for call in whole.identity.calls}:
-            having[whole.identity.sort, whole.fails, function].append(whole)
-    for part in parts:
-        lists = (having.get((part.identity.sort, part.fails, call.function)) for call in part.identity.calls)
-        candidates: Sequence[_Key] = min(filter(None, lists), key=len, default=())
-        for whole in islice(candidates, _MAX_CANDIDATES):
-            if _is_part_of(part, whole, wholes[whole][0]):
-                yield part, whole
+class _Index:
+    """Finds the chains that may be the same as a given one."""
+
+    def __init__(self, records: _Records) -> None:
+        self.records = records
+        self._named: dict[_Name, list[_Key]] = defaultdict(list)
+        self._calling: dict[tuple[str, bool, str], list[_Key]] = defaultdict(list)
+        for key in records:
+            self._named[key.name].append(key)
+            for function in {call.function for call in key.identity.calls}:
+                self._calling[key.identity.sort, key.fails, function].append(key)
+
+    def _sharing_a_function(self, key: _Key) -> Iterator[list[_Key]]:
+        lists = (
+            self._calling.get((key.identity.sort, key.fails, call.function)) for call in key.identity.calls
+        )
+        return filter(None, lists)
+
+    def wholes_of(self, part: _Key) -> Iterator[_Key]:
+        candidates: list[_Key] = min(self._sharing_a_function(part), key=len, default=[])
+        return (key for key in candidates[:_MAX_CANDIDATES] if _is_part_of(part, key, self.records[key][0]))
+
+    def near(self, keys: Iterable[_Key]) -> _Records:
+        found: list[_Key] = []
+        for key in keys:
+            found += self._named.get(key.name, ())
+            found += (other for others in self._sharing_a_function(key) for other in others[:_MAX_CANDIDATES])
+        return {key: self.records[key] for key in found}
 
 
 @dataclass
@@ -141,8 +159,10 @@ def _pools(earlier: _Records, present: _Records) -> Iterable[_Pool]:
         return name
 
     old, new = _with_more(earlier, present), _with_more(present, earlier)
-    for part, whole in (*_parts_and_wholes(old, new), *_parts_and_wholes(new, old)):
-        leaders[leader(part)] = leader(whole)
+    for parts, wholes in ((old, _Index(new)), (new, _Index(old))):
+        for part in parts:
+            for whole in wholes.wholes_of(part):
+                leaders[leader(part)] = leader(whole)
     pools: dict[_Name, _Pool] = defaultdict(_Pool)
     for key in earlier:
         pools[leader(key)].earlier.append(key)
@@ -219,7 +239,7 @@ class Baseline:
         self._path, self._depth = path, depth
         self._report, self._sources = json_report.load_with_sources(path)
         self._repository = Repository()
-        self._by_policy: dict[Policy, _Records] = {}
+        self._by_policy: dict[Policy, _Index] = {}
 
     def _earlier_source(self, frame: Frame) -> Source:
         # The line that is at that place now says nothing of the one that was there.
@@ -236,16 +256,20 @@ class Baseline:
                 records.setdefault(_Key(identity, fails, digests), []).append(found)
         return records
 
-    def compare(self, findings: Findings) -> Findings:
-        """Returns the findings with each one's `baseline` set, and with what shrank or went in `comparison`."""
+    def compare(self, findings: Findings, *, is_whole: bool = True) -> Findings:
+        """Returns the findings with each one's `baseline` set, and with what shrank or went in `comparison`.
+
+        A part of a run, such as one test, gets no `comparison`, and its cost does not grow with the baseline.
+        """
         policy = findings.policy
         if policy not in self._by_policy:
-            self._by_policy[policy] = self._records(self._report, policy, self._earlier_source)
-        tally = _Tally(self._by_policy[policy], self._records(findings, policy, self._repository.source))
+            self._by_policy[policy] = _Index(self._records(self._report, policy, self._earlier_source))
+        earlier, present = self._by_policy[policy], self._records(findings, policy, self._repository.source)
+        tally = _Tally(earlier.records if is_whole else earlier.near(present), present)
         return findings._replace(
             leaks=tuple(leak._replace(baseline=tally.standings.get(id(leak))) for leak in findings.leaks),
             errors=tuple(
                 error._replace(baseline=tally.standings.get(id(error))) for error in findings.errors
             ),
-            comparison=Comparison(self._path, tuple(tally.improvements)),
+            comparison=Comparison(self._path, tuple(tally.improvements)) if is_whole else None,
         )

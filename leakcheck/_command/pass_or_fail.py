@@ -26,9 +26,9 @@ class PassOrFail:
         self._suppressions = SuppressionIndex(suppressions.load(options.suppressions))
         self._baseline = Baseline(options.baseline, options.leak_resolution) if options.baseline else None
 
-    def apply(self, findings: Findings) -> Findings:
+    def apply(self, findings: Findings, *, is_whole: bool = True) -> Findings:
         findings = self._without_baseline(findings)
-        return self._baseline.compare(findings) if self._baseline else findings
+        return self._baseline.compare(findings, is_whole=is_whole) if self._baseline else findings
 
     def apply_to_parts(self, parts: Iterable[Findings], whole: Findings) -> list[Findings]:
         """Judges each process's part of a run. The baseline has totals, so its verdicts come from `whole`."""

@@ -171,6 +171,16 @@ def test_warnings_are_compared_too(compare):
     assert not compare([warning], [warning._replace(is_warning=False)]).ok
 
 
+def test_one_tests_findings_are_compared_with_little_of_a_large_baseline(compare, monkeypatch):
+    compare([leak(python("pin", f"test_{number}")) for number in range(2000)], [])
+    sizes = []
+    tally = baseline._Tally
+    monkeypatch.setattr(baseline, "_Tally", lambda *sides: sizes.append(len(sides[0])) or tally(*sides))
+    one = findings([leak(python("pin", "helper", "test_1999")), leak(python("pin", "test_new"))])
+    assert states(baseline.Baseline("base.json").compare(one, is_whole=False)) == ["known", "new"]
+    assert sizes[0] < 100
+
+
 def test_a_long_list_of_what_went_is_cut_unless_verbose(compare):
     result = compare([leak(python(f"f{number}")) for number in range(60)], [])
     assert [text.render(result, text.Layout(level)).count("Gone: ") for level in (0, 2)] == [50, 60]
