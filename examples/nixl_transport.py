@@ -16,19 +16,19 @@ def transport_of(agent):
     def register(request):
         return agent.register_memory([(request.address, request.nbytes, 0, "")], "DRAM")
 
-    # NIXL fails a transfer over nested regions or across two adjacent ones: hence this, and whole=True below.
-    return btl.from_functions(agent.name, register, agent.deregister_memory, overlap=False, alignment=1)
+    # NIXL finds a transfer's region by its address, and fails if there are several or the range spans two.
+    return btl.from_functions(agent.name, register, agent.deregister_memory, by_address=True)
 
 
 def main():
     sender, receiver = nixl_agent("sender"), nixl_agent("receiver")
     source, target = numpy.random.default_rng(0).random((8, 4096)), numpy.zeros((8, 4096))
-    with mpool.Runtime([transport_of(sender), transport_of(receiver)]) as runtime:
+    with mpool.Runtime([transport_of(sender), transport_of(receiver)], cache="owner") as runtime:
         sending, receiving = runtime.pool("sender:0"), runtime.pool("receiver:0")
         with receiving.register(target) as there:
             peer = sender.add_remote_agent(receiver.get_agent_metadata())
             for index, row in enumerate(source):
-                with sending.register(row, whole=True) as here:
+                with sending.register(row) as here:
                     local = sender.get_xfer_descs([(here.address, here.nbytes, 0)], "DRAM")
                     remote = sender.get_xfer_descs(
                         [(there.address + index * row.nbytes, row.nbytes, 0)], "DRAM"

@@ -21,9 +21,8 @@ class Device:
     access: Access = Access.ALL
     memory: tuple[str, ...] = ("host",)
     threading: str = "caller"
-    by_address: bool = (
-        False  # It finds a region by its address. Implies no overlap, and alignment 1 unless given.
-    )
+    # It finds a region by its address. This implies no overlap, and an alignment of 1 unless one is given.
+    by_address: bool = False
     keep_idle: bool = True
     needs_writable: bool = False
 
