@@ -12,7 +12,7 @@ from mpool._api.pool import Pool
 from mpool._api.runtime import Runtime
 from mpool._base.libc import memlock_limit
 from mpool._base.settings import SETTINGS, read_settings
-from mpool._freshness import userfaultfd
+from mpool._freshness import hooks, userfaultfd
 from mpool._transport.failures import describe
 
 
@@ -102,10 +102,16 @@ def _describe_limits() -> Iterator[str]:
 
 
 def _describe_monitors() -> Iterator[str]:
-    if blocked := userfaultfd.why_unavailable():
-        yield f"  monitor: unavailable: {blocked}. Idle regions are not kept, except with cache='owner'"
+    blocked, no_hooks = userfaultfd.why_unavailable(), hooks.why_unavailable()
+    if blocked:
+        remedies = "cache='owner'" if no_hooks else "cache='owner' or monitor='hooks'"
+        yield f"  monitor: unavailable: {blocked}. Idle regions are not kept, except with {remedies}"
     else:
         yield "  monitor: available (userfaultfd)"
+    if no_hooks:
+        yield f"  hooks: unavailable: {no_hooks.removeprefix('hooks: ')}"
+    else:
+        yield "  hooks: available (UCX is installed; monitor='hooks' patches libc with it, and tests the patches)"
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from support import run
+from mpool._freshness import hooks
+from support import TESTS, compile_c, run
 
 COMMANDS = ["replay s.scn", "explore s.scn", "conform mlock", "info mlock"]
 
@@ -38,6 +39,25 @@ def test_a_bad_setting_in_the_environment_is_named(mpool, command):
 def test_a_closed_or_full_stream_gives_no_traceback(mpool, line, status, says):
     result = shell(mpool, line)
     assert (result.returncode, result.stderr) == (status, says)
+
+
+def test_info_says_which_monitors_there_are_and_which_devices_go_by_address(mpool, tmp_path):
+    macros = {
+        "DEVICE_SIZE": "sizeof(btl_device)",
+        "DEVICE_NAME": '"d"',
+        "FLAGS": "BTL_BY_ADDRESS",
+        "LIST": "list",
+        "SYMBOL": "btl_component_v1",
+        "SIZE": "sizeof(btl_component)",
+        "DEREG": "dereg",
+    }
+    flags = [f"-D{name}={value}" for name, value in macros.items()]
+    library = compile_c(TESTS / "btl/native/tiny.c", tmp_path / "tiny.so", "-shared", "-fPIC", *flags)
+    printed = mpool("info", library, env={"UCX_MEM_EVENTS": "no"}).stdout
+    assert "(by_address)" in printed and "  hooks: unavailable: UCX_MEM_EVENTS=no" in printed
+    if reason := hooks.why_unavailable():
+        pytest.skip(reason)
+    assert "  hooks: available" in mpool("info").stdout  # Trying the `ucx` transport must not hide them.
 
 
 def test_options_may_stand_between_files_and_an_outputs_folder_is_made(mpool):
