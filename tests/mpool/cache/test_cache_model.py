@@ -1,14 +1,29 @@
-"""The cache against a model that knows only pages and when each was last replaced."""
+"""The cache against a model that knows only pages and when each was last replaced.
+
+`python test_cache_model.py EXAMPLES` runs it under hooks, which patch libc for good and so need a process of their own.
+"""
+
+import errno
+import sys
 
 import pytest
-from hypothesis import settings
+from churn import malloc_churn
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import btl
 import mpool
 from memory import CApi, libc, map_pages
-from support import PAGE
+from mpool._freshness import hooks
+from support import PAGE, run
 
 PAGES = 12
 ranges = st.tuples(st.integers(0, PAGES * 2 - 1), st.integers(1, 10)).map(
@@ -22,6 +37,7 @@ class Device:
 
     def __init__(self, model):
         self.model, self.live, self.stuck, self.keys = model, {}, set(), 0
+        self.retried = set()  # The keys whose deregister failed in passing, and has yet to succeed.
         self.failures = {"register": [], "deregister": []}
 
     def register(self, request):
@@ -36,13 +52,18 @@ class Device:
 
     def deregister(self, key):
         self.model.check(key in self.live and key not in self.stuck, "deregistered twice")
-        if self.failures["deregister"] and self.failures["deregister"].pop():
-            self.stuck.add(key)
-            raise OSError(5, "injected")
+        if self.failures["deregister"] and (number := self.failures["deregister"].pop()):
+            (self.retried if number == errno.EAGAIN else self.stuck).add(key)
+            raise OSError(number, "injected")
+        self.retried.discard(key)
         del self.live[key]
 
 
 class CacheModel(RuleBasedStateMachine):
+    def __init__(self, monitor):
+        super().__init__()
+        self.monitor = monitor
+
     @initialize(overlap=st.booleans(), cap=st.sampled_from([None, 3 * PAGE]), most=st.sampled_from([None, 4]))
     def start(self, overlap, cap, most):
         # Inaccessible pages on both sides keep the mapping apart from its neighbours.
@@ -55,7 +76,9 @@ class CacheModel(RuleBasedStateMachine):
         component = btl.from_functions(
             "t", self.device.register, self.device.deregister, overlap=overlap, max_region_bytes=cap
         )
-        self.runtime = mpool.Runtime([component], report=None, max_regions=most, max_idle_bytes=8 * PAGE)
+        self.runtime = mpool.Runtime(
+            [component], report=None, max_regions=most, max_idle_bytes=8 * PAGE, monitor=self.monitor
+        )
         self.pool = self.runtime.pool()
 
     def check(self, condition, fault):
@@ -83,6 +106,7 @@ class CacheModel(RuleBasedStateMachine):
         may_fail = (
             any(self.device.failures["register"])
             or self.device.stuck
+            or self.device.retried
             or any(self.device.failures["deregister"])
         )
         try:
@@ -90,7 +114,7 @@ class CacheModel(RuleBasedStateMachine):
         except mpool.RegistrationError as error:
             assert not isinstance(error.__cause__, AssertionError)
             assert may_fail or self.most or (self.held and not self.overlap)
-            assert set(self.device.live) - self.device.stuck <= before
+            assert set(self.device.live) - self.device.stuck - self.device.retried <= before
             return
         keys = [segment.key for segment in registration.segments]
         self.assert_served(keys, *where, access)
@@ -133,7 +157,7 @@ class CacheModel(RuleBasedStateMachine):
 
     @rule(
         call=st.sampled_from(["register", "register", "deregister"]),
-        number=st.sampled_from([5, 12]),
+        number=st.sampled_from([errno.EIO, errno.ENOMEM, errno.EAGAIN]),
         after=st.integers(0, 2),
     )
     def inject(self, call, number, after):
@@ -155,7 +179,7 @@ class CacheModel(RuleBasedStateMachine):
         for registration, keys, where, access, _ in self.held:
             assert [segment.key for segment in registration.segments] == keys
             self.assert_served(keys, *where, access)
-        busy = {key for _, keys, *_ in self.held for key in keys} | self.device.stuck
+        busy = {key for _, keys, *_ in self.held for key in keys} | self.device.stuck | self.device.retried
         assert sum(len(live[key][0]) for key in set(live) - busy) <= 8
 
     def teardown(self):
@@ -167,8 +191,30 @@ class CacheModel(RuleBasedStateMachine):
             assert sum(error.count for error in report.errors) == len(self.device.stuck)
 
 
+def compare_with_the_model(monitor, examples):
+    options = settings(
+        max_examples=examples,
+        stateful_step_count=40,
+        deadline=None,
+        derandomize=True,
+        suppress_health_check=list(HealthCheck),
+    )
+    with malloc_churn():
+        run_state_machine_as_test(lambda: CacheModel(monitor), settings=options)
+
+
 @pytest.mark.parametrize("examples", [80, pytest.param(3000, marks=pytest.mark.slow)])
 def test_the_cache_agrees_with_the_model(monitor, examples):
-    case = CacheModel.TestCase
-    case.settings = settings(max_examples=examples, stateful_step_count=40)
-    case().runTest()
+    compare_with_the_model("userfaultfd", examples)
+
+
+@pytest.mark.parametrize("examples", [40, pytest.param(3000, marks=pytest.mark.slow)])
+def test_it_agrees_under_hooks(examples):
+    if reason := hooks.why_unavailable():
+        pytest.skip(reason)
+    result = run([sys.executable, __file__, examples], timeout=1200)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+if __name__ == "__main__":
+    compare_with_the_model("hooks", int(sys.argv[1]))

@@ -1,0 +1,21 @@
+"""Runs the threads of churn.c beside a test."""
+
+import contextlib
+import ctypes
+import tempfile
+from pathlib import Path
+
+from support import TESTS, compile_c
+
+
+@contextlib.contextmanager
+def malloc_churn():
+    with tempfile.TemporaryDirectory() as folder:
+        library = ctypes.CDLL(compile_c(TESTS / "churn.c", Path(folder) / "churn.so", "-shared", "-fPIC"))
+    library.stop_churn.restype = ctypes.c_long
+    library.start_churn()
+    try:
+        yield
+    finally:
+        rounds = library.stop_churn()
+    assert rounds, "the native threads never ran"
