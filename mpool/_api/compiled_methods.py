@@ -42,7 +42,8 @@ def served_methods(runtime_class: type) -> list[Served]:
         Served(Block, "free", "block_free"),
         Served(Block, "__enter__", "handle_enter"),
         Served(Block, "__exit__", "block_exit"),
-        Served(Lease, "__del__", "end_lease"),  # These two have no Python method.
+        Served(Lease, "__del__", "end_lease"),  # These have no Python method.
+        Served(owners.ArrayLoan, "__del__", "end_loan"),
         Served(Owner, "__call__", "owner_died"),
     ]
 

@@ -71,12 +71,25 @@ class DeregisterQueue:
             self.run_alone()
         operations.run_deferred()
 
-    def run_or_defer(self) -> None:
-        """Like `catch_up`, but it calls no other pool's device."""
-        if self._operations.includes_this_thread():
-            self.defer()
-        else:
-            self.run_alone()
+    def run_for_ending_owner(self) -> None:
+        """Like `catch_up`, but it calls no other pool's device.
+
+        A by_address device cannot wait until an operation that the collector interrupted has ended, since the memory
+        is gone by then. Only a call into the device itself makes it wait.
+        """
+        if self._operations.includes_this_thread() and not self._cache.by_address:
+            return self.defer()
+        self.run_alone()
+        if (
+            self._retries
+            and self._cache.by_address
+            and self._may_call()
+            and not self._cache.gate.is_calling()
+        ):
+            self._operate(_PATIENCE_SECONDS, self._retry_patiently)
+
+    def _may_call(self) -> bool:
+        return self._cache.gate.allows_any_thread or get_ident() not in self._operations.own_threads
 
     def defer(self) -> None:
         self._operations.deferred[self] = self.run_alone
@@ -91,8 +104,7 @@ class DeregisterQueue:
     def run_alone(self, timeout: float = _PATIENCE_SECONDS) -> None:
         """Empties the queue as an operation of its own. If the device stays busy for `timeout`, that is deferred."""
         cache = self._cache
-        may_call = cache.gate.allows_any_thread or get_ident() not in self._operations.own_threads
-        if cache.table.open and not (may_call and self._operate(timeout, self._work)):
+        if cache.table.open and not (self._may_call() and self._operate(timeout, self._work)):
             self.defer()
         # Outside the operation, so that an owner which ends here has its own regions deregistered before it is freed.
         self._free_to_go = []
@@ -140,10 +152,13 @@ class DeregisterQueue:
             raise
         finally:
             self._is_working = not is_outermost
-        if self._retries and any(retry.failures <= _RETRIES_AT_CALLS for retry in self._retries.values()):
+        if self._retries and self._has_retries_due():
             native.flag_work(cache.address, WORK_AT_NEXT_CALL)
         if cache.tables.header.monitor_errno and get_ident() not in self._operations.own_threads:
             userfaultfd_monitor().warn_of_failure()
+
+    def _has_retries_due(self) -> bool:
+        return any(retry.failures <= _RETRIES_AT_CALLS for retry in list(self._retries.values()))
 
     def _retry_due(self) -> None:
         for index, retry in list(self._retries.items()):
@@ -152,7 +167,7 @@ class DeregisterQueue:
 
     def _retry_patiently(self) -> None:
         for pause in _RETRY_PAUSES:
-            if any(retry.failures <= _RETRIES_AT_CALLS for retry in self._retries.values()):
+            if self._has_retries_due():
                 time.sleep(pause)
                 self._retry_due()
 
@@ -248,7 +263,8 @@ class DeregisterQueue:
     def _memory_in(self, start: int, end: int) -> list[object]:
         """The objects that keep the memory in this range in place, whether a heap's or a holder's."""
         chunks = [heap.mappings_touching(start, end) for heap in self._cache.heaps[:]]
-        return [*self._kept, *self._cache.kept_by_holders(start, end), *chunks]
+        held = [getattr(handle, "_kept", None) for handle in self._cache.holder_handles(start, end)]
+        return [*self._kept, *held, *chunks]
 
     def abandon(self) -> None:
         """Teardown calls this when it gives up, with regions still registered."""

@@ -89,7 +89,7 @@ class RegionIndex(Opaque):
         self.cap = _least(device.max_region_bytes)
         self.defaults = Options(self.access, settings.cache, False, None, "host")
         self.heaps: list[ChunkHeap] = []  # Each adds itself while it is open.
-        # By a lent region's slot, the objects that it was made for. They stay alive until it is deregistered.
+        # By a lent region's slot, what keeps the memory that it was made for in place until it is deregistered.
         self.loans: dict[int, list[object]] = {}
         self.hits = self.misses = 0  # Of the Python path. The table counts the hits of the compiled ones.
         kinds = HIT_KINDS[settings.cache]
@@ -178,9 +178,8 @@ class RegionIndex(Opaque):
         """The ledger's records of the registrations that have bytes in a range."""
         return [self.tables.records.record(slot) for slot in self._holder_slots(start, end)]
 
-    def kept_by_holders(self, start: int, end: int) -> list[object]:
-        handles = self.tables.records.handles
-        return [getattr(handles[slot], "_kept", None) for slot in self._holder_slots(start, end)]
+    def holder_handles(self, start: int, end: int) -> list[object]:
+        return [self.tables.records.handles[slot] for slot in self._holder_slots(start, end)]
 
     def extents_held(self, index: int, start: int, end: int) -> Iterator[tuple[int, int]]:
         """What each holder of the region at this range keeps mapped: its own bytes, and the base of its view.

@@ -9,6 +9,7 @@ from mpool._base.request import Options
 from mpool._cache.cache import Cache
 from mpool._cache.neighbours import Seen, is_kept_mapped, look
 from mpool._cache.registering import Wanted, register
+from mpool._freshness.owners import keeper_of_memory
 from mpool._native import layout
 from mpool._native.layout import CHUNK, HOOKED, MANUAL, PRIVATE, RAW, STALE, WATCHED
 from mpool._native.loader import native
@@ -31,7 +32,10 @@ def _conflict(
     if not region.allows(options.access):
         return "is held with less access than was requested"
     if cache.by_address and not (region.start <= start and end <= region.end):
-        return "is held and covers only a part of the range, which this device cannot use in two parts"
+        return (
+            "is held and covers only a part of the allocation, which this device cannot use in two parts "
+            "(a tensor made from a slice of an array counts as an allocation of its own, so register the array first)"
+        )
     is_watched = region.kind in (HOOKED, CHUNK) or (region.kind == WATCHED and is_synced)
     is_trusted = is_watched or (region.kind == MANUAL and options.cache == "manual")
     if not (
@@ -45,10 +49,10 @@ def _borrow(cache: Cache, region: Seen) -> None:
     """A request now holds a region that was made for another object, usually because they share a page.
 
     If that object were freed, the region would stay in the way of whatever is allocated there next, and it could be
-    neither trusted nor removed. So the object is kept alive until the region goes, which is at its last release.
+    neither trusted nor removed. So its memory is kept until the region goes, which is at its last release.
     """
     if region.slot not in cache.loans:
-        cache.loans[region.slot] = cache.kept_by_holders(region.start, region.end)
+        cache.loans[region.slot] = list(map(keeper_of_memory, cache.holder_handles(region.start, region.end)))
         native.lend_region(cache.address, region.slot)
 
 

@@ -20,8 +20,14 @@ def after_owner_end(owner: Owner, number: int) -> None:
             cache.context.observer.owner_ended(number)
         extent = cache.range_of(owner)
         kinds = native.end_owned_regions(cache.address, *extent, number) if extent else 0
-        if kinds and (cache.by_address or (kinds & kind_mask(OWNED) and cache.gate.allows_any_thread)):
-            cache.queue.run_or_defer()
+        # Not `kinds` for by_address: an interrupted first call may have queued the regions already.
+        is_urgent = (
+            cache.table.has_work
+            if cache.by_address
+            else kinds & kind_mask(OWNED) and cache.gate.allows_any_thread
+        )
+        if is_urgent:
+            cache.queue.run_for_ending_owner()
 
 
 def is_held(owner: Owner) -> bool:

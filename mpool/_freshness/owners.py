@@ -23,7 +23,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from mpool._freshness.buffers import describe, imported_class
+from mpool._freshness.buffers import OwnMemory, describe, imported_class
 from mpool._native import layout
 from mpool._native.cpython import immortal, interpreter_function
 from mpool._native.handles import Owner
@@ -56,6 +56,21 @@ array_handlers: dict[object, object] = {}
 # Each says whether a registration holds bytes of an owner. The cache, which is a higher layer, adds one.
 holder_checks: list[Callable[[Owner], bool]] = []
 _unswept: Iterator[Owner] = iter(())
+
+
+class ArrayLoan(OwnMemory):
+    """Keeps an array's memory in place without referring to the array, which can still be resized or freed."""
+
+    __slots__ = ()
+
+
+def keeper_of_memory(handle: object) -> object:
+    """What keeps a registration's memory in place after its release, and disturbs the program least."""
+    owner = getattr(handle, "_owner", UNKNOWN)
+    if owner._form != layout.ARRAY_OWNER:
+        return getattr(handle, "_kept", None)
+    native.begin_loan(loan := ArrayLoan(), owner)
+    return loan
 
 
 def is_known(owner: Owner) -> bool:
@@ -176,8 +191,7 @@ def _observe(value: Any, *, is_view: bool) -> Owner | None:
         reference = weakref.ref(value)
         for method in _MOVING_METHODS:
             vars(value).setdefault(method, partial(_before_storage_moves, reference, method))
-    native.begin_owner(owner)
-    return owner
+    return native.begin_owner(owner)
 
 
 def adopt(root: Any, view: Any) -> Owner:

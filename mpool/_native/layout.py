@@ -420,6 +420,8 @@ class OwnerFields(Struct):
     end: I64
     synced_serial: I64  # Regions up to this serial have had the wait for unmap events while it lived.
     has_regions: I64  # Some region may have to go when it ends.
+    loans: I64  # While there is one, an array's memory is neither freed nor reallocated.
+    allocator: I64  # The `ArrayHandler` that frees it after the last loan, once the array is done with it.
     memory: Object  # "cuda:N", or unset for host memory.
     reference: Object  # The weak reference whose callback it is.
 

@@ -35,7 +35,8 @@ class DeviceGate:
         self.device = device
         self.name = f"{gate.name}:{device.name}"
         self.allows_any_thread = device.threading != "caller"
-        self.is_concurrent = device.threading == "concurrent"
+        # A by_address device is called when an object is freed, so we must know when a thread is inside it.
+        self.is_concurrent = device.threading == "concurrent" and not device.by_address
         # Held around every deregister, and around every miss unless misses may run side by side. It comes
         # before the monitor's lock. A thread that holds one device's lock waits only briefly for another's.
         self.call_lock = RLock()

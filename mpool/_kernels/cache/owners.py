@@ -23,6 +23,7 @@ from mpool._native.layout import (
     ArrayFields,
     ArrayHandler,
     Cache,
+    HandleFields,
     Object,
     OwnerFields,
 )
@@ -63,25 +64,30 @@ def end_owner(value: Object) -> None:
         c.Py_DecRef(key)
     reference, owner.reference = owner.reference, 0
     if owner.has_regions and tables().first_cache != 0:
-        call_aside(bindings().after_owner_end, value, number)
+        call_aside(bindings().after_owner_end, value, number, True)
     c.Py_DecRef(reference)
     c.Py_DecRef(value)
 
 
 @builtin
-def begin_owner(value: Object) -> int:
-    """Numbers a new owner, and lists it in the place of any other with its key. Returns 0 on failure."""
-    key = c.PyLong_FromLongLong(as_owner(value).key)
-    earlier = new_reference(known_owner(as_owner(value).key))
+def begin_owner(value: Object) -> Object:
+    """Numbers a new owner and lists it. If another thread has just done so for the same memory, returns that one."""
+    owner = as_owner(value)
+    earlier = new_reference(known_owner(owner.key))
+    if earlier != 0 and as_owner(earlier).start == owner.start and as_owner(earlier).end == owner.end:
+        reference, owner.reference = owner.reference, 0
+        c.Py_DecRef(reference)
+        return earlier
+    key = c.PyLong_FromLongLong(owner.key)
     is_listed = key != 0 and c.PyDict_SetItem(bindings().owners, key, value) == 0
     c.Py_DecRef(key)
     if is_listed:
         bindings().last_owner_number += 1
-        as_owner(value).number = bindings().last_owner_number
+        owner.number = bindings().last_owner_number
     if earlier != 0:
         end_owner(earlier)
         c.Py_DecRef(earlier)
-    return is_listed
+    return new_reference(value) if is_listed else 0
 
 
 @entry_point
@@ -108,26 +114,33 @@ def take_integer(value: Object) -> int:
     return number
 
 
+@kernel
+def has_same_extent(owner: OwnerFields, value: Object) -> bool:
+    if owner.form == STORAGE_OWNER:
+        start = take_integer(call_method(value, bindings().name_data_ptr))
+        return (
+            start == owner.start
+            and take_integer(call_method(value, bindings().name_nbytes)) == owner.end - start
+        )
+    view = scratch(PyBuffer)
+    if c.PyObject_GetBuffer(value, view, PYBUF_ANY_CONTIGUOUS) != 0:
+        c.PyErr_Clear()
+        return False
+    is_same = view.buf == owner.start and view.len == owner.end - owner.start
+    c.PyBuffer_Release(view)
+    return is_same
+
+
 @builtin
 def check_owner(value: Object) -> int:
     """Whether the owner's memory is still where it was. One that was moved, resized or closed unseen is ended."""
     owner = as_owner(value)
     is_same = owner.number > 0
-    if is_same and owner.form == STORAGE_OWNER:
-        storage = new_reference(owner.key)
-        is_same = take_integer(call_method(storage, bindings().name_data_ptr)) == owner.start
-        is_same = (
-            is_same and take_integer(call_method(storage, bindings().name_nbytes)) == owner.end - owner.start
-        )
-        c.Py_DecRef(storage)
-    elif is_same and owner.form == BUFFER_OWNER:
-        view = scratch(PyBuffer)
-        is_same = c.PyObject_GetBuffer(owner.key, view, PYBUF_ANY_CONTIGUOUS) == 0
-        if is_same:
-            is_same = view.buf == owner.start and view.len == owner.end - owner.start
-            c.PyBuffer_Release(view)
-        else:
-            c.PyErr_Clear()
+    if is_same and (owner.form == STORAGE_OWNER or owner.form == BUFFER_OWNER):
+        # Through the weak reference, which gives None while another thread is in the middle of freeing the object.
+        observed = c.PyObject_CallNoArgs(owner.reference)
+        is_same = observed != bindings().none and has_same_extent(owner, observed)
+        c.Py_DecRef(observed)
     if not is_same:
         end_owner(value)
     return is_same
@@ -150,10 +163,11 @@ def wrap_allocator(array: ArrayFields) -> bool:
 def owner_of_array(value: Object) -> Object:
     """For an array that owns its data."""
     array = at(ArrayFields, value)
-    if c.PyDict_GetItem(bindings().array_handlers, array.mem_handler) == array.mem_handler:
-        known = known_owner(array.data)
-        if known != 0:
+    known = known_owner(array.data)
+    if known != 0:
+        if c.PyDict_GetItem(bindings().array_handlers, array.mem_handler) == array.mem_handler:
             return new_reference(known)
+        end_owner(known)  # Of an earlier array, whose data C code took over and freed.
     if not wrap_allocator(array):
         return 0
     made = c.PyType_GenericAlloc(bindings().owner_type, 0)
@@ -164,10 +178,9 @@ def owner_of_array(value: Object) -> Object:
     owner.form = ARRAY_OWNER
     owner.key = owner.start = array.data
     owner.end = array.data + nbytes
-    if begin_owner(made):
-        return made
+    listed = begin_owner(made)
     c.Py_DecRef(made)
-    return 0
+    return listed
 
 
 @kernel
@@ -222,11 +235,39 @@ def find_owner(value: Object, start: int, end: int, is_needed: int) -> Object:
 
 
 @kernel
-def array_data_ends(data: int) -> None:
+def array_data_ends(inner: ArrayHandler, data: int) -> bool:
+    """Ends the array's owner. Returns True if its memory is on loan, in which case the last loan frees it."""
     # After the interpreter's end, a C++ destructor may still drop an array. No cache is open by then.
-    owner = known_owner(data) if c.Py_IsInitialized() else 0
-    if owner != 0:
-        end_owner(owner)
+    value = new_reference(known_owner(data)) if c.Py_IsInitialized() else 0
+    if value == 0:
+        return False
+    end_owner(value)
+    owner = as_owner(value)
+    is_lent = owner.loans != 0
+    owner.allocator = address_of(inner) if is_lent else 0
+    c.Py_DecRef(value)
+    return is_lent
+
+
+@builtin
+def begin_loan(loan: Object, value: Object) -> None:
+    if as_owner(value).number > 0:
+        at(HandleFields, loan).owner = new_reference(value)
+        at(HandleFields, loan).address = as_owner(value).start
+        at(HandleFields, loan).nbytes = as_owner(value).end - as_owner(value).start
+        as_owner(value).loans += 1
+
+
+@entry_point
+def end_loan(loan: Object, arguments: int, count: int, names: Object) -> Object:
+    """An ArrayLoan's `__del__`."""
+    owner = as_owner(at(HandleFields, loan).owner)
+    if address_of(owner) != 0:
+        owner.loans -= 1
+        if owner.loans == 0 and owner.allocator != 0:
+            inner = at(ArrayHandler, owner.allocator)
+            call(inner.free, inner.context, owner.start, owner.end - owner.start)
+    return new_reference(bindings().none)
 
 
 # The four functions of our wrapper of a numpy allocator, whose context is the allocator that it wraps.
@@ -244,14 +285,23 @@ def array_calloc(inner: ArrayHandler, count: int, nbytes: int) -> int:
 
 @entry_point
 def array_realloc(inner: ArrayHandler, data: int, nbytes: int) -> int:
-    array_data_ends(data)
-    return call(inner.realloc, inner.context, data, nbytes)
+    known = known_owner(data) if c.Py_IsInitialized() else 0
+    if known == 0 or as_owner(known).loans == 0:
+        array_data_ends(inner, data)
+        return call(inner.realloc, inner.context, data, nbytes)
+    # The old place is on loan, so the array moves out of it.
+    moved = call(inner.malloc, inner.context, nbytes, 0)
+    if moved != 0:
+        old_bytes = as_owner(known).end - data
+        c.memcpy(moved, data, min(nbytes, old_bytes))
+        array_free(inner, data, old_bytes)
+    return moved
 
 
 @entry_point
 def array_free(inner: ArrayHandler, data: int, nbytes: int) -> None:
-    array_data_ends(data)
-    call(inner.free, inner.context, data, nbytes)
+    if not array_data_ends(inner, data):
+        call(inner.free, inner.context, data, nbytes)
 
 
 @builtin

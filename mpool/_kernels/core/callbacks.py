@@ -27,13 +27,17 @@ def raise_again(error: Object) -> int:
 
 
 @kernel
-def postpone_error(function: Object) -> None:
+def take_error(error: RaisedError) -> None:
+    c.PyErr_Fetch(error.address_of_kind, error.address_of_value, error.address_of_traceback)
+
+
+@kernel
+def postpone_error(function: Object, error: RaisedError) -> None:
     """Signal handlers run on the main thread only, so on any other the error is just shown."""
     if c.pthread_self() != bindings().main_thread:
+        c.PyErr_Restore(error.kind, error.value, error.traceback)
         c.PyErr_WriteUnraisable(function)
         return
-    error = scratch(RaisedError)
-    c.PyErr_Fetch(error.address_of_kind, error.address_of_value, error.address_of_traceback)
     c.PyErr_NormalizeException(error.address_of_kind, error.address_of_value, error.address_of_traceback)
     c.Py_DecRef(error.kind)
     c.Py_DecRef(error.traceback)
@@ -42,15 +46,22 @@ def postpone_error(function: Object) -> None:
 
 
 @kernel
-def call_aside(function: Object, argument: Object, number: int) -> None:
-    """Calls `function(argument, number)` with the GIL. An exception that was being raised is left as it was."""
+def call_aside(function: Object, argument: Object, number: int, must_finish: bool) -> None:
+    """Calls `function(argument, number)` with the GIL. An exception that was being raised is left as it was.
+
+    With `must_finish`, a call that a signal handler cut short is made once more.
+    """
     state = c.PyGILState_Ensure()
-    earlier = scratch(RaisedError)
-    c.PyErr_Fetch(earlier.address_of_kind, earlier.address_of_value, earlier.address_of_traceback)
+    earlier, error = scratch(RaisedError), scratch(RaisedError)
+    take_error(earlier)
     boxed = c.PyLong_FromLongLong(number)
     result = call_with_two(function, argument, boxed) if boxed != 0 else 0
     if result == 0:
-        postpone_error(function)
+        take_error(error)
+        if must_finish and boxed != 0:
+            result = call_with_two(function, argument, boxed)
+            c.PyErr_Clear()
+        postpone_error(function, error)
     c.Py_DecRef(result)
     c.Py_DecRef(boxed)
     c.PyErr_Restore(earlier.kind, earlier.value, earlier.traceback)

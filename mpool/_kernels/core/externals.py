@@ -83,6 +83,10 @@ def memset(address: int, byte: CInt, nbytes: int) -> int: ...
 
 
 @external
+def memcpy(target: int, source: int, nbytes: int) -> int: ...
+
+
+@external
 def memcmp(first: int, second: int, nbytes: int) -> CInt: ...
 
 

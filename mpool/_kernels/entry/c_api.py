@@ -176,7 +176,7 @@ def acquire_with_lock(cache: Cache, start: int, end: int, flags: int, out: Regio
     request.access = flags & ACCESS_BITS
     request.region = address_of(out)
     request.result = -errno.EINTR
-    call_aside(bindings().c_miss, bindings().none, address_of(request))
+    call_aside(bindings().c_miss, bindings().none, address_of(request), False)
     return request.result
 
 
@@ -279,7 +279,7 @@ def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
 @kernel
 def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
     if may_take_gil:
-        call_aside(bindings().c_catch_up, bindings().none, address_of(cache))
+        call_aside(bindings().c_catch_up, bindings().none, address_of(cache), True)
     else:
         lock()
         cache.has_work |= WORK_NOW

@@ -170,3 +170,11 @@ def test_a_pool_that_is_gone_hands_on_its_hit_counters():
             used.add(runtime.pool()._cache.table.hit_counters)
         gc.collect()
     assert len(used) < 6
+
+
+@pytest.mark.parametrize("where", ["miss", "release", "free"])
+@pytest.mark.parametrize(
+    ("name", "raised"), [("SIGINT", "KeyboardInterrupt()"), ("SIGTERM", "SystemExit(7)")]
+)
+def test_a_signal_inside_a_call_that_cannot_raise_is_delivered_after_it(program, where, name, raised):
+    assert program("signal_in_a_c_call", where, name).stdout == f"{raised}\n"
