@@ -39,6 +39,8 @@ _BUILT_IN_LINKS = {
     BaseException: ("__traceback__", "__context__", "__cause__", "args"),
 }
 
+_KeysOf = Callable[[list[Any]], Iterable[int]]
+
 
 def _is_ours(module_name: object) -> bool:
     return isinstance(module_name, str) and module_name.partition(".")[0] in _OWN_PACKAGES
@@ -156,20 +158,22 @@ class _WithClasses(Graph):
 
 
 class _Search:
-    """Searches a batch of objects at a time. Only for the wanted handles does it work out the exact parents."""
+    """Searches a batch of objects at a time. Only for the wanted ones does it work out the exact parents."""
 
-    def __init__(self, wanted: Iterable[int]) -> None:
+    def __init__(self, wanted: Iterable[int], keys_of: _KeysOf) -> None:
         self.wanted = set(wanted)
+        self._keys_of = keys_of
         self._graph = _WithClasses()
         self._deadline = time.monotonic() + BUDGET_SECONDS
         self._root_names: dict[int, str] = {}
         self._batch_before: dict[int, list[Any]] = {}
-        self._found: list[Any] = []
+        self._found: dict[int, Any] = {}
 
     def _note(self, objects: list[Any], batch: list[Any]) -> list[Any]:
         """Remember where the objects came from, and return those that are still worth following."""
-        hits = {id(item): item for item in compress(objects, map(self.wanted.__contains__, map(id, objects)))}
-        self._found += hits.values()
+        keys = list(self._keys_of(objects))
+        hits = dict(compress(zip(keys, objects, strict=True), map(self.wanted.__contains__, keys)))
+        self._found.update(hits)
         self.wanted -= hits.keys()
         if not self.wanted:
             objects = list(hits.values())
@@ -190,7 +194,7 @@ class _Search:
     def _parents(self) -> dict[int, Any]:
         """Returns the parent of each object on the way from a root to something found."""
         parents: dict[int, Any] = {}
-        orphans = set(map(id, self._found))
+        orphans = set(map(id, self._found.values()))
         while orphans := orphans - self._root_names.keys() - parents.keys():
             batches = {id(batch): batch for batch in map(self._batch_before.__getitem__, orphans)}
             adopted = {}
@@ -211,20 +215,22 @@ class _Search:
     def paths(self) -> Iterator[tuple[int, str]]:
         parents = self._parents()
         steps = _Steps(parents)
-        for handle in self._found:
-            chain = [handle]
+        for key, found in self._found.items():
+            chain = [found]
             while id(chain[-1]) in parents:
                 chain.append(parents[id(chain[-1])])
             if id(chain[-1]) in self._root_names:  # Unless another thread has moved it meanwhile.
-                yield id(handle), _spell(self._root_names[id(chain[-1])], chain[::-1], steps.between)
+                yield key, _spell(self._root_names[id(chain[-1])], chain[::-1], steps.between)
             if self._is_overdue():
                 return
 
 
-def find_paths(handles: Iterable[int]) -> dict[int, str]:
-    """Returns a path to each handle, by `id`, for as many as the budget allows."""
-    search = _Search(handles)
+def find_paths(
+    wanted: Iterable[int], keys_of: _KeysOf = lambda objects: map(id, objects), *, in_modules: bool = True
+) -> dict[int, str]:
+    """Returns a path to an object with each wanted key, for as many as the budget allows."""
+    search = _Search(wanted, keys_of)
     search.explore(_program_roots())
-    if search.wanted:
+    if search.wanted and in_modules:
         search.explore(_module_roots())
     return dict(search.paths())

@@ -2,15 +2,15 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any, NamedTuple
 
-from leakcheck._analysis.findings import Leak
-from leakcheck._analysis.reachability import analyse
+from leakcheck._analysis.findings import Error, Leak, group_errors, group_leaks
+from leakcheck._analysis.reachability import analyse, levels_under
 from leakcheck._ledger import layout
-from leakcheck._ledger.columns import Columns, Runs, pick
+from leakcheck._ledger.columns import Columns, Runs, pick, slots_of
 from leakcheck._ledger.layout import has_flag, kind_of
 from leakcheck._ledger.names import NAME_MASK, stack_of
 from leakcheck._ledger.record_table import RecordTable
@@ -23,8 +23,13 @@ _RECORD_NAMES = {
 }
 _MANY = 50_000  # From here on, a collection costs less than finding out whether one is needed.
 
+# The kind of a verdict, and of its warning, about freed blocks that views keep pinned.
+VIEWED = "view-outlives-block"
+VIEWED_MESSAGE = "A view outlives its freed block, and keeps the block's memory pinned"
+
 # Picks records by one field, such as "owner" or "epoch".
 Choice = tuple[str, Callable[[int], bool]]
+Selection = dict[RecordTable, tuple[Columns, Runs]]
 _Row = tuple[Any, ...]  # A `_Key`, as `zip` makes it.
 
 
@@ -51,6 +56,21 @@ class Verdict(NamedTuple):
             (self.origin,),
             tuple(self.holders),
         )
+
+
+def as_findings(
+    verdicts: Iterable[Verdict], stacks: Mapping[int, Stack]
+) -> tuple[tuple[Leak, ...], tuple[Error, ...]]:
+    """Returns the loss records, and the warnings about views."""
+    leaks, warnings = [], []
+    for verdict in verdicts:
+        if verdict.kind == VIEWED:
+            warning = Error(VIEWED, VIEWED_MESSAGE, stack_of(verdict.site, stacks), is_warning=True)
+            holders = tuple(verdict.holders)
+            warnings.append(warning._replace(nbytes=verdict.nbytes, blocks=verdict.blocks, holders=holders))
+        else:
+            leaks.append(verdict.leak(stacks))
+    return group_leaks(leaks), group_errors(warnings)
 
 
 class _Handles(NamedTuple):
@@ -158,16 +178,17 @@ def _holders(rows: list[_Row], fields: list[list[Any]], handles: list[object]) -
     return {row: (paths[examples[row]],) for row in rows if examples[row] in paths}
 
 
-def _select(tables: Sequence[RecordTable], choice: Choice | None) -> dict[RecordTable, tuple[Columns, Runs]]:
+def select(tables: Sequence[RecordTable], choice: Choice | None, since: int) -> Selection:
+    """Returns the chosen outstanding records. None that is chosen may be older than the epoch `since`."""
     selection = {}
     for table in tables:
         columns = table.columns()
-        runs = columns.outstanding()
+        runs = columns.outstanding(since)
         selection[table] = columns, (columns.where(runs, *choice) if runs and choice else runs)
     return selection
 
 
-def _find_fates(selection: dict[RecordTable, tuple[Columns, Runs]], *, with_others: bool) -> _Handles:
+def _find_fates(selection: Selection, *, with_others: bool) -> _Handles:
     handles: list[object] = []
     for table, (_, runs) in selection.items():
         handles += pick(table.handles, runs)
@@ -192,11 +213,31 @@ def _with_gaps(items: list[Any], is_present: list[bool], gap: object) -> list[An
     return [next(rest) if present else gap for present in is_present]
 
 
+def held_under(roots: list[object], selection: Selection) -> list[tuple[RecordTable, int]]:
+    """Returns the table and slot of each selected record whose handle one of the roots leads to."""
+    slots = [(table, slot) for table, (_, runs) in selection.items() for slot in slots_of(runs)]
+    if not slots:
+        return []
+    handles, fates, _ = _find_fates(selection, with_others=False)
+    wanted = {id(handle) for handle, fate in zip(handles, fates, strict=True) if fate == "reachable"}
+    found: set[int] = set()
+    for level in levels_under(roots) if wanted else ():
+        found |= wanted.intersection(map(id, level))
+        if found == wanted:
+            break
+    return [
+        (table, slot)
+        for (table, slot), handle in zip(slots, handles, strict=True)
+        if id(handle) in found
+        and table.handles[slot] is handle  # Another thread may have freed it meanwhile.
+    ]
+
+
 def classify(
-    tables: Sequence[RecordTable], owners: Mapping[int, str], choice: Choice | None = None
+    tables: Sequence[RecordTable], owners: Mapping[int, str], choice: Choice | None, since: int
 ) -> tuple[Records, list[Verdict]]:
     records = Records()
-    selection = _select(tables, choice)
+    selection = select(tables, choice, since)
     count = sum(run.stop - run.start for _, runs in selection.values() for run in runs)
     if not count:
         return records, []
@@ -208,7 +249,7 @@ def classify(
         made = [table.header.total_made for table in tables]
         gc.collect()
         if made != [table.header.total_made for table in tables]:  # Finalizers may have reused slots.
-            selection = _select(tables, choice)
+            selection = select(tables, choice, since)
         known = _find_fates(selection, with_others=True)
     for columns, runs in selection.values():
         records.add(columns, runs)

@@ -11,7 +11,7 @@ time through `map` and `compress`, so a million handles cost no Python loop unle
 import gc
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import compress, islice, repeat
 from operator import add, eq, gt, not_
 from types import FunctionType, ModuleType
@@ -61,6 +61,28 @@ class Graph(dict[type, bool]):
         if all(enter.values()) or not any(enter.values()):
             return found if any(enter.values()) else []
         return list(compress(found, map(enter.__getitem__, map(type, found))))
+
+
+class _WithoutTestRunner(Graph):
+    """pytest's objects lead to every test and fixture of the session."""
+
+    def __missing__(self, cls: type) -> bool:
+        if str(cls.__module__).partition(".")[0] in ("_pytest", "pluggy"):
+            self[cls] = False
+            return False
+        return super().__missing__(cls)
+
+
+def levels_under(roots: Iterable[object]) -> Iterator[list[Any]]:
+    """Yields the roots, then the containers that they refer to, and so on. An object may be yielded again."""
+    graph = _WithoutTestRunner()
+    seen: dict[int, Any] = {}
+    level = [root for root in roots if graph[type(root)]]
+    while level:
+        yield level
+        new = {key: item for key, item in _by_id(level).items() if key not in seen}
+        seen.update(new)
+        level = graph.under(list(new.values()))
 
 
 class Reachability(NamedTuple):

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from types import FrameType
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from leakcheck._analysis.findings import Error
+from leakcheck._analysis.findings import Error, Findings, Leak
 from leakcheck._analysis.kernel_check import unexplained_bytes_at_exit
-from leakcheck._analysis.leak_kinds import Choice, Verdict, classify
+from leakcheck._analysis.leak_kinds import VIEWED, VIEWED_MESSAGE, Choice, Verdict, classify
+from leakcheck._analysis.views import find_views, select_views
 from leakcheck._api.scope import Scope
 from leakcheck._ledger.journal import CALLERS_VARIABLE, KERNEL_VARIABLE, join_run
 from leakcheck._ledger.layout import BLOCK, REGISTRATION, SITE_LINE_SHIFT, TRACKED
@@ -25,14 +26,15 @@ from leakcheck._support.locks import RLock
 from leakcheck._support.opaque import Opaque
 
 _MAX_SCOPES = (1 << (31 - NAME_BITS)) - 1
+_Found = TypeVar("_Found", Leak, Error)
 
 
 class _OpenCheck(Protocol):
-    def note_leaks(self, verdicts: list[Verdict]) -> None:
-        """Is told of what a scope leaked while the check was open."""
+    def note_leaks(self, verdicts: list[Verdict]) -> list[Verdict]:
+        """Is told of what a scope leaked while the check was open. Returns those that it will publish itself."""
 
-    def note_warning(self, warning: Error) -> None:
-        """Is told of each warning while the check is open."""
+    def note_error(self, error: Error) -> None:
+        """Is told of each error and warning while the check is open."""
 
 
 class _SiteOverride:
@@ -58,6 +60,10 @@ class Ledger(Opaque):
         self.tables: list[RecordTable] = []
         self.scopes: dict[int, Scope] = {}
         self.open_checks: list[_OpenCheck] = []
+        # Objects that are about to be dropped, such as the value of a fixture that has ended. Their views are no fault.
+        self.leaving: list[object] = []
+        # Picks the frames that this process's reports show. The ledger keeps all, since a suppression may name any.
+        self.shown_frames: Callable[[Stack], Stack] = tuple
         # Guards the settings that every table's header repeats, and error counts. No other lock is taken
         # under it. Reentrant, for signal handlers and finalizers.
         self.lock = RLock()
@@ -87,7 +93,7 @@ class Ledger(Opaque):
 
     def open_scope(self) -> Scope:
         for _ in range(_MAX_SCOPES):
-            scope = Scope(self, next(self._scope_numbers) % _MAX_SCOPES + 1)
+            scope = Scope(self, next(self._scope_numbers) % _MAX_SCOPES + 1, self._epoch)
             if self.scopes.setdefault(scope.number, scope) is scope:
                 return scope
         raise RuntimeError(f"{_MAX_SCOPES:,} runtimes are open at once, which is the limit. Finalize some.")
@@ -117,6 +123,14 @@ class Ledger(Opaque):
     def stack(self, site: int) -> Stack:
         return stack_of(site, self.names.stacks)
 
+    def shown(self, found: _Found) -> _Found:
+        related = tuple((title, self.shown_frames(stack)) for title, stack in found.related)
+        return found._replace(stack=self.shown_frames(found.stack), related=related)
+
+    def for_display(self, findings: Findings) -> Findings:
+        leaks, errors = map(self.shown, findings.leaks), map(self.shown, findings.errors)
+        return findings._replace(leaks=tuple(leaks), errors=tuple(errors))
+
     def overridden_site(self, function: str, file: str, line: int) -> _SiteOverride:
         """Returns a context in which `site` gives this one frame, on the calling thread."""
         return _SiteOverride(self, self.named_site(function, file) | (line << SITE_LINE_SHIFT))
@@ -143,27 +157,47 @@ class Ledger(Opaque):
         """
         self._snapshot_hooks.append(hook)
 
-    def inspect(self, choice: Choice | None = None) -> list[Verdict]:
-        """Returns the leak kind of each outstanding record, and changes no record."""
+    def catch_up(self, since: int) -> None:
         for hook in list(self._snapshot_hooks):
-            hook(0)
-        return classify(self.tables, self.names.owners, choice)[1]
+            hook(since)
 
-    def judge(self, choice: Choice | None = None) -> list[Verdict]:
-        """Returns the leak kind of each outstanding record, and marks it so that it is never reported again."""
-        records, verdicts = classify(self.tables, self.names.owners, choice)
-        if verdicts:
+    def inspect(self, choice: Choice | None = None, since: int = 0) -> list[Verdict]:
+        """Returns the leak kind of each outstanding record, and changes no record.
+
+        If nothing that is chosen is older than the epoch `since`, saying so saves reading the other records.
+        """
+        self.catch_up(since)
+        return classify(self.tables, self.names.owners, choice, since)[1]
+
+    def views(self, choice: Choice | None = None, since: int = 0) -> list[Verdict]:
+        """Returns the freed blocks that views keep pinned."""
+        return find_views(self.tables, choice, since, self.leaving)
+
+    def judge(self, choice: Choice, since: int) -> list[Verdict]:
+        """Returns what `inspect` and `views` would, and marks those records so that they are never reported again."""
+        records, verdicts = classify(self.tables, self.names.owners, choice, since)
+        if verdicts := verdicts + self.views(choice, since):
             self.names.keep(*(verdict.site for verdict in verdicts))
+            held_back = {id(each) for check in list(self.open_checks) for each in check.note_leaks(verdicts)}
             # In this order, a kill between the two counts a leak twice rather than never.
-            self.publish("leaks", [verdict[:-1] for verdict in verdicts])
+            self.publish_verdicts([verdict for verdict in verdicts if id(verdict) not in held_back])
             records.mark_judged()
-            for check in list(self.open_checks):
-                check.note_leaks(verdicts)
+            for columns, runs in select_views(self.tables, choice, since):
+                columns.mark_judged(runs)
         return verdicts
 
-    def tell_checks(self, warning: Error) -> None:
+    def publish_verdicts(self, verdicts: list[Verdict]) -> None:
+        if leaks := [verdict[:-1] for verdict in verdicts if verdict.kind != VIEWED]:
+            self.publish("leaks", leaks)
+        for each in verdicts:
+            if each.kind == VIEWED:
+                self.publish(
+                    "warning", VIEWED, VIEWED_MESSAGE, each.site, each.nbytes, each.blocks, each.holders
+                )
+
+    def tell_checks(self, error: Error) -> None:
         for check in list(self.open_checks):
-            check.note_warning(warning)
+            check.note_error(error)
 
     def at_exit(self, hook: Callable[[], None]) -> None:
         """Run `hook` before the ledger closes. The newest runs first."""

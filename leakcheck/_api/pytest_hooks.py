@@ -1,28 +1,30 @@
-"""The hooks of `pytest --leakcheck`. What is made is charged to the running test, or to a fixture of wider scope."""
+"""The hooks of `pytest --leakcheck`. What is made is charged to the running test, or to a fixture of wider scope.
 
-from collections.abc import Generator
+A verdict must not depend on which test happens to be a fixture's first or last. So a test is judged before any wider
+fixture is torn down, and a fixture takes over what a test has left in its keeping.
+"""
+
+from collections.abc import Collection, Generator
 from typing import Any
 
 import pytest
 from _pytest.runner import runtestprotocol
+from _pytest.terminal import TerminalReporter
 
 from leakcheck._analysis.findings import Findings
 from leakcheck._api.checks import Check
+from leakcheck._api.native_calls import NativeCalls, NativeShare
+from leakcheck._api.process_ledger import current
+from leakcheck._api.pytest_text import describe, own_frames, show
 from leakcheck._command import options
 from leakcheck._command.pass_or_fail import PassOrFail
-from leakcheck._report.report import describe_failure
-from leakcheck._report.text import Layout, render
 from leakcheck._support.input import InputError
+from leakcheck._support.opaque import Opaque
 
 _MARKER = "allow_leaks"
-
-
-def _leaked_bytes(findings: Findings) -> int:
-    return sum(leak.nbytes for leak in findings.failing_leaks)
-
-
-def _describe(culprit: str, findings: Findings, limit: str = "") -> str:
-    return f"{culprit} {describe_failure(findings)}{limit}\n{render(findings, Layout(verbosity=0))}"
+_SECTION = "leakcheck"
+_WARNINGS_SECTION = "leakcheck warnings"
+_WIDEST_FIRST = ("session", "package", "module", "class")
 
 
 def _allowance(item: pytest.Item) -> float | None:
@@ -39,33 +41,93 @@ def _allowance(item: pytest.Item) -> float | None:
     raise pytest.UsageError(f"{item.nodeid}: {_MARKER} takes only max_bytes, a number of bytes or None")
 
 
-class LeakCheckHooks:
+class _Account(Opaque):
+    """All that one test or one fixture answers for."""
+
+    def __init__(self) -> None:
+        self.check = Check()
+        self.native = NativeShare(current().next_epoch())
+
+
+class _Fixture(_Account):
+    """A fixture of wider scope than a test."""
+
+    def __init__(self, definition: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> None:
+        super().__init__()
+        self.definition = definition
+        self.value: object = None
+        self._class = request.cls if definition.scope == "class" else None
+
+    def keeping(self) -> list[object]:
+        """Returns what its teardown can reach. Its finalizers hold its generator, and so its variables."""
+        attributes = vars(self._class).values() if self._class else ()
+        return [self.value, *self.definition._finalizers, *attributes]  # noqa: SLF001
+
+
+class LeakCheckHooks(Opaque):
     def __init__(self, config: pytest.Config) -> None:
         try:
             self._rules = PassOrFail(options.load([], config.rootpath))
         except InputError as error:
             raise pytest.UsageError(f"leakcheck: {error}") from None
-        self._checks: list[Check] = []  # The last is running, and the others are paused.
-        self._test: Check | None = None
-        self._call: pytest.TestReport | None = None
+        current().shown_frames = own_frames
+        self._native = NativeCalls()
+        self._accounts: list[_Account] = []  # The last is running, and the others are paused.
+        self._fixtures: list[_Fixture] = []  # Those that are set up.
+        self._test: _Account | None = None
+        self._arguments: dict[
+            str, object
+        ] = {}  # The fixtures' values, which pytest keeps until the test has ended.
         self._allowed: float | None = None
+        self._findings: Findings | None = None  # Of the test, from its judgement until its last report.
+        self._call: pytest.TestReport | None = None
         self._holding_reports = False
+        self._sections: list[tuple[str, str]] = []
+        self._warnings: list[tuple[str, str]] = []
 
-    def _enter(self, check: Check) -> None:
-        if self._checks:
-            self._checks[-1].pause()
-        self._checks.append(check)
-        check.resume()
+    def _pause(self) -> None:
+        self._native.charge(self._accounts[-1].native if self._accounts else NativeShare(-1))
+        if self._accounts:
+            self._accounts[-1].check.pause()
 
-    def _leave(self, check: Check) -> None:
-        check.pause()
-        self._checks.remove(check)
-        if self._checks:
-            self._checks[-1].resume()
+    def _enter(self, account: _Account) -> None:
+        self._pause()
+        self._accounts.append(account)
+        account.check.resume()
 
-    def _judge(self, check: Check) -> Findings:
-        self._leave(check)
-        return self._rules.apply(check.finish())
+    def _leave(self, account: _Account) -> None:
+        self._pause()
+        self._accounts.remove(account)
+        if self._accounts:
+            self._accounts[-1].check.resume()
+
+    def _judge(self, account: _Account, heirs: Collection[str]) -> Findings:
+        """`heirs` names the fixtures that may take over what they hold."""
+        self._leave(account)
+        for fixture in sorted(self._fixtures, key=lambda each: _WIDEST_FIRST.index(each.definition.scope)):
+            if fixture.definition.argname in heirs:
+                account.check.hand_over(fixture.check, fixture.keeping())
+        findings = account.check.findings()
+        leaks, errors = self._native.judge(account.native)
+        findings = findings._replace(leaks=(*findings.leaks, *leaks), errors=(*findings.errors, *errors))
+        return self._rules.apply(findings)
+
+    def _judge_test(self, item: pytest.Item) -> None:
+        test, self._test = self._test, None
+        if test is None:
+            return
+        try:
+            # A test with the marker answers for all that it made, since the fixture would not be allowed it.
+            request = getattr(item, "_request", None) if self._allowed is None else None
+            self._findings = findings = self._judge(test, request.fixturenames if request else ())
+            leaked = sum(leak.nbytes for leak in findings.failing_leaks)
+            if self._allowed is not None and findings.failing_leaks and leaked <= self._allowed:
+                test.check.allow_leaks()
+                self._native.allow(test.native)
+                current().publish("note", f"{item.nodeid} leaked {leaked:,} bytes, which {_MARKER} allows.")
+                self._findings = findings._replace(leaks=())
+        finally:
+            test.check.close()
 
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         """Runs a test as pytest does, but holds its reports until teardown shows whether it leaked."""
@@ -83,31 +145,49 @@ class LeakCheckHooks:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         self._call = self._allowed = None
-        self._test = Check()
-        self._enter(self._test)
+        self._test = test = _Account()
+        self._arguments = getattr(item, "funcargs", {})
+        self._enter(test)
         yield
         self._allowed = _allowance(item)
+        test.check.may_allow_leaks = self._allowed is not None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, None, None]:
+        if self._call and item.parent and not (nextitem and item.parent in nextitem.listchain()):
+            # Finalizers run newest first, so this comes after the test's own and before any of wider scope.
+            item.parent.addfinalizer(lambda: self._judge_test(item))
+        yield
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.when == "call":
             self._call = report
-        if report.when == "teardown" and self._test:
-            findings, self._test = self._judge(self._test), None
-            allowed = None if findings.failing_errors else self._allowed  # The marker allows only leaks.
-            if not findings.ok and (allowed is None or _leaked_bytes(findings) > allowed):
-                limit = "" if allowed is None else f", and {_MARKER} allows {allowed:,}"
-                self._blame(report, _describe("The test", findings, limit))
-            elif findings.warnings:
-                report.sections.append(("leakcheck", render(findings, Layout(verbosity=0))))
+        if report.when == "teardown":
+            self._judge_test(item)
+            findings, self._findings = self._findings, None
+            if findings and not findings.ok:
+                has_limit = self._allowed is not None and findings.failing_leaks
+                limit = f", and {_MARKER} allows {self._allowed:,}" if has_limit else ""
+                self._blame(report, describe("The test", findings, limit))
+            elif findings and findings.warnings:
+                self._sections.append((_WARNINGS_SECTION, show(findings)))
+            report.sections += self._sections
+            self._sections.clear()
+            self._arguments = {}
+            current().leaving.clear()
         return report
 
     def _blame(self, teardown: pytest.TestReport, text: str) -> None:
         call = self._call
         if call is None or not call.passed:
             # It was cut short, which is reason enough for a leak. Its own outcome stands.
-            (call or teardown).sections.append(("leakcheck", text))
+            (call or teardown).sections.append((_SECTION, text))
             return
         # If another plugin runs the protocol, the call's report has gone out already.
         report = call if self._holding_reports else teardown
@@ -116,26 +196,67 @@ class LeakCheckHooks:
         vars(report).pop("wasxfail", None)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
         if fixturedef.scope == "function":
-            return (yield)
-        check = Check()
+            value = yield
+        else:
+            value = yield from self._set_up_wider(fixturedef, request)
+        # pytest keeps a fixture's value until after its teardown, and that may be a view of a block that it frees.
+        fixturedef.addfinalizer(lambda: current().leaving.append(value))
+        return value
+
+    def _set_up_wider(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        fixture = _Fixture(fixturedef, request)
+        heirs = request.fixturenames
 
         def judge() -> None:
-            findings = self._judge(check)
+            completed = fixture in self._fixtures
+            if completed:
+                self._fixtures.remove(fixture)
+            try:
+                findings = self._judge(fixture, heirs)
+            finally:
+                fixture.check.close()
+                if (
+                    self._arguments.get(fixturedef.argname) is not fixture.value
+                ):  # Then it must not live on here.
+                    current().leaving[:] = [each for each in current().leaving if each is not fixture.value]
             # With no test in progress, the session was cut short and there is no report to fail.
-            if not findings.ok and completed and self._test:
+            if not completed or not (self._test or self._findings):
+                return
+            if not findings.ok:
                 culprit = f"The {fixturedef.scope}-scoped fixture {fixturedef.argname!r}"
-                pytest.fail(_describe(culprit, findings), pytrace=False)
+                pytest.fail(describe(culprit, findings), pytrace=False)
+            if findings.warnings:
+                self._sections.append((_WARNINGS_SECTION, show(findings)))
 
         # Finalizers run newest first, so these two enclose the fixture's own.
-        completed = False
         fixturedef.addfinalizer(judge)
-        self._enter(check)
+        self._enter(fixture)
         try:
-            value = yield
-            completed = True
-            return value
+            fixture.value = yield
+            self._fixtures.append(fixture)
+            return fixture.value
         finally:
-            self._leave(check)
-            fixturedef.addfinalizer(lambda: self._enter(check))
+            self._leave(fixture)
+            fixturedef.addfinalizer(lambda: self._enter(fixture))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Under xdist, this is how the controller learns of a worker's warnings."""
+        self._warnings += [
+            (report.nodeid, text) for title, text in report.sections if title == _WARNINGS_SECTION
+        ]
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+        if self._warnings:
+            terminalreporter.section(_WARNINGS_SECTION, yellow=True)
+        for nodeid, text in self._warnings:
+            terminalreporter.line(f"{nodeid}\n{text}")
+
+    def pytest_unconfigure(self) -> None:
+        if self._test:  # The session was cut short.
+            self._test.check.close()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple, Protocol
 
-from leakcheck._analysis.findings import Error, Findings, group_errors, group_leaks
-from leakcheck._analysis.leak_kinds import Choice, Verdict
+from leakcheck._analysis.findings import Error, Findings, group_errors
+from leakcheck._analysis.leak_kinds import Choice, Verdict, as_findings
 from leakcheck._ledger.names import NAME_BITS, Names
 from leakcheck._ledger.stacks import Stack
 from leakcheck._report.report import Report
@@ -37,16 +37,21 @@ class _Ledger(Protocol):
 
     def stack(self, site: int) -> Stack: ...
 
+    def shown(self, found: Error) -> Error: ...
+
+    def for_display(self, findings: Findings) -> Findings: ...
+
     def publish(self, *entry: object) -> None: ...
 
-    def judge(self, choice: Choice | None = None) -> list[Verdict]: ...
+    def judge(self, choice: Choice, since: int) -> list[Verdict]: ...
 
-    def tell_checks(self, warning: Error) -> None: ...
+    def tell_checks(self, error: Error) -> None: ...
 
 
 class Scope(Opaque):
-    def __init__(self, ledger: _Ledger, number: int) -> None:
+    def __init__(self, ledger: _Ledger, number: int, first_epoch: int = 0) -> None:
         self.number = number
+        self._first_epoch = first_epoch
         self._ledger = ledger
         self._verdicts: list[Verdict] = []
         self._errors: dict[tuple[str, str, int], _CountedError] = {}
@@ -81,7 +86,7 @@ class Scope(Opaque):
             related.insert(0, (f"Address {address:#x}" + (f", {nbytes:,} bytes" if nbytes else ""), 0))
         entry = _CountedError(next(_error_numbers), kind, message, site, 0, related)
         self._count(entry)
-        return error_text(self._as_error(entry._replace(repeats=1)))
+        return error_text(self._ledger.shown(self._as_error(entry._replace(repeats=1))))
 
     def warning(
         self,
@@ -113,6 +118,7 @@ class Scope(Opaque):
             message = f"More than {_MAX_DISTINCT} different errors: further ones are counted, but not shown"
             entry = entry._replace(message=message, site=0, related=[])
             key = entry.kind, message, 0
+        self._ledger.tell_checks(self._as_error(entry._replace(repeats=1)))
         with self._ledger.lock:
             entry = self._errors.get(key, entry)
             self._ledger.names.keep(entry.site, *(site for _, site in entry.related))
@@ -132,16 +138,15 @@ class Scope(Opaque):
             self._ledger.publish("note", text)
 
     def judge(self) -> None:
-        """Counts as a leak every record of this scope that is outstanding now."""
-        self._verdicts += self._ledger.judge(("owner", lambda owner: (owner >> NAME_BITS) == self.number))
+        """Counts as a leak every record of this scope that is outstanding now, and warns of its views."""
+        choice = "owner", lambda owner: (owner >> NAME_BITS) == self.number
+        self._verdicts += self._ledger.judge(choice, self._first_epoch)
 
     def findings(self) -> Findings:
-        return Findings(
-            procfs.this_process(),
-            group_leaks(verdict.leak(self._ledger.names.stacks) for verdict in self._verdicts),
-            group_errors([*map(self._as_error, list(self._errors.values())), *self._warnings.values()]),
-            tuple(self._notes),
-        )
+        leaks, views = as_findings(self._verdicts, self._ledger.names.stacks)
+        errors = [*map(self._as_error, list(self._errors.values())), *self._warnings.values(), *views]
+        findings = Findings(procfs.this_process(), leaks, group_errors(errors), tuple(self._notes))
+        return self._ledger.for_display(findings)
 
     def close(self) -> Report:
         if self._ledger.scopes.get(self.number) is self:

@@ -13,8 +13,9 @@ _STATES = [flags << 8 for flags in range(256)]
 _CAN_LEAK = bytes(kind in (layout.BLOCK, layout.REGISTRATION, layout.TRACKED) for kind in range(256))
 _COUNTS = bytes(not has_flag(state, layout.PERMANENT | layout.JUDGED) for state in _STATES)
 _JUDGED = bytes(has_flag(state, layout.JUDGED) for state in _STATES)
-_VIEWED = bytes(has_flag(state, layout.VIEWED) for state in _STATES)
+_VIEWED = bytes(has_flag(state, layout.VIEWED) and not has_flag(state, layout.JUDGED) for state in _STATES)
 _WITH_JUDGED = bytes((state | layout.JUDGED) >> 8 for state in _STATES)
+_WITH_PERMANENT = bytes((state | layout.PERMANENT) >> 8 for state in _STATES)
 
 # Some of a table's slots, as runs of neighbours.
 Runs = list[slice]
@@ -124,6 +125,12 @@ class Columns:
         return pick(self._bytes.cast("H")[:: RECORD_BYTES // 2], runs)
 
     def mark_judged(self, runs: Runs) -> None:
+        self._translate_flags(runs, _WITH_JUDGED)
+
+    def mark_permanent(self, runs: Runs) -> None:
+        self._translate_flags(runs, _WITH_PERMANENT)
+
+    def _translate_flags(self, runs: Runs, translation: bytes) -> None:
         flags = self._bytes[1::RECORD_BYTES]
         for run in runs:
-            flags[run] = flags[run].tobytes().translate(_WITH_JUDGED)
+            flags[run] = flags[run].tobytes().translate(translation)

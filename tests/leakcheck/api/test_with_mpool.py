@@ -8,6 +8,9 @@ import sys
 import pytest
 from sources import program
 
+import leakcheck
+import mpool
+from leakcheck._api import process_ledger
 from support import run_python
 
 
@@ -148,3 +151,18 @@ def test_a_million_blocks_from_ten_sites_give_ten_records(project, use, kind):
     start = "import mpool\nrt = mpool.Runtime()\nkept = []\n"
     project.gate(start + f"for _ in range(100_000): {use}(rt.alloc(64))\n" * 10, "--json-file=a.json")
     assert leaks(project) == [(kind, 6_400_000, line) for line in range(4, 14)]
+
+
+def test_a_check_reads_few_records_and_finds_a_leak_in_any_reused_slot():
+    with mpool.Runtime("mlock") as rt:
+        blocks = [rt.alloc(64) for _ in range(70_000)]
+        ledger = process_ledger.current()
+        for index in (0, 127, 128, 32_767, 32_768, 69_999):
+            since = ledger.next_epoch()
+            with pytest.raises(leakcheck.LeakError, match="leaked 65 bytes in 1 blocks"), leakcheck.check():
+                blocks[index].free()
+                blocks[index] = rt.alloc(65)
+            runs = [run for table in ledger.tables for run in table.columns().touched_since(since)]
+            assert sum(run.stop - run.start for run in runs) < len(blocks) / 50
+        for block in blocks:
+            block.free()
