@@ -15,6 +15,8 @@ import mpool
 
 TESTS = 500
 LIVE = 200_000
+# The project's own settings switch the plugin off.
+PLAIN_PYTEST = "-c", os.devnull, f"--rootdir={Path(__file__).parent}", "-p", "no:cacheprovider"
 
 
 @pytest.fixture(scope="session")
@@ -40,17 +42,7 @@ def test_ten_blocks(runtime, number):
 def median_test(live, *, prefix=(), flags=("--leakcheck",)):
     def side():
         with tempfile.NamedTemporaryFile("r") as result:
-            command = [
-                *prefix,
-                sys.executable,
-                "-m",
-                "pytest",
-                "-q",
-                "-p",
-                "no:cacheprovider",
-                *flags,
-                __file__,
-            ]
+            command = [*prefix, sys.executable, "-m", "pytest", *PLAIN_PYTEST, *flags, __file__]
             environment = {**os.environ, "LIVE_BLOCKS": str(live), "RESULT_FILE": result.name}
             subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
             return float(result.read())
