@@ -68,6 +68,7 @@ class Check(Opaque):
         if self._ledger is not current():
             # A forked child that leaves the checked code is not blamed for its parent's leaks.
             return Findings(procfs.this_process())
+        self.pause()
         choice = "epoch", self._covers
         verdicts = self._ledger.inspect(choice, self.first_epoch) + self._ledger.views(
             choice, self.first_epoch
@@ -119,6 +120,7 @@ def check(*, fail_on_warnings: bool = False) -> Iterator[None]:
 def snapshot() -> Report:
     """Returns what would be reported if every open runtime finalized now. It changes nothing."""
     ledger = current()
+    ledger.catch_up(0)
     leaks, warnings = as_findings(ledger.inspect() + ledger.views(), ledger.names.stacks)
     scopes = [scope.findings() for scope in list(ledger.scopes.values())]
     notes = [note for scope in scopes for note in scope.notes]

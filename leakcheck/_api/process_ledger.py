@@ -158,6 +158,7 @@ class Ledger(Opaque):
         self._snapshot_hooks.append(hook)
 
     def catch_up(self, since: int) -> None:
+        """Lets each writer record what it has not yet. Call it before a look at the running program."""
         for hook in list(self._snapshot_hooks):
             hook(since)
 
@@ -166,7 +167,6 @@ class Ledger(Opaque):
 
         If nothing that is chosen is older than the epoch `since`, saying so saves reading the other records.
         """
-        self.catch_up(since)
         return classify(self.tables, self.names.owners, choice, since)[1]
 
     def views(self, choice: Choice | None = None, since: int = 0) -> list[Verdict]:

@@ -90,7 +90,8 @@ class RecordTable(Opaque):
     def slots_made(self, since: int, owner: int) -> list[int]:
         """Returns the slots that were given to this owner in that epoch or later. Some may be vacant again."""
         columns = self.columns()
-        runs = columns.where(columns.touched_since(since), "epoch", since.__le__)
+        runs = [run for run in columns.touched_since(since) if max(columns.column("epoch", [run])) >= since]
+        runs = columns.where(runs, "epoch", since.__le__)
         return list(slots_of(columns.where(runs, "owner", owner.__eq__)))
 
     def grow(self) -> bool:

@@ -263,9 +263,8 @@ class Arena(Opaque):
         found = self.tables.records.slots_made(since, self.table.ledger_owner) if since else []
         for chunk in () if since else self.chunks[:]:
             native.list_blocks(self.address, chunk.address, True, found)
-        return sum(
-            report_damage(self.context, self.address, index, self.site_of(program_frame())) for index in found
-        )
+        site = self.site_of(program_frame()) if found else 0
+        return sum(report_damage(self.context, self.address, index, site) for index in found)
 
     def who_holds(self) -> str:
         found: list[int] = []
