@@ -3,7 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 static double best_of(int repeats, void (*work)(void)) {
     double best = 1e9;
@@ -63,6 +65,11 @@ static void lock_and_unlock(void) {
         if (mlock(blocks, 1) || munlock(blocks, 1)) exit(1);
 }
 
+/* About the cheapest calls that there are, through the two functions that the watcher stands in front of for io_uring. */
+static void call_the_kernel(void) {
+    for (int step = 0; step < 2000; step++) syscall(SYS_getppid), close(1000);
+}
+
 int main(int argc, char **argv) {
     size_t nbytes = !strcmp(argv[2], "held") ? BUFFER : !strcmp(argv[2], "keys") ? KEY : 0;
     int locked = nbytes ? LOCKED : 0;
@@ -70,7 +77,8 @@ int main(int argc, char **argv) {
         for (int block = index; block < LIVE; block += LOCKED) blocks[block] = malloc(1024);
         if (mlock(buffers[index] = malloc(nbytes), nbytes)) return 1;
     }
-    printf("%g\n", best_of(atoi(argv[1]), strcmp(argv[2], "mlock") ? churn : lock_and_unlock));
+    void (*work)(void) = !strcmp(argv[2], "mlock") ? lock_and_unlock : !strcmp(argv[2], "syscall") ? call_the_kernel : churn;
+    printf("%g\n", best_of(atoi(argv[1]), work));
     for (int index = 0; index < locked; index++) munlock(buffers[index], nbytes);
 }
 #endif

@@ -31,7 +31,7 @@ int main(int argc, char **argv) {
     submit_one(&ring);
 
     if (!vfork()) _exit(close(ring.ring_fd));
-    wait(NULL);
+    CHECK(wait(NULL) > 0);
     if (THEN("correct")) CHECK(!(*argv[1] == 'm' ? syscall(SYS_munlock, buffer.iov_base, SIZE) : REGISTER(IORING_UNREGISTER_BUFFERS, 0L, 0)));
     if (THEN("mixed")) CHECK(!io_uring_unregister_buffers(&ring));
     if (THEN("unmapped") || THEN("torn-down") || THEN("used")) syscall(SYS_munmap, buffer.iov_base, SIZE); // @unmapped

@@ -4,6 +4,13 @@
 
 #define THEN(name) (!strcmp(argv[2], name))
 
+/* A library frees its own window and the memory from an attribute, as the program's window goes. */
+static void *attribute_memory;
+static int free_attribute(MPI_Win window, int key, void *other, void *extra) {
+    free(attribute_memory);
+    return MPI_Win_free(other);
+}
+
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm world = MPI_COMM_WORLD;
@@ -30,7 +37,14 @@ int main(int argc, char **argv) {
         MPI_Win_attach(window, memory, SIZE); // @attached
     }
 
-    MPI_Win_free(&other);
+    if (THEN("callback")) {
+        int key;
+        attribute_memory = own, own = NULL;
+        MPI_Win_create_keyval(MPI_WIN_NULL_COPY_FN, free_attribute, &key, NULL);
+        MPI_Win_set_attr(window, key, &other);
+    } else {
+        MPI_Win_free(&other);
+    }
     if (THEN("detached")) MPI_Win_detach(window, memory);
     if (THEN("freed") || THEN("detached")) free(own), own = NULL; // @freed
     if (THEN("returned")) MPI_Free_mem(memory); // @returned

@@ -58,8 +58,10 @@ def test_memory_that_goes_under_a_window_is_one_error_at_its_line(flavour, form,
 
 
 @each_flavour
-@pytest.mark.parametrize(("form", "case"), [("create_dynamic", "detached"), ("empty", "freed")])
-def test_memory_that_is_not_in_the_window_may_go(flavour, form, case):
+@pytest.mark.parametrize(
+    ("form", "case"), [("create_dynamic", "detached"), ("empty", "freed"), ("create", "callback")]
+)
+def test_memory_may_go_once_it_is_in_no_window(flavour, form, case):
     job(flavour, "windows.c", form, case).assert_clean()
 
 

@@ -1,6 +1,7 @@
 """The watcher itself: stacks, processes, building it, and living beside mpool."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -219,8 +220,18 @@ def test_the_cache_is_used_only_while_it_is_whole_and_private(tmp_path, monkeypa
 
 
 @slow
-def test_it_builds_with_no_warning_and_needs_only_libc(tmp_path):
+@pytest.mark.parametrize("compiler", ["cc", "*-linux-gnu-gcc", "clang"])
+def test_it_builds_with_no_warning_and_needs_only_libc(tmp_path, monkeypatch, compiler):
+    if compiler != "cc":
+        prefix = Path(sys.prefix, "compilers")
+        compiler = next(prefix.glob(f"bin/{compiler}"), None) or pytest.skip(
+            f"no newest compilers: micromamba create -p {prefix} -c conda-forge gcc_impl_linux-64 clang"
+        )
+    monkeypatch.setenv("LEAKCHECK_CC", str(compiler))
     build.compile_to(tmp_path / "watcher.so", "-Wall", "-Werror")
+    for function in ("syscall", "dlsym") if os.uname().machine == "x86_64" else ():
+        code = run([need_program("objdump"), f"--disassemble={function}", tmp_path / "watcher.so"]).stdout
+        assert re.search(r"jmp +\*%r", code), f"{function} must end in a jump to libc's"
     lines = run([need_program("readelf"), "-d", tmp_path / "watcher.so"]).stdout.splitlines()
     needed = {text.rpartition("[")[2].partition(".")[0] for text in lines if "NEEDED" in text}
     assert {name for name in needed if not name.startswith("ld")} <= {"libc", "libdl", "libpthread"}

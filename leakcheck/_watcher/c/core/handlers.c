@@ -43,7 +43,8 @@ word on_lookup(struct call *call) {
         if (strncmp(row->name, name, length)) continue;
         if (!strcmp(row->name + length, "_v2") || (!found && !row->name[length])) found = row;
     }
-    if (found) *function = relay_to(found, *function);
+    /* A relay is reused once its target's library has gone, so the target must be in one. */
+    if (found && object_at(*function)) *function = relay_to(found, *function);
     return result;
 }
 

@@ -28,7 +28,8 @@ struct holding holding_for(const struct call *call, struct grant grant) {
     remember_code(call->caller);
     remember_code(call->target);
     return (struct holding){.grant = grant, .interface = call->interface, .site = call->is_counted ? call->site : 0,
-                            .serial = next_serial(), .maker = call->caller, .provider = call->target};
+                            .serial = next_serial(), .maker = call->caller, .provider = call->target,
+                            .ends_with_mapping = call->interface->ends_with_mapping};
 }
 
 void note_acquisition(void) {
@@ -50,7 +51,13 @@ struct holding *copy_holding(const struct holding *model) {
     return holding;
 }
 
-static struct holding *newest_with(const struct interface *interface, word handle);
+/* A library with a cache gives out one handle several times. This passes over those that are being released. */
+static struct holding *newest_with(const struct interface *interface, word handle) {
+    struct holding *newest = NULL;
+    FOR_EACH(each, holdings_with(handle, handle + 1))
+        if (each->interface == interface && !each->released_by && (!newest || each->serial > newest->serial)) newest = each;
+    return newest;
+}
 
 void enroll(struct holding *holding) {
     note_acquisition();
@@ -132,14 +139,6 @@ struct holding *holdings_over(word start, word end) {
     struct holding *list = NULL;
     tree_search(state->by_range, start, end, list_by_range, &list);
     return list;
-}
-
-/* A library with a cache gives out one handle several times. This passes over those that are being released. */
-static struct holding *newest_with(const struct interface *interface, word handle) {
-    struct holding *newest = NULL;
-    FOR_EACH(each, holdings_with(handle, handle + 1))
-        if (each->interface == interface && !each->released_by && (!newest || each->serial > newest->serial)) newest = each;
-    return newest;
 }
 
 bool is_held(const struct interface *interface, word handle) {

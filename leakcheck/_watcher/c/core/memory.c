@@ -26,7 +26,7 @@ __attribute__((constructor)) void find_memory_functions(void) {
     if (object_at(usable_size) == object_at(found)) STORE(next_usable_size, usable_size);
     STORE(is_glibc_heap, object_at(found) == object_at(gnu_get_libc_version()));
     STORE(next_free, found);
-    __atomic_store_n(&usual_free, is_glibc_heap ? next_free : free_after_check, __ATOMIC_RELEASE);
+    __atomic_store_n(&usual_free, next_free, __ATOMIC_RELEASE);
     errno = error;
     is_finding = false;
 }
@@ -36,6 +36,7 @@ static void first_free(void *block) {
     if (LOAD(usual_free) != first_free) free_after_check(block);
 }
 
+/* From now on no block takes the short way through `free`. */
 void check_every_free(void) {
     if (LOAD(usual_free) != first_free && LOAD(usual_free) != free_after_check) STORE(usual_free, free_after_check);
 }
@@ -49,8 +50,7 @@ struct loss {
 
 static bool is_lost(const struct holding *holding, const struct loss *loss) {
     if (LOAD(holding->released_by) || LOAD(holding->serial) > loss->serial) return false;
-    /* Without the lock, this may be a holding that is being reused. Its interface is then another, but never NULL. */
-    bool is_lock = LOAD(holding->interface)->ends_with_mapping, is_block = LOAD(holding->grant.is_block);
+    bool is_lock = LOAD(holding->ends_with_mapping), is_block = LOAD(holding->grant.is_block);
     if (loss->what == EVENT_UNMAPPED) return is_lock || !LOAD(holding->lost_memory);
     if (loss->is_returned && (is_lock || is_block)) return false;
     word start = LOAD(holding->by_range.start), end = LOAD(holding->by_range.end);
@@ -78,7 +78,7 @@ static bool loses_any(struct loss *loss) {
 
 static void lose(struct holding *holding, const struct loss *loss, uint32_t site, bool is_nested) {
     if (holding->grant.is_block && is_nested) return; /* A library may free what is left of its own as it closes. */
-    if (holding->interface->ends_with_mapping && loss->what == EVENT_UNMAPPED) {
+    if (holding->ends_with_mapping && loss->what == EVENT_UNMAPPED) {
         if (!holding->loss) record_event(EVENT_RELEASED_BY_UNMAPPING, holding, site);
         return cut_lock(holding, loss->start, loss->end, site);
     }
@@ -189,7 +189,7 @@ EXPORT int munmap(void *address, size_t nbytes) {
 }
 
 static bool stop_at_lock(struct node *node, void *unused) {
-    return CONTAINER_OF(node, struct holding, by_range)->interface->ends_with_mapping;
+    return CONTAINER_OF(node, struct holding, by_range)->ends_with_mapping;
 }
 
 static struct holding *lifted_locks(word start, word end) {

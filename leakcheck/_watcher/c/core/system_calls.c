@@ -4,13 +4,16 @@
 
 static void *found_syscall;
 
-void *next_syscall(void) {
+OUT_OF_LINE void *next_syscall(void) {
     if (!LOAD(found_syscall)) {
         void *found = sole_definition("syscall"); /* In older glibc, dlsym allocates. */
         STORE(found_syscall, found ? found : real_dlsym(RTLD_NEXT, "syscall"));
     }
     return LOAD(found_syscall);
 }
+
+/* A signal handler may be the first to call it, and must not need the loader. */
+__attribute__((constructor)) static void find_syscall(void) { next_syscall(); }
 
 static int unmap_by_system_call(void *address, size_t nbytes) { return kernel(SYS_munmap, address, nbytes); }
 
@@ -27,5 +30,5 @@ long watched_syscall(long number, SIX_WORDS) {
     if (number == SYS_munmap) return watch_unmap("syscall", next_syscall(), unmap_by_system_call, (void *)a, b);
     if (number == SYS_close) before_close("syscall", next_syscall(), a);
     /* This must compile to a jump, since a child of vfork or clone cannot return through a frame of ours. */
-    return ((long (*)(long, SIX_WORDS))next_syscall())(number, a, b, c, d, e, f);
+    TAIL_CALL return ((long (*)(long, SIX_WORDS))next_syscall())(number, a, b, c, d, e, f);
 }

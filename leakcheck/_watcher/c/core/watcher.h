@@ -29,6 +29,14 @@
 #define HIDDEN __attribute__((visibility("hidden")))
 #define IF_LOADED __attribute__((weak, visibility("default")))
 #define LIKELY(condition) __builtin_expect(!!(condition), true)
+#ifdef __clang__ /* gcc makes these jumps unasked. */
+#if __has_attribute(musttail)
+#define TAIL_CALL __attribute__((musttail))
+#endif
+#endif
+#ifndef TAIL_CALL
+#define TAIL_CALL
+#endif
 #define OUT_OF_LINE __attribute__((noinline))
 /* Any other model of thread-local storage may call malloc at a variable's first use. */
 #define PER_THREAD _Thread_local __attribute__((tls_model("initial-exec")))
@@ -249,6 +257,7 @@ struct holding {
     uint64_t serial;     /* Orders the calls that made holdings. */
     void *maker, *provider;
     const struct call *released_by; /* A release that is in flight. */
+    bool ends_with_mapping; /* The interface's trait. A search without the lock must follow no pointer of ours. */
     bool lost_memory, lost_library;
 };
 /* Over a list of holdings, any of which the body may end. */

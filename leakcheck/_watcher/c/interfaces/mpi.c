@@ -60,7 +60,7 @@ static word on_window_detach(struct call *call) { return release(call, attachmen
 
 /* Freeing a window detaches its memory. */
 static word on_window_free(struct call *call) {
-    if (!call->arguments[0] || is_repeat(call)) return forward(call);
+    if (!call->arguments[0]) return forward(call);
     word window = window_at(call->arguments[0]);
     begin_releases(call, window + 1, window + WINDOW_HANDLES);
     word result = release(call, window);

@@ -230,7 +230,7 @@ static word on_uring_system_call(struct call *call) {
 }
 
 /* A child of vfork shares our memory, but closes descriptors of its own. */
-void before_close(const char *name, void *target, int descriptor) {
+OUT_OF_LINE void before_close(const char *name, void *target, int descriptor) {
     word table = table_by_descriptor(descriptor);
     if (descriptor < 0 || !LOAD(*table_hint(table)) || LOAD(state->holder) != getpid()) return;
     int error = errno;
