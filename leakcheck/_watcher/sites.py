@@ -12,9 +12,7 @@ from leakcheck._watcher.protocol import HOOKED_DELETE, HOOKED_FREE
 from leakcheck._watcher.symbols import Library, Symbols
 
 _HOOKED_CALLS = {HOOKED_DELETE: "operator delete", HOOKED_FREE: "free"}
-_IN_AN_ALLOCATOR = re.compile(
-    r"__(asan|sanitizer|interceptor)|_*interceptor_|operator delete|free$|tc_|tcmalloc::"
-)
+_IN_AN_ALLOCATOR = re.compile(r"__([almt]san|sanitizer)|_+interceptor_|operator delete|free$|tc_|tcmalloc::")
 
 
 class Site(NamedTuple):

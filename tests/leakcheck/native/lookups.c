@@ -6,7 +6,17 @@
 #ifdef LIBRARY
 pid_t getpid(void) { return -((pid_t(*)(void))dlsym(RTLD_NEXT, "getpid"))(); }
 #else
+/* Like a sanitizer's, this does not work yet when its owner first calls dlsym. */
+static int is_starting;
+int strcmp(const char *one, const char *other) {
+    CHECK(!is_starting);
+    return strncmp(one, other, strlen(one) + 1);
+}
+
 int main(void) {
+    is_starting = 1;
+    CHECK(dlsym(RTLD_DEFAULT, "mmap"));
+    is_starting = 0;
     CHECK(getpid() < 0);
     CHECK(!dlsym(RTLD_DEFAULT, "MPI_Alloc_mem") && dlerror());
     CHECK(!dlsym(dlopen(NULL, RTLD_NOW), "ibv_reg_mr") && dlerror());

@@ -26,6 +26,15 @@ static void *load(void *unused) {
 
 static void *load_later(void *unused) { return before_the_lock = load, NULL; }
 
+/* Writes so many stacks that the watcher forgets those that nothing refers to. */
+static void descend(int left) {
+    if (!left) return CHECK(!mlock(here, SIZE) && !munlock(here, SIZE));
+    descend(left - 1);
+    descend(left - 1);
+}
+
+static void *vary_stacks(void *unused) { return descend(12), NULL; }
+
 int main(int argc, char **argv) {
     here = pages(SIZE);
     CHECK(!mlock(there = pages(SIZE), SIZE));
@@ -51,6 +60,12 @@ int main(int argc, char **argv) {
         allocate(NULL);
         meanwhile = release;
         release(NULL);
+    } else if (IS("forgotten-once-numbered")) { /* The second round knows its stack, and takes the lock only to use it. */
+        for (int round = 0; round < 2; round++) {
+            if (round) before_the_lock = vary_stacks;
+            CHECK(!mlock(here, SIZE)); // @numbered
+            if (!round) CHECK(!munlock(here, SIZE));
+        }
     } else if (IS("reloaded-once-found-gone")) {
         load(NULL);
         meanwhile = load_later;

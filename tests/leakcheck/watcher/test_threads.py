@@ -28,6 +28,11 @@ def test_another_thread_may_act_before_a_release_has_returned(case):
     Watched(program, case, env={**plugins, "TIDY": "1"}).assert_clean()
 
 
+def test_a_stack_that_is_forgotten_just_before_its_use_is_taken_again():
+    program = built("races.c", str(built("meanwhile.c", *SHARED)), "-luring")
+    Watched(program, "forgotten-once-numbered").assert_leak("races.c", "mlock", mark="numbered")
+
+
 def test_the_watchers_own_work_admits_one_thread_and_leaves_errno_alone():
     watched = Watched(built("under_the_lock.c", "-rdynamic"))
     assert (watched.output, watched.leaks) == ("undisturbed\n", []), watched.text

@@ -39,7 +39,7 @@ static const ElfW(Sym) *symbol_named(struct tables tables, const char *name) {
     for (uint32_t index = header->bucket_count ? buckets[hash % header->bucket_count] : 0; index; index++) {
         const ElfW(Sym) *symbol = &tables.symbols[index];
         bool is_old = tables.versions && tables.versions[index] & OLD_VERSION;
-        if (!is_old && symbol->st_shndx != SHN_UNDEF && !strcmp(tables.names + symbol->st_name, name)) return symbol;
+        if (!is_old && symbol->st_shndx != SHN_UNDEF && is_same(tables.names + symbol->st_name, name)) return symbol;
         if (chains[index - header->first_symbol] & LAST_IN_CHAIN) break;
     }
     return NULL;

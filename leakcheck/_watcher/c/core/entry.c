@@ -157,7 +157,7 @@ EXPORT void *dlsym(void *handle, const char *name) {
     if (handle != RTLD_NEXT) {
         void *caller = __builtin_return_address(0);
         FOR_ROWS(row, watched_calls)
-            if (*name == *row->name && !strcmp(name, row->name)) return watched_symbol(handle, row, caller);
+            if (is_same(name, row->name)) return watched_symbol(handle, row, caller);
         if (is_memory_symbol(name)) return memory_symbol(handle, name, caller);
     }
     /* This must compile to a jump: the answer depends on who is seen to be asking. */

@@ -233,7 +233,7 @@ void *watched_mremap(void *address, size_t nbytes, size_t new_nbytes, int flags,
 OUT_OF_LINE bool is_memory_symbol(const char *name) {
     static const char *const names[] = {"free", "realloc", "munmap", "mremap", "syscall", "close"};
     for (size_t index = 0; index < COUNT(names); index++)
-        if (!strcmp(name, names[index])) return true;
+        if (is_same(name, names[index])) return true;
     return false;
 }
 

@@ -69,6 +69,12 @@ static inline uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t size)
     return hash_word(hash, size);
 }
 
+/* A sanitizer that is linked into the program calls dlsym before its own strcmp works. */
+static inline bool is_same(const char *one, const char *other) {
+    while (*one && *one == *other) one++, other++;
+    return *one == *other;
+}
+
 /* tree.c: sets of intervals. Nodes are never unmapped, so a search that races with a change cannot fault. */
 struct node {
     word start, end, reach; /* `reach` is the greatest end in this subtree. */
