@@ -130,7 +130,7 @@ class VerbsDevice(FabricDevice[FabricState]):
         try:
             if not self._is_adopted:
                 context = ibv_context.from_address(self._open(self._context, "ibv_open_device", adapter))
-                self._commands, self._events = Descriptor(context.cmd_fd), Descriptor(context.async_fd)
+                self._events, self._commands = Descriptor(context.async_fd), Descriptor(context.cmd_fd)
                 self._open(self._pd, "ibv_alloc_pd", self.context)
             self._read_traits()
             self._drop_refused_access()
