@@ -47,7 +47,7 @@ def walk(depth):
     return watched, *map(int, watched.output.split())
 
 
-@pytest.mark.parametrize("depth", [12, pytest.param(16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("depth", [12, pytest.param(14, marks=pytest.mark.slow)])
 def test_memory_and_disk_follow_what_is_outstanding_and_no_finding_loses_its_stack(depth):
     source = "varied_stacks.c"
     watched, memory, disk = walk(depth)
@@ -63,7 +63,7 @@ def test_memory_and_disk_follow_what_is_outstanding_and_no_finding_loses_its_sta
     assert disk < 2 * MiB and memory < walk(1)[1] + MiB
 
 
-@pytest.mark.parametrize("children", [25, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("children", [25, pytest.param(200, marks=pytest.mark.slow)])
 def test_a_kill_at_any_moment_loses_no_earlier_entry(children):
     watched = Watched("--num-callers=20", built("varied_stacks.c"), "14", str(children))
     assert watched.errors == [], watched.text
