@@ -4,6 +4,7 @@ A verdict must not depend on which test happens to be a fixture's first or last.
 fixture is torn down, and a fixture takes over what a test has left in its keeping.
 """
 
+import os
 from collections.abc import Collection, Generator
 from typing import Any
 
@@ -16,7 +17,9 @@ from leakcheck._api.checks import Check
 from leakcheck._api.native_calls import NativeCalls, NativeShare
 from leakcheck._api.process_ledger import current
 from leakcheck._api.pytest_text import describe, own_frames, show
+from leakcheck._api.pytest_totals import SessionTotals
 from leakcheck._command import options
+from leakcheck._command.baseline import BASELINE_VARIABLE
 from leakcheck._command.pass_or_fail import PassOrFail
 from leakcheck._support.input import InputError
 from leakcheck._support.opaque import Opaque
@@ -67,9 +70,16 @@ class _Fixture(_Account):
 class LeakCheckHooks(Opaque):
     def __init__(self, config: pytest.Config) -> None:
         try:
-            self._rules = PassOrFail(options.load([], config.rootpath))
+            chosen = options.load([], config.rootpath)
+            inherited = os.environ.get(BASELINE_VARIABLE, chosen.baseline)
+            typed = config.getoption("leakcheck_baseline")
+            chosen.baseline = inherited if typed is None else typed
+            self._rules = PassOrFail(chosen)
         except InputError as error:
             raise pytest.UsageError(f"leakcheck: {error}") from None
+        self._totals = SessionTotals(self._rules, json_file := config.getoption("leakcheck_json"))
+        if chosen.baseline or json_file:
+            config.pluginmanager.register(self._totals, "leakcheck-totals")
         current().shown_frames = own_frames
         self._native = NativeCalls()
         self._accounts: list[_Account] = []  # The last is running, and the others are paused.
@@ -110,7 +120,7 @@ class LeakCheckHooks(Opaque):
         findings = account.check.findings()
         leaks, errors = self._native.judge(account.native)
         findings = findings._replace(leaks=(*findings.leaks, *leaks), errors=(*findings.errors, *errors))
-        return self._rules.apply(findings)
+        return self._rules.apply(findings, is_whole=False)
 
     def _judge_test(self, item: pytest.Item) -> None:
         test, self._test = self._test, None
@@ -126,6 +136,7 @@ class LeakCheckHooks(Opaque):
                 self._native.allow(test.native)
                 current().publish("note", f"{item.nodeid} leaked {leaked:,} bytes, which {_MARKER} allows.")
                 self._findings = findings._replace(leaks=())
+            self._totals.add(self._findings)
         finally:
             test.check.close()
 
@@ -219,6 +230,7 @@ class LeakCheckHooks(Opaque):
                 self._fixtures.remove(fixture)
             try:
                 findings = self._judge(fixture, heirs)
+                self._totals.add(findings)
             finally:
                 fixture.check.close()
                 if (

@@ -1,11 +1,23 @@
-"""The pytest entry point. Without --leakcheck it adds an option and a marker, and hooks into no test."""
+"""The pytest entry point. Without --leakcheck it adds its options and a marker, and hooks into no test."""
+
+from pathlib import Path
 
 import pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("leakcheck").addoption(
-        "--leakcheck", action="store_true", help="fail each test that leaks registered memory"
+    group = parser.getgroup("leakcheck")
+    group.addoption("--leakcheck", action="store_true", help="fail each test that leaks registered memory")
+    group.addoption(
+        "--leakcheck-baseline",
+        metavar="FILE",
+        help="--leakcheck, but only for what is new or has grown since this report",
+    )
+    group.addoption(
+        "--leakcheck-json",
+        metavar="FILE",
+        type=lambda text: Path(text).absolute(),  # A test may change the current folder.
+        help="--leakcheck, and write all tests' findings as a JSON report",
     )
 
 
@@ -14,7 +26,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "allow_leaks(max_bytes=None): let this test leak registered memory, up to max_bytes if given",
     )
-    if config.getoption("leakcheck"):
+    if any(config.getoption(name) for name in ("leakcheck", "leakcheck_baseline", "leakcheck_json")):
         from leakcheck._api.pytest_hooks import LeakCheckHooks
 
         config.pluginmanager.register(LeakCheckHooks(config), "leakcheck-gate")

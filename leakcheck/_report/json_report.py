@@ -209,6 +209,11 @@ def load(path: str) -> Findings:
     return _findings(_read(path))
 
 
+def loads(report: str) -> Findings:
+    """Reads, with no checks, what `render` has just written in another of our processes."""
+    return _findings(json.loads(report))
+
+
 def load_with_sources(path: str) -> tuple[Findings, dict[tuple[str, int], Source]]:
     """Also returns what the report says of its frames' lines, by file and line number."""
     report = _read(path)
