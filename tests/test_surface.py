@@ -57,7 +57,9 @@ def python_names():
     import mpool
 
     mpool.Runtime([]).finalize()  # The kernels stand in for some methods from here on.
-    for module in map(importlib.import_module, ["btl", "leakcheck", "mpool", "mpool.jit"]):
+    for module in map(
+        importlib.import_module, ["btl", "leakcheck", "mpool", "mpool.jit", "mpool.prometheus"]
+    ):
         for name in sorted(module.__all__):
             value, name = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(value):
@@ -189,7 +191,7 @@ def test_only_a_wider_signature_stands_for_a_released_one(now, is_accepted):
 def test_every_other_module_is_private():
     public = [path for package in ("btl", "leakcheck", "mpool") for path in (ROOT / package).iterdir()]
     names = {path.name for path in public if not path.name.startswith("_")}
-    assert names == {"btl.h", "jit.py", "mpool.h", "py.typed"}
+    assert names == {"btl.h", "jit.py", "mpool.h", "prometheus.py", "py.typed"}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What stands behind a `Runtime`: the components that it has loaded, their pools, and the steps of finalizing."""
 
 from _thread import get_ident
+from collections import Counter
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from leakcheck import Report
 from leakcheck._spi import Findings, Opaque, counted, format_size, this_process
 from mpool._api.pool import Pool
 from mpool._api.pool_state import PoolState
+from mpool._api.stats import FIGURES
 from mpool._api.supervisor import Progress
 from mpool._api.teardown import LoadedComponent
 from mpool._base.caller import warn
@@ -117,12 +119,17 @@ class RuntimeState(Opaque):
         return [self.allocator, *(pool.allocator for pool in self.every_pool[:])]
 
     def figures(self) -> dict[str, int]:
-        totals: dict[str, int] = dict.fromkeys(Cache.FIGURES, 0)
-        parts = [allocator.figures() for allocator in self.allocators()]
-        for figures in [*(pool.cache.figures() for pool in self.every_pool[:]), *parts]:
-            for name, value in figures.items():
-                totals[name] = totals.get(name, 0) + value
-        return totals
+        parts = self.figures_by_pool().values()
+        return {name: sum(figures[name] for figures in parts) for name in FIGURES}
+
+    def figures_by_pool(self) -> dict[str, Counter[str]]:
+        """The runtime's own heap goes under "runtime", which is no pool's name since it has no colon."""
+        by_pool = {"runtime": Counter(self.allocator.figures())}
+        for pool in self.every_pool[:]:
+            totals = by_pool.setdefault(pool.name, Counter())
+            totals.update(pool.cache.figures())
+            totals.update(pool.allocator.figures())
+        return by_pool
 
     def check_blocks(self, since: int = 0) -> int:
         return sum(

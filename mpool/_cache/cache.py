@@ -21,18 +21,6 @@ Result = TypeVar("Result")
 
 
 class Cache(RegionIndex):
-    FIGURES = (
-        "hits",
-        "misses",
-        "evictions",
-        "invalidations",
-        "deregister_failures",
-        "regions",
-        "registered_bytes",
-        "peak_registered_bytes",
-        "total_registered_bytes",
-    )
-
     def __init__(self, context: Context, gate: DeviceGate, budget: IdleBudget) -> None:
         super().__init__(context, gate)
         self.budget = budget
@@ -41,7 +29,8 @@ class Cache(RegionIndex):
         self.sharers = caches().by_device.setdefault(gate, [])  # Those that may have regions on this device.
         self.c_table: layout.CacheTable | None = None
         self.monitor: Monitor | None = None  # Found at the first miss that needs one.
-        self.uncacheable = 0  # Misses under "auto" whose memory no monitor could watch.
+        self.uncacheable = 0  # Misses whose region goes at its last release, though the mode would keep it.
+        self.unwatched_misses = 0  # Those under "auto" whose memory no monitor could watch.
         self.plain_kind: int | None = None  # Known once a miss with default options has gone the long way.
 
     def open(self) -> None:
@@ -76,10 +65,18 @@ class Cache(RegionIndex):
         if table.hit_counters:
             counters = (layout.HitCounter * layout.HIT_COUNTERS).from_address(table.hit_counters)
             hits += sum(counter.hits + counter.guest_hits for counter in counters)
-        counts = (hits, self.misses, table.evictions, table.invalidations, self.queue.failures, table.regions)
-        return dict(
-            zip(self.FIGURES, (*counts, table.nbytes, table.peak_bytes, table.total_bytes), strict=True)
-        )
+        return {
+            "hits": hits,
+            "misses": self.misses,
+            "uncacheable": self.uncacheable,
+            "evictions": table.evictions,
+            "invalidations": table.invalidations,
+            "deregister_failures": self.queue.failures,
+            "regions": table.regions,
+            "registered_bytes": table.nbytes,
+            "peak_registered_bytes": table.peak_bytes,
+            "total_registered_bytes": table.total_bytes,
+        }
 
     def bring_ledger_up_to_date(self) -> None:
         """Adds what native code could not write down at the time."""

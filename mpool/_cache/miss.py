@@ -6,22 +6,24 @@ from mpool._base.alignment import PAGE, aligned_range
 from mpool._base.request import Options
 from mpool._cache import segments
 from mpool._cache.cache import Cache
-from mpool._cache.index import HIT_KINDS, kind_mask
+from mpool._cache.index import HIT_KINDS, kind_mask, region_of
 from mpool._cache.no_overlap import hold_without_overlap
 from mpool._cache.overlap import hold_among
 from mpool._cache.region_kinds import kind_for, plain_kind
 from mpool._cache.registering import Wanted, call_until_registered, register
 from mpool._freshness.owners import RAW, is_known
 from mpool._native.handles import Handle, Owner
-from mpool._native.layout import CHUNK, OWNED, PRIVATE, SHARED
+from mpool._native.layout import CHUNK, FRESH, KIND_BITS, KIND_SHIFT, OWNED, PRIVATE, SHARED
 from mpool._native.loader import native
+
+_KEEPING_MODES = ("auto", "owner", "manual")
 
 
 def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options, owner: Owner = RAW) -> None:
     """Adds holds that cover a range to the list, in order of address."""
     if cache.by_address and is_known(owner) and (owned := cache.range_of(owner)):
         start, end = min(start, owned[0]), max(end, owned[1])
-    kinds, registered = HIT_KINDS[options.cache], False
+    kinds, registered, first = HIT_KINDS[options.cache], False, len(holds)
     if end - start + 2 * cache.alignment <= cache.cap:
         pieces: Iterable[tuple[int, int]] = ((start, end),)
     else:
@@ -43,6 +45,13 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
     if options.cache != "chunk":
         cache.misses += registered
         cache.hits += not registered
+        if registered and options.cache in _KEEPING_MODES:
+            cache.uncacheable += any(_is_new_and_not_kept(cache, each) for each in holds[first:])
+
+
+def _is_new_and_not_kept(cache: Cache, hold: int) -> bool:
+    state = cache.tables.region(region_of(hold)).state
+    return bool(hold & FRESH) and ((state >> KIND_SHIFT) & KIND_BITS) == SHARED
 
 
 def hold_plainly(cache: Cache, holds: list[int], registration: Handle) -> bool:
@@ -57,6 +66,7 @@ def hold_plainly(cache: Cache, holds: list[int], registration: Handle) -> bool:
             return False
         call_until_registered(cache, holds, request)
         cache.misses += 1
+        cache.uncacheable += cache.plain_kind == SHARED and cache.defaults.cache in _KEEPING_MODES
     return True
 
 

@@ -26,7 +26,7 @@ def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner) -> int
     if is_watched and cache.monitor:
         return cache.monitor.kind
     if is_watched is False and cache.keeps_idle_for_owners:
-        _count_uncacheable(cache, start)
+        _count_unwatched(cache, start)
     return SHARED
 
 
@@ -79,9 +79,9 @@ def _why_unwatched(cache: Cache, start: int) -> tuple[str, str]:
     return "it is shared or file-backed, or max_watched_mappings is used up", hooks
 
 
-def _count_uncacheable(cache: Cache, start: int) -> None:
-    cache.uncacheable += 1
-    if cache.uncacheable >= _MISSES_BEFORE_ADVICE and not cache.context.has_advised:
+def _count_unwatched(cache: Cache, start: int) -> None:
+    cache.unwatched_misses += 1
+    if cache.unwatched_misses >= _MISSES_BEFORE_ADVICE and not cache.context.has_advised:
         import logging
 
         cache.context.has_advised = True
@@ -90,7 +90,7 @@ def _count_uncacheable(cache: Cache, start: int) -> None:
             'mpool: %s has registered memory %d times that it could not keep in its cache: %s. Use cache="owner" to '
             'keep a region for as long as its array or tensor lives%s, or cache="manual" with pool.invalidate.',
             cache.name,
-            cache.uncacheable,
+            cache.unwatched_misses,
             reason,
             remedy,
         )

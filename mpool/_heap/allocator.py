@@ -257,9 +257,6 @@ class Allocator(Opaque):
 
     def figures(self) -> dict[str, int]:
         arenas = [arena for arena in self.arenas if arena.table.open]
-        for arena in arenas:
-            arena.end_waits()
-            arena.do_deferred_work()
         return {
             "blocks": sum(arena.table.blocks for arena in self.arenas),
             "chunks": sum(len(arena.chunks) for arena in self.arenas),
