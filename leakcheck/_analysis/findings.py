@@ -22,7 +22,7 @@ class Amount(NamedTuple):
 
     nbytes: int = 0
     blocks: int = 0
-    times: int = 0  # Of an error or a warning.
+    times: int = 0  # Of an error or a warning that has no size.
 
 
 class Standing(NamedTuple):

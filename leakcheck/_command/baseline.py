@@ -57,7 +57,10 @@ _Records = dict[_Key, list[Leak | Error]]
 
 
 def _amount(found: Leak | Error) -> Amount:
-    return Amount(found.nbytes, found.blocks, found.count if isinstance(found, Error) else 0)
+    # A warning about memory repeats once for each check that finds it, so its count says nothing of its size.
+    return Amount(
+        found.nbytes, found.blocks, found.count if isinstance(found, Error) and not found.blocks else 0
+    )
 
 
 def _total(amounts: Iterable[Amount]) -> Amount:

@@ -163,7 +163,7 @@ def test_a_failed_check_is_never_excused(compare, kind):
 def test_warnings_are_compared_too(compare):
     warning = Error("doubt", "Doubtful", python("f"), is_warning=True, nbytes=10, blocks=1)
     grown = warning._replace(nbytes=30)
-    assert compare([warning], [warning], fail_on_warnings=True).ok
+    assert compare([warning], [warning._replace(count=3)], fail_on_warnings=True).ok
     assert compare([warning], [warning]).warnings == []
     assert not compare([warning], [grown], fail_on_warnings=True).ok
     result = compare([warning], [grown])
