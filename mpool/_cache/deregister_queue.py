@@ -80,16 +80,6 @@ class DeregisterQueue:
         if self._operations.includes_this_thread() and not self._cache.by_address:
             return self.defer()
         self.run_alone()
-        if (
-            self._retries
-            and self._cache.by_address
-            and self._may_call()
-            and not self._cache.gate.is_calling()
-        ):
-            self._operate(_PATIENCE_SECONDS, self._retry_patiently)
-
-    def _may_call(self) -> bool:
-        return self._cache.gate.allows_any_thread or get_ident() not in self._operations.own_threads
 
     def defer(self) -> None:
         self._operations.deferred[self] = self.run_alone
@@ -104,7 +94,8 @@ class DeregisterQueue:
     def run_alone(self, timeout: float = _PATIENCE_SECONDS) -> None:
         """Empties the queue as an operation of its own. If the device stays busy for `timeout`, that is deferred."""
         cache = self._cache
-        if cache.table.open and not (self._may_call() and self._operate(timeout, self._work)):
+        may_call = cache.gate.allows_any_thread or get_ident() not in self._operations.own_threads
+        if cache.table.open and not (may_call and self._operate(timeout, self._work)):
             self.defer()
         # Outside the operation, so that an owner which ends here has its own regions deregistered before it is freed.
         self._free_to_go = []
@@ -131,7 +122,8 @@ class DeregisterQueue:
         is_outermost = not self._is_working  # A callback may bring us back here, with a region still claimed.
         try:
             self._is_working = True
-            if self._retries and is_outermost and get_ident() not in self._operations.own_threads:
+            may_retry = is_outermost and get_ident() not in self._operations.own_threads
+            if self._retries and may_retry:
                 self._retry_due()
             while table.open:
                 table.has_work = 0
@@ -142,6 +134,8 @@ class DeregisterQueue:
                     self._budget.enforce(cache)
                 while table.open and table.pending_deregister.head:
                     self._deregister(_NEXT_IN_QUEUE)
+                if self._retries and may_retry and not cache.overlap:
+                    self._retry_patiently()  # The region is in the way of the next request for its addresses.
                 if table.open:
                     self._free_to_go += self._kept[:free_to_go]
                     del self._kept[:free_to_go]

@@ -20,9 +20,10 @@ def after_owner_end(owner: Owner, number: int) -> None:
             cache.context.observer.owner_ended(number)
         extent = cache.range_of(owner)
         kinds = native.end_owned_regions(cache.address, *extent, number) if extent else 0
-        # Not `kinds` for by_address: an interrupted first call may have queued the regions already.
+        # With `kinds` and no work, another thread is deregistering them, and a by_address device must wait for it.
+        # With work and no `kinds`, an interrupted first call may have queued them already.
         is_urgent = (
-            cache.table.has_work
+            kinds or cache.table.has_work
             if cache.by_address
             else kinds & kind_mask(OWNED) and cache.gate.allows_any_thread
         )

@@ -4,13 +4,15 @@ import ctypes
 import errno
 import mmap
 import random
+import threading
+import time
 
 import numpy
 import pytest
 
 import btl
 import mpool
-from memory import FAKE, wait_until
+from memory import FAKE, simulated, wait_until
 from support import PAGE, MiB
 
 
@@ -199,3 +201,28 @@ def test_an_array_whose_region_a_neighbour_holds_can_be_resized_and_its_old_plac
         others = [numpy.zeros(3 * PAGE + 40, "uint8") for _ in range(50)]
         assert ctypes.string_at(place, 3 * PAGE) == bytes([number]) * 3 * PAGE
     assert not pool._cache.loans and place not in map(address_of, others)
+
+
+def test_a_free_waits_for_a_deregister_that_another_thread_has_begun(start):
+    sim, has_begun = simulated(by_address=True), threading.Event()
+    pool, box = start(sim, cache="owner").pool(), [numpy.ones(4096, "uint8")]
+    pool.register(box[0]).release()
+    sim.before_call = lambda call: (has_begun.set(), time.sleep(0.1))
+    flusher = threading.Thread(target=pool.flush)
+    flusher.start()
+    assert has_begun.wait(20)
+    box.clear()
+    live, sim.before_call = sim.live, None
+    flusher.join()
+    assert live == []
+
+
+@pytest.mark.parametrize("traits", [{"overlap": False}, {"by_address": True}])
+def test_a_passing_failure_leaves_no_region_in_the_way(start, pages, traits):
+    sim, address = simulated(**traits), pages(2)
+    pool = start(sim, cache="manual").pool()
+    pool.register_range(address, 100).release()
+    sim.fail("0", "deregister", "EAGAIN")
+    with pool.register_range(address, 5000, cache="held"):
+        sim.fail("0", "deregister", "EINTR")
+    assert (sim.live, sim.failures["deregister"]) == ([], 2)
