@@ -2,17 +2,24 @@
 
 import contextlib
 import ctypes
+import functools
 import tempfile
 from pathlib import Path
 
 from support import TESTS, compile_c
 
 
-@contextlib.contextmanager
-def malloc_churn():
+@functools.cache
+def _library():
     with tempfile.TemporaryDirectory() as folder:
         library = ctypes.CDLL(compile_c(TESTS / "churn.c", Path(folder) / "churn.so", "-shared", "-fPIC"))
     library.stop_churn.restype = ctypes.c_long
+    return library
+
+
+@contextlib.contextmanager
+def malloc_churn():
+    library = _library()
     library.start_churn()
     try:
         yield

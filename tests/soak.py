@@ -1,8 +1,10 @@
 """Threads, forks, signals, injected failures, loads and unloads over real io_uring, with data checks.
 
-    python tests/soak.py [SECONDS]
+    python tests/soak.py [SECONDS [MONITOR]]
 
-It fails on a call after unload, a stale byte, a hang, or growth in memory, descriptors, threads or mappings.
+Native threads churn malloc beside them. Without MONITOR, one process soaks userfaultfd while another soaks hooks.
+It fails on a call after unload, a stale byte, a by_address region that outlives its memory, a hang,
+or growth in memory, descriptors, threads or mappings.
 """
 
 import collections
@@ -14,6 +16,7 @@ import itertools
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -21,14 +24,18 @@ import warnings
 from pathlib import Path
 
 import numpy
+import torch
+from churn import malloc_churn
 
 import btl
 import mpool
+from btl._spi import live_region
 from memory import CApi, bytes_seen_by, libc, map_pages, pinned_slots
 from support import PAGE, MiB, status_bytes
 
 counts = collections.Counter()
 stamps = itertools.count(1)
+cuda = btl.Simulated("cuda", {"0": 1}, max_calls=0, by_address=True)
 
 
 def check_moves(pool, registration):
@@ -58,6 +65,49 @@ def arrays(runtime, chance, address):
             check_moves(pool, registration) if pool.name == "uring:0" else registration.segments
 
 
+def new_object(chance):
+    nbytes = chance.choice([100, 10_000, 1_000_000])
+    return numpy.empty(nbytes, "uint8") if chance.random() < 0.5 else torch.empty(nbytes, dtype=torch.uint8)
+
+
+def give_new_memory(objects, chance):
+    """Ends the allocation of the list's one object, in any of the ways that the cache must see."""
+    action = chance.random()
+    if action < 0.4:
+        objects.clear()
+    elif isinstance(objects[0], numpy.ndarray):
+        objects[0].resize(len(objects[0]) + chance.choice([8, 200_000]), refcheck=False)
+    elif action < 0.7 or objects[0].is_shared():
+        objects[0].set_(torch.empty_like(objects[0]))
+    elif action < 0.8:
+        objects[0].share_memory_()
+    else:
+        objects[0].untyped_storage().resize_(0)
+        objects[0].untyped_storage().resize_(len(objects[0]))
+
+
+def owners(runtime, chance, address):
+    pool, objects, mode = runtime.pool("uring:0"), [], chance.choice(["auto", "owner"])
+    for _ in range(3):
+        objects = objects or [new_object(chance)]
+        for start in (0, 8):
+            with pool.register(objects[0][start:], cache=mode) as registration:
+                check_moves(pool, registration)
+        give_new_memory(objects, chance)
+
+
+def by_address(runtime, chance, address):
+    pool, objects = runtime.pool("cuda:0"), [new_object(chance)]
+    with pool.register(objects[0][8:], cache=chance.choice(["auto", "owner"])) as registration:
+        key = registration.key
+    if chance.random() < 0.1:
+        cuda.fail("0", "deregister", "EAGAIN")
+    give_new_memory(objects, chance)
+    # Once its pool has closed, a region waits for the teardown.
+    assert not (live_region(cuda, key) and pool._cache.table.open), "a region outlived its memory"
+    counts["ends of by_address regions"] += 1
+
+
 def blocks(runtime, chance, address):
     pool = runtime.pool("uring:0")
     with chance.choice([runtime, pool]).alloc(int(2 ** chance.uniform(3, 19))) as block:
@@ -77,18 +127,18 @@ def from_c(runtime, chance, address):
 
 def step(runtime, chance, address):
     try:
-        chance.choice([remap, remap, arrays, blocks, from_c])(runtime, chance, address)
+        chance.choice([remap, remap, arrays, owners, by_address, blocks, from_c])(runtime, chance, address)
     except (mpool.TransportGoneError, mpool.FinalizedError, btl.TransportError):
         counts["refused after unload"] += 1
     except mpool.RegistrationError:
         counts["failed registrations"] += 1
 
 
-def fork(runtime):
+def fork(runtime, monitor):
     if (child := os.fork()) == 0:
         status = 1
         try:
-            with mpool.Runtime("uring") as own:
+            with mpool.Runtime("uring", monitor=monitor) as own:
                 remap(own, random.Random(), map_pages(16))
             status = not (own.finalize().ok and runtime.finalize().ok)
         finally:
@@ -118,13 +168,15 @@ class Interrupts:
                 signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def cycle(seed, ring, interrupts):
+def cycle(seed, ring, interrupts, monitor):
     chance, crashes, stop = random.Random(seed), [], threading.Event()
     sim = btl.Simulated(
         "sim", backend="uring", max_calls=0, threading=chance.choice(["caller", "serialized"])
     )
     settings = {"max_regions": chance.choice([None, 16]), "checking": chance.random() < 0.5}
-    runtime = mpool.Runtime(["uring", sim], report=None, finalize_timeout=60, **settings)
+    runtime = mpool.Runtime(
+        ["uring", sim, cuda], report=None, monitor=monitor, finalize_timeout=60, **settings
+    )
     addresses = [map_pages(16) for _ in range(4)]
 
     def work(index):
@@ -141,14 +193,16 @@ def cycle(seed, ring, interrupts):
     for _ in range(40):
         action = chance.random()
         if action < 0.1:
-            name = chance.choice(["uring", "sim"])
+            name = chance.choice(["uring", "sim", "cuda"])
             runtime.unload(name)
-            runtime.load(sim if name == "sim" else name)
+            runtime.load({"sim": sim, "cuda": cuda}.get(name, name))
             counts["reloads"] += 1
+        elif action < 0.15:
+            sim.fail(chance.choice(["hca0", "hca1"]), "deregister", chance.choice(["EAGAIN", "EINTR"]))
         elif action < 0.3:
             sim.fail(chance.choice(["hca0", "hca1"]), "register", chance.choice(["EIO", "ENOMEM"]))
         elif action < 0.32:
-            fork(runtime)
+            fork(runtime, monitor)
         else:
             # An interrupt between `register` and `with` leaks, as it would for any program.
             pool = runtime.pool("uring:0")
@@ -166,13 +220,21 @@ def cycle(seed, ring, interrupts):
         libc.munmap(address, 16 * PAGE)
     if crashes:
         raise crashes[0]
-    assert not report.errors and not sim.violations, (str(report), sim.violations)
-    assert (sim.registers, sim.loaded, pinned_slots(ring)) == (sim.deregisters, False, [])
+    assert not report.errors, str(report)
+    for transport in (sim, cuda):
+        assert (transport.registers, transport.loaded, transport.violations) == (
+            transport.deregisters,
+            False,
+            [],
+        )
+    assert pinned_slots(ring) == []
+    counts["passing deregister failures"] += sim.failures["deregister"]
     counts["runtimes"] += 1
 
 
 def usage():
     gc.collect()
+    libc.malloc_trim(0)
     return {
         "memory": status_bytes("RssAnon"),
         "descriptors": len(os.listdir("/proc/self/fd")),
@@ -181,25 +243,38 @@ def usage():
     }
 
 
-def main(seconds):
+def soak(seconds, monitor):
     warnings.simplefilter("error")
     warnings.simplefilter("ignore", DeprecationWarning)  # Forking with threads is the point.
+    torch.set_num_threads(1)
     sys.setswitchinterval(1e-4)
     interrupts, started, warm = Interrupts(), time.monotonic(), None
-    with mpool.Runtime("uring") as witness:  # It keeps the ring open, to be read after each finalize.
+    # The witness keeps the ring open, to be read after each finalize.
+    with mpool.Runtime("uring", monitor=monitor) as witness:
         for seed in itertools.count():
             faulthandler.dump_traceback_later(120, exit=True)
-            cycle(seed, witness.pool().device, interrupts)
+            with malloc_churn():
+                cycle(seed, witness.pool().device, interrupts, monitor)
             if not warm and time.monotonic() - started > seconds / 5:
                 warm = usage()
             elif time.monotonic() - started > seconds:
                 break
         end = usage()
-    print(dict(counts), {name: (warm[name], end[name]) for name in end}, sep="\n")
+    print(monitor, dict(counts), {name: (warm[name], end[name]) for name in end}, sep="\n")
     # Each of some thousands of pools leaves its C table behind, as mpool.h promises.
     slack = {"memory": 8 * MiB, "descriptors": 0, "threads": 1, "mappings": 40}
     assert all(end[name] <= warm[name] + slack[name] for name in end), "something grew"
 
 
+def main(seconds="600", monitor=None):
+    if monitor:
+        return soak(float(seconds), monitor)
+    children = [
+        subprocess.Popen([sys.executable, __file__, seconds, each]) for each in ("userfaultfd", "hooks")
+    ]
+    statuses = [child.wait() for child in children]
+    return any(statuses)
+
+
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 600)
+    sys.exit(main(*sys.argv[1:]))
