@@ -7,6 +7,7 @@ if _sys.platform != "linux":
 
 from mpool._api.batch import Batch
 from mpool._api.block import Block
+from mpool._api.heap import Heap
 from mpool._api.pool import Pool
 from mpool._api.registration import Registration
 from mpool._api.runtime import Runtime
@@ -36,6 +37,7 @@ __all__ = [
     "Batch",
     "Block",
     "FinalizedError",
+    "Heap",
     "InvalidFreeError",
     "InvalidReleaseError",
     "LimitError",

@@ -23,6 +23,7 @@ NOT_CONSTRUCTED = {
     "Access",
     "Batch",
     "Block",
+    "Heap",
     "Pool",
     "Registration",
     "Report",

@@ -87,6 +87,7 @@ class _Key(NamedTuple):
     site: int
     owner: int
     epoch: int
+    label: int
 
     def kind(self) -> str:
         if self.fate == "unknown" or has_flag(self.kind_and_flags, layout.NATIVE):
@@ -99,7 +100,9 @@ class _Key(NamedTuple):
     def origin(self, owners: Mapping[int, str]) -> str:
         what = _RECORD_NAMES[kind_of(self.kind_and_flags)]
         owner = owners.get(self.owner & NAME_MASK)
-        return f"{what} ({owner})" if owner else what
+        origin = f"{what} ({owner})" if owner else what
+        label = owners.get(self.label) if self.label else None
+        return f'{origin} labelled "{label}"' if label else origin
 
 
 class Records:
@@ -107,7 +110,7 @@ class Records:
 
     def __init__(self) -> None:
         self.sizes: list[int] = []
-        self._fields: tuple[list[int], ...] = ([], [], [], [])
+        self._fields: tuple[list[int], ...] = ([], [], [], [], [])
         self._runs: list[tuple[Columns, Runs]] = []
 
     def add(self, columns: Columns, runs: Runs) -> None:
@@ -115,7 +118,7 @@ class Records:
         self.sizes += columns.column("nbytes", runs)
         kinds_and_flags, *others = self._fields
         kinds_and_flags += columns.kinds_and_flags(runs)
-        for column, name in zip(others, ("site", "owner", "epoch"), strict=True):
+        for column, name in zip(others, ("site", "owner", "epoch", "label"), strict=True):
             column += columns.column(name, runs)
 
     def mark_judged(self) -> None:

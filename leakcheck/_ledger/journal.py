@@ -8,7 +8,7 @@ as one JSON array a line, each appended with a single write:
                                                               (field 22 of /proc/PID/stat) are one process
     ["book", file name]                                       once that table's header is whole
     ["site", number, [[function, file, line, library, address], ...]]    before any record uses it
-    ["name", number, text]                                    for the low 16 bits of `Record.owner`
+    ["name", number, text]                                    for the low 16 bits of `Record.owner`, or a label
     ["leaks", [[kind, bytes, blocks, site, indirect bytes, origin, holders], ...]]    of records now JUDGED
     ["error", number, kind, message, site, count, [[title, site], ...]]    replaces one of the same number
     ["warning", kind, message, site, bytes, blocks, holders]

@@ -84,7 +84,8 @@ class Record(Struct):
     address: I64
     nbytes: I64
     site: I64
-    epoch: I64
+    epoch: I32
+    label: I32  # From `Names.label`, or 0.
     owner: I32  # From `Scope.owner`: a scope and a name, such as a pool's.
     next: I32  # This field and those below belong to the writer.
     link: I64

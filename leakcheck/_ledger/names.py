@@ -1,4 +1,4 @@
-"""The numbers that records use for call stacks and owners.
+"""The numbers that records use for call stacks, owners and labels.
 
 A program that recurses can meet millions of different stacks, so only the first ones are kept for good. Later
 ones are passing: each is forgotten once nothing outstanding has it and it has not been asked for in a while. Its number
@@ -21,6 +21,11 @@ from leakcheck._support.locks import RLock
 # Record.owner holds a name's number in its low bits, and its scope's number above them.
 NAME_BITS = 16
 NAME_MASK = (1 << NAME_BITS) - 1
+
+# Labels are names too, and are numbered above the owners. All that come after the first `_MOST_LABELS` share one.
+_MOST_LABELS = 1 << 16
+_LONGEST_LABEL = 80
+_FURTHER_LABELS = "(further labels)"
 
 _LASTING_STACKS = 1024
 _RECENT_STACKS = 1024
@@ -53,11 +58,13 @@ class Names:
     def __init__(self, journal: Journal | None, sites_in_use: Callable[[], Collection[int]]) -> None:
         self.stacks: dict[int, Stack] = {}
         self.owners: dict[int, str] = {}
+        self.label_numbers: dict[str, int] = {}
         self._journal = journal
         self._sites: dict[_Frames, int] = {}
         self._owner_numbers: dict[str, int] = {}
         self._next_site = count(1)
         self._next_owner = count(1)
+        self._next_label = count(NAME_MASK + 1)
         self._next_serial = count()
         self._sites_in_use = sites_in_use
         # Called before stacks are forgotten, so that a memo of numbers asks again for those it still needs.
@@ -126,3 +133,22 @@ class Names:
         if self._journal:
             self._journal.append("name", number, name)
         return self._owner_numbers.setdefault(name, number)
+
+    def label(self, text: object) -> int:
+        """Returns the value for `Record.label`, which is 0 for None. `owners` has the text of each number."""
+        if text is None:
+            return 0
+        if not isinstance(text, str):
+            raise TypeError(f"label must be a str, not {type(text).__name__}")
+        if len(text) > _LONGEST_LABEL or not text.isprintable():
+            raise ValueError(f"a label has up to {_LONGEST_LABEL} printable characters, not {text!r:.100}")
+        text = str.__str__(text)
+        if text not in self.label_numbers and len(self.label_numbers) >= _MOST_LABELS:
+            text = _FURTHER_LABELS
+        if number := self.label_numbers.get(text):
+            return number
+        number = next(self._next_label)
+        self.owners[number] = text
+        if self._journal:
+            self._journal.append("name", number, text)
+        return self.label_numbers.setdefault(text, number)

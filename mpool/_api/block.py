@@ -1,14 +1,18 @@
-"""An allocation from a pool or from the runtime."""
+"""An allocation from a pool, from the runtime or from a heap."""
 
+import errno
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from mpool._base.errors import MpoolError
+from leakcheck._spi import counted
+from mpool._base.errors import MpoolError, RegistrationError
 from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
 from mpool._cache.segments import Segment, held_segments, only_key
+from mpool._heap import views
 from mpool._heap.arena import Arena
+from mpool._heap.borrowed import BorrowedArena
 from mpool._heap.lease import Lease
 from mpool._heap.sharing import SharedBlock, share
 from mpool._native.handles import Handle
@@ -16,6 +20,8 @@ from mpool._native.loader import native
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
+
+Shape = int | Sequence[int]
 
 
 class _ByPool(Mapping[str, Any]):
@@ -66,7 +72,7 @@ class Block(Handle):
     _parent: Arena
 
     def __init__(self) -> None:
-        raise TypeError("a Block comes from Runtime.alloc or Pool.alloc")
+        raise TypeError("a Block comes from the `alloc` of a Runtime, a Pool or a Heap")
 
     @property
     def address(self) -> int:
@@ -87,28 +93,55 @@ class Block(Handle):
         """By pool name, the regions that hold it: one, unless it is larger than the device's cap."""
         return _ByPool(self, keys=False)
 
-    def view(self) -> memoryview:
-        return memoryview(self.array())  # type: ignore[arg-type, unused-ignore]
+    @property
+    def key(self) -> Any:
+        """The transport's key, where the block is one segment of one pool."""
+        keys = self.keys
+        if len(keys) != 1:
+            raise RegistrationError(
+                f"this block is registered with {counted(len(keys), 'pool')}, not one: use .keys[name]",
+                status=errno.EINVAL,
+            )
+        return keys[next(iter(keys))]
 
-    def array(
-        self, dtype: "DTypeLike" = "uint8", shape: int | tuple[int, ...] | None = None
-    ) -> "NDArray[Any]":
+    @property
+    def offset(self) -> int:
+        """For a block of a `Heap`: how many bytes it lies past the start of the heap's memory."""
+        if not isinstance(self._parent, BorrowedArena):
+            raise AttributeError(
+                f"only a block of `pool.heap(obj)` has an offset, and this is of {self._parent.name}"
+            )
+        return self._address - self._parent.start
+
+    def view(self) -> memoryview:
+        return memoryview(self)
+
+    def array(self, dtype: "DTypeLike" = "uint8", shape: Shape | None = None) -> "NDArray[Any]":
         """The whole block as a flat array, or its start as one of `shape`."""
         import numpy
 
-        item = numpy.dtype(dtype)
-        if item.hasobject or not item.itemsize:
-            raise TypeError(f"a block holds plain bytes, so it cannot be an array of {item}")
-        octets = numpy.asarray(Lease.of(self, is_view=True))
-        dimensions = (-1,) if shape is None else tuple(numpy.atleast_1d(shape).tolist())
-        needed = item.itemsize * int(numpy.prod(dimensions, dtype=object))
-        if min(dimensions, default=0) >= 0 and needed > self._nbytes:
-            raise ValueError(
-                f"shape {shape} of {item} needs {needed} bytes, and the block has {self._nbytes}"
-            )
-        if needed < 0 and self._nbytes % item.itemsize:
-            raise ValueError(f"a block of {self._nbytes} bytes is no whole number of {item}; give a shape")
-        return (octets if needed < 0 else octets[:needed]).view(item).reshape(dimensions)
+        item = views.numpy_type(dtype)
+        exporter: Any = views.exporter_of(self)
+        return numpy.ndarray(views.fitted(shape, item, self._nbytes), item, exporter)
+
+    def tensor(self, dtype: Any, shape: Shape | None = None) -> Any:
+        """The same as a torch tensor, for a torch dtype."""
+        dimensions = views.fitted(shape, views.torch_type(dtype), self._nbytes)
+        return views.tensor_of(Lease.of(self, is_view=True), dtype, dimensions)
+
+    if TYPE_CHECKING:  # Compiled code serves the buffer protocol.
+
+        def __buffer__(self, flags: int, /) -> memoryview: ...
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> "NDArray[Any]":
+        """numpy asks for this after the buffer was refused, and would otherwise make an array of one object."""
+        return self.array().astype("uint8" if dtype is None else dtype, copy=bool(copy))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return views.dlpack_capsule(Lease.of(self, is_view=True), options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return views.dlpack_device(self._parent.memory)
 
     def share(self) -> SharedBlock:
         """What another process of the same user needs to map it. Needs the setting `shared`."""

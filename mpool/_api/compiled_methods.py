@@ -11,13 +11,16 @@ from typing import Any, NamedTuple, TypeGuard
 
 import btl
 from mpool._api import c_table
+from mpool._api.allocating import Allocating
 from mpool._api.block import Block, after_free
 from mpool._api.pool import Pool
 from mpool._api.registration import Registration, after_release, complete
 from mpool._cache import owner_ends
 from mpool._freshness import owners
-from mpool._heap.lease import Lease
-from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, immortal
+from mpool._heap import arrays, views
+from mpool._heap.arena import free_automatic
+from mpool._heap.lease import AutomaticBlock, Lease
+from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, export_buffers, immortal
 from mpool._native.handles import Owner
 from mpool._native.loader import native, symbol_address
 from mpool._state.call_sites import call_sites
@@ -29,23 +32,23 @@ class Served(NamedTuple):
     kernel: str  # An entry point. If `Bindings` has a field of this name, the Python method goes there.
 
 
-def served_methods(runtime_class: type) -> list[Served]:
-    """`Runtime` is an argument because its module is the one that calls `install`."""
-    return [
-        Served(runtime_class, "alloc", "runtime_alloc"),
-        Served(Pool, "alloc", "pool_alloc"),
-        Served(Pool, "register", "pool_register"),
-        Served(Pool, "register_range", "pool_register_range"),
-        Served(Registration, "release", "registration_release"),
-        Served(Registration, "__enter__", "handle_enter"),
-        Served(Registration, "__exit__", "registration_exit"),
-        Served(Block, "free", "block_free"),
-        Served(Block, "__enter__", "handle_enter"),
-        Served(Block, "__exit__", "block_exit"),
-        Served(Lease, "__del__", "end_lease"),  # These have no Python method.
-        Served(owners.ArrayLoan, "__del__", "end_loan"),
-        Served(Owner, "__call__", "owner_died"),
-    ]
+SERVED_METHODS = [
+    Served(Allocating, "alloc", "heap_alloc"),
+    Served(Allocating, "try_alloc", "heap_try_alloc"),
+    Served(Allocating, "empty", "heap_empty"),
+    Served(Pool, "register", "pool_register"),
+    Served(Pool, "register_range", "pool_register_range"),
+    Served(Registration, "release", "registration_release"),
+    Served(Registration, "__enter__", "handle_enter"),
+    Served(Registration, "__exit__", "registration_exit"),
+    Served(Block, "free", "block_free"),
+    Served(Block, "__enter__", "handle_enter"),
+    Served(Block, "__exit__", "block_exit"),
+    Served(Lease, "__del__", "end_lease"),  # These have no Python method.
+    Served(AutomaticBlock, "__del__", "end_automatic"),
+    Served(owners.ArrayLoan, "__del__", "end_loan"),
+    Served(Owner, "__call__", "owner_died"),
+]
 
 
 # By their names in `Bindings`.
@@ -77,6 +80,19 @@ _OBJECTS: dict[str, object] = {
     "adopt_owner": owners.adopt,
     "after_owner_end": owner_ends.after_owner_end,
     **{f"name_{name}": name for name in ("obj", "nbytes", "data_ptr", "untyped_storage")},
+    **{f"name_{name}": name for name in ("alignment", "dtype", "label", "permanent", "timeout")},
+    "false": False,
+    "zero": 0,
+    "float_type": float,
+    "str_type": str,
+    "automatic_type": AutomaticBlock,
+    "free_automatic": free_automatic,
+    "exporter_of": views.exporter_of,
+    "tensor_over": views.tensor_over,
+    "item_types": arrays.item_types,
+    "pooled_arrays": arrays.pooled_arrays,
+    "array_source": arrays.array_source,
+    "make_array_room": arrays.make_array_room,
 }
 
 
@@ -98,7 +114,7 @@ def _docstring(function: FunctionType) -> str:
     return f"{function.__name__}({', '.join(words)})\n--\n\n{function.__doc__ or ''}"
 
 
-def install(runtime_class: type) -> None:
+def install() -> None:
     """Every new runtime calls this. It changes nothing that is in place already, so an interrupted call does no
     harm."""
     bindings = native.bindings
@@ -108,7 +124,10 @@ def install(runtime_class: type) -> None:
     for name, value in _OBJECTS.items():
         if not getattr(bindings, name):
             setattr(bindings, name, immortal(value))
-    for served in served_methods(runtime_class):
+    export_buffers(Block, symbol_address("get_buffer"), symbol_address("release_buffer"))
+    for cls in (Lease, AutomaticBlock):
+        export_buffers(cls, symbol_address("get_buffer"), 0)
+    for served in SERVED_METHODS:
         function, doc = vars(served.cls).get(served.method), ""
         if _is_the_original(function, served):
             doc = _docstring(function)

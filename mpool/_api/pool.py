@@ -8,27 +8,28 @@ import btl
 from btl._spi import parse_memory
 from leakcheck._spi import PERMANENT, Opaque
 from mpool._api import c_table
+from mpool._api.allocating import Allocating
 from mpool._api.asked import Asked, Keywords, ask_for_object, ask_for_range
 from mpool._api.batch import Batch
 from mpool._api.batch_ranges import of_addresses, of_objects
-from mpool._api.block import Block
+from mpool._api.heap import Heap, open_heap
 from mpool._api.pool_state import PoolState
-from mpool._api.registration import Registration, complete
+from mpool._api.registration import Registration, callers_site, complete, duplicate
 from mpool._api.stats import Stats
 from mpool._base.request import checked_range
 from mpool._cache.cache import Cache
 from mpool._cache.segments import Segment
 from mpool._freshness import owners
 from mpool._freshness.userfaultfd import userfaultfd_monitor
-from mpool._heap import freeing
-from mpool._native.handles import Frontend
+from mpool._heap.allocator import Allocator
+from mpool._native.layout import INDEX_MASK
 from mpool._native.loader import native
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 
-class Pool(Frontend, Opaque):
+class Pool(Allocating, Opaque):
     """Named `component:device`. It outlives its transport safely: once detached, it calls nothing."""
 
     _cache: Cache
@@ -179,7 +180,7 @@ class Pool(Frontend, Opaque):
             native.sync_unmap_events()
             if self._cache.table.needs_owners:
                 owners.sweep()
-            for arena in self._allocator.arenas[:]:
+            for arena in [arena for allocator in self._state.allocators() for arena in allocator.arenas[:]]:
                 arena.end_waits()
                 arena.do_deferred_work()
             self._catch_up("progress")
@@ -195,19 +196,27 @@ class Pool(Frontend, Opaque):
             raise TypeError(f"on_deregister needs a function, not {callback!r}")
         self._usable().queue.callbacks.append(callback)
 
-    def alloc(
-        self, nbytes: int, *, alignment: int = 64, permanent: bool = False, timeout: float | None = None
-    ) -> Block:
-        """A block that is registered with this pool. At a limit, it waits up to `timeout` seconds for space."""
-        block = Block.__new__(Block)
-        self._allocator.alloc(block, nbytes, alignment, permanent, timeout, sys._getframe(1))
-        if self._cache.context.observer:
-            self._cache.context.observer.allocated(self.name, block, alignment, permanent)
-        return block
+    def heap(self, obj: object, *, permanent: bool = False, label: str | None = None) -> Heap:
+        """A heap over anything that `register` takes, or over a Registration, which stays the caller's to release.
 
-    def free(self, block_or_address: Block | int) -> None:
-        """Frees a block that came from this pool's `alloc`."""
-        freeing.free(self._cache.context, self.name, [self._allocator], block_or_address, sys._getframe(1))
+        permanent: it is meant to last until finalize, and is no leak. Its blocks still can be.
+        """
+        cache = self._usable()
+        number = cache.tables.ledger.names.label(label)
+        if not isinstance(obj, Registration):
+            asked = ask_for_object(cache, obj, False, Keywords(None, None, permanent, None))
+            if asked.options.access != cache.access:
+                raise ValueError(f"this {type(obj).__name__} is read-only, so a heap cannot lie over it")
+            registration = self._register(asked, is_raw=False)
+        elif obj._parent is cache:
+            registration = duplicate(obj, callers_site(cache), PERMANENT if permanent else 0)
+        else:
+            raise ValueError(f"this registration is with {obj._parent.name}, and not with this {self.name}")
+        cache.tables.records.record(registration._ticket & INDEX_MASK).label = number
+        return open_heap(self._state, registration)
+
+    def _freeable(self) -> tuple[str, list[Allocator]]:
+        return self.name, self._state.allocators()
 
     def reserve(self, nbytes: int) -> None:
         """Maps and registers memory for `alloc` now, until this much is reserved, and keeps it."""

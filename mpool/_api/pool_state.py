@@ -15,6 +15,12 @@ class PoolState(Opaque):
         self.name = cache.name
         self.ports = set(range(1, cache.gate.device.active_ports + 1))  # One for each open module.
         self.allocator = Allocator(cache.context, backing, cache.name, self._caches_for_blocks)
+        self.backing = backing
+        self.heaps: list[Allocator] = []  # Over the caller's own memory, the newest first.
+
+    def allocators(self) -> list[Allocator]:
+        """A heap comes before any in whose block it may lie."""
+        return [*self.heaps, self.allocator]
 
     @property
     def state(self) -> str:

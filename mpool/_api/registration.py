@@ -144,3 +144,21 @@ def _hold(registration: Registration, holds: list[int], options: Options | None,
         miss.hold(cache, holds, start, start + nbytes, options or cache.defaults, registration._owner)
     while not native.bind_registration(registration, cache.address, holds):
         cache.tables.grow_records()
+
+
+def duplicate(original: Registration, site: int, flags: int) -> Registration:
+    """A second registration with the same regions and keys, which is released on its own."""
+    cache, copy = original._parent, Registration.__new__(Registration)
+    copy._parent, copy._address, copy._nbytes = cache, original._address, original._nbytes
+    copy._kept, copy._owner = getattr(original, "_kept", None), original._owner
+    copy._site, copy._flags = site, flags
+    holds: list[int] = []
+
+    def hold() -> None:
+        native.hold_again(original, holds)
+        _ = original.segments  # This raises if it was released or revoked, and the holds are then undone.
+        while not native.bind_registration(copy, cache.address, holds):
+            cache.tables.grow_records()
+
+    cache.operate(holds, hold)
+    return copy

@@ -11,14 +11,13 @@ from btl._spi import Selection
 from leakcheck import Report
 from leakcheck._spi import Opaque, current_ledger
 from mpool._api import compiled_methods
-from mpool._api.block import Block
+from mpool._api.allocating import Allocating
 from mpool._api.pool import Pool
 from mpool._api.runtime_state import RuntimeState, open_runtimes, unknown_name
 from mpool._api.stats import Stats
 from mpool._base.errors import TransportGoneError
 from mpool._base.settings import read_settings
-from mpool._heap import freeing
-from mpool._native.handles import Frontend
+from mpool._heap.allocator import Allocator
 from mpool._state.events import Observer
 from mpool._state.tables import process_tables
 from mpool._transport.selection import Plan
@@ -39,7 +38,7 @@ def print_report(report: Report) -> None:
         print_report(report)
 
 
-class Runtime(Frontend, Opaque):
+class Runtime(Allocating, Opaque):
     """Opens transports and gives each of their devices a pool. A context manager that finalizes on exit.
 
     transports: "a,b", "^a,b" (all but), or a list of names and components. Default: uring, else mlock.
@@ -63,7 +62,7 @@ class Runtime(Frontend, Opaque):
         chosen = read_settings(settings)
         plan = Plan(transports, hints)
         process_tables()  # The first runtime loads the kernels.
-        compiled_methods.install(Runtime)
+        compiled_methods.install()
         self._hints = plan.hints
         self._state = state = RuntimeState(chosen, report)
         self._context, self._allocator = state.context, state.allocator
@@ -99,21 +98,8 @@ class Runtime(Frontend, Opaque):
             "this runtime has no usable pool: no transport with an active port is loaded"
         )
 
-    def alloc(
-        self, nbytes: int, *, alignment: int = 64, permanent: bool = False, timeout: float | None = None
-    ) -> Block:
-        """A block that is registered with every usable pool. At a limit, it waits up to `timeout` seconds."""
-        block = Block.__new__(Block)
-        self._allocator.alloc(block, nbytes, alignment, permanent, timeout, sys._getframe(1))
-        if self._context.observer:
-            self._context.observer.allocated(None, block, alignment, permanent)
-        return block
-
-    def free(self, block_or_address: Block | int) -> None:
-        """Frees any block of this runtime. A second, interior or foreign free raises and changes nothing."""
-        freeing.free(
-            self._context, "this runtime", self._state.allocators(), block_or_address, sys._getframe(1)
-        )
+    def _freeable(self) -> tuple[str, list[Allocator]]:
+        return "this runtime", self._state.allocators()
 
     def reserve(self, nbytes: int) -> None:
         """Maps and registers memory for `alloc` now, until this much is reserved, and keeps it."""

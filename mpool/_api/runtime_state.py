@@ -21,7 +21,7 @@ from mpool._cache.cache import Cache
 from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.reaper import reaper
 from mpool._freshness import monitors
-from mpool._heap.allocator import Allocator
+from mpool._heap.allocator import RUNTIME_NAME, Allocator
 from mpool._heap.backing import Backing
 from mpool._native.loader import native
 from mpool._state.context import Context
@@ -45,7 +45,7 @@ class RuntimeState(Opaque):
         self.report: Report | None = None  # Once it has finalized.
         self.pools: dict[str, Pool] = {}
         self.every_pool: list[PoolState] = []  # With those that a reload has replaced, whose blocks live on.
-        self.allocator = Allocator(context, self._backing, "the runtime", self._usable_caches)
+        self.allocator = Allocator(context, self._backing, RUNTIME_NAME, self._usable_caches)
         self.idle_budget = IdleBudget(context)
         self._on_report = on_report
         self._components: list[LoadedComponent] = []
@@ -116,7 +116,10 @@ class RuntimeState(Opaque):
         )
 
     def allocators(self) -> list[Allocator]:
-        return [self.allocator, *(pool.allocator for pool in self.every_pool[:])]
+        return [
+            *(allocator for pool in self.every_pool[:] for allocator in pool.allocators()),
+            self.allocator,
+        ]
 
     def figures(self) -> dict[str, int]:
         parts = self.figures_by_pool().values()

@@ -65,7 +65,8 @@ class LoadedComponent(Opaque):
         for pool in self.pools:
             if pool.state == "orphaned":
                 self._orphans[pool.name] = _describe_contents(pool.cache)
-            pool.allocator.stop_fast_path()
+            for allocator in pool.allocators():
+                allocator.stop_fast_path()
             pool.cache.close()
 
     def workers(self) -> list[int]:

@@ -25,6 +25,10 @@ class OwnMemory(Handle):
 
     __slots__ = ()
 
+    @property
+    def memory(self) -> str:
+        return "host"
+
 
 def imported_class(module: str, name: str) -> Any:
     """For `isinstance`. It matches nothing until the program has finished importing the module itself."""
@@ -64,6 +68,8 @@ def _describe_tensor(tensor: Any, torch: Any, with_gaps: bool) -> Buffer:
 def describe(value: Any, *, with_gaps: bool = False) -> Buffer:
     """Where the object's bytes are. If `with_gaps` allows a strided view, that is from its lowest byte to its
     highest."""
+    if isinstance(value, OwnMemory):
+        return Buffer(value._address, value._nbytes, False, value.memory, value)
     facts, ndarray = BufferFacts(), imported_class("numpy", "ndarray")
     if isinstance(value, ndarray) and type(value) is not ndarray:
         value = ndarray.view(value, ndarray)
@@ -72,8 +78,6 @@ def describe(value: Any, *, with_gaps: bool = False) -> Buffer:
         kept = native.keep_strided_buffer(value, BufferFactsAddress(ctypes.addressof(facts)))
     if kept is not None:
         return tuple.__new__(Buffer, (facts.address, facts.nbytes, facts.readonly, "host", kept))
-    if isinstance(value, OwnMemory):
-        return Buffer(value._address, value._nbytes, False, "host", value)
     if isinstance(value, imported_class("torch", "Tensor")):
         return _describe_tensor(value, sys.modules["torch"], with_gaps)
     if isinstance(value, imported_class("torch", "UntypedStorage")):

@@ -4,7 +4,7 @@ import ctypes
 from typing import Any, NamedTuple
 
 from mpool._freshness.strides import Span, span_of
-from mpool._native.cpython import interpreter_function
+from mpool._native.cpython import capsule_pointer, interpreter_function
 
 # DLDeviceType. torch calls ROCm's devices "cuda" too.
 _HOST_DEVICES = (1, 3, 11)  # The CPU, and host memory that CUDA or ROCm has pinned.
@@ -13,9 +13,6 @@ _READ_ONLY, _IS_COPY = 1, 2
 _NO_SYNCHRONIZATION = -1
 
 _capsule_is_named = interpreter_function("PyCapsule_IsValid", ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
-_capsule_pointer = interpreter_function(
-    "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
-)
 
 
 class _DLTensor(ctypes.Structure):
@@ -74,12 +71,12 @@ def _export_capsule(value: Any) -> object:
 def _read_dlpack(value: Any) -> Export:
     capsule, flags = _export_capsule(value), 0
     if _capsule_is_named(capsule, b"dltensor_versioned"):
-        managed = _DLManagedTensorVersioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+        managed = _DLManagedTensorVersioned.from_address(capsule_pointer(capsule, b"dltensor_versioned"))
         if managed.major != 1:
             raise _refusal(value, f"it exports DLPack {managed.major}, and mpool reads version 1")
         tensor, flags = managed.tensor, managed.flags
     elif _capsule_is_named(capsule, b"dltensor"):
-        tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+        tensor = _DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
     else:
         raise _refusal(value, "its __dlpack__ gave no unused DLPack capsule")
     if flags & _IS_COPY:
@@ -95,6 +92,17 @@ def _read_dlpack(value: Any) -> Export:
     span = span_of(tensor.shape[: tensor.ndim] if tensor.ndim else (), strides, itemsize)
     memory = "host" if tensor.device_type in _HOST_DEVICES else f"cuda:{tensor.device_id}"
     return Export(tensor.data + tensor.byte_offset, span, bool(flags & _READ_ONLY), memory, capsule)
+
+
+def move_to_device(capsule: object, device: tuple[int, int]) -> None:
+    """Makes an unused DLPack capsule say that its memory is on this type and number of device."""
+    if _capsule_is_named(capsule, b"dltensor"):
+        tensor = _DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
+    else:
+        tensor = _DLManagedTensorVersioned.from_address(
+            capsule_pointer(capsule, b"dltensor_versioned")
+        ).tensor
+    tensor.device_type, tensor.device_id = device
 
 
 def _read_cuda_interface(value: Any, interface: Any) -> Export:

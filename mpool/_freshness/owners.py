@@ -25,7 +25,7 @@ from typing import Any
 
 from mpool._freshness.buffers import OwnMemory, describe, imported_class
 from mpool._native import layout
-from mpool._native.cpython import immortal, interpreter_function
+from mpool._native.cpython import capsule_pointer, immortal, new_capsule
 from mpool._native.handles import Owner
 from mpool._native.layout import ARRAY_OWNS_DATA, ArrayFields, ArrayHandler
 from mpool._native.loader import native, symbol_address
@@ -39,13 +39,6 @@ _MOVING_METHODS = (
 # An object with one of these can shrink and grow back unseen, and so have new pages at the same address and size.
 _RESIZING_METHODS = ("resize", "extend", "truncate")
 _CHECKED_IN_A_SWEEP = 64
-
-_capsule_pointer = interpreter_function(
-    "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
-)
-_new_capsule = interpreter_function(
-    "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
-)
 
 RAW = Owner()  # Stands for no object: the request is by address.
 UNKNOWN = Owner()  # Stands for an object whose owner cannot be observed.
@@ -96,10 +89,10 @@ def owner_of(value: object, address: int, nbytes: int, memory: str) -> Owner:
 
 def wrap_array_handler(capsule: object) -> None:
     """Makes our wrapper of a numpy allocator. Arrays may use it until the process ends, so neither is ever freed."""
-    inner = _capsule_pointer(capsule, _HANDLER_CAPSULE)
+    inner = capsule_pointer(capsule, _HANDLER_CAPSULE)
     functions = (symbol_address(f"array_{name}") for name in ("malloc", "calloc", "realloc", "free"))
     outer = ArrayHandler(ArrayHandler.from_address(inner).name_and_version, inner, *functions)
-    wrapper = _new_capsule(ctypes.addressof(outer), _HANDLER_CAPSULE, None)
+    wrapper = new_capsule(ctypes.addressof(outer), _HANDLER_CAPSULE, None)
     immortal((capsule, outer, wrapper, _HANDLER_CAPSULE))
     array_handlers[wrapper] = wrapper
     array_handlers.setdefault(capsule, wrapper)

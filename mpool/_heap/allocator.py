@@ -3,16 +3,16 @@
 import errno
 import time
 from _thread import get_ident
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from leakcheck._spi import PERMANENT, Opaque, format_size
 from mpool._base.alignment import PAGE, align_down, align_up, is_power_of_two
 from mpool._base.errors import LimitError, MpoolError, TransportGoneError
 from mpool._base.request import integer
 from mpool._cache.cache import Cache
-from mpool._heap.arena import Arena, all_chunks
+from mpool._heap.arena import Arena, all_chunks, growing_by_choice
 from mpool._heap.backing import Backing
 from mpool._heap.chunk import Chunk
 from mpool._native import layout
@@ -26,22 +26,30 @@ _GROWTH = 32
 _LARGEST_STEP = 256 << 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
 
+RUNTIME_NAME = "the runtime"
+_Block = TypeVar("_Block", bound=Handle)
 
-def _checked_request(nbytes: Any, alignment: Any, timeout: Any) -> tuple[int, int]:
-    nbytes, alignment = integer(nbytes, "nbytes"), integer(alignment, "alignment")
-    if not 0 < nbytes <= LARGEST_BLOCK:
-        raise ValueError(f"a block has from 1 byte to {format_size(LARGEST_BLOCK)}, not {nbytes}")
-    if not 0 < alignment <= LARGEST_BLOCK or not is_power_of_two(alignment):
-        raise ValueError(
-            f"alignment must be a power of two, up to {format_size(LARGEST_BLOCK)}, not {alignment}"
-        )
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-        raise ValueError(f"timeout must be seconds or None, not {timeout!r}")
-    return nbytes, max(alignment, MIN_ALIGNMENT)
+
+class Wanted(NamedTuple):
+    """The options of an allocation, once they have been checked."""
+
+    alignment: int
+    flags: int  # For its record.
+    label: int
+    timeout: float | None
+
+
+def checked_size(nbytes: Any) -> int:
+    size = integer(nbytes, "nbytes")
+    if not 0 < size <= LARGEST_BLOCK:
+        raise ValueError(f"a block has from 1 byte to {format_size(LARGEST_BLOCK)}, not {size}")
+    return size
 
 
 class Allocator(Opaque):
     """It has no lock: each native step is atomic, and threads that grow at once add a chunk each."""
+
+    memory = "host"
 
     def __init__(
         self, context: Context, backing: Backing, name: str, caches: Callable[[], tuple[Cache, ...]]
@@ -49,10 +57,11 @@ class Allocator(Opaque):
         """`caches` gives those that new chunks are registered with, or raises if there can be no new blocks."""
         self.context = context
         self.name = name
+        self._pool_name = None if name == RUNTIME_NAME else name
         self.arenas: list[Arena] = []
         self.requested = Totals()
         self.peak_reserved = self.total_reserved = 0
-        self.frontend = Frontend()  # The Pool or Runtime whose compiled `alloc` uses the current arena.
+        self.frontend = Frontend()  # The Pool, Runtime or Heap whose compiled `alloc` uses the current arena.
         self._backing = backing
         self._caches = caches
         self._current: Arena | None = None
@@ -88,6 +97,10 @@ class Allocator(Opaque):
                     arena.retire()
         return arena
 
+    def check_usable(self) -> None:
+        """Raises if there can be no new blocks."""
+        self._caches()
+
     def stop_fast_path(self) -> None:
         self.frontend._heap_table = 0
 
@@ -98,27 +111,65 @@ class Allocator(Opaque):
         if arena:
             arena.retire()
 
-    def alloc(
-        self,
-        block: Handle,
-        nbytes: int,
-        alignment: int,
-        permanent: bool,
-        timeout: float | None,
-        frame: FrameType,
-    ) -> None:
-        """Gives memory to a new, empty Block."""
-        nbytes, alignment = _checked_request(nbytes, alignment, timeout)
+    def wanted(self, alignment: Any, permanent: Any, timeout: Any, label: Any) -> Wanted:
+        alignment = integer(alignment, "alignment")
+        if not 0 < alignment <= LARGEST_BLOCK or not is_power_of_two(alignment):
+            raise ValueError(
+                f"alignment must be a power of two, up to {format_size(LARGEST_BLOCK)}, not {alignment}"
+            )
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise ValueError(f"timeout must be seconds or None, not {timeout!r}")
+        number = self.context.tables.ledger.names.label(label)
+        return Wanted(max(alignment, MIN_ALIGNMENT), PERMANENT if permanent else 0, number, timeout)
+
+    def site_of(self, frame: FrameType | None) -> int:
+        return self.context.sites.of(frame, self.context.settings.num_callers)
+
+    def alloc(self, block: Handle, nbytes: int, wanted: Wanted, frame: FrameType | None) -> None:
+        """Gives memory to a new, empty block."""
+        site = self.site_of(frame)
+        self._wait_for_room(nbytes, wanted.timeout, lambda: self._bind(block, nbytes, wanted, site))
+        self._tell_observer([block], wanted)
+
+    def alloc_many(
+        self, kind: type[_Block], sizes: list[int], wanted: Wanted, frame: FrameType
+    ) -> list[_Block]:
+        """All or nothing. While it waits it holds nothing, so two callers cannot keep each other out."""
+        site, total = self.site_of(frame), sum(sizes)
+        blocks: list[_Block] = []
+
+        def attempt() -> None:
+            if total > self._budget:
+                raise self._no_room(self._arena(), total)
+            try:
+                while len(blocks) < len(sizes):
+                    alignment, flags, label, _ = wanted
+                    native.extend_blocks(self.frontend, sizes, blocks, alignment, flags, site, label)
+                    if len(blocks) < len(sizes):
+                        blocks.append(kind.__new__(kind))
+                        self._bind(blocks[-1], sizes[len(blocks) - 1], wanted, site)
+            except BaseException:
+                native.free_plain_blocks(self.frontend, blocks, site)
+                for block in blocks:
+                    if block._ticket:
+                        block._parent.free(block, frame)
+                blocks.clear()
+                raise
+
+        self._wait_for_room(total, wanted.timeout, attempt)
+        self._tell_observer(blocks, wanted)
+        return blocks
+
+    def _tell_observer(self, blocks: Sequence[Handle], wanted: Wanted) -> None:
+        if observer := self.context.observer:
+            for block in blocks:
+                observer.allocated(self._pool_name, block, wanted.alignment, bool(wanted.flags & PERMANENT))
+
+    def _wait_for_room(self, nbytes: int, timeout: float | None, attempt: Callable[[], None]) -> None:
         deadline, pause = time.monotonic() + (timeout or 0), _FIRST_PAUSE
         while True:
-            arena = self._arena()
             try:
-                flags = PERMANENT if permanent else 0
-                if self._alloc_in(arena, block, nbytes, alignment, flags, arena.site_of(frame)):
-                    return
-            except TransportGoneError:
-                if arena.table.open and all(cache.table.open for cache in arena.caches):
-                    raise
+                return attempt()
             except LimitError:
                 # What another thread is mapping right now may be given back, or leave room for us.
                 others_grow = any(thread != get_ident() for thread in list(self._growing.values()))
@@ -128,12 +179,21 @@ class Allocator(Opaque):
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _alloc_in(
-        self, arena: Arena, block: Handle, nbytes: int, alignment: int, flags: int, site: int
-    ) -> bool:
+    def _bind(self, block: Handle, nbytes: int, wanted: Wanted, site: int) -> None:
+        while True:
+            arena = self._arena()
+            try:
+                if self._alloc_in(arena, block, nbytes, wanted, site):
+                    return
+            except TransportGoneError:
+                if arena.table.open and all(cache.table.open for cache in arena.caches):
+                    raise
+
+    def _alloc_in(self, arena: Arena, block: Handle, nbytes: int, wanted: Wanted, site: int) -> bool:
         """Returns False if the arena was retired or closed meanwhile."""
         arena.do_deferred_work()
-        red_zone = arena.table.red_zone
+        alignment, flags, label, _ = wanted
+        red_zone = arena.table.margin
         if nbytes > arena.table.largest and nbytes <= arena.cap:
             red_zone = 0  # They would make it straddle two regions.
         is_oversize = nbytes > align_down(arena.cap, arena.unit)
@@ -143,7 +203,7 @@ class Allocator(Opaque):
         try:
             while arena.table.open and not arena.is_retired:
                 outcome = native.bind_block(
-                    block, arena, arena.address, nbytes, alignment, red_zone, flags, site
+                    block, arena, arena.address, nbytes, alignment, red_zone, flags, site, label
                 )
                 if outcome > 0:
                     return True
@@ -154,12 +214,21 @@ class Allocator(Opaque):
                         "this process's heaps have as many slabs and large blocks as they can",
                         status=errno.ENOSPC,
                     )
+                elif native.is_full(arena.address, nbytes):
+                    raise self._no_room(arena, nbytes)
                 else:
                     self._make_room(arena, nbytes, alignment, red_zone, is_oversize)
             return False
         finally:
             if is_oversize:
                 arena.retire()
+
+    def _no_room(self, arena: Arena, nbytes: int) -> LimitError:
+        return LimitError(
+            f"{self.name} cannot reserve {format_size(nbytes)} more: pool_max_bytes is {format_size(self._budget)}, "
+            f"and {arena.who_holds() or 'it has no chunk'}. Free some, or raise pool_max_bytes.",
+            status=errno.ENOSPC,
+        )
 
     def _make_room(self, arena: Arena, nbytes: int, alignment: int, red_zone: int, is_oversize: bool) -> None:
         occupied = sum(chunk.table.occupied for chunk in arena.chunks)
@@ -174,13 +243,17 @@ class Allocator(Opaque):
             needed, least, skew = needed + alignment - PAGE, least + alignment - PAGE, 0
         step = max(self.context.settings.pool_chunk_bytes, min(self.reserved() // _GROWTH, _LARGEST_STEP))
         step = 0 if is_oversize else min(step, arena.cap, (self._budget - self.reserved()) // 2)
+        if (
+            self._budget != EVERYTHING
+        ):  # A tail that is too short for one more such block would be lost to the budget.
+            step = align_down(step, needed)
         sizes = {
             align_up(size, arena.unit) for size in (max(needed, align_down(step, arena.unit)), needed, least)
         }
         allowed = [size for size in sorted(sizes, reverse=True) if size <= arena.cap] or [min(sizes)]
         for size in allowed:
             try:
-                self._add_chunk(arena, size, max(alignment, arena.unit), skew)
+                self._add_chunk(arena, size, max(alignment, arena.unit), skew, is_needed=size == allowed[-1])
                 arena.table.frugal |= size < needed
                 return
             except LimitError:
@@ -192,20 +265,34 @@ class Allocator(Opaque):
                 if least < needed and not arena.table.frugal:
                     arena.table.frugal = 1
                     return
+                if self._give_up_reserve(size):
+                    return
+                reserved = self.reserved()
+                arena.note_room(max(align_down(self._budget - reserved, arena.unit), 0))
+                if self.reserved() != reserved or self._growing:  # Another thread has changed that.
+                    arena.note_room(EVERYTHING)
                 raise
 
-    def _add_chunk(self, arena: Arena, nbytes: int, alignment: int, skew: int) -> Chunk[Arena]:
-        chunk = Chunk(arena, arena.caches, nbytes)
+    def _give_up_reserve(self, nbytes: int) -> bool:
+        """Gives back a chunk of an unused reserve, if that is what keeps `nbytes` more out of the budget."""
+        arena = self._current
+        unused = arena.unused_reserve() if arena else []
+        excess = self.reserved() + nbytes - self._budget
+        helps = 0 < excess <= sum(chunk.nbytes for chunk in unused)
+        return arena is not None and helps and arena.end_reserve(unused[-1:]) > 0
+
+    def _add_chunk(
+        self, arena: Arena, nbytes: int, alignment: int, skew: int, *, is_needed: bool
+    ) -> Chunk[Arena]:
+        chunk, thread = Chunk(arena, arena.caches, nbytes), get_ident()
         try:
-            self._growing[chunk] = get_ident()
+            if not is_needed:
+                growing_by_choice.add(thread)
+            self._growing[chunk] = thread
             arena.chunks.append(chunk)
             if self.reserved() > self._budget:
-                raise LimitError(
-                    f"{self.name} cannot reserve {format_size(nbytes)} more: pool_max_bytes is "
-                    f"{format_size(self._budget)}, and {arena.who_holds()}. Free some, or raise pool_max_bytes.",
-                    status=errno.ENOSPC,
-                )
-            chunk.map(self._backing, alignment, skew)
+                raise self._no_room(arena, nbytes)
+            chunk.place(self._backing.map(nbytes, alignment, skew))
             all_chunks().add(chunk)
             chunk.register()
             if not native.add_chunk(arena.address, chunk.address):
@@ -223,6 +310,7 @@ class Allocator(Opaque):
             raise
         finally:
             self._growing.pop(chunk, None)
+            growing_by_choice.discard(thread)
             if arena.is_retired:
                 arena.retire()
             for cache in arena.caches:
@@ -241,19 +329,16 @@ class Allocator(Opaque):
                 chunk.nbytes for chunk in arena.chunks if chunk.is_reserved
             )
             while left > 0:
-                added.append(self._add_chunk(arena, min(left, most), arena.unit, 0))
+                added.append(self._add_chunk(arena, min(left, most), arena.unit, 0, is_needed=False))
                 added[-1].is_reserved = True
                 arena.table.spare_limit += added[-1].nbytes
                 left -= most
         except MpoolError:
-            for chunk in added:
-                chunk.is_reserved = False
-                arena.table.spare_limit -= chunk.nbytes
-            arena.release_spare(0)
+            arena.end_reserve(added)
             raise
 
     def trim(self) -> int:
-        return sum(arena.give_back_spare() for arena in self.arenas[:])
+        return sum(arena.trim() for arena in self.arenas[:])
 
     def figures(self) -> dict[str, int]:
         arenas = [arena for arena in self.arenas if arena.table.open]

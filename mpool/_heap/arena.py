@@ -5,11 +5,13 @@ An allocator opens a new arena whenever its pools change. The old one is retired
 
 import contextlib
 import ctypes
-from collections import Counter
+import sys
+from _thread import get_ident
+from collections.abc import Iterator
 from types import FrameType
 from typing import NoReturn
 
-from leakcheck._spi import BLOCK, KIND_MASK, Opaque, counted, format_size
+from leakcheck._spi import BLOCK, FREED_BLOCK, KIND_MASK, PERMANENT, Opaque, Record, counted, format_size
 from mpool._base.alignment import PAGE
 from mpool._base.caller import program_frame
 from mpool._base.errors import InvalidFreeError
@@ -17,12 +19,12 @@ from mpool._base.interrupts import call_into
 from mpool._cache.cache import Cache, caches
 from mpool._heap.chunk import Chunk, ChunkIndex
 from mpool._heap.lease import Lease
-from mpool._heap.mapping import Mapping
+from mpool._heap.mapping import Memory
 from mpool._heap.misuse import locate, refuse_free, report_damage
 from mpool._native.cpython import immortal
 from mpool._native.functions import HeapAddress
 from mpool._native.handles import Handle
-from mpool._native.layout import EVERYTHING, INDEX_MASK, Heap, Totals
+from mpool._native.layout import AUTOMATIC_BLOCK, EVERYTHING, INDEX_MASK, QUARANTINED, Heap, Tally, Totals
 from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._state.fork import PerProcess
@@ -31,11 +33,16 @@ from mpool._state.fork import PerProcess
 _EAGER_WAITS = 8
 
 # Chunks with a leaked block whose address the program read: C may use it for as long as the process lives.
-_kept_for_c: set[Mapping] = set()
+_kept_for_c: set[Memory] = set()
 immortal(_kept_for_c)
+
+# The threads that are adding a chunk that they could do without, or a reserve. No reserve gives way to those.
+growing_by_choice: set[int] = set()
 
 
 class Arena(Opaque):
+    memory = "host"
+
     def __init__(
         self,
         context: Context,
@@ -61,10 +68,13 @@ class Arena(Opaque):
         table.num_callers = settings.num_callers
         table.checking = settings.checking
         table.red_zone = settings.red_zone_bytes if settings.checking else 0
+        # Under a budget, red zones take no room of their own, so that as many blocks fit as without them.
+        table.margin = table.red_zone if settings.pool_max_bytes is None else 0
+        table.room = EVERYTHING
         table.quarantine_limit = settings.quarantine_bytes
         table.spare_limit = settings.pool_spare_bytes
         table.requested = ctypes.addressof(requested)
-        table.largest = self.cap - 2 * PAGE if table.red_zone else self.cap
+        table.largest = self.cap - 2 * PAGE if table.margin else self.cap
         table.fast_path = context.observer is None
         self.is_retired = False
         self.set_aside_blocks: dict[int, Lease] = {}
@@ -72,9 +82,20 @@ class Arena(Opaque):
 
     def open(self) -> None:
         self.family.append(self)
+        self._forget_room()
         for cache in self.caches:
             cache.heaps.append(self)
         native.open_heap(self.address, self)
+
+    def _forget_room(self) -> None:
+        """There may be room again, so the next refusal has to be Python's."""
+        for arena in self.family[:]:
+            arena.table.room = EVERYTHING
+
+    def note_room(self, nbytes: int) -> None:
+        """No larger chunk can be added. From now on the kernels refuse by themselves, until that may have changed."""
+        if self.family == [self] and not self._awaited:
+            self.table.room = nbytes
 
     def _leave_caches(self) -> None:
         for cache in self.caches:
@@ -123,7 +144,11 @@ class Arena(Opaque):
         )
 
     def free(self, block: Handle, frame: FrameType | None, *, poison: bool = True) -> None:
-        site = self.site_of(frame)
+        self.end_block(block, self.site_of(frame), poison=poison)
+        self.do_deferred_work()
+
+    def end_block(self, block: Handle, site: int, *, poison: bool = True) -> None:
+        """Frees it, and calls no device."""
         if self.table.open and block._ticket:
             report_damage(self.context, self.address, block._ticket & INDEX_MASK, site)
             chunk = self.chunk_at(block._address)
@@ -135,8 +160,9 @@ class Arena(Opaque):
                 if may_be_raw:
                     with contextlib.suppress(InvalidFreeError):
                         self._awaited.append(Lease.of(block))
+                    self._forget_room()
         if native.free_block(block, site, poison):
-            self.do_deferred_work()
+            self.table.has_work |= 0 < len(self._awaited) <= _EAGER_WAITS
         elif not self.table.open and self.is_live(block):
             self.free_survivor(block._address)
             block._ticket, block._end_site = 0, site
@@ -146,17 +172,30 @@ class Arena(Opaque):
         if self.context.observer and self.table.open:
             self.context.observer.freed(block)
 
-    def free_address(self, chunk: "Chunk[Arena]", address: int, frame: FrameType) -> None:
-        index = native.block_at(chunk.address, address) if self.table.open and chunk.table.added else 0
+    def slot_at(self, chunk: "Chunk[Arena]", address: int) -> int:
+        """The ledger's slot of the block, live or freed, that takes up this address; or 0."""
+        return native.block_at(chunk.address, address) if self.table.open and chunk.table.added else 0
+
+    def _block_starting_at(self, chunk: "Chunk[Arena]", address: int) -> Handle | None:
+        index = self.slot_at(chunk, address)
         block = self.tables.records.handles[index] if index else None
-        if isinstance(block, Handle) and block._address == address:
+        return block if isinstance(block, Handle) and block._address == address else None
+
+    def can_free(self, chunk: "Chunk[Arena]", address: int) -> bool:
+        return self._block_starting_at(chunk, address) is not None or self._is_survivor(address)
+
+    def free_address(self, chunk: "Chunk[Arena]", address: int, frame: FrameType) -> None:
+        if block := self._block_starting_at(chunk, address):
             return self.free(block, frame)
         if self._is_survivor(address):
             return self.free_survivor(address)
-        if not index:
+        if not (index := self.slot_at(chunk, address)):
             self.refuse_unknown(address, frame)
         record = self.tables.records.record(index)
-        detail = locate(address, record.address, record.nbytes, (record.state & KIND_MASK) != BLOCK)
+        is_freed = (record.state & KIND_MASK) != BLOCK
+        detail = locate(address, record.address, record.nbytes, is_freed)
+        if record.state & AUTOMATIC_BLOCK and not is_freed:
+            detail += " for an array, which frees it by itself"
         refuse_free(self.context, self.site_of(frame), detail, allocated=record.site, freed=record.end_site)
 
     def refuse_unknown(self, address: int, frame: FrameType) -> NoReturn:
@@ -231,7 +270,24 @@ class Arena(Opaque):
                 self.family.remove(self)
         return released
 
+    def unused_reserve(self) -> "list[Chunk[Arena]]":
+        return [chunk for chunk in self.chunks[:] if chunk.is_reserved and not chunk.table.occupied]
+
+    def end_reserve(self, chunks: "list[Chunk[Arena]]") -> int:
+        """These chunks are kept no longer. Returns how many chunks were given back."""
+        for chunk in chunks:
+            if chunk.is_reserved:
+                chunk.is_reserved = False
+                self.table.spare_limit -= chunk.nbytes
+        return self.release_spare(0)
+
     def give_back_spare(self) -> int:
+        """A cache calls this before it refuses. The reserve goes last, a chunk at a time."""
+        if (released := self.trim()) or get_ident() in growing_by_choice:
+            return released
+        return self.end_reserve(self.unused_reserve()[-1:])
+
+    def trim(self) -> int:
         """Gives back every empty chunk, after emptying the quarantine. Returns how many there were."""
         self.end_waits()
         self._shrink_quarantine(0)
@@ -247,6 +303,7 @@ class Arena(Opaque):
         with contextlib.suppress(ValueError):
             self.chunks.remove(chunk)
         self._all_chunks.discard(chunk)
+        self._forget_room()
 
     def retire(self) -> None:
         """It gets no new blocks, and goes when its last one does."""
@@ -266,19 +323,46 @@ class Arena(Opaque):
         site = self.site_of(program_frame()) if found else 0
         return sum(report_damage(self.context, self.address, index, site) for index in found)
 
-    def who_holds(self) -> str:
+    def contents(self) -> Iterator[tuple[str, Record]]:
+        """Each block that keeps memory from reuse, with its state: held, permanent, viewed or set-aside.
+
+        The records are copies, and nothing changes. All else in the chunks is spare, quarantine and rounding too.
+        """
         found: list[int] = []
-        for chunk in self.chunks[:]:
+        for chunk in self.chunks[:] if self.table.open else ():
             native.list_blocks(self.address, chunk.address, False, found)
-        by_site = Counter[int]()
-        for record in map(self.tables.records.record, found):
-            by_site[record.site] += record.nbytes
-        reserved = sum(chunk.nbytes for chunk in self.chunks if chunk.table.added)
-        text = f"{format_size(reserved)} is in chunks of {self.name}"
-        for site, nbytes in by_site.most_common(1):
-            largest = f"{format_size(nbytes)} at {self.context.sites.describe(site)}"
-            text += f" with {counted(len(found), 'block')} (largest: {largest})"
-        return text if reserved else ""
+        set_aside = {lease._address for lease in list(self.set_aside_blocks.values())}
+        for index in found:
+            record = Record.from_buffer_copy(self.tables.records.record(index))
+            kind = record.state & KIND_MASK
+            if kind == BLOCK and not record.state & AUTOMATIC_BLOCK:
+                yield "permanent" if record.state & PERMANENT else "held", record
+            elif kind in (BLOCK, FREED_BLOCK) and not record.state & QUARANTINED:
+                yield "set-aside" if record.address in set_aside else "viewed", record
+
+    def reserved_bytes(self) -> int:
+        return sum(chunk.nbytes for chunk in self.chunks[:] if chunk.table.added)
+
+    def spare_bytes(self) -> int:
+        """What `contents` leaves of the chunks."""
+        return self.reserved_bytes() - sum(record.nbytes for _, record in self.contents())
+
+    def who_holds(self) -> str:
+        if not (reserved := self.reserved_bytes()):
+            return ""
+        return f"{format_size(reserved)} is in chunks of {self.name}{self.describe_blocks()}"
+
+    def describe_blocks(self) -> str:
+        """Words for an error. It takes no longer for many blocks than for few."""
+        table = self.table
+        tally = Tally.from_buffer_copy(table.tallies[native.largest_tally(self.address)])
+        if not tally.blocks:
+            return ""
+        return (
+            f" with {counted(table.occupied, 'block')} (the call site with the most: "
+            f"{'at least ' * bool(table.untallied)}{format_size(tally.nbytes)} in total, in "
+            f"{counted(tally.blocks, 'block')} from {self.context.sites.describe(tally.site)})"
+        )
 
     def close(self) -> None:
         """Its blocks are judged, and its chunks deregistered. Those with a block not yet freed stay mapped."""
@@ -295,6 +379,13 @@ class Arena(Opaque):
         for chunk in self.chunks:
             if chunk.start:
                 chunk.mapping.close_descriptor()
+
+
+def free_automatic(block: Handle, _: int) -> None:
+    """An AutomaticBlock's finalizer calls this when there is more to do than it can. It may be on any thread."""
+    arena: Arena = block._parent
+    if block._ticket:  # The call is made again if Ctrl-C cut it short.
+        arena.end_block(block, arena.site_of(sys._getframe().f_back))
 
 
 all_chunks = PerProcess(ChunkIndex[Arena])

@@ -11,8 +11,7 @@ from mpool._base.alignment import PAGE, align_up
 from mpool._base.request import Options
 from mpool._cache.cache import Cache
 from mpool._cache.miss import hold
-from mpool._heap.backing import Backing
-from mpool._heap.mapping import Mapping
+from mpool._heap.mapping import Mapping, Memory
 from mpool._native import layout
 from mpool._native.functions import ChunkAddress
 from mpool._native.loader import native
@@ -34,15 +33,13 @@ class Chunk(Generic[_Arena]):
         self.table = layout.Chunk()
         self.address = ChunkAddress(ctypes.addressof(self.table))
 
-    def map(self, backing: Backing, alignment: int, skew: int) -> None:
-        self.mapping = backing.map(self.nbytes, alignment, skew)
+    def place(self, mapping: Memory) -> None:
+        self.mapping = mapping
         self._page_map = Mapping(align_up(4 * (self.nbytes // PAGE), PAGE))
-        self.start, self.end = self.mapping.start, self.mapping.start + self.nbytes
-        self.table.start, self.table.nbytes, self.table.page_map = (
-            self.start,
-            self.nbytes,
-            self._page_map.start,
-        )
+        self.start, self.end = mapping.start, mapping.start + self.nbytes
+        table = self.table
+        table.start, table.nbytes = self.start, self.nbytes
+        table.mapping, table.page_map = id(mapping), self._page_map.start
 
     def register(self) -> None:
         for cache, holds in self.holds.items():

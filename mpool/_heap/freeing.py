@@ -10,6 +10,35 @@ from mpool._native.handles import Handle
 from mpool._state.context import Context
 
 
+def _identify(allocators: list[Allocator], target: object) -> tuple[Arena, int] | None:
+    """The arena and the address of the live block that is meant. None if `free` would refuse it."""
+    arena = getattr(target, "_parent", None)
+    if isinstance(target, Handle) and isinstance(arena, Arena):
+        is_ours = any(arena.family is allocator.arenas for allocator in allocators)
+        return (arena, target._address) if is_ours and arena.is_live(target) else None
+    address = integer(target, "a block or its address")
+    for arena in [arena for allocator in allocators for arena in allocator.arenas[:]]:
+        if chunk := arena.chunk_at(address):
+            return (arena, address) if arena.can_free(chunk, address) else None
+    return None
+
+
+def free_many(
+    context: Context, name: str, allocators: list[Allocator], targets: list[Handle | int], frame: FrameType
+) -> None:
+    """Frees none unless it can free all."""
+    seen = set()
+    for target in targets:
+        if (block := _identify(allocators, target)) is None:
+            return free(context, name, allocators, target, frame)  # It raises, and says why.
+        if block in seen:
+            site = context.sites.of(frame, context.settings.num_callers)
+            refuse_free(context, site, f"Address {block[1]:#x} is given twice to one free_many")
+        seen.add(block)
+    for target in targets:
+        free(context, name, allocators, target, frame)
+
+
 def free(
     context: Context, name: str, allocators: list[Allocator], target: Handle | int, frame: FrameType
 ) -> None:

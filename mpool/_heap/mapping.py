@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from typing import Protocol
 
 from btl._spi import Descriptor
 from mpool._base.alignment import PAGE
@@ -22,6 +23,15 @@ from mpool._native.loader import native, symbol_address
 _FIXED, _HUGETLB = 0x10, 0x40000
 _MBIND = {"x86_64": 237, "aarch64": 235, "ppc64le": 259, "riscv64": 235}
 _MPOL_BIND = 2
+
+
+class Memory(Protocol):
+    """What a chunk lies in. It stays in place while this object lives."""
+
+    start: int
+    file: Descriptor | None
+
+    def close_descriptor(self) -> None: ...
 
 
 class Mapping:

@@ -55,7 +55,7 @@ def report_damage(context: Context, heap: HeapAddress, index: int, site: int) ->
     elif address < start + nbytes:
         intact, end = POISON_BYTE, start + nbytes
     else:
-        intact, end = RED_ZONE_BYTE, start + nbytes + context.settings.red_zone_bytes
+        intact, end = RED_ZONE_BYTE, start + nbytes + native.rear_zone_bytes(heap, index)
     written = ctypes.string_at(address, min(end - address, 1 << 16)).partition(bytes([intact]))[0]
     native.paint(heap, index)
     context.scope.error(

@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 from mpool._base.errors import MpoolError
-from mpool._heap.mapping import Mapping
+from mpool._heap.mapping import Memory
 
 
 class SharedBlock(NamedTuple):
@@ -35,7 +35,7 @@ class SharedBlock(NamedTuple):
         raise MpoolError(f"cannot map the block of process {self.pid}: its memory was given back")
 
 
-def share(mapping: Mapping, address: int, nbytes: int) -> SharedBlock:
+def share(mapping: Memory, address: int, nbytes: int) -> SharedBlock:
     if mapping.file is None:
         raise MpoolError("this block is private to its process; start the Runtime with shared=True")
     if (fd := mapping.file.fileno()) < 0:

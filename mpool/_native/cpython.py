@@ -1,8 +1,8 @@
 """All that mpool's Python and kernels assume of the interpreter, and the check of it when the kernels load.
 
 The kernels call CPython's public C functions, and touch only three things directly: an object's header, the fields of
-our own classes, and the hash that a new tuple caches. No version number is listed here. The facts themselves are
-checked, so a later CPython works as long as they hold.
+our own classes with their buffer functions, and the hash that a new tuple caches. No version number is listed here.
+The facts themselves are checked, so a later CPython works as long as they hold.
 """
 
 import ctypes
@@ -22,7 +22,8 @@ TUPLE_HASH_OFFSET = _TUPLE_HEADER_BYTES if tuple.__basicsize__ > _TUPLE_HEADER_B
 
 FASTCALL, KEYWORDS = 0x80, 0x2
 _LONG_LONG_MEMBER = 17
-_MEMBERS_SLOT = 72
+_GET_BUFFER_SLOT, _MEMBERS_SLOT = 1, 72
+_BUFFER_PROCEDURES_OFFSET = 20 * _WORD_BYTES  # Of a class's `tp_as_buffer`.
 _MAY_BE_SUBCLASSED = 1 << 10
 
 
@@ -32,6 +33,12 @@ def interpreter_function(name: str, result: Any, *arguments: Any) -> Callable[..
 
 
 _add_reference = interpreter_function("Py_IncRef", None, ctypes.py_object)
+capsule_pointer = interpreter_function(
+    "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
+)
+new_capsule = interpreter_function(
+    "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+)
 
 
 def immortal(value: object) -> int:
@@ -83,6 +90,21 @@ def builtin_function(name: str, code: int) -> object:
 def builtin_method(cls: type, name: str, code: int, doc: str) -> object:
     new = interpreter_function("PyDescr_NewMethod", ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
     return new(cls, _define(name, code, FASTCALL | KEYWORDS, doc))
+
+
+def export_buffers(cls: type, get: int, release: int) -> None:
+    """Gives a class these two C functions as its buffer protocol. Before 3.12 a class cannot define one in Python."""
+
+    def procedures(of: type) -> int:
+        return ctypes.c_size_t.from_address(id(of) + _BUFFER_PROCEDURES_OFFSET).value
+
+    slot = interpreter_function("PyType_GetSlot", ctypes.c_size_t, ctypes.py_object, ctypes.c_int)
+    is_in_class = id(cls) < procedures(cls) < id(cls) + type.__basicsize__
+    if not is_in_class or ctypes.c_size_t.from_address(procedures(bytes)).value != slot(
+        bytes, _GET_BUFFER_SLOT
+    ):
+        raise unsupported("it lays out classes in a way that mpool does not know")
+    (ctypes.c_size_t * 2).from_address(procedures(cls))[:] = [get, release]
 
 
 _laid_out: dict[type, Any] = {}

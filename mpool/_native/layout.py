@@ -79,6 +79,10 @@ GUARDED = FIRST_WRITER_FLAG << 3  # The block has red zones.
 POISONED = FIRST_WRITER_FLAG << 4
 TRACED = FIRST_WRITER_FLAG << 5  # tracemalloc knows the block.
 LOCKFREE_RECORD = FIRST_WRITER_FLAG << 6  # `link` is a C ticket, not a hold.
+TAIL_GUARDED = FIRST_WRITER_FLAG << 7  # The block's only red zone is in what it leaves of its slot.
+AUTOMATIC_BLOCK = FIRST_WRITER_FLAG << 8  # The block has no handle, and goes back with its last view.
+TALLIED = FIRST_WRITER_FLAG << 9  # The block is counted in its heap's `Tally` for its site.
+QUARANTINED = FIRST_WRITER_FLAG << 10
 
 # What a lease adds to its block's `leases`: this if it is behind a view that the program took, and else 1.
 VIEW_LEASE = 1 << 32
@@ -110,6 +114,7 @@ SIZE_CLASSES = 28
 SLAB_BYTES = 32 << 10
 SLAB_SLOTS = 64
 SPAN_BINS = 320
+SITE_TALLIES = 256
 LARGEST_BLOCK = 1 << 47
 POISON_BYTE = 0xDD
 RED_ZONE_BYTE = 0xFB
@@ -255,6 +260,8 @@ class ProcessTables(Struct):
     span_limit: I64
     records: I64  # Our table in the ledger.
     handles: Object  # A list with each record's Registration, Batch or Block.
+    labels: Object  # A dict of the labels' numbers.
+    borrowed_heaps: I64  # How many heaps lie over the callers' own memory.
     site_memo: I64
     region_owners: I64  # For each region, the number of the owner that it was made for.
     monitor_state: I64
@@ -305,8 +312,30 @@ class Bindings(Struct):
     after_free: Object
     pool_register: Object
     pool_register_range: Object
-    pool_alloc: Object
-    runtime_alloc: Object
+    heap_alloc: Object
+    heap_try_alloc: Object
+    heap_empty: Object
+    false: Object
+    zero: Object
+    float_type: Object
+    str_type: Object
+    name_alignment: Object  # Names of keyword arguments.
+    name_dtype: Object
+    name_label: Object
+    name_permanent: Object
+    name_timeout: Object
+    automatic_type: Object
+    free_automatic: Object
+    exporter_of: Object
+    tensor_over: Object
+    item_types: (
+        Object  # A dict from each dtype that `empty` has seen to its size, and its numpy.dtype or None.
+    )
+    new_array: I64  # numpy's PyArray_NewFromDescr.
+    pooled_handler: Object  # Our numpy allocator.
+    pooled_arrays: Object  # A dict from the data of each array in a heap to its AutomaticBlock.
+    array_source: Object  # The context variable that `numpy_allocator` sets.
+    make_array_room: Object
     registration_release: Object
     registration_exit: Object
     block_free: Object
@@ -347,6 +376,8 @@ class Chunk(Struct):
     occupied: I64  # Slots in use, quarantined ones too.
     exposed: I64  # Some of it was registered as foreign memory.
     added: I64  # Its index in `ProcessTables.chunks`, once its spans are in the heap's lists.
+    mapping: Object  # What keeps its memory in place. Its Python side owns the reference.
+    window: I64  # Added to its addresses, this gives their place in a cache's tree. It is 0 for host memory.
     page_map: I64  # A span's index for each page. Of a free span, only the first and last are kept right.
 
 
@@ -355,6 +386,15 @@ class Totals(Struct):
     current: I64
     peak: I64
     total: I64
+
+
+@layout
+class Tally(Struct):
+    """What one call site has in a heap."""
+
+    site: I64
+    nbytes: I64
+    blocks: I64
 
 
 @layout
@@ -370,6 +410,14 @@ class Heap(Struct):
     num_callers: I64
     checking: I64
     red_zone: I64
+    margin: I64  # The room that a block is given for each red zone. It is 0 where room is bounded.
+    on_device: I64
+    skew: I64  # How far past a page's start its chunks begin.
+    room: I64  # No chunk larger than this can be added. It is EVERYTHING until a refusal shows otherwise.
+    occupied: I64  # Slots in use.
+    untallied: I64  # Those of them that no `Tally` counts.
+    empty_slabs: I64  # A bit for each size class that may have an empty slab.
+    top_bin: I64  # The bins above this one are empty.
     quarantine_limit: I64
     quarantine_bytes: I64
     quarantine_head: I64
@@ -383,6 +431,7 @@ class Heap(Struct):
     largest: I64  # The most that the fast path may allocate.
     slabs: Annotated[MutableSequence[int], ctypes.c_int32 * SIZE_CLASSES]  # Those with a vacant slot.
     bins: Annotated[MutableSequence[int], ctypes.c_int32 * SPAN_BINS]  # Free spans, by size.
+    tallies: Annotated[Any, Tally * SITE_TALLIES]
 
 
 @layout
@@ -397,7 +446,7 @@ class HandleFields(Struct):
     nbytes: I64
     site: I64
     end_site: I64
-    flags: I64  # For the record that a registration is about to get.
+    flags: I64  # For the record that a registration is about to get. Of an AutomaticBlock, its label.
     revokes: I64  # Its regions are its own, and its release waits until they are deregistered.
     leases: I64  # Views and other claims that keep a block from reuse. Of a lease, its own share.
     freed_record: I64  # Of a freed block that waits for its leases.
@@ -462,7 +511,7 @@ class ArrayHandler(Struct):
 
 @layout
 class FrontendFields(Struct):
-    """A Pool or a Runtime, as it lies in memory."""
+    """A Pool, a Runtime or a Heap, as it lies in memory."""
 
     refcount: I64
     type: I64

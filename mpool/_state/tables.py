@@ -70,6 +70,7 @@ class Tables(Opaque):
             raise MpoolError(f"cannot map mpool's tables: {error.strerror}. Raise `ulimit -v`.") from error
         self.header.records = self.records.address
         self.header.handles = immortal(self.records.handles)
+        self.header.labels = immortal(self.ledger.names.label_numbers)
         libc.sem_init(self.header.reaper_semaphore, 0, 0)
         self.cache_numbers = count(1)
         self._trees = [layout.Cache(number=next(self.cache_numbers)) for _ in range(2)]

@@ -7,6 +7,7 @@ from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
     address_of,
+    at,
     atomic_load,
     bindings,
     load,
@@ -142,7 +143,10 @@ def lock_and_find(cache: Cache, start: int, end: int, access: int, kinds: int, o
 
 @inlined
 def raw_range_flags(index: int) -> int:
-    return ON_BLOCK if kind_of(region_at(index).state) == CHUNK else 0
+    region = region_at(index)
+    if index != 0 and tables().borrowed_heaps:  # A heap over the caller's memory lies in ordinary regions.
+        return ON_BLOCK * (next_overlap(at(Cache, tables().chunks).root, region.start, region.end, 0) != 0)
+    return ON_BLOCK if kind_of(region.state) == CHUNK else 0
 
 
 @kernel

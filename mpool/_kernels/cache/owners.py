@@ -207,7 +207,7 @@ def follow_views(value: Object, view: Object, is_needed: int) -> Object:
     is_ownerless = kind == names.bytes_type or kind == names.bytearray_type or value == names.none
     # A memoryview of such an object is usually made for one call, so observing it would cost more than it saves.
     is_passing = view == names.none or (type_of(view) == names.memoryview_type and not is_needed)
-    if kind == names.lease_type or (is_ownerless and is_passing):
+    if kind in (names.lease_type, names.block_type) or (is_ownerless and is_passing):
         return new_reference(names.unknown_owner)
     if kind == names.memoryview_type:
         below = c.PyObject_GetAttr(value, names.name_obj)

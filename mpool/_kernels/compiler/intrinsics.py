@@ -35,8 +35,10 @@ def _instruction(emit: Callable[..., Any]) -> Callable[[Function], Function]:
             lambda context, a, b: (signature, generate),
             lambda context, a, b, c: (signature, generate),
             lambda context, a, b, c, d: (signature, generate),
+            lambda context, a, b, c, d, e, f, g, h, i: (signature, generate),
         ]
-        return cast(Function, intrinsic(typers[len(signature.args)]))
+        (typer,) = (each for each in typers if each.__code__.co_argcount == len(signature.args) + 1)
+        return cast(Function, intrinsic(typer))
 
     return decorate
 
@@ -158,6 +160,10 @@ def this_thread() -> int: ...
 @_instruction(_call)
 def call(function: int, first: int, second: int, third: int) -> int:
     """Calls a C function of up to three words. One that takes fewer ignores the rest."""
+
+
+@_instruction(_call)
+def call_with_eight(function: int, a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int) -> int: ...
 
 
 def _over_layout(typer: Callable[..., Any]) -> Callable[[Function], Function]:

@@ -46,12 +46,11 @@ def postpone_error(function: Object, error: RaisedError) -> None:
 
 
 @kernel
-def call_aside(function: Object, argument: Object, number: int, must_finish: bool) -> None:
-    """Calls `function(argument, number)` with the GIL. An exception that was being raised is left as it was.
+def ask_aside(function: Object, argument: Object, number: int, must_finish: bool) -> Object:
+    """Returns `function(argument, number)`, or 0 if it failed. An exception that was being raised is left as it was.
 
     With `must_finish`, a call that a signal handler cut short is made once more.
     """
-    state = c.PyGILState_Ensure()
     earlier, error = scratch(RaisedError), scratch(RaisedError)
     take_error(earlier)
     boxed = c.PyLong_FromLongLong(number)
@@ -62,7 +61,14 @@ def call_aside(function: Object, argument: Object, number: int, must_finish: boo
             result = call_with_two(function, argument, boxed)
             c.PyErr_Clear()
         postpone_error(function, error)
-    c.Py_DecRef(result)
     c.Py_DecRef(boxed)
     c.PyErr_Restore(earlier.kind, earlier.value, earlier.traceback)
+    return result
+
+
+@kernel
+def call_aside(function: Object, argument: Object, number: int, must_finish: bool) -> None:
+    """The same for a function that returns None, and for a caller that may not have the GIL."""
+    state = c.PyGILState_Ensure()
+    c.Py_DecRef(ask_aside(function, argument, number, must_finish))
     c.PyGILState_Release(state)

@@ -320,3 +320,21 @@ def PyObject_VectorcallMethod(name: Object, arguments: int, count: int, names: O
 
 @external
 def PyType_IsSubtype(kind: Object, base: Object) -> CInt: ...
+
+
+@external
+def PyBuffer_FillInfo(
+    view: PyBuffer, exporter: Object, address: int, nbytes: int, readonly: CInt, flags: CInt
+) -> CInt: ...
+
+
+@external
+def PyContextVar_Get(variable: Object, default: Object, value: int) -> CInt: ...
+
+
+@external
+def PyObject_RichCompareBool(first: Object, second: Object, comparison: CInt) -> CInt: ...
+
+
+@external
+def PyTuple_Size(items: Object) -> int: ...

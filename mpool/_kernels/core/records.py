@@ -50,6 +50,7 @@ def open_record(state: int, address: int, nbytes: int, site: int, owner: int, li
     record.site = site
     record.epoch = header.epoch
     store(tables().records + GROUPS_OFFSET + 8 * (index // RUN_SLOTS % GROUPS), record.epoch)
+    record.label = 0
     record.owner = owner
     record.link = link
     record.end_site = 0

@@ -4,12 +4,13 @@ from leakcheck._spi import ADDRESS_READ, VIEWED
 from mpool._kernels.cache.hits import lock_and_find, record_hit
 from mpool._kernels.cache.keys import key_of
 from mpool._kernels.cache.owners import as_owner, report_if_moved
-from mpool._kernels.cache.regions import drop_hold, drop_holds
+from mpool._kernels.cache.regions import add_hold, drop_hold, drop_holds
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import lock, new_reference, record_at, region_at, type_of, unlock
+from mpool._kernels.core.basics import append_int, lock, new_reference, record_at, region_at, type_of, unlock
+from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PYBUF_STRIDES, PyBuffer
 from mpool._kernels.core.records import (
     end_registration_record,
@@ -18,8 +19,9 @@ from mpool._kernels.core.records import (
     open_registration_record,
     set_handle,
 )
-from mpool._kernels.heap.blocks import allocate, end_block, poison_block, recycle_block
+from mpool._kernels.heap.blocks import allocate, chunk_of_record, end_block, poison_block, recycle_block
 from mpool._native.layout import (
+    AUTOMATIC_BLOCK,
     HOLD_SHIFT,
     INDEX_MASK,
     VIEW_LEASE,
@@ -142,6 +144,39 @@ def end_registration(value: Object, site: int) -> int:
 
 
 @builtin
+def add_record_flags(value: Object, flags: int) -> None:
+    """For a registration, if it is still held."""
+    ticket = at(HandleFields, value).ticket
+    lock()
+    if is_held(ticket):
+        record_at(ticket & INDEX_MASK).state |= flags
+    unlock()
+
+
+@builtin
+def hold_again(value: Object, holds: Object) -> None:
+    """Takes one more hold on each region of a registration, if it is held."""
+    handle = at(HandleFields, value)
+    cache = at(Cache, handle.table)
+    if handle.ticket == 0 or not cache.open:
+        return
+    for position in range(c.PyList_Size(handle.parts) if handle.parts != 0 else 1):
+        hold = record_at(handle.ticket & INDEX_MASK).link
+        if handle.parts != 0:
+            hold = c.PyLong_AsLongLong(c.PyList_GetItem(handle.parts, position))
+        lock()
+        is_intact = region_at(hold >> HOLD_SHIFT).cache == cache.number
+        hold = (
+            add_hold(cache, hold >> HOLD_SHIFT, handle.address, handle.address + handle.nbytes)
+            if is_intact
+            else 0
+        )
+        unlock()
+        if hold != 0:
+            append_int(holds, hold)
+
+
+@builtin
 def sole_region(value: Object) -> int:
     """The region of a registration that is held, has one segment and was not revoked; else 0."""
     handle = at(HandleFields, value)
@@ -177,12 +212,19 @@ def bind_block(
     red_zone: int,
     flags: int,
     site: int,
+    label: int,
 ) -> int:
-    """Allocates memory for a new Block. Returns its ticket, or why there is none."""
+    """Allocates memory for a new Block or AutomaticBlock. Returns its ticket, or why there is none."""
     ticket = allocate(heap, nbytes, alignment, red_zone, flags, site) if heap.open else 0
     if ticket > 0:
-        at(HandleFields, value).parent = new_reference(arena)
-        bind(at(HandleFields, value), address_of(heap), ticket)
+        handle, index = at(HandleFields, value), ticket & INDEX_MASK
+        handle.parent = new_reference(arena)
+        bind(handle, address_of(heap), ticket)
+        record_at(index).label = label
+        if has_any(flags, AUTOMATIC_BLOCK):  # Only its views may keep it alive, and it keeps their memory.
+            set_handle(index, bindings().none)
+            handle.parts = new_reference(chunk_of_record(index).mapping)
+            handle.flags = label
     return ticket
 
 
@@ -211,9 +253,26 @@ def free_block(value: Object, site: int, poison: int) -> int:
 @builtin
 def begin_lease(lease: Object, block: Object) -> None:
     at(HandleFields, lease).parent = new_reference(block)
+    at(HandleFields, lease).table = at(HandleFields, block).table
     at(HandleFields, lease).address = at(HandleFields, block).address
     at(HandleFields, lease).nbytes = at(HandleFields, block).nbytes
     at(HandleFields, block).leases += at(HandleFields, lease).leases
+
+
+@builtin
+def new_lease(block: Object, share: int) -> Object:
+    """A lease on a live block of an open heap, or else None."""
+    handle = at(HandleFields, block)
+    lease = c.PyType_GenericAlloc(bindings().lease_type, 0)
+    if lease == 0:
+        return 0
+    if handle.ticket == 0 or not at(Heap, handle.table).open:
+        c.Py_DecRef(lease)
+        return new_reference(bindings().none)
+    at(HandleFields, lease).parts = new_reference(chunk_of_record(handle.ticket & INDEX_MASK).mapping)
+    at(HandleFields, lease).leases = share
+    begin_lease(lease, block)
+    return lease
 
 
 @entry_point

@@ -9,55 +9,16 @@ from mpool._kernels.cache.hits import lock_and_find, raw_range_flags, record_hit
 from mpool._kernels.cache.misses import raw_flags
 from mpool._kernels.cache.owners import as_owner, find_owner
 from mpool._kernels.compiler.decorators import entry_point, inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch, tables
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import new_reference, record_at, type_of, unlock
+from mpool._kernels.core.basics import new_reference, type_of, unlock
 from mpool._kernels.core.sites import site_of
-from mpool._kernels.entry.handles import bind, bind_block, end_registration, free_block, keep_buffer
-from mpool._kernels.heap.checking import first_damage
-from mpool._kernels.heap.spans import span_at
-from mpool._native.layout import (
-    HOST_LIMIT,
-    INDEX_MASK,
-    MIN_ALIGNMENT,
-    SLAB_SLOTS,
-    BufferFacts,
-    Cache,
-    Chunk,
-    FrontendFields,
-    HandleFields,
-    Heap,
-    Object,
-)
+from mpool._kernels.entry.arguments import DECLINED, or_python, size_argument
+from mpool._kernels.entry.handles import bind, end_registration, keep_buffer
+from mpool._native.layout import BufferFacts, Cache, FrontendFields, HandleFields, Object
 
 READ_ACCESS = int(Access.REMOTE_READ)
 FULL_ACCESS = int(Access.ALL)
-HEAP_TYPE = 1 << 9
-DECLINED = -1  # In place of a result, which is an object, or 0 with an exception set.
-
-
-@kernel
-def or_python(result: int, method: Object, this: Object, arguments: int, count: int, names: Object) -> Object:
-    if result != DECLINED:
-        return result
-    bound = c.PyMethod_New(method, this)
-    if bound == 0:
-        return 0
-    result = c.PyObject_Vectorcall(bound, arguments, count, names)
-    c.Py_DecRef(bound)
-    return result
-
-
-@kernel
-def size_argument(value: Object) -> int:
-    """An integer, numpy's too, within a host's address space; else 0. No `__index__` in Python is run."""
-    is_builtin = type_of(value) == bindings().int_type or (
-        value != bindings().true and not c.PyType_GetFlags(type_of(value)) & HEAP_TYPE
-    )
-    number = c.PyLong_AsLongLong(value) if is_builtin else 0
-    if number == -1:
-        c.PyErr_Clear()
-    return number if 0 < number < HOST_LIMIT // 2 else 0
 
 
 @inlined
@@ -104,7 +65,8 @@ def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object, ow
 @entry_point
 def pool_register(pool: Object, arguments: int, count: int, names: Object) -> Object:
     result = DECLINED
-    if (count == 1) & (names == 0) & fast_cache(pool):
+    # A block's buffer is a view, and registering it takes none.
+    if (count == 1) & (names == 0) & fast_cache(pool) and type_of(load(arguments)) != bindings().block_type:
         facts = scratch(BufferFacts)
         kept = keep_buffer(load(arguments), facts)
         if kept == 0:
@@ -162,71 +124,3 @@ def registration_exit(value: Object, arguments: int, count: int, names: Object) 
 @entry_point
 def handle_enter(value: Object, arguments: int, count: int, names: Object) -> Object:
     return new_reference(value)
-
-
-@kernel
-def try_alloc(this: Object, arguments: int, count: int, names: Object) -> int:
-    frontend = at(FrontendFields, this)
-    heap = at(Heap, frontend.heap_table)
-    if (count != 1) | (names != 0) | (address_of(heap) == 0) or not heap.fast_path:
-        return DECLINED
-    nbytes = size_argument(load(arguments))
-    site = site_of(c.PyEval_GetFrame(), heap.num_callers)
-    value = c.PyType_GenericAlloc(bindings().block_type, 0) if site >= 0 else 0
-    if value == 0:
-        return 0
-    heap = at(Heap, frontend.heap_table)
-    usable = address_of(heap) != 0 and (heap.fast_path != 0) & (heap.has_work == 0) & (
-        0 < nbytes <= heap.largest
-    )
-    if usable and bind_block(value, frontend.heap, heap, nbytes, MIN_ALIGNMENT, heap.red_zone, 0, site) > 0:
-        return value
-    c.Py_DecRef(value)
-    return DECLINED
-
-
-@entry_point
-def pool_alloc(pool: Object, arguments: int, count: int, names: Object) -> Object:
-    return or_python(
-        try_alloc(pool, arguments, count, names), bindings().pool_alloc, pool, arguments, count, names
-    )
-
-
-@entry_point
-def runtime_alloc(this: Object, arguments: int, count: int, names: Object) -> Object:
-    return or_python(
-        try_alloc(this, arguments, count, names), bindings().runtime_alloc, this, arguments, count, names
-    )
-
-
-@kernel
-def try_free(value: Object) -> int:
-    handle = at(HandleFields, value)
-    heap = at(Heap, handle.table)
-    if handle.ticket == 0 or not heap.fast_path:
-        return DECLINED
-    site = site_of(c.PyEval_GetFrame(), heap.num_callers)
-    if site < 0:
-        return 0
-    index = handle.ticket & INDEX_MASK
-    if index == 0 or not heap.fast_path:
-        return DECLINED
-    chunk = at(Chunk, span_at(record_at(index).link // SLAB_SLOTS).chunk)
-    may_be_registered = tables().block_holds | chunk.exposed | (handle.leases * heap.checking)
-    if may_be_registered or first_damage(heap, index) != 0:
-        return DECLINED
-    free_block(value, site, 0)
-    if heap.has_work:
-        return c.PyObject_CallOneArg(bindings().after_free, value)
-    return new_reference(bindings().none)
-
-
-@entry_point
-def block_free(value: Object, arguments: int, count: int, names: Object) -> Object:
-    result = try_free(value) if (count | names) == 0 else DECLINED
-    return or_python(result, bindings().block_free, value, arguments, count, names)
-
-
-@entry_point
-def block_exit(value: Object, arguments: int, count: int, names: Object) -> Object:
-    return or_python(try_free(value), bindings().block_exit, value, arguments, count, names)

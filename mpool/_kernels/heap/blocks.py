@@ -32,7 +32,9 @@ from mpool._kernels.heap.spans import (
     unlink_span,
     vacate_span,
 )
+from mpool._kernels.heap.tallies import add_to_tally, take_from_tally
 from mpool._native.layout import (
+    AUTOMATIC_BLOCK,
     BLOCK_DOMAIN,
     GUARDED,
     INDEX_MASK,
@@ -40,10 +42,11 @@ from mpool._native.layout import (
     LEDGER_AT_LIMIT,
     PAGE,
     POISONED,
-    SIZE_CLASSES,
+    QUARANTINED,
     SLAB_BYTES,
     SLAB_SLOTS,
     TABLE_FULL,
+    TAIL_GUARDED,
     TRACED,
     Cache,
     Chunk,
@@ -89,7 +92,9 @@ def slab_head(heap: Heap, size_class: int) -> int:
 
 @kernel
 def drop_empty_slabs(heap: Heap) -> None:
-    for size_class in range(SIZE_CLASSES):
+    while heap.empty_slabs != 0:
+        size_class = lowest_bit(heap.empty_slabs)
+        heap.empty_slabs &= heap.empty_slabs - 1
         index = load32(slab_head(heap, size_class))
         while index != 0:
             following = span_at(index).next
@@ -103,8 +108,9 @@ def drop_empty_slabs(heap: Heap) -> None:
 def new_slots(
     heap: Heap, span_bytes: int, slot_bytes: int, size_class: int, alignment: int, skew: int
 ) -> int:
+    skew += -heap.skew & (PAGE - 1)
     index = carve(heap, span_bytes, alignment, skew)
-    if index == 0:
+    if index == 0 and heap.empty_slabs != 0:
         drop_empty_slabs(heap)
         index = carve(heap, span_bytes, alignment, skew)
     if index != 0:
@@ -160,6 +166,9 @@ def release_slot(heap: Heap, link: int) -> None:
         if span.vacant_slots == span.all_slots and (span.next | span.previous) != 0:
             unlink_span(slab_head(heap, span.size_class), index)
             give_back_span(heap, index)
+        elif span.vacant_slots == span.all_slots:
+            heap.empty_slabs |= 1 << span.size_class
+    heap.occupied -= 1
     chunk.occupied -= 1
     if chunk.occupied == 0:
         heap.spare_bytes += chunk.nbytes
@@ -169,7 +178,8 @@ def release_slot(heap: Heap, link: int) -> None:
 @kernel
 def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int, site: int) -> int:
     """Returns the ticket of the block's record, or why there is none."""
-    index = find_slots(heap, nbytes, alignment, red_zone)
+    padding = -heap.skew & (min(alignment, PAGE) - 1)
+    index = find_slots(heap, padding + nbytes, alignment, red_zone)
     if index <= 0:
         return index
     span = span_at(index)
@@ -184,9 +194,11 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
     if chunk.occupied == 0:
         heap.spare_bytes -= chunk.nbytes
     chunk.occupied += 1
-    address = span.start + slot * span.slot_bytes + front_bytes(red_zone, alignment)
+    heap.occupied += 1
+    address = span.start + slot * span.slot_bytes + padding + front_bytes(red_zone, alignment)
     link = index * SLAB_SLOTS + slot
     flags |= BLOCK | (GUARDED * (red_zone != 0)) | (TRACED * is_tracing())
+    flags |= TAIL_GUARDED * (red_zone == 0 and heap.red_zone != 0 and span.slot_bytes > padding + nbytes)
     lock()
     ticket = open_record(flags, address, nbytes, site, heap.ledger_owner, link) if ledger_has_room() else 0
     unlock()
@@ -195,15 +207,28 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
         return LEDGER_AT_LIMIT
     span.records[slot] = ticket & INDEX_MASK
     heap.blocks += 1
+    add_to_tally(heap, ticket & INDEX_MASK)
     totals = at(Totals, heap.requested)
     totals.current += nbytes
     totals.total += nbytes
     totals.peak = max(totals.peak, totals.current)
-    if red_zone != 0:
+    if heap.red_zone != 0:
         paint(heap, ticket & INDEX_MASK)
     if has_any(flags, TRACED):
         c.PyTraceMalloc_Track(BLOCK_DOMAIN, address, nbytes)
     return ticket
+
+
+@builtin
+def is_full(heap: Heap, nbytes: int) -> int:
+    """For a block that found no room: whether it is known that Python could make none either."""
+    has_tried_all = heap.frugal or nbytes > LARGEST_SMALL_BLOCK
+    return has_tried_all and nbytes > heap.room and (heap.spare_bytes | heap.quarantine_bytes) == 0
+
+
+@inlined
+def chunk_of_record(index: int) -> Chunk:
+    return at(Chunk, span_at(record_at(index).link // SLAB_SLOTS).chunk)
 
 
 @kernel
@@ -225,6 +250,7 @@ def end_block(heap: Heap, index: int, site: int) -> None:
 
 @kernel
 def reuse_block(heap: Heap, index: int) -> None:
+    take_from_tally(heap, index)
     release_slot(heap, record_at(index).link)
     lock()
     vacate_record(index)
@@ -261,6 +287,7 @@ def recycle_block(heap: Heap, index: int) -> None:
         reuse_block(heap, index)
         return
     poison_block(heap, index)
+    record.state |= QUARANTINED
     record.next = 0
     if heap.quarantine_head == 0:
         heap.quarantine_head = index
@@ -306,12 +333,13 @@ def forget_slots(span: Span, live: Object, exposed: Object) -> None:
         slots &= slots - 1
         record = record_at(index)
         is_live = (record.state & KIND_MASK) == BLOCK
-        if is_live:
+        if is_live and not has_any(record.state, AUTOMATIC_BLOCK):
             address = c.PyLong_FromLongLong(record.address)
             c.PySet_Add(live, address)
             if has_any(record.state, ADDRESS_READ):
                 c.PySet_Add(exposed, address)
             c.Py_DecRef(address)
+        if is_live:
             set_handle(index, bindings().none)
             if has_any(record.state, TRACED) and is_tracing():
                 c.PyTraceMalloc_Untrack(BLOCK_DOMAIN, record.address)

@@ -5,7 +5,18 @@ from mpool._kernels.compiler.intrinsics import load_byte
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import record_at
 from mpool._kernels.core.bits import has_any
-from mpool._native.layout import GUARDED, POISON_BYTE, POISONED, RED_ZONE_BYTE, Heap
+from mpool._kernels.heap.spans import span_at
+from mpool._native.layout import GUARDED, POISON_BYTE, POISONED, RED_ZONE_BYTE, SLAB_SLOTS, TAIL_GUARDED, Heap
+
+
+@builtin
+def rear_zone_bytes(heap: Heap, index: int) -> int:
+    record = record_at(index)
+    if not has_any(record.state, TAIL_GUARDED):
+        return heap.red_zone * has_any(record.state, GUARDED)
+    span = span_at(record.link // SLAB_SLOTS)
+    slot_end = span.start + (record.link % SLAB_SLOTS + 1) * span.slot_bytes
+    return min(heap.red_zone, slot_end - record.address - record.nbytes)
 
 
 @builtin
@@ -13,7 +24,8 @@ def paint(heap: Heap, index: int) -> None:
     record = record_at(index)
     if has_any(record.state, GUARDED):
         c.memset(record.address - heap.red_zone, RED_ZONE_BYTE, heap.red_zone)
-        c.memset(record.address + record.nbytes, RED_ZONE_BYTE, heap.red_zone)
+    if has_any(record.state, GUARDED | TAIL_GUARDED):
+        c.memset(record.address + record.nbytes, RED_ZONE_BYTE, rear_zone_bytes(heap, index))
     if has_any(record.state, POISONED):
         c.memset(record.address, POISON_BYTE, record.nbytes)
 
@@ -36,7 +48,9 @@ def first_damage(heap: Heap, index: int) -> int:
     damage = 0
     if has_any(record.state, POISONED):
         damage = first_other_byte(record.address, record.nbytes, POISON_BYTE)
+    if has_any(record.state, GUARDED | TAIL_GUARDED):
+        rear = rear_zone_bytes(heap, index)
+        damage = damage or first_other_byte(record.address + record.nbytes, rear, RED_ZONE_BYTE)
     if has_any(record.state, GUARDED):
-        damage = damage or first_other_byte(record.address + record.nbytes, heap.red_zone, RED_ZONE_BYTE)
         damage = damage or first_other_byte(record.address - heap.red_zone, heap.red_zone, RED_ZONE_BYTE)
     return damage

@@ -17,7 +17,7 @@ from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import lock, new_reference, region_at, unlock
 from mpool._kernels.core.bits import align_up
 from mpool._kernels.core.slots import insert_region
-from mpool._native.layout import PAGE, SPAN_BINS, Cache, Chunk, Heap, Object, Span
+from mpool._native.layout import PAGE, Cache, Chunk, Heap, Object, Span
 
 CANDIDATES = 32  # How far one bin is searched for a better fit.
 
@@ -105,6 +105,7 @@ def add_free_span(heap: Heap, chunk: Chunk, start: int, nbytes: int) -> None:
         store32(page_entry(chunk, start), index)
         store32(page_entry(chunk, start + nbytes - 1), index)
         push_span(bin_head(heap, nbytes), index)
+        heap.top_bin = max(heap.top_bin, bin_number(nbytes))
 
 
 @kernel
@@ -120,7 +121,7 @@ def take_free_span(heap: Heap, index: int) -> int:
 
 @kernel
 def best_fit(heap: Heap, nbytes: int, alignment: int, skew: int) -> int:
-    for number in range(bin_number(nbytes), SPAN_BINS):
+    for number in range(bin_number(nbytes), heap.top_bin + 1):
         best = 0
         index = load32(int(heap.address_of_bins) + 4 * number)
         seen = 0
@@ -133,6 +134,8 @@ def best_fit(heap: Heap, nbytes: int, alignment: int, skew: int) -> int:
             seen += 1
         if best != 0:
             return best
+    while heap.top_bin > 0 and heap.bins[heap.top_bin] == 0:  # So that a full heap says no at once.
+        heap.top_bin -= 1
     return 0
 
 
@@ -197,9 +200,8 @@ def add_chunk(heap: Heap, chunk: Chunk) -> int:
     if not heap.open or not spans_available():
         return 0
     lock()
-    chunk.added = max(
-        insert_region(at(Cache, tables().chunks), chunk.start, chunk.start + chunk.nbytes, 0), 0
-    )
+    start = chunk.window + chunk.start
+    chunk.added = max(insert_region(at(Cache, tables().chunks), start, start + chunk.nbytes, 0), 0)
     unlock()
     if not chunk.added:
         return 0

@@ -1,0 +1,110 @@
+"""The calls that a Runtime, a Pool and a Heap share: each has a heap of blocks."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, SupportsIndex
+
+from mpool._api.block import Block, Shape
+from mpool._base.errors import LimitError
+from mpool._heap import arrays, freeing
+from mpool._heap.allocator import Allocator, checked_size
+from mpool._native.handles import Frontend
+from mpool._native.layout import LARGEST_BLOCK
+from mpool._native.loader import native
+
+
+class Allocating(Frontend):
+    """Blocks from a runtime are registered with every usable pool, and those from a pool or its heaps with that one."""
+
+    _allocator: Allocator
+
+    def _freeable(self) -> tuple[str, list[Allocator]]:
+        """What errors call this, and the allocators whose blocks may be freed through it."""
+        return self._allocator.name, [self._allocator]
+
+    def alloc(
+        self,
+        nbytes: int,
+        *,
+        alignment: int = 64,
+        permanent: bool = False,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> Block:
+        """A block of registered memory. At a limit it waits up to `timeout` seconds, and then raises LimitError.
+
+        permanent: it is meant to last until finalize, and is no leak.
+        label: a short string that reports and the inventory show.
+        """
+        block, wanted = Block.__new__(Block), self._allocator.wanted(alignment, permanent, timeout, label)
+        self._allocator.alloc(block, checked_size(nbytes), wanted, sys._getframe(1))
+        return block
+
+    def try_alloc(
+        self,
+        nbytes: int,
+        *,
+        alignment: int = 64,
+        permanent: bool = False,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> Block | None:
+        """Like `alloc`, but returns None at a limit."""
+        block, wanted = Block.__new__(Block), self._allocator.wanted(alignment, permanent, timeout, label)
+        try:
+            self._allocator.alloc(block, checked_size(nbytes), wanted, sys._getframe(1))
+        except LimitError:
+            return None
+        return block
+
+    def alloc_many(
+        self,
+        sizes: Iterable[SupportsIndex],
+        *,
+        alignment: int = 64,
+        permanent: bool = False,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> list[Block]:
+        """A block for each size, or else none and an error."""
+        wanted = self._allocator.wanted(alignment, permanent, timeout, label)
+        given: list[Any] = list(sizes)
+        if set(map(type, given)) != {int} or min(given) <= 0 or max(given) > LARGEST_BLOCK:
+            given = list(map(checked_size, given))
+        return self._allocator.alloc_many(Block, given, wanted, sys._getframe(1))
+
+    def free(self, block_or_address: Block | int) -> None:
+        """Frees one of its blocks. A second, interior or foreign free raises InvalidFreeError and changes nothing."""
+        freeing.free(self._allocator.context, *self._freeable(), block_or_address, sys._getframe(1))
+
+    def free_many(self, blocks: Iterable[Block | int]) -> None:
+        """Frees all of these blocks or addresses, or else none: one that `free` would refuse raises."""
+        targets: list[Any] = list(blocks)
+        frame = sys._getframe(1)
+        if targets and native.free_plain_blocks(self, targets, self._allocator.site_of(frame)):
+            targets[0]._parent.do_deferred_work()
+        else:
+            freeing.free_many(self._allocator.context, *self._freeable(), targets, frame)
+
+    def empty(
+        self,
+        shape: Shape,
+        dtype: Any,
+        *,
+        alignment: int = 64,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> Any:
+        """A numpy array, or a torch tensor for a torch dtype, in registered memory that goes back with its last view.
+
+        It needs no `free`, and is no leak.
+        """
+        wanted = self._allocator.wanted(alignment, False, timeout, label)
+        return arrays.empty(self._allocator, shape, dtype, wanted, sys._getframe(1))
+
+    def numpy_allocator(
+        self, min_bytes: int = 16384, *, label: str | None = None
+    ) -> AbstractContextManager[None]:
+        """In this `with`, numpy's new arrays of `min_bytes` and up are as if from `empty`, or at a limit ordinary."""
+        return arrays.numpy_allocator(self._allocator, min_bytes, label)

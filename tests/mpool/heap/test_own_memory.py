@@ -1,0 +1,216 @@
+"""`pool.heap(obj)`: blocks in memory that the caller has."""
+
+import ctypes
+import itertools
+import mmap
+
+import numpy
+import pytest
+import torch
+
+import mpool
+from memory import bytes_seen_by, simulated
+from mpool._freshness.foreign import read_export
+from support import PAGE, KiB, MiB
+
+DEVICE_ADDRESS = 0x1000_0000  # Nothing is mapped there, so touching it would crash.
+
+MEMORIES = {
+    "tensor": lambda pool: torch.empty(MiB // 2, dtype=torch.bfloat16),
+    "shared mapping": lambda pool: mmap.mmap(-1, MiB),
+    "block": lambda pool: pool.alloc(MiB, permanent=True),
+    "array from empty": lambda pool: pool.empty(MiB, "uint8"),
+}
+
+
+def fill(heap, nbytes, **options):
+    return list(iter(lambda: heap.try_alloc(nbytes, **options), None))
+
+
+def bytes_of(memory):
+    return (
+        memory.view(torch.uint8).numpy()
+        if isinstance(memory, torch.Tensor)
+        else numpy.frombuffer(memory, "uint8")
+    )
+
+
+@pytest.mark.parametrize("checking", [False, True])
+@pytest.mark.parametrize("kind", MEMORIES)
+def test_all_of_the_memory_is_handed_out_under_one_registration(start, uring, kind, checking):
+    runtime = start(uring, checking=checking)
+    pool = runtime.pool()
+    memory = MEMORIES[kind](pool)
+    with pool.heap(memory) as heap:
+        misses, blocks = pool.stats().misses, fill(heap, 128 * KiB)
+        assert sorted(block.offset for block in blocks) == list(range(0, MiB, 128 * KiB))
+        for number, block in enumerate(blocks):
+            block.tensor(torch.uint8)[:] = number
+            with pool.register(block) as registration:
+                assert bytes_seen_by(pool, registration) == bytes([number]) * 64
+                assert registration.key == block.key
+        assert [bytes_of(memory)[block.offset] for block in blocks] == list(range(8))
+        assert (pool.stats().misses, heap.stats().requested_bytes) == (misses, MiB)
+        with pytest.raises(mpool.LimitError, match=r"no room for 1 B.*over 1 MiB with 8 blocks"):
+            heap.alloc(1)
+        runtime.free(blocks.pop().address)
+        pool.free(blocks.pop())
+        heap.free_many(blocks)
+        assert heap.empty(MiB, torch.uint8).data_ptr() == bytes_of(memory).ctypes.data
+    report = runtime.finalize()
+    assert not report.errors and not report.leaks
+
+
+@pytest.mark.parametrize("skew", [0, 1, 64, 192, 2048])
+def test_alignment_in_memory_that_starts_anywhere(start, sim, skew):
+    memory = numpy.frombuffer(mmap.mmap(-1, 4 * MiB), "uint8")[skew:-100]
+    with start(sim, checking=True).pool().heap(memory) as heap:
+        asked = list(itertools.product([1, 100, PAGE, 16 * KiB, 20 * KiB], [1, 128, PAGE, 8 * PAGE]))
+        blocks = [heap.alloc(nbytes, alignment=alignment) for nbytes, alignment in asked]
+        assert all(
+            block.address % alignment == 0 for block, (_, alignment) in zip(blocks, asked, strict=True)
+        )
+        blocks += fill(heap, PAGE)
+        spans = sorted((block.offset, block.offset + block.nbytes) for block in blocks)
+        assert all(low[1] <= high[0] for low, high in itertools.pairwise([(0, 0), *spans, (len(memory), 0)]))
+        heap.free_many(blocks)
+
+
+def test_no_block_straddles_two_regions(start):
+    pool = start(simulated(max_region_bytes=256 * KiB)).pool()
+    with pool.heap(mmap.mmap(-1, MiB)) as heap:
+        blocks = fill(heap, 96 * KiB)
+        assert len(blocks) == 8 and len({block.key for block in blocks}) == 4
+        for block in blocks:
+            [segment] = block.segments["sim:0"]
+            assert segment.address <= block.address <= segment.address + segment.nbytes - block.nbytes
+        heap.free_many(blocks)
+        assert heap.try_alloc(300 * KiB) is None
+
+
+@pytest.mark.parametrize("mode", ["auto", "owner", "off"])
+def test_a_heap_over_a_registration_shares_its_key_and_outlasts_it(start, sim, mode):
+    runtime = start(sim, cache=mode)
+    registration = runtime.pool().register(mmap.mmap(-1, MiB))
+    with runtime.pool().heap(registration) as heap, heap.alloc(1) as block:
+        key = registration.key
+        registration.release()
+        runtime.pool().flush()
+        assert block.key == key and sim.registers == 1 == len(sim.live)
+    with pytest.raises(mpool.InvalidReleaseError):
+        runtime.pool().heap(registration)
+    runtime.pool().flush()
+    assert sim.live == [] and runtime.finalize().ok
+
+
+def test_device_memory_is_never_touched(start):
+    runtime = start(simulated(memory=("host", "cuda")), checking=True)
+    pool = runtime.pool()
+    with pool.register_range(DEVICE_ADDRESS, MiB, memory="cuda:1") as whole, pool.heap(whole) as heap:
+        first, second = heap.alloc_many([100, 64 * KiB])
+        assert (second.address, second.key) == (DEVICE_ADDRESS + second.offset, whole.key)
+        for view in (numpy.asarray, memoryview, mpool.Block.array, lambda _: heap.empty(1, "uint8")):
+            with pytest.raises((BufferError, TypeError), match="cuda:1 memory"):
+                view(first)
+        export = read_export(second)
+        assert (export.address, export.span.nbytes, export.memory) == (second.address, 64 * KiB, "cuda:1")
+        del export
+        with pool.register(second) as part:
+            assert (part.key, part.address) == (whole.key, second.address)
+        with pool.register_range(second.address, 8, memory="cuda:1"):
+            heap.free_many([first, second])
+            with heap.alloc(64 * KiB) as third:
+                assert third.offset != second.offset
+    assert runtime.finalize().ok
+
+
+def test_misuse_is_caught(start, sim):
+    runtime = start(sim, checking=True)
+    pool = runtime.pool()
+    with pool.heap(torch.empty(MiB)) as heap, pool.alloc(1) as foreign:
+        block = heap.alloc(100)
+        address = block.address
+        ctypes.memset(address + 100, 0, 1)
+        for target in (address + 1, foreign):
+            with pytest.raises(mpool.InvalidFreeError):
+                heap.free(target)
+        block.free()
+        with pytest.raises(mpool.InvalidFreeError):
+            heap.free(block)
+        ctypes.memset(address, 0, 2)
+    kinds = [error.kind for error in runtime.finalize().errors for _ in range(error.count)]
+    assert sorted(kinds) == ["invalid-free"] * 3 + ["invalid-write"] * 2
+
+
+def test_a_raw_registration_keeps_a_block_from_reuse(start, sim):
+    pool = start(sim).pool()
+    with pool.heap(mmap.mmap(-1, MiB)) as heap:
+        blocks = fill(heap, MiB // 2)
+        with pool.register_range(blocks[0].address, 8):
+            blocks[0].free()
+            assert heap.try_alloc(MiB // 2) is None
+        heap.free_many([heap.alloc(MiB // 2), blocks[1]])
+
+
+def test_the_memory_is_kept_until_the_heap_is_closed_and_its_last_block_is_gone(start, sim):
+    runtime = start(sim, cache="held")
+    memory = mmap.mmap(-1, MiB)
+    with runtime.pool().heap(memory) as heap:
+        block, array = heap.alloc(1), heap.empty(1, "uint8")
+    with pytest.raises(mpool.MpoolError, match="closed"):
+        heap.alloc(1)
+    del array
+    with pytest.raises(BufferError):
+        memory.close()
+    assert block.key and len(sim.live) == 1
+    block.free()
+    memory.close()
+    heap.close()
+    assert sim.live == [] and runtime.finalize().ok
+
+
+def test_leaks(start, sim):
+    runtime = start(sim)
+    pool = runtime.pool()
+    pool.heap(mmap.mmap(-1, MiB), label="dropped")
+    kept = pool.heap(mmap.mmap(-1, 2 * MiB))
+    pool.heap(mmap.mmap(-1, MiB), permanent=True)
+    with pool.heap(mmap.mmap(-1, MiB)) as heap:
+        heap.alloc(7, label="page")
+    assert [(leak.kind, leak.nbytes, *leak.origins) for leak in runtime.finalize().leaks] == [
+        ("definite", 7, 'block (a heap of sim:0) labelled "page"'),
+        ("definite", MiB, 'registration (sim:0) labelled "dropped"'),
+        ("reachable", 2 * MiB, "registration (sim:0)"),
+    ]
+    kept.close()
+
+
+@pytest.mark.parametrize(
+    ("end", "error"), [("unload", mpool.TransportGoneError), ("finalize", mpool.FinalizedError)]
+)
+def test_a_heap_outlives_its_transport_safely(start, sim, end, error):
+    runtime, memory = start(sim), mmap.mmap(-1, MiB)
+    with runtime.pool().heap(memory) as heap, heap.alloc(1) as block:
+        runtime.unload("sim") if end == "unload" else runtime.finalize()
+        assert sim.live == []
+        with pytest.raises(error):
+            heap.try_alloc(1)
+        with pytest.raises(mpool.TransportGoneError):
+            _ = block.key
+        block.view()[0] = 1
+    memory.close()
+
+
+def test_what_a_heap_cannot_lie_over(start):
+    runtime = start(simulated("a"), simulated("b"))
+    pool, memory = runtime.pool("a:0"), numpy.empty(MiB, "uint8")
+    with pool.heap(memory), runtime.pool("b:0").register(memory) as elsewhere:
+        for obj, words in [
+            (bytes(MiB), "read-only"),
+            (bytearray(100), "have less"),
+            (memory[MiB // 2 :], "another heap"),
+            (elsewhere, "b:0"),
+        ]:
+            with pytest.raises(ValueError, match=words):
+                pool.heap(obj)
+    assert not runtime.finalize().leaks
