@@ -85,16 +85,23 @@ class Batch:
                 self._hold(position, start, nbytes, options, self._range_owner)
                 self._table.flags |= native.raw_flags(start, start + nbytes)
 
+    def _record(self, count: int) -> None:
+        """Gives the first `count` ranges their ledger records, where they have none yet."""
+        self._table.count = count
+        while not native.record_many(self._cache.address, self._table_address, self._site, self):
+            self._cache.tables.grow_records()
+
     def _fill(self, options: Options) -> None:
         cache, table = self._cache, self._table_address
         try:
+            self._table.flags |= PERMANENT * options.permanent
             if not self._objects:
                 self._hold_raw_ranges(table, options)
             for position, (_, cover, _, owner, own_options) in enumerate(self._objects):
                 self._hold(position, cache.to_index(*cover, own_options.memory), cover[1], own_options, owner)
-            self._table.flags |= PERMANENT * options.permanent
-            while not native.record_many(cache.address, table, self._site, self):
-                cache.tables.grow_records()
+                if not cache.overlap:  # The next object may share a page, and needs to know who holds it.
+                    self._record(position + 1)
+            self._record(len(self))
         except BaseException:
             native.release_many(cache.address, table)
             raise

@@ -226,3 +226,11 @@ def test_a_passing_failure_leaves_no_region_in_the_way(start, pages, traits):
     with pool.register_range(address, 5000, cache="held"):
         sim.fail("0", "deregister", "EINTR")
     assert (sim.live, sim.failures["deregister"]) == ([], 2)
+
+
+@pytest.mark.parametrize("mode", ["owner", "held"])
+def test_objects_of_one_batch_may_share_a_page(start, mode):
+    memory, pool = mmap.mmap(-1, 4 * PAGE), start(simulated(overlap=False), cache=mode).pool()
+    halves = [(ctypes.c_char * (PAGE + 100)).from_buffer(memory, offset) for offset in (8, PAGE + 200)]
+    with pool.register_many(halves) as batch:
+        assert [len(segments) for segments in batch.segments] == [1, 2]
