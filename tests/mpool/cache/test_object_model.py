@@ -10,6 +10,7 @@ import mmap
 import os
 import sys
 import threading
+import traceback
 
 import numpy
 import pytest
@@ -225,6 +226,8 @@ class ObjectModel(RuleBasedStateMachine):
         assert self.sim.violations == []
 
     def teardown(self):
+        if isinstance(sys.exception(), Exception):
+            traceback.print_exc()  # Where a failure does not recur, Hypothesis may say only that it is flaky.
         if self.runtime:
             report = self.runtime.finalize()
             os.close(self.wire)
