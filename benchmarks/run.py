@@ -6,7 +6,16 @@ from pathlib import Path
 
 from measuring import heading
 
-ROWS = ["against_ucx", "from_python", "tracking", "checks", "start_up", "heap", "uring_transfers"]
+ROWS = [
+    "against_ucx",
+    "from_python",
+    "tracking",
+    "checks",
+    "start_up",
+    "heap",
+    "allocating",
+    "uring_transfers",
+]
 TABLES = ["fabric_transfers", "leak_report", "scenarios", "native_watcher"]
 
 if __name__ == "__main__":

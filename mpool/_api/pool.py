@@ -167,7 +167,8 @@ class Pool(Allocating, Opaque):
     def flush(self) -> None:
         """Deregisters everything idle or stale, spare chunks too, and ends the watches that nothing needs then."""
         if self._cache.table.open:
-            self._allocator.trim()
+            for allocator in self._state.allocators():
+                allocator.trim()
             native.sync_unmap_events()
             while native.evict_one(self._cache.address, False):
                 pass

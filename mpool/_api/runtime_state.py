@@ -131,7 +131,8 @@ class RuntimeState(Opaque):
         for pool in self.every_pool[:]:
             totals = by_pool.setdefault(pool.name, Counter())
             totals.update(pool.cache.figures())
-            totals.update(pool.allocator.figures())
+            for allocator in pool.allocators():
+                totals.update(allocator.figures())
         return by_pool
 
     def check_blocks(self, since: int = 0) -> int:
