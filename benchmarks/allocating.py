@@ -6,6 +6,7 @@ import numpy
 import torch
 from measuring import best_of, do_nothing, row
 
+import btl
 import mpool
 
 BLOCKS, BLOCK_BYTES = 20_000, 1 << 16
@@ -54,7 +55,14 @@ def running_full(pool):
 def arrays(pool):
     for shape in ((16,), SHAPE):
         ours, theirs = (f"{maker}.empty({shape}, numpy.float32)" for maker in ("pool", "numpy"))
-        compare(f"empty and release, {shape} float32: numpy.empty", ours, theirs, at_most=3, pool=pool, numpy=numpy)
+        compare(
+            f"empty and release, {shape} float32: numpy.empty",
+            ours,
+            theirs,
+            at_most=3,
+            pool=pool,
+            numpy=numpy,
+        )
     sliced = "big[4096 : 4096 + BLOCK_BYTES].view(torch.bfloat16).view(SHAPE)"
     with pool.alloc(BLOCK_BYTES) as block:
         names = {"pool": pool, "block": block, "big": torch.empty(1 << 24, dtype=torch.uint8), "number": 1000}
@@ -67,6 +75,10 @@ def options(pool):
     for option in ("alignment=4096", "permanent=True", "timeout=1.0", "label='kv'"):
         ours, theirs = f"pool.alloc(4096, {option}).free()", "pool.alloc(4096).free()"
         compare(f"alloc and free with {option}: without", ours, theirs, at_most=1.5, pool=pool)
+    names = {"pool": pool, "array": numpy.ones(1000), "READ": btl.Access.REMOTE_READ}
+    for option in ("access=READ", "cache='auto'", "permanent=True"):
+        ours, theirs = f"pool.register(array, {option}).release()", "pool.register(array).release()"
+        compare(f"A hit with {option}: without", ours, theirs, at_most=1.5, **names)
     names = {"pool": pool, "sizes": [BLOCK_BYTES] * 64, "number": 200}
     looped = "for block in [pool.alloc(size) for size in sizes]: block.free()"
     compare(

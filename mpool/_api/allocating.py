@@ -10,7 +10,6 @@ from mpool._base.errors import LimitError
 from mpool._heap import arrays, freeing
 from mpool._heap.allocator import Allocator, checked_size
 from mpool._native.handles import Frontend
-from mpool._native.layout import LARGEST_BLOCK
 from mpool._native.loader import native
 
 
@@ -69,10 +68,7 @@ class Allocating(Frontend):
     ) -> list[Block]:
         """A block for each size, or else none and an error."""
         wanted = self._allocator.wanted(alignment, permanent, timeout, label)
-        given: list[Any] = list(sizes)
-        if set(map(type, given)) != {int} or min(given) <= 0 or max(given) > LARGEST_BLOCK:
-            given = list(map(checked_size, given))
-        return self._allocator.alloc_many(Block, given, wanted, sys._getframe(1))
+        return self._allocator.alloc_many(Block, list(sizes), wanted, sys._getframe(1))
 
     def free(self, block_or_address: Block | int) -> None:
         """Frees one of its blocks. A second, interior or foreign free raises InvalidFreeError and changes nothing."""

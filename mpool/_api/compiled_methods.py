@@ -15,7 +15,9 @@ from mpool._api.allocating import Allocating
 from mpool._api.block import Block, after_free
 from mpool._api.pool import Pool
 from mpool._api.registration import Registration, after_release, complete
+from mpool._base.settings import CACHE_MODES
 from mpool._cache import owner_ends
+from mpool._cache.index import HIT_KINDS
 from mpool._freshness import owners
 from mpool._heap import arrays, views
 from mpool._heap.arena import free_automatic
@@ -80,7 +82,12 @@ _OBJECTS: dict[str, object] = {
     "adopt_owner": owners.adopt,
     "after_owner_end": owner_ends.after_owner_end,
     **{f"name_{name}": name for name in ("obj", "nbytes", "data_ptr", "untyped_storage")},
-    **{f"name_{name}": name for name in ("alignment", "dtype", "label", "permanent", "timeout")},
+    **{
+        f"name_{name}": name
+        for name in ("access", "alignment", "cache", "dtype", "label", "permanent", "timeout")
+    },
+    "access_type": btl.Access,
+    "hit_kinds": {mode: HIT_KINDS[mode] for mode in CACHE_MODES},
     "false": False,
     "zero": 0,
     "float_type": float,

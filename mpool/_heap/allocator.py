@@ -128,26 +128,27 @@ class Allocator(Opaque):
     def alloc(self, block: Handle, nbytes: int, wanted: Wanted, frame: FrameType | None) -> None:
         """Gives memory to a new, empty block."""
         site = self.site_of(frame)
-        self._wait_for_room(nbytes, wanted.timeout, lambda: self._bind(block, nbytes, wanted, site))
+        self._wait_for_room([nbytes], wanted.timeout, lambda: self._bind(block, nbytes, wanted, site))
         self._tell_observer([block], wanted)
 
     def alloc_many(
-        self, kind: type[_Block], sizes: list[int], wanted: Wanted, frame: FrameType
+        self, kind: type[_Block], sizes: list[Any], wanted: Wanted, frame: FrameType
     ) -> list[_Block]:
         """All or nothing. While it waits it holds nothing, so two callers cannot keep each other out."""
-        site, total = self.site_of(frame), sum(sizes)
+        site, (alignment, flags, label, timeout) = self.site_of(frame), wanted
         blocks: list[_Block] = []
 
         def attempt() -> None:
-            if total > self._budget:
-                raise self._no_room(self._arena(), total)
             try:
+                native.extend_blocks(self.frontend, sizes, blocks, alignment, flags, site, label)
+                if len(blocks) < len(sizes):  # Only now do the sizes need Python's checks.
+                    sizes[:] = list(map(checked_size, sizes))
+                    if sum(sizes) > self._budget:
+                        raise self._no_room(self._arena(), sum(sizes))
                 while len(blocks) < len(sizes):
-                    alignment, flags, label, _ = wanted
+                    blocks.append(kind.__new__(kind))
+                    self._bind(blocks[-1], sizes[len(blocks) - 1], wanted, site)
                     native.extend_blocks(self.frontend, sizes, blocks, alignment, flags, site, label)
-                    if len(blocks) < len(sizes):
-                        blocks.append(kind.__new__(kind))
-                        self._bind(blocks[-1], sizes[len(blocks) - 1], wanted, site)
             except BaseException:
                 native.free_plain_blocks(self.frontend, blocks, site)
                 for block in blocks:
@@ -156,7 +157,7 @@ class Allocator(Opaque):
                 blocks.clear()
                 raise
 
-        self._wait_for_room(total, wanted.timeout, attempt)
+        self._wait_for_room(sizes, timeout, attempt)
         self._tell_observer(blocks, wanted)
         return blocks
 
@@ -165,7 +166,7 @@ class Allocator(Opaque):
             for block in blocks:
                 observer.allocated(self._pool_name, block, wanted.alignment, bool(wanted.flags & PERMANENT))
 
-    def _wait_for_room(self, nbytes: int, timeout: float | None, attempt: Callable[[], None]) -> None:
+    def _wait_for_room(self, sizes: list[int], timeout: float | None, attempt: Callable[[], None]) -> None:
         deadline, pause = time.monotonic() + (timeout or 0), _FIRST_PAUSE
         while True:
             try:
@@ -174,7 +175,7 @@ class Allocator(Opaque):
                 # What another thread is mapping right now may be given back, or leave room for us.
                 others_grow = any(thread != get_ident() for thread in list(self._growing.values()))
                 left = deadline - time.monotonic()
-                if nbytes > self._budget or (left <= 0 and not (others_grow and left > -1)):
+                if sum(sizes) > self._budget or (left <= 0 and not (others_grow and left > -1)):
                     raise
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)

@@ -11,6 +11,7 @@ from mpool._heap.lease import Lease
 from mpool._native.handles import Handle
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_good_torch_types: set[int] = set()  # By identity, since torch's dtypes are never freed.
 
 
 def require_host(memory: str, error: type[Exception]) -> None:
@@ -39,16 +40,21 @@ def numpy_type(dtype: Any) -> Any:
 
 
 def torch_type(dtype: Any) -> Any:
+    if id(dtype) in _good_torch_types:
+        return dtype
     if not is_torch_type(dtype):
         raise TypeError(f"a tensor needs a torch dtype, such as torch.bfloat16, not {dtype!r:.80}")
     if str(dtype).startswith(
         ("torch.qint", "torch.quint")
     ):  # Without a scale, torch crashes on such a tensor.
         raise TypeError(f"a block holds plain bytes, so it cannot be a tensor of {dtype}")
+    _good_torch_types.add(id(dtype))
     return dtype
 
 
 def dimensions_of(shape: Any) -> tuple[int, ...]:
+    if type(shape) is tuple and set(map(type, shape)) == {int}:
+        return shape
     is_sequence = isinstance(shape, Iterable) and getattr(shape, "ndim", 1) > 0
     return tuple(integer(size, "a dimension") for size in (shape if is_sequence else [shape]))
 
@@ -56,13 +62,15 @@ def dimensions_of(shape: Any) -> tuple[int, ...]:
 def fitted(shape: Any, item: Any, nbytes: int) -> tuple[int, ...]:
     """The dimensions of a view of a block's start. One may be -1, which makes it a view of the whole block."""
     dimensions = (-1,) if shape is None else dimensions_of(shape)
+    if min(dimensions, default=0) >= 0 and item.itemsize * math.prod(dimensions) <= nbytes:
+        return dimensions
     unknown = [size for size in dimensions if size < 0]
     needed = item.itemsize * math.prod(size for size in dimensions if size >= 0)
     if unknown not in ([], [-1]):
         raise ValueError(f"shape {shape} has a negative size, and only one may be -1")
-    if not unknown and needed > nbytes:
+    if not unknown:
         raise ValueError(f"shape {shape} of {item} needs {needed} bytes, and the block has {nbytes}")
-    if unknown and (not needed or nbytes % needed):
+    if not needed or nbytes % needed:
         rows = "" if len(dimensions) == 1 else f"rows of shape {shape} of "
         raise ValueError(f"a block of {nbytes} bytes is no whole number of {rows}{item}; give a shape")
     return tuple(nbytes // needed if size < 0 else size for size in dimensions)

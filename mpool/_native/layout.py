@@ -319,7 +319,11 @@ class Bindings(Struct):
     zero: Object
     float_type: Object
     str_type: Object
-    name_alignment: Object  # Names of keyword arguments.
+    access_type: Object
+    hit_kinds: Object  # A dict from each `cache=` mode to its mask of region kinds.
+    name_access: Object  # Names of keyword arguments.
+    name_alignment: Object
+    name_cache: Object
     name_dtype: Object
     name_label: Object
     name_permanent: Object
@@ -334,6 +338,7 @@ class Bindings(Struct):
     new_array: I64  # numpy's PyArray_NewFromDescr.
     pooled_handler: Object  # Our numpy allocator.
     pooled_arrays: Object  # A dict from the data of each array in a heap to its AutomaticBlock.
+    newest_pooled: Object  # The latest of them is here instead, since most arrays are short-lived.
     array_source: Object  # The context variable that `numpy_allocator` sets.
     make_array_room: Object
     registration_release: Object

@@ -14,6 +14,8 @@ AT_LEAST = 5  # Py_GE.
 
 # The keyword arguments, as bits.
 TAKES_ALIGNMENT, TAKES_DTYPE, TAKES_LABEL, TAKES_PERMANENT, TAKES_TIMEOUT = 1, 2, 4, 8, 16
+TAKES_ACCESS, TAKES_CACHE = 32, 64
+FROM_THE_POOL = -1  # For an option that was not given.
 
 
 @layout
@@ -22,6 +24,8 @@ class Keywords(Struct):
     flags: I64  # For the record.
     label: I64
     may_wait: I64
+    access: I64
+    kinds: I64  # Of region, that `cache=` allows a hit on.
     dtype: Object
 
 
@@ -62,7 +66,7 @@ def known_label(value: Object) -> int:
     return c.PyLong_AsLongLong(number) if number != 0 else 0
 
 
-@inlined
+@kernel
 def read_keyword(name: Object, value: Object, taken: int, keywords: Keywords) -> bool:
     known = bindings()
     if name == known.name_alignment and has_any(taken, TAKES_ALIGNMENT):
@@ -81,6 +85,16 @@ def read_keyword(name: Object, value: Object, taken: int, keywords: Keywords) ->
     if name == known.name_timeout and has_any(taken, TAKES_TIMEOUT):
         keywords.may_wait = value != known.none
         return value == known.none or is_seconds(value)
+    if name == known.name_access and has_any(taken, TAKES_ACCESS):
+        if type_of(value) == known.access_type:
+            keywords.access = c.PyLong_AsLongLong(value)
+            c.PyErr_Clear()  # One that is too large reads as -1, and goes to Python.
+        return value == known.none or keywords.access != FROM_THE_POOL
+    if name == known.name_cache and has_any(taken, TAKES_CACHE):
+        kinds = c.PyDict_GetItem(known.hit_kinds, value) if type_of(value) == known.str_type else 0
+        if kinds != 0:
+            keywords.kinds = c.PyLong_AsLongLong(kinds)
+        return value == known.none or kinds != 0
     return False
 
 
@@ -88,6 +102,7 @@ def read_keyword(name: Object, value: Object, taken: int, keywords: Keywords) ->
 def read_keywords(arguments: int, count: int, names: Object, taken: int, keywords: Keywords) -> bool:
     """Returns whether all are plain, and among those that the method takes. No Python code runs."""
     keywords.alignment = MIN_ALIGNMENT
+    keywords.access = keywords.kinds = FROM_THE_POOL
     for position in range(c.PyTuple_Size(names) if names != 0 else 0):
         value = load(arguments + 8 * (count + position))
         if not read_keyword(c.PyTuple_GetItem(names, position), value, taken, keywords):

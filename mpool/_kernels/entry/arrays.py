@@ -81,15 +81,26 @@ def read_shape(value: Object, itemsize: int, shape: Shape) -> int:
 
 @kernel
 def keep_for_array(block: Object) -> bool:
-    key = c.PyLong_FromLongLong(at(HandleFields, block).address)
-    is_kept = key != 0 and c.PyDict_SetItem(bindings().pooled_arrays, key, block) == 0
-    c.Py_DecRef(key)
-    return is_kept
+    earlier = bindings().newest_pooled
+    if earlier != 0:
+        key = c.PyLong_FromLongLong(at(HandleFields, earlier).address)
+        is_kept = key != 0 and c.PyDict_SetItem(bindings().pooled_arrays, key, earlier) == 0
+        c.Py_DecRef(key)
+        if not is_kept:
+            return False
+    bindings().newest_pooled = new_reference(block)
+    c.Py_DecRef(earlier)
+    return True
 
 
 @kernel
 def block_of_array(data: int, is_taken: bool) -> Object:
     """A new reference, or 0 if the data is not a heap's. With `is_taken`, the array keeps the block no longer."""
+    block = bindings().newest_pooled
+    if block != 0 and at(HandleFields, block).address == data:
+        if is_taken:
+            bindings().newest_pooled = 0
+        return block if is_taken else new_reference(block)
     key = c.PyLong_FromLongLong(data)
     block = new_reference(c.PyDict_GetItem(bindings().pooled_arrays, key)) if key != 0 else 0
     if block != 0 and is_taken:

@@ -11,14 +11,27 @@ from mpool._kernels.cache.owners import as_owner, find_owner
 from mpool._kernels.compiler.decorators import entry_point, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import new_reference, type_of, unlock
+from mpool._kernels.core.basics import new_reference, record_at, type_of, unlock
+from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.sites import site_of
-from mpool._kernels.entry.arguments import DECLINED, or_python, size_argument
+from mpool._kernels.entry.arguments import (
+    DECLINED,
+    FROM_THE_POOL,
+    TAKES_ACCESS,
+    TAKES_CACHE,
+    TAKES_LABEL,
+    TAKES_PERMANENT,
+    Keywords,
+    or_python,
+    read_keywords,
+    size_argument,
+)
 from mpool._kernels.entry.handles import bind, end_registration, keep_buffer
-from mpool._native.layout import BufferFacts, Cache, FrontendFields, HandleFields, Object
+from mpool._native.layout import INDEX_MASK, BufferFacts, Cache, FrontendFields, HandleFields, Object
 
 READ_ACCESS = int(Access.REMOTE_READ)
 FULL_ACCESS = int(Access.ALL)
+REGISTER_KEYWORDS = TAKES_ACCESS | TAKES_CACHE | TAKES_LABEL | TAKES_PERMANENT
 
 
 @inlined
@@ -28,8 +41,15 @@ def fast_cache(pool: Object) -> bool:
 
 
 @kernel
-def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object, owner: Object) -> int:
+def try_hit(
+    pool: Object, start: int, nbytes: int, allowed: int, kept: Object, owner: Object, keywords: Keywords
+) -> int:
+    """`allowed` is the access that the memory allows."""
     cache = at(Cache, at(FrontendFields, pool).cache_table)
+    access = allowed & cache.access if keywords.access == FROM_THE_POOL else keywords.access
+    kinds = cache.kinds if keywords.kinds == FROM_THE_POOL else keywords.kinds
+    if has_any(access, ~(allowed & cache.access)):
+        return DECLINED
     site = site_of(c.PyEval_GetFrame(), cache.num_callers)
     value = c.PyType_GenericAlloc(bindings().registration_type, 0) if site >= 0 else 0
     if value == 0:
@@ -40,17 +60,21 @@ def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object, ow
     handle.parent = new_reference(at(FrontendFields, pool).cache)
     ticket = 0
     if cache.fast_path:
-        index = lock_and_find(
-            cache, start, start + nbytes, access & cache.access, cache.kinds, as_owner(owner)
-        )
-        flags = raw_range_flags(index) * (kept == 0)
+        index = lock_and_find(cache, start, start + nbytes, access, kinds, as_owner(owner))
+        flags = keywords.flags | (raw_range_flags(index) * (kept == 0))
         ticket = record_hit(cache, index, start, start + nbytes, flags, start, nbytes, site)
         unlock()
     if ticket != 0:
+        record_at(ticket & INDEX_MASK).label = keywords.label
         bind(handle, address_of(cache), ticket)
         return value
     result = DECLINED
-    if access == FULL_ACCESS and cache.overlap:  # Python need not look at the arguments again.
+    has_options = (keywords.access & keywords.kinds) != FROM_THE_POOL or (
+        keywords.flags | keywords.label
+    ) != 0
+    if (
+        allowed == FULL_ACCESS and cache.overlap and not has_options
+    ):  # Python need not look at the arguments again.
         handle.table = address_of(cache)
         handle.address = start
         handle.nbytes = nbytes
@@ -64,18 +88,22 @@ def try_hit(pool: Object, start: int, nbytes: int, access: int, kept: Object, ow
 
 @entry_point
 def pool_register(pool: Object, arguments: int, count: int, names: Object) -> Object:
-    result = DECLINED
+    result, keywords = DECLINED, scratch(Keywords)
     # A block's buffer is a view, and registering it takes none.
-    if (count == 1) & (names == 0) & fast_cache(pool) and type_of(load(arguments)) != bindings().block_type:
+    is_plain = (count == 1) & fast_cache(pool) and type_of(load(arguments)) != bindings().block_type
+    if is_plain and read_keywords(arguments, count, names, REGISTER_KEYWORDS, keywords):
         facts = scratch(BufferFacts)
         kept = keep_buffer(load(arguments), facts)
         if kept == 0:
             c.PyErr_Clear()
         elif facts.nbytes > 0:
             is_needed = at(Cache, at(FrontendFields, pool).cache_table).needs_owners
+            is_needed |= keywords.kinds != FROM_THE_POOL
             owner = find_owner(load(arguments), facts.address, facts.address + facts.nbytes, is_needed)
             access = READ_ACCESS if facts.readonly else FULL_ACCESS
-            result = try_hit(pool, facts.address, facts.nbytes, access, kept, owner) if owner != 0 else 0
+            result = (
+                try_hit(pool, facts.address, facts.nbytes, access, kept, owner, keywords) if owner != 0 else 0
+            )
             c.Py_DecRef(owner)
         c.Py_DecRef(kept)
     return or_python(result, bindings().pool_register, pool, arguments, count, names)
@@ -83,11 +111,13 @@ def pool_register(pool: Object, arguments: int, count: int, names: Object) -> Ob
 
 @entry_point
 def pool_register_range(pool: Object, arguments: int, count: int, names: Object) -> Object:
-    result = DECLINED
-    if (count == 2) & (names == 0) & fast_cache(pool):
+    result, keywords = DECLINED, scratch(Keywords)
+    if (count == 2) & fast_cache(pool) and read_keywords(
+        arguments, count, names, REGISTER_KEYWORDS, keywords
+    ):
         start, nbytes = size_argument(load(arguments)), size_argument(load(arguments + 8))
         if start != 0 and nbytes != 0:
-            result = try_hit(pool, start, nbytes, FULL_ACCESS, 0, bindings().raw_owner)
+            result = try_hit(pool, start, nbytes, FULL_ACCESS, 0, bindings().raw_owner, keywords)
     return or_python(result, bindings().pool_register_range, pool, arguments, count, names)
 
 

@@ -10,6 +10,7 @@ import numpy
 import pytest
 import torch
 
+import btl
 import leakcheck
 import mpool
 from memory import bytes_seen_by, counting, is_mapped, simulated
@@ -179,8 +180,6 @@ def test_which_arrays_the_allocator_takes(start, sim):
 
 
 def test_the_allocator_outlasts_its_runtime_and_a_transport_that_uses_numpy(start):
-    import btl
-
     def register(request):
         return int(numpy.ones(MiB).sum())
 

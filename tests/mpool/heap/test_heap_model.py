@@ -1,10 +1,13 @@
 """Live blocks never overlap or change: each is filled with its own byte, across threads and failures."""
 
+import contextlib
 import itertools
+import mmap
 import random
 import sys
 import threading
 
+import numpy
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -15,6 +18,7 @@ from memory import simulated
 from support import KiB, MiB
 
 sizes = st.integers(1, 600) | st.integers(600, 20 * KiB) | st.integers(20 * KiB, 300 * KiB)
+sources = st.sampled_from(["runtime", "pool", "heap"])
 
 
 class HeapModel(RuleBasedStateMachine):
@@ -27,19 +31,66 @@ class HeapModel(RuleBasedStateMachine):
         self.runtime = mpool.Runtime(self.sims, report=None, checking=checking, **options)
         self.live, self.views, self.fills = [], [], itertools.cycle(range(1, 200))
         self.checking, self.budget = checking, budget
+        self.heap = self.runtime.pool().heap(mmap.mmap(-1, MiB), label="own memory")
+        self.sources = {"runtime": self.runtime, "pool": self.runtime.pool(), "heap": self.heap}
+        self.automatic, self.set_aside = [], []
 
-    def allocate(self, nbytes, power, from_pool):
+    def allocate(self, nbytes, power, source, method="alloc"):
         try:
-            block = (self.runtime.pool() if from_pool else self.runtime).alloc(nbytes, alignment=1 << power)
-        except mpool.RegistrationError:
+            block = getattr(self.sources[source], method)(nbytes, alignment=1 << power)
+        except mpool.RegistrationError as error:
+            assert method == "alloc" or not isinstance(error, mpool.LimitError)
             return None
+        return block and self.filled(block, power)
+
+    def filled(self, block, power=6):
         assert block.address % (1 << power) == 0
         block.array()[:] = fill = next(self.fills)
         return block, fill
 
-    @rule(nbytes=sizes, power=st.integers(0, 15), from_pool=st.booleans())
-    def alloc(self, nbytes, power, from_pool):
-        self.live += filter(None, [self.allocate(nbytes, power, from_pool)])
+    @rule(
+        nbytes=sizes, power=st.integers(0, 15), source=sources, method=st.sampled_from(["alloc", "try_alloc"])
+    )
+    def alloc(self, nbytes, power, source, method):
+        self.live += filter(None, [self.allocate(nbytes, power, source, method)])
+
+    @rule(many=st.lists(sizes, max_size=6), source=sources, label=st.sampled_from([None, "a", "b"]))
+    def alloc_many(self, many, source, label):
+        with contextlib.suppress(mpool.RegistrationError):
+            self.live += map(self.filled, self.sources[source].alloc_many(many, label=label))
+
+    @rule(count=st.integers(0, 5))
+    def free_many(self, count):
+        self.runtime.free_many(block for block, _ in self.live[:count])
+        del self.live[:count]
+
+    @rule(nbytes=sizes, source=sources, by_numpy=st.booleans())
+    def empty(self, nbytes, source, by_numpy):
+        blocks = self.runtime.stats().blocks
+        with contextlib.suppress(mpool.RegistrationError), self.sources[source].numpy_allocator(nbytes):
+            array = (numpy if by_numpy else self.sources[source]).empty(nbytes, "uint8")
+            self.keep_if_pooled(array, blocks)
+
+    def keep_if_pooled(self, array, blocks_without_it):
+        if self.runtime.stats().blocks > blocks_without_it:
+            array[:] = fill = next(self.fills)
+            self.automatic.append((array, fill))
+
+    @precondition(lambda self: self.automatic)
+    @rule(nbytes=st.none() | sizes)
+    def resize_or_drop(self, nbytes):
+        array, fill = self.automatic.pop(0)
+        if nbytes:
+            kept, blocks = min(nbytes, len(array)), self.runtime.stats().blocks
+            array.resize(nbytes, refcheck=False)
+            assert (array[:kept] == fill).all()
+            self.keep_if_pooled(array, blocks - 1)
+
+    @precondition(lambda self: self.live)
+    @rule()
+    def put_aside(self):
+        self.set_aside.append(self.live.pop()[0])
+        self.set_aside[-1].set_aside()
 
     @precondition(lambda self: self.live)
     @rule(index=st.integers(0, 99), how=st.sampled_from(["handle", "address", "viewed"]))
@@ -55,7 +106,8 @@ class HeapModel(RuleBasedStateMachine):
             mine = []
             for _ in range(15):
                 mine += filter(
-                    None, [self.allocate(int(2 ** chance.uniform(0, 17)), 6, chance.random() < 0.5)]
+                    None,
+                    [self.allocate(int(2 ** chance.uniform(0, 17)), 6, chance.choice(list(self.sources)))],
                 )
                 if mine and chance.random() < 0.8:
                     block, fill = mine.pop(chance.randrange(len(mine)))
@@ -76,30 +128,35 @@ class HeapModel(RuleBasedStateMachine):
     @rule()
     def trim(self):
         self.views.clear()
+        while self.set_aside:
+            self.set_aside.pop().return_to_pool()
         self.runtime.trim()
 
     @invariant()
     def blocks_are_apart_intact_and_registered(self):
-        arrays = [(block.array(), fill) for block, fill in self.live] + self.views
+        arrays = [(block.array(), fill) for block, fill in self.live] + self.views + self.automatic
         spans = sorted((array.ctypes.data, array.ctypes.data + array.nbytes) for array, _ in arrays)
         assert all(low[1] <= high[0] for low, high in itertools.pairwise(spans))
         assert all(array.min() == fill == array.max() for array, fill in arrays)
         stats = self.runtime.stats()
         assert (stats.blocks, stats.requested_bytes) == (
-            len(self.live),
-            sum(block.nbytes for block, _ in self.live),
+            len(self.live + self.automatic),
+            sum(block.nbytes for block, _ in self.live + self.automatic),
         )
         assert (
             stats.reserved_bytes
             == sum(region.nbytes for region in self.sims[0].live)
-            <= 2 * (self.budget or 1 << 40)
+            <= MiB + 2 * (self.budget or 1 << 40)
         )
 
     def teardown(self):
         if hasattr(self, "runtime"):
             for block, _ in self.live:
                 block.free()
+            self.automatic.clear()
+            self.heap.close()
             self.trim()
+            self.runtime.pool().flush()
             assert self.runtime.stats().spans == 0 and self.runtime.finalize().ok
             assert [(sim.violations, sim.live) for sim in self.sims] == [([], [])] * 2
 

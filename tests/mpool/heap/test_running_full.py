@@ -7,6 +7,7 @@ import threading
 import numpy
 import pytest
 
+import btl
 import mpool
 from memory import counting, simulated
 from support import PAGE, KiB, MiB
@@ -211,3 +212,33 @@ def test_a_report_shows_labels(start, sim):
         {'block (sim:0) labelled "keys"', 'block (sim:0) labelled "<values>"', "block (sim:0)"},
     ]
     assert 'labelled "keys"' in str(report)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"access": btl.Access.REMOTE_READ}, {"cache": "manual"}, {"permanent": True}, {"access": None}],
+)
+def test_a_hit_with_an_option_stays_on_the_compiled_path(start, sim, options):
+    runtime = start(sim)
+    pool, array, held = runtime.pool(), runtime.empty(100, "uint8"), []
+    address = array.ctypes.data
+    for work in (
+        lambda: held.append(pool.register(array, **options)),
+        lambda: held.append(pool.register_range(address, 8, **options)),
+    ):
+        assert min(python_calls(work) for _ in range(2)) == 0
+    assert sum(leak.blocks for leak in runtime.finalize().leaks) == (0 if "permanent" in options else 4)
+
+
+def test_an_option_that_forbids_a_hit_gets_none(start, sim):
+    pool, data = start(sim).pool(), bytes(100)
+    with (
+        pool.register(data),
+        pool.register(array := numpy.ones(PAGE), access=btl.Access.REMOTE_READ) as reading,
+    ):
+        with pool.register(array, access=btl.Access.ALL) as writing, pool.register(array, cache="off") as own:
+            assert len({reading.key, writing.key, own.key}) == 3
+        with pytest.raises(mpool.RegistrationError, match="read-only"):
+            pool.register(data, access=btl.Access.REMOTE_WRITE)
+        with pytest.raises(ValueError, match="cache"):
+            pool.register(array, cache="chunk")
