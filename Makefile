@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-checked test-slow test-oldest test-rdma soak bench lint venv
+.PHONY: demo test test-checked test-slow test-oldest test-rdma test-gpu soak bench lint venv
 
 demo: $(VENV)/.installed
 	$(BIN)/mpool replay --backend auto scenarios/teardown/orphaned-pool.scn scenarios/teardown/no-ports.scn
@@ -26,6 +26,11 @@ test-oldest:
 
 test-rdma: $(VENV)/.installed-test
 	$(BIN)/python tests/guest/run.py $(ARGS)
+
+# It needs a GPU, nvcc, and a CUDA build of torch in the environment.
+test-gpu: $(VENV)/.installed-test $(VENV)/.installed-cuda
+	TESTS_USE_GPU=1 $(BIN)/pytest -q tests/gpu $(ARGS)
+	$(BIN)/python benchmarks/cuda_copies.py
 
 soak: $(VENV)/.installed-test
 	$(BIN)/python tests/soak.py $(ARGS)

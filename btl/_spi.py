@@ -22,6 +22,7 @@ from btl._transports import DEFAULTS
 if _typing.TYPE_CHECKING:
     from btl._adapters.native import library_path
     from btl._core.discovery import RULES, as_hints, component_rejections, device_rejections, offered_by, show
+    from btl._transports.common.cuda_driver import Allocation, allocations_under, driver_in_use
     from btl._transports.common.system_library import SystemLibrary
     from btl._transports.simulated.component import (
         keep_idle_for_owners,
@@ -41,6 +42,9 @@ else:
         "show": "_core.discovery",
         "library_path": "_adapters.native",
         "SystemLibrary": "_transports.common.system_library",
+        "Allocation": "_transports.common.cuda_driver",
+        "allocations_under": "_transports.common.cuda_driver",
+        "driver_in_use": "_transports.common.cuda_driver",
         "Call": "_transports.simulated.referee",
         "Region": "_transports.simulated.referee",
         "keep_idle_for_owners": "_transports.simulated.component",
@@ -61,12 +65,14 @@ __all__ = [
     "DEFAULTS",
     "PAGE",
     "RULES",
+    "Allocation",
     "Call",
     "Descriptor",
     "RLock",
     "Region",
     "Selection",
     "SystemLibrary",
+    "allocations_under",
     "as_hints",
     "call_into",
     "check_component_name",
@@ -75,6 +81,7 @@ __all__ = [
     "component_rejections",
     "device_rejections",
     "did_you_mean",
+    "driver_in_use",
     "is_optional",
     "keep_idle_for_owners",
     "keeps_idle_for_owners",

@@ -50,3 +50,10 @@ def compile_c(source, output, *flags):
 def status_bytes(field):
     """The kernel's own count, such as VmLck."""
     return int(re.search(rf"^{field}:\s+(\d+) kB", Path("/proc/self/status").read_text(), re.M)[1]) * KiB
+
+
+def cuda_headers():
+    prefix = Path(sys.prefix, "cuda")
+    for header in prefix.glob("lib/*/site-packages/nvidia/*/include/cuda.h"):
+        return f"-I{header.parent}"
+    pytest.skip(f"no cuda.h: pip install --no-deps --prefix {prefix} nvidia-cuda-runtime nvidia-cuda-crt")

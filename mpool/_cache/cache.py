@@ -28,6 +28,8 @@ class Cache(RegionIndex):
         self.peers = caches().open  # Every open cache of the process, this one too.
         self.sharers = caches().by_device.setdefault(gate, [])  # Those that may have regions on this device.
         self.c_table: layout.CacheTable | None = None
+        # By the slot of a region of device memory, its serial and the allocations that it was registered for.
+        self.allocations: dict[int, tuple[int, list[Any]]] = {}
         self.monitor: Monitor | None = None  # Found at the first miss that needs one.
         self.uncacheable = 0  # Misses whose region goes at its last release, though the mode would keep it.
         self.unwatched_misses = 0  # Those under "auto" whose memory no monitor could watch.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from mpool._base.alignment import PAGE, aligned_range
 from mpool._base.request import Options
-from mpool._cache import segments
+from mpool._cache import device_memory, segments
 from mpool._cache.cache import Cache
 from mpool._cache.index import HIT_KINDS, kind_mask, region_of
 from mpool._cache.no_overlap import hold_without_overlap
@@ -13,10 +13,11 @@ from mpool._cache.region_kinds import kind_for, plain_kind
 from mpool._cache.registering import Wanted, call_until_registered, register
 from mpool._freshness.owners import RAW, is_known
 from mpool._native.handles import Handle, Owner
-from mpool._native.layout import CHUNK, FRESH, KIND_BITS, KIND_SHIFT, OWNED, PRIVATE, SHARED
+from mpool._native.layout import CHUNK, FRESH, HOST_LIMIT, KIND_BITS, KIND_SHIFT, OWNED, PRIVATE, SHARED
 from mpool._native.loader import native
 
 _KEEPING_MODES = ("auto", "owner", "manual")
+_MODES_THAT_ASK_CUDA = ("auto", "held", "manual")  # The last two may share what "auto" registered.
 
 
 def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options, owner: Owner = RAW) -> None:
@@ -75,8 +76,27 @@ def _miss(
 ) -> bool:
     """Holds one piece of a request that starts at `origin`. Returns whether anything had to be registered."""
     low, high = aligned_range(start, end, cache.alignment)
-    wanted = Wanted(options.access, kind_for(cache, low, high, options.cache, owner), owner)
-    cache.plain_kind = plain_kind(cache)
+    allocations = None
+    if start >= HOST_LIMIT and options.cache in _MODES_THAT_ASK_CUDA:
+        allocations = device_memory.allocations_under(cache, start, end)
+    if allocations and device_memory.hold_if_unchanged(
+        cache, holds, start, end, options.access, owner, allocations
+    ):
+        return False
+    wanted = Wanted(
+        options.access, kind_for(cache, low, high, options.cache, owner, bool(allocations)), owner
+    )
+    first, cache.plain_kind = len(holds), plain_kind(cache)
+    registered = _hold_new(cache, holds, start, end, options, wanted, origin)
+    if allocations:
+        device_memory.record_allocations(cache, holds[first:], allocations)
+    return registered
+
+
+def _hold_new(
+    cache: Cache, holds: list[int], start: int, end: int, options: Options, wanted: Wanted, origin: int
+) -> bool:
+    low, high = aligned_range(start, end, cache.alignment)
     if cache.table.has_work or cache.queue.callbacks or cache.tables.header.monitor_errno:
         cache.queue.run()
     if not cache.overlap:

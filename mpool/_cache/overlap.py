@@ -8,7 +8,7 @@ from mpool._cache.neighbours import Seen, is_kept_mapped, look
 from mpool._cache.registering import Wanted, call_register, register
 from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._native import layout
-from mpool._native.layout import HOOKED, OWNED, SHARED, WATCHED
+from mpool._native.layout import HOOKED, IDENTIFIED, OWNED, SHARED, WATCHED
 from mpool._native.loader import native
 
 # The share of an idle region that a new one may pin again. A higher one pins more, and a lower one costs hits.
@@ -139,8 +139,9 @@ def hold_among(
             if wanted.kind == region.kind == OWNED and region.owner == wanted.owner._number
         ]
     # A hook's event comes before the unmap, so pages beyond the request could be about to go, with no event to follow.
+    # And the ids of device memory vouch for the request alone.
     wide_start, wide_end, merged = (
-        (low, high, []) if wanted.kind == HOOKED else _widen(cache, low, high, wanted, seen)
+        (low, high, []) if wanted.kind in (HOOKED, IDENTIFIED) else _widen(cache, low, high, wanted, seen)
     )
     wide = wanted
     if (wide_start, wide_end) == (low, high):

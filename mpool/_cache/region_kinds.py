@@ -6,13 +6,23 @@ from mpool._cache.reaper import reaper
 from mpool._freshness import monitors
 from mpool._freshness.owners import ends_before_its_memory, is_known
 from mpool._native.handles import Owner
-from mpool._native.layout import CHUNK, HOOKED, HOST_LIMIT, MANUAL, OWNED, PRIVATE, SHARED, WATCHED
+from mpool._native.layout import (
+    CHUNK,
+    HOOKED,
+    HOST_LIMIT,
+    IDENTIFIED,
+    MANUAL,
+    OWNED,
+    PRIVATE,
+    SHARED,
+    WATCHED,
+)
 
 _FIXED_KINDS = {"held": SHARED, "off": PRIVATE, "chunk": CHUNK}
 _MISSES_BEFORE_ADVICE = 32
 
 
-def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner) -> int:
+def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner, has_buffer_ids: bool) -> int:
     """The kind of a new region over this aligned range. A monitor is watching it, if the kind says so."""
     if mode in _FIXED_KINDS:
         return _FIXED_KINDS[mode]
@@ -22,6 +32,8 @@ def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner) -> int
         return SHARED  # The device would use an idle region for whatever is allocated there next.
     if mode == "owner":
         return OWNED if _can_keep_for(cache, start, end, owner) else SHARED
+    if has_buffer_ids:
+        return IDENTIFIED
     is_watched = _watch(cache, start, end)
     if is_watched and cache.monitor:
         return cache.monitor.kind
@@ -68,7 +80,7 @@ def _watch(cache: Cache, start: int, end: int) -> bool | None:
 def _why_unwatched(cache: Cache, start: int) -> tuple[str, str]:
     """The reason, and any remedy apart from the two that always help."""
     if start >= HOST_LIMIT:
-        return "no monitor sees device memory", ""
+        return "device memory needs the CUDA driver and the `cuda` extra", ""
     if not cache.keeps_idle:
         return "its registrations do not outlast changes to a mapping", ""
     hooks = ', monitor="hooks" to watch any host memory through UCX'

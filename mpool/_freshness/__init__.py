@@ -2,4 +2,5 @@
 
 `buffers` and `foreign` find the bytes. `owners` observes the objects that they belong to. `monitors` chooses between
 the two ways of seeing unmaps from outside, `userfaultfd` and `hooks`, which relies on `patchers`.
+`buffer_ids` asks CUDA about device memory.
 """

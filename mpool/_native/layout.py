@@ -38,14 +38,15 @@ OBJECT_KEY = 2 << 39  # `key_local` is a reference that the region owns.
 REGION_GENERATION_SHIFT = 41
 REGION_GENERATION_BITS = (1 << 22) - 1
 
-# What keeps a region from going stale. The kinds up to OWNED are kept while idle.
+# What keeps a region from going stale. The kinds below SHARED are kept while idle.
 WATCHED = 0  # The userfaultfd monitor.
 HOOKED = 1  # UCX's hooks in libc.
 MANUAL = 2  # The caller, who invalidates.
 OWNED = 3  # The object that it was made for, whose requests alone hit it.
-SHARED = 4  # Its holders: it goes at the last release.
-PRIVATE = 5  # Its one holder; no lookup finds it.
-CHUNK = 6  # The heap that mapped it.
+IDENTIFIED = 4  # CUDA's ids of the device memory under it. Only Python can check them, so no kernel hits it.
+SHARED = 5  # Its holders: it goes at the last release.
+PRIVATE = 6  # Its one holder; no lookup finds it.
+CHUNK = 7  # The heap that mapped it.
 
 # An owner's number is positive, and is never used again. These stand in for one.
 RAW = 0  # A request by address, or a region that is tied to no object.

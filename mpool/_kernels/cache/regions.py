@@ -49,7 +49,6 @@ from mpool._native.layout import (
     LISTED,
     LIVE,
     OBJECT_KEY,
-    OWNED,
     PHASE,
     QUEUED,
     REFERENCED,
@@ -189,7 +188,7 @@ def last_hold_gone(cache: Cache, index: int, state: int) -> None:
             ask_for_tidying()
         leave_tree(cache, index)
         vacate_region(index)
-    elif has_any(state, VALID) and kind_of(state) <= OWNED and load(owner_link(index)) != LENT:
+    elif has_any(state, VALID) and kind_of(state) < SHARED and load(owner_link(index)) != LENT:
         if has_any(state, LISTED):
             list_remove(cache.lru, index)
         list_append(cache.lru, index)

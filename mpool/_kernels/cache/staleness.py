@@ -13,6 +13,7 @@ from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     EVENT_LOG_SLOTS,
     HOLDERS,
+    IDENTIFIED,
     KIND_BITS,
     KIND_SHIFT,
     LENT,
@@ -111,3 +112,11 @@ def end_owned_regions(cache: Cache, start: int, end: int, number: int) -> int:
         wake_reaper()
     unlock()
     return kinds
+
+
+@builtin
+def device_memory_changed(cache: Cache, start: int, end: int) -> None:
+    """The driver says that this range belongs to another allocation now."""
+    lock()
+    invalidate_range(cache, start, end, 1 << IDENTIFIED, True)
+    unlock()

@@ -71,7 +71,7 @@ def test_a_path_selects_one_shared_library(openib_library):
 
 
 def test_entry_points_are_found_and_broken_ones_explained(installed):
-    assert btl.names() == ["uring", "mlock", *FABRICS, "alias", "broken", "card", "wrong"]
+    assert btl.names() == ["uring", "mlock", *FABRICS, "cuda", "alias", "broken", "card", "wrong"]
     assert btl.find("card") is btl.find("card")
     assert selected("^uring") == ["mlock", *FABRICS, "card"]
     for name, reason in ("broken", "No module named"), ("wrong", "gave a dict"), ("alias", "calls itself"):

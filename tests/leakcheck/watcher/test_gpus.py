@@ -2,13 +2,12 @@
 
 import os
 import sys
-from pathlib import Path
 
 import pytest
 from sources import PROGRAMS
 from watched import SHARED, SIZE, SOURCES, Watched, built, line, place
 
-from support import compile_c
+from support import compile_c, cuda_headers
 
 RUNTIME_CALLS = {
     "cudaMallocHost": "cuMemHostAlloc",
@@ -16,13 +15,6 @@ RUNTIME_CALLS = {
     "cudaHostRegister": "cuMemHostRegister_v2",
 }
 DRIVER_CALLS = ["cuMemAllocHost_v2", "cuMemHostAlloc", "cuMemHostRegister_v2"]
-
-
-def cuda_headers():
-    prefix = Path(sys.prefix, "cuda")
-    for header in prefix.glob("lib/*/site-packages/nvidia/*/include/cuda.h"):
-        return f"-I{header.parent}"
-    pytest.skip(f"no cuda.h: pip install --no-deps --prefix {prefix} nvidia-cuda-runtime nvidia-cuda-crt")
 
 
 def driver():

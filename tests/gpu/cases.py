@@ -1,0 +1,265 @@
+"""What test_cuda.py runs, each in a process of its own, since the driver is found through LD_LIBRARY_PATH.
+
+Usage: cases.py CASE ARGUMENT...
+"""
+
+import contextlib
+import ctypes
+import errno
+import mmap
+import os
+import random
+import sys
+import threading
+import warnings
+
+import numpy
+import pytest
+from cuda.bindings import driver as cu
+
+import btl
+import mpool
+from memory import counting
+from support import PAGE, MiB
+
+
+def ok(result):
+    assert not result[0], result[0]
+    return result[1] if len(result) > 1 else None
+
+
+def use_gpu(ordinal=0):
+    ok(cu.cuInit(0))
+    context = ok(cu.cuDevicePrimaryCtxRetain(ok(cu.cuDeviceGet(ordinal))))
+    ok(cu.cuCtxPushCurrent(context))
+    return context
+
+
+def stand_in(name):
+    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), f"stand_in_{name}")
+
+
+def flags_at(address):
+    """None if the driver has not pinned it."""
+    status, flags = cu.cuMemHostGetFlags(address)
+    return None if status else flags
+
+
+def address_of(value):
+    return value.ctypes.data if isinstance(value, numpy.ndarray) else value.data_ptr()
+
+
+def pins_and_leaves_the_context_alone():
+    with mpool.Runtime("cuda") as runtime:
+        pool, array = runtime.pool(), numpy.ones(100_003, "uint8")
+        for _ in range(3):
+            pool.register(array[5:9]).release()
+        assert (pool.name, pool.stats().hits, int(ok(cu.cuCtxGetCurrent()))) == ("cuda:0", 2, 0)
+        context, address = use_gpu(), array.ctypes.data
+        assert flags_at(address + 100_002) & cu.CU_MEMHOSTREGISTER_PORTABLE
+        box = [array]
+        del array
+        (thread := threading.Thread(target=box.clear)).start()
+        thread.join()
+        assert flags_at(address) is None
+        with runtime.alloc(MiB) as block:
+            assert flags_at(block.address) is not None and int(ok(cu.cuCtxGetCurrent())) == int(context)
+    assert runtime.finalize().ok and flags_at(block.address) is None
+
+
+def leaves_what_others_pinned():
+    use_gpu()
+    array, allocated = numpy.ones(MiB, "uint8"), int(ok(cu.cuMemHostAlloc(MiB, 0)))
+    ok(cu.cuMemHostRegister(array.ctypes.data, array.nbytes, 0))
+    with mpool.Runtime("cuda") as runtime:
+        runtime.pool().register(array).release()
+        runtime.pool().register_range(allocated + PAGE, PAGE).release()
+        partly = numpy.ones(MiB, "uint8")
+        ok(cu.cuMemHostRegister(partly.ctypes.data, MiB // 2, 0))
+        with pytest.raises(mpool.RegistrationError, match="pinned already") as refused:
+            runtime.pool().register(partly)
+        assert refused.value.status == 712
+    ok(cu.cuMemHostUnregister(array.ctypes.data))
+    ok(cu.cuMemHostUnregister(partly.ctypes.data))
+    ok(cu.cuMemFreeHost(allocated))
+
+
+def read_only_memory():
+    use_gpu()
+    device, writable = ok(cu.cuMemAlloc(PAGE)), numpy.ones(PAGE, "uint8")
+    pages = mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    with mpool.Runtime("cuda") as runtime:
+        with runtime.pool().register(writable, access=btl.Access.REMOTE_READ):
+            ok(cu.cuMemcpyDtoH(writable.ctypes.data, device, PAGE))
+        is_refused = runtime.pool().device.needs_writable
+        outcome = pytest.raises(mpool.RegistrationError) if is_refused else contextlib.nullcontext()
+        with outcome, runtime.pool().register(pages) as registration:
+            ok(cu.cuMemcpyHtoD(device, registration.address, PAGE))
+
+
+def every_live_object_can_be_copied_whole(mode, monitor):
+    import torch
+
+    use_gpu()
+    chance, live, held, device = random.Random(0), [], [], ok(cu.cuMemAlloc(MiB))
+    with mpool.Runtime("cuda", cache=mode, monitor=monitor) as runtime:
+        for _ in range(8000):
+            step = chance.choice(["make", "register", "register", "release", "free"])
+            if step == "make" or not live:
+                nbytes = int(2 ** chance.uniform(0, 19))
+                live.append(
+                    numpy.ones(nbytes, "uint8")
+                    if chance.random() < 0.5
+                    else torch.ones(nbytes, dtype=torch.uint8)
+                )
+            elif step == "register":
+                value = chance.choice(live)
+                held.append(
+                    runtime.pool().register(value[chance.randrange(len(value)) :: chance.choice([1, 3])])
+                )
+                del value
+            while held and (len(held) > 6 or step == "release"):
+                held.pop(chance.randrange(len(held))).release()
+                step = "done"
+            while live and (len(live) > 10 or step == "free"):
+                live.pop(chance.randrange(len(live)))
+                step = "done"
+            for position in range(len(live)):
+                ok(cu.cuMemcpyHtoD(device, address_of(live[position]), len(live[position])))
+        assert runtime.stats().hits > (50 if (mode, monitor) == ("auto", "off") else 1000)
+        for registration in held:
+            registration.release()
+    assert runtime.finalize().ok
+
+
+def key_of(pool, address, nbytes):
+    with pool.register_range(int(address), nbytes, memory="cuda:0") as registration:
+        return registration.key
+
+
+def a_new_allocation_gets_a_new_key(overlap):
+    use_gpu()
+    with mpool.Runtime([counting(memory="cuda", overlap=overlap == "overlap")]) as runtime:
+        pool, stays, keys, addresses = runtime.pool(), ok(cu.cuMemAlloc(4 * MiB)), set(), set()
+        first = key_of(pool, stays, 4 * MiB)
+        for _ in range(200):
+            comes_and_goes = ok(cu.cuMemAlloc(4 * MiB))
+            key = key_of(pool, comes_and_goes, 4 * MiB)
+            assert key not in keys and key == key_of(pool, int(comes_and_goes) + PAGE, PAGE)
+            assert key_of(pool, stays, PAGE) == first
+            keys.add(key), addresses.add(int(comes_and_goes))
+            ok(cu.cuMemFree(comes_and_goes))
+        assert len(addresses) < 200 and pool.stats().regions <= 1 + len(addresses)
+    assert runtime.finalize().ok
+
+
+def even_while_the_old_one_is_held():
+    use_gpu()
+    runtime, address = mpool.Runtime([counting(memory="cuda")], report=None), ok(cu.cuMemAlloc(4 * MiB))
+    with runtime.pool().register_range(int(address), MiB, memory="cuda:0") as old:
+        ok(cu.cuMemFree(address))
+        assert int(ok(cu.cuMemAlloc(4 * MiB))) == int(address)
+        assert key_of(runtime.pool(), address, MiB) != old.key
+    assert [error.kind for error in runtime.finalize().errors] == ["unmapped-while-held"]
+
+
+def a_range_over_several_mappings():
+    use_gpu()
+    size, how = 2 * MiB, cu.CUmemAllocationProp()
+    how.type, how.location.type = cu.CUmemAllocationType(1), cu.CUmemLocationType(1)  # Pinned, on a device.
+    base = int(ok(cu.cuMemAddressReserve(4 * size, 0, 0, 0)))
+
+    def map_new(address):
+        handle = ok(cu.cuMemCreate(size, how, 0))
+        ok(cu.cuMemMap(address, size, 0, handle, 0))
+        ok(cu.cuMemRelease(handle))
+
+    for number in range(3):
+        map_new(base + number * size)
+    with mpool.Runtime([counting(memory="cuda")]) as runtime:
+        pool = runtime.pool()
+        first = key_of(pool, base, 3 * size)
+        assert key_of(pool, base, 3 * size) == first == key_of(pool, base + size, PAGE)
+        ok(cu.cuMemUnmap(base + size, size))
+        map_new(base + size)
+        assert key_of(pool, base, 3 * size) != first
+        pool.flush()
+        key_of(pool, base, 4 * size)  # The last quarter is not mapped, so nothing vouches for it.
+        assert pool.stats().regions == 0
+
+
+def a_leak_is_reported():
+    runtime = mpool.Runtime("cuda", report=None)
+    runtime.pool().register(numpy.ones(1000, "uint8"))
+    report = runtime.finalize()
+    assert [(leak.kind, leak.nbytes) for leak in report.leaks] == [("definite", 1000)] and not report.errors
+
+
+def a_forked_child_calls_nothing():
+    use_gpu()
+    warnings.simplefilter("ignore", DeprecationWarning)
+    device = ok(cu.cuMemAlloc(MiB))
+    with mpool.Runtime(["cuda", counting(memory="cuda")]) as runtime:
+        box = [numpy.ones(MiB)]
+        runtime.pool("cuda:0").register(box[0]).release()
+        key_of(runtime.pool("counting:0"), device, MiB)
+        if os.fork() == 0:
+            box.clear()
+            runtime.finalize()
+            with mpool.Runtime([counting(memory="cuda")]) as own:
+                key_of(own.pool(), device, MiB)
+            with pytest.raises(btl.UnavailableError, match="forked"):
+                mpool.Runtime("cuda")
+            os._exit(0)
+        assert os.wait()[1] == 0 and flags_at(box[0].ctypes.data) is not None
+
+
+# These need the stand-in's own books.
+
+
+def out_of_memory_evicts():
+    with mpool.Runtime("cuda", cache="owner") as runtime:
+        stand_in("pinned_limit").value = 3 * MiB
+        arrays = [numpy.ones(MiB, "uint8") for _ in range(8)]
+        for array in arrays:
+            runtime.pool().register(array).release()
+        assert runtime.stats().evictions == 5
+        with pytest.raises(mpool.LimitError, match="CUDA_ERROR_OUT_OF_MEMORY"):
+            runtime.pool().register_many(arrays)
+    assert (stand_in("pinned_bytes").value, stand_in("retained").value) == (0, 0)
+
+
+def the_driver_shuts_down_first():
+    runtime, array = mpool.Runtime("cuda", cache="owner"), numpy.ones(MiB)
+    runtime.pool().register(array).release()
+    runtime.alloc(100).free()
+    stand_in("is_shutting_down").value = 1
+    assert runtime.finalize().ok
+
+
+def it_uses_the_threads_own_gpu():
+    use_gpu(1)
+    with mpool.Runtime("cuda") as runtime:
+        assert (runtime.pool().name, runtime.pool().device.needs_writable) == ("cuda:1", True)
+        assert stand_in("retained").value == 0
+    with mpool.Runtime([btl.Cuda(device=0)]) as runtime:
+        assert (runtime.pool().name, stand_in("retained").value) == ("cuda:0", 1)
+        with pytest.raises(mpool.RegistrationError) as refused:
+            runtime.pool().register_range(PAGE, PAGE, memory="cuda:0")
+        assert refused.value.status == errno.ENOTSUP
+    with pytest.raises(btl.UnavailableError, match="CUDA_ERROR_INVALID_DEVICE"):
+        mpool.Runtime([btl.Cuda(device=7)])
+
+
+def a_hit_is_one_driver_call():
+    use_gpu()
+    with mpool.Runtime([counting(memory="cuda")]) as runtime:
+        small, neighbour = ok(cu.cuMemAlloc(100)), ok(cu.cuMemAlloc(100))
+        first, before = key_of(runtime.pool(), small, 100), stand_in("pointer_queries").value
+        assert [key_of(runtime.pool(), small, 100) for _ in range(10)] == [first] * 10
+        assert stand_in("pointer_queries").value == before + 10
+        assert key_of(runtime.pool(), neighbour, 100) != first  # It shares the page, and has another id.
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
