@@ -174,7 +174,9 @@ class Judge:
         unreleased = self._unreleased(columns, incidents)
         kept = [unreleased.pop(origin) for origin in list(unreleased) if self._sites[origin.site].may_last]
         # A registration that lost its memory or its context and was never released is one finding: the leak.
-        in_leaks = Counter(columns.column("link", columns.outstanding()))
+        # That holds too for a leak that a test was allowed, which is marked permanent and so is not outstanding.
+        live = [*columns.of_kind(layout.BLOCK), *columns.of_kind(layout.REGISTRATION)]
+        in_leaks = Counter(columns.column("link", live))
         alone = [
             seen._replace(repeats=seen.repeats - in_leaks[slot])
             for slot, seen in incidents.items()

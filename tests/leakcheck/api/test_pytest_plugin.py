@@ -175,4 +175,4 @@ def test_under_the_command_a_native_leak_fails_the_test_that_made_it(project):
 def test_the_command_honours_allow_leaks(project):
     run = under_the_command(project, "-k", "allowed or clean")
     run.assert_clean()
-    assert f"test_allowed_of_each_sort leaked {PAGE + 321:,} bytes, which allow_leaks allows" in run.text
+    assert f"test_allowed_of_each_sort leaked {PAGE + 4321:,} bytes, which allow_leaks allows" in run.text

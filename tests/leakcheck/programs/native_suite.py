@@ -72,6 +72,7 @@ def test_beyond_its_limit():
 @pytest.mark.allow_leaks
 def test_allowed_of_each_sort(rt):
     lock_a_page()
+    MPI.Alloc_mem(4000)
     leakcheck.track(4096, 1, "buffer")
     rt.alloc(20)
     with mpool.Runtime("mlock") as own:
