@@ -18,7 +18,8 @@ never set, so not even a `finally` block can unpin it.
 A C function that writes its result through a pointer, as UCX's and libfabric's do, needs none of this.
 
 `with lock:` has the same gap on CPython 3.14, which looks for signals after the lock is taken and before the block
-is entered (python/cpython#148874). Every lock that the program's own threads take is therefore this module's `RLock`.
+is entered (python/cpython#148874). Every lock that the program's own threads take with `with` is therefore this
+module's `RLock`.
 """
 
 import _thread

@@ -21,6 +21,10 @@ _RULES = {
     "unmapped-while-held": ("Memory went away while registered", "Release the registration first."),
     "closed-while-held": ("A context was closed with live registrations", "Release them first."),
     "unloaded-while-held": ("A library was unloaded with live registrations", "Release them first."),
+    "view-outlives-block": (
+        "A view keeps a freed block pinned",
+        "Drop the view, or copy what you need from it.",
+    ),
     "teardown-failure": ("A step of teardown failed", "The message names the step and the cause."),
     "over-budget": ("Too much memory was pinned", "Pin less at once, or raise --max-pinned-bytes."),
 }

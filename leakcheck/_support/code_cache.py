@@ -11,7 +11,8 @@ import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from typing import BinaryIO
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -58,9 +59,10 @@ class CodeCache:
             if code := _read(os.path.join(folder, self._name)):
                 return code
         for folder in self._folders:
-            with _build_lock(folder, folder_mode=0o700) as is_usable:
-                if not is_usable:
-                    continue
+            if (lock := _lock_file(folder, folder_mode=0o700)) is None:
+                continue
+            with lock:
+                _wait_for(lock)
                 path = os.path.join(folder, self._name)
                 if not (code := _read(path)):
                     code = self._build()
@@ -80,9 +82,12 @@ class CodeCache:
             if _is_loadable(path):
                 return path
             # Others may read the folder, because a program that changes its user must still load the file.
-            with _build_lock(folder, folder_mode=0o755) as is_usable:
-                if not (is_usable and _can_hold_a_library(folder)):
+            if (lock := _lock_file(folder, folder_mode=0o755)) is None:
+                continue
+            with lock:
+                if not _can_hold_a_library(folder):
                     continue
+                _wait_for(lock)
                 if not _is_loadable(path):
                     code = code or self._build()
                     try:
@@ -138,21 +143,21 @@ def _write(path: str, code: bytes) -> None:
             os.unlink(temporary)
 
 
-@contextmanager
-def _build_lock(folder: str, *, folder_mode: int) -> Iterator[bool]:
-    """Makes the folder and holds its lock. Yields False if the folder is another user's or is not writable."""
-    lock = None
+def _lock_file(folder: str, *, folder_mode: int) -> BinaryIO | None:
+    """Makes the folder and opens its lock. None if the folder is another user's or is not writable.
+
+    Closing the file unlocks it. A file's `with` does that in C, where Ctrl-C cannot come first.
+    """
     with suppress(OSError):
         os.makedirs(folder, folder_mode, exist_ok=True)
         if _has_trusted_owner(os.stat(folder)):
-            lock = os.open(os.path.join(folder, "lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    if lock is None:
-        yield False
-        return
-    try:
-        # On a file system without locks every process builds, which is safe because each writes a whole file.
-        with suppress(OSError):
-            fcntl.lockf(lock, fcntl.LOCK_EX)
-        yield True
-    finally:
-        os.close(lock)
+            return open(
+                os.open(os.path.join(folder, "lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", 0
+            )
+    return None
+
+
+def _wait_for(lock: BinaryIO) -> None:
+    # On a file system without locks every process builds, which is safe because each writes a whole file.
+    with suppress(OSError):
+        fcntl.lockf(lock, fcntl.LOCK_EX)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import btl
 from btl._spi import parse_memory
@@ -28,6 +28,13 @@ from mpool._native.loader import native
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    class AnyDevice(btl.Device):
+        """A device of any transport. Its traits keep their types, and its own services, such as `pack`, are allowed."""
+
+        def __getattr__(self, name: str) -> Any: ...
+else:
+    AnyDevice = btl.Device
+
 
 class Pool(Allocating, Opaque):
     """Named `component:device`. It outlives its transport safely: once detached, it calls nothing."""
@@ -50,9 +57,9 @@ class Pool(Allocating, Opaque):
         return self._state.state
 
     @property
-    def device(self) -> btl.Device:
+    def device(self) -> AnyDevice:
         """For its traits and its own services. Only the pool may call its register and deregister."""
-        return self._cache.gate.device
+        return cast(AnyDevice, self._cache.gate.device)
 
     @property
     def c_api(self) -> int:

@@ -11,17 +11,21 @@ a hung device uninterruptible. Replacing the program's handlers changes the prog
 can be interrupted on entering its `__exit__`.
 
 The solution. CPython looks for signals at three kinds of place only: on entering a Python function, when a loop jumps
-back, and when a call to C returns to Python. It never does inside a call to C, nor at an assignment. So:
+back, and when a call to C returns to Python. It does not at an assignment, nor inside a call to C, unless that call
+is waiting for something, in which case it gives up without having taken it. So:
 
 1. Whatever must be undone is taken *inside* the `try`, by one C call that also writes it into a list. The handler reads
    the list, which is right wherever the exception arrived. `call_into` does this for any function, and the kernels that
    take a hold or a region append it to their caller's list in the same way.
 2. A `finally` undoes with assignments or with a C call, before it calls any Python function.
-3. Every lock is this module's `RLock`. `with` takes it and enters the block with no such place in between, and its
-   `__exit__` is C, so it has let go before any signal is looked for. A wait that needs a limit uses `run_locked`.
+3. A lock that guards anything is this module's `RLock`. `with` takes it and enters the block with no such place in
+   between, and its `__exit__` is C, so it has let go before any signal is looked for. (CPython 3.14 does look between
+   a plain lock's `__enter__` and the block. This class closes that gap.) A wait that needs a limit uses `run_locked`.
 4. The native lock around the tables is taken and released within one kernel, where no handler runs.
 
-`call_into` and `RLock` are defined in btl, whose transports need them too and cannot import mpool.
+`call_into` and `RLock` are defined in btl, whose transports need them too and cannot import mpool. leakcheck
+has its own copy of `RLock`, for the same reason. The few plain locks that remain are flags that nobody waits on without
+a limit, or are taken only by threads of our own, where no signal handler runs.
 
 What is left is an interrupt inside a transport's own Python code, which the gate notes as `was_interrupted`.
 The tests raise KeyboardInterrupt at each of these places in turn, and compare the books with Linux's own list of pins.

@@ -139,7 +139,7 @@ class Region(Struct):
 
 @layout
 class Node(Struct):
-    """The rest of a region, at the same index: its place in the interval tree, and its age."""
+    """The rest of a region, at the same index: its place in the interval tree, and in the order of registering."""
 
     left: I32
     right: I32

@@ -52,6 +52,25 @@ def _cancelled(transfer: TransferState, reason: object) -> TransportError:
     return TransportError(f"{transfer.what} was cancelled: {reason}", status=errno.ECANCELED)
 
 
+class _Flag:
+    """Like `threading.Event`, but with no lock that Ctrl-C could leave held."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+
+    def set(self) -> None:
+        self._is_set = True
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self._is_set and time.monotonic() < deadline:
+            time.sleep(0.0005)
+        return self._is_set
+
+
 class Engine:
     def __init__(self, domain: Domain) -> None:
         self._domain = domain
@@ -69,7 +88,7 @@ class Engine:
             Descriptor()
         )  # An eventfd that wakes the thread, if the provider lets it sleep in poll.
         self._nudge = threading.Lock()  # Otherwise the thread naps on this, for at most a millisecond.
-        self._started, self._lanes_closed = threading.Event(), threading.Event()
+        self._started, self._lanes_closed = _Flag(), _Flag()
         self._close_failure: TransportError | None = None
         # These belong to the thread. The first lane has our address.
         self._lanes: list[Lane] = []
@@ -146,7 +165,7 @@ class Engine:
 
     def forget(self) -> None:
         """Becomes closed in a forked child, where the thread does not exist."""
-        self._lock, self._lanes_closed = RLock(), threading.Event()
+        self._lock, self._lanes_closed = RLock(), _Flag()
         self._lanes_closed.set()
         self._refusal = TransportError(f"{self._name} belongs to the parent process", status=errno.ENODEV)
         self._close_doorbell()
