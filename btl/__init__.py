@@ -18,6 +18,7 @@ from btl._core.errors import ExhaustedError, TransportError, UnavailableError
 from btl._core.regions import Access, Key, Request
 from btl._core.registry import find, names, select
 from btl._core.registry import set_sources as _set_sources
+from btl._transports import BY_NAME_ONLY as _BY_NAME_ONLY
 from btl._transports import SHIPPED as _SHIPPED
 
 if _typing.TYPE_CHECKING:
@@ -62,7 +63,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
-_set_sources(_SHIPPED, from_library)
+_set_sources(_SHIPPED, _BY_NAME_ONLY, from_library)
 
 # A pickle names the module that defined each class. Version 0.1.0 defined the public values in these.
 for _old_module in ("_contract", "_discovery", "_errors", "_query"):

@@ -20,6 +20,7 @@ ENTRY_POINT_GROUP = "btl.components"
 Selection = str | os.PathLike[str] | Component | Iterable[str | os.PathLike[str] | Component]
 
 _shipped: Mapping[str, str]
+_by_name_only: frozenset[str] = frozenset()  # "^" leaves these out.
 _load_library: Callable[[str], Component]
 
 # The components that `find` has made, by name or by a library's real path. Runtimes count a component's users
@@ -28,10 +29,12 @@ _shared: dict[str, Component] = {}
 os.register_at_fork(after_in_child=_shared.clear)
 
 
-def set_sources(shipped: Mapping[str, str], load_library: Callable[[str], Component]) -> None:
+def set_sources(
+    shipped: Mapping[str, str], by_name_only: Iterable[str], load_library: Callable[[str], Component]
+) -> None:
     """`shipped` maps each name to "module:class". `load_library` makes a component from a library's path."""
-    global _shipped, _load_library
-    _shipped, _load_library = shipped, load_library
+    global _shipped, _by_name_only, _load_library
+    _shipped, _by_name_only, _load_library = shipped, frozenset(by_name_only), load_library
 
 
 def _entry_points() -> "dict[str, EntryPoint]":
@@ -130,7 +133,7 @@ def _all_but(excluded: list[str]) -> list[Component]:
             raise _unknown(name)
     components = []
     for name in known:
-        if name not in excluded:
+        if name not in excluded and name not in _by_name_only:
             try:
                 components.append(find(name))
             except UnavailableError:

@@ -24,3 +24,7 @@ SHIPPED = {
 
 # What a runtime tries, in this order, when the program selects nothing.
 DEFAULTS = ("uring", "mlock")
+
+
+# "^" and hints pass these over. Opening cuda takes memory on a GPU, and leaves a forked child unable to use CUDA.
+BY_NAME_ONLY = ("cuda",)

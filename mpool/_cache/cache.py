@@ -99,7 +99,12 @@ class Cache(RegionIndex):
                 in_flight[token] = self, get_ident()
                 if not self.table.open:
                     raise self.refusal()
-                return work(*arguments)
+                if self.overlap:
+                    return work(*arguments)
+                # A miss here reads the ledger to learn who holds a neighbouring region. So no other thread may be
+                # between taking a hold and recording it.
+                with self.gate.call_lock:
+                    return work(*arguments)
             except BaseException:
                 if holds and not self.tables.inherited:
                     self._undo(holds)

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import random
+import sys
 import threading
 import time
 
@@ -13,6 +14,7 @@ import pytest
 import btl
 import mpool
 from memory import FAKE, simulated, wait_until
+from mpool._native.loader import native
 from support import PAGE, MiB
 
 
@@ -234,3 +236,27 @@ def test_objects_of_one_batch_may_share_a_page(start, mode):
     halves = [(ctypes.c_char * (PAGE + 100)).from_buffer(memory, offset) for offset in (8, PAGE + 200)]
     with pool.register_many(halves) as batch:
         assert [len(segments) for segments in batch.segments] == [1, 2]
+
+
+def test_a_neighbour_that_comes_between_a_hold_and_its_record_is_served(start):
+    pool, base, held = start(Driver().component, cache="owner").pool(), numpy.ones(8 * PAGE, "uint8"), []
+    cut = 4 * PAGE - base.ctypes.data % PAGE + 100
+    first, second = (
+        numpy.from_dlpack(part) for part in (base[:cut], base[cut:])
+    )  # Two owners that share a page.
+    other = threading.Thread(target=lambda: held.append(pool.register(second)))
+
+    def overtake(frame, event, function):
+        if event == "c_call" and function is native.bind_registration:
+            other.start()
+            other.join(0.2)
+
+    sys.setprofile(overtake)
+    try:
+        held.append(pool.register(first))
+    finally:
+        sys.setprofile(None)
+    other.join()
+    assert len(held) == 2
+    for registration in held:
+        registration.release()
