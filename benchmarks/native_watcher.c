@@ -46,6 +46,13 @@ int main(int argc, char **argv) {
     return MPI_Finalize();
 }
 #else
+#ifdef WITH_DELETE
+void *operator_new(size_t nbytes) __asm__("_Znwm");
+void operator_delete(void *block) __asm__("_ZdlPv");
+#define malloc operator_new
+#define free operator_delete
+#endif
+
 enum { LIVE = 4096, LOCKED = 8, BUFFER = 1 << 16, KEY = 32 };
 static char *blocks[LIVE], *buffers[LOCKED];
 

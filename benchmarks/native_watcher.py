@@ -52,7 +52,10 @@ if __name__ == "__main__":
         row("Nothing but syscall(SYS_getppid) and close", 1.1, [], heap, 50, "syscall")
         for name, library in ("jemalloc", "libjemalloc.so.2"), ("tcmalloc", "libtcmalloc_minimal.so.4"):
             linked = Path(folder, name)
-            subprocess.run(["cc", "-O2", SOURCE, "-o", linked, f"-l:{library}"], check=True)
-            row(f"{name}, with nothing registered", None, [], linked, 50, "plain")
-            row(f"{name}, among eight locked buffers", None, [], linked, 50, "held")
+            build = ["cc", "-O2", SOURCE, "-o", linked, f"-l:{library}"]
+            subprocess.run(build, check=True)
+            row(f"{name}, with nothing registered", 1.1, [], linked, 50, "plain")
+            row(f"{name}, among eight locked buffers", 1.1, [], linked, 50, "held")
+            subprocess.run([*build, "-DWITH_DELETE"], check=True)
+            row(f"{name}, the same with new and delete", 1.1, [], linked, 50, "held")
         row("Nothing but mlock and munlock of one page", None, [], heap, 50, "mlock")

@@ -21,6 +21,7 @@ _FLAGS = (
         "-fasynchronous-unwind-tables",
         "-static-libgcc",
     ),  # An unwinder of our own loads and allocates nothing.
+    "-Wl,--wrap=_Unwind_Find_FDE",  # See loader.c.
     "-Wl,-z,now",
 )
 

@@ -1,7 +1,7 @@
 """Allocators whose operator delete never calls free."""
 
 import pytest
-from watched import Watched, built
+from watched import SHARED, Watched, built
 
 from support import need_program, run
 
@@ -13,7 +13,13 @@ ALLOCATORS = {
     "static-asan": ((ASAN, "-static-libasan", "-rdynamic"), None),  # As clang links it.
     "jemalloc": ((), "libjemalloc.so.2"),
     "tcmalloc": ((), "libtcmalloc_minimal.so.4"),
+    "jemalloc-bound-early": (("-Wl,-z,now,-z,relro",), "libjemalloc.so.2"),
 }
+
+
+def need_library(library):
+    if library and "/" not in run([need_program("cc"), f"-print-file-name={library}"]).stdout:
+        pytest.skip(f"{library} is not installed")
 
 
 @pytest.mark.parametrize(
@@ -22,8 +28,7 @@ ALLOCATORS = {
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_a_block_that_goes_while_registered_is_one_error_at_its_line(allocator, way):
     flags, library = ALLOCATORS[allocator]
-    if library and "/" not in run([need_program("cc"), f"-print-file-name={library}"]).stdout:
-        pytest.skip(f"{library} is not installed")
+    need_library(library)
     program, env = (
         built("deletes.cc", *flags, "-lstdc++"),
         {"LD_PRELOAD": library or "", "ASAN_OPTIONS": "detect_leaks=0"},
@@ -32,3 +37,13 @@ def test_a_block_that_goes_while_registered_is_one_error_at_its_line(allocator, 
     watched.assert_misuse("deletes.cc", way, "unmapped-while-held")
     assert [frame["function"] for frame in watched.errors[0]["stack"][1:]] == ["main"], watched.text
     Watched(program, way, "correct", env=env).assert_clean(made=1)
+
+
+@pytest.mark.parametrize("allocator", ["jemalloc", "tcmalloc"])
+def test_a_later_plugin_is_seen_to_delete_a_block_where_small_ones_were(allocator):
+    _, library = ALLOCATORS[allocator]
+    need_library(library)
+    plugin = built("deleting_plugin.cc", *SHARED, "-lstdc++")
+    env = {"LD_PRELOAD": library, "MALLOC_CONF": "dirty_decay_ms:0"}  # So that jemalloc joins free pages.
+    watched = Watched(built("host.c"), plugin, env=env)
+    watched.assert_misuse("deleting_plugin.cc", "deleted", "unmapped-while-held")

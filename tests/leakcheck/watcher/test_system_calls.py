@@ -103,3 +103,16 @@ def test_a_current_verbs_registration_is_watched(call):
 )
 def test_a_region_that_does_not_depend_on_our_memory_or_on_us_passes(arguments):
     verbs(*arguments).assert_clean(made=1)
+
+
+def test_freeing_a_large_table_does_not_list_it_for_each_buffer():
+    program = built("many_buffers.c", "-luring")
+    watched = Watched(program, "idle")
+    watched.assert_warning("many_buffers.c", "closed", "closed-while-held")
+    assert int(watched.output) < 1 << 20
+    Watched(program, "used").assert_misuse("many_buffers.c", "freed", "unmapped-while-held")
+
+
+def test_a_ring_whose_lock_is_busy_is_not_taken_to_have_worked():
+    watched = Watched(built("many_buffers.c", "-luring"), "observed")
+    watched.assert_warning("many_buffers.c", "closed", "closed-while-held")

@@ -1,5 +1,5 @@
 /* Finds a function by reading the libraries' own symbol tables. dlsym takes the loader's lock, which a thread
- * may hold while a constructor waits for ours. */
+ * may hold while a constructor waits for ours. A function can also be redirected by writing to those tables. */
 #include "core/watcher.h"
 
 struct tables {
@@ -7,6 +7,7 @@ struct tables {
     const ElfW(Sym) *symbols;
     const char *names;
     const ElfW(Half) *versions;
+    struct { const ElfW(Rela) *rows; size_t nbytes; } relocations[2];
 };
 
 static struct tables tables_of(const struct dl_phdr_info *info) {
@@ -20,6 +21,10 @@ static struct tables tables_of(const struct dl_phdr_info *info) {
             if (entry->d_tag == DT_SYMTAB) tables.symbols = table;
             if (entry->d_tag == DT_STRTAB) tables.names = table;
             if (entry->d_tag == DT_VERSYM) tables.versions = table;
+            if (entry->d_tag == DT_RELA) tables.relocations[0].rows = table;
+            if (entry->d_tag == DT_RELASZ) tables.relocations[0].nbytes = value;
+            if (entry->d_tag == DT_JMPREL) tables.relocations[1].rows = table;
+            if (entry->d_tag == DT_PLTRELSZ) tables.relocations[1].nbytes = value;
         }
     }
     return tables;
@@ -68,4 +73,69 @@ static int look_in(struct dl_phdr_info *info, size_t size, void *context) {
 void *sole_definition(const char *name) {
     struct inquiry inquiry = {name};
     return each_library(look_in, &inquiry) ? NULL : inquiry.found;
+}
+
+/* Stores a word in a library, and leaves its page as the loader did. Pages of code are left alone. */
+static bool overwrite(const struct dl_phdr_info *info, const void *place, word value) {
+    long protection = PROT_NONE;
+    bool is_sealed = false;
+    for (const ElfW(Phdr) *segment = info->dlpi_phdr; segment < info->dlpi_phdr + info->dlpi_phnum; segment++) {
+        word start = info->dlpi_addr + segment->p_vaddr, end = start + segment->p_memsz;
+        if (segment->p_type == PT_GNU_RELRO) is_sealed = (word)place >= page_floor(start) && (word)place < page_floor(end);
+        if (segment->p_type == PT_LOAD && (word)place >= start && (word)place < end && !(segment->p_flags & PF_X))
+            protection = segment->p_flags & PF_W ? PROT_READ | PROT_WRITE : PROT_READ;
+    }
+    word page = page_floor((word)place);
+    if (!protection || (word)place % sizeof value || kernel(SYS_mprotect, page, page_bytes, (long)(PROT_READ | PROT_WRITE))) return false;
+    STORE(*(word *)place, value);
+    kernel(SYS_mprotect, page, page_bytes, is_sealed ? PROT_READ : protection);
+    return true;
+}
+
+struct redirecting {
+    struct redirection *rows, *end;
+    const struct link_map *owner;
+};
+
+static int redirect_definitions(struct dl_phdr_info *info, size_t size, void *context) {
+    const struct redirecting *job = context;
+    if (info->dlpi_name != job->owner->l_name) return 0;
+    struct tables tables = tables_of(info);
+    if (!tables.hashes) return 1;
+    for (struct redirection *row = job->rows; row < job->end; row++) {
+        const ElfW(Sym) *symbol = symbol_named(tables, row->name);
+        if (!symbol) continue;
+        if (ELF64_ST_TYPE(symbol->st_info) != STT_FUNC) return 1;
+        __atomic_store_n(&row->original, (void *)(info->dlpi_addr + symbol->st_value), __ATOMIC_SEQ_CST);
+        if (!overwrite(info, &symbol->st_value, (word)row->replacement - info->dlpi_addr)) return 1;
+    }
+    return 0;
+}
+
+/* Two names may have one address, so a reference must match in both. */
+static int redirect_references(struct dl_phdr_info *info, size_t size, void *context) {
+    const struct redirecting *job = context;
+    struct tables tables = tables_of(info);
+    for (size_t table = 0; table < COUNT(tables.relocations); table++) {
+        for (size_t index = 0; index < tables.relocations[table].nbytes / sizeof(ElfW(Rela)); index++) {
+            const ElfW(Rela) *reference = &tables.relocations[table].rows[index];
+            if (!ELF64_R_SYM(reference->r_info)) continue;
+            const char *name = tables.names + tables.symbols[ELF64_R_SYM(reference->r_info)].st_name;
+            void **place = (void **)(info->dlpi_addr + reference->r_offset);
+            for (const struct redirection *row = job->rows; row < job->end; row++)
+                if (row->original && is_same(name, row->name) && *place == row->original &&
+                    !overwrite(info, place, (word)row->replacement))
+                    return 1;
+        }
+    }
+    return 0;
+}
+
+/* Sends to our replacements exactly those calls that the loader binds, or has bound, to these functions of one
+ * library. Returns whether it got them all. Call it from a constructor. */
+bool redirect(const struct link_map *owner, struct redirection *rows, size_t count) {
+    struct redirecting job = {rows, rows + count, owner};
+    if (each_library(redirect_definitions, &job)) return false;
+    real_dlsym(RTLD_NEXT, "free"); /* This waits out another thread's dlopen, whose pages we must not seal early. */
+    return !each_library(redirect_references, &job);
 }

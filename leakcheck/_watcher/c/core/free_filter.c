@@ -19,10 +19,11 @@ void free_filter_add(const struct holding *holding) {
     if (holding->by_range.end > free_filter.end) STORE(free_filter.end, holding->by_range.end);
     STORE(free_filter.safe_below, free_filter.smallest > SMALL_BLOCK ? SMALL_BLOCK : 0);
     count_start(holding, 1);
+    __atomic_store_n(&free_filter.era, hash_word(free_filter.era, 1), __ATOMIC_RELEASE);
     if (LOAD(is_glibc_heap))
         STORE(free_filter.glibc_mask, UINTPTR_MAX);
     else
-        check_every_free(); /* Only glibc's blocks can be sized without a call. */
+        check_doubtful_frees(); /* Only glibc's blocks can be sized without a call. */
 }
 
 void free_filter_remove(const struct holding *holding) { count_start(holding, -1); }

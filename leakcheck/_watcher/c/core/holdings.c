@@ -154,8 +154,8 @@ uint32_t record_event(int what, const struct holding *holding, uint32_t site) {
                                        holding->grant.nbytes});
 }
 
-static word work_done(const struct holding *holding) {
-    return holding->interface->work_done ? holding->interface->work_done(holding->grant.handle) : 0;
+static word work_done(const struct holding *holding, bool is_loss) {
+    return holding->interface->work_done ? holding->interface->work_done(holding->grant.handle, is_loss) : 0;
 }
 
 /* Takes back a close that has turned out not to be the last. */
@@ -170,7 +170,7 @@ static void reopen(struct holding *holding) {
 void record_loss(int what, struct holding *holding, uint32_t site) {
     reopen(holding);
     if (holding->loss) return;
-    holding->work_at_loss = work_done(holding);
+    holding->work_at_loss = work_done(holding, true);
     holding->loss = record_event(what, holding, site);
     record_at(holding->slot)->link = holding->loss;
 }
@@ -252,10 +252,15 @@ static bool depends_on(const struct holding *holding, word context) {
     return context == ANY_CONTEXT || contexts[0] == ANY_CONTEXT || contexts[0] == context || contexts[1] == context;
 }
 
+static bool has_worked_since_loss(const struct holding *holding) {
+    word before = holding->work_at_loss, now = work_done(holding, false);
+    return before != now && before != UNKNOWN_WORK && now != UNKNOWN_WORK;
+}
+
 /* A program may tear down in either order. Memory that went first did no harm if no work came after it, so then
  * the error is taken back. */
 static void release_by_closing(struct holding *holding, uint32_t site) {
-    bool was_harmless = holding->loss && holding->interface->work_done && holding->work_at_loss == work_done(holding);
+    bool was_harmless = holding->loss && holding->interface->work_done && !has_worked_since_loss(holding);
     uint32_t retracted = was_harmless ? holding->loss : 0;
     if (!holding->loss || was_harmless) record_event(EVENT_RELEASED_BY_CLOSING, holding, site);
     end_holding(holding, site);

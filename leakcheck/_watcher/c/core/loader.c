@@ -1,4 +1,7 @@
 /* Finds the functions that ours stand in front of. */
+#include <gnu/libc-version.h>
+#include <time.h>
+
 #include "core/watcher.h"
 
 extern const char __ehdr_start[] HIDDEN, _etext[] HIDDEN;
@@ -7,15 +10,53 @@ _Atomic uint64_t unload_count;
 
 bool is_ours(const void *address) { return (word)address >= (word)__ehdr_start && (word)address < (word)_etext; }
 
+/* From glibc 2.35, this needs no lock. The headers may be older than the glibc that runs, as conda's are. */
+struct found_object {
+    word flags, start, end;
+    struct link_map *object;
+    const void *unwind_index;
+    word reserved[16];
+};
+int find_object(const void *address, struct found_object *found) __asm__("_dl_find_object") IF_LOADED;
+
 struct link_map *object_at(const void *address) {
-#if __GLIBC_PREREQ(2, 35)
-    struct dl_find_object found;
-    return _dl_find_object((void *)address, &found) ? NULL : found.dlfo_link_map;
-#else
+    struct found_object found;
+    if (find_object) return find_object(address, &found) ? NULL : found.object;
     Dl_info info;
     void *object;
     return dladdr1(address, &info, &object, RTLD_DL_LINKMAP) ? object : NULL;
-#endif
+}
+
+/* The unwinder asks here for the entry of .eh_frame that describes an address. One that was built for an old glibc
+ * would list the libraries, under a lock that neither a signal handler nor a forked child can count on getting. So
+ * this searches the library's index itself, and leaves only unusual encodings to the unwinder. */
+struct unwind_bases {
+    const void *text, *data, *function;
+};
+const void *__real__Unwind_Find_FDE(const char *address, struct unwind_bases *bases);
+const void *__wrap__Unwind_Find_FDE(const char *address, struct unwind_bases *bases) {
+    static const char usual_encodings[] = {1, 0x1B, 0x03, 0x3B}; /* A version, and then all in four bytes. */
+    struct found_object found;
+    if (!find_object) return __real__Unwind_Find_FDE(address, bases);
+    if (find_object(address, &found) || !found.unwind_index) return NULL;
+    const char *base = found.unwind_index;
+    const struct {
+        uint32_t encodings, section, count;
+        struct { int32_t function, entry; } rows[];
+    } *index = found.unwind_index;
+    if (memcmp(base, usual_encodings, sizeof usual_encodings)) return __real__Unwind_Find_FDE(address, bases);
+    size_t low = 0, high = index->count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (base + index->rows[middle].function <= address) low = middle + 1; else high = middle;
+    }
+    if (!low) return NULL;
+    const char *function = base + index->rows[low - 1].function;
+    const struct { int32_t length, common, start, nbytes; } *entry = (const void *)(base + index->rows[low - 1].entry);
+    if ((const char *)&entry->start + entry->start != function || !entry->nbytes || entry->nbytes == -1)
+        return __real__Unwind_Find_FDE(address, bases);
+    *bases = (struct unwind_bases){.function = function};
+    return address < function + entry->nbytes ? entry : NULL;
 }
 
 dlsym_function *libc_dlsym(void) {
@@ -56,18 +97,33 @@ void *symbol_beside(const void *address, const char *name) {
 
 void *next_symbol(const char *name) {
     void *symbol = real_dlsym(RTLD_NEXT, name);
-#if !__GLIBC_PREREQ(2, 36) /* There, RTLD_NEXT gives the oldest version of a symbol. */
-    void *newest = symbol ? symbol_beside(symbol, name) : NULL;
-    if (newest) return newest;
-#endif
-    return symbol;
+    bool is_oldest_version = strverscmp(gnu_get_libc_version(), "2.36") < 0; /* That is what RTLD_NEXT gave then. */
+    void *newest = symbol && is_oldest_version ? symbol_beside(symbol, name) : NULL;
+    return newest ? newest : symbol;
 }
 
 /* A child forked while another thread is in dl_iterate_phdr can never load a library, so fork waits for us.
- * Never taken under the watcher's lock. */
+ * Other libraries' fork handlers run while fork has this lock. They may make a watched call themselves, or wait for
+ * a thread that is making one, so a thread may take it again, and nobody waits for it for long.
+ * It is never taken under the watcher's lock. */
 static pthread_mutex_t listing = PTHREAD_MUTEX_INITIALIZER;
-static void begin_listing(void) { pthread_mutex_lock(&listing); }
-static void end_listing(void) { pthread_mutex_unlock(&listing); }
+static PER_THREAD volatile int listing_depth;
+static PER_THREAD volatile bool has_listing;
+
+static void begin_listing(void) {
+    if (listing_depth++) return;
+    if ((has_listing = !pthread_mutex_trylock(&listing))) return;
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec++;
+    has_listing = !pthread_mutex_timedlock(&listing, &deadline);
+}
+
+static void end_listing(void) {
+    if (listing_depth == 1 && has_listing) pthread_mutex_unlock(&listing);
+    listing_depth--;
+}
+
 __attribute__((constructor)) static void hold_up_forks(void) { pthread_atfork(begin_listing, end_listing, end_listing); }
 
 int each_library(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context) {

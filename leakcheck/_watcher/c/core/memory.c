@@ -3,7 +3,7 @@
 
 #include "core/watcher.h"
 
-static void first_free(void *block), free_after_check(void *block);
+static void first_free(void *block), free_after_check(void *block), free_if_harmless(void *block);
 static void (*next_free)(void *);
 static void (*usual_free)(void *) = first_free; /* For a block that the free filter lets through, or cannot size. */
 static void *(*next_realloc)(void *, size_t);
@@ -11,6 +11,7 @@ static size_t (*next_usable_size)(void *);
 static int (*next_munmap)(void *, size_t);
 static void *(*next_mremap)(void *, size_t, size_t, int, ...);
 bool is_glibc_heap;
+bool has_size_classes; /* All blocks that start on one page are of one size, as in jemalloc and tcmalloc. */
 /* This is set while a call is passed on that we will check afterwards, so that no hook inside it does so first. */
 static PER_THREAD volatile bool will_check;
 
@@ -39,6 +40,11 @@ static void first_free(void *block) {
 /* From now on no block takes the short way through `free`. */
 void check_every_free(void) {
     if (LOAD(usual_free) != first_free && LOAD(usual_free) != free_after_check) STORE(usual_free, free_after_check);
+}
+
+void check_doubtful_frees(void) {
+    void (*unchecked)(void *) = LOAD(next_free);
+    __atomic_compare_exchange_n(&usual_free, &unchecked, free_if_harmless, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
 struct loss {
@@ -132,10 +138,27 @@ static struct loss loss_of(const void *block, size_t size, uint64_t serial) {
     return (struct loss){EVENT_FREED, start, end > start ? end : start + 1, serial};
 }
 
+/* Asking a block's size costs about as much as freeing it, so the answer for a small one stands for its whole page.
+ * A large block may start there later, but only a later holding can lie in that, and it begins a new era. */
+OUT_OF_LINE void check_block(const char *name, void *target, void *block) {
+    if (!is_below_a_holding(block) && !LOAD(has_size_classes)) return;
+    word era = __atomic_load_n(&free_filter.era, __ATOMIC_ACQUIRE), start = (word)block;
+    size_t size = block ? size_of(block) : 0;
+    if (LOAD(has_size_classes) && size <= SMALL_BLOCK / 2 && !LOAD(*starts_near(start)))
+        STORE(*harmless_entry(start), start / SMALL_BLOCK + era);
+    else if (is_below_a_holding(block) && may_cover_a_holding(start, size))
+        check(name, target, loss_of(block, size, UINT64_MAX));
+}
+
 static OUT_OF_LINE void free_after_check(void *block) {
     wait_for_python_readers();
-    if (may_hold(block)) check("free", next_free, loss_of(block, size_of(block), UINT64_MAX));
+    if (!nothing_is_held() && !(LOAD(has_size_classes) && is_harmless(block))) check_block("free", next_free, block);
     LOAD(next_free)(block);
+}
+
+static void free_if_harmless(void *block) {
+    if (LIKELY(is_harmless(block))) return LOAD(next_free)(block);
+    free_after_check(block);
 }
 
 void check_hooked_free(const char *name, void *target, const void *block, size_t nbytes) {

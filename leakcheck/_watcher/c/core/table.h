@@ -6,12 +6,14 @@ struct call;
 /* Passes a call on with `forward`, notes what it acquired or released, and returns its result. */
 typedef word handler(struct call *call);
 
+#define UNKNOWN_WORK UINTPTR_MAX /* What `work_done` returns when it cannot tell. */
+
 /* One kind of thing that a library hands out. Handles of different interfaces never meet. */
 struct interface {
     const char *name, *noun;        /* Reports say "block (MPI)". */
     bool (*succeeded)(word result); /* Reads a status. Without it, an int of 0 is success. */
     /* Where closing releases: counts the work that a handle's context has been given. It is called under the lock. */
-    word (*work_done)(word handle);
+    word (*work_done)(word handle, bool is_loss);
     bool handle_is_address;
     bool allocates;         /* The handle is memory from the library, so releasing it is a kind of free. */
     bool checks_releases;   /* The library refuses a bad release, so one that it accepts is of something unwatched. */

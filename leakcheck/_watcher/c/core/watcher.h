@@ -199,6 +199,11 @@ void *any_symbol(const char *name);
 int each_library(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context);
 void *sole_definition(const char *name);
 struct extent extent_around(word address);
+struct redirection {
+    const char *name;
+    void *replacement, *original;
+};
+bool redirect(const struct link_map *owner, struct redirection *rows, size_t count);
 
 /* entry.c: one watched call, from its start to its return. */
 struct call {
@@ -302,9 +307,15 @@ extern struct free_filter {
     word safe_below; /* No block below this size, wherever it lies, contains a holding. */
     /* For each stretch of SMALL_BLOCK bytes, the holdings that a small block which starts there might contain. */
     uint32_t starts[4096];
+    word era;                   /* This changes with each new holding, and so empties `harmless`. */
+    word harmless[1 << 13];     /* Stretches in which no block contains a holding, each added to its era. */
 } free_filter;
 static inline uint32_t *starts_near(word address) {
     return &free_filter.starts[(address / SMALL_BLOCK) % COUNT(free_filter.starts)];
+}
+static inline word *harmless_entry(word block) { return &free_filter.harmless[block / SMALL_BLOCK % COUNT(free_filter.harmless)]; }
+static inline bool is_harmless(const void *block) {
+    return LOAD(*harmless_entry((word)block)) == (word)block / SMALL_BLOCK + LOAD(free_filter.era);
 }
 void free_filter_add(const struct holding *holding);
 void free_filter_remove(const struct holding *holding);
@@ -325,8 +336,10 @@ void hook_allocator(void);
 void check_hooked_free(const char *name, void *target, const void *block, size_t nbytes);
 void check_returned_block(const struct call *call, word address, word nbytes);
 int watch_unmap(const char *name, void *target, int (*unmap)(void *, size_t), void *address, size_t nbytes);
+void check_block(const char *name, void *target, void *block);
 void check_every_free(void);
-extern bool is_glibc_heap;
+void check_doubtful_frees(void);
+extern bool is_glibc_heap, has_size_classes;
 void find_memory_functions(void);
 void *memory_symbol(void *handle, const char *name, const void *caller);
 bool is_memory_symbol(const char *name);

@@ -6,26 +6,45 @@
 #define SYS_io_uring_register 427
 #endif
 
-enum { URING_HANDLES = 1 << 15, MAX_SLOTS = URING_HANDLES - 1 };
+enum { URING_HANDLES = 1 << 15, MAX_SLOTS = URING_HANDLES - 1, MANY_SLOTS = 256 };
 
-/* Asks the kernel how many requests it has taken from a ring. The answer is 0 where it cannot say: before
- * Linux 5.16, or for a ring with no descriptor. */
+/* Asks the kernel how many requests it has taken from a ring. It cannot say before Linux 5.16, or for a ring with
+ * no descriptor. Newer kernels say nothing of a ring while anyone has its lock, so that is asked a few times. */
 static word requests_taken(word handle) {
     static word table, version, answer; /* The kernel lists every slot, so it is asked once in each hold of the lock. */
-    if (table == handle / URING_HANDLES && version == state->version) return answer;
+    static pid_t asker;                 /* A forked child counts its versions afresh. */
+    if (table == handle / URING_HANDLES && version == state->version && asker == state->holder) return answer;
+    asker = state->holder;
     table = handle / URING_HANDLES;
     version = state->version;
     char path[64];
     write_number(stpcpy(path, "/proc/thread-self/fdinfo/"), table - 1);
-    struct text text = {0};
-    put_file(&text, path);
-    const char *line = text.failed ? NULL : strstr(text.bytes, "\nSqHead:");
-    answer = line ? strtoull(line + strlen("\nSqHead:"), NULL, 10) : 0;
-    discard(&text);
+    for (int tries = 0; tries < 20; tries++) {
+        if (tries) kernel(SYS_nanosleep, &(struct timespec){.tv_nsec = 500000}, 0L);
+        struct text text = {0};
+        put_file(&text, path);
+        const char *line = text.failed ? NULL : strstr(text.bytes, "\nSqHead:");
+        answer = line ? strtoull(line + strlen("\nSqHead:"), NULL, 10) : UNKNOWN_WORK;
+        bool is_busy = !line && !text.failed && *text.bytes && !strstr(text.bytes, "\nUserBufs:");
+        discard(&text);
+        if (!is_busy) break;
+    }
     return answer;
 }
 
-INTERFACE(uring) = {"io_uring", "registration", .work_done = requests_taken, .closing_releases = true};
+/* Asking at each of a large table's buffers would take quadratic time, so they all get the count at the first loss.
+ * If that is out of date, the ring worked on after the first loss, and the program is wrong in any case. */
+static word ring_work(word handle, bool is_loss) {
+    struct node *node = tree_find(state->by_handle, align_down(handle, URING_HANDLES));
+    struct holding *table = node ? CONTAINER_OF(node, struct holding, by_handle) : NULL;
+    if (!is_loss || !table || table->interface->work_done != ring_work || table->grant.nbytes <= MANY_SLOTS)
+        return requests_taken(handle);
+    if (!table->lost_memory) table->work_at_loss = requests_taken(handle);
+    table->lost_memory = true;
+    return table->work_at_loss;
+}
+
+INTERFACE(uring) = {"io_uring", "registration", .work_done = ring_work, .closing_releases = true};
 
 /* liburing 2's `struct io_uring`. */
 struct liburing {
