@@ -32,7 +32,6 @@ class Heap(Allocating):
         if not tables.inherited:
             native.add_record_flags(registration, PERMANENT)  # From here on, only its blocks can be leaks.
         self._allocator.retire()
-        self._allocator.arena.retire()  # For a second call, after its last view has gone.
         if not self._allocator.arena.table.open:
             registration._release(0)
 

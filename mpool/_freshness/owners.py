@@ -115,8 +115,11 @@ def _learn_type_of(value: object) -> bool:
     """Tells the kernels of numpy or torch, at the first object from either. Returns whether they now know more."""
     bindings = native.bindings
     if not bindings.array_type and isinstance(value, ndarray := imported_class("numpy", "ndarray")):
-        bindings.plain_array_type = immortal(ndarray) if _arrays_lie_as_declared(ndarray) else 0
-        bindings.array_type = immortal(ndarray)
+        # Both are set with no call in between, where Ctrl-C could leave only the first.
+        bindings.plain_array_type, bindings.array_type = (
+            id(ndarray) if _arrays_lie_as_declared(ndarray) else 0,
+            immortal(ndarray),
+        )
     elif not bindings.tensor_type and isinstance(value, tensor := imported_class("torch", "Tensor")):
         bindings.tensor_type = immortal(tensor)
     known = [bindings.plain_array_type, bindings.tensor_type]

@@ -244,9 +244,8 @@ class Allocator(Opaque):
             needed, least, skew = needed + alignment - PAGE, least + alignment - PAGE, 0
         step = max(self.context.settings.pool_chunk_bytes, min(self.reserved() // _GROWTH, _LARGEST_STEP))
         step = 0 if is_oversize else min(step, arena.cap, (self._budget - self.reserved()) // 2)
-        if (
-            self._budget != EVERYTHING
-        ):  # A tail that is too short for one more such block would be lost to the budget.
+        # A tail that is too short for one more such block would be lost to the budget.
+        if arena.has_budget:
             step = align_down(step, needed)
         sizes = {
             align_up(size, arena.unit) for size in (max(needed, align_down(step, arena.unit)), needed, least)

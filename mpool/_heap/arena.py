@@ -18,7 +18,7 @@ from mpool._base.errors import InvalidFreeError
 from mpool._base.interrupts import call_into
 from mpool._cache.cache import Cache, caches
 from mpool._heap.chunk import Chunk, ChunkIndex
-from mpool._heap.lease import Lease
+from mpool._heap.lease import AutomaticBlock, Lease
 from mpool._heap.mapping import Memory
 from mpool._heap.misuse import locate, refuse_free, report_damage
 from mpool._native.cpython import immortal
@@ -69,7 +69,8 @@ class Arena(Opaque):
         table.checking = settings.checking
         table.red_zone = settings.red_zone_bytes if settings.checking else 0
         # Under a budget, red zones take no room of their own, so that as many blocks fit as without them.
-        table.margin = table.red_zone if settings.pool_max_bytes is None else 0
+        self.has_budget = settings.pool_max_bytes is not None or settings.max_bytes is not None
+        table.margin = 0 if self.has_budget else table.red_zone
         table.room = EVERYTHING
         table.quarantine_limit = settings.quarantine_bytes
         table.spare_limit = settings.pool_spare_bytes
@@ -166,7 +167,9 @@ class Arena(Opaque):
         elif not self.table.open and self.is_live(block):
             self.free_survivor(block._address)
             block._ticket, block._end_site = 0, site
-        else:
+        elif not isinstance(
+            block, AutomaticBlock
+        ):  # Its heap may have closed just now, and that is no misuse.
             detail = locate(block._address, block._address, block._nbytes, True)
             refuse_free(self.context, site, detail, allocated=block._site, freed=block._end_site)
         if self.context.observer and self.table.open:
@@ -384,8 +387,7 @@ class Arena(Opaque):
 def free_automatic(block: Handle, _: int) -> None:
     """An AutomaticBlock's finalizer calls this when there is more to do than it can. It may be on any thread."""
     arena: Arena = block._parent
-    if block._ticket:  # The call is made again if Ctrl-C cut it short.
-        arena.end_block(block, arena.site_of(sys._getframe().f_back))
+    arena.end_block(block, arena.site_of(sys._getframe().f_back))
 
 
 all_chunks = PerProcess(ChunkIndex[Arena])

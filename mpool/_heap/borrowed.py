@@ -5,6 +5,7 @@ be a block of another heap. Nothing here keeps the registration or the public He
 tell a heap that the program has lost from one that it still has.
 """
 
+import contextlib
 import errno
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -74,6 +75,7 @@ class BorrowedArena(Arena):
         self._registration, self._on_end = weakref.ref(registration), on_end
         self.start, self.memory = cache.from_index(registration._address)
         self.end = self.start + registration._nbytes
+        self._is_counted = False
         self._window = registration._address - self.start
         self.cap, self.unit = EVERYTHING, PAGE
         table = self.table
@@ -101,7 +103,7 @@ class BorrowedArena(Arena):
         self.family.append(self)
         native.open_heap(self.address, self)
         _open_arenas().append(self)
-        self.tables.header.borrowed_heaps = len(_open_arenas())
+        self._set_counted(True)
         if any(other is not self and self._shares_bytes_with(other) for other in _open_arenas()[:]):
             raise ValueError(
                 "another heap lies over some of this memory, and both would hand out the same bytes"
@@ -114,17 +116,26 @@ class BorrowedArena(Arena):
             self.chunks.append(chunk)
             if not native.add_chunk(self.address, chunk.address):
                 self.chunks.remove(chunk)
+                if not self.table.open:
+                    raise cache.refusal()
                 raise LimitError("this process's heaps have as many chunks as they can")
+        if not cache.table.open:  # Its regions are gone, so they gave no pieces.
+            raise cache.refusal()
         if not self.chunks:
             raise ValueError(
                 f"a heap needs {format_size(PAGE)} in one region, from an address that is a multiple of "
                 f"{MIN_ALIGNMENT}, and these {self.end - self.start} bytes have less"
             )
 
+    def _set_counted(self, is_counted: bool) -> None:
+        if not self.tables.inherited:  # What follows has no call, so no other thread can come in between.
+            self.tables.header.borrowed_heaps += is_counted - self._is_counted
+            self._is_counted = is_counted
+
     def _leave_caches(self) -> None:
-        if self in _open_arenas():
+        with contextlib.suppress(ValueError):
             _open_arenas().remove(self)
-            self.tables.header.borrowed_heaps = len(_open_arenas())
+        self._set_counted(False)
         if not self.context.is_finalized:
             self._on_end()
 
@@ -169,6 +180,11 @@ class BorrowedAllocator(Allocator):
         for frontend in (heap, self.frontend):
             frontend._heap, frontend._heap_table = arena, arena.address
         self.check_usable()
+
+    def retire(self) -> None:
+        """Each call ends the arena if it can, since its last view may have gone since the one before."""
+        self._current = None
+        self.arena.retire()
 
     def stop_fast_path(self) -> None:
         self.arena.table.fast_path = 0

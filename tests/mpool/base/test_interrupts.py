@@ -9,7 +9,9 @@ import itertools
 import pytest
 
 QUICK = [("miss", "plain"), ("release", "plain"), ("finalize", "strict")]
-CASES = itertools.product(["miss", "batch", "release", "alloc", "unload", "finalize"], ["plain", "strict"])
+CASES = itertools.product(
+    ["miss", "batch", "release", "alloc", "many", "empty", "heap", "unload", "finalize"], ["plain", "strict"]
+)
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,23 @@ def test_all_of_the_memory_is_handed_out_under_one_registration(start, uring, ki
     assert not report.errors and not report.leaks
 
 
+@pytest.mark.parametrize("traits", [{}, {"overlap": False}, {"by_address": True}])
+@pytest.mark.parametrize("mode", ["auto", "owner", "held"])
+def test_its_blocks_and_arrays_hit(start, mode, traits):
+    sim = simulated(**traits)
+    pool = start(sim, cache=mode).pool()
+    with pool.heap(torch.empty(MiB)) as heap, heap.alloc(100) as block:
+        for value in (
+            block,
+            block.tensor(torch.uint8),
+            heap.empty(9, "uint8"),
+            heap.empty(9, torch.bfloat16),
+        ):
+            with pool.register(value) as registration:
+                assert (registration.key, sim.registers) == (block.key, 1)
+        del value
+
+
 @pytest.mark.parametrize("skew", [0, 1, 64, 192, 2048])
 def test_alignment_in_memory_that_starts_anywhere(start, sim, skew):
     memory = numpy.frombuffer(mmap.mmap(-1, 4 * MiB), "uint8")[skew:-100]

@@ -41,6 +41,12 @@ def test_a_budget_holds_what_it_says(start, checking, reserved, nbytes):
     assert pool.stats().peak_registered_bytes <= 64 * MiB
 
 
+@pytest.mark.parametrize("checking", [False, True])
+def test_so_does_a_pools_limit(start, checking):
+    pool = start(counting(), max_bytes=64 * MiB, checking=checking).pool()
+    assert len(fill(pool, 8 * MiB)) == 8
+
+
 def test_an_overrun_under_a_budget_is_seen_in_what_the_block_leaves_over(start, sim):
     runtime = start(sim, pool_max_bytes=MiB, checking=True)
     with runtime.alloc(100) as block, runtime.alloc(MiB // 2 - 1) as large:

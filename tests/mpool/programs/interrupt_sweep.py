@@ -4,6 +4,7 @@ Usage: interrupt_sweep.py OPERATION plain|strict
 """
 
 import itertools
+import mmap
 import sys
 
 import mpool
@@ -55,6 +56,20 @@ def release():
 
 def alloc():
     kept.append(runtime.alloc(3 * PAGE))
+
+
+def many():
+    kept.extend(runtime.alloc_many([64, 70 * PAGE] if ring.overlap else [64]))
+
+
+def empty():
+    runtime.empty(64, "uint8").resize(3 * PAGE, refcheck=False)
+
+
+def heap():
+    kept.append(pool.heap(mmap.mmap(-1, 4 * PAGE)))
+    kept.append(kept[0].alloc(1))
+    kept[0].close()
 
 
 def unload():

@@ -6,6 +6,7 @@ Usage: preemption.py FIRST SECOND,SECOND,... VARIANT
 import contextlib
 import errno
 import itertools
+import mmap
 import sys
 import threading
 
@@ -26,17 +27,18 @@ VARIANTS = {
 
 
 class Stage:
-    """Two pools, an idle region, a held one, and a block from a heap that has been retired."""
+    """Two pools, an idle region, a held one, a block from a heap that has been retired, and a `Heap`."""
 
     def __init__(self, traits, settings):
         self.sims = a, b, _ = [simulated(name, **traits) for name in "abc"]
-        self.runtime = mpool.Runtime([a], report=None, max_regions=5, pool_chunk_bytes=8 * PAGE, **settings)
+        self.runtime = mpool.Runtime([a], report=None, max_regions=6, pool_chunk_bytes=8 * PAGE, **settings)
         self.pool, self.address = self.runtime.pool(), map_pages(16)
         self.block, self.viewed = self.runtime.alloc(64), self.runtime.alloc(64)
         self.runtime.load(b)
         touch(self.pool, self.address, 2 * PAGE)
         self.held = self.pool.register_range(self.address + 8 * PAGE, PAGE, cache="held")
         self.kept = self.pool.register_range(self.address + 10 * PAGE, PAGE)
+        self.heap = self.pool.heap(mmap.mmap(-1, 4 * PAGE))
         self.blocks, self.registrations, self.errors = [self.viewed], [self.kept], []
 
     def alloc(self):
@@ -44,6 +46,26 @@ class Stage:
 
     def pool_alloc(self):
         self.blocks.append(self.pool.alloc(64))
+
+    def many(self):
+        self.runtime.free_many(self.runtime.alloc_many([64, 9 * PAGE]))
+
+    def empty(self):
+        self.pool.empty(64, "uint8").resize(9 * PAGE, refcheck=False)
+
+    def heap_alloc(self):
+        try:
+            self.blocks.append(self.heap.alloc(PAGE, label="new"))
+        except mpool.MpoolError as error:
+            if "is closed" not in str(error):
+                raise
+
+    def new_heap(self):
+        with self.pool.heap(mmap.mmap(-1, PAGE)) as heap, heap.alloc(1):
+            pass
+
+    def close_heap(self):
+        self.heap.close()
 
     def free(self):
         self.block.free()
@@ -122,7 +144,7 @@ class Stage:
             self.errors
         )
         assert len({block.address for block in self.blocks}) == len(self.blocks)
-        for handle in (self.block, self.held, *self.blocks, *self.registrations):
+        for handle in (self.block, self.held, *self.blocks, *self.registrations, self.heap):
             handle.__exit__()
         for owner in (self.runtime, self.pool):
             assert owner._heap_table == 0 or owner._heap_table == owner._heap.address
@@ -135,7 +157,9 @@ class Stage:
         for sim in self.sims:
             assert not (sim.violations or sim.loaded or sim.live), (sim.violations, sim.loaded, sim.live)
         world = self.runtime._context.tables.header
-        assert (world.first_heap, world.first_cache) == (0, 0), "the kernels still point to a table"
+        assert (world.first_heap, world.first_cache, world.borrowed_heaps) == (0, 0, 0), (
+            "the kernels still point to a table"
+        )
         libc.munmap(self.address, 16 * PAGE)
 
 

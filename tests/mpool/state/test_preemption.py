@@ -8,6 +8,7 @@ from support import TESTS, run
 
 OPERATIONS = [
     *("alloc", "pool_alloc", "free", "free_address", "view"),
+    *("many", "empty", "heap_alloc", "new_heap", "close_heap"),
     *("miss", "batch", "hold_block", "release", "keys", "invalidate", "c_call", "flush"),
     *("stats", "snapshot", "load", "unload", "finalize", "other_runtime"),
 ]
@@ -23,7 +24,8 @@ def sweep(first, seconds, variant):
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [("alloc", "unload"), ("finalize", "free"), ("free_address", "finalize")]
+    ("first", "second"),
+    [("alloc", "unload"), ("finalize", "free"), ("free_address", "finalize"), ("new_heap", "finalize")],
 )
 def test_a_heap_changes_under_another_thread(monitor, first, second):
     sweep(first, [second], "caller")
