@@ -4,6 +4,7 @@ import typing as _typing
 
 from btl._core.bits import PAGE
 from btl._core.contract import (
+    charges_the_user,
     check_component_name,
     checked_devices,
     keeps_idle_for_owners,
@@ -75,6 +76,7 @@ __all__ = [
     "allocations_under",
     "as_hints",
     "call_into",
+    "charges_the_user",
     "check_component_name",
     "check_traits",
     "checked_devices",

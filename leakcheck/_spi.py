@@ -25,9 +25,10 @@ from leakcheck._ledger.layout import (
     RecordTableHeader,
 )
 from leakcheck._ledger.names import NAME_BITS
+from leakcheck._ledger.stacks import Frame
 from leakcheck._report.report import findings_of, print_report
 from leakcheck._support.opaque import Opaque
-from leakcheck._support.procfs import pinned_bytes, read, this_process
+from leakcheck._support.procfs import pinned_bytes, read, status_bytes, this_process
 from leakcheck._support.sizes import counted, format_size, parse_size
 from leakcheck._support.structs import I32, I64, Struct, layout
 from leakcheck._watcher.roles import Role, in_role
@@ -89,6 +90,7 @@ __all__ = [
     "CodeCache",
     "Error",
     "Findings",
+    "Frame",
     "InputError",
     "Layout",
     "Leak",
@@ -115,6 +117,7 @@ __all__ = [
     "render",
     "source_digest",
     "source_files",
+    "status_bytes",
     "status_of",
     "tell",
     "this_process",

@@ -8,6 +8,7 @@ if _sys.platform != "linux":
 from mpool._api.batch import Batch
 from mpool._api.block import Block
 from mpool._api.heap import Heap
+from mpool._api.inventory import Inventory, InventoryRow
 from mpool._api.pool import Pool
 from mpool._api.registration import Registration
 from mpool._api.runtime import Runtime
@@ -40,6 +41,8 @@ __all__ = [
     "Heap",
     "InvalidFreeError",
     "InvalidReleaseError",
+    "Inventory",
+    "InventoryRow",
     "LimitError",
     "MpoolError",
     "Pool",

@@ -1,5 +1,6 @@
 """A runtime's figures as Prometheus metrics. It needs the `prometheus` extra."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from mpool._api.runtime import Runtime
@@ -22,10 +23,25 @@ class Collector(registry.Collector):
     def __init__(self, runtime: Runtime) -> None:
         if not isinstance(runtime, Runtime):
             raise TypeError(f"a Collector needs an mpool.Runtime, not {runtime!r:.80}")
-        self._state = runtime._state
+        self._runtime = runtime
 
     def collect(self) -> Iterator[Metric]:
-        by_pool = self._state.figures_by_pool()
+        yield from self._figures()
+        yield self._inventory()
+
+    def _inventory(self) -> Metric:
+        nbytes = Counter[tuple[str, str, str]]()
+        for row in self._runtime.inventory():
+            nbytes[row.pool, row.state, row.label] += row.nbytes
+        family = GaugeMetricFamily(
+            "mpool_pinned_bytes", "Registered bytes, by what keeps them", labels=["pool", "state", "label"]
+        )
+        for labels, value in nbytes.items():
+            family.add_metric(labels, value)
+        return family
+
+    def _figures(self) -> Iterator[Metric]:
+        by_pool = self._runtime._state.figures_by_pool()
         for name, figure in FIGURES.items():
             # A counter's samples end in _total, and it may not share the rest of its name with a gauge.
             metric = f"mpool_{name.replace('total_', 'cumulative_')}"

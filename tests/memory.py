@@ -81,6 +81,20 @@ def simulated(name="sim", **options):
     return btl.Simulated(name, devices={"0": 1}, **options)
 
 
+def check_inventory(runtime, sims):
+    """Its bytes are those that the transports have, and the figures are its sums."""
+    rows, stats = runtime.inventory(), runtime.stats()
+
+    def nbytes(*states):
+        return sum(row.nbytes for row in rows if row.state in states)
+
+    live = sum(region.nbytes for sim in sims for region in sim.live)
+    assert sum(row.nbytes for row in rows) == stats.registered_bytes == live
+    figures = stats.held_bytes, stats.idle_bytes, stats.viewed_bytes
+    assert figures == (nbytes("held", "permanent"), nbytes("idle"), nbytes("viewed"))
+    return {(row.state, row.label): (row.count, row.nbytes) for row in rows}
+
+
 def calls_of(component, *names):
     return [call for call in component.calls if call.name in names]
 

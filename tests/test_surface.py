@@ -24,6 +24,7 @@ NOT_CONSTRUCTED = {
     "Batch",
     "Block",
     "Heap",
+    "Inventory",
     "Pool",
     "Registration",
     "Report",

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from btl._core.contract import Component, Device, check_component_name
 from btl._core.device_state import DeviceState
 from btl._core.errors import ExhaustedError, TransportError, closed_error
 from btl._core.interrupts import call_into
 from btl._core.regions import Request
+from btl._core.traits import Traits
 
 
 class _FunctionDevice(Device):
@@ -80,11 +81,11 @@ def from_functions(
     deregister: Callable[[Any], object],
     *,
     close: Callable[[], object] | None = None,
-    **traits: Any,
+    **traits: Unpack[Traits],
 ) -> Component:
     """Wrap `register(request) -> key` and `deregister(key)`, which raise on failure, as one device, "0"."""
     _check_functions(register, deregister, close)
-    return _FunctionComponent(name, register, deregister, close, traits)
+    return _FunctionComponent(name, register, deregister, close, dict(traits))
 
 
 def _status_number(status: Any) -> int | None:
@@ -103,7 +104,7 @@ def from_status_functions(
     *,
     close: Callable[[], object] | None = None,
     exhausted: Iterable[Any] = (),
-    **traits: Any,
+    **traits: Unpack[Traits],
 ) -> Component:
     """Wrap `register(address, nbytes) -> status` and `deregister(address) -> status`, where 0 is success.
 
@@ -144,4 +145,4 @@ def from_status_functions(
         if type(status) is not int or status:
             raise_unless_zero(f"deregister({address:#x})", status)
 
-    return _FunctionComponent(name, register_region, deregister_region, close, traits)
+    return _FunctionComponent(name, register_region, deregister_region, close, dict(traits))

@@ -10,6 +10,7 @@ import errno
 import os
 import struct
 from collections.abc import Sequence
+from typing import Literal
 
 from btl._adapters import abi
 from btl._core.bits import PAGE, has_any
@@ -28,7 +29,7 @@ def _memory_and_id(memory: str) -> tuple[int, int]:
     return abi.MEMORY_BITS[kind], number
 
 
-def _threading_level(flags: int) -> str:
+def _threading_level(flags: int) -> Literal["caller", "serialized", "concurrent"]:
     if has_any(flags, abi.SERIALIZED):
         return "serialized"
     return "concurrent" if has_any(flags, abi.CONCURRENT) else "caller"

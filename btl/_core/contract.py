@@ -1,11 +1,11 @@
 """What a transport is: a component that opens devices, and devices that register memory."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from btl._core.bits import PAGE
 from btl._core.regions import Access, Request
-from btl._core.traits import check_traits, refuse_unknown_traits
+from btl._core.traits import Traits, check_traits, refuse_unknown_traits
 
 
 class Device:
@@ -33,7 +33,7 @@ class Device:
     progress: str = "auto"
     max_transfer_bytes: int | None = None
 
-    def __init__(self, name: str = "0", *, active_ports: int = 1, **traits: Any) -> None:
+    def __init__(self, name: str = "0", *, active_ports: int = 1, **traits: Unpack[Traits]) -> None:
         refuse_unknown_traits(traits)
         self.name = name
         self.active_ports = active_ports
@@ -101,6 +101,11 @@ def set_devices_in_use(component: Component, devices: Sequence[Device] | None) -
 def devices_in_use(component: Component) -> Sequence[Device] | None:
     """The devices last given to `set_devices_in_use`, or None if nobody holds the component open."""
     return vars(component).get("_devices_in_use")
+
+
+def charges_the_user(device: Device) -> bool:
+    """Whether Linux counts its pins against RLIMIT_MEMLOCK across all of a user's processes, by the whole huge page."""
+    return getattr(device, "_charges_the_user", False)
 
 
 def keeps_idle_for_owners(device: Device) -> bool:

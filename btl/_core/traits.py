@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from btl._core.bits import align_down, is_aligned, is_power_of_two
 from btl._core.errors import did_you_mean
@@ -109,6 +109,26 @@ _ATTRIBUTES: Mapping[str, Callable[[Any], object]] = {
     **TRAITS,
     **_OFFERS,
 }
+
+
+class Traits(TypedDict, total=False):
+    """The same, for a type checker. A test keeps the two in step."""
+
+    alignment: int
+    overlap: bool
+    max_region_bytes: int | None
+    max_regions: int | None
+    access: Access
+    memory: str | Iterable[str]
+    threading: Literal["caller", "serialized", "concurrent"]
+    by_address: bool
+    keep_idle: bool
+    needs_writable: bool
+    capabilities: str | Iterable[str]
+    addressing: Literal["virtual", "offset"] | None
+    modes: str | Iterable[str]
+    progress: Literal["manual", "auto"]
+    max_transfer_bytes: int | None
 
 
 def refuse_unknown_traits(names: Iterable[str]) -> None:

@@ -60,6 +60,7 @@ def _reserve() -> tuple[int, int]:
 class RecordTable(Opaque):
     def __init__(self, journal: Journal | None, *, is_small: bool = False) -> None:
         self.address, self._reserved = _reserve()
+        self.capacity = self._reserved // RECORD_BYTES  # `header.limit` never grows past this.
         self.header = RecordTableHeader.from_address(self.address)
         self._newest = newest_epochs(self.address)
         self.handles: list[object] = []

@@ -20,13 +20,15 @@ class Keywords(NamedTuple):
     cache: Any
     permanent: Any
     granule: Any
+    label: Any
 
     def checked(self, cache: Cache, readonly: bool, memory: str) -> Options:
-        access, mode, permanent, granule = self
+        access, mode, permanent, granule, label = self
         if (
             access is None
             and mode is None
             and granule is None
+            and label is None
             and memory == "host"
             and not (readonly or permanent)
         ):
@@ -37,6 +39,7 @@ class Keywords(NamedTuple):
             bool(permanent),
             checked_granule(granule),
             memory,
+            cache.tables.ledger.names.label(label),
         )
 
 

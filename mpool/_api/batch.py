@@ -50,6 +50,7 @@ class Batch:
         self._spans: dict[int, slice] = {}
         first, stride = rows.__array_interface__["data"][0], 8 * rows.shape[1]
         self._table = BatchTable(rows.shape[1], 0, 0, *(first + row * stride for row in range(4)))
+        self._table.label = options.label
         self._table_address = BatchTableAddress(ctypes.addressof(self._table))
         try:
             cache.operate(self._holds, self._fill, options)

@@ -17,12 +17,13 @@ from mpool._api.pool_state import PoolState
 from mpool._api.registration import Registration, callers_site, complete, duplicate
 from mpool._api.stats import Stats
 from mpool._base.request import checked_range
+from mpool._base.settings import CacheMode
 from mpool._cache.cache import Cache
 from mpool._cache.segments import Segment
 from mpool._freshness import owners
 from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._heap.allocator import Allocator
-from mpool._native.layout import INDEX_MASK
+from mpool._native.layout import FLUSHED, INDEX_MASK
 from mpool._native.loader import native
 
 if TYPE_CHECKING:
@@ -76,10 +77,11 @@ class Pool(Allocating, Opaque):
         obj: object,
         *,
         access: btl.Access | None = None,
-        cache: str | None = None,
+        cache: CacheMode | None = None,
         permanent: bool = False,
         whole: bool = False,
         granule: int | None = None,
+        label: str | None = None,
     ) -> Registration:
         """Registers a buffer, numpy array, torch tensor, Block or DLPack object, and keeps it alive until release.
 
@@ -88,8 +90,9 @@ class Pool(Allocating, Opaque):
         permanent: it is meant to last until finalize, and is no leak.
         whole: cover the view's entire base or storage. The view may then be strided.
         granule: split into segments only on multiples of this, counted from the start.
+        label: a short string that reports and the inventory show.
         """
-        keywords = Keywords(access, cache, permanent, granule)
+        keywords = Keywords(access, cache, permanent, granule, label)
         return self._register(ask_for_object(self._usable(), obj, whole, keywords), is_raw=False)
 
     def register_range(
@@ -100,15 +103,16 @@ class Pool(Allocating, Opaque):
         memory: str = "host",
         owner: object = None,
         access: btl.Access | None = None,
-        cache: str | None = None,
+        cache: CacheMode | None = None,
         permanent: bool = False,
         granule: int | None = None,
+        label: str | None = None,
     ) -> Registration:
         """Registers raw memory, "host" or "cuda:N", which is never dereferenced.
 
         `owner` is kept alive. If it is an array or a tensor that contains the range, cache="owner" can keep the region.
         """
-        keywords = Keywords(access, cache, permanent, granule)
+        keywords = Keywords(access, cache, permanent, granule, label)
         return self._register(
             ask_for_range(self._usable(), address, nbytes, memory, owner, keywords), is_raw=True
         )
@@ -127,6 +131,8 @@ class Pool(Allocating, Opaque):
         registration._revokes = options.cache == "off"
         registration._kept, registration._owner = kept, owner
         complete(registration, options, (start, cover[1]))
+        if options.label:
+            cache.tables.records.record(registration._ticket & INDEX_MASK).label = options.label
         if cache.context.observer:
             cache.context.observer.registered(
                 self.name, registration, registration._site, [cover], options, owner
@@ -141,16 +147,17 @@ class Pool(Allocating, Opaque):
         memory: str = "host",
         owner: object = None,
         access: btl.Access | None = None,
-        cache: str | None = None,
+        cache: CacheMode | None = None,
         permanent: bool = False,
         granule: int | None = None,
         whole: bool = False,
+        label: str | None = None,
     ) -> Batch:
         """Registers a list of objects, or raw ranges as addresses and sizes, all or nothing.
 
         `sizes` may be one size for all. `memory` and `owner` are for raw ranges, and `whole` is for objects.
         """
-        own, keywords = self._usable(), Keywords(access, cache, permanent, granule)
+        own, keywords = self._usable(), Keywords(access, cache, permanent, granule, label)
         if sizes is None:
             if memory != "host" or owner is not None:
                 raise TypeError("memory= and owner= are for raw ranges, so they need sizes")
@@ -177,7 +184,7 @@ class Pool(Allocating, Opaque):
             for allocator in self._state.allocators():
                 allocator.trim()
             native.sync_unmap_events()
-            while native.evict_one(self._cache.address, False):
+            while native.evict_one(self._cache.address, FLUSHED):
                 pass
             self._catch_up("flush")
             userfaultfd_monitor().end_needless_watches()
@@ -212,7 +219,7 @@ class Pool(Allocating, Opaque):
         cache = self._usable()
         number = cache.tables.ledger.names.label(label)
         if not isinstance(obj, Registration):
-            asked = ask_for_object(cache, obj, False, Keywords(None, None, permanent, None))
+            asked = ask_for_object(cache, obj, False, Keywords(None, None, permanent, None, None))
             if asked.options.access != cache.access:
                 raise ValueError(f"this {type(obj).__name__} is read-only, so a heap cannot lie over it")
             registration = self._register(asked, is_raw=False)
@@ -233,8 +240,7 @@ class Pool(Allocating, Opaque):
 
     def stats(self) -> Stats:
         """The figures of the cache, and of the blocks from this pool's `alloc`."""
-        blocks = self._allocator.figures()
-        return Stats({**self._cache.figures(), **blocks})
+        return Stats({**self._state.figures(), **self._allocator.figures()})
 
     def __repr__(self) -> str:
         return f"<mpool.Pool {self.name}, {self.state}>"

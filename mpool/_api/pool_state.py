@@ -3,9 +3,11 @@
 import errno
 
 from leakcheck._spi import Opaque
+from mpool._api.inventory import bytes_by_state
 from mpool._base.errors import RegistrationError
 from mpool._cache.cache import Cache
 from mpool._heap.allocator import Allocator
+from mpool._heap.arena import Arena
 from mpool._heap.backing import Backing
 
 
@@ -21,6 +23,14 @@ class PoolState(Opaque):
     def allocators(self) -> list[Allocator]:
         """A heap comes before any in whose block it may lie."""
         return [*self.heaps, self.allocator]
+
+    def arenas(self) -> list[Arena]:
+        """All that have chunks in this pool, the runtime's too, in the same order."""
+        borrowed = [arena for heap in self.heaps[:] for arena in heap.arenas[:] if arena.table.open]
+        return [*borrowed, *(heap for heap in self.cache.heaps[:] if isinstance(heap, Arena))]
+
+    def figures(self) -> dict[str, int]:
+        return {**self.cache.figures(), **bytes_by_state(self.cache, self.arenas())}
 
     @property
     def state(self) -> str:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import btl
 from btl._spi import Selection
@@ -12,11 +12,12 @@ from leakcheck import Report
 from leakcheck._spi import Opaque, current_ledger
 from mpool._api import compiled_methods
 from mpool._api.allocating import Allocating
+from mpool._api.inventory import Inventory, rows_of
 from mpool._api.pool import Pool
 from mpool._api.runtime_state import RuntimeState, open_runtimes, unknown_name
 from mpool._api.stats import Stats
 from mpool._base.errors import TransportGoneError
-from mpool._base.settings import read_settings
+from mpool._base.settings import Settings, read_settings
 from mpool._heap.allocator import Allocator
 from mpool._state.events import Observer
 from mpool._state.tables import process_tables
@@ -55,7 +56,7 @@ class Runtime(Allocating, Opaque):
         *,
         report: Callable[[Report], object] | None = print_report,
         hints: "Hints | Mapping[str, Any] | None" = None,
-        **settings: Any,
+        **settings: Unpack[Settings],
     ) -> None:
         if report is not None and not callable(report):
             raise TypeError(f"report must be a function or None, not {report!r}")
@@ -121,6 +122,11 @@ class Runtime(Allocating, Opaque):
     def stats(self) -> Stats:
         """The sums over all pools, and over their heaps and the runtime's. A peak is the sum of their peaks."""
         return Stats(self._state.figures())
+
+    def inventory(self) -> Inventory:
+        """Everything that is pinned now. The rows' bytes add up to `stats().registered_bytes`."""
+        rows = [row for pool in self._state.every_pool[:] for row in rows_of(pool.cache, pool.arenas())]
+        return Inventory(sorted(rows, key=lambda row: -row.nbytes))
 
     def load(self, component: btl.Component | str | os.PathLike[str]) -> None:
         """Opens one more transport. Blocks that exist already are not registered with it."""

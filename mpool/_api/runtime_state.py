@@ -26,6 +26,7 @@ from mpool._heap.backing import Backing
 from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._state.fork import PerProcess
+from mpool._state.log import log
 from mpool._state.tables import process_tables
 from mpool._transport.failures import describe
 from mpool._transport.gate import DeviceGate, gates
@@ -90,6 +91,9 @@ class RuntimeState(Opaque):
         self.every_pool += loaded.pools
         self.pools.update({pool.name: Pool(pool) for pool in loaded.pools})
         self.allocator.retire()
+        log().info(
+            f"{gate.name} is loaded, with {', '.join(pool.name for pool in loaded.pools) or 'no pool'}"
+        )
         if context.observer:
             context.observer.did("load", gate.name)
         if not any(pool.ports for pool in loaded.pools):
@@ -130,7 +134,7 @@ class RuntimeState(Opaque):
         by_pool = {"runtime": Counter(self.allocator.figures())}
         for pool in self.every_pool[:]:
             totals = by_pool.setdefault(pool.name, Counter())
-            totals.update(pool.cache.figures())
+            totals.update(pool.figures())
             for allocator in pool.allocators():
                 totals.update(allocator.figures())
         return by_pool

@@ -19,6 +19,7 @@ from mpool._cache.cache import Cache
 from mpool._cache.neighbours import look
 from mpool._native.layout import CHUNK
 from mpool._state.context import Context
+from mpool._state.log import log
 from mpool._transport.failures import describe
 from mpool._transport.gate import DeviceGate, Gate
 
@@ -87,9 +88,13 @@ class LoadedComponent(Opaque):
                 self._thread_id = 0
             self.has_left = True
 
+        had_left = self.has_left
         if not self.runs_on_this_thread() and not self._progress.run_locked(self._lock, leave):
             self._give_up("a call into it is still in flight")
         self.context.operations.run_deferred()
+        if self.has_left and not had_left and self.pools:
+            outcome = "is left by this runtime, and stays loaded," if self.gate.is_open else "is unloaded"
+            log().info(f"{self.gate.name} {outcome} {occasion}")
 
     def _leave(self, occasion: str, exiting: bool) -> None:
         timeout = self.context.settings.finalize_timeout

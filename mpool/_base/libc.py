@@ -10,6 +10,7 @@ from mpool._base.alignment import PAGE, align_up
 NO_ACCESS, READ_WRITE = 0, mmap.PROT_READ | mmap.PROT_WRITE
 ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _NO_RESERVE = 0x4000
+_MAY_MOVE = 1
 _TABLE_ALIGNMENT = 1 << 21  # So that a table can move to huge pages once it is large.
 _CAP_IPC_LOCK = 1 << 14
 _MFD_CLOEXEC, _MFD_HUGETLB = 1, 4
@@ -17,7 +18,9 @@ _MFD_CLOEXEC, _MFD_HUGETLB = 1, 4
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_size_t, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-libc.munmap.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
+libc.mremap.restype = ctypes.c_ssize_t
+libc.mremap.argtypes = [*[ctypes.c_size_t] * 3, ctypes.c_int]
+libc.munmap.argtypes = libc.munlock.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 
 
@@ -41,6 +44,10 @@ def memory_file(name: str, *, hugetlb: bool = False) -> int:
 def map_aligned(nbytes: int, alignment: int, skew: int, protection: int) -> int:
     """Maps anonymous memory whose address plus `skew` is a multiple of `alignment`."""
     low = checked(libc.mmap(0, nbytes + alignment, protection, ANONYMOUS | _NO_RESERVE, -1, 0))
+    return _trim(low, nbytes, alignment, skew)
+
+
+def _trim(low: int, nbytes: int, alignment: int, skew: int) -> int:
     start = align_up(low + skew, alignment) - skew
     libc.munmap(low, start - low)
     libc.munmap(start + nbytes, low + alignment - start)
@@ -49,7 +56,17 @@ def map_aligned(nbytes: int, alignment: int, skew: int, protection: int) -> int:
 
 def reserve_table(nbytes: int) -> int:
     """Zeroed address space that lasts as long as the process, and takes memory only where it is touched."""
-    address = map_aligned(align_up(nbytes, PAGE), _TABLE_ALIGNMENT, 0, READ_WRITE)
+    nbytes = align_up(nbytes, PAGE)
+    # After mlockall, Linux would lock and fill all of a new mapping. One that is unlocked stays so as it grows.
+    seed = checked(libc.mmap(0, PAGE, READ_WRITE, ANONYMOUS | _NO_RESERVE, -1, 0))
+    try:
+        if libc.madvise(seed, PAGE, mmap.MADV_DONTNEED):  # Linux refuses this for a locked page.
+            libc.munlock(seed, PAGE)
+        low = checked(libc.mremap(seed, PAGE, nbytes + _TABLE_ALIGNMENT, _MAY_MOVE))
+    except OSError:
+        libc.munmap(seed, PAGE)
+        raise
+    address = _trim(low, nbytes, _TABLE_ALIGNMENT, 0)
     libc.madvise(address, nbytes, mmap.MADV_NOHUGEPAGE)
     return address
 

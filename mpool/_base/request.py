@@ -18,6 +18,7 @@ class Options(NamedTuple):
     permanent: bool
     granule: int | None
     memory: str
+    label: int = 0  # For its records.
 
 
 def integer(value: Any, name: str) -> int:

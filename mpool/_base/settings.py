@@ -5,14 +5,24 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 from btl._spi import did_you_mean
 from leakcheck._spi import parse_size
 
-CACHE_MODES = ("auto", "owner", "held", "manual", "off")
+CacheMode = Literal["auto", "owner", "held", "manual", "off"]
+CACHE_MODES: tuple[str, ...] = get_args(CacheMode)
 AUTOMATIC = "auto"
 _OTHER_VARIABLES = ("MPOOL_CACHE_DIR", "MPOOL_DEBUG", "MPOOL_RECORD")
+# Where launchers say how many ranks run on this machine: torchrun, Open MPI, MPICH and Intel MPI, MVAPICH, PALS, Slurm.
+_LOCAL_SIZE_VARIABLES = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
 _MOST = (1 << 62) - 1
 _MIB = 1 << 20
 
@@ -88,7 +98,7 @@ SETTINGS: Mapping[str, Setting] = {
         _or_automatic(_or_none(_size)),
         f"{_SIZE}, None or auto",
         AUTOMATIC,
-        "The most bytes in a runtime's idle regions; auto is a quarter of RLIMIT_MEMLOCK where that applies",
+        "The most bytes in a runtime's idle regions; auto is a rank's share of a quarter of RLIMIT_MEMLOCK",
     ),
     "num_callers": Setting(
         _integer(1, 500), "1 to 500", 1, "The frames recorded for a call site; leak checks raise it"
@@ -136,6 +146,38 @@ SETTINGS: Mapping[str, Setting] = {
         _size, _SIZE, 16 * _MIB, "The freed blocks that checking keeps from reuse, in each heap"
     ),
 }
+
+
+class Settings(TypedDict, total=False):
+    """The same, for a type checker. A test keeps the two in step."""
+
+    cache: CacheMode
+    monitor: Literal["auto", "userfaultfd", "hooks", "off"]
+    max_watched_mappings: int
+    max_regions: int | None
+    max_bytes: int | str | None
+    max_idle_bytes: int | str | None
+    num_callers: int
+    finalize_timeout: float | str
+    pool_max_bytes: int | str | None
+    pool_reserve_bytes: int | str
+    pool_chunk_bytes: int | str
+    pool_spare_bytes: int | str
+    huge_pages: Literal["off", "transparent", "explicit"]
+    numa_node: int | None
+    shared: bool
+    checking: bool | Literal["auto"]
+    red_zone_bytes: int | str
+    quarantine_bytes: int | str
+
+
+def local_ranks() -> int:
+    for variable in _LOCAL_SIZE_VARIABLES:
+        # Slurm lists every node, as in "4(x2),3". The largest is the safe choice.
+        counts = [part.partition("(")[0].strip() for part in os.environ.get(variable, "").split(",")]
+        if ranks := max((int(count) for count in counts if count.isdecimal() and len(count) < 10), default=0):
+            return ranks
+    return 1
 
 
 def convert(name: str, value: Any, origin: str = "") -> Any:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from btl._spi import charges_the_user
 from leakcheck._spi import Opaque
 from mpool._base.errors import MpoolError
 from mpool._cache.deregister_queue import DeregisterQueue
 from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.index import RegionIndex, region_of
+from mpool._cache.memlock import HugePageMeter
 from mpool._freshness.monitors import Monitor
 from mpool._native import layout
 from mpool._native.loader import native
@@ -33,6 +35,8 @@ class Cache(RegionIndex):
         self.monitor: Monitor | None = None  # Found at the first miss that needs one.
         self.uncacheable = 0  # Misses whose region goes at its last release, though the mode would keep it.
         self.unwatched_misses = 0  # Those under "auto" whose memory no monitor could watch.
+        self.charges_the_user = charges_the_user(gate.device)
+        self.meter = HugePageMeter() if self.charges_the_user and context.idle_limit_is_memlocks else None
         self.plain_kind: int | None = None  # Known once a miss with default options has gone the long way.
 
     def open(self) -> None:

@@ -16,9 +16,11 @@ from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.index import RegionIndex
 from mpool._cache.segments import Segment, segment_at
 from mpool._freshness.userfaultfd import userfaultfd_monitor
+from mpool._native import layout
 from mpool._native.cpython import immortal
 from mpool._native.layout import EVERYTHING, WORK_AT_NEXT_CALL, WORK_NOW
 from mpool._native.loader import native
+from mpool._state.log import DEBUG
 from mpool._transport.failures import describe, status_of
 
 # A release waits this long for a device that another thread is using, and then leaves its work to that thread.
@@ -29,6 +31,17 @@ _NEXT_IN_QUEUE = 0
 _PASSING_FAILURES = (errno.EAGAIN, errno.EINTR)
 _RETRIES_AT_CALLS = 8
 _RETRY_PAUSES = (0.0, 0.001, 0.01, 0.05)  # In seconds, where the caller waits for the region to be gone.
+_REASONS = {
+    layout.POOL_FULL: "evicted to stay within the pool's most regions or bytes",
+    layout.OVER_IDLE_BUDGET: "evicted to stay within max_idle_bytes",
+    layout.DEVICE_FULL: "evicted because a device is full",
+    layout.FLUSHED: "flushed",
+    layout.UNMAPPED: "invalidated because its memory was unmapped, moved or discarded",
+    layout.INVALIDATED: "invalidated by the program",
+    layout.OWNER_ENDED: "invalidated because its owner ended or moved",
+    layout.UNWATCHED: "its memory is no longer watched",
+    layout.REPLACED: "replaced by a region that overlaps it",
+}
 
 
 class _Retry(NamedTuple):
@@ -200,6 +213,8 @@ class DeregisterQueue:
                 return
             elif self.callbacks:
                 self._call_back(claimed[0])
+            if cache.log.wants(DEBUG):
+                self._log_deregister(claimed[0])
             key = iter([native.key_of(claimed[0])])
             cache.gate.call("deregister", key, done)
             if retry or cache.loans:
@@ -227,6 +242,15 @@ class DeregisterQueue:
                 self._give_up(claimed[0], error)
             if not isinstance(error, Exception):
                 raise
+
+    def _log_deregister(self, index: int) -> None:
+        cache, region = self._cache, self._cache.tables.region(index)
+        where = f"{format_size(region.end - region.start)} at {cache.from_index(region.start)[0]:#x}"
+        otherwise = "released, and not kept idle" if cache.table.open else "its transport is being unloaded"
+        cache.log.note(
+            DEBUG,
+            f"{cache.name} deregisters {where}: {_REASONS.get(cache.tables.note(index).reason, otherwise)}",
+        )
 
     def _call_back(self, index: int) -> None:
         segment = segment_at(self._cache, index)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from leakcheck._spi import counted
 from mpool._cache.cache import Cache
 from mpool._cache.limit_errors import limit_error, over_limit
-from mpool._native.layout import EVERYTHING
+from mpool._native.layout import DEVICE_FULL, EVERYTHING, POOL_FULL
 from mpool._native.loader import native
 
 # Another pool's device may be busy, with a thread that is waiting for ours.
@@ -20,7 +20,7 @@ def device_regions(cache: Cache) -> int:
     return sum(sharer.table.regions for sharer in cache.sharers)
 
 
-def _give_back(cache: Cache, other: Cache, wanted: int) -> int:
+def _give_back(cache: Cache, other: Cache, wanted: int, reason: int = DEVICE_FULL) -> int:
     """Deregisters what is stale in `other`, or else about `wanted` idle bytes. Returns how many went."""
     before, freed = other.table.nbytes, 0
 
@@ -33,7 +33,7 @@ def _give_back(cache: Cache, other: Cache, wanted: int) -> int:
     empty_queue()
     if other.table.nbytes < before:
         return before - other.table.nbytes
-    while freed < wanted and (nbytes := native.evict_one(other.address, True)):
+    while freed < wanted and (nbytes := native.evict_one(other.address, reason)):
         freed += nbytes
     empty_queue()
     return freed
@@ -59,7 +59,7 @@ def make_room(cache: Cache, nbytes: int, index: int, reserve: Callable[[], int])
         if not cache.table.open:
             raise cache.refusal()
         can_fit = nbytes <= table.max_bytes and table.max_regions > 0
-        made_room = can_fit and (_give_back(cache, cache, 1) or _give_back_chunks(cache, [cache]))
+        made_room = can_fit and (_give_back(cache, cache, 1, POOL_FULL) or _give_back_chunks(cache, [cache]))
         index = reserve()
         if index <= 0 and not made_room:
             raise over_limit(cache, nbytes, index)

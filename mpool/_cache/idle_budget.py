@@ -1,9 +1,13 @@
-"""The eviction rule for `max_idle_bytes`, which is one budget for all the pools of a runtime."""
+"""The eviction rule for `max_idle_bytes`, which is one budget for all the pools of a runtime.
+
+Where it comes from RLIMIT_MEMLOCK, the spare chunks of the runtime's heaps count against it too. Either side may use
+what the other does not, and each can claim half.
+"""
 
 import ctypes
 from collections.abc import Callable
 
-from mpool._cache.index import RegionIndex
+from mpool._cache.index import ChunkHeap, RegionIndex
 from mpool._native import layout
 from mpool._native.loader import native
 from mpool._state.context import Context
@@ -18,6 +22,9 @@ class IdleBudget:
         counts_below = layout.HOST_LIMIT if context.idle_limit_is_automatic else layout.EVERYTHING
         self.table = layout.IdleBudget(0, limit or 0, counts_below)
         self._address = 0 if limit is None else ctypes.addressof(self.table)
+        self._whole: int = limit or 0
+        self._most_for_a_heap: int = context.settings.pool_spare_bytes
+        self._operations = context.operations
         self._members: dict[RegionIndex, Callable[[], None]] = {}
         self._calls_when_last_seen: dict[RegionIndex, int] = {}
 
@@ -32,6 +39,41 @@ class IdleBudget:
     def _is_exceeded(self) -> bool:
         return self.table.idle_bytes > self.table.limit
 
+    def _heaps(self) -> set[ChunkHeap]:
+        return {heap for cache in list(self._members) for heap in cache.heaps[:] if heap.spare_share}
+
+    def _set_share(self, heap: ChunkHeap, nbytes: int) -> None:
+        heap.table.spare_limit += nbytes - heap.spare_share  # No other thread runs between these two lines.
+        heap.spare_share = nbytes
+        self.table.limit = self._whole - sum(each.spare_share for each in self._heaps())
+
+    def _take_back_unused_shares(self) -> None:
+        """A share outlives its spare chunk, so that a block that comes and goes need not ask each time."""
+        self.table.limit = self._whole
+        for heap in self._heaps():
+            unused = max(heap.table.spare_limit - heap.table.spare_bytes, 0)
+            self._set_share(heap, max(heap.spare_share - unused, 0))
+
+    def share_with(self, heap: ChunkHeap) -> None:
+        """Raises a heap's limit as far towards its spare bytes as the budget allows."""
+        self._take_back_unused_shares()
+        others = self._whole - self.table.limit - heap.spare_share
+        room = max(self._whole // 2, self._whole - self.table.idle_bytes) - others
+        wanted = heap.spare_share + heap.table.spare_bytes - heap.table.spare_limit
+        self._set_share(heap, max(min(wanted, room, self._most_for_a_heap), 0))
+        if self._is_exceeded():
+            for defer_deregisters in list(self._members.values()):
+                defer_deregisters()
+            self._operations.run_deferred()
+
+    def _cut_shares(self) -> None:
+        self._take_back_unused_shares()
+        for heap in self._heaps():
+            if (wanted := min(self.table.idle_bytes, self._whole // 2) - self.table.limit) > 0:
+                self._set_share(heap, max(heap.spare_share - wanted, 0))
+                heap.table.has_work = 1
+                self._operations.deferred[heap] = heap.do_deferred_work
+
     def _was_used_lately(self, cache: RegionIndex) -> bool:
         calls = cache.hits + cache.table.hits + cache.misses
         before, self._calls_when_last_seen[cache] = self._calls_when_last_seen.get(cache, calls), calls
@@ -42,10 +84,12 @@ class IdleBudget:
         the calling one, and then from the rest. The caller deregisters its own, and the others' work is deferred."""
         if not self._is_exceeded():
             return
+        if self.table.limit < self._whole:
+            self._cut_shares()
         members = self._members.copy()
         others = [other for other in members if other is not cache]
         used = [other for other in others if self._was_used_lately(other)]
         for victim in (*(other for other in others if other not in used), cache, *used):
-            while self._is_exceeded() and native.evict_one(victim.address, True):
+            while self._is_exceeded() and native.evict_one(victim.address, layout.OVER_IDLE_BUDGET):
                 if victim is not cache:
                     members[victim]()

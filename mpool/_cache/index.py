@@ -29,6 +29,7 @@ from mpool._native.layout import (
 )
 from mpool._native.loader import native
 from mpool._state.context import Context
+from mpool._state.log import log
 from mpool._transport.gate import DeviceGate
 
 _MOST_WINDOWS = 127
@@ -60,6 +61,12 @@ def _least(*limits: int | None) -> int:
 
 class ChunkHeap(Protocol):
     """What a cache needs of a heap whose chunks it has registered."""
+
+    table: layout.Heap
+    spare_share: int  # The part of its `spare_limit` that comes out of the idle budget.
+
+    def do_deferred_work(self) -> None:
+        """Among other things, gives back the empty chunks that are over its limit."""
 
     def give_back_spare(self) -> int:
         """Deregisters and unmaps the empty chunks, and returns how many there were."""
@@ -95,6 +102,8 @@ class RegionIndex(Opaque):
         kinds = HIT_KINDS[settings.cache]
         # A lock-free reference has no record, so it is not allowed where every holder must be known.
         needs_every_holder = not self.overlap or tables.ledger.under_command
+        self.log = log()
+        self.tallies = (layout.Tally * layout.SITE_TALLIES)()
         self.table = layout.Cache(
             number=next(tables.cache_numbers),
             kinds=kinds,
@@ -111,6 +120,7 @@ class RegionIndex(Opaque):
             records=tables.records.address,
             max_regions=_least(settings.max_regions, device.max_regions),
             max_bytes=_least(settings.max_bytes),
+            tallies=ctypes.addressof(self.tallies),
         )
         self.address = CacheAddress(ctypes.addressof(self.table))
         # One tree indexes all memory. Each kind of memory, and each value of an address's top byte, has a window
@@ -172,7 +182,7 @@ class RegionIndex(Opaque):
     def _holder_slots(self, start: int, end: int) -> list[int]:
         found: list[int] = []
         native.list_holders(self.table.number, start, end, found)
-        return found
+        return [ticket & layout.INDEX_MASK for ticket in found]
 
     def holders(self, start: int = 0, end: int = EVERYTHING) -> list[Record]:
         """The ledger's records of the registrations that have bytes in a range."""

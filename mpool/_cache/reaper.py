@@ -17,6 +17,7 @@ from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._native.layout import WORK_NOW
 from mpool._native.loader import native
 from mpool._state.fork import PerProcess
+from mpool._state.log import log
 from mpool._state.operations import operations
 from mpool._state.tables import process_tables
 
@@ -86,6 +87,7 @@ class Reaper(Opaque):
                 has_worked = bool(waiting)
                 while waiting:
                     waiting.pop().queue.run_alone(_PATIENCE_SECONDS)
+                log().flush()
                 if tidy_at is not None and time.monotonic() >= tidy_at:
                     tidy_at = None
                     monitor.end_needless_watches()

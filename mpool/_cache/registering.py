@@ -7,9 +7,11 @@ from leakcheck._spi import format_size
 from mpool._base.errors import RegistrationError
 from mpool._cache import eviction
 from mpool._cache.cache import Cache
+from mpool._cache.index import region_of
 from mpool._cache.limit_errors import exhausted
 from mpool._native.handles import Owner
 from mpool._native.loader import native
+from mpool._state.log import DEBUG
 from mpool._transport.failures import describe, is_exhaustion, may_be_exhaustion, status_of
 
 _DOUBTFUL_RETRIES = 3
@@ -66,9 +68,18 @@ def call_until_registered(cache: Cache, holds: list[int], request: btl.Request) 
 def call_register(cache: Cache, holds: list[int], request: btl.Request) -> None:
     """Asks the device once for the region that was reserved last, and publishes its key."""
     keys: list[Any] = []
+    meter = cache.meter
+    charged = meter.before(request.address, request.nbytes) if meter else None
     try:
         cache.gate.call("register", (request,), keys)
     finally:
         is_open = keys and native.publish_last(cache.address, holds, keys[0])
     if not is_open:
         raise cache.refusal()
+    if meter and charged is not None and (extra := meter.surcharge(request.address, request.nbytes, charged)):
+        cache.budget.table.has_surcharges = 1
+        cache.tables.note(region_of(holds[-1])).surcharge = extra  # It is held, so it is not counted yet.
+    if cache.log.wants(DEBUG):
+        cache.log.note(
+            DEBUG, f"{cache.name} registered {format_size(request.nbytes)} at {request.address:#x}"
+        )

@@ -24,7 +24,7 @@ from mpool._heap.misuse import locate, refuse_free, report_damage
 from mpool._native.cpython import immortal
 from mpool._native.functions import HeapAddress
 from mpool._native.handles import Handle
-from mpool._native.layout import AUTOMATIC_BLOCK, EVERYTHING, INDEX_MASK, QUARANTINED, Heap, Tally, Totals
+from mpool._native.layout import AUTOMATIC_BLOCK, EVERYTHING, INDEX_MASK, QUARANTINED, Heap, Totals
 from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._state.fork import PerProcess
@@ -73,7 +73,9 @@ class Arena(Opaque):
         table.margin = 0 if self.has_budget else table.red_zone
         table.room = EVERYTHING
         table.quarantine_limit = settings.quarantine_bytes
-        table.spare_limit = settings.pool_spare_bytes
+        self.spare_share = 0
+        self._idle_budget = pools[0].budget if pools and context.spare_chunks_count_as_idle else None
+        table.spare_limit = 0 if self._idle_budget else settings.pool_spare_bytes
         table.requested = ctypes.addressof(requested)
         table.largest = self.cap - 2 * PAGE if table.margin else self.cap
         table.fast_path = context.observer is None
@@ -248,6 +250,8 @@ class Arena(Opaque):
             self.end_waits()
         self._shrink_quarantine(table.quarantine_limit)
         table.has_work = 0 < len(self._awaited) <= _EAGER_WAITS
+        if self._idle_budget and table.spare_bytes > table.spare_limit and not self.is_retired:
+            self._idle_budget.share_with(self)
         self.release_spare(table.spare_limit)
 
     def release_spare(self, keep: int) -> int:
@@ -311,7 +315,7 @@ class Arena(Opaque):
     def retire(self) -> None:
         """It gets no new blocks, and goes when its last one does."""
         self.is_retired = True
-        self.table.spare_limit = 0
+        self.table.spare_limit = self.spare_share = 0
         for chunk in self.chunks:
             chunk.is_reserved = False
         self.release_spare(0)
@@ -358,14 +362,8 @@ class Arena(Opaque):
     def describe_blocks(self) -> str:
         """Words for an error. It takes no longer for many blocks than for few."""
         table = self.table
-        tally = Tally.from_buffer_copy(table.tallies[native.largest_tally(self.address)])
-        if not tally.blocks:
-            return ""
-        return (
-            f" with {counted(table.occupied, 'block')} (the call site with the most: "
-            f"{'at least ' * bool(table.untallied)}{format_size(tally.nbytes)} in total, in "
-            f"{counted(tally.blocks, 'block')} from {self.context.sites.describe(tally.site)})"
-        )
+        largest = self.context.sites.describe_largest(table.tallies, table.untallied > 0, "block")
+        return largest and f" with {counted(table.occupied, 'block')}{largest}"
 
     def close(self) -> None:
         """Its blocks are judged, and its chunks deregistered. Those with a block not yet freed stay mapped."""

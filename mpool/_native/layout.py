@@ -59,6 +59,11 @@ STORAGE_OWNER = 2  # A torch storage: through a weak reference, and its methods 
 BUFFER_OWNER = 3  # Any other buffer: through a weak reference.
 DESCRIBED_OWNER = 4  # The same for an object that only Python can describe, such as a DLPack exporter.
 
+# Why a region is leaving, for the log. 0 is its last release, or teardown. Those up to DEVICE_FULL are evictions.
+POOL_FULL, OVER_IDLE_BUDGET, DEVICE_FULL, FLUSHED, UNMAPPED, INVALIDATED, OWNER_ENDED, UNWATCHED, REPLACED = (
+    range(1, 10)
+)
+
 # Bits of Cache.has_work.
 WORK_NOW = 1
 WORK_AT_NEXT_CALL = 2  # A deregister that is to be tried again. The reaper leaves it alone.
@@ -82,8 +87,9 @@ TRACED = FIRST_WRITER_FLAG << 5  # tracemalloc knows the block.
 LOCKFREE_RECORD = FIRST_WRITER_FLAG << 6  # `link` is a C ticket, not a hold.
 TAIL_GUARDED = FIRST_WRITER_FLAG << 7  # The block's only red zone is in what it leaves of its slot.
 AUTOMATIC_BLOCK = FIRST_WRITER_FLAG << 8  # The block has no handle, and goes back with its last view.
-TALLIED = FIRST_WRITER_FLAG << 9  # The block is counted in its heap's `Tally` for its site.
+TALLIED = FIRST_WRITER_FLAG << 9  # It is counted in its heap's or its cache's `Tally` for its site.
 QUARANTINED = FIRST_WRITER_FLAG << 10
+INDEXED = FIRST_WRITER_FLAG << 11  # The registration is in the index of holders.
 
 # What a lease adds to its block's `leases`: this if it is behind a view that the program took, and else 1.
 VIEW_LEASE = 1 << 32
@@ -116,6 +122,7 @@ SLAB_BYTES = 32 << 10
 SLAB_SLOTS = 64
 SPAN_BINS = 320
 SITE_TALLIES = 256
+HOLDER_RUN = 32  # Slots of the ledger that are flagged together.
 LARGEST_BLOCK = 1 << 47
 POISON_BYTE = 0xDD
 RED_ZONE_BYTE = 0xFB
@@ -148,6 +155,21 @@ class Node(Struct):
 
 
 @layout
+class RegionNote(Struct):
+    """What few regions need, at the same index."""
+
+    surcharge: I32  # The bytes that Linux charges for it beyond its size.
+    reason: I32
+
+
+@layout
+class Sums(Struct):
+    held: I64
+    idle: I64
+    viewed: I64
+
+
+@layout
 class Extent(Struct):
     start: I64
     end: I64
@@ -171,6 +193,7 @@ class IdleBudget(Struct):
     idle_bytes: I64
     limit: I64
     below: I64  # Only regions that start below this count.
+    has_surcharges: I64  # Until one has, no hit need read a region's note.
 
 
 @layout
@@ -218,6 +241,11 @@ class Cache(Struct):
     hits: I64
     evictions: I64
     invalidations: I64
+    # Of its registrations that are in the index of holders.
+    holders: I64
+    holder_bytes: I64
+    untallied: I64
+    tallies: I64  # The address of SITE_TALLIES of them.
 
 
 @layout
@@ -237,6 +265,8 @@ class ProcessTables(Struct):
     first_vacant_span: I64
     block_holds: I64  # Records with ON_BLOCK.
     unreported: I64  # Records with UNREPORTED.
+    holders_root: I64
+    first_flagged_run: I64  # Its number plus 1, or 0.
     discards: I64  # A ring of the latest `Discard`s.
     discards_seen: I64
     monitor_errno: I64
@@ -264,6 +294,8 @@ class ProcessTables(Struct):
     labels: Object  # A dict of the labels' numbers.
     borrowed_heaps: I64  # How many heaps lie over the callers' own memory.
     site_memo: I64
+    flagged_runs: I64  # See `holders` in the kernels.
+    region_notes: I64
     region_owners: I64  # For each region, the number of the owner that it was made for.
     monitor_state: I64
     monitor_busy: I64
@@ -396,7 +428,7 @@ class Totals(Struct):
 
 @layout
 class Tally(Struct):
-    """What one call site has in a heap."""
+    """What one call site has in a heap or a cache."""
 
     site: I64
     nbytes: I64
@@ -561,6 +593,7 @@ class BatchTable(Struct):
     sizes: I64
     holds: I64
     tickets: I64
+    label: I64
 
 
 @layout

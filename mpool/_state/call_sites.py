@@ -4,8 +4,8 @@ import ctypes
 import os
 from types import CodeType, FrameType
 
-from leakcheck._spi import Opaque
-from mpool._native.layout import SITE_MEMO_SLOTS, SiteMemo
+from leakcheck._spi import Opaque, counted, format_size
+from mpool._native.layout import SITE_MEMO_SLOTS, SiteMemo, Tally
 from mpool._native.loader import native
 from mpool._state.fork import PerProcess
 from mpool._state.tables import process_tables
@@ -41,6 +41,16 @@ class CallSites(Opaque):
             self._code_objects[id(caller.f_code)] = caller.f_code
             caller = caller.f_back
         return self._tables.ledger.site(frame, depth)
+
+    def describe_largest(self, tallies: "ctypes.Array[Tally]", is_partial: bool, noun: str) -> str:
+        """Words for an error, in brackets after a space, or none if the tallies are empty."""
+        tally = Tally.from_buffer_copy(tallies[native.largest_tally(ctypes.addressof(tallies))])
+        if not tally.blocks:
+            return ""
+        return (
+            f" (the call site with the most: {'at least ' * is_partial}{format_size(tally.nbytes)} in total, in "
+            f"{counted(tally.blocks, noun)} from {self.describe(tally.site)})"
+        )
 
     def describe(self, site: int) -> str:
         frame = self._tables.ledger.stack(site)[0]

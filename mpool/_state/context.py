@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from leakcheck._spi import Opaque
 from mpool._base.errors import FinalizedError, MpoolError, TransportGoneError
 from mpool._base.libc import memlock_limit
-from mpool._base.settings import AUTOMATIC
+from mpool._base.settings import AUTOMATIC, local_ranks
 from mpool._state.call_sites import call_sites
 from mpool._state.events import Observer
 from mpool._state.operations import operations
@@ -27,13 +27,19 @@ class Context(Opaque):
         self.observer: Observer | None = None
         self.memlock_limit = memlock_limit()
         self.idle_limit_is_automatic = settings.max_idle_bytes == AUTOMATIC
+        self.idle_limit_is_memlocks = self.idle_limit_is_automatic and self.memlock_limit is not None
+        self.spare_chunks_count_as_idle = (
+            self.idle_limit_is_memlocks and settings.pool_spare_bytes == AUTOMATIC
+        )
         self._resolve_automatic_settings()
         self.scope = self.tables.ledger.open_scope()
 
     def _resolve_automatic_settings(self) -> None:
         settings = self.settings
         if self.idle_limit_is_automatic:
-            settings.max_idle_bytes = None if self.memlock_limit is None else self.memlock_limit // 4
+            settings.max_idle_bytes = (
+                None if self.memlock_limit is None else self.memlock_limit // (4 * local_ranks())
+            )
         if settings.pool_spare_bytes == AUTOMATIC:
             idle_limit = settings.max_idle_bytes
             settings.pool_spare_bytes = _SPARE_BYTES if idle_limit is None else min(idle_limit, _SPARE_BYTES)

@@ -9,7 +9,7 @@ from mpool._base.errors import LimitError, MpoolError
 from mpool._base.libc import libc, reserve_table
 from mpool._native import layout
 from mpool._native.cpython import immortal
-from mpool._native.layout import Node, ProcessTables, Region, SiteMemo, Span
+from mpool._native.layout import Node, ProcessTables, Region, RegionNote, SiteMemo, Span
 from mpool._native.loader import load_kernels, symbol_address
 from mpool._state.fork import PerProcess
 
@@ -24,15 +24,17 @@ def _add_fork_handler() -> None:
     register(None, None, ctypes.c_void_p(symbol_address("after_fork_in_child")), None)
 
 
-def _reserve_tables(header: ProcessTables) -> None:
+def _reserve_tables(header: ProcessTables, most_records: int) -> None:
     """Reserves address space for every table. Under `ulimit -v` they are smaller."""
     import resource
 
     allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
     share = 1 if allowed == resource.RLIM_INFINITY else max((32 << 30) // max(allowed, 1), 1)
-    sizes = [ctypes.sizeof(Region), ctypes.sizeof(Node), ctypes.sizeof(ctypes.c_int64), ctypes.sizeof(Span)]
+    sizes = [ctypes.sizeof(each) for each in (Region, Node, ctypes.c_int64, RegionNote, Span)]
     while True:
-        counts = [*[_MOST_REGIONS // share] * 3, _MOST_SPANS // share]
+        regions = _MOST_REGIONS // share
+        nodes = regions + most_records  # The index of holders lies past the regions.
+        counts = [nodes, nodes, regions, regions, _MOST_SPANS // share]
         tables = []
         try:
             for size, number in zip(sizes, counts, strict=True):
@@ -44,10 +46,11 @@ def _reserve_tables(header: ProcessTables) -> None:
             share *= 4
             if share > 1024:
                 raise
-    header.regions, header.nodes, header.region_owners, header.spans = tables
-    header.region_limit, _, _, header.span_limit = counts
+    header.regions, header.nodes, header.region_owners, header.region_notes, header.spans = tables
+    header.region_limit, header.span_limit = counts[-2:]
     header.regions_used = header.spans_used = 1
     header.page_hints = reserve_table(layout.HINT_BYTES)
+    header.flagged_runs = reserve_table(4 * (most_records // layout.HOLDER_RUN + 1))
     header.discards = reserve_table(ctypes.sizeof(layout.Discard) * layout.DISCARD_SLOTS)
     header.site_memo = reserve_table(ctypes.sizeof(SiteMemo) * layout.SITE_MEMO_SLOTS)
 
@@ -65,7 +68,7 @@ class Tables(Opaque):
         ctypes.memset(ctypes.addressof(self.header), 0, ctypes.sizeof(ProcessTables))
         self.header.last_serial = last_serial
         try:
-            _reserve_tables(self.header)
+            _reserve_tables(self.header, self.records.capacity)
         except OSError as error:
             raise MpoolError(f"cannot map mpool's tables: {error.strerror}. Raise `ulimit -v`.") from error
         self.header.records = self.records.address
@@ -87,6 +90,9 @@ class Tables(Opaque):
     def serial(self, index: int) -> int:
         """Regions are numbered as they are registered, so this tells one from a later user of its slot."""
         return Node.from_address(self.header.nodes + index * ctypes.sizeof(Node)).serial
+
+    def note(self, index: int) -> RegionNote:
+        return RegionNote.from_address(self.header.region_notes + index * ctypes.sizeof(RegionNote))
 
     def owner_number(self, index: int) -> int:
         return ctypes.c_int64.from_address(

@@ -4,7 +4,7 @@ import errno as errnos
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Unpack
 
 from btl._core.contract import (
     Component,
@@ -16,7 +16,7 @@ from btl._core.contract import (
 from btl._core.errors import UnavailableError
 from btl._core.regions import Key
 from btl._core.registry import make
-from btl._core.traits import THREADING_LEVELS, TRAITS, check_traits, refuse_unknown_traits
+from btl._core.traits import THREADING_LEVELS, TRAITS, Traits, check_traits, refuse_unknown_traits
 from btl._transports.simulated.device import SimulatedDevice
 from btl._transports.simulated.referee import Call, Referee, Region
 
@@ -65,7 +65,7 @@ class Simulated(Component):
         backend: str | Component | None = None,
         capacity_bytes: int | None = None,
         max_calls: int | None = 100_000,
-        **traits: Any,
+        **traits: Unpack[Traits],
     ) -> None:
         self.name = check_component_name(name)
         if not isinstance(devices, Mapping):

@@ -46,6 +46,7 @@ class UringDevice(ShippedDevice[DeviceState]):
     max_regions = SLOTS
     threading = "concurrent"
     needs_writable = True
+    _charges_the_user = True
 
     def __init__(self) -> None:
         # Guards everything below, and is never held while a transfer waits. It is re-entrant, because

@@ -17,13 +17,13 @@ from mpool._kernels.compiler.intrinsics import (
     store32,
     tables,
 )
-from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, region_at, unlock
+from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, record_at, region_at, unlock
 from mpool._kernels.core.bits import has_all, has_any, has_bit, kind_of
+from mpool._kernels.core.holders import next_holder
 from mpool._kernels.core.records import (
     end_registration_record,
     is_held,
     ledger_has_room,
-    next_holder,
     open_registration_record,
     set_handle,
 )
@@ -191,7 +191,8 @@ def hold_region(cache: Cache, index: int, serial: int, start: int, end: int, hol
 
 @builtin
 def is_registered(cache: Cache, start: int, end: int) -> int:
-    """Whether a caller holds any of these bytes. The regions are asked first, since records are only scanned."""
+    """Whether a caller holds any of these bytes. The regions are asked first, which often spares the index of
+    holders."""
     found = False
     lock()
     index = next_overlap(cache.root, start, end, 0)
@@ -241,6 +242,7 @@ def record_many(cache: Cache, batch: BatchTable, site: int, handle: Object) -> i
         offset = 8 * batch.recorded
         start, nbytes = load(batch.starts + offset), load(batch.sizes + offset)
         ticket = open_registration_record(cache, batch.flags, start, nbytes, site, 0)
+        record_at(ticket & INDEX_MASK).label = batch.label
         store(batch.tickets + offset, ticket)
         set_handle(ticket & INDEX_MASK, handle)
         batch.recorded += 1

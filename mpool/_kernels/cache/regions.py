@@ -25,6 +25,7 @@ from mpool._kernels.core.basics import (
     is_tracing,
     lock,
     node_at,
+    note_at,
     owner_link,
     records_header,
     region_at,
@@ -36,8 +37,10 @@ from mpool._kernels.core.lists import check_lists, list_append, list_remove
 from mpool._kernels.core.slots import leave_tree, vacate_region
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
+    CACHE_LINE,
     COVERS,
     DEREGISTERING,
+    DEVICE_FULL,
     EVERYTHING,
     FRESH,
     HINT_SLOTS,
@@ -54,6 +57,7 @@ from mpool._native.layout import (
     REFERENCED,
     REGION_DOMAIN,
     REGISTERING,
+    REPLACED,
     SHARED,
     STALE,
     VALID,
@@ -78,10 +82,12 @@ def try_state(cache: Cache, region: Region, old: int, new: int) -> bool:
     require(phase_of(new) == LIVE or not has_any(new, VALID), "only a live region is valid")
     # Read first: without the lock, an idle region may be reused at once.
     start, end = region.start, region.end
+    budget = at(IdleBudget, cache.budget)
+    if cache.budget != 0 and budget.has_surcharges:
+        end += note_at((address_of(region) - tables().regions) // CACHE_LINE).surcharge
     if not compare_exchange(region.address_of_state, old, new):
         return False
     if cache.budget != 0:
-        budget = at(IdleBudget, cache.budget)
         became_idle = is_idle(new) - is_idle(old)
         if became_idle != 0 and start < budget.below:
             atomic_add(budget.address_of_idle_bytes, became_idle * (end - start))
@@ -120,6 +126,13 @@ def enter_phase(cache: Cache, index: int, phase: int) -> None:
         cache.has_work |= WORK_NOW
     if CHECKED:
         check_lists(cache)
+
+
+@inlined
+def give_reason(index: int, reason: int) -> None:
+    """The first reason for which a region is to go is the one that counts."""
+    if note_at(index).reason == 0:
+        note_at(index).reason = reason
 
 
 @kernel
@@ -320,7 +333,7 @@ def remove_region(cache: Cache, claimed: Object) -> None:
 
 
 @builtin
-def evict_one(cache: Cache, counted: int) -> int:
+def evict_one(cache: Cache, reason: int) -> int:
     """Queues the idle region that was least recently used, and returns its size; 0 if there is none.
 
     This is the order of eviction. A held region at the head leaves the list, and one marked REFERENCED goes round
@@ -343,7 +356,8 @@ def evict_one(cache: Cache, counted: int) -> int:
             list_append(cache.lru, index)
         elif try_state(cache, region, state, state & ~VALID):
             enter_phase(cache, index, QUEUED)
-            cache.evictions += counted
+            give_reason(index, reason)
+            cache.evictions += reason <= DEVICE_FULL
             nbytes = region.end - region.start
     unlock()
     return nbytes
@@ -364,6 +378,7 @@ def retire_region(cache: Cache, index: int, serial: int, if_idle: int) -> int:
         not if_idle or (not has_any(state, HOLDERS) and try_state(cache, region, state, state & ~VALID))
     )
     if retired:
+        give_reason(index, REPLACED)
         withdraw(cache, index, 0)
     unlock()
     return retired

@@ -3,7 +3,7 @@
 The lock is held, except in builtins.
 """
 
-from mpool._kernels.cache.regions import change_state, stop_keeping, withdraw
+from mpool._kernels.cache.regions import change_state, give_reason, stop_keeping, withdraw
 from mpool._kernels.compiler.decorators import builtin, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, item, load, store, store_release, tables
 from mpool._kernels.core.basics import lock, owner_link, region_at, unlock, wake_reaper
@@ -14,13 +14,17 @@ from mpool._native.layout import (
     EVENT_LOG_SLOTS,
     HOLDERS,
     IDENTIFIED,
+    INVALIDATED,
     KIND_BITS,
     KIND_SHIFT,
     LENT,
     LIVE,
     OWNED,
+    OWNER_ENDED,
     SHARED,
     STALE,
+    UNMAPPED,
+    UNWATCHED,
     VALID,
     WORK_NOW,
     Cache,
@@ -38,6 +42,7 @@ def invalidate_range(cache: Cache, start: int, end: int, kinds: int, unmapped: b
         state = region_at(index).state
         if has_bit(kinds, kind_of(state)):
             cache.invalidations += has_any(state, VALID)
+            give_reason(index, UNMAPPED if unmapped else INVALIDATED)
             withdraw(cache, index, STALE)
             any_touched = True
             any_held |= has_any(region_at(index).state, HOLDERS)
@@ -73,6 +78,7 @@ def stop_trusting(kind: int, start: int, end: int) -> None:
             state = region_at(index).state
             if kind_of(state) == kind and phase_of(state) <= LIVE:
                 change_state(cache, region_at(index), KIND_BITS << KIND_SHIFT, SHARED << KIND_SHIFT)
+                give_reason(index, UNWATCHED)
                 stop_keeping(cache, index)
             index = next_overlap(cache.root, start, end, index)
         cache.has_work |= WORK_NOW
@@ -106,6 +112,7 @@ def end_owned_regions(cache: Cache, start: int, end: int, number: int) -> int:
         if load(owner_link(index)) == number and (kind_of(state) == OWNED or not cache.overlap):
             kinds |= 1 << kind_of(state)
             cache.invalidations += is_idle(state)
+            give_reason(index, OWNER_ENDED)
             lend(cache, index)
         index = next_overlap(cache.root, start, end, index)
     if kinds != 0:

@@ -16,7 +16,7 @@ from mpool._kernels.compiler.intrinsics import (
 )
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.externals import ArgumentPair, ObjectHead, __errno_location
-from mpool._native.layout import Node, Object, Region
+from mpool._native.layout import Node, Object, Region, RegionNote
 
 
 @inlined
@@ -56,6 +56,11 @@ def region_at(index: int) -> Region:
 @inlined
 def node_at(index: int) -> Node:
     return item(Node, tables().nodes, index)
+
+
+@inlined
+def note_at(index: int) -> RegionNote:
+    return item(RegionNote, tables().region_notes, index)
 
 
 @inlined

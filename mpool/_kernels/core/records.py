@@ -24,7 +24,8 @@ from mpool._kernels.core.basics import (
     unlock,
 )
 from mpool._kernels.core.bits import has_any
-from mpool._native.layout import DAMAGED, INDEX_BITS, INDEX_MASK, ON_BLOCK, UNREPORTED, Cache, Object
+from mpool._kernels.core.holders import flag_new_holder, next_holder, unindex_holder
+from mpool._native.layout import DAMAGED, INDEX_BITS, INDEX_MASK, INDEXED, ON_BLOCK, UNREPORTED, Cache, Object
 
 
 @inlined
@@ -70,6 +71,7 @@ def open_registration_record(
     """Its `next` names its cache, which its owner does not: a pool that is loaded again has the same one."""
     ticket = open_record(REGISTRATION | flags, address, nbytes, site, cache.ledger_owner, link)
     record_at(ticket & INDEX_MASK).next = cache.number
+    flag_new_holder(ticket & INDEX_MASK)
     return ticket
 
 
@@ -97,6 +99,8 @@ def vacate_record(index: int) -> None:
 def end_registration_record(index: int) -> None:
     record = record_at(index)
     records_header().total_ended += 1
+    if has_any(record.state, INDEXED):
+        unindex_holder(index)
     if has_any(record.state, ON_BLOCK):
         tables().block_holds -= 1
     if has_any(record.state, UNREPORTED):
@@ -109,17 +113,6 @@ def end_registration_record(index: int) -> None:
 def set_handle(index: int, handle: Object) -> None:
     """Needs the GIL, not the lock. The caller has a reference of its own to any handle that this replaces."""
     c.PyList_SetItem(tables().handles, index, new_reference(handle))
-
-
-@kernel
-def next_holder(cache_number: int, start: int, end: int, after: int) -> int:
-    """The cache's next registration that has bytes in the range."""
-    for index in range(after + 1, records_header().used):
-        record = record_at(index)
-        overlaps = (record.address < end) & (record.address + record.nbytes > start)
-        if overlaps & ((record.state & KIND_MASK) == REGISTRATION) & (record.next == cache_number):
-            return index
-    return 0
 
 
 @kernel
@@ -141,14 +134,21 @@ def damage_holders(cache_number: int, start: int, end: int, unmapped: bool) -> N
 
 @builtin
 def list_holders(cache_number: int, start: int, end: int, found: Object) -> None:
-    index = 0
+    """Fills an empty list with tickets. If C releases the last one while the lock is dropped, it steps back."""
     while True:
+        count = c.PyList_Size(found)
+        last = c.PyLong_AsLongLong(c.PyList_GetItem(found, count - 1)) if count != 0 else 0
         lock()
-        index = next_holder(cache_number, start, end, index)
+        is_gone = last != 0 and not is_held(last)
+        index = 0 if is_gone else next_holder(cache_number, start, end, last & INDEX_MASK)
+        ticket = ((record_at(index).state >> GENERATION_SHIFT) << INDEX_BITS) | index
         unlock()
-        if index == 0:
+        if is_gone:
+            c.PyList_SetSlice(found, count - 1, count, 0)
+        elif index == 0:
             return
-        append_int(found, index)
+        else:
+            append_int(found, ticket)
 
 
 @builtin
@@ -177,6 +177,8 @@ def forget_registrations(owner: int, handles: Object) -> None:
         is_ours = (record.state & KIND_MASK) == REGISTRATION and record.owner == owner
         if is_ours:
             tables().block_holds -= has_any(record.state, ON_BLOCK)
+            if has_any(record.state, INDEXED):
+                unindex_holder(index)
             vacate_record(index)
         unlock()
         if is_ours:

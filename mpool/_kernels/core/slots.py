@@ -4,7 +4,7 @@ held."""
 from mpool._kernels.compiler.assertions import CHECKED, require
 from mpool._kernels.compiler.decorators import inlined, kernel
 from mpool._kernels.compiler.intrinsics import load, store, store_release, tables
-from mpool._kernels.core.basics import node_at, owner_link, region_at, require_lock
+from mpool._kernels.core.basics import node_at, note_at, owner_link, region_at, require_lock
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.tree import check_tree, tree_insert, tree_remove
 from mpool._native.layout import (
@@ -76,6 +76,10 @@ def vacate_region(index: int) -> None:
     )
     if load(owner_link(index)) != RAW:  # Asked first, so that raw ranges never commit a page of that table.
         store(owner_link(index), RAW)
+    note = note_at(index)
+    if (note.surcharge | note.reason) != 0:
+        note.surcharge = 0
+        note.reason = 0
     store_release(region.address_of_state, next_generation(region.state))
     region.next = tables().first_vacant_region
     tables().first_vacant_region = index

@@ -39,11 +39,11 @@ from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import lock, record_at, records_header, region_at, unlock, wake_reaper
 from mpool._kernels.core.bits import has_any, has_bit, kind_of
 from mpool._kernels.core.callbacks import call_aside
+from mpool._kernels.core.holders import next_holder
 from mpool._kernels.core.records import (
     end_registration_record,
     is_held,
     ledger_has_room,
-    next_holder,
     open_registration_record,
 )
 from mpool._kernels.core.slots import next_generation
@@ -238,13 +238,13 @@ def record_c_miss(cache: Cache, request: MissRequest, flags: int, holds: Object)
 
 
 @kernel
-def end_lockfree_record(cache: Cache, ticket: int) -> None:
-    index = next_holder(cache.number, 0, EVERYTHING, 0)
+def end_lockfree_record(cache: Cache, ticket: int, start: int, end: int) -> None:
+    index = next_holder(cache.number, start, end, 0)
     while index != 0:
         if has_any(record_at(index).state, LOCKFREE_RECORD) and record_at(index).link == ticket:
             end_registration_record(index)
             return
-        index = next_holder(cache.number, 0, EVERYTHING, index)
+        index = next_holder(cache.number, start, end, index)
 
 
 @inlined
@@ -270,7 +270,7 @@ def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
         if try_state(cache, region, state, released):
             break
     if has_any(state, RECORDED):
-        end_lockfree_record(cache, ticket)
+        end_lockfree_record(cache, ticket, region.start, region.end)
     if cache.open and not has_any(released, HOLDERS):
         last_hold_gone(cache, index, released)
     return True
@@ -309,7 +309,7 @@ def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
     elif index < tables().regions_used:
         released = release_lockfree_ref(cache, ticket)
         if not released and not cache.open:
-            end_lockfree_record(cache, ticket)
+            end_lockfree_record(cache, ticket, 0, EVERYTHING)
     made_work = cache.pending_deregister.tail != last_queued or over_idle_budget(cache)
     unlock()
     if not cache.open:

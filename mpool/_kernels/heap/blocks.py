@@ -20,6 +20,7 @@ from mpool._kernels.core.basics import append_int, is_tracing, lock, record_at, 
 from mpool._kernels.core.bits import align_down, align_up, has_any, has_bit
 from mpool._kernels.core.records import ledger_has_room, open_record, set_handle, vacate_record
 from mpool._kernels.core.slots import leave_tree, vacate_region
+from mpool._kernels.core.tallies import add_to_tally, take_from_tally
 from mpool._kernels.heap.checking import first_damage, paint
 from mpool._kernels.heap.spans import (
     carve,
@@ -32,7 +33,6 @@ from mpool._kernels.heap.spans import (
     unlink_span,
     vacate_span,
 )
-from mpool._kernels.heap.tallies import add_to_tally, take_from_tally
 from mpool._native.layout import (
     AUTOMATIC_BLOCK,
     BLOCK_DOMAIN,
@@ -207,7 +207,7 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
         return LEDGER_AT_LIMIT
     span.records[slot] = ticket & INDEX_MASK
     heap.blocks += 1
-    add_to_tally(heap, ticket & INDEX_MASK)
+    heap.untallied += add_to_tally(heap.address_of_tallies, ticket & INDEX_MASK)
     totals = at(Totals, heap.requested)
     totals.current += nbytes
     totals.total += nbytes
@@ -250,7 +250,7 @@ def end_block(heap: Heap, index: int, site: int) -> None:
 
 @kernel
 def reuse_block(heap: Heap, index: int) -> None:
-    take_from_tally(heap, index)
+    heap.untallied -= take_from_tally(heap.address_of_tallies, index)
     release_slot(heap, record_at(index).link)
     lock()
     vacate_record(index)

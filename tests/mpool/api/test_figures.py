@@ -12,6 +12,8 @@ import mpool.prometheus
 from memory import FAKE, simulated, touch
 from support import PAGE, MiB, run_python
 
+LABEL = 'a "page" \\ é'
+
 
 def registry_of(runtime):
     registry = prometheus_client.CollectorRegistry(auto_describe=True)
@@ -26,7 +28,10 @@ def test_a_scrape_over_loopback_has_every_figure(start):
     server, thread = prometheus_client.start_http_server(0, "127.0.0.1", registry_of(runtime))
     try:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with runtime.alloc(100), opener.open(f"http://127.0.0.1:{server.server_port}", timeout=10) as reply:
+        with (
+            runtime.alloc(100, label=LABEL),
+            opener.open(f"http://127.0.0.1:{server.server_port}", timeout=10) as reply,
+        ):
             families, stats = list(text_string_to_metric_families(reply.read().decode())), runtime.stats()
     finally:
         server.shutdown(), server.server_close(), thread.join()
@@ -34,6 +39,9 @@ def test_a_scrape_over_loopback_has_every_figure(start):
     for name, value in stats.items():
         family = by_name[f"mpool_{name.replace('total_', 'cumulative_')}"]
         assert sum(sample.value for sample in family.samples) == value, name
+    pinned = [(each.labels, each.value) for each in by_name["mpool_pinned_bytes"].samples]
+    assert ({"pool": "b:0", "state": "held", "label": LABEL}, 100) in pinned
+    assert sum(value for _, value in pinned) == stats.registered_bytes
     hits, blocks = by_name["mpool_hits"], by_name["mpool_blocks"]
     assert (hits.type, blocks.type) == ("counter", "gauge")
     assert {each.labels["pool"]: each.value for each in hits.samples} == {"a:0": 2, "b:0": 0}
@@ -66,7 +74,9 @@ def test_reading_figures_calls_no_device_and_changes_no_figure(start):
     calls, seen = len(sim.calls), []
 
     def read():
-        seen.extend([runtime.stats(), pool.stats(), list(registry.collect()), runtime.stats()])
+        seen.extend(
+            [runtime.stats(), pool.stats(), runtime.inventory(), list(registry.collect()), runtime.stats()]
+        )
 
     reader = threading.Thread(target=read)
     reader.start(), reader.join()

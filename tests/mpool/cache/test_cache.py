@@ -316,6 +316,7 @@ def test_fast_methods_keep_their_signatures(start):
         "permanent",
         "whole",
         "granule",
+        "label",
     ]
     assert "Registers a buffer" in pool.register.__doc__
     with pool.register(obj=b"by keyword"), pytest.raises(TypeError):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import mpool
-from memory import simulated
+from memory import check_inventory, simulated
 from support import KiB, MiB
 
 sizes = st.integers(1, 600) | st.integers(600, 20 * KiB) | st.integers(20 * KiB, 300 * KiB)
@@ -148,6 +148,10 @@ class HeapModel(RuleBasedStateMachine):
             == sum(region.nbytes for region in self.sims[0].live)
             <= MiB + 2 * (self.budget or 1 << 40)
         )
+
+    @invariant()
+    def the_inventory_adds_up(self):
+        check_inventory(self.runtime, self.sims)
 
     def teardown(self):
         if hasattr(self, "runtime"):

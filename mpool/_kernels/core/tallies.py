@@ -1,6 +1,7 @@
-"""How much each call site has in a heap, kept as blocks come and go, so that a refusal need not look at them.
+"""How much each call site has in a heap or a cache, kept as records come and go, so that a refusal need not look at
+them.
 
-A site has a few places to choose from in a small table. A block whose site finds them all taken goes uncounted.
+A site has a few places to choose from in a small table. A record whose site finds them all taken goes uncounted.
 """
 
 from mpool._kernels.compiler.assertions import require
@@ -8,23 +9,23 @@ from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, item
 from mpool._kernels.core.basics import record_at
 from mpool._kernels.core.bits import has_any
-from mpool._native.layout import SITE_TALLIES, TALLIED, Heap, Tally
+from mpool._native.layout import SITE_TALLIES, TALLIED, Tally
 
 PLACES = 4
 
 
 @inlined
-def tally_at(heap: Heap, position: int) -> Tally:
-    return item(Tally, heap.address_of_tallies, position & (SITE_TALLIES - 1))
+def tally_at(tallies: int, position: int) -> Tally:
+    return item(Tally, tallies, position & (SITE_TALLIES - 1))
 
 
 @inlined
-def find_tally(heap: Heap, site: int) -> int:
+def find_tally(tallies: int, site: int) -> int:
     """The address of the site's tally, else of a vacant one, else 0."""
     vacant = 0
     first = (site * 0x2545F4914F6CDD1D) >> 48
     for position in range(first, first + PLACES):
-        tally = tally_at(heap, position)
+        tally = tally_at(tallies, position)
         if tally.site == site:
             return address_of(tally)
         if vacant == 0 and tally.blocks == 0:
@@ -33,35 +34,37 @@ def find_tally(heap: Heap, site: int) -> int:
 
 
 @kernel
-def add_to_tally(heap: Heap, index: int) -> None:
+def add_to_tally(tallies: int, index: int) -> bool:
+    """Returns whether the record goes uncounted."""
     record = record_at(index)
-    tally = at(Tally, find_tally(heap, record.site))
+    tally = at(Tally, find_tally(tallies, record.site))
     if address_of(tally) == 0:
-        heap.untallied += 1
-        return
+        return True
     record.state |= TALLIED
     tally.site = record.site
     tally.nbytes += record.nbytes
     tally.blocks += 1
+    return False
 
 
 @kernel
-def take_from_tally(heap: Heap, index: int) -> None:
+def take_from_tally(tallies: int, index: int) -> bool:
+    """Returns whether the record was uncounted."""
     record = record_at(index)
     if not has_any(record.state, TALLIED):
-        heap.untallied -= 1
-        return
-    tally = at(Tally, find_tally(heap, record.site))
-    require(address_of(tally) != 0 and tally.blocks > 0, "a tallied block's site has a tally")
+        return True
+    tally = at(Tally, find_tally(tallies, record.site))
+    require(address_of(tally) != 0 and tally.blocks > 0, "a tallied record's site has a tally")
     tally.nbytes -= record.nbytes
     tally.blocks -= 1
+    return False
 
 
 @builtin
-def largest_tally(heap: Heap) -> int:
+def largest_tally(tallies: int) -> int:
     """The position of the tally with the most bytes."""
     largest = 0
     for position in range(SITE_TALLIES):
-        if tally_at(heap, position).nbytes > tally_at(heap, largest).nbytes:
+        if tally_at(tallies, position).nbytes > tally_at(tallies, largest).nbytes:
             largest = position
     return largest

@@ -1,0 +1,176 @@
+"""What is pinned now, and for whom. Each registered byte is in exactly one row.
+
+Many things can claim one byte of a region: a block, the chunk around it, and any number of registrations. The byte
+goes to the innermost, and what nobody claims goes to the region's largest registration.
+"""
+
+import ctypes
+import heapq
+import os
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple, cast
+
+from leakcheck._spi import KIND_MASK, PERMANENT, REGISTRATION, Frame, Record, format_size
+from mpool._cache.cache import Cache
+from mpool._cache.index import region_of
+from mpool._cache.neighbours import Seen, look
+from mpool._heap.arena import Arena
+from mpool._heap.borrowed import BorrowedArena
+from mpool._native.functions import SumsAddress
+from mpool._native.layout import CHUNK, INDEX_MASK, LOCKFREE_RECORD, Sums
+from mpool._native.loader import native
+
+State = Literal["held", "permanent", "viewed", "set-aside", "idle", "spare"]
+
+
+class InventoryRow(NamedTuple):
+    """All that one pool has pinned in one state, under one label, for one call site."""
+
+    pool: str
+    state: State
+    label: str  # Empty if none was given.
+    stack: tuple[Frame, ...]  # Empty where no call stands behind it.
+    count: int  # type: ignore[assignment]  # Hides tuple.count, which nothing needs.
+    nbytes: int
+
+
+class Inventory(tuple[InventoryRow, ...]):
+    """The rows, largest first. `str()` is a table."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        lines = [("Pool", "State", "Count", "Size", "Label", "Made at")]
+        for row in self:
+            made_at = "".join(_describe(frame) for frame in row.stack[:1])
+            lines.append((row.pool, row.state, f"{row.count:,}", format_size(row.nbytes), row.label, made_at))
+        lines.append(("Total", "", "", format_size(sum(row.nbytes for row in self)), "", ""))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map("{:{}{}}".format, line, "<<>><<", widths)).rstrip() for line in lines)
+
+
+def _describe(frame: Frame) -> str:
+    from leakcheck._spi import printable
+
+    return printable(f"{os.path.basename(frame.file)}:{frame.line}" if frame.file else frame.function)
+
+
+class _Key(NamedTuple):
+    state: str
+    label: int = 0
+    site: int = 0
+
+
+class _Claim(NamedTuple):
+    rank: int  # The lowest gets a byte. Heaps have negative ones, and a registration has its size.
+    start: int
+    end: int
+    key: _Key
+
+
+def _shares(start: int, end: int, claims: list[_Claim], rest: _Key) -> Iterator[tuple[_Key, int]]:
+    """Deals out the bytes of a range."""
+    waiting = sorted(claims, key=lambda claim: -claim.start)
+    begun: list[_Claim] = []
+    while start < end:
+        while waiting and waiting[-1].start <= start:
+            heapq.heappush(begun, waiting.pop())
+        while begun and begun[0].end <= start:
+            heapq.heappop(begun)
+        stop = min(end, waiting[-1].start if waiting else end, begun[0].end if begun else end)
+        yield begun[0].key if begun else rest, stop - start
+        start = stop
+
+
+class _Census:
+    """Of one pool. `arenas` are those with chunks in it, each before any in whose block it may lie."""
+
+    def __init__(self, cache: Cache, arenas: list[Arena]) -> None:
+        self.counts, self.nbytes = Counter[_Key](), Counter[_Key]()
+        self._cache = cache
+        self._claims = defaultdict[int, list[_Claim]](list)  # By the region's slot.
+        regions = look(cache, cache.regions())
+        for depth, arena in enumerate(arenas, -len(arenas)):
+            self._add_heap(arena, 2 * depth)
+        self._add_registrations()
+        for region in regions:
+            self._deal(region)
+
+    def _claim(self, slots: Iterable[int], claim: _Claim) -> None:
+        self.counts[claim.key] += 1
+        for slot in slots:
+            self._claims[slot].append(claim)
+
+    def _add_heap(self, arena: Arena, rank: int) -> None:
+        spare = _Key("spare")
+        if isinstance(arena, BorrowedArena):
+            record = arena.tables.records.record(arena.registration._ticket & INDEX_MASK)
+            spare = _Key("spare", record.label, record.site)
+        chunks = sorted(
+            (chunk for chunk in arena.chunks[:] if chunk.table.added), key=lambda each: each.start
+        )
+        starts = [chunk.start for chunk in chunks]
+        slots = [list(map(region_of, chunk.holds[self._cache])) for chunk in chunks]
+        window = chunks[0].table.window if chunks else 0
+        for chunk, own in zip(chunks, slots, strict=True):
+            self._claim(own, _Claim(rank + 1, chunk.start + window, chunk.end + window, spare))
+        for state, record in arena.contents() if chunks else ():
+            start, key = record.address + window, _Key(state, record.label, record.site)
+            own = slots[bisect_right(starts, record.address) - 1]
+            self._claim(own, _Claim(rank, start, start + record.nbytes, key))
+
+    def _add_registrations(self) -> None:
+        cache, records = self._cache, self._cache.tables.records
+        for run in records.columns().of_kind(REGISTRATION):
+            for index in range(run.start, run.stop):
+                record = Record.from_buffer_copy(records.record(index))
+                if (record.state & KIND_MASK) != REGISTRATION or record.next != cache.table.number:
+                    continue
+                start, end = record.address, record.address + record.nbytes
+                has_one_hold = record.link and not record.state & LOCKFREE_RECORD
+                slots = [region_of(record.link)] if has_one_hold else cache.regions(start, end)
+                key = _Key("permanent" if record.state & PERMANENT else "held", record.label, record.site)
+                self._claim(slots, _Claim(record.nbytes, start, end, key))
+
+    def _deal(self, region: Seen) -> None:
+        claims = self._claims.get(region.slot, []) if region.is_held else []
+        if claims:
+            rest = max(claims).key
+        else:
+            rest = _Key("idle" if not region.is_held else "spare" if region.kind == CHUNK else "held")
+            self.counts[rest] += 1
+        for key, nbytes in _shares(region.start, region.end, claims, rest):
+            self.nbytes[key] += nbytes
+
+
+def rows_of(cache: Cache, arenas: list[Arena]) -> Iterator[InventoryRow]:
+    if cache.tables.inherited or not cache.table.regions:
+        return
+    census, ledger = _Census(cache, arenas), cache.tables.ledger
+    for key, count in census.counts.items():
+        if census.nbytes[key] or key.state != "spare":
+            label, stack = ledger.names.owners.get(key.label, ""), ledger.stack(key.site)
+            yield InventoryRow(cache.name, cast(State, key.state), label, stack, count, census.nbytes[key])
+
+
+def bytes_by_state(cache: Cache, arenas: list[Arena]) -> dict[str, int]:
+    """The inventory's sums that are also figures. The kernels work them out far faster than rows can be made."""
+    sums = Sums()
+    borrowed = [arena for arena in arenas if isinstance(arena, BorrowedArena)]
+    if any(other is not arena and other.chunk_at(arena.start) for arena in borrowed for other in arenas):
+        # One heap lies in a block of another, whose state only the rows know.
+        for row in rows_of(cache, arenas):
+            if (name := "held" if row.state == "permanent" else row.state) in ("held", "idle", "viewed"):
+                setattr(sums, name, getattr(sums, name) + row.nbytes)
+    elif cache.table.regions and not cache.tables.inherited:
+        address = SumsAddress(ctypes.addressof(sums))
+        sums.held -= sum(arena.reserved_bytes() for arena in borrowed)
+        native.add_regions(cache.address, address)
+        for arena in arenas:
+            for chunk in arena.chunks[:]:
+                native.add_blocks(chunk.address, address)
+            sums.viewed -= sum(lease._nbytes for lease in list(arena.set_aside_blocks.values()))
+    # Another thread may have changed a heap between two of these steps.
+    return {"held_bytes": max(sums.held, 0), "idle_bytes": sums.idle, "viewed_bytes": max(sums.viewed, 0)}

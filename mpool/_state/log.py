@@ -1,0 +1,53 @@
+"""The logger "mpool". It costs nothing to a program that has not imported `logging`, and little to one that has.
+
+A handler is the program's own code, and takes locks of its own. So what happens under a device's lock is only noted
+there, and goes to the handlers once the operation has ended.
+"""
+
+import contextlib
+import sys
+from collections import deque
+from typing import TYPE_CHECKING
+
+from leakcheck._spi import Opaque
+from mpool._state.fork import PerProcess
+from mpool._state.operations import operations
+
+if TYPE_CHECKING:
+    from logging import Logger
+
+DEBUG, INFO = 10, 20
+
+
+class Log(Opaque):
+    def __init__(self) -> None:
+        self._logger: Logger | None = None
+        self._operations = operations()
+        self.waiting: deque[tuple[int, str]] = deque()
+
+    def wants(self, level: int) -> bool:
+        if self._logger is None:
+            # Another thread may be halfway through importing it.
+            if not hasattr(logging := sys.modules.get("logging"), "getLogger"):
+                return False
+            self._logger = logging.getLogger("mpool")  # type: ignore[union-attr]
+        return self._logger.isEnabledFor(level)
+
+    def note(self, level: int, text: str) -> None:
+        self.waiting.append((level, text))
+        self._operations.deferred[self] = self.flush
+
+    def info(self, text: str) -> None:
+        """Call it with no lock held."""
+        if self.wants(INFO):
+            self.waiting.append((INFO, text))
+            self.flush()
+
+    def flush(self) -> None:
+        while self.waiting and self._logger:
+            # A broken handler must not undo a registration or stop a teardown. And another thread may have come first.
+            with contextlib.suppress(Exception):
+                self._logger.log(*self.waiting.popleft())
+
+
+log = PerProcess(Log)

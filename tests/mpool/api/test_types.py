@@ -1,0 +1,22 @@
+"""A type checker catches misspelt names."""
+
+import re
+import sys
+
+from btl._core import traits
+from mpool._base import settings
+from support import ROOT, TESTS, run
+
+
+def test_mypy_objects_to_each_mistake_and_to_nothing_else():
+    source = TESTS / "mpool/programs/mistyped.py"
+    result = run(
+        [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", source], cwd=ROOT, timeout=300
+    )
+    marked = {number for number, line in enumerate(source.read_text().splitlines(), 1) if "  # " in line}
+    assert set(map(int, re.findall(r"mistyped.py:(\d+): error", result.stdout))) == marked, result.stdout
+
+
+def test_the_types_name_every_setting_and_trait():
+    assert list(settings.Settings.__annotations__) == list(settings.SETTINGS)
+    assert list(traits.Traits.__annotations__) == [*traits.TRAITS, *traits._OFFERS]
