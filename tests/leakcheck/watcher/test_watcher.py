@@ -87,7 +87,8 @@ def test_ctypes_is_seen_to_unmap(project):
 
 @pytest.mark.parametrize(("case", "mark"), [("leak", "made"), ("twice", "twice"), ("freed", "freed")])
 def test_every_format_names_the_line_and_generated_suppressions_silence_it(project, case, mark):
-    command = built("uring.c", "-luring"), case
+    source = project.write("uring.c", (SOURCES / "uring.c").read_text())  # JUnit names only the user's files.
+    command = compile_c(source, project.path / "uring", f"-I{SOURCES}", "-luring"), case
     outputs = "--xml=yes", "--xml-file=a.xml", "--junit-file=j.xml", "--html-file=a.html"
     result = project.leakcheck(*outputs, "--gen-suppressions=all", *command)
     text, (_, number) = result.stderr, line("uring.c", mark)
