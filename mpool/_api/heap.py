@@ -31,6 +31,8 @@ class Heap(Allocating):
         registration, tables = self._state, self._allocator.context.tables
         if not tables.inherited:
             native.add_record_flags(registration, PERMANENT)  # From here on, only its blocks can be leaks.
+        if observer := self._allocator.context.observer:
+            observer.released(registration)
         self._allocator.retire()
         if not self._allocator.arena.table.open:
             registration._release(0)

@@ -228,7 +228,12 @@ class Pool(Allocating, Opaque):
         else:
             raise ValueError(f"this registration is with {obj._parent.name}, and not with this {self.name}")
         cache.tables.records.record(registration._ticket & INDEX_MASK).label = number
-        return open_heap(self._state, registration)
+        heap = open_heap(self._state, registration)
+        if observer := cache.context.observer:
+            observer.heap_opened(
+                registration, obj if isinstance(obj, Registration) else registration, permanent, number
+            )
+        return heap
 
     def _freeable(self) -> tuple[str, list[Allocator]]:
         return self.name, self._state.allocators()

@@ -8,7 +8,7 @@ tell a heap that the program has lost from one that it still has.
 import contextlib
 import errno
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 from btl._spi import Descriptor
@@ -18,7 +18,7 @@ from mpool._base.errors import LimitError, MpoolError
 from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
 from mpool._freshness.buffers import extent_kept_by
-from mpool._heap.allocator import Allocator, Wanted
+from mpool._heap.allocator import Allocator
 from mpool._heap.arena import Arena
 from mpool._heap.backing import Backing
 from mpool._heap.chunk import Chunk
@@ -200,9 +200,6 @@ class BorrowedAllocator(Allocator):
     def _arena(self) -> Arena:
         self.check_usable()
         return self.arena
-
-    def _tell_observer(self, blocks: Sequence[Handle], wanted: Wanted) -> None:
-        """A recording has the heap's registration. In a replay its blocks would pin memory of their own."""
 
     def _no_room(self, arena: Arena, nbytes: int) -> LimitError:
         return LimitError(

@@ -34,6 +34,9 @@ class Observer(Protocol):
 
     def allocated(self, pool: str | None, block: Handle, alignment: int, permanent: bool) -> None: ...
 
+    def heap_opened(self, registration: Handle, original: Handle, permanent: bool, label: int) -> None:
+        """`original` was given to `Pool.heap`, or is the heap's own. The heap's closing is a `released`."""
+
     def freed(self, block: Handle) -> None: ...
 
     def did(self, action: str, name: str, *numbers: int) -> None:

@@ -131,3 +131,18 @@ def test_a_million_steps_take_no_more_memory_than_a_tenth_of_them(mpool):
         return int(run_python(program, cwd=mpool.folder, timeout=1200).stdout)
 
     assert peak_kibibytes(1_000_000) < 1.1 * peak_kibibytes(100_000)
+
+
+def test_heaps_arrays_and_labels_replay_to_the_same_figures_and_leaks(mpool):
+    _, recording = record(mpool, TESTS / "mpool/tools/helpers/heap_program.py")
+    for words in [
+        "heap p1 h1 label=\"it's a 'store' # 1\"",
+        " 262144 heap=p1 label='page'",
+        " 524288 label='numpy'",
+        "\nempty ",
+        "\nclose p1\n",
+        "expect leak definite 65536 blocks=1",
+        "expect leak reachable 262144 blocks=1",
+    ]:
+        assert words in recording
+    assert mpool.replay("run.scn")["run"][:2] == ("passed", "")

@@ -68,6 +68,7 @@ OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "hit-only": values.flag,
     "byte": _byte,
     "label": str,
+    "heap": values.identifier,
     "nth": values.number("nth", 1, 1 << 40),
     "until": values.error_names,
     "status": values.error_number,
@@ -94,6 +95,7 @@ TRAIT_OPTIONS: Mapping[str, Callable[[str], Any]] = {
 HINT_OPTIONS = {values.keyword(name): values.hint(name) for name in RULES}
 
 MEMORY, OBJECT, BLOCK, VIEW, HOLD = "memory", "object", "block", "view", "registration"
+HEAP = "heap"
 _BYTES = (MEMORY, OBJECT, BLOCK, VIEW)
 
 
@@ -116,7 +118,8 @@ def _on_runtime(arguments: str = "", options: str = "", **more: Any) -> Form:
     return Form(arguments, f"{options} runtime".strip(), needs_runtime=True, **more)
 
 
-_REGISTERING = "pool access cache permanent granule"
+_REGISTERING = "pool access cache permanent granule label"
+_ALLOCATING = "pool heap alignment timeout label"
 
 FORMS: Mapping[str, Form] = {
     # Setting up
@@ -134,14 +137,21 @@ FORMS: Mapping[str, Form] = {
     "unload": _on_runtime("NAME"),
     "close-module": _on_runtime("NAME"),
     # Blocks
-    "alloc": _on_runtime("NEW SIZE", "pool alignment permanent timeout", makes=BLOCK),
-    "free": _on_runtime("PLACE", "pool", takes=(BLOCK, MEMORY), ends=True),
+    "alloc": _on_runtime("NEW SIZE", f"{_ALLOCATING} permanent", makes=BLOCK),
+    "try-alloc": _on_runtime("NEW SIZE", f"{_ALLOCATING} permanent", makes=BLOCK),
+    "alloc-many": _on_runtime("NEW SIZE", f"{_ALLOCATING} permanent count", makes=BLOCK),
+    "empty": _on_runtime("NEW SIZE", _ALLOCATING, makes=VIEW),
+    "numpy-array": _on_runtime("NEW SIZE", "pool heap label", makes=VIEW),
+    "heap": _on_runtime("NEW VAR", "pool permanent label", makes=HEAP, takes=(MEMORY, BLOCK, VIEW, HOLD)),
+    "close": Form("VAR", takes=(HEAP,), ends=True),
+    "free-many": _on_runtime("VAR...", "pool heap", takes=(BLOCK,), ends=True),
+    "free": _on_runtime("PLACE", "pool heap", takes=(BLOCK, MEMORY), ends=True),
     "set-aside": Form("VAR", takes=(BLOCK,)),
     "return": Form("VAR", takes=(BLOCK,), ends=True),
     "view": Form("NEW VAR", makes=VIEW, takes=(BLOCK,)),
     "share": Form("NEW VAR", makes=VIEW, takes=(BLOCK,)),
     "address": Form("VAR", takes=(BLOCK,)),
-    "drop": Form("VAR", takes=(*_BYTES, HOLD), ends=True),
+    "drop": Form("VAR", takes=(*_BYTES, HOLD, HEAP), ends=True),
     "reserve": _on_runtime("SIZE", "pool"),
     "trim": _on_runtime(),
     "check": _on_runtime(),

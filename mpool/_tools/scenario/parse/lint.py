@@ -11,6 +11,7 @@ from mpool._tools.scenario.parse.language import (
     BLOCK,
     CALLBACKS,
     FORMS,
+    HEAP,
     HOLD,
     MEMORY,
     OBJECT,
@@ -27,10 +28,10 @@ MAX_TRANSPORTS = 64
 MAIN = "main"
 
 _OUTERMOST = ("transport", "require", "tolerate", "exit")
-_LOOKUPS = ("register", "register-many", "acquire", "alloc")
+_LOOKUPS = ("register", "register-many", "acquire", "alloc", "try-alloc", "alloc-many", "empty")
 _TARGETS = {"POOL", "TRANSPORT", "TARGET"}
 _NAME_TARGETS = {name for name, placeholders in PLACEHOLDERS.items() if _TARGETS.intersection(placeholders)}
-_ENDED_BY = {MEMORY: "unmap", OBJECT: "destroy", BLOCK: "free", VIEW: "drop", HOLD: "release"}
+_ENDED_BY = {MEMORY: "unmap", OBJECT: "destroy", BLOCK: "free", VIEW: "drop", HOLD: "release", HEAP: "close"}
 _OF_THE_STEP_BEFORE = ("expect hit", "expect miss", "expect error", "expect calls")
 
 
@@ -200,7 +201,17 @@ class Outline:
                     raise Mistake(f"unknown counter {values.shown(counter)}.{hint}")
             if position or not form.makes:
                 self._check_use(step, name)
-        if form.makes:
+        if heap := step.options.get("heap"):
+            heaps = [name for name, (kind, _) in self._variables.values.items() if kind == HEAP]
+            if heap not in heaps:
+                raise values.unknown("heap", heap, heaps)
+            if "pool" in step.options:
+                raise Mistake("a heap has its own pool. Leave out pool=")
+        if step.name == "alloc-many":
+            if step.arguments[0].subscript is not None:
+                raise Mistake("`alloc-many` numbers its blocks itself. Give it a name with no [subscript]")
+            self._variables.define(f"{step.arguments[0].base}[]", (BLOCK, 0))
+        elif form.makes:
             nbytes = step.arguments[1] if step.name == "map" else 0
             if step.name == "map" and not nbytes:
                 raise Mistake("a mapping has at least one byte")

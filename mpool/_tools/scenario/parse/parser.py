@@ -50,9 +50,9 @@ def _read_options(name: str, given: list[re.Match[str]]) -> dict[str, Any]:
 
 def _read_arguments(name: str, words: list[str]) -> tuple[Any, ...]:
     placeholders = PLACEHOLDERS[name]
-    if words and placeholders[-1:] == ["CALLS..."]:
+    if words and placeholders[-1:] in (["CALLS..."], ["VAR..."]):
         words = [part for word in words for part in word.split(",") if part] or words
-        placeholders = ["CALLS"] * len(words)
+        placeholders = [placeholders[-1].removesuffix("...")] * len(words)
     if len(words) > len(placeholders):
         raise Mistake(f"{values.shown(words[len(placeholders)])} is one word too many. Write `{usage(name)}`")
     for missing in placeholders[len(words) :]:

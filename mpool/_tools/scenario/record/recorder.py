@@ -18,8 +18,9 @@ from mpool._base.settings import SETTINGS
 from mpool._cache.index import kind_mask
 from mpool._freshness.owners import ends_before_its_memory, is_known
 from mpool._heap.arena import all_chunks
+from mpool._heap.borrowed import BorrowedArena
 from mpool._native.handles import Handle, Owner
-from mpool._native.layout import HOOKED, INDEX_MASK, WATCHED
+from mpool._native.layout import AUTOMATIC_BLOCK, HOOKED, INDEX_MASK, WATCHED
 from mpool._native.loader import native
 from mpool._tools.scenario.record.address_space import AddressSpace
 from mpool._tools.scenario.record.recording_file import RecordingFile
@@ -30,6 +31,7 @@ _SLACK_PERCENT = 3
 
 class _Held(NamedTuple):
     names: list[str]  # A batch has one for each range.
+    ending: str = "release"  # The step that ends it.
     record: int = 0  # A block's place in the ledger.
 
 
@@ -83,7 +85,8 @@ class Recorder(Opaque):
         self._objects: dict[int, str] = {}  # By the number of each one's owner.
         self._ended_owners: deque[int] = deque()  # Added to without the lock, and written at the next step.
         self._held: dict[int, _Held] = {}
-        self._spare_names: dict[str, list[str]] = {"b": [], "h": [], "o": []}
+        self._blocks: dict[int, str] = {}  # By each one's place in the ledger.
+        self._spare_names: dict[str, list[str]] = {"b": [], "h": [], "o": [], "p": []}
         self._names_made = Counter[str]()
         self._file.write(f"# A recording of: {printable(' '.join(sys.orig_argv))[:500]}")
         for name, value in vars(self._context.settings).items():
@@ -119,13 +122,22 @@ class Recorder(Opaque):
     def _comment(self, site: int) -> str:
         return f"  # {printable(self._context.sites.describe(site))[:200]}"
 
+    def _label(self, number: int) -> str:
+        """A scenario's words have no escapes, so a label with both kinds of quote loses its double ones."""
+        if not (text := self._tables.ledger.names.owners.get(number)):
+            return ""
+        return f" label='{text}'" if "'" not in text else ' label="{}"'.format(text.replace('"', "'"))
+
     def _in_block(self, address: int, nbytes: int) -> str | None:
         if chunk := all_chunks().at(address):
             index = native.block_at(chunk.address, address) if chunk.table.added else 0
             record = self._tables.records.record(index)
-            held = self._held.get(id(self._tables.records.handles[index]))
-            if held and record.address <= address and address + nbytes <= record.address + record.nbytes:
-                return f"{held.names[0]}+{address - record.address}"
+            if (
+                (name := self._blocks.get(index))
+                and record.address <= address
+                and address + nbytes <= record.address + record.nbytes
+            ):
+                return f"{name}+{address - record.address}"
         return None
 
     def _cache_mode(self, pool: Pool, address: int, nbytes: int, options: Options) -> str:
@@ -175,7 +187,7 @@ class Recorder(Opaque):
             common = _pool_option(pool.name) * (len(self._runtime.pools) > 1)
             common += f" access={_access(options.access)}" * (options.access != pool.device.access)
             common += f" granule={options.granule}" * bool(options.granule)
-            common += " permanent=yes" * options.permanent
+            common += " permanent=yes" * options.permanent + self._label(options.label)
             held = self._held.setdefault(id(handle), _Held([]))
             # Elsewhere an owner only makes a hit cheaper, and changes no figure.
             owner_matters = is_known(owner) and (options.cache == "owner" or not pool.device.overlap)
@@ -197,28 +209,46 @@ class Recorder(Opaque):
                     f"register {held.names[-1]} {place} {nbytes}{common}{cache}{self._comment(site)}"
                 )
 
-    def _end(self, handle: object, step: str) -> None:
+    def _end(self, handle: object) -> None:
         with self._lock:
             if held := self._held.pop(id(handle), None):
                 self._start()
+                self._blocks.pop(held.record, None)
                 for name in held.names:
-                    self._file.write(f"{step} {name}")
+                    self._file.write(f"{held.ending} {name}")
                     self._spare_names[name[0]].append(name)
 
     def released(self, handle: object) -> None:
-        self._end(handle, "release")
+        self._end(handle)
 
     def allocated(self, pool: str | None, block: Handle, alignment: int, permanent: bool) -> None:
         with self._lock:
             self._start()
             name = self._new_name("b")
-            self._held[id(block)] = _Held([name], block._ticket & INDEX_MASK)
-            options = _pool_option(pool) if pool else ""
-            options += f" alignment={alignment}" * (alignment != 64) + " permanent=yes" * bool(permanent)
-            self._file.write(f"alloc {name} {block._nbytes}{options}{self._comment(block._site)}")
+            index = block._ticket & INDEX_MASK
+            record = self._tables.records.record(index)
+            step, ending = ("empty", "drop") if record.state & AUTOMATIC_BLOCK else ("alloc", "free")
+            self._held[id(block)], self._blocks[index] = _Held([name], ending, index), name
+            if isinstance(arena := block._parent, BorrowedArena):
+                heap = self._held.get(id(arena.registration))  # None if another thread has just closed it.
+                options = f" heap={heap.names[0]}" if heap else ""
+            else:
+                options = _pool_option(pool) if pool else ""
+            options += f" alignment={alignment}" * (alignment != 64) + self._label(record.label)
+            options += " permanent=yes" * (permanent and step == "alloc")
+            self._file.write(f"{step} {name} {block._nbytes}{options}{self._comment(block._site)}")
+
+    def heap_opened(self, registration: Handle, original: Handle, permanent: bool, label: int) -> None:
+        with self._lock:
+            if held := self._held.get(id(original)):
+                name, options = self._new_name("p"), " permanent=yes" * bool(permanent) + self._label(label)
+                self._file.write(f"heap {name} {held.names[0]}{options}{self._comment(registration._site)}")
+                if original is registration:  # In the replay, the heap has a registration of its own.
+                    self._end(original)
+                self._held[id(registration)] = _Held([name], "close")
 
     def freed(self, block: Handle) -> None:
-        self._end(block, "free")
+        self._end(block)
 
     def _declare(self, name: str) -> None:
         pools = [pool for pool in self._runtime.pools.values() if pool.name.partition(":")[0] == name]
@@ -256,6 +286,8 @@ class Recorder(Opaque):
         fates = analyse(handles).fates
         reachable = {id(handle) for handle, fate in zip(handles, fates, strict=True) if fate == "reachable"}
         for key, held in self._held.items():
+            if held.ending == "drop":
+                continue  # An array is no leak, and has no handle.
             if held.record and records.record(held.record).state & ADDRESS_READ:
                 self._file.write(f"address {held.names[0]}")
             for name in held.names * (key not in reachable):

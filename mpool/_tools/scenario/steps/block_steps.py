@@ -1,26 +1,99 @@
 """Steps that allocate, free and lose blocks."""
 
 import ctypes
+from typing import Any
 
-from mpool._api.pool import Pool
-from mpool._api.runtime import Runtime
-from mpool._tools.scenario.parse.language import BLOCK, VIEW, Step
+from mpool._api.allocating import Allocating
+from mpool._api.block import Block
+from mpool._api.registration import Registration
+from mpool._base.errors import LimitError
+from mpool._tools.scenario.parse.language import BLOCK, HEAP, HOLD, VIEW, Step
+from mpool._tools.scenario.parse.source import Mistake
+from mpool._tools.scenario.steps.cache_steps import as_buffer
 from mpool._tools.scenario.steps.cursor import Cursor, Handler
 from mpool._tools.scenario.steps.machine import Variable
+from mpool._tools.scenario.steps.memory_steps import present
 
 
-def _heap(cursor: Cursor, step: Step) -> Runtime | Pool:
+def _heap(cursor: Cursor, step: Step) -> Allocating:
+    if "heap" in step.options:
+        return cursor.machine.handle(step.options["heap"])  # type: ignore[no-any-return]
     return cursor.machine.pool(step) if "pool" in step.options else cursor.machine.session(step).runtime
 
 
-def _alloc(cursor: Cursor, step: Step) -> None:
-    name, nbytes = step.arguments
-    options = {key: value for key, value in step.options.items() if key not in ("pool", "runtime")}
-    block = _heap(cursor, step).alloc(nbytes, **options)
+def _options(step: Step) -> dict[str, Any]:
+    return {
+        key: value for key, value in step.options.items() if key not in ("pool", "heap", "runtime", "count")
+    }
+
+
+def _define_block(cursor: Cursor, step: Step, name: str, block: Block) -> None:
     # Not `block.address`: that would count as the program's reading it, and change the kind of a leak.
-    variable = Variable(BLOCK, [(block._address, nbytes)], cursor.machine.session(step))
-    variable.is_permanent = options.get("permanent", False)
-    cursor.machine.define(cursor.name(name), variable, block)
+    variable = Variable(BLOCK, [(block._address, block.nbytes)], cursor.machine.session(step))
+    if "heap" in step.options:
+        heap = cursor.machine.variable(step.options["heap"])
+        variable.session, variable.memory = heap.session, heap.memory
+    variable.is_permanent = step.options.get("permanent", False)
+    cursor.machine.define(name, variable, block)
+
+
+def _alloc(cursor: Cursor, step: Step) -> None:
+    (name, nbytes), heap = step.arguments, _heap(cursor, step)
+    block = (heap.alloc if step.name == "alloc" else heap.try_alloc)(nbytes, **_options(step))
+    if block is None:
+        raise LimitError("try_alloc gave None")
+    _define_block(cursor, step, cursor.name(name), block)
+
+
+def _alloc_many(cursor: Cursor, step: Step) -> None:
+    name, nbytes = step.arguments
+    blocks = _heap(cursor, step).alloc_many([nbytes] * step.options.get("count", 1), **_options(step))
+    for number, block in enumerate(blocks):
+        _define_block(cursor, step, f"{cursor.name(name)}[{number}]", block)
+
+
+def _free_many(cursor: Cursor, step: Step) -> None:
+    machine, names = cursor.machine, list(map(cursor.name, step.arguments))
+    _heap(cursor, step).free_many(list(map(machine.handle, names)))
+    for name in names:
+        machine.variable(name).count(-1)
+        machine.end(name)
+
+
+def _empty(cursor: Cursor, step: Step) -> None:
+    import numpy
+
+    (name, nbytes), heap = step.arguments, _heap(cursor, step)
+    if step.name == "empty":
+        array = heap.empty(nbytes, "uint8", **_options(step))
+    else:
+        with heap.numpy_allocator(**_options(step)):
+            array = numpy.empty(nbytes, "uint8")
+    cursor.machine.define(cursor.name(name), Variable(VIEW, [(array.ctypes.data, nbytes)]), array.data)
+
+
+def _open_heap(cursor: Cursor, step: Step) -> None:
+    name, over = step.arguments
+    machine, base, source = cursor.machine, cursor.variable(over), present(cursor, over)
+    if not isinstance(source, Registration | Block):
+        if base.kind == HOLD or base.memory != "host":
+            raise Mistake(
+                f"a heap cannot lie over {cursor.name(over)}. Give it a registration from `register`"
+            )
+        source = as_buffer(machine, cursor.name(over), source)
+    pool = base.pool if base.pool and "pool" not in step.options else machine.pool(step)
+    heap = pool.heap(source, **_options(step))
+    variable = Variable(HEAP, base.ranges[:1], base.session if base.pool else machine.session(step))
+    variable.memory, variable.is_permanent = (base.base or base).memory, step.options.get("permanent", False)
+    machine.define(cursor.name(name), variable, heap)
+
+
+def _close(cursor: Cursor, step: Step) -> None:
+    name, variable = cursor.name(step.arguments[0]), cursor.variable(step.arguments[0])
+    cursor.machine.handle(name).close()
+    if variable.is_live:
+        variable.count(-1)
+        cursor.machine.end(name)
 
 
 def _free(cursor: Cursor, step: Step) -> None:
@@ -73,7 +146,9 @@ def _drop(cursor: Cursor, step: Step) -> None:
 
 
 def _reserve(cursor: Cursor, step: Step) -> None:
-    _heap(cursor, step).reserve(step.arguments[0])
+    (cursor.machine.pool(step) if "pool" in step.options else cursor.machine.session(step).runtime).reserve(
+        step.arguments[0]
+    )
 
 
 def _trim(cursor: Cursor, step: Step) -> None:
@@ -86,7 +161,14 @@ def _check(cursor: Cursor, step: Step) -> None:
 
 HANDLERS: dict[str, Handler] = {
     "alloc": _alloc,
+    "try-alloc": _alloc,
+    "alloc-many": _alloc_many,
+    "empty": _empty,
+    "numpy-array": _empty,
+    "heap": _open_heap,
+    "close": _close,
     "free": _free,
+    "free-many": _free_many,
     "set-aside": _set_aside,
     "return": _return,
     "view": _view,

@@ -60,7 +60,9 @@ class Ticket:
 
 def _options(step: Step) -> dict[str, Any]:
     return {
-        key: step.options[key] for key in ("access", "cache", "permanent", "granule") if key in step.options
+        key: step.options[key]
+        for key in ("access", "cache", "permanent", "granule", "label")
+        if key in step.options
     }
 
 
@@ -71,7 +73,7 @@ def _hold(cursor: Cursor, step: Step, pool: Pool, ranges: list[tuple[int, int]],
     cursor.machine.define(cursor.name(step.arguments[0]), variable, handle)
 
 
-def _as_buffer(machine: Machine, name: str, source: Any) -> memoryview:
+def as_buffer(machine: Machine, name: str, source: Any) -> memoryview:
     base = machine.variable(name)
     if base.kind == BLOCK:
         return source.view()  # type: ignore[no-any-return]
@@ -100,7 +102,7 @@ def _register(cursor: Cursor, step: Step) -> None:
     ):
         offset = address - base.address
         registration = pool.register(
-            _as_buffer(cursor.machine, cursor.name(place), source)[offset : offset + nbytes],
+            as_buffer(cursor.machine, cursor.name(place), source)[offset : offset + nbytes],
             whole=whole,
             **_options(step),
         )

@@ -15,8 +15,18 @@ from mpool._tools.scenario.steps.outcome import Failure
 from mpool._tools.scenario.steps.transfers import routes
 
 _MAX_LEAKS_SHOWN = 5
-_ALWAYS_SUCCEED = ("finalize", "exit", "drop", "trim")
-_ASK_A_DEVICE = ("init", "transport", "load", "alloc", "reserve", "register", "register-many", "acquire")
+_ALWAYS_SUCCEED = ("finalize", "exit", "drop", "trim", "close")
+_ASK_A_DEVICE: tuple[str, ...] = (
+    "init",
+    "transport",
+    "load",
+    "alloc",
+    "reserve",
+    "register",
+    "register-many",
+    "acquire",
+)
+_ASK_A_DEVICE += ("try-alloc", "alloc-many", "empty", "heap")
 
 
 def describe_leaks(leaks: Sequence[Leak]) -> str:
