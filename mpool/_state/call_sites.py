@@ -48,8 +48,8 @@ class CallSites(Opaque):
         if not tally.blocks:
             return ""
         return (
-            f" (the call site with the most: {'at least ' * is_partial}{format_size(tally.nbytes)} in total, in "
-            f"{counted(tally.blocks, noun)} from {self.describe(tally.site)})"
+            f" (the call site with the most: {counted(tally.blocks, noun)}, in total "
+            f"{'at least ' * is_partial}{format_size(tally.nbytes)} at {self.describe(tally.site)})"
         )
 
     def describe(self, site: int) -> str:

@@ -42,11 +42,11 @@ def test_a_refusal_says_that_its_figure_is_a_call_sites_total(start, sim):
     pages = [pool.register_range(FAKE + 2 * n * MiB, MiB // 2) for n in range(6)]
     with pool.register_range(FAKE + 20 * MiB, MiB):
         with pytest.raises(
-            mpool.LimitError, match=r"4 MiB is held by 7 .* 3 MiB in total, in 6 registrations from"
+            mpool.LimitError, match=r"4 MiB is held by 7 .* 6 registrations, in total 3 MiB at"
         ):
             pool.register_range(FAKE + 30 * MiB, MiB)
         while len(pages) > 1:
             pages.pop().release()
-        with pytest.raises(mpool.LimitError, match=r"held by 2 .* 1 MiB in total, in 1 registration from"):
+        with pytest.raises(mpool.LimitError, match=r"held by 2 .* 1 registration, in total 1 MiB at"):
             pool.register_range(FAKE + 30 * MiB, 3 * MiB)
     pages.pop().release()

@@ -91,7 +91,7 @@ def test_the_memlock_limit_is_named_with_who_holds_the_most(program, uring):
     line = 1 + source.read_text().partition("# The largest.")[0].count("\n")
     assert program(source.stem).stdout == (
         "uring:0 cannot pin 4 MiB more: RLIMIT_MEMLOCK is 8 MiB, and 6 MiB is held by 3 registrations "
-        f"(the call site with the most: 4 MiB in total, in 1 registration from {source.name}:{line}). "
+        f"(the call site with the most: 1 registration, in total 4 MiB at {source.name}:{line}). "
         "Release some, or raise the limit with `ulimit -l`.\n"
     )
 

@@ -81,7 +81,9 @@ def test_a_refusal_looks_at_no_block_and_names_a_call_sites_total(start):
         blocks.append(pool.alloc(1 << 16))
 
         def refused(pool=pool, count=count):
-            words = rf"{count:,} blocks \(the call site with the most: .* in total, in {count - 1:,} blocks from test_"
+            words = (
+                rf"{count:,} blocks \(the call site with the most: {count - 1:,} blocks, in total .* at test_"
+            )
             with pytest.raises(mpool.LimitError) as error:
                 pool.alloc(1 << 16)
             return error, words
