@@ -183,10 +183,10 @@ def test_the_allocator_outlasts_its_runtime_and_a_transport_that_uses_numpy(star
     def register(request):
         return int(numpy.ones(MiB).sum())
 
-    runtime = start(btl.from_functions("busy", register, lambda key: None))
+    runtime = start(btl.from_functions("busy", register, lambda key: None, threading="concurrent"))
     with runtime.numpy_allocator():
         before = numpy.ones(MiB)
-        assert runtime.stats().blocks == 1 and runtime.finalize().ok
+        assert runtime.stats().chunks == 1 and runtime.finalize().ok
         assert (before + numpy.ones(MiB)).sum() == 2 * MiB
     with pytest.raises(mpool.FinalizedError), runtime.numpy_allocator():
         pass
