@@ -1,5 +1,6 @@
 """Live blocks never overlap or change: each is filled with its own byte, across threads and failures."""
 
+import collections
 import contextlib
 import itertools
 import mmap
@@ -152,6 +153,16 @@ class HeapModel(RuleBasedStateMachine):
     @invariant()
     def the_inventory_adds_up(self):
         check_inventory(self.runtime, self.sims)
+
+    @invariant()
+    def the_inventory_gives_each_block_its_state(self):
+        by_state = collections.Counter()
+        for row in self.runtime.inventory():
+            if row.pool == "a:0":  # Every heap is registered with this pool.
+                by_state[row.state] += row.nbytes
+        assert by_state["held"] == sum(block.nbytes for block, _ in self.live)
+        assert by_state["viewed"] == sum(array.nbytes for array, _ in self.views + self.automatic)
+        assert by_state["set-aside"] == sum(block.nbytes for block in self.set_aside)
 
     def teardown(self):
         if hasattr(self, "runtime"):
