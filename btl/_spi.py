@@ -18,7 +18,7 @@ from btl._core.interrupts import RLock, call_into
 from btl._core.regions import parse_memory
 from btl._core.registry import Selection, is_optional, make
 from btl._core.traits import check_traits
-from btl._transports import DEFAULTS
+from btl._transports import BY_NAME_ONLY, DEFAULTS
 
 if _typing.TYPE_CHECKING:
     from btl._adapters.native import library_path
@@ -63,6 +63,7 @@ else:
 
 
 __all__ = [
+    "BY_NAME_ONLY",
     "DEFAULTS",
     "PAGE",
     "RULES",

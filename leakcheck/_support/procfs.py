@@ -131,6 +131,14 @@ def pinned_bytes(pid: int | str = "self") -> int:
     return status_bytes("VmLck", pid) + max(status_bytes("VmPin", pid), in_rings)
 
 
+def _ring_details(pid: int | str, descriptor: str) -> bytes:
+    """Linux leaves the details out while anyone holds the ring's lock, so a busy ring is asked a few times."""
+    for _ in range(20):
+        if b"UserBufs:" in (details := read(f"{pid}/fdinfo/{descriptor}")):
+            break
+    return details
+
+
 def ring_buffers(pid: int | str) -> dict[int, list[tuple[int, int]]]:
     """Returns the address and size of each registered buffer, by the inode of its io_uring."""
     import re
@@ -144,6 +152,6 @@ def ring_buffers(pid: int | str) -> dict[int, list[tuple[int, int]]]:
         path = f"/proc/{pid}/fd/{descriptor}"
         with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
             if os.readlink(path) == "anon_inode:[io_uring]":
-                listed = re.findall(rb"\d: 0x([0-9a-f]+)/(\d+)\n", read(f"{pid}/fdinfo/{descriptor}"))
+                listed = re.findall(rb"\d: 0x([0-9a-f]+)/(\d+)\n", _ring_details(pid, descriptor))
                 rings[os.stat(path).st_ino] = [(int(address, 16), int(nbytes)) for address, nbytes in listed]
     return rings

@@ -3,7 +3,7 @@
 import os
 
 import btl
-from btl._spi import DEFAULTS, make
+from btl._spi import BY_NAME_ONLY, DEFAULTS, make
 from mpool._tools.scenario.parse.language import Step
 from mpool._tools.scenario.parse.transports import IMPLIED
 
@@ -39,7 +39,9 @@ def backend_of(step: Step, default: str, folder: str) -> btl.Component | None:
     """Makes the real transport behind a `transport` step. A library's path is relative to the file's `folder`."""
     name = step.options.get("backend")
     if name is None:
-        is_real = "devices" not in step.options and step is not IMPLIED and step.arguments[0] in btl.names()
+        # Stored files use "cuda" as the name of a simulated transport, so the real one needs `backend=cuda`.
+        real_names = set(btl.names()).difference(BY_NAME_ONLY)
+        is_real = "devices" not in step.options and step is not IMPLIED and step.arguments[0] in real_names
         name = step.arguments[0] if is_real else default
     elif "/" in name or name.endswith(".so"):
         return btl.from_library(os.path.join(folder, name), options=step.options.get("options", ""))
