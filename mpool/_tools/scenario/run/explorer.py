@@ -40,7 +40,7 @@ class _Tally(NamedTuple):
 class _Batch(NamedTuple):
     orders: list[Order]
     child: Child[_Tally]
-    running: mmap.mmap  # The case that the child is on, should it die.
+    running: mmap.mmap  # The case that the child is on and how many have passed, should it die.
 
 
 def _keep_the_monitor_running() -> None:
@@ -82,7 +82,7 @@ class Explorer:
                 if order[: len(void)] != void:
                     continue  # It would repeat the order that has these steps first.
                 running.seek(0)
-                running.write(pickle.dumps((index, fault)))
+                running.write(pickle.dumps((index, fault, len(runs))))
                 lines = self.cases.lines(order, fault)
                 outcome = self._replay(lines, beacon)
                 if outcome.verdict != "PASS":
@@ -104,7 +104,8 @@ class Explorer:
     def _finish(self, batch: _Batch, on_tick: Callable[[], object]) -> Violation | None:
         tally = batch.child.result(self._timeout, on_tick)
         if isinstance(tally, Died):
-            index, fault = pickle.loads(batch.running)
+            index, fault, passed = pickle.loads(batch.running)
+            self.runs += passed
             lines = self.cases.lines(batch.orders[index], fault)
             tally = _Tally([], Violation(lines, died(tally, batch.child.beacon.line)))
         self.orders += len(batch.orders)
