@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-checked test-slow test-oldest test-rdma test-gpu soak bench lint venv
+.PHONY: demo test test-checked test-slow test-oldest test-rdma test-gpu coverage soak bench lint venv
 
 demo: $(VENV)/.installed
 	$(BIN)/mpool replay --backend auto scenarios/teardown/orphaned-pool.scn scenarios/teardown/no-ports.scn
@@ -31,6 +31,15 @@ test-rdma: $(VENV)/.installed-test
 test-gpu: $(VENV)/.installed-test $(VENV)/.installed-cuda
 	TESTS_USE_GPU=1 $(BIN)/pytest -q tests/gpu $(ARGS)
 	$(BIN)/python benchmarks/cuda_copies.py
+
+# It reports even if tests fail, and then fails. `coverage html` shows the same data line by line.
+# The tests that are left out end with no file descriptor to spare, and coverage.py needs one to save its data.
+coverage: $(VENV)/.installed-test $(VENV)/.installed-coverage
+	$(BIN)/python -c "import mpool; mpool.Runtime([]).finalize()"
+	rm -rf build/coverage
+	mkdir -p -m 1777 build/coverage  # Some tests' children become another user.
+	$(BIN)/coverage run -m pytest -q -n 2 -k 'not no_descriptors and not RLIMIT_NOFILE' $(ARGS); status=$$?; \
+		$(BIN)/coverage combine -q && $(BIN)/coverage report && exit $$status
 
 soak: $(VENV)/.installed-test
 	$(BIN)/python tests/soak.py $(ARGS)
