@@ -1,34 +1,103 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run and print what it shows, and its links lead somewhere.
+
+An example whose first line is a comment such as `# send.py` is saved under that name, so that the other examples and
+the shell sessions of its page can use it.
+"""
 
 import importlib.util
 import re
 import sys
+from collections import Counter
 
 import pytest
 
 from support import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {
-    f"{page.name}:{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S), 1)
-}
+# The sessions on other pages show programs that the manual does not spell out.
+PAGES_WITH_WHOLE_SESSIONS = [ROOT / "README.md", ROOT / "docs/use-in-a-transport.md"]
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name, tmp_path):
-    (tmp_path / "example.py").write_text(EXAMPLES[name])
+def fenced(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def each_fenced(pages, language):
+    return [
+        pytest.param(page, text, id=f"{page.name}:{number}")
+        for page in pages
+        for number, text in enumerate(fenced(page, language), 1)
+    ]
+
+
+def save_named_examples(page, folder):
+    named = {match[1]: code for code in fenced(page, "python") if (match := re.match(r"# (\w+\.py)\n", code))}
+    for name, code in named.items():
+        (folder / name).write_text(code)
+    return named
+
+
+def skip_without_torch(code):
+    if re.search(r"^\s*(import .*\btorch\b|from torch\b)", code, re.M) and not importlib.util.find_spec(
+        "torch"
+    ):
+        pytest.skip("torch is not installed")
+
+
+@pytest.mark.parametrize(("page", "code"), each_fenced(PAGES, "python"))
+def test_example(page, code, tmp_path):
+    skip_without_torch(code)
+    save_named_examples(page, tmp_path)
+    (tmp_path / "example.py").write_text(code)
     result = run([sys.executable, "example.py"], cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    links = {page: re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()) for page in PAGES}
+def without_process_ids(text):
+    return [re.sub(r"^==\d+==", "==PID==", line).rstrip() for line in text.splitlines()]
+
+
+@pytest.mark.parametrize(("page", "session"), each_fenced(PAGES_WITH_WHOLE_SESSIONS, "console"))
+def test_a_session_prints_the_lines_that_it_shows(page, session, tmp_path):
+    for name, code in save_named_examples(page, tmp_path).items():
+        if name in session:
+            skip_without_torch(code)
+    lines = without_process_ids(session)
+    commands = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
+    shown = [line for line in lines if not line.startswith("$ ") and line != "..."]
+    result = run(["sh", "-c", "\n".join(["exec 2>&1", *commands])], cwd=tmp_path)
+    assert result.returncode == 0, result.stdout
+    assert [line for line in without_process_ids(result.stdout) if line in shown] == shown, result.stdout
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def links(page):
+    """Each link within the project, as its file and its anchor, which may be empty."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    """As GitHub makes them: lower case, no punctuation, hyphens for spaces, and a number on each repeat."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    counts = Counter(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)
+    return {*counts, *(f"{name}-{repeat}" for name, count in counts.items() for repeat in range(1, count))}
+
+
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("CONTRIBUTING.md")], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_to_a_heading_in_it(page):
     assert [
-        (page.name, link) for page in PAGES for link in links[page] if not (page.parent / link).exists()
+        (target.name, anchor)
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
     ] == []
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links[PAGES[0]])
+
+
+def test_the_readme_lists_every_page():
+    assert set(PAGES[1:]) - {target for target, _ in links(PAGES[0])} == set()
 
 
 def test_the_own_transport_example():
