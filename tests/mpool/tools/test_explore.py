@@ -3,6 +3,7 @@
 import math
 import random
 import re
+import shutil
 import sys
 
 import pytest
@@ -87,6 +88,18 @@ def test_a_broken_teardown_is_found_and_shrunk(mpool, fault, says, needs):
     again = run([*BROKEN, fault, "replay", "busy.failing.scn"], cwd=mpool.folder)
     assert (again.returncode, says in again.stdout) == (1, True)
     assert mpool("replay", "busy.failing.scn").returncode == 0
+
+
+def test_the_failing_case_finds_its_library_from_another_folder(mpool, faulty_library):
+    (mpool.folder / "my cases").mkdir()
+    shutil.copy(faulty_library, mpool.folder / "my cases")
+    mpool.write(
+        "my cases/s.scn", "transport nic Backend=./faulty.so options=crashes-in-deregister\nalloc a 4k"
+    )
+    for options, written in ((), "s.failing.scn"), (("--output=out/small.scn",), "out/small.scn"):
+        assert mpool("explore", "my cases/s.scn", *options).returncode == 1
+        again = mpool("replay", written)
+        assert (again.returncode, "SIGSEGV" in again.stdout) == (1, True), again.stderr
 
 
 def test_what_cannot_be_explored_is_refused_with_its_line(mpool):

@@ -8,15 +8,16 @@ from itertools import count
 from leakcheck._spi import InputError, counted, printable
 from mpool._tools.common.terminal import ProgressBar, say, say_indented
 from mpool._tools.scenario.commands.replay_command import add_common_arguments
+from mpool._tools.scenario.parse.language import Step
 from mpool._tools.scenario.parse.lint import Outline
-from mpool._tools.scenario.parse.parser import parse
+from mpool._tools.scenario.parse.parser import parse, unparse, with_option
 from mpool._tools.scenario.parse.source import Mistake, lines_of
 from mpool._tools.scenario.run import files
 from mpool._tools.scenario.run.cases import MAX_STEPS, Cases
 from mpool._tools.scenario.run.explorer import Explorer, Violation
 from mpool._tools.scenario.run.runner import prepare
 from mpool._tools.scenario.run.shrink import shrink
-from mpool._tools.scenario.steps.backends import NO_BACKEND
+from mpool._tools.scenario.steps.backends import NO_BACKEND, is_library
 from mpool._tools.scenario.steps.machine import Conditions
 
 _MAX_RUNS = 20_000
@@ -63,16 +64,29 @@ def _coverage(explorer: Explorer) -> str:
     return f"every order: {counted(total, 'order')} of {steps}"
 
 
+def _moved(step: Step, source: str, destination: str) -> Step:
+    """Returns the step as it must read in another file, since a library's path is relative to the file's folder."""
+    step = step._replace(body=tuple(_moved(inner, source, destination) for inner in step.body))
+    library = step.options.get("backend", "")
+    if not is_library(library) or os.path.isabs(library):
+        return step
+    old, new = (os.path.realpath(os.path.dirname(path)) for path in (source, destination))
+    if old == new:
+        return step
+    return with_option(step, "backend", os.path.join(os.path.relpath(old, new), library.removeprefix("./")))
+
+
 def _write(violation: Violation, source: str, output: str | None, backend: str) -> str:
     """Returns the path. Unless one was asked for, no file is overwritten."""
     headline = violation.outcome.message.partition("\n")[0]
     comments = [f"Found by exploring {os.path.basename(source)}: {headline}"[:1000]]
     comments += [f"Replay it with --backend {backend}"] * (backend != NO_BACKEND)
-    text = "".join(f"{line}\n" for line in [*(f"# {printable(each)}" for each in comments), *violation.lines])
     stem = os.path.splitext(os.path.basename(source))[0]
     names = (f"{stem}.failing{f'-{number}' * (number > 1)}{files.SUFFIX}" for number in count(1))
     path = output or next(name for name in names if not os.path.lexists(name))
-    files.write(path, text)
+    lines = [f"# {printable(each)}" for each in comments]
+    lines += [line for step in parse(violation.lines) for line in unparse(_moved(step, source, path))]
+    files.write(path, "".join(f"{line}\n" for line in lines))
     return path
 
 

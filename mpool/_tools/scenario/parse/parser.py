@@ -127,6 +127,16 @@ def text_of(step: Step) -> str:
     return " ".join([step.name, *map(_spelled, step.words)])
 
 
+def with_option(step: Step, option: str, value: str) -> Step:
+    """Returns the step with another value for a text option that it has."""
+
+    def changed(word: str) -> str:
+        match = _option_in(word)
+        return f"{option}={value}" if match and values.keyword(match[1]) == option else word
+
+    return step._replace(options={**step.options, option: value}, words=list(map(changed, step.words)))
+
+
 def unparse(step: Step) -> list[str]:
     if not FORMS[step.name].has_body:
         return [text_of(step)]

@@ -35,6 +35,11 @@ def choose_backend(name: str) -> str:
     raise btl.UnavailableError(" ".join(reasons))
 
 
+def is_library(name: str) -> bool:
+    """Whether a `backend=` option is the path of a library, and not the name of a transport."""
+    return "/" in name or name.endswith(".so")
+
+
 def backend_of(step: Step, default: str, folder: str) -> btl.Component | None:
     """Makes the real transport behind a `transport` step. A library's path is relative to the file's `folder`."""
     name = step.options.get("backend")
@@ -43,7 +48,7 @@ def backend_of(step: Step, default: str, folder: str) -> btl.Component | None:
         real_names = set(btl.names()).difference(BY_NAME_ONLY)
         is_real = "devices" not in step.options and step is not IMPLIED and step.arguments[0] in real_names
         name = step.arguments[0] if is_real else default
-    elif "/" in name or name.endswith(".so"):
+    elif is_library(name):
         return btl.from_library(os.path.join(folder, name), options=step.options.get("options", ""))
     name = name.lower() if name.lower() in (NO_BACKEND, "auto", *DEFAULTS) else name
     return None if name == NO_BACKEND else make(choose_backend(name) if name == "auto" else name)
