@@ -185,7 +185,8 @@ _TABLE = {row.name: row for row in (
     _Row("trace-children", "yes|no", _yes_no, "check the programs that PROGRAM starts [yes]"),
     _Row("trace-children-skip", "PATTERNS", _patterns, "but not these programs, nor what they start"),
     _Row("trace-children-skip-by-arg", "PATTERNS", _patterns, "nor those with such an argument"),
-    _Row("native", "yes|no", _yes_no, "watch calls to MPI, verbs, libfabric, UCX, mlock and liburing [yes]"),
+    _Row("native", "yes|no", _yes_no,
+         "watch calls to MPI, CUDA, HIP, verbs, libfabric, UCX, mlock and io_uring [yes]"),
     _Row("require-activity", "yes|no", _yes_no, "fail if nothing was tracked [no]"),
     _Row("max-pinned-bytes", "SIZE", _size, "fail if a process ever has more than this pinned"),
     _Row("kernel-check", "no|warn|fail", _one_of({"no": "no", "warn": "warn", "fail": "fail"}),
@@ -243,6 +244,9 @@ def usage() -> str:
     ]
     for row in _TABLE.values():
         spelling = f"--{row.name}={row.value}".rstrip("=")
+        if len(spelling) >= 34:  # It would run into its help.
+            lines.append(f"  {spelling}")
+            spelling = ""
         lines.append(
             textwrap.fill(row.help, 100, initial_indent=f"  {spelling:34}", subsequent_indent=" " * 36)
         )

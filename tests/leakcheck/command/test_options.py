@@ -96,6 +96,12 @@ def test_a_bad_project_file_is_named(load, project, capsys, text, message):
     assert message in printed
 
 
+def test_no_option_runs_into_its_help(load, capsys):
+    assert main(["--help"]) == 0
+    rows = re.findall(r"^  --.*", capsys.readouterr().out, re.M)
+    assert rows and [row for row in rows if not re.fullmatch(r"  \S+|.{35} \S.*", row)] == []
+
+
 def test_the_manual_lists_every_option_that_help_does(load, capsys):
     assert main(["--help"]) == 0
     in_help = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.M))
