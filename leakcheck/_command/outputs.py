@@ -76,6 +76,7 @@ class Outputs:
             # With XML valgrind prints no text. We still print what fails the gate.
             verbosity=0 if options.writes_xml and options.log_file is None else options.verbosity,
             banner=True,
+            for_ctest=options.log_file is not None,  # CTest always passes --log-file.
             list_suppressions=options.show_error_list != "no" or options.verbosity > 1,
             list_suppressed=options.show_error_list == "all",
             markers=options.error_markers,

@@ -39,7 +39,9 @@ _COUNTED_BY_CTEST = (
     "Mismatched free() / delete",
     "Invalid write of size",
 )
-_NEAREST_PHRASE = "In valgrind's terms: Invalid free() / delete / delete[] / realloc()"
+_NEAREST_PHRASE = (
+    "CTest has no name for this, and counts it as: Invalid free() / delete / delete[] / realloc()"
+)
 
 
 class Layout(NamedTuple):
@@ -47,6 +49,7 @@ class Layout(NamedTuple):
 
     verbosity: int = 1  # 0 with -q, 2 with -v.
     banner: bool = False
+    for_ctest: bool = False  # CTest may be reading, so a finding that fails needs a phrase that it counts.
     list_suppressions: bool = False
     list_suppressed: bool = False
     markers: tuple[str, str] = ("", "")  # Lines before and after each finding.
@@ -205,7 +208,7 @@ def _entry_lines(headline: str, found: Leak | Error, findings: Findings, layout:
         yield _Line(begin, is_marker=True)
     yield from _record_lines(headline, found, findings, layout)
     is_misuse = isinstance(found, Error) and found.stack and findings.policy.fails(found)
-    if layout.banner and is_misuse and not headline.startswith(_COUNTED_BY_CTEST):
+    if layout.for_ctest and is_misuse and not headline.startswith(_COUNTED_BY_CTEST):
         yield _Line(f" {_NEAREST_PHRASE}", "dim")
     yield _BLANK
     if end:

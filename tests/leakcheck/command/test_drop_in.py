@@ -151,3 +151,6 @@ def test_ctest_counts_a_misuse_that_valgrind_has_no_phrase_for(project):
     ]
     assert project.run(need_program("cmake"), "-B", "build", *settings).returncode == 0
     assert "\nFIM - 1\n" in project.run("ctest", "--test-dir", "build", "-T", "memcheck").stdout
+    # On standard error a person is reading, whom the phrase would mislead.
+    printed = project.leakcheck(program).stderr
+    assert "Invalid release" in printed and "Invalid free" not in printed
