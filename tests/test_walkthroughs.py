@@ -22,7 +22,7 @@ def pattern_of(session):
     return "".join(r"(?:.*\n)*" if line == "...\n" else re.escape(line) for line in printed)
 
 
-@pytest.mark.parametrize("guide", ["reproduce-a-bug.md"])
+@pytest.mark.parametrize("guide", ["add-to-ci.md", "reproduce-a-bug.md"])
 def test_a_guides_commands_print_what_it_shows(guide, tmp_path):
     need_program("cc")
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -19,7 +19,7 @@ SCRIPTS = {
     for section in SECTIONS
     if (match := re.search(r"^```sh\n(.*?)^```", section, re.M | re.S))
 }
-ACCEPT, GATE = SCRIPTS.pop("2. Accept the leaks that you have"), SCRIPTS.pop("3. Gate")
+ACCEPT, GATE = SCRIPTS.pop("5. Record a baseline"), SCRIPTS.pop("6. Gate each build")
 # The program that each recipe needs, the file with the old leak, and the leak's line.
 RECIPES = {
     "CTest": ("ctest", "src/pins.c", 9),
