@@ -15,6 +15,7 @@ from leakcheck._analysis.leak_kinds import VIEWED, Choice, Verdict
 from leakcheck._analysis.reachability import levels_under
 from leakcheck._ledger.columns import Columns, Runs
 from leakcheck._ledger.record_table import RecordTable
+from leakcheck._support.cpython import address_of
 
 
 class _Block(NamedTuple):
@@ -26,10 +27,10 @@ class _Block(NamedTuple):
 
 def _address_readers() -> dict[type, Callable[[Any], int]]:
     """Returns how to ask each type of view for its address. A subclass of Tensor could run the program's code."""
-    readers: dict[type, Callable[[Any], int]] = {}
+    readers: dict[type, Callable[[Any], int]] = {memoryview: address_of}
     if array := getattr(sys.modules.get("numpy"), "ndarray", None):
         interface = array.__array_interface__.__get__
-        readers = dict.fromkeys([array, *array.__subclasses__()], lambda view: interface(view)["data"][0])
+        readers |= dict.fromkeys([array, *array.__subclasses__()], lambda view: interface(view)["data"][0])
     for module, name in ("torch", "Tensor"), ("torch.nn", "Parameter"), ("torch", "UntypedStorage"):
         if cls := getattr(sys.modules.get(module), name, None):
             readers[cls] = cls.data_ptr
@@ -49,7 +50,7 @@ class _Blocks:
         return [self._behind(item) if type(item) in self._readers else 0 for item in objects]
 
     def _behind(self, view: Any) -> int:
-        with suppress(RuntimeError):  # A sparse tensor has no address.
+        with suppress(RuntimeError, ValueError):  # A sparse tensor or a released memoryview has no address.
             address = self._readers[type(view)](view)
             start = self._starts[bisect_right(self._starts, address) - 1]
             if start <= address < self._ends[start]:

@@ -4,6 +4,7 @@ Each difference is chosen by "older than", so a version that is newer than we kn
 watcher's counterpart is `_watcher/c/core/cpython.c`.
 """
 
+import ctypes
 import sys
 from sys import _current_frames, _getframe
 from types import FrameType
@@ -14,6 +15,8 @@ frame_at_depth = _getframe
 frames_by_thread = _current_frames
 
 _CO_OPTIMIZED = 1  # As in `inspect`, which is slow to import. It marks the code of a function.
+_PYBUF_FULL_RO = 0x11C  # The request that any buffer can meet.
+_PyBuffer = ctypes.c_size_t * 10  # As large as a Py_buffer, whose first field is the address.
 
 
 def own_annotations(cls: type) -> dict[str, Any]:
@@ -37,6 +40,17 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             copy.pop(name, None)
     return variables
+
+
+def address_of(view: memoryview) -> int:
+    """Returns where a view starts, even a read-only or strided one. Raises ValueError if it was released."""
+    # A view that is exported cannot be released, and another thread may try to. So a copy is exported.
+    with memoryview(view) as copy:
+        buffer = _PyBuffer()
+        ctypes.pythonapi["PyObject_GetBuffer"](ctypes.py_object(copy), buffer, _PYBUF_FULL_RO)
+        address: int = buffer[0]
+        ctypes.pythonapi["PyBuffer_Release"](buffer)
+    return address
 
 
 def wait_for_other_threads() -> None:

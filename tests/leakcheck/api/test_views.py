@@ -28,6 +28,7 @@ VIEWS = {
     "array": lambda block: block.array("float32")[5:],
     "subclass": lambda block: block.array().view(numpy.recarray),
     "memoryview": lambda block: block.view(),
+    "read-only strided memoryview": lambda block: block.view().toreadonly()[1::2],
     "tensor": tensor_of,
     "array of a tensor": lambda block: (
         tensor_of(block).view(dtype=pytest.importorskip("torch").int16).numpy()
@@ -77,6 +78,14 @@ def test_check_prints_a_warning_only_about_its_own_blocks(rt, capsys):
     text = capsys.readouterr().err
     assert "200 bytes in 1 blocks" in text and "> later" in text and "earlier" not in text
     del earlier, later
+
+
+def test_a_released_memoryview_is_not_named_as_the_holder(rt):
+    with rt.alloc(100) as block:
+        kept = [block.view(), block.view()]
+    kept[0].release()
+    (warning,) = ours(leakcheck.snapshot())
+    assert [holder.split()[-1] for holder in warning.holders] == ["kept[1]"]
 
 
 def test_other_claims_on_a_freed_block_are_no_warning(rt):
