@@ -57,8 +57,9 @@ class _Params(ctypes.Structure):
 
 
 def _store(queues: memoryview, offset: int, value: int) -> None:
-    # pack_into would zero the word first, and the kernel could see that.
-    queues[offset : offset + _U32.size] = _U32.pack(value)
+    # The kernel may be reading, so this must be one store. pack_into zeroes the word first, and a slice is copied
+    # by memmove, which on an Arm core with SVE stores single bytes.
+    queues[offset : offset + _U32.size].cast("I")[0] = value
 
 
 def _disabled_by_sysctl() -> bool:
