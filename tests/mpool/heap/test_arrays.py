@@ -8,13 +8,14 @@ import threading
 
 import numpy
 import pytest
-import torch
 
 import btl
 import leakcheck
 import mpool
 from memory import bytes_seen_by, counting, is_mapped, simulated
 from support import TESTS, KiB, MiB, run
+
+torch = pytest.importorskip("torch")
 
 
 def made_by_numpy(pool, count):

@@ -6,12 +6,13 @@ import mmap
 
 import numpy
 import pytest
-import torch
 
 import mpool
 from memory import bytes_seen_by, simulated
 from mpool._freshness.foreign import read_export
 from support import PAGE, KiB, MiB
+
+torch = pytest.importorskip("torch")
 
 DEVICE_ADDRESS = 0x1000_0000  # Nothing is mapped there, so touching it would crash.
 

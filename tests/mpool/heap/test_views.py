@@ -5,11 +5,12 @@ import io
 
 import numpy
 import pytest
-import torch
 
 import mpool
 from memory import bytes_seen_by, counting, simulated
 from support import KiB
+
+torch = pytest.importorskip("torch")
 
 VIEWS = {
     "asarray": numpy.asarray,
