@@ -100,6 +100,8 @@ static const char *start_reading(void) {
     if (!layout) return NULL;
     check_every_free();
     state->python_readers++;
+    /* Py_IsInitialized is a plain load, which Arm may perform before other threads can see the announcement. */
+    atomic_thread_fence(memory_order_seq_cst);
     if (!Py_IsInitialized()) return NULL;
     const char *holder = PyGILState_GetThisThreadState();
     if (holder && layout->thread_c_frame) holder = field(holder, layout->thread_c_frame);

@@ -53,7 +53,8 @@ static void intercept(void ***table, void *const ours[MAX_WORDS]) {
         __atomic_store_n(&copies, copy, __ATOMIC_RELEASE);
     }
     unlock();
-    if (copy) *table = copy->ours;
+    /* A provider may have given the same object to another thread, which must not find the copy half written. */
+    if (copy) __atomic_store_n(table, copy->ours, __ATOMIC_RELEASE);
 }
 
 #define CALL_THROUGH(name, table, index, ...) \
