@@ -47,3 +47,19 @@ def test_a_later_plugin_is_seen_to_delete_a_block_where_small_ones_were(allocato
     env = {"LD_PRELOAD": library, "MALLOC_CONF": "dirty_decay_ms:0"}  # So that jemalloc joins free pages.
     watched = Watched(built("host.c"), plugin, env=env)
     watched.assert_misuse("deleting_plugin.cc", "deleted", "unmapped-while-held")
+
+
+@pytest.mark.parametrize("allocator", ["jemalloc", "tcmalloc"])
+def test_operator_delete_is_redirected_so_that_no_slow_hook_is_needed(project, allocator):
+    _, library = ALLOCATORS[allocator]
+    need_library(library)
+    source = f"""
+        import ctypes
+        address = ctypes.cast(ctypes.CDLL("{library}")._ZdlPv, ctypes.c_void_p).value
+        for line in open("/proc/self/maps"):
+            start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+            if start <= address < end:
+                print(line)
+    """
+    watched = Watched(project.write("program.py", source), env={"LD_PRELOAD": library})
+    assert "leakcheck-watcher-" in watched.output, watched.text

@@ -75,18 +75,19 @@ void *sole_definition(const char *name) {
     return each_library(look_in, &inquiry) ? NULL : inquiry.found;
 }
 
-/* Stores a word in a library, and leaves its page as the loader did. Pages of code are left alone. */
+/* Stores a word in a library, and leaves its page as the loader did. On Arm the linker puts a library's symbol table
+ * in the segment of its code. Such a page stays executable throughout, since another thread may be running in it. */
 static bool overwrite(const struct dl_phdr_info *info, const void *place, word value) {
     long protection = PROT_NONE;
     bool is_sealed = false;
     for (const ElfW(Phdr) *segment = info->dlpi_phdr; segment < info->dlpi_phdr + info->dlpi_phnum; segment++) {
         word start = info->dlpi_addr + segment->p_vaddr, end = start + segment->p_memsz;
         if (segment->p_type == PT_GNU_RELRO) is_sealed = (word)place >= page_floor(start) && (word)place < page_floor(end);
-        if (segment->p_type == PT_LOAD && (word)place >= start && (word)place < end && !(segment->p_flags & PF_X))
-            protection = segment->p_flags & PF_W ? PROT_READ | PROT_WRITE : PROT_READ;
+        if (segment->p_type == PT_LOAD && (word)place >= start && (word)place < end)
+            protection = PROT_READ | (segment->p_flags & PF_W ? PROT_WRITE : 0) | (segment->p_flags & PF_X ? PROT_EXEC : 0);
     }
     word page = page_floor((word)place);
-    if (!protection || (word)place % sizeof value || kernel(SYS_mprotect, page, page_bytes, (long)(PROT_READ | PROT_WRITE))) return false;
+    if (!protection || (word)place % sizeof value || kernel(SYS_mprotect, page, page_bytes, protection | PROT_WRITE)) return false;
     STORE(*(word *)place, value);
     kernel(SYS_mprotect, page, page_bytes, is_sealed ? PROT_READ : protection);
     return true;
