@@ -40,12 +40,12 @@ def test_memory_may_go_just_before_its_ring_but_not_while_the_ring_is_at_work():
     raw("buffers", "unmapped").assert_leak(SOURCE, "syscall", mark="buffers", after=["unmapped"])
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="the number is that of x86-64")
 def test_ctypes_is_seen_to_call_syscall(project):
-    source = """
+    mlock = {"x86_64": 149}.get(os.uname().machine, 228)
+    source = f"""
         import ctypes
         memory = ctypes.create_string_buffer(64)
-        ctypes.CDLL("libc.so.6").syscall(149, memory, ctypes.c_size_t(64))
+        ctypes.CDLL("libc.so.6").syscall({mlock}, memory, ctypes.c_size_t(64))
     """
     (leak,) = Watched(project.write("program.py", source)).leaks
     assert [(frame["function"], frame["line"]) for frame in leak["stack"]] == [

@@ -230,9 +230,9 @@ def test_it_builds_with_no_warning_and_needs_only_libc(tmp_path, monkeypatch, co
         )
     monkeypatch.setenv("LEAKCHECK_CC", str(compiler))
     build.compile_to(tmp_path / "watcher.so", "-Wall", "-Werror")
-    for function in ("syscall", "dlsym") if os.uname().machine == "x86_64" else ():
+    for function in ("syscall", "dlsym"):
         code = run([need_program("objdump"), f"--disassemble={function}", tmp_path / "watcher.so"]).stdout
-        assert re.search(r"jmp +\*%r", code), f"{function} must end in a jump to libc's"
+        assert re.search(r"jmp +\*%r|\bbr\s+x", code), f"{function} must end in a jump to libc's"
     lines = run([need_program("readelf"), "-d", tmp_path / "watcher.so"]).stdout.splitlines()
     needed = {text.rpartition("[")[2].partition(".")[0] for text in lines if "NEEDED" in text}
     assert {name for name in needed if not name.startswith("ld")} <= {"libc", "libdl", "libpthread"}
