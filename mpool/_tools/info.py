@@ -86,7 +86,8 @@ def _describe_transport(transport: str | btl.Component, hints: btl.Hints) -> tup
                 lines += [f"      rejected: {reason}" for reason in rejections]
                 matches |= is_usable and not rejections
     except Exception as error:
-        return [f"  {name}: unavailable: {describe(error)}"], False
+        reason = describe(error).removeprefix(f"{name} is unavailable: ")  # The line says that already.
+        return [f"  {name}: unavailable: {reason}"], False
     state = "available" if is_usable else "unavailable: no device has an active port"
     return [f"  {name}: {state}{', but no device matches' * (is_usable and not matches)}", *lines], matches
 

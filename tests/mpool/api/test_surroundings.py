@@ -41,7 +41,7 @@ def test_a_container_that_blocks_io_uring_and_userfaultfd(output):
     """)
     assert text.startswith("uring:0 0\nmlock:0 0\nUnavailableError")
     for words in [
-        "uring: unavailable",
+        "uring: unavailable: io_uring_setup: ",
         "mlock: available",
         "Idle regions are not kept",
         "seccomp profile that allows",
