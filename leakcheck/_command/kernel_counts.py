@@ -1,11 +1,18 @@
-"""The kernel's count of each process's pinned memory, read from outside, so that it covers what no hook sees."""
+"""The kernel's count of each process's pinned memory, read from outside, so that it covers what no hook sees.
+
+The kernel's count and the ledger cannot be read at one instant, and the program does not change both at one instant.
+So a sample of a correct program can show memory that the ledger lacks: a call has pinned it and is yet to be
+recorded, or it was released between the two reads. Two things keep such a sample out of the report. The tables'
+headers are read on both sides of the kernel's count, which bounds the records that can have been alive. And the last
+sample is judged only after the run, when the ledger has every call that was in progress.
+"""
 
 import mmap
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from leakcheck._analysis.findings import Error, Findings
+from leakcheck._analysis.findings import Error, Findings, Usage
 from leakcheck._analysis.kernel_check import UNPIN_SECONDS, describe_unexplained
 from leakcheck._ledger.layout import RecordTableHeader
 from leakcheck._support import procfs
@@ -19,14 +26,25 @@ class KernelCount:
     """What the kernel said of one process."""
 
     peak: int = 0
-    part_pages: int = 0  # The most by which rounding can have put it above the ledger's count.
+    peak_less_rounding: int = 0  # The same, without the part pages of the records that were alive.
     unexplained: int = 0  # At the last look.
+    made_bytes: int = 0  # All that the ledger had ever recorded, just before that look.
     is_final: bool = False  # Whether that look was at its exit.
+
+    def _is_within(self, ledgers_peak: int) -> bool:
+        return bool(ledgers_peak) and self.peak_less_rounding <= ledgers_peak + _PART_PAGES
 
     def peak_beside(self, ledgers_peak: int) -> int:
         """Returns the process's peak. A budget that is met to the byte must not fail on the kernel's rounding."""
-        rounding = self.part_pages + _PART_PAGES if ledgers_peak else 0
-        return self.peak if self.peak > ledgers_peak + rounding else ledgers_peak
+        return ledgers_peak if self._is_within(ledgers_peak) else max(self.peak, ledgers_peak)
+
+    def without_races(self, ledger: Usage) -> "KernelCount":
+        """Returns the count with nothing unexplained, if the finished ledger can account for the last sample."""
+        # Calls that overlap on several threads may never be in the ledger together, so its peak is not enough.
+        made_since = ledger.made_bytes - self.made_bytes
+        was_recorded_later = made_since > 0 and self.unexplained <= made_since + _PART_PAGES
+        may_have_raced = was_recorded_later or self._is_within(ledger.peak_pinned_bytes)
+        return replace(self, unexplained=0) if may_have_raced and not self.is_final else self
 
 
 class KernelCounts:
@@ -54,12 +72,17 @@ class KernelCounts:
         pinned = 0 if pid in self._with_rings else procfs.number_in(status, "VmPin") << 10
         return (procfs.number_in(status, "VmLck") << 10) + pinned + sum(nbytes for _, nbytes in buffers)
 
-    def update(self, pid: int, pinned: int, headers: Sequence[RecordTableHeader]) -> KernelCount:
+    def update(
+        self, pid: int, pinned: int, before: Sequence[RecordTableHeader], after: Sequence[RecordTableHeader]
+    ) -> KernelCount:
+        """Takes in the kernel's count, with the process's headers as they were before and after it was read."""
         count = self.counts.setdefault(pid, KernelCount())
-        part_pages = _PART_PAGES * sum(max(header.total_made - header.total_ended, 0) for header in headers)
-        explained = sum(max(header.pinned_bytes, 0) for header in headers)
+        records = sum(header.total_made for header in after) - sum(header.total_ended for header in before)
+        part_pages = _PART_PAGES * max(records, 0)
+        explained = max(sum(max(header.pinned_bytes, 0) for header in side) for side in (before, after))
         count.peak = max(count.peak, pinned)
-        count.part_pages = max(count.part_pages, part_pages)
+        count.peak_less_rounding = max(count.peak_less_rounding, pinned - part_pages)
+        count.made_bytes = sum(header.total_bytes for header in before)
         count.unexplained = pinned - explained if pinned > explained + part_pages else 0
         return count
 
@@ -69,7 +92,7 @@ class KernelCounts:
         while (pinned := self.pinned_bytes(pid)) is not None:
             if not pinned and pid not in self.counts:
                 return
-            count = self.update(pid, pinned, headers)
+            count = self.update(pid, pinned, headers, headers)
             count.is_final = True
             if not count.unexplained or not procfs.status_bytes("VmPin", pid) or time.monotonic() > deadline:
                 return
@@ -80,8 +103,6 @@ def with_unexplained(part: Findings, count: KernelCount, kernel_check: str) -> F
     """Adds what the kernel check has to say to one process's findings. Only a count at exit can fail the gate."""
     if not count.unexplained or kernel_check == "no":
         return part
-    if not count.is_final and count.peak != part.usage[part.program].peak_pinned_bytes:
-        return part  # The ledger's peak covers it, so the sample fell between a call and its record.
     if count.is_final and kernel_check == "fail":
         error = Error(
             "unexplained-pinning", describe_unexplained(count.unexplained), processes=(part.program,)

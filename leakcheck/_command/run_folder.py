@@ -290,14 +290,18 @@ def _ending_at(leaked: int, series: Sequence[tuple[float, int]]) -> tuple[tuple[
     return (*points, (fall, floor)) if fall is not None and points[-1][1] != floor else tuple(points)
 
 
+def _ledgers_usage(writers: Sequence[Findings]) -> Usage:
+    totals = (each.usage[each.program][:-1] for each in writers)
+    made, ended, made_bytes, peak = map(sum, zip(*totals, strict=True))
+    return Usage(made, ended, made_bytes, peak)
+
+
 def _one_process(
     writers: Sequence[Findings], series: Sequence[tuple[float, int]], count: KernelCount
 ) -> Findings:
     process = writers[0].program
     found = combine(process, writers)
-    made, ended, made_bytes, peak = map(
-        sum, zip(*(each.usage[process][:-1] for each in writers), strict=True)
-    )
+    made, ended, made_bytes, peak, _ = _ledgers_usage(writers)
     leaked = sum(leak.nbytes for leak in found.leaks) + count.unexplained * count.is_final
     usage = Usage(made, ended, made_bytes, count.peak_beside(peak), _ending_at(leaked, series))
     return found._replace(usage={process: usage})
@@ -338,7 +342,7 @@ def read(
             writers[process] = [Findings(process, usage={process: Usage()})]
     parts = []
     for process, found in writers.items():
-        count = counts.get(process.pid, KernelCount())
+        count = counts.get(process.pid, KernelCount()).without_races(_ledgers_usage(found))
         part = _one_process(found, series.get(process.pid, ()), count)
         parts.append(with_unexplained(part, own_counts.get(process, count), kernel_check))
     return parts, errors

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -79,7 +79,7 @@ class Sampler:
     def _at_exit(self, pid: int) -> None:
         self.tree.describe(pid)
         if self._is_ours(pid):
-            self.kernel.finish(pid, [header for header in self._headers().values() if header.pid == pid])
+            self.kernel.finish(pid, _by_pid(self._headers().values())[pid])
 
     def _by_the_kernel(self, pids: Iterable[int]) -> dict[int, int]:
         """Returns the count of each process that has pinned memory, or once had."""
@@ -93,11 +93,13 @@ class Sampler:
         return counts
 
     def _sample(self, seconds: float) -> None:
-        by_the_kernel = self._by_the_kernel(self.tree.describe_all())
+        pids = self.tree.describe_all()
+        before = _by_pid(self._headers().values())
+        by_the_kernel = self._by_the_kernel(pids)
+        headers = self._headers()
+        after = _by_pid(headers.values())
         now, highest = Counter[int](), Counter[int]()
-        headers: dict[int, list[RecordTableHeader]] = {}
-        for name, header in self._headers().items():
-            headers.setdefault(header.pid, []).append(header)
+        for name, header in headers.items():
             # A peak between two samples still shows, since the writer keeps it.
             new_peak = header.peak_pinned_bytes > self._peaks.get(name, 0)
             self._peaks[name] = header.peak_pinned_bytes
@@ -108,7 +110,7 @@ class Sampler:
                 pinned = 0
             now[header.pid] += pinned
         for pid, pinned in by_the_kernel.items():
-            unexplained = self.kernel.update(pid, pinned, headers.get(pid, ())).unexplained
+            unexplained = self.kernel.update(pid, pinned, before[pid], after[pid]).unexplained
             now[pid] += unexplained
             if unexplained and self._options.counts_at_exit:
                 self._stops.follow(pid)
@@ -136,6 +138,13 @@ class Sampler:
             series.append((round(seconds, 4), pinned))
         if len(series) > _MAX_POINTS:
             series[:] = _thinned(series)
+
+
+def _by_pid(headers: Iterable[RecordTableHeader]) -> defaultdict[int, list[RecordTableHeader]]:
+    grouped = defaultdict(list)
+    for header in headers:
+        grouped[header.pid].append(header)
+    return grouped
 
 
 def _thinned(series: Series) -> Series:

@@ -1,18 +1,21 @@
 """What no hook sees, from the kernel's own counts."""
 
 import json
+import mmap
 import signal
 from pathlib import Path
 
 import pytest
 
-from leakcheck._analysis.findings import Findings, Usage
-from leakcheck._command.kernel_counts import KernelCount, with_unexplained
-from leakcheck._support.procfs import Process
+from leakcheck._analysis.findings import Usage
+from leakcheck._command.kernel_counts import KernelCount, KernelCounts
+from leakcheck._ledger.layout import RecordTableHeader
 from support import compile_c, need_program
 
 SOURCE = Path(__file__).parents[1] / "programs" / "unseen_locks.c"
 COUNTED = "The kernel counts 4,194,304 bytes"
+PAGE, MIB = mmap.PAGESIZE, 1 << 20
+MAP_LOCKED = 0x2000
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +62,55 @@ def test_by_default_nothing_is_traced_and_the_last_sample_is_a_note(project, dyn
     assert (result.returncode, COUNTED in result.stderr, "last sample" in result.stderr) == (0, True, True)
 
 
-def test_a_sample_between_a_call_and_its_record_is_not_reported():
-    process, count = Process(1), KernelCount(peak=8192, unexplained=8192)
-    part = Findings(process, usage={process: Usage(peak_pinned_bytes=count.peak_beside(4096))})
-    assert with_unexplained(part, count, "fail") == part
+def table(made=0, ended=0, each=0):
+    pinned = (made - ended) * each
+    return [
+        RecordTableHeader(total_made=made, total_ended=ended, total_bytes=made * each, pinned_bytes=pinned)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("pinned", "before", "after", "made_bytes", "peak", "unexplained"),
+    [
+        pytest.param(PAGE, [], [], PAGE, PAGE, 0, id="recorded just afterwards"),
+        pytest.param(2 * PAGE, [], [], PAGE, PAGE, 0, id="the same, across two pages"),
+        pytest.param(3 * MIB, table(), table(), 3 * MIB, MIB, 0, id="three threads, recorded in turn"),
+        pytest.param(MIB, table(1, 1, MIB), table(1, 1, MIB), MIB, MIB, 0, id="release recorded first"),
+        pytest.param(99 * PAGE, table(99, 0, 8), table(99, 99, 8), 792, 792, 0, id="released between reads"),
+        pytest.param(99 * PAGE, table(), table(99, 99, 8), 792, 792, 0, id="made and released between reads"),
+        pytest.param(PAGE, [], [], 0, 0, PAGE, id="never recorded"),
+        pytest.param(MIB, table(), table(), PAGE, PAGE, MIB, id="more than was recorded afterwards"),
+        pytest.param(2 * MIB, table(1, 0, MIB), table(1, 0, MIB), MIB, MIB, MIB, id="beside a record"),
+    ],
+)
+def test_a_sample_counts_only_if_no_race_explains_it(pinned, before, after, made_bytes, peak, unexplained):
+    count = KernelCounts().update(1, pinned, before, after)
+    ledger = Usage(made_bytes=made_bytes, peak_pinned_bytes=peak)
+    assert count.without_races(ledger).unexplained == unexplained
+
+
+def test_a_count_at_exit_is_no_race():
+    count = KernelCount(peak=PAGE, unexplained=PAGE, is_final=True)
+    assert count.without_races(Usage(made_bytes=MIB, peak_pinned_bytes=MIB)).unexplained == PAGE
+
+
+def test_part_pages_that_are_released_during_a_sample_do_not_raise_the_peak():
+    assert KernelCounts().update(1, 99 * PAGE, table(99, 0, 8), table(99, 99, 8)).peak_beside(792) == 792
+
+
+def test_a_pin_that_is_recorded_after_the_last_sample_is_not_reported(project):
+    """MAP_LOCKED holds open the moment in which the kernel counts a page and the ledger does not."""
+    source = f"""
+        import ctypes, mmap, os, time
+        libc, memory = ctypes.CDLL(None), mmap.mmap(-1, {PAGE}, mmap.MAP_PRIVATE | {MAP_LOCKED})
+        page = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+        time.sleep(0.5)
+        assert libc.mlock(page, {PAGE}) == 0
+        os._exit(0)
+    """
+    report = project.gate(source).stderr
+    assert f"{PAGE:,} bytes in 1 blocks are possibly lost" in report
+    assert "The kernel counts" not in report
 
 
 def test_leak_sanitizer_still_works(project):
