@@ -88,7 +88,7 @@ def _read_run(
     unwatched = tuple(preload.obstacles(ending.program)) if is_watched else ()
     children = preload.programs_started(folder) if options.trace_children else []
     obstacles = preload.obstacles(*(child for child in children if not tree.skips_program(child)))
-    # These are among the notes, since ordinary programs run static helpers such as ldconfig.
+    # These are among the notes, since ordinary programs run static helpers.
     notes = tuple(line for line in obstacles if line not in unwatched)
     program = procfs.this_process()._replace(pid=ending.pid, parent=os.getpid(), command=options.operands)
     run = Run(os.urandom(16).hex(), program, ending.status, round(ending.seconds, 4))

@@ -16,6 +16,8 @@ from leakcheck._watcher.protocol import PROGRAM_SUFFIX
 _PT_INTERP = 3
 _SETGID = stat.S_ISGID | stat.S_IXGRP
 _MAX_INTERPRETERS = 5  # As in the kernel.
+# ldconfig is static and pins nothing. ctypes.util.find_library runs it, so every program that imports torch does.
+_PINS_NOTHING = re.compile(r"(/usr)?/s?bin/ldconfig(\.real)?")
 
 
 def environment(library: Path | None) -> dict[str, str]:
@@ -83,4 +85,6 @@ def obstacles(*programs: str) -> Iterator[str]:
 
 
 def programs_started(folder: Path) -> list[str]:
-    return sorted(os.readlink(link) for link in folder.glob(f"*{PROGRAM_SUFFIX}") if link.is_symlink())
+    """Returns the programs that the run's processes started, except those that are known to pin nothing."""
+    started = (os.readlink(link) for link in folder.glob(f"*{PROGRAM_SUFFIX}") if link.is_symlink())
+    return sorted(path for path in started if not _PINS_NOTHING.fullmatch(shutil.which(path) or path))

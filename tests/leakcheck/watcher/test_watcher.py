@@ -178,6 +178,16 @@ def test_a_static_program_is_said_to_be_unwatched():
     ]
 
 
+def test_the_systems_ldconfig_is_not_mentioned_but_another_program_of_that_name_is():
+    script = f"import subprocess\nsubprocess.run([{need_program('/sbin/ldconfig')!r}, '-p'], check=True)\n"
+    watched = Watched("-q", sys.executable, "-c", f"{script}{LOCK}libc.mlock(page, 4096)")
+    assert (len(watched.leaks), watched.report["blind_spots"]) == (1, [])
+    assert NOT_WATCHED not in watched.text
+    namesake = built("mlock.c", "-static", name="ldconfig")
+    notes = Watched("sh", "-c", f"{namesake} leak; true").report["notes"]
+    assert f"{NOT_WATCHED}{namesake} is statically linked." in notes
+
+
 def test_a_setgid_program_is_said_to_be_unwatched(tmp_path):
     groups = [65534] if os.getuid() == 0 else [group for group in os.getgroups() if group != os.getgid()]
     if not groups or os.statvfs(tmp_path).f_flag & os.ST_NOSUID:
