@@ -16,11 +16,12 @@ from leakcheck._analysis.findings import Findings
 from leakcheck._api.checks import Check
 from leakcheck._api.native_calls import NativeCalls, NativeShare
 from leakcheck._api.process_ledger import current
-from leakcheck._api.pytest_text import describe, own_frames, show
+from leakcheck._api.pytest_text import describe, show
 from leakcheck._api.pytest_totals import SessionTotals
 from leakcheck._command import options
 from leakcheck._command.baseline import BASELINE_VARIABLE
 from leakcheck._command.pass_or_fail import PassOrFail
+from leakcheck._ledger.stacks import without_pytest
 from leakcheck._support.input import InputError
 from leakcheck._support.opaque import Opaque
 
@@ -80,7 +81,7 @@ class LeakCheckHooks(Opaque):
         self._totals = SessionTotals(self._rules, json_file := config.getoption("leakcheck_json"))
         if chosen.baseline or json_file:
             config.pluginmanager.register(self._totals, "leakcheck-totals")
-        current().shown_frames = own_frames
+        current().shown_frames = without_pytest
         self._native = NativeCalls()
         self._accounts: list[_Account] = []  # The last is running, and the others are paused.
         self._fixtures: list[_Fixture] = []  # Those that are set up.

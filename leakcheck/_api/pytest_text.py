@@ -1,25 +1,10 @@
 """Findings as `pytest --leakcheck` prints them."""
 
-import os
-from itertools import takewhile
-
-import _pytest
-import pluggy
-
 from leakcheck._analysis.findings import Findings
 from leakcheck._api.process_ledger import current
-from leakcheck._ledger.stacks import Stack
 from leakcheck._report.report import describe_failure
 from leakcheck._report.text import Layout, render
 from leakcheck._support.sizes import counted
-
-_PYTEST, _PLUGGY = (os.path.dirname(package.__file__ or "") + os.sep for package in (_pytest, pluggy))
-
-
-def own_frames(stack: Stack) -> Stack:
-    """Every test and fixture is called through pluggy, so whatever lies beyond that is the test runner's."""
-    inner = takewhile(lambda frame: not frame.file.startswith(_PLUGGY), stack)
-    return tuple(frame for frame in inner if not frame.file.startswith(_PYTEST)) or stack[:1]
 
 
 def show(findings: Findings) -> str:

@@ -11,6 +11,7 @@ from leakcheck._support import procfs
 from leakcheck._support.input import InputError
 
 _MAX_RANKS_NAMED = 16
+_MAX_COMMAND_SHOWN = 200
 
 
 def _files(paths: Sequence[str]) -> Iterator[str]:
@@ -58,13 +59,18 @@ def _missing(runs: Sequence[Run], expected: int | None) -> str:
     return found if len(runs) < expected else ""
 
 
+def _describe_failure(run: Run) -> str:
+    command = " ".join(run.program.command)
+    if len(command) > _MAX_COMMAND_SHOWN:
+        command = f"{command[:_MAX_COMMAND_SHOWN]}..."
+    return f"{run.program} exited with status {run.status}, so its report may lack leaks: {command}"
+
+
 def merge(paths: Sequence[str], expected: int | None) -> Findings:
     reports = _each_run_once({path: json_report.load(path) for path in _files(paths)})
     merged = combine(procfs.this_process()._replace(command=("--merge", *paths)), reports)
     missing = _missing(merged.runs, expected)
-    failed = [
-        f"{run.program} exited with status {run.status}." for run in merged.runs if (run.status or 0) > 0
-    ]
+    failed = [_describe_failure(run) for run in merged.runs if (run.status or 0) > 0]
     return merged._replace(
         errors=merged.errors + ((Error("missing-report", missing),) if missing else ()),
         notes=(*merged.notes, f"Merged {len(merged.runs):,} reports."),

@@ -1,5 +1,6 @@
 """Call stacks, as the ledger keeps them and reports show them."""
 
+from itertools import takewhile
 from typing import NamedTuple
 
 DEFAULT_CALLERS = 12
@@ -26,3 +27,11 @@ def call_site(stack: Stack) -> Frame:
     if not stack[0].library:
         return stack[0]
     return next((frame for frame in stack if frame.file), stack[:2][-1])
+
+
+def without_pytest(stack: Stack) -> Stack:
+    """Every test and fixture is called through pluggy, so whatever lies beyond that is the test runner's."""
+    if not any("/_pytest/" in frame.file for frame in stack):
+        return stack  # Other programs use pluggy too.
+    inner = takewhile(lambda frame: "/pluggy/" not in frame.file, stack)
+    return tuple(frame for frame in inner if "/_pytest/" not in frame.file) or stack[:1]

@@ -16,7 +16,7 @@ from leakcheck._analysis.findings import (
     Standing,
     is_excused,
 )
-from leakcheck._ledger.stacks import Frame, Stack, call_site
+from leakcheck._ledger.stacks import Frame, Stack, call_site, without_pytest
 from leakcheck._support.procfs import Process
 
 LEAK_PHRASES = {
@@ -171,7 +171,7 @@ def extra_lines(found: Leak | Error, findings: Findings) -> list[str]:
 
 
 def _stack_lines(stack: Stack, layout: Layout) -> Iterator[_Line]:
-    for depth, frame in enumerate(stack):
+    for depth, frame in enumerate(stack if layout.verbosity > 1 else without_pytest(stack)):
         where = describe_frame(frame, layout.fullpath_after)
         yield _Line(f"   {'by' if depth else 'at'} 0x{frame.address:X}: {where}", "" if depth else "bold")
 

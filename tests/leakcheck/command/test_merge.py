@@ -92,6 +92,23 @@ def test_a_merge_that_lacks_reports_does_not_say_that_no_leak_is_possible(projec
     assert "no leaks are possible" not in printed
 
 
+def test_a_merge_names_the_command_of_a_run_that_failed(project):
+    project.leakcheck("--report-dir=reports", "sh", "-c", "exit 3", "x" * 1000)
+    printed = project.leakcheck("-q", "--merge", "reports").stderr
+    assert "exited with status 3, so its report may lack leaks: sh -c exit 3 xxx" in printed
+    assert "x" * 200 not in printed
+
+
+def test_pytests_own_frames_are_kept_in_json_and_shown_only_when_verbose(project):
+    project.write("test_a.py", "import leakcheck\ndef test_a():\n    leakcheck.track(1, 1000, 'staging')\n")
+    run = project.leakcheck("--report-dir=reports", sys.executable, "-m", "pytest")
+    merged = project.leakcheck("--merge", "reports", "--annotate=github")
+    for printed in (run.stderr, merged.stderr, merged.stdout):
+        assert "test_a (test_a.py:3)" in printed
+        assert "pytest_pyfunc_call" not in printed
+    assert "pytest_pyfunc_call" in project.leakcheck("-v", "--merge", "reports").stderr
+
+
 def test_under_one_command_a_launchers_ranks_are_named(project):
     project.write("rank.py", RANK)
     launcher = 'for rank in 0 2; do OMPI_COMM_WORLD_RANK=$rank "$0" rank.py & done; wait'
