@@ -1,8 +1,4 @@
-"""The manual's examples run and print what it shows, and its links lead somewhere.
-
-An example whose first line is a comment such as `# send.py` is saved under that name, so that the other examples and
-the shell sessions of its page can use it.
-"""
+"""The manual's examples run, and its links lead somewhere. test_walkthroughs.py runs its shell sessions."""
 
 import importlib.util
 import re
@@ -10,64 +6,34 @@ import sys
 from collections import Counter
 
 import pytest
+from manual import blocks
 
 from support import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The sessions on other pages show programs that the manual does not spell out.
-PAGES_WITH_WHOLE_SESSIONS = [ROOT / "README.md", ROOT / "docs/use-in-a-transport.md"]
 
 
-def fenced(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+def examples(page):
+    return [block for block in blocks(page) if block.language == "python"]
 
 
-def each_fenced(pages, language):
-    return [
-        pytest.param(page, text, id=f"{page.name}:{number}")
-        for page in pages
-        for number, text in enumerate(fenced(page, language), 1)
-    ]
-
-
-def save_named_examples(page, folder):
-    named = {match[1]: code for code in fenced(page, "python") if (match := re.match(r"# (\w+\.py)\n", code))}
-    for name, code in named.items():
-        (folder / name).write_text(code)
-    return named
-
-
-def skip_without_torch(code):
-    if re.search(r"^\s*(import .*\btorch\b|from torch\b)", code, re.M) and not importlib.util.find_spec(
-        "torch"
-    ):
+@pytest.mark.parametrize(
+    ("page", "example"),
+    [
+        pytest.param(page, example, id=f"{page.name}:{number}")
+        for page in PAGES
+        for number, example in enumerate(examples(page), 1)
+    ],
+)
+def test_example(page, example, tmp_path):
+    if example.lacks_torch():
         pytest.skip("torch is not installed")
-
-
-@pytest.mark.parametrize(("page", "code"), each_fenced(PAGES, "python"))
-def test_example(page, code, tmp_path):
-    skip_without_torch(code)
-    save_named_examples(page, tmp_path)
-    (tmp_path / "example.py").write_text(code)
+    for other in examples(page):
+        if other.name:
+            (tmp_path / other.name).write_text(other.text)
+    (tmp_path / "example.py").write_text(example.text)
     result = run([sys.executable, "example.py"], cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-
-
-def without_process_ids(text):
-    return [re.sub(r"^==\d+==", "==PID==", line).rstrip() for line in text.splitlines()]
-
-
-@pytest.mark.parametrize(("page", "session"), each_fenced(PAGES_WITH_WHOLE_SESSIONS, "console"))
-def test_a_session_prints_the_lines_that_it_shows(page, session, tmp_path):
-    for name, code in save_named_examples(page, tmp_path).items():
-        if name in session:
-            skip_without_torch(code)
-    lines = without_process_ids(session)
-    commands = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
-    shown = [line for line in lines if not line.startswith("$ ") and line != "..."]
-    result = run(["sh", "-c", "\n".join(["exec 2>&1", *commands])], cwd=tmp_path)
-    assert result.returncode == 0, result.stdout
-    assert [line for line in without_process_ids(result.stdout) if line in shown] == shown, result.stdout
 
 
 def prose(page):

@@ -3,10 +3,12 @@
 import re
 
 import pytest
+from manual import blocks
 
 from support import ROOT, need_program, run
 
-BLOCK = re.compile(r"(?:\sas\s+`(?P<name>[\w.]+)`:\n\n)?^```(?P<kind>\w*)\n(?P<text>.*?)^```", re.M | re.S)
+# The sessions on other pages show programs that the manual does not spell out.
+GUIDES = ["README.md", "docs/use-in-a-transport.md", "docs/add-to-ci.md", "docs/reproduce-a-bug.md"]
 # Process ids, addresses, times, and the folder of a system library.
 VARIES = re.compile(r"(?<===)\d+(?===)|0x[0-9a-fA-F]+|\d+\.\d+ ?s\b|(?<=\(in )/\S*/")
 END_OF_BLOCK = "-- end of block --"
@@ -22,20 +24,28 @@ def pattern_of(session):
     return "".join(r"(?:.*\n)*" if line == "...\n" else re.escape(line) for line in printed)
 
 
-@pytest.mark.parametrize("guide", ["add-to-ci.md", "reproduce-a-bug.md"])
+@pytest.mark.parametrize("guide", GUIDES)
 def test_a_guides_commands_print_what_it_shows(guide, tmp_path):
-    need_program("cc")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    script, sessions = ["exec 2>&1"], []
-    for block in BLOCK.finditer((ROOT / "docs" / guide).read_text()):
-        if block["name"]:
-            script.append(f"cat > {block['name']} <<'END_OF_FILE'\n{block['text']}END_OF_FILE")
-        elif block["kind"] == "console":
-            script += [*re.findall(r"^\$ (.*)", block["text"], re.M), f"echo '{END_OF_BLOCK}'"]
-            sessions.append(block["text"])
-    assert sessions
+    script, sessions, unusable, left_out = ["exec 2>&1"], [], [], 0
+    for block in blocks(ROOT / guide):
+        if block.name:
+            script.append(f"cat > {block.name} <<'END_OF_FILE'\n{block.text}END_OF_FILE")
+            unusable += [block.name] * block.lacks_torch()
+        elif block.language == "console":
+            commands = re.findall(r"^\$ (.*)", block.text, re.M)
+            if any(name in command for name in unusable for command in commands):
+                left_out += 1
+                continue
+            if any(command.startswith("cc ") for command in commands):
+                need_program("cc")
+            script += [*commands, f"echo '{END_OF_BLOCK}'"]
+            sessions.append(block.text)
+    assert sessions or left_out
 
     result = run(["bash", "-c", "\n".join(script)], cwd=tmp_path, timeout=300)
     outputs = result.stdout.split(f"{END_OF_BLOCK}\n")[:-1]
     for session, output in zip(sessions, outputs, strict=True):
         assert re.fullmatch(pattern_of(session), plain(output)), f"{session}\nprinted:\n{output}"
+    if left_out:
+        pytest.skip(f"torch is not installed, and {left_out} of the page's sessions need it")
