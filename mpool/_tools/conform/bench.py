@@ -1,9 +1,7 @@
 """What the checks work with: the transport under test, memory to offer it, and the kernel's view of both."""
 
 import contextlib
-import importlib
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +11,7 @@ from btl._spi import PAGE, check_component_name, check_traits, checked_devices, 
 from leakcheck._spi import format_size, read
 from mpool._base.alignment import align_up
 from mpool._heap.mapping import Mapping
+from mpool._tools.common.python_transport import import_transport, refuse_python_file
 from mpool._transport.failures import describe, is_exhaustion
 
 # Some kernels unpin about a second late, and a thread that was told to end may take a moment.
@@ -33,25 +32,12 @@ class Remark(Exception):
 
 def load(target: str, options: str) -> btl.Component:
     """`target` is a name, `module:object` or the path of a library."""
-    if target.partition(":")[0].endswith(".py"):
-        raise btl.UnavailableError("write module:object, as in mine:Transport for a class in ./mine.py")
+    refuse_python_file(target)
     if options and target in btl.names():
         raise btl.UnavailableError("--options is for a native transport, given as the path of a .so")
     if options or "/" in target:
         return btl.from_library(target, options=options)
-    if ":" not in target:
-        return make(target)
-    module, _, attributes = target.partition(":")
-    sys.path.insert(0, os.getcwd())
-    found: Any = importlib.import_module(module)
-    for attribute in attributes.split("."):
-        found = getattr(found, attribute)
-    component = found() if callable(found) and not isinstance(found, btl.Component) else found
-    if not isinstance(component, btl.Component):
-        raise TypeError(
-            f"it is a {type(component).__name__}, not a btl.Component or a function that returns one"
-        )
-    return component
+    return import_transport(target) if ":" in target else make(target)
 
 
 @contextlib.contextmanager

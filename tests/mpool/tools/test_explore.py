@@ -11,7 +11,7 @@ import pytest
 from mpool._tools.scenario.parse.lint import Outline
 from mpool._tools.scenario.parse.parser import parse
 from mpool._tools.scenario.run.cases import Cases
-from support import ROOT, TESTS, run
+from support import ROOT, TESTS, compile_c, run
 
 BUSY = ROOT / "scenarios/teardown/every-order.scn"
 BROKEN = [sys.executable, TESTS / "mpool/tools/helpers/broken_teardown.py"]
@@ -100,6 +100,52 @@ def test_the_failing_case_finds_its_library_from_another_folder(mpool, faulty_li
         assert mpool("explore", "my cases/s.scn", *options).returncode == 1
         again = mpool("replay", written)
         assert (again.returncode, "SIGSEGV" in again.stdout) == (1, True), again.stderr
+
+
+TWO_REGIONS = "set cache held\nmap a 4k\nmap b 4k\nregister x a\nregister y b\nrelease y\nrelease x"
+# Its table is global, and it refuses to close with a region left, as a protection domain does.
+TABLE = """
+    import btl
+    table = []
+    def register(request):
+        table.append(request.address)
+        return len(table) - 1, request.address
+    def close():
+        assert not table
+    shifts_keys = btl.from_functions("t", register, lambda key: table.pop(key[0]), close=close)
+    never_closes = btl.from_functions("t", register, lambda key: None, close=close)
+    sound = btl.from_functions("t", register, lambda key: table.remove(key[1]), close=close)
+"""
+
+
+@pytest.mark.parametrize(
+    ("transport", "says"),
+    [("shifts_keys", "pop index out of range"), ("never_closes", "a close of sim failed")],
+)
+def test_a_call_that_fails_by_itself_is_a_violation_and_its_file_names_the_backend(mpool, transport, says):
+    mpool.write("table.py", TABLE)
+    result = mpool("explore", mpool.write("s.scn", TWO_REGIONS), f"--backend=table:{transport}")
+    assert (result.returncode, says in result.stdout) == (1, True), result.stdout + result.stderr
+    again = mpool("replay", "s.failing.scn")
+    assert (again.returncode, says in again.stdout) == (1, True), again.stdout + again.stderr
+
+
+def test_what_a_fault_leaves_in_a_transport_does_not_reach_the_next_run(mpool):
+    mpool.write("table.py", TABLE)
+    result = mpool("explore", mpool.write("s.scn", f"transport t backend=table:sound\n{TWO_REGIONS}"))
+    assert (result.returncode, "simulated" in result.stdout) == (0, False), result.stdout + result.stderr
+
+
+def test_a_pass_says_when_no_real_transport_took_part(mpool):
+    assert "Every transport was simulated" in mpool("explore", mpool.write("s.scn", "init")).stdout
+
+
+def test_a_library_from_the_command_line_is_written_into_the_failing_case(mpool):
+    compile_c(ROOT / "examples/buggy_transport.c", mpool.folder / "nic.so", "-shared", "-fPIC")
+    options = "--backend=./nic.so", "--output=out/small.scn"
+    assert mpool("explore", mpool.write("s.scn", TWO_REGIONS), *options).returncode == 1
+    again = mpool("replay", "out/small.scn")
+    assert (again.returncode, "SIGSEGV" in again.stdout) == (1, True), again.stderr
 
 
 def test_what_cannot_be_explored_is_refused_with_its_line(mpool):

@@ -70,6 +70,8 @@ MALFORMED = {
     "freed-heap": ("map m 4k kind=heap; unmap m; write m", 3, "went back to malloc"),
     "dropped": (HELD + "drop h; release h", 4, "h was dropped"),
     "library": ("transport t backend=./missing.so", 1, "cannot use"),
+    "module": ("transport t backend=missing:transport", 1, "No module named 'missing'"),
+    "python-file": ("transport t backend=./mine.py", 1, "write module:object"),
 }
 PASSING = {
     "nothing-but-a-transport": "transport openib devices=hca0:2,hca1:0",

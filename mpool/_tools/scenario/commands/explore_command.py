@@ -17,7 +17,7 @@ from mpool._tools.scenario.run.cases import MAX_STEPS, Cases
 from mpool._tools.scenario.run.explorer import Explorer, Violation
 from mpool._tools.scenario.run.runner import prepare
 from mpool._tools.scenario.run.shrink import shrink
-from mpool._tools.scenario.steps.backends import NO_BACKEND, is_library
+from mpool._tools.scenario.steps.backends import NO_BACKEND, is_library, is_users_own, name_of_backend
 from mpool._tools.scenario.steps.machine import Conditions
 
 _MAX_RUNS = 20_000
@@ -76,16 +76,31 @@ def _moved(step: Step, source: str, destination: str) -> Step:
     return with_option(step, "backend", os.path.join(os.path.relpath(old, new), library.removeprefix("./")))
 
 
+def _with_backend(step: Step, backend: str, destination: str) -> Step:
+    """Writes the command's `--backend` into a step that used it. Without it, the file would pass as a test."""
+    if step.name != "transport" or "backend" in step.options or name_of_backend(step, backend) != backend:
+        return step
+    if is_library(backend) and not os.path.isabs(backend):
+        folder = os.path.realpath(os.path.dirname(destination))
+        backend = os.path.join(".", os.path.relpath(backend, folder))
+    return with_option(step, "backend", backend)
+
+
 def _write(violation: Violation, source: str, output: str | None, backend: str) -> str:
     """Returns the path. Unless one was asked for, no file is overwritten."""
     headline = violation.outcome.message.partition("\n")[0]
     comments = [f"Found by exploring {os.path.basename(source)}: {headline}"[:1000]]
-    comments += [f"Replay it with --backend {backend}"] * (backend != NO_BACKEND)
+    comments += [f"Replay it with --backend {backend}"] * (
+        backend != NO_BACKEND and not is_users_own(backend)
+    )
     stem = os.path.splitext(os.path.basename(source))[0]
     names = (f"{stem}.failing{f'-{number}' * (number > 1)}{files.SUFFIX}" for number in count(1))
     path = output or next(name for name in names if not os.path.lexists(name))
     lines = [f"# {printable(each)}" for each in comments]
-    lines += [line for step in parse(violation.lines) for line in unparse(_moved(step, source, path))]
+    steps = [_moved(step, source, path) for step in parse(violation.lines)]
+    if is_users_own(backend):
+        steps = [_with_backend(step, backend, path) for step in steps]
+    lines += [line for step in steps for line in unparse(step)]
     files.write(path, "".join(f"{line}\n" for line in lines))
     return path
 
@@ -111,6 +126,8 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"Explored {_coverage(explorer)}, with a fault at each device call in turn")
         runs = f"{counted(explorer.runs, 'run')} ({len(explorer.distinct):,} distinct)"
         say("PASS", f"{runs} in {time.monotonic() - started:.1f} s, and no violation")
+        if explorer.backends <= {NO_BACKEND}:
+            say_indented("Every transport was simulated. To explore your own, name it with --backend.")
         return 0
     if violation.outcome.verdict == "SKIP":
         say("SKIP", f"{file.title}: {violation.outcome.message}")

@@ -24,7 +24,7 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend",
         default=NO_BACKEND,
         metavar="NAME",
-        help="really pin, through a transport, a .so, or auto (uring, else mlock)",
+        help="really pin, through a transport's name, module:object, a .so, or auto (uring, else mlock)",
     )
     add("--timeout", type=seconds, default=60.0, metavar="SECONDS", help="for one step (default: 60)")
 

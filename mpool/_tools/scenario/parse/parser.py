@@ -128,7 +128,9 @@ def text_of(step: Step) -> str:
 
 
 def with_option(step: Step, option: str, value: str) -> Step:
-    """Returns the step with another value for a text option that it has."""
+    """Returns the step with this value for a text option."""
+    if option not in step.options:
+        step = step._replace(words=[*step.words, f"{option}={value}"])
 
     def changed(word: str) -> str:
         match = _option_in(word)

@@ -71,6 +71,7 @@ class Cases:
         if not any(step.name == "finalize" or "runtime" in step.options for step in steps):
             self.teardown += ("finalize",)
         self.outline = Outline(parse(self.lines(self.teardown, "")))
+        self.transports = [step for step in parse(self.setup) if step.name == "transport"]
 
     def count_orders(self, without: Order = ()) -> int:
         """Counts the distinct orders of the teardown. Swapping two steps with the same text makes no new order."""

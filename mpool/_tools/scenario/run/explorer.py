@@ -18,7 +18,7 @@ from mpool._tools.scenario.parse.parser import parse
 from mpool._tools.scenario.run.cases import Cases, Order, faults_for
 from mpool._tools.scenario.run.player import replay
 from mpool._tools.scenario.run.runner import died
-from mpool._tools.scenario.steps.backends import NO_BACKEND
+from mpool._tools.scenario.steps.backends import NO_BACKEND, is_users_own, name_of_backend
 from mpool._tools.scenario.steps.machine import Conditions
 from mpool._tools.scenario.steps.outcome import Outcome
 
@@ -55,6 +55,7 @@ class Explorer:
         self, path: str, cases: Cases, conditions: Conditions, timeout: float, max_runs: int, seed: int
     ) -> None:
         self.cases, self.seed = cases, seed
+        self.backends = {name_of_backend(step, conditions.backend) for step in cases.transports}
         self.is_sample = False
         self.expected_runs = self.runs = self.orders = 0
         self.distinct: set[int] = set()
@@ -65,14 +66,21 @@ class Explorer:
         gc.freeze()  # A leak check collects garbage, and need not look at what came before this run.
         return replay(self._path, parse(lines), self.cases.outline, self._conditions, beacon)
 
-    def run_alone(self, lines: list[str]) -> Outcome:
+    def run_alone(self, lines: list[str], on_tick: Callable[[], object] = int) -> Outcome:
         beacon = Beacon.shared()
-        outcome = run_isolated(partial(self._replay, lines, beacon), beacon, self._timeout)
+        outcome = run_isolated(partial(self._replay, lines, beacon), beacon, self._timeout, on_tick)
         return died(outcome, beacon.line) if isinstance(outcome, Died) else outcome
 
     def _run_orders(self, orders: Sequence[Order], beacon: Beacon, running: mmap.mmap) -> _Tally:
         """Each without a fault, and then with one at each call that it made."""
-        _keep_the_monitor_running()
+
+        def show_life() -> None:
+            beacon.steps += 1
+
+        # A user's transport may have global state, where a fault would leave a region for later runs to trip on.
+        is_each_alone = any(map(is_users_own, self.backends))
+        if not is_each_alone:
+            _keep_the_monitor_running()
         runs: list[int] = []
         for index, order in enumerate(orders):
             faults, failed_anyway = deque([""]), 0
@@ -84,7 +92,7 @@ class Explorer:
                 running.seek(0)
                 running.write(pickle.dumps((index, fault, len(runs))))
                 lines = self.cases.lines(order, fault)
-                outcome = self._replay(lines, beacon)
+                outcome = self.run_alone(lines, show_life) if is_each_alone else self._replay(lines, beacon)
                 if outcome.verdict != "PASS":
                     return _Tally(runs, Violation(lines, outcome))
                 if not fault:

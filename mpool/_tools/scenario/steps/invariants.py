@@ -49,6 +49,15 @@ def _failed_teardown_calls(transport: btl.Simulated) -> int:
     return lasting_deregister_failures(transport) + transport.failures["close"]
 
 
+def _call_that_failed_by_itself(machine: Machine, transport: btl.Simulated) -> str | None:
+    """Each `fail` step explains one failure. A transport may also refuse to close while it still has a region."""
+    if lasting_deregister_failures(transport) > machine.planned_faults[transport.name, "deregister"]:
+        return "deregister"
+    if transport.failures["close"] > machine.planned_faults[transport.name, "close"] and not transport.live:
+        return "close"
+    return None
+
+
 def refuse_leaks(unexpected: Sequence[Leak]) -> None:
     if unexpected:
         raise Failure(f"unexpected leak: {describe_leaks(unexpected)}", "leak", unexpected[-1].stack[0].line)
@@ -75,6 +84,13 @@ def judge_report(machine: Machine, session: Session) -> None:
     failures = [error for error in session.report.errors if error.kind == "teardown-failure"]
     if failures and not any(map(_failed_teardown_calls, machine.transports.values())):
         raise Failure(f"teardown failed, though no transport did: {failures[0].message}", "teardown failure")
+    for transport in machine.transports.values():
+        if failures and (call := _call_that_failed_by_itself(machine, transport)):
+            reasons = "\n".join(error.message for error in failures)
+            raise Failure(
+                f"a {call} of {transport.name} failed, and no `fail` step made it fail\n{reasons}",
+                f"failed {call}",
+            )
 
 
 def judge_transport(machine: Machine, transport: btl.Simulated) -> None:

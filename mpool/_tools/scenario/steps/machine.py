@@ -123,6 +123,7 @@ class Machine:
         self.is_exact = True
         self.calls: deque[Heard] = deque(maxlen=MAX_CALLS)
         self.call_counts = Counter[tuple[str, str]]()
+        self.planned_faults = Counter[tuple[str, str]]()  # The `fail` steps, by transport and call.
         self._call_numbers = count(1)
         self.passed_over: set[int] = set()
         self.hooks: list[Callable[[str, str], None]] = []
@@ -136,7 +137,8 @@ class Machine:
         try:
             backend = backends.backend_of(step, self.conditions.backend, os.path.dirname(self.path) or ".")
         except btl.UnavailableError as error:
-            if ".so" in step.options.get("backend", ""):
+            name = step.options.get("backend", "")
+            if ".so" in name or name.endswith(".py") or backends.is_python(name):
                 raise Mistake(str(error)) from None
             raise Skip(str(error)) from None
         transport = self.transports[step.arguments[0]] = transports.declare(step, backend)

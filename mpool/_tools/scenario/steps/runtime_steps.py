@@ -49,6 +49,7 @@ def _fail(cursor: Cursor, step: Step) -> None:
     target, call, number = step.arguments
     transport, device = cursor.machine.transport(target)
     transport.fail(device, call, number, step.options.get("nth", 1))
+    cursor.machine.planned_faults[transport.name, call] += 1
 
 
 def _init(cursor: Cursor, step: Step) -> None:
