@@ -2,10 +2,9 @@
  * transport under mpool, as `ignore_region` is under UCX. */
 #define _GNU_SOURCE
 #include <limits.h>
-#include <linux/userfaultfd.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <ucm/api/ucm.h>
@@ -18,6 +17,7 @@ struct job {
     void *cache;
     char **addresses;
     long count, rounds, nbytes;
+    void *(*loop)(void *);
 };
 
 static double now(void) {
@@ -30,26 +30,34 @@ static ucs_status_t accept_region(void *context, ucs_rcache_t *cache, void *arg,
     return UCS_OK;
 }
 static void ignore_region(void *context, ucs_rcache_t *cache, ucs_rcache_region_t *region) {}
+static void merge_nothing(void *context, ucs_rcache_t *cache, void *arg, ucs_rcache_region_t *region) {}
 static void describe_region(void *context, ucs_rcache_t *cache, ucs_rcache_region_t *region, char *text, size_t most) { *text = 0; }
 
-/* Its regions are bare: a real transport adds its key to each, which mpool's figure includes. */
-ucs_rcache_t *new_ucx_cache(void) {
-    static const ucs_rcache_ops_t ops = {accept_region, ignore_region, describe_region};
-    ucs_rcache_params_t params = {
-        .region_struct_size = sizeof(ucs_rcache_region_t), .alignment = getpagesize(), .max_alignment = getpagesize(),
-        .ucm_events = UCM_EVENT_VM_UNMAPPED, .ucm_event_priority = 1000, .ops = &ops,
-        .flags = UCS_RCACHE_FLAG_NO_PFN_CHECK, .max_regions = ULONG_MAX, .max_size = SIZE_MAX, .max_unreleased = SIZE_MAX,
+/* Its regions are bare: a real transport adds its key to each, which mpool's figure includes. It takes a lock around
+ * its LRU list only if it is told that threads share it. */
+ucs_rcache_t *new_ucx_cache(long max_regions, int is_shared) {
+    static const ucs_rcache_ops_t ops = {
+        .mem_reg = accept_region, .mem_dereg = ignore_region, .merge = merge_nothing, .dump_region = describe_region,
     };
+    ucs_rcache_params_t params;
+    ucs_rcache_set_default_params(&params);
+    params.ucm_events = UCM_EVENT_VM_UNMAPPED;
+    params.ops = &ops;
+    params.flags = UCS_RCACHE_FLAG_NO_PFN_CHECK | (is_shared ? UCS_RCACHE_FLAG_NEED_LRU_LOCK : 0);
+    params.max_regions = max_regions ? max_regions : ULONG_MAX;
     ucs_rcache_t *cache;
-    return ucs_rcache_create(&params, "benchmark", NULL, &cache) == UCS_OK ? cache : NULL;
+    if (ucs_rcache_create(&params, "benchmark", NULL, &cache) != UCS_OK) abort();
+    return cache;
 }
+
+void end_ucx_cache(ucs_rcache_t *cache) { ucs_rcache_destroy(cache); }
 
 void *ucx_loop(void *argument) {
     struct job job = *(struct job *)argument;
     for (long round = 0; round < job.rounds; round++)
         for (long i = 0; i < job.count; i++) {
             ucs_rcache_region_t *region;
-            if (ucs_rcache_get(job.cache, job.addresses[i], job.nbytes, PROT_READ | PROT_WRITE, NULL, &region)) abort();
+            if (ucs_rcache_get(job.cache, job.addresses[i], job.nbytes, job.nbytes, PROT_READ | PROT_WRITE, NULL, &region)) abort();
             ucs_rcache_region_put(job.cache, region);
         }
     return NULL;
@@ -61,17 +69,25 @@ void *mpool_loop(void *argument) {
     for (long round = 0; round < job.rounds; round++)
         for (long i = 0; i < job.count; i++) {
             mpool_region region;
-            int64_t ticket = api->acquire(api->cache, job.addresses[i], job.nbytes, BTL_LOCAL_WRITE | MPOOL_HIT_ONLY, &region);
+            int64_t ticket = api->acquire(api->cache, job.addresses[i], job.nbytes, BTL_LOCAL_WRITE, &region);
             if (ticket < 0 || api->release(api->cache, ticket)) abort();
         }
     return NULL;
 }
 
-/* The kernel check alone: an empty write-protect on the userfaultfd that `cache` stands for. */
-void *check_loop(void *argument) {
+static atomic_int is_churning;
+static long churned;
+
+/* Maps a page, misses on it, and unmaps it, until it is told to stop. */
+static void *churn(void *argument) {
     struct job job = *(struct job *)argument;
-    struct uffdio_writeprotect nothing = {0};
-    for (long i = 0; i < job.rounds * job.count; i++) ioctl((int)(long)job.cache, UFFDIO_WRITEPROTECT, &nothing);
+    char *page;
+    job.addresses = &page, job.count = job.rounds = 1;
+    for (churned = 0; is_churning; churned++) {
+        page = mmap(NULL, job.nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        job.loop(&job);
+        munmap(page, job.nbytes);
+    }
     return NULL;
 }
 
@@ -88,8 +104,21 @@ double measure(void *(*loop)(void *), void *cache, char **addresses, long count,
     return now() - start;
 }
 
+/* The same, beside one more thread that misses and unmaps. `misses` gets how often it did. */
+double measure_beside_misses(void *(*loop)(void *), void *cache, char **addresses, long count, long rounds, long threads, long *misses) {
+    struct job job = {.cache = cache, .nbytes = getpagesize(), .loop = loop};
+    pthread_t id;
+    is_churning = 1;
+    pthread_create(&id, NULL, churn, &job);
+    double seconds = measure(loop, cache, addresses, count, rounds, threads);
+    is_churning = 0;
+    pthread_join(id, NULL);
+    *misses = churned;
+    return seconds;
+}
+
 static int open_devices(const char *options, void **state, const btl_device *const **devices, size_t *count) {
-    static const btl_device device = {.struct_size = sizeof device, .name = "0", .active_ports = 1};
+    static const btl_device device = {.struct_size = sizeof device, .name = "0", .active_ports = 1, .flags = BTL_CONCURRENT};
     static const btl_device *const all[] = {&device};
     *devices = all, *count = 1;
     return 0;

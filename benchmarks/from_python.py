@@ -1,57 +1,66 @@
-"""What a Python caller pays for a hit, a miss and a block."""
+"""What a Python caller pays for a hit, a miss and a block. It needs torch."""
 
-import threading
+import ctypes
+import mmap
+import tempfile
+import timeit
 
 import numpy
-from measuring import PAGE, best_of, do_nothing, every_second_page, row, timed
+import torch
+from lean_cache import LeanCache
+from measuring import PAGE, best_of, build_library, do_nothing, every_second_page, row, timed
 
 import btl
 import mpool
 
 CALLS = 100_000
+# What is registered, its arguments, and the most that it should take of the lean cache's time.
+HITS = [
+    ("an array", "array", 0.5),
+    ("a tensor", "tensor", 0.7),
+    ("a tensor's view, whole=True", "view, whole=True", 0.7),
+    ("an array's view, whole=True", "array_view, whole=True", 0.7),
+    ("a tensor, access=", "tensor, access=READ", 0.7),
+    ("a tensor, label=", "tensor, label='kv'", 0.7),
+    ("a Block", "block", 0.5),
+]
 
 
-class HandWrittenCache:
-    """What people write today: a dict keyed on pointer and size, a lock, a count and a context manager."""
-
-    class Hold:
-        __slots__ = ("entry", "lock")
-
-        def __init__(self, lock, entry):
-            self.lock, self.entry = lock, entry
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *exception):
-            with self.lock:
-                self.entry[1] -= 1
-
-    def __init__(self):
-        self.entries, self.lock = {}, threading.Lock()
-
-    def register(self, array):
-        key = array.ctypes.data, array.nbytes
-        with self.lock:
-            entry = self.entries.get(key) or self.entries.setdefault(key, ["key", 0])
-            entry[1] += 1
-        return self.Hold(self.lock, entry)
+def statement(code, **names):
+    """A side that gives the nanoseconds of one run of the code, in a loop that has the names as its own variables."""
+    setup = "; ".join(f"{name} = names[{name!r}]" for name in names)
+    timer = timeit.Timer(code, f"import gc; gc.enable(); {setup}", globals={"names": names})
+    return lambda: timer.timeit(CALLS) * 1e9 / CALLS
 
 
-def hits(cache, array):
-    for _ in range(CALLS):
-        with cache.register(array):
-            pass
+def hits(mode):
+    array, tensor = numpy.ones((256, 256)), torch.ones(256, 256)
+    names = {"array": array, "tensor": tensor, "view": tensor[:, 64:128], "array_view": array[:, 64:128]}
+    lean = statement(
+        "key = cache.add(tensor); cache.remove(tensor)", cache=LeanCache(lambda *_: btl.Key()), tensor=tensor
+    )
+    with mpool.Runtime(cache=mode) as runtime, runtime.pool().alloc(PAGE) as block:
+        names |= {"pool": runtime.pool(), "block": block, "READ": btl.Access.REMOTE_READ}
+        for what, arguments, target in HITS:
+            ours = statement(f"with pool.register({arguments}) as held: held.key", **names)
+            row(f"Hit and key, {mode}, {what}: the lean cache", *best_of(ours, lean), "ns", at_most=target)
+        if mode == "auto":
+            ours = statement("block.key", **names)
+            row("block.key: the lean cache", *best_of(ours, lean), "ns", at_most=0.1)
+            ours = statement("pool.alloc(4096).free()", **names)
+            theirs = statement("empty(4096, uint8)", empty=numpy.empty, uint8=numpy.uint8)
+            row("pool.alloc(4096) and free: np.empty", *best_of(ours, theirs), "ns", at_most=3)
 
 
-def blocks(pool):
-    for _ in range(CALLS):
-        pool.alloc(4096).free()
-
-
-def arrays():
-    for _ in range(CALLS):
-        numpy.empty(4096, numpy.uint8)
+def uring_miss():
+    page = numpy.frombuffer(mmap.mmap(-1, PAGE, flags=mmap.MAP_PRIVATE), "uint8")
+    with tempfile.TemporaryDirectory() as folder, mpool.Runtime("uring", cache="held") as runtime:
+        bare, pool = ctypes.CDLL(build_library("bare_uring.c", folder)).pin_and_unpin, runtime.pool()
+        bare.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
+        ours = statement("with pool.register(page) as held: held.key", pool=pool, page=page)
+        theirs = timed(lambda: bare(pool.device.fileno(), page.ctypes.data, PAGE, CALLS), CALLS)
+        figures = best_of(ours, theirs)
+        row("A miss and its deregister on uring, 4 KiB: the two system calls", *figures, "ns", at_most=1.5)
 
 
 def misses(regions):
@@ -78,12 +87,8 @@ def misses(regions):
 
 
 if __name__ == "__main__":
-    with mpool.Runtime([do_nothing()]) as runtime:
-        pool, array, by_hand = runtime.pool(), numpy.ones(1 << 16), HandWrittenCache()
-        sides = timed(lambda: hits(pool, array), CALLS), timed(lambda: hits(by_hand, array), CALLS)
-        row("with pool.register(array): a hand-written cache", *best_of(*sides), "ns", at_most=0.4)
-        sides = timed(lambda: blocks(pool), CALLS), timed(arrays, CALLS)
-        row("pool.alloc(4096) and free: np.empty", *best_of(*sides), "ns", at_most=3)
+    hits("auto")
+    hits("owner")
+    uring_miss()
     few, many = misses(1000), misses(1_000_000)
-    row("A miss and its release among 1k regions: 10 us", few / 1000, 10, "us", at_most=1)
-    row("A miss and its release among 1M regions: 10 us", many / 1000, 10, "us", at_most=1)
+    row("A miss on a Python transport among 1M regions: among 1k", many / 1000, few / 1000, "us")

@@ -3,12 +3,14 @@
 import mmap
 import os
 import re
+import subprocess
 import time
 from pathlib import Path
 
 import numpy
 
 import btl
+import mpool
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 MiB = 1 << 20
@@ -58,3 +60,11 @@ def every_second_page(count):
 
 def do_nothing():
     return btl.from_functions("nothing", lambda request: 1, lambda key: None)
+
+
+def build_library(source, folder, *flags):
+    """Compiles a C file of this folder, and returns the library's path."""
+    library = f"{folder}/{source}.so"
+    command = ["cc", "-O2", "-shared", "-fPIC", f"-I{btl.get_include()}", f"-I{mpool.get_include()}"]
+    subprocess.run([*command, Path(__file__).with_name(source), "-o", library, *flags], check=True)
+    return library

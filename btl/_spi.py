@@ -12,9 +12,10 @@ from btl._core.contract import (
     set_devices_in_use,
     take_close_callbacks,
 )
-from btl._core.descriptor import Descriptor
+from btl._core.descriptor import DESCRIPTOR_MARK, Descriptor
 from btl._core.errors import did_you_mean
 from btl._core.interrupts import RLock, call_into
+from btl._core.native_calls import RING_SLOTS, NativeCalls, native_calls_of
 from btl._core.regions import parse_memory
 from btl._core.registry import Selection, is_optional, make
 from btl._core.traits import check_traits
@@ -65,11 +66,14 @@ else:
 __all__ = [
     "BY_NAME_ONLY",
     "DEFAULTS",
+    "DESCRIPTOR_MARK",
     "PAGE",
+    "RING_SLOTS",
     "RULES",
     "Allocation",
     "Call",
     "Descriptor",
+    "NativeCalls",
     "RLock",
     "Region",
     "Selection",
@@ -92,6 +96,7 @@ __all__ = [
     "library_path",
     "live_region",
     "make",
+    "native_calls_of",
     "next_serial",
     "offered_by",
     "parse_memory",

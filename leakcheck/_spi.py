@@ -31,7 +31,7 @@ from leakcheck._support.opaque import Opaque
 from leakcheck._support.procfs import pinned_bytes, read, status_bytes, this_process
 from leakcheck._support.sizes import counted, format_size, parse_size
 from leakcheck._support.structs import I32, I64, Struct, layout
-from leakcheck._watcher.roles import Role, in_role
+from leakcheck._watcher.roles import Role, in_role, role_finder
 
 if _typing.TYPE_CHECKING:
     from leakcheck._command.exit_status import status_of, tell
@@ -115,6 +115,7 @@ __all__ = [
     "printable",
     "read",
     "render",
+    "role_finder",
     "source_digest",
     "source_files",
     "status_bytes",

@@ -10,9 +10,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mpool._native.layout import HIT_ONLY, CacheTable, RegionOut
+from mpool._native.layout import HIT_ONLY, NO_GIL, CacheTable, RegionOut
 
-__all__ = ["HIT_ONLY", "acquire", "invalidate", "release"]
+__all__ = ["HIT_ONLY", "NO_GIL", "acquire", "invalidate", "release"]
 
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
 _REGION_FIELDS = len(RegionOut._fields_)

@@ -15,9 +15,12 @@
 extern "C" {
 #endif
 
-/* A hit needs no GIL; a miss takes it. With this flag a miss gives -EWOULDBLOCK instead, and neither acquire
- * nor the ticket's release ever takes the GIL. */
-enum { MPOOL_HIT_ONLY = 1 << 16 };
+/* A hit needs no GIL. Nor does an ordinary miss on a native transport; any other miss takes it.
+ *
+ * With either flag below, neither acquire nor the ticket's release ever takes the GIL, and the release leaves any
+ * deregister for later. With MPOOL_HIT_ONLY every miss gives -EWOULDBLOCK, so the transport is never called.
+ * With MPOOL_NO_GIL only a miss that needs Python does. */
+enum { MPOOL_HIT_ONLY = 1 << 16, MPOOL_NO_GIL = 1 << 17 };
 
 typedef struct { void *base; size_t nbytes; btl_key key; } mpool_region;
 

@@ -9,6 +9,7 @@ import ctypes
 import errno
 import os
 import struct
+from array import array
 from collections.abc import Sequence
 from typing import Literal
 
@@ -17,6 +18,7 @@ from btl._core.bits import PAGE, has_any
 from btl._core.contract import Component, Device, check_component_name
 from btl._core.errors import TransportError, UnavailableError, closed_error, describe_errno, from_errno
 from btl._core.interrupts import call_into
+from btl._core.native_calls import NativeCalls
 from btl._core.regions import Access, Key, Request, check_range, split_memory
 
 _REQUEST_BYTES = ctypes.sizeof(abi.CRequest)
@@ -54,6 +56,13 @@ class _NativeDevice(Device):
         self._full_name = f"{transport}:{self.name}"
         self._context = ctypes.c_void_p(described.context)
         self._reg, self._dereg = table.reg, table.dereg
+        pointers = (
+            ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (table.reg, table.dereg, self._context)
+        )
+        self._words = array("Q", pointers)
+
+    def _native_calls(self) -> NativeCalls:
+        return NativeCalls(self._words, None, self._register_error, self._finish_deregister, *_METHODS)
 
     @property
     def is_closed(self) -> bool:
@@ -74,18 +83,35 @@ class _NativeDevice(Device):
             if returned == [0] and (dereg := self._dereg):
                 dereg(self._context, key)
             raise
-        raise from_errno(f"{self._full_name} cannot register {nbytes} bytes at {address:#x}", abs(status))
+        raise self._register_error(request, abs(status))
+
+    def _register_error(self, request: Request, number: int) -> TransportError:
+        if self.is_closed:
+            return closed_error(self._full_name)
+        return from_errno(
+            f"{self._full_name} cannot register {request.nbytes} bytes at {request.address:#x}", number
+        )
 
     def deregister(self, key: Key) -> None:
         if (dereg := self._dereg) is None:
             raise closed_error(self._full_name)
         if not isinstance(key, Key):
             raise TransportError(f"{key!r} is not a key of {self._full_name}", status=errno.EINVAL)
-        if status := dereg(self._context, abi.CKey(*key)):
-            raise from_errno(f"{self._full_name} cannot deregister {key}", abs(status))
+        self._finish_deregister(key, abs(dereg(self._context, abi.CKey(*key))))
+
+    def _finish_deregister(self, key: Key, failure: int) -> None:
+        if failure:
+            raise from_errno(f"{self._full_name} cannot deregister {key}", failure)
 
     def close(self) -> None:
         self._reg = self._dereg = None
+        self._words[0] = self._words[1] = 0
+
+
+_METHODS = (
+    _NativeDevice.register,
+    _NativeDevice.deregister,
+)  # As they were before any program could wrap them.
 
 
 def _is_cut_short(path: str) -> bool:

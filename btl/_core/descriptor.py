@@ -13,12 +13,13 @@ No check can help a program that closes our descriptor on one thread while it ca
 
 import errno
 import os
+from array import array
 from fcntl import F_GETSIG, F_SETSIG, fcntl
 from signal import SIGIO
 
 from btl._core.errors import TransportError, from_errno
 
-_MARK = int(SIGIO)
+DESCRIPTOR_MARK = int(SIGIO)
 _latest: dict[int, "Descriptor"] = {}  # By number. We may be the ones who were given a lost number again.
 
 
@@ -26,12 +27,14 @@ class Descriptor:
     """Takes over an open descriptor. With no argument it is closed from the start."""
 
     def __init__(self, number: int = -1) -> None:
-        self._number = number
+        self.word = array("q", [number])  # The number, or -1, where compiled code can read it.
         self.is_lost = False  # Whether `fileno` has found that the program closed it.
         if number >= 0:
             status = os.fstat(number)
             self._inode, self._device = status.st_ino, status.st_dev
-            fcntl(number, F_SETSIG, _MARK)
+            fcntl(number, F_SETSIG, DESCRIPTOR_MARK)
+            if (earlier := _latest.get(number)) and earlier.word[0] == number:
+                earlier.is_lost, earlier.word[0] = True, -1
             _latest[number] = self
 
     def fileno(self, *, check_inode: bool = True) -> int:
@@ -39,10 +42,10 @@ class Descriptor:
 
         The inode is most of the cost. Leave it out only for a call that any other kind of file would refuse.
         """
-        if (number := self._number) < 0:
+        if (number := self.word[0]) < 0:
             return -1
         try:
-            if _latest[number] is self and fcntl(number, F_GETSIG) == _MARK:
+            if fcntl(number, F_GETSIG) == DESCRIPTOR_MARK:
                 if not check_inode:
                     return number
                 status = os.fstat(number)
@@ -51,11 +54,11 @@ class Descriptor:
         except OSError as error:
             if error.errno is None:  # A signal handler raised it, as one for a timeout does.
                 raise
-        self.is_lost, self._number = self._number >= 0 or self.is_lost, -1
+        self.is_lost, self.word[0] = self.word[0] >= 0 or self.is_lost, -1
         return -1
 
     def close(self) -> None:
-        number, self._number = self.fileno(), -1
+        number, self.word[0] = self.fileno(), -1
         if number >= 0:
             os.close(number)
 

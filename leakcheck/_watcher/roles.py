@@ -23,6 +23,11 @@ class Role(IntEnum):
     REGISTERS = 2  # What is pinned is in the library's own table, so the watcher does not count it.
 
 
+def role_finder() -> int:
+    """For compiled code: the address of the C function that returns this thread's marker, or 0 with no watcher."""
+    return ctypes.cast(getattr(libc, _MARKER_SYMBOL, None) or 0, ctypes.c_void_p).value or 0
+
+
 def in_role(role: Role) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
     """Marks the thread while the decorated function runs. With no watcher, the function is left as it is."""
 

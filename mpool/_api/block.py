@@ -102,7 +102,9 @@ class Block(Handle):
                 f"this block is registered with {counted(len(keys), 'pool')}, not one: use .keys[name]",
                 status=errno.EINVAL,
             )
-        return keys[next(iter(keys))]
+        key = keys[next(iter(keys))]
+        self._parent.chunk_of(self).remember_key(key)
+        return key
 
     @property
     def offset(self) -> int:

@@ -10,6 +10,8 @@ from mpool._base.errors import FinalizedError, MpoolError, RegistrationError, Tr
 from mpool._base.request import checked_access
 from mpool._cache.cache import Cache, caches
 from mpool._cache.miss import hold
+from mpool._cache.region_kinds import prepare_compiled_miss
+from mpool._cache.registering import after_failed_register
 from mpool._native.cpython import immortal
 from mpool._native.functions import MissRequestAddress
 from mpool._native.layout import CACHE_LINE, HIT_COUNTERS, CacheTable, HitCounter, MissRequest
@@ -23,7 +25,7 @@ def _open_cache(address: int) -> Cache | None:
 
 
 def _serve(cache: Cache, request: MissRequest, holds: list[int]) -> None:
-    start, end = request.address, request.address + request.nbytes
+    start, end = request.start, request.end
     access = checked_access(cache.name, cache.access, request.access, False)
     if (
         cache.to_index(start, request.nbytes, "host") == start
@@ -49,6 +51,8 @@ def serve_miss(_: None, address: int) -> None:
         return
     try:
         try:
+            if request.failure:
+                after_failed_register(cache, address)
             cache.operate(holds, _serve, cache, request, holds)
         finally:
             cache.queue.catch_up()
@@ -91,8 +95,10 @@ def table_of(cache: Cache) -> int:
         functions = (symbol_address(f"c_{name}") for name in ("acquire", "release", "invalidate"))
         table = CacheTable(ctypes.sizeof(CacheTable), cache.address, *functions)
         site = 0 if cache.tables.inherited else cache.tables.ledger.named_site("mpool_cache.acquire")
-        immortal((table, cache.table, cache.budget.table))
+        immortal((table, cache.table, cache.budget.table, cache.gate.table))
         counters = _lend_counters(cache)
         if cache.c_table is None:
             cache.table.hit_counters, cache.table.ticket_site, cache.c_table = counters, site, table
+    if cache.gate.native and cache.table.open:
+        prepare_compiled_miss(cache)
     return ctypes.addressof(cache.c_table)

@@ -10,14 +10,17 @@ from types import FunctionType
 from typing import Any, NamedTuple, TypeGuard
 
 import btl
+from leakcheck._spi import role_finder
 from mpool._api import c_table
 from mpool._api.allocating import Allocating
 from mpool._api.block import Block, after_free
 from mpool._api.pool import Pool
-from mpool._api.registration import Registration, after_release, complete
+from mpool._api.registration import Registration, abandon, after_release, complete
 from mpool._base.settings import CACHE_MODES
 from mpool._cache import owner_ends
+from mpool._cache.cache import Cache
 from mpool._cache.index import HIT_KINDS
+from mpool._cache.registering import after_failed_register
 from mpool._freshness import owners
 from mpool._heap import arrays, views
 from mpool._heap.arena import free_automatic
@@ -26,6 +29,7 @@ from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, export_buff
 from mpool._native.handles import Owner
 from mpool._native.loader import native, symbol_address
 from mpool._state.call_sites import call_sites
+from mpool._transport.call_lock import CallLock
 
 
 class Served(NamedTuple):
@@ -50,7 +54,11 @@ SERVED_METHODS = [
     Served(AutomaticBlock, "__del__", "end_automatic"),
     Served(owners.ArrayLoan, "__del__", "end_loan"),
     Served(Owner, "__call__", "owner_died"),
+    *(Served(CallLock, name, "call_lock_acquire") for name in ("acquire", "__enter__", "__neg__")),
+    *(Served(CallLock, name, "call_lock_release") for name in ("release", "__exit__")),
 ]
+# For a property, the kernel is a builtin that stands in for its getter.
+SERVED_PROPERTIES = [Served(Registration, "key", "registration_key"), Served(Block, "key", "block_key")]
 
 
 # By their names in `Bindings`.
@@ -59,12 +67,14 @@ _OBJECTS: dict[str, object] = {
     "true": True,
     "int_type": int,
     "key_type": btl.Key,
-    "request_type": btl.Request,
     "registration_type": Registration,
     "block_type": Block,
     "is_tracing": _tracemalloc.is_tracing,
     "intern_site": lambda frame, depth: call_sites().intern(frame, depth),
     "after_miss": complete,
+    "after_failed_register": after_failed_register,
+    "abandon_registration": abandon,
+    "review_native_calls": Cache.review_native_calls,
     "after_release": after_release,
     "after_free": after_free,
     "c_miss": c_table.serve_miss,
@@ -84,9 +94,10 @@ _OBJECTS: dict[str, object] = {
     **{f"name_{name}": name for name in ("obj", "nbytes", "data_ptr", "untyped_storage")},
     **{
         f"name_{name}": name
-        for name in ("access", "alignment", "cache", "dtype", "label", "permanent", "timeout")
+        for name in ("access", "alignment", "cache", "dtype", "label", "permanent", "timeout", "whole")
     },
     "access_type": btl.Access,
+    "refusal_types": (BufferError, RuntimeError, TypeError, ValueError),
     "hit_kinds": {mode: HIT_KINDS[mode] for mode in CACHE_MODES},
     "false": False,
     "zero": 0,
@@ -127,6 +138,7 @@ def install() -> None:
     bindings = native.bindings
     bindings.tuple_hash_offset = TUPLE_HASH_OFFSET
     bindings.main_thread = threading.main_thread().ident or 0
+    bindings.watcher_role = role_finder()
     owners.holder_checks[:] = [owner_ends.is_held]
     for name, value in _OBJECTS.items():
         if not getattr(bindings, name):
@@ -134,6 +146,11 @@ def install() -> None:
     export_buffers(Block, symbol_address("get_buffer"), symbol_address("release_buffer"))
     for cls in (Lease, AutomaticBlock):
         export_buffers(cls, symbol_address("get_buffer"), 0)
+    for served in SERVED_PROPERTIES:
+        getter = getattr(vars(served.cls).get(served.method), "fget", None)
+        if _is_the_original(getter, served):
+            setattr(bindings, served.kernel, immortal(getter))
+            setattr(served.cls, served.method, property(getattr(native, served.kernel), doc=getter.__doc__))
     for served in SERVED_METHODS:
         function, doc = vars(served.cls).get(served.method), ""
         if _is_the_original(function, served):

@@ -192,6 +192,7 @@ class Pool(Allocating, Opaque):
     def progress(self) -> None:
         """Does the work that waits for a call from the program, such as deregistering freed memory."""
         if self._cache.table.open:
+            self._cache.review_native_calls()
             native.sync_unmap_events()
             if self._cache.table.needs_owners:
                 owners.sweep()
@@ -210,6 +211,7 @@ class Pool(Allocating, Opaque):
         if not callable(callback):
             raise TypeError(f"on_deregister needs a function, not {callback!r}")
         self._usable().queue.callbacks.append(callback)
+        self._cache.review_native_calls()
 
     def heap(self, obj: object, *, permanent: bool = False, label: str | None = None) -> Heap:
         """A heap over anything that `register` takes, or over a Registration, which stays the caller's to release.

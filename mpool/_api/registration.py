@@ -14,8 +14,6 @@ from mpool._native.handles import Handle
 from mpool._native.layout import INDEX_MASK
 from mpool._native.loader import native
 
-_NO_KEY = object()
-
 
 def callers_site(cache: Cache) -> int:
     """The site from which the program called the method that calls this."""
@@ -73,8 +71,7 @@ class Registration(Handle):
     @property
     def key(self) -> Any:
         """The transport's key. With several segments, each has its own, and this raises."""
-        key = native.sole_key(self, _NO_KEY)
-        return only_key(self._parent, self.segments) if key is _NO_KEY else key
+        return only_key(self._parent, self.segments)
 
     def release(self) -> None:
         """Gives up the hold. A second release raises InvalidReleaseError."""
@@ -132,16 +129,20 @@ def complete(
             cache.queue.catch_up()
         return registration
     except BaseException:
-        native.end_registration(registration, 0)
-        cache.queue.catch_up(registration._kept)
+        abandon(registration, 0)
         raise
+
+
+def abandon(registration: Registration, site: int) -> None:
+    """Ends a registration that its caller will never get, however far it came."""
+    native.end_registration(registration, site)
+    registration._parent.queue.catch_up(registration._kept)
 
 
 def _hold(registration: Registration, holds: list[int], options: Options | None, cover: Range | None) -> None:
     cache = registration._parent
-    if options or not miss.hold_plainly(cache, holds, registration):
-        start, nbytes = cover or (registration._address, registration._nbytes)
-        miss.hold(cache, holds, start, start + nbytes, options or cache.defaults, registration._owner)
+    start, nbytes = cover or (registration._address, registration._nbytes)
+    miss.hold(cache, holds, start, start + nbytes, options or cache.defaults, registration._owner)
     while not native.bind_registration(registration, cache.address, holds):
         cache.tables.grow_records()
 

@@ -18,6 +18,7 @@ from mpool._base.interrupts import RLock
 from mpool._cache.cache import Cache
 from mpool._cache.neighbours import look
 from mpool._native.layout import CHUNK
+from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._state.log import log
 from mpool._transport.failures import describe
@@ -74,6 +75,9 @@ class LoadedComponent(Opaque):
         """The threads that are inside an operation on these pools."""
         return self.context.operations.threads_in(self._caches())
 
+    def _has_native_calls(self) -> bool:
+        return any(native.count_native_calls(cache.address) for cache in self._caches())
+
     def leave(self, occasion: str, exiting: bool = False) -> None:
         def leave() -> None:
             try:
@@ -127,8 +131,9 @@ class LoadedComponent(Opaque):
 
     def _wait_for_operations(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        while workers := self.workers():
-            if get_ident() in workers or time.monotonic() > deadline:
+        is_inside_a_call = any(gate.is_calling() for gate in self.gate.devices)
+        while (workers := self.workers()) or self._has_native_calls():
+            if is_inside_a_call or get_ident() in workers or time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS)
         return True

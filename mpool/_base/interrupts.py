@@ -21,7 +21,9 @@ is waiting for something, in which case it gives up without having taken it. So:
 3. A lock that guards anything is this module's `RLock`. `with` takes it and enters the block with no such place in
    between, and its `__exit__` is C, so it has let go before any signal is looked for. (CPython 3.14 does look between
    a plain lock's `__enter__` and the block. This class closes that gap.) A wait that needs a limit uses `run_locked`.
+   A device's `CallLock` is compiled, and keeps the same rules.
 4. The native lock around the tables is taken and released within one kernel, where no handler runs.
+5. A kernel that calls a device looks for signals itself afterwards, while it can still undo the registration.
 
 `call_into` and `RLock` are defined in btl, whose transports need them too and cannot import mpool. leakcheck
 has its own copy of `RLock`, for the same reason. The few plain locks that remain are flags that nobody waits on without
@@ -32,7 +34,7 @@ The tests raise KeyboardInterrupt at each of these places in turn, and compare t
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from btl._spi import RLock, call_into
 
@@ -51,7 +53,12 @@ def was_consumed(argument: Iterator[Any]) -> bool:
     return not list(argument)
 
 
-def run_locked(lock: RLock, timeout: float, work: Callable[[], object]) -> bool:
+class Lock(Protocol):
+    def acquire(self, blocking: bool, timeout: float, /) -> bool: ...
+    def release(self) -> None: ...
+
+
+def run_locked(lock: Lock, timeout: float, work: Callable[[], object]) -> bool:
     """Runs `work` holding the lock. Returns False if it stays taken for `timeout` seconds; -1 waits for ever."""
     taken: list[bool] = []
     try:

@@ -1,6 +1,7 @@
 """A pool's registration cache: its index, its deregistration queue, and the operations that run on it."""
 
 from _thread import get_ident
+from _tracemalloc import is_tracing
 from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -10,13 +11,14 @@ from leakcheck._spi import Opaque
 from mpool._base.errors import MpoolError
 from mpool._cache.deregister_queue import DeregisterQueue
 from mpool._cache.idle_budget import IdleBudget
-from mpool._cache.index import RegionIndex, region_of
+from mpool._cache.index import KEEPING_MODES, RegionIndex, region_of
 from mpool._cache.memlock import HugePageMeter
 from mpool._freshness.monitors import Monitor
 from mpool._native import layout
 from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._state.fork import PerProcess
+from mpool._state.log import DEBUG
 from mpool._transport.gate import DeviceGate
 
 Result = TypeVar("Result")
@@ -37,7 +39,8 @@ class Cache(RegionIndex):
         self.unwatched_misses = 0  # Those under "auto" whose memory no monitor could watch.
         self.charges_the_user = charges_the_user(gate.device)
         self.meter = HugePageMeter() if self.charges_the_user and context.idle_limit_is_memlocks else None
-        self.plain_kind: int | None = None  # Known once a miss with default options has gone the long way.
+        if self.meter:
+            self.table.small_stretches = self.meter.address
 
     def open(self) -> None:
         self.sharers.append(self)
@@ -49,6 +52,27 @@ class Cache(RegionIndex):
         self.peers.append(self)
         self.budget.add(self, self.queue.defer)
         native.open_cache(self.address)
+        for sharer in self.sharers[:]:
+            sharer.review_native_calls()
+
+    def review_native_calls(self) -> bool:
+        """Decides whether kernels may call the device by themselves. Returns whether they may on this thread, now.
+
+        They may not while anything in Python is to hear of each call, or must count another runtime's regions too. A
+        C thread cannot ask, so it goes by the last answer.
+        """
+        gate, operations = self.gate, self.context.operations
+        is_allowed = self.table.may_call_device = (
+            gate.native is not None
+            and self.table.fast_path != 0
+            and self.overlap
+            and not (self.queue.callbacks or self.log.wants(DEBUG) or is_tracing())
+            and not (len(self.sharers) > 1 and gate.device.max_regions)
+            and gate.native.stand_for(gate.device)
+        )
+        if operations.in_flight and operations.includes_this_thread():
+            return False
+        return is_allowed and (gate.allows_any_thread or get_ident() not in operations.own_threads)
 
     def close(self) -> None:
         """Refuses new work. The regions stay until teardown deregisters them."""
@@ -73,8 +97,8 @@ class Cache(RegionIndex):
             hits += sum(counter.hits + counter.guest_hits for counter in counters)
         return {
             "hits": hits,
-            "misses": self.misses,
-            "uncacheable": self.uncacheable,
+            "misses": self.misses + table.misses,
+            "uncacheable": self.uncacheable + table.shared_misses * (self.defaults.cache in KEEPING_MODES),
             "evictions": table.evictions,
             "invalidations": table.invalidations,
             "deregister_failures": self.queue.failures,

@@ -1,17 +1,20 @@
 """A cache's deferred work: deregistering the regions that are on their way out, and recording what the monitor saw.
 
-The kernels only queue a region, because they may not call a device. Every deregister then goes through
-`DeregisterQueue._deregister`, after one thread has claimed the region natively, so each gets exactly one.
+A region is deregistered by the one thread that has claimed it, so each gets exactly one call. Kernels make that call
+on a native device, where it is all that there is to do. Every other goes through `DeregisterQueue._deregister`.
 """
 
 import errno
 import time
 from _thread import get_ident
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import btl
+from btl._spi import NativeCalls
 from leakcheck._spi import format_size
-from mpool._base.interrupts import run_locked, was_consumed
+from mpool._base.interrupts import call_once_into, run_locked, was_consumed
 from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.index import RegionIndex
 from mpool._cache.segments import Segment, segment_at
@@ -52,6 +55,10 @@ class _Retry(NamedTuple):
     kept: object  # The memory that the device may still reach.
 
 
+def _finish(calls: NativeCalls, failure: int, key: btl.Key) -> None:
+    calls.finish_deregister(key, failure)
+
+
 class DeregisterQueue:
     def __init__(self, cache: RegionIndex, budget: IdleBudget) -> None:
         self.callbacks: list[Callable[[Segment], object]] = []
@@ -60,9 +67,8 @@ class DeregisterQueue:
         self._operations = cache.context.operations
         self._is_stuck = self._is_working = self._is_finished = False
         self._kept: list[object] = []  # Memory that must outlive the deregisters still to come.
-        self._free_to_go: list[
-            object
-        ] = []  # Such memory once they are made. It is dropped after the operation.
+        # Such memory once they are made. It is dropped after the operation.
+        self._free_to_go: list[object] = []
         self._retries: dict[int, _Retry] = {}  # By the region's slot.
 
     def catch_up(self, kept: object = None, *, patient: bool = False) -> None:
@@ -75,7 +81,7 @@ class DeregisterQueue:
             return
         if kept is not None:
             self.keep(kept)
-        if operations.in_flight and operations.includes_this_thread():
+        if (operations.in_flight and operations.includes_this_thread()) or cache.gate.is_calling():
             return self.defer()
         if cache.table.has_work or self._kept or patient:
             self.run_alone(-1 if patient else _PATIENCE_SECONDS)
@@ -103,6 +109,11 @@ class DeregisterQueue:
             immortal(kept)
         elif not self._is_finished:
             self._kept.append(kept)
+            self._flag_work_for_python()
+
+    def _flag_work_for_python(self) -> None:
+        if not self._cache.tables.inherited:
+            native.flag_work(self._cache.address, WORK_NOW)
 
     def run_alone(self, timeout: float = _PATIENCE_SECONDS) -> None:
         """Empties the queue as an operation of its own. If the device stays busy for `timeout`, that is deferred."""
@@ -139,7 +150,7 @@ class DeregisterQueue:
             if self._retries and may_retry:
                 self._retry_due()
             while table.open:
-                table.has_work = 0
+                native.clear_work(cache.address)
                 free_to_go = len(self._kept) if is_outermost else 0
                 if cache.tables.header.unreported:
                     self.report_unmapped()
@@ -216,7 +227,11 @@ class DeregisterQueue:
             if cache.log.wants(DEBUG):
                 self._log_deregister(claimed[0])
             key = iter([native.key_of(claimed[0])])
-            cache.gate.call("deregister", key, done)
+            if cache.gate.native and (note := cache.tables.note(claimed[0])).failure:
+                failure, note.failure = note.failure, 0  # A kernel has made the call already.
+                call_once_into(done, partial(_finish, cache.gate.native, failure), key)
+            else:
+                cache.gate.call("deregister", key, done)
             if retry or cache.loans:
                 self._free_to_go.append((retry, cache.loans.pop(claimed[0], None)))
             native.remove_region(cache.address, claimed)

@@ -14,13 +14,13 @@ from mpool._state.context import Context
 
 
 class IdleBudget:
-    """The kernels keep its count of idle bytes, and flag work for Python when the count passes the limit."""
+    """The kernels keep its count of idle bytes, and flag work when the count passes the limit."""
 
     def __init__(self, context: Context) -> None:
         limit = context.settings.max_idle_bytes
         # The automatic limit comes from RLIMIT_MEMLOCK, which device memory does not count against.
         counts_below = layout.HOST_LIMIT if context.idle_limit_is_automatic else layout.EVERYTHING
-        self.table = layout.IdleBudget(0, limit or 0, counts_below)
+        self.table = layout.IdleBudget(0, limit or 0, counts_below, whole=limit or 0)
         self._address = 0 if limit is None else ctypes.addressof(self.table)
         self._whole: int = limit or 0
         self._most_for_a_heap: int = context.settings.pool_spare_bytes
@@ -31,9 +31,11 @@ class IdleBudget:
     def add(self, cache: RegionIndex, defer_deregisters: Callable[[], None]) -> None:
         cache.table.budget = self._address
         self._members[cache] = defer_deregisters
+        self.table.caches = len(self._members)
 
     def remove(self, cache: RegionIndex) -> None:
         self._members.pop(cache, None)
+        self.table.caches = len(self._members)
         self._calls_when_last_seen.pop(cache, None)
 
     def _is_exceeded(self) -> bool:
@@ -75,7 +77,7 @@ class IdleBudget:
                 self._operations.deferred[heap] = heap.do_deferred_work
 
     def _was_used_lately(self, cache: RegionIndex) -> bool:
-        calls = cache.hits + cache.table.hits + cache.misses
+        calls = cache.hits + cache.table.hits + cache.misses + cache.table.misses
         before, self._calls_when_last_seen[cache] = self._calls_when_last_seen.get(cache, calls), calls
         return calls != before
 

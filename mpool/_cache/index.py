@@ -49,6 +49,7 @@ HIT_KINDS = {
     "off": 0,
     "chunk": 0,
 }
+KEEPING_MODES = ("auto", "owner", "manual")
 
 
 def region_of(hold: int) -> int:
@@ -98,7 +99,7 @@ class RegionIndex(Opaque):
         self.heaps: list[ChunkHeap] = []  # Each adds itself while it is open.
         # By a lent region's slot, what keeps the memory that it was made for in place until it is deregistered.
         self.loans: dict[int, list[object]] = {}
-        self.hits = self.misses = 0  # Of the Python path. The table counts the hits of the compiled ones.
+        self.hits = self.misses = 0  # Of the Python path. The table counts those of the compiled ones.
         kinds = HIT_KINDS[settings.cache]
         # A lock-free reference has no record, so it is not allowed where every holder must be known.
         needs_every_holder = not self.overlap or tables.ledger.under_command
@@ -121,6 +122,8 @@ class RegionIndex(Opaque):
             max_regions=_least(settings.max_regions, device.max_regions),
             max_bytes=_least(settings.max_bytes),
             tallies=ctypes.addressof(self.tallies),
+            device=ctypes.addressof(gate.table),
+            miss_kind=layout.PYTHON_DECIDES,
         )
         self.address = CacheAddress(ctypes.addressof(self.table))
         # One tree indexes all memory. Each kind of memory, and each value of an address's top byte, has a window

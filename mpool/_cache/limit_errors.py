@@ -5,8 +5,8 @@ import errno
 from leakcheck._spi import counted, format_size
 from mpool._base.errors import LimitError
 from mpool._cache.cache import Cache
-from mpool._cache.memlock import HUGE_PAGE, charged_bytes
-from mpool._native.layout import TABLE_FULL
+from mpool._cache.memlock import charged_bytes
+from mpool._native.layout import HUGE_PAGE, TABLE_FULL
 from mpool._native.loader import native
 from mpool._transport.failures import describe, status_of
 

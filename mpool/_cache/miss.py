@@ -1,4 +1,7 @@
-"""The one miss path: serving a request that the compiled hit path could not. Call it inside `Cache.operate`."""
+"""Serving any request that the kernels could not: on a transport written in Python, or with a policy to apply.
+
+Call it inside `Cache.operate`. The ordinary miss on a native transport is in `_kernels.cache.compiled_miss`.
+"""
 
 from collections.abc import Iterable
 
@@ -6,17 +9,16 @@ from mpool._base.alignment import PAGE, aligned_range
 from mpool._base.request import Options
 from mpool._cache import device_memory, segments
 from mpool._cache.cache import Cache
-from mpool._cache.index import HIT_KINDS, kind_mask, region_of
+from mpool._cache.index import HIT_KINDS, KEEPING_MODES, kind_mask, region_of
 from mpool._cache.no_overlap import hold_without_overlap
 from mpool._cache.overlap import hold_among
-from mpool._cache.region_kinds import kind_for, plain_kind
-from mpool._cache.registering import Wanted, call_until_registered, register
+from mpool._cache.region_kinds import kind_for, prepare_compiled_miss
+from mpool._cache.registering import Wanted, register
 from mpool._freshness.owners import RAW, is_known
-from mpool._native.handles import Handle, Owner
+from mpool._native.handles import Owner
 from mpool._native.layout import CHUNK, FRESH, HOST_LIMIT, KIND_BITS, KIND_SHIFT, OWNED, PRIVATE, SHARED
 from mpool._native.loader import native
 
-_KEEPING_MODES = ("auto", "owner", "manual")
 _MODES_THAT_ASK_CUDA = ("auto", "held", "manual")  # The last two may share what "auto" registered.
 
 
@@ -30,14 +32,14 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
     else:
         pieces = segments.split(cache, start, end, options.granule)
     for low, high in pieces:
-        misses = cache.misses
+        misses = cache.misses + cache.table.misses
         if kinds and native.hold_hit(cache.address, low, high, options.access, kinds, owner, holds):
             continue
         with cache.gate.miss_lock():
             if not cache.table.open:
                 raise cache.refusal()
             # Another thread may have registered this very range while we waited for the lock.
-            if misses == cache.misses or not native.hold_hit(
+            if misses == cache.misses + cache.table.misses or not native.hold_hit(
                 cache.address, low, high, options.access, kinds, owner, holds
             ):
                 registered |= _miss(cache, holds, low, high, options, owner, start)
@@ -46,29 +48,13 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
     if options.cache != "chunk":
         cache.misses += registered
         cache.hits += not registered
-        if registered and options.cache in _KEEPING_MODES:
+        if registered and options.cache in KEEPING_MODES:
             cache.uncacheable += any(_is_new_and_not_kept(cache, each) for each in holds[first:])
 
 
 def _is_new_and_not_kept(cache: Cache, hold: int) -> bool:
     state = cache.tables.region(region_of(hold)).state
     return bool(hold & FRESH) and ((state >> KIND_SHIFT) & KIND_BITS) == SHARED
-
-
-def hold_plainly(cache: Cache, holds: list[int], registration: Handle) -> bool:
-    """A shortcut for the usual miss: default options, and no policy to apply. Returns whether it was one."""
-    if cache.plain_kind is None or cache.queue.callbacks or len(cache.sharers) > 1:
-        return False
-    with cache.gate.miss_lock():
-        request = native.begin_plain_miss(
-            registration, cache.plain_kind, cache.gate.device.access, "host", holds
-        )
-        if request is None:
-            return False
-        call_until_registered(cache, holds, request)
-        cache.misses += 1
-        cache.uncacheable += cache.plain_kind == SHARED and cache.defaults.cache in _KEEPING_MODES
-    return True
 
 
 def _miss(
@@ -86,7 +72,9 @@ def _miss(
     wanted = Wanted(
         options.access, kind_for(cache, low, high, options.cache, owner, bool(allocations)), owner
     )
-    first, cache.plain_kind = len(holds), plain_kind(cache)
+    first = len(holds)
+    if cache.gate.native:
+        prepare_compiled_miss(cache)
     registered = _hold_new(cache, holds, start, end, options, wanted, origin)
     if allocations:
         device_memory.record_allocations(cache, holds[first:], allocations)

@@ -4,6 +4,7 @@ from mpool._base.alignment import PAGE
 from mpool._cache.cache import Cache
 from mpool._cache.reaper import reaper
 from mpool._freshness import monitors
+from mpool._freshness.monitors import Monitor
 from mpool._freshness.owners import ends_before_its_memory, is_known
 from mpool._native.handles import Owner
 from mpool._native.layout import (
@@ -14,6 +15,7 @@ from mpool._native.layout import (
     MANUAL,
     OWNED,
     PRIVATE,
+    PYTHON_DECIDES,
     SHARED,
     WATCHED,
 )
@@ -42,18 +44,29 @@ def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner, has_bu
     return SHARED
 
 
-def plain_kind(cache: Cache) -> int | None:
-    """The kind for a miss with default options, where the kernels can check all that it depends on."""
+def _ordinary_kind(cache: Cache) -> int:
+    """The kind for a miss in the pool's default mode, where the kernels can check all that it depends on."""
     mode = cache.defaults.cache
     if cache.alignment > PAGE or not cache.overlap:
-        return None
+        return PYTHON_DECIDES
     if mode in _FIXED_KINDS:
         return _FIXED_KINDS[mode]
     if mode == "auto":
-        return cache.monitor.kind if cache.monitor else None
+        return cache.monitor.kind if cache.monitor else PYTHON_DECIDES
     if mode == "manual":
         return MANUAL if cache.keeps_idle else SHARED
-    return OWNED if cache.keeps_idle else None
+    return OWNED if cache.keeps_idle else PYTHON_DECIDES
+
+
+def prepare_compiled_miss(cache: Cache) -> None:
+    """Tells the kernels what they need to serve the next miss by themselves.
+
+    userfaultfd is left to the first miss, which needs Python anyway, to watch its mapping.
+    """
+    if cache.defaults.cache == "auto" and cache.context.settings.monitor == "hooks" and cache.keeps_idle:
+        _find_monitor(cache)
+    cache.table.miss_kind = _ordinary_kind(cache)
+    cache.review_native_calls()
 
 
 def _can_keep_for(cache: Cache, start: int, end: int, owner: Owner) -> bool:
@@ -63,18 +76,20 @@ def _can_keep_for(cache: Cache, start: int, end: int, owner: Owner) -> bool:
     return cache.keeps_idle or ends_before_its_memory(owner) or (start <= owner._start and owner._end <= end)
 
 
-def _watch(cache: Cache, start: int, end: int) -> bool | None:
-    if start >= HOST_LIMIT or not cache.keeps_idle:
-        return False
-    if cache.monitor is None:
-        if (monitor := monitors.enlist(cache.context, cache.table)) is None:
-            return False
+def _find_monitor(cache: Cache) -> Monitor | None:
+    if cache.monitor is None and (monitor := monitors.enlist(cache.context, cache.table)):
         if monitor.kind == WATCHED or cache.gate.allows_any_thread:
             reaper().enlist(cache)
         cache.monitor = monitor
-    if cache.monitor.kind == HOOKED and cache.alignment > PAGE:
+    return cache.monitor
+
+
+def _watch(cache: Cache, start: int, end: int) -> bool | None:
+    if start >= HOST_LIMIT or not cache.keeps_idle or (monitor := _find_monitor(cache)) is None:
+        return False
+    if monitor.kind == HOOKED and cache.alignment > PAGE:
         return False  # The region would reach pages beyond the request, whose event may have come already.
-    return cache.monitor.watch(cache.context, start, end)
+    return monitor.watch(cache.context, start, end)
 
 
 def _why_unwatched(cache: Cache, start: int) -> tuple[str, str]:

@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 import btl
 from leakcheck._spi import format_size
+from mpool._base.alignment import aligned_range
 from mpool._base.errors import RegistrationError
 from mpool._cache import eviction
 from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
 from mpool._cache.limit_errors import exhausted
 from mpool._native.handles import Owner
+from mpool._native.layout import MissRequest
 from mpool._native.loader import native
 from mpool._state.log import DEBUG
 from mpool._transport.failures import describe, is_exhaustion, may_be_exhaustion, status_of
@@ -36,33 +38,42 @@ def register(cache: Cache, holds: list[int], start: int, end: int, wanted: Wante
         eviction.make_room(cache, end - start, index, reserve)
     if not cache.table.open:
         raise cache.refusal()
-    call_until_registered(cache, holds, cache.request(start, end, wanted.access))
-
-
-def call_until_registered(cache: Cache, holds: list[int], request: btl.Request) -> None:
-    """While the device is exhausted, evicts twice as much each time and asks again, until nothing is left to evict."""
-    attempts = 0
+    request, attempts = cache.request(start, end, wanted.access), 0
     while True:
         try:
             return call_register(cache, holds, request)
         except Exception as error:
-            if cache.table.open and may_be_exhaustion(error) and attempts < _DOUBTFUL_RETRIES:
-                # The failure may be real, so each try costs at most about a third of what is registered.
-                others = sum(peer.table.nbytes for peer in cache.peers) - request.nbytes
-                if eviction.relieve(cache, min(request.nbytes, others // 3 + 1)) and cache.table.open:
-                    attempts += 1
-                    continue
-            if cache.table.open and not is_exhaustion(error):
-                what = (
-                    f"{cache.name} could not register {format_size(request.nbytes)} at {request.address:#x}"
-                )
-                raise RegistrationError(f"{what}: {describe(error)}", status=status_of(error)) from error
-            is_relieved = cache.table.open and eviction.relieve(cache, request.nbytes << attempts)
-            if not cache.table.open:
-                raise cache.refusal() from None
-            if not is_relieved:
-                raise exhausted(cache, request.nbytes, error) from error
+            _relieve_or_raise(cache, request, error, attempts)
             attempts += 1
+
+
+def _relieve_or_raise(cache: Cache, request: btl.Request, error: Exception, attempts: int) -> None:
+    """While the device is exhausted, each attempt evicts twice as much, until nothing is left to evict."""
+    if cache.table.open and may_be_exhaustion(error) and attempts < _DOUBTFUL_RETRIES:
+        # The failure may be real, so each try costs at most about a third of what is registered.
+        others = sum(peer.table.nbytes for peer in cache.peers) - request.nbytes
+        if eviction.relieve(cache, min(request.nbytes, others // 3 + 1)) and cache.table.open:
+            return
+    if cache.table.open and not is_exhaustion(error):
+        what = f"{cache.name} could not register {format_size(request.nbytes)} at {request.address:#x}"
+        raise RegistrationError(f"{what}: {describe(error)}", status=status_of(error)) from error
+    is_relieved = cache.table.open and eviction.relieve(cache, request.nbytes << attempts)
+    if not cache.table.open:
+        raise cache.refusal() from None
+    if not is_relieved:
+        raise exhausted(cache, request.nbytes, error) from error
+
+
+def after_failed_register(cache: Cache, address: int) -> None:
+    """The device refused a kernel, whose `MissRequest` is at this address. It returns if the request should go on."""
+    miss = MissRequest.from_address(address)
+    request = cache.request(*aligned_range(miss.start, miss.end, cache.alignment), miss.access)
+    if cache.gate.native:
+        error = cache.gate.native.register_error(request, miss.failure)
+        try:
+            cache.operate([], _relieve_or_raise, cache, request, error, 0)
+        finally:
+            cache.queue.catch_up()
 
 
 def call_register(cache: Cache, holds: list[int], request: btl.Request) -> None:

@@ -11,6 +11,7 @@ _HOST_DEVICES = (1, 3, 11)  # The CPU, and host memory that CUDA or ROCm has pin
 _CUDA_DEVICES = (2, 10, 13)  # CUDA, ROCm, and CUDA's managed memory.
 _READ_ONLY, _IS_COPY = 1, 2
 _NO_SYNCHRONIZATION = -1
+_EXCHANGE_CAPSULE = b"dlpack_exchange_api"
 
 _capsule_is_named = interpreter_function("PyCapsule_IsValid", ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
 
@@ -39,6 +40,25 @@ class _DLManagedTensorVersioned(ctypes.Structure):
         ("flags", ctypes.c_uint64),
         ("tensor", _DLTensor),
     )
+
+
+class _DLPackExchangeAPI(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("earlier_versions", ctypes.c_void_p),
+        ("managed_tensor_functions", ctypes.c_void_p * 3),
+        ("dltensor_from_py_object_no_sync", ctypes.c_size_t),
+    )
+
+
+def tensor_reader(cls: type) -> int:
+    """The address of the C function that describes this class's instances as DLTensors, or 0 if it offers none."""
+    capsule = getattr(cls, "__dlpack_c_exchange_api__", None)
+    if not _capsule_is_named(capsule, _EXCHANGE_CAPSULE):
+        return 0
+    api = _DLPackExchangeAPI.from_address(capsule_pointer(capsule, _EXCHANGE_CAPSULE))
+    return api.dltensor_from_py_object_no_sync if api.major == 1 else 0
 
 
 class Export(NamedTuple):

@@ -121,7 +121,9 @@ def _learn_type_of(value: object) -> bool:
             immortal(ndarray),
         )
     elif not bindings.tensor_type and isinstance(value, tensor := imported_class("torch", "Tensor")):
-        bindings.tensor_type = immortal(tensor)
+        from mpool._freshness.foreign import tensor_reader
+
+        bindings.read_tensor, bindings.tensor_type = tensor_reader(tensor), immortal(tensor)
     known = [bindings.plain_array_type, bindings.tensor_type]
     return any(id(base) in known for base in type(value).__mro__)
 

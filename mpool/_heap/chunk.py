@@ -10,6 +10,7 @@ from leakcheck._spi import Opaque
 from mpool._base.alignment import PAGE, align_up
 from mpool._base.request import Options
 from mpool._cache.cache import Cache
+from mpool._cache.index import region_of
 from mpool._cache.miss import hold
 from mpool._heap.mapping import Mapping, Memory
 from mpool._native import layout
@@ -30,6 +31,7 @@ class Chunk(Generic[_Arena]):
         # Once the heap is closed: the addresses of the blocks not yet freed, and those that C may hold.
         self.survivors: set[int] = set()
         self.exposed_survivors: set[int] = set()
+        self._keys: list[object] = []  # It keeps the table's `key` alive.
         self.table = layout.Chunk()
         self.address = ChunkAddress(ctypes.addressof(self.table))
 
@@ -49,6 +51,14 @@ class Chunk(Generic[_Arena]):
         native.sync_unmap_events()
         native.invalidate(cache.address, self.start, self.end)  # The pages are new, whatever was cached here.
         hold(cache, holds, self.start, self.end, Options(cache.access, "chunk", False, None, "host"))
+
+    def remember_key(self, key: object) -> None:
+        """Lets the compiled `Block.key` answer from now on, if every block of this chunk has this key."""
+        ((cache, holds),) = self.holds.items()
+        if len(holds := holds[:]) == 1 and not self.table.key:
+            self._keys.append(key)
+            self.table.key_region, self.table.key_cache = region_of(holds[0]), cache.address
+            self.table.key = id(key)
 
     def deregister(self) -> None:
         """Each cache keeps the mapping until it has deregistered it."""

@@ -67,6 +67,12 @@ POOL_FULL, OVER_IDLE_BUDGET, DEVICE_FULL, FLUSHED, UNMAPPED, INVALIDATED, OWNER_
 # Bits of Cache.has_work.
 WORK_NOW = 1
 WORK_AT_NEXT_CALL = 2  # A deregister that is to be tried again. The reaper leaves it alone.
+DEREGISTERS_DUE = (
+    4  # Regions are queued, or over the idle budget. On a native device, kernels can do this work.
+)
+
+CLOSED_TO_CALLS = 1 << 62  # In `Cache.native_calls`.
+PYTHON_DECIDES = -1  # In `Cache.miss_kind`.
 
 # A hold is a region's index, shifted, with these flags.
 HOLD_SHIFT = 2
@@ -113,7 +119,10 @@ EVENT_LOG_SLOTS = 1 << 16
 HIT_COUNTERS = 64
 BLOCK_DOMAIN = 0x6D700001
 REGION_DOMAIN = 0x6D700002
-HIT_ONLY = 1 << 16
+HIT_ONLY, NO_GIL = 1 << 16, 1 << 17
+HUGE_PAGE = PAGE * (PAGE // 8)  # What one page of page table entries maps.
+SMALL_STRETCH_SLOTS = 1 << 8
+SECOND_BITS = 20
 
 MIN_ALIGNMENT = 64
 LARGEST_SMALL_BLOCK = 16 << 10
@@ -160,6 +169,7 @@ class RegionNote(Struct):
 
     surcharge: I32  # The bytes that Linux charges for it beyond its size.
     reason: I32
+    failure: I32  # The errno of a deregister that a kernel made, until Python has dealt with it.
 
 
 @layout
@@ -194,6 +204,39 @@ class IdleBudget(Struct):
     limit: I64
     below: I64  # Only regions that start below this count.
     has_surcharges: I64  # Until one has, no hit need read a region's note.
+    whole: I64  # The limit, while no heap has a share of it.
+    caches: I64  # How many count against it.
+
+
+@layout
+class DeviceFunctions(Struct):
+    """A native device's `reg` and `dereg`, as btl.h declares them. Both are 0 once the device is closed."""
+
+    register: I64
+    deregister: I64
+    context: I64
+
+
+@layout
+class Device(Struct):
+    """The lock around a device's calls, which Python and the kernels share."""
+
+    semaphore: Padding  # A sem_t.
+    holder: I64  # A thread's id, or 0.
+    depth: I64
+    python_waiters: I64
+    caller: I64  # The thread that is inside a call which no second call may join, or 0.
+    is_concurrent: I64
+    functions: I64  # Its `DeviceFunctions`, or 0 if only Python can call it.
+
+
+@layout
+class RingSlots(Struct):
+    """The words of the uring transport's `SlotTable`. A word for each slot follows: its handle, or 0 if empty."""
+
+    descriptor: I64  # The address of a word with the ring's descriptor, or with -1.
+    last_handle: I64
+    first_to_try: I64
 
 
 @layout
@@ -226,8 +269,15 @@ class Cache(Struct):
     num_callers: I64
     ticket_site: I64
     records: I64  # As in `ProcessTables`. They differ in a forked child.
+    device: I64  # Its `Device`.
+    may_call_device: (
+        I64  # Kernels may register and deregister by themselves. See `Cache.review_native_calls`.
+    )
+    miss_kind: I64  # The kind of region that the pool's default mode makes, or PYTHON_DECIDES.
+    small_stretches: I64  # The memo of its `HugePageMeter`, if it has one.
     padding: Padding
-    has_work: I64  # There is work for Python.
+    native_calls: I64  # How many kernels are using the device. Teardown waits for them.
+    has_work: I64
     root: I64
     lru: Annotated[RegionList, RegionList]  # Least recently used first. Held regions leave it lazily.
     pending_deregister: Annotated[RegionList, RegionList]
@@ -239,6 +289,8 @@ class Cache(Struct):
     peak_bytes: I64
     total_bytes: I64
     hits: I64
+    misses: I64
+    shared_misses: I64  # Those of them that made a SHARED region.
     evictions: I64
     invalidations: I64
     # Of its registrations that are in the index of holders.
@@ -317,6 +369,7 @@ class Bindings(Struct):
     array_type: Object  # numpy.ndarray, once the program has imported it.
     plain_array_type: Object  # The same, if its instances lie in memory as `ArrayFields` says.
     tensor_type: Object  # torch.Tensor, likewise once imported.
+    read_tensor: I64  # torch's `dltensor_from_py_object_no_sync`, if it has one.
     bytes_type: Object
     bytearray_type: Object
     memoryview_type: Object
@@ -335,12 +388,15 @@ class Bindings(Struct):
     name_untyped_storage: Object
     true: Object
     key_type: Object
-    request_type: Object
     registration_type: Object
     block_type: Object
     is_tracing: Object
     intern_site: Object
     after_miss: Object
+    after_failed_register: Object
+    abandon_registration: Object
+    review_native_calls: Object
+    watcher_role: I64  # The function that finds a thread's marker in leakcheck's watcher, or 0.
     after_release: Object
     after_free: Object
     pool_register: Object
@@ -353,6 +409,7 @@ class Bindings(Struct):
     float_type: Object
     str_type: Object
     access_type: Object
+    refusal_types: Object  # The exceptions with which an object says that it cannot be described.
     hit_kinds: Object  # A dict from each `cache=` mode to its mask of region kinds.
     name_access: Object  # Names of keyword arguments.
     name_alignment: Object
@@ -361,6 +418,7 @@ class Bindings(Struct):
     name_label: Object
     name_permanent: Object
     name_timeout: Object
+    name_whole: Object
     automatic_type: Object
     free_automatic: Object
     exporter_of: Object
@@ -374,6 +432,8 @@ class Bindings(Struct):
     newest_pooled: Object  # The latest of them is here instead, since most arrays are short-lived.
     array_source: Object  # The context variable that `numpy_allocator` sets.
     make_array_room: Object
+    registration_key: Object
+    block_key: Object
     registration_release: Object
     registration_exit: Object
     block_free: Object
@@ -416,6 +476,10 @@ class Chunk(Struct):
     added: I64  # Its index in `ProcessTables.chunks`, once its spans are in the heap's lists.
     mapping: Object  # What keeps its memory in place. Its Python side owns the reference.
     window: I64  # Added to its addresses, this gives their place in a cache's tree. It is 0 for host memory.
+    # Once a block of it has been asked for its key, if it is one region of one pool: that key, region and cache.
+    key: Object
+    key_region: I64
+    key_cache: I64
     page_map: I64  # A span's index for each page. Of a free span, only the first and last are kept right.
 
 
@@ -532,7 +596,11 @@ class ArrayFields(Struct):
     mem_handler: I64  # A capsule of an `ArrayHandler`.
 
 
-ARRAY_OWNS_DATA = 4
+ARRAY_IS_CONTIGUOUS, ARRAY_OWNS_DATA, ARRAY_IS_WRITABLE = (
+    3,
+    4,
+    0x400,
+)  # Either bit of the first: C's order, or Fortran's.
 
 
 @layout
@@ -598,12 +666,21 @@ class BatchTable(Struct):
 
 @layout
 class MissRequest(Struct):
-    """What `mpool_cache.acquire` hands to Python when it finds nothing."""
+    """A request that found no region. A kernel serves it if it can, and otherwise hands it to Python."""
 
     cache: I64
+    start: I64  # The range to cover.
+    end: I64
+    access: I64
+    owner: Object
+    # For its record.
     address: I64
     nbytes: I64
-    access: I64
+    flags: I64
+    site: I64
+    patience: I64  # How many nanoseconds it may wait for a busy device.
+    failure: I64  # The errno, if a kernel asked the device and was refused.
+    # For a C caller.
     region: I64
     result: I64
 

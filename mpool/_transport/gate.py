@@ -1,20 +1,25 @@
 """The gate: the one way into a component. Nothing else calls a transport or keeps its functions.
 
-A gate is shared by all the runtimes that use its component, and the last of them closes it.
+Kernels call a native device too, and `_kernels.cache.device_calls` is their half of the gate. A gate is shared by
+all the runtimes that use its component, and the last of them closes it.
 """
 
 import contextlib
+import ctypes
 import errno
 from _thread import get_ident
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import repeat
 from typing import Any
 from weakref import WeakValueDictionary
 
 import btl
 from btl._spi import (
+    NativeCalls,
     check_traits,
     checked_devices,
+    native_calls_of,
     resume_deregister_of,
     set_devices_in_use,
     take_close_callbacks,
@@ -22,8 +27,12 @@ from btl._spi import (
 from leakcheck._spi import Opaque, Role, in_role
 from mpool._base.errors import MpoolError, RegistrationError, TransportGoneError
 from mpool._base.interrupts import RLock, call_into, call_once_into, run_locked
+from mpool._native import layout
 from mpool._native.cpython import immortal
+from mpool._native.functions import RingSlotsAddress
+from mpool._native.loader import native, symbol_address
 from mpool._state.fork import PerProcess
+from mpool._transport.call_lock import CallLock
 from mpool._transport.failures import describe
 
 
@@ -39,14 +48,36 @@ class DeviceGate:
         self.is_concurrent = device.threading == "concurrent" and not device.by_address
         # Held around every deregister, and around every miss unless misses may run side by side. It comes
         # before the monitor's lock. A thread that holds one device's lock waits only briefly for another's.
-        self.call_lock = RLock()
+        self.table = layout.Device(is_concurrent=self.is_concurrent)
+        self.call_lock = CallLock(self.table)
         # Gives the lock to hold around a miss: where they may run side by side, a new one each time.
-        self.miss_lock = RLock if self.is_concurrent and device.overlap else repeat(self.call_lock).__next__
-        self._caller = 0
+        self.miss_lock: Callable[[], RLock | CallLock] = (
+            RLock if self.is_concurrent and device.overlap else repeat(self.call_lock).__next__
+        )
+        self.native = native_calls_of(device)  # None if only Python can call it.
+        if self.native:
+            self.table.functions = self._functions_of(self.native)
+
+    def _functions_of(self, calls: NativeCalls) -> int:
+        if not calls.slots:
+            return calls.address
+        slots = RingSlotsAddress(calls.address)
+        calls.slots.use(partial(native.fill_ring_slot, slots), partial(native.empty_ring_slot, slots))
+        self._ring = layout.DeviceFunctions(
+            symbol_address("ring_register"), symbol_address("ring_deregister"), slots
+        )
+        return ctypes.addressof(self._ring)
 
     def is_calling(self) -> bool:
         """Whether this thread is inside a call that must not be joined by a second."""
-        return self._caller == get_ident()
+        return self.table.caller == get_ident()
+
+    def refuse_nested_call(self) -> None:
+        if self.table.caller and self.is_calling():
+            raise RegistrationError(
+                f"{self.name} allows one call at a time, and this one comes from inside another",
+                status=errno.EDEADLK,
+            )
 
     @in_role(Role.REGISTERS)
     def finish_interrupted_deregister(self, key: Any, result: list[Any]) -> None:
@@ -65,20 +96,16 @@ class DeviceGate:
         """
         if not self.component.is_open:
             raise TransportGoneError(f"{self.component.name} is closed")
-        if self._caller and self.is_calling():
-            raise RegistrationError(
-                f"{self.name} allows one call at a time, and this one comes from inside another",
-                status=errno.EDEADLK,
-            )
+        self.refuse_nested_call()
         try:
-            self._caller = 0 if self.is_concurrent else get_ident()
+            self.table.caller = 0 if self.is_concurrent else get_ident()
             call_once_into(result, getattr(self.device, function), argument)
         except BaseException as error:
             # It may have been left holding a lock of its own, so teardown must not wait on it unguarded.
             self.component.was_interrupted |= not isinstance(error, Exception)
             raise
         finally:
-            self._caller = 0
+            self.table.caller = 0
         if not result:
             raise RuntimeError(f"{function} raised StopIteration")
 

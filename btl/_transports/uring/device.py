@@ -16,34 +16,25 @@ from btl._core.descriptor import lost_error
 from btl._core.device_state import DeviceState
 from btl._core.errors import ExhaustedError, TransportError, closed_error, describe_memlock_limit, from_errno
 from btl._core.interrupts import RLock
+from btl._core.native_calls import RING_SLOTS, NativeCalls
 from btl._core.regions import Key, Request, check_range
 from btl._transports.common.shipped import ShippedDevice, SingleDeviceComponent
-from btl._transports.uring.ring import MAX_SLOT_BYTES, READ_FIXED, SLOTS, WRITE_FIXED, Ring
+from btl._transports.uring.ring import MAX_SLOT_BYTES, READ_FIXED, WRITE_FIXED, Ring
+from btl._transports.uring.slots import SlotTable
 
 _NAME = "uring:0"
 _CANCEL_SECONDS = 1.0
 # Another thread can reap a waiter's completion just before it sleeps, so it never sleeps for long.
 _POLL_MILLISECONDS = 10
 
-_serials = itertools.count(1)
-
-
-def _pin_error(request: Request, number: int) -> TransportError:
-    advice = ""
-    if number == errno.ENOMEM:
-        advice = f"{describe_memlock_limit()} for all of this user's processes. Raise it with `ulimit -l`."
-    elif request.nbytes > MAX_SLOT_BYTES:
-        advice = "One region holds at most 1 GiB."
-    elif number in (errno.EFAULT, errno.EOPNOTSUPP):
-        advice = "io_uring pins only mapped, writable memory that is not a shared mapping of a disk file."
-    return from_errno(f"{_NAME} cannot pin {request.nbytes} bytes at {request.address:#x}", number, advice)
+_tickets = itertools.count(1)
 
 
 class UringDevice(ShippedDevice[DeviceState]):
     """A key's `local` is its slot (an entry's `buf_index`); its `handle` differs each time a slot is reused."""
 
     max_region_bytes = MAX_SLOT_BYTES
-    max_regions = SLOTS
+    max_regions = RING_SLOTS
     threading = "concurrent"
     needs_writable = True
     _charges_the_user = True
@@ -53,14 +44,12 @@ class UringDevice(ShippedDevice[DeviceState]):
         # garbage collection or a signal handler may deregister in the middle of a transfer.
         self._lock = RLock()
         self._ring = Ring()
-        self._keys: dict[int, Key] = {}
-        self._free_slots: list[int] = []
-        self._unused_slots = iter(range(SLOTS))
         self._results: dict[int, int | None] = {}  # By ticket; None while the transfer is in flight.
         self._is_submitting = False
         super().__init__(DeviceState(_NAME))
         try:
             self._ring.open()
+            self._slots = SlotTable(self._ring)
         except BaseException:
             self._ring.close()
             raise
@@ -76,7 +65,7 @@ class UringDevice(ShippedDevice[DeviceState]):
 
     def _is_lost(self) -> bool:
         """Whether the ring's descriptor was found closed. If so, this ends the ring, which drops all its pins."""
-        if self._ring.descriptor.is_lost:
+        if self._ring.descriptor.fileno(check_inode=False) < 0 and self._ring.descriptor.is_lost:
             self._ring.close()  # Its mapped queues would keep it alive.
         return self._ring.descriptor.is_lost
 
@@ -87,45 +76,69 @@ class UringDevice(ShippedDevice[DeviceState]):
     def register(self, request: Request) -> Key:
         address, nbytes, _, _ = request
         check_range(address, nbytes)
-        slot = None
+        made: list[int] = []
         try:
             with self._lock:
-                if self._state.is_closed:
-                    raise closed_error(_NAME)
-                slot = self._free_slots.pop() if self._free_slots else next(self._unused_slots, None)
-                if slot is None:
-                    raise ExhaustedError(f"{_NAME} has all {SLOTS} slots in use", status=errno.ENOSPC)
-                if failure := self._ring.set_slot(slot, address, nbytes):
-                    self._check_not_lost()
-                    raise _pin_error(request, failure)
-                key = self._keys[slot] = Key(slot, 0, next(_serials))
-            return key
+                if (
+                    failure := errno.EBADF
+                    if self._state.is_closed
+                    else self._slots.fill(address, nbytes, made)
+                ):
+                    raise self._register_error(request, failure)
+            return Key(made[0], 0, made[1])
         except BaseException:
             with self._lock:
-                if slot is not None and not self._state.is_closed:
-                    self._empty(slot)
+                if made and not self._state.is_closed and self._slots.empty(*made):
+                    self._slots.forget(made[0])
             raise
+
+    def _register_error(self, request: Request, number: int) -> TransportError:
+        if self._state.is_closed:
+            return closed_error(_NAME)
+        with self._lock:
+            if self._is_lost():
+                return lost_error(_NAME)
+        if number == errno.ENOSPC:
+            return ExhaustedError(f"{_NAME} has all {RING_SLOTS} slots in use", status=number)
+        advice = ""
+        if number == errno.ENOMEM:
+            advice = (
+                f"{describe_memlock_limit()} for all of this user's processes. Raise it with `ulimit -l`."
+            )
+        elif request.nbytes > MAX_SLOT_BYTES:
+            advice = "One region holds at most 1 GiB."
+        elif number in (errno.EFAULT, errno.EOPNOTSUPP):
+            advice = "io_uring pins only mapped, writable memory that is not a shared mapping of a disk file."
+        return from_errno(
+            f"{_NAME} cannot pin {request.nbytes} bytes at {request.address:#x}", number, advice
+        )
 
     def deregister(self, key: Key) -> None:
         with self._lock:
-            self._empty(self._slot_of(key))
+            self._finish_deregister(key, self._slots.empty(self._slot_of(key), key.handle))
+
+    def _finish_deregister(self, key: Key, failure: int) -> None:
+        with self._lock:
+            if failure and not self._is_lost():
+                raise from_errno(f"{_NAME} cannot empty slot {key.local}", failure)
+            if failure:
+                self._slots.forget(key.local)
 
     def _resume_deregister(self, key: Key) -> None:
         """Finishes a deregister that was interrupted, however far it got."""
         with self._lock:
-            if self._keys.get(key.local) == key:
-                self._empty(key.local)
+            if self._slots.holds(key.local, key.handle):
+                self.deregister(key)
 
-    def _empty(self, slot: int) -> None:
-        if (failure := self._ring.set_slot(slot, 0, 0)) and slot in self._keys and not self._is_lost():
-            raise from_errno(f"{_NAME} cannot empty slot {slot}", failure)
-        self._keys.pop(slot, None)
-        self._free_slots.append(slot)
+    def _native_calls(self) -> NativeCalls:
+        return NativeCalls(
+            self._slots.words, self._slots, self._register_error, self._finish_deregister, *_METHODS
+        )
 
     def _slot_of(self, key: Key) -> int:
         if self._state.is_closed:
             raise closed_error(_NAME)
-        if not isinstance(key, Key) or self._keys.get(key.local) != key:
+        if not (isinstance(key, Key) and key.remote == 0 and self._slots.holds(key.local, key.handle)):
             raise TransportError(f"{key!r} is not registered with {_NAME}", status=errno.EINVAL)
         return key.local
 
@@ -148,7 +161,7 @@ class UringDevice(ShippedDevice[DeviceState]):
             raise ValueError(
                 f"offset must be a position in the file, or -1 for the current one, not {offset}"
             )
-        ticket = next(_serials)
+        ticket = next(_tickets)
         try:
             with self._lock:
                 self._submit(opcode, fd, offset % (1 << 64), address, nbytes, ticket, self._slot_of(key))
@@ -226,13 +239,15 @@ class UringDevice(ShippedDevice[DeviceState]):
             with self._lock:
                 self._ring.unpin_all()
                 self._ring.close()
-                self._keys.clear()
 
     def _forget(self) -> None:
         # A child shares its parent's table, so an ordinary close would unpin the parent's regions.
         self._lock = RLock()
         self._state.is_closed = True
         self._ring.close()
+
+
+_METHODS = UringDevice.register, UringDevice.deregister  # As they were before any program could wrap them.
 
 
 class UringComponent(SingleDeviceComponent):

@@ -11,8 +11,8 @@ from btl._core.descriptor import Descriptor
 from btl._core.errors import UnavailableError, describe_errno, describe_memlock_limit
 from btl._core.interrupts import call_into
 from btl._core.libc import libc
+from btl._core.native_calls import RING_SLOTS
 
-SLOTS = 1 << 14  # The kernel's cap. An empty slot costs one pointer, and none of RLIMIT_MEMLOCK.
 MAX_SLOT_BYTES = 1 << 30
 READ_FIXED, WRITE_FIXED, _ASYNC_CANCEL = 4, 5, 14
 
@@ -114,7 +114,7 @@ class Ring:
             if made:
                 self.descriptor = Descriptor(made[0])  # The caller closes it.
             raise
-        table = ctypes.create_string_buffer(_TABLE.pack(SLOTS, _SPARSE))
+        table = ctypes.create_string_buffer(_TABLE.pack(RING_SLOTS, _SPARSE))
         if failure := self._call(_REGISTER, _REGISTER_BUFFERS2, ctypes.addressof(table), _TABLE.size):
             raise _unavailable("io_uring_register", failure)
 

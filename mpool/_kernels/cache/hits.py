@@ -31,6 +31,7 @@ from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_SHIFT,
     CHUNK,
+    DEREGISTERS_DUE,
     HOLD,
     HOLD_SHIFT,
     HOLDERS,
@@ -275,5 +276,5 @@ def release_many(cache: Cache, batch: BatchTable) -> None:
             end_registration_record(ticket & INDEX_MASK)
             set_handle(ticket & INDEX_MASK, bindings().none)
     batch.count = 0
-    cache.has_work |= over_idle_budget(cache)
+    cache.has_work |= DEREGISTERS_DUE * over_idle_budget(cache)
     unlock()

@@ -1,10 +1,10 @@
 """Keys live in the region itself where they fit, so that C can read them and no object is kept for each."""
 
-from mpool._kernels.compiler.decorators import builtin, kernel
-from mpool._kernels.compiler.intrinsics import bindings, store
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.intrinsics import address_of, bindings, store
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import new_reference, new_tuple, region_at, type_of
-from mpool._native.layout import INTEGER_KEY, KEY_FORM, OBJECT_KEY, STRUCT_KEY, Object, Region
+from mpool._native.layout import INTEGER_KEY, KEY_FORM, OBJECT_KEY, STRUCT_KEY, Object, Region, RegionOut
 
 
 @kernel
@@ -38,3 +38,14 @@ def key_of(index: int) -> Object:
         c.PyTuple_SetItem(key, 1, c.PyLong_FromUnsignedLongLong(fields[1]))
         c.PyTuple_SetItem(key, 2, c.PyLong_FromUnsignedLongLong(fields[2]))
     return key
+
+
+@inlined
+def describe(region: Region, out: RegionOut) -> None:
+    """For a C caller, who may have given no place to write to."""
+    if address_of(out) != 0:
+        out.base = region.start
+        out.nbytes = region.end - region.start
+        out.key_local = region.key_local
+        out.key_remote = region.key_remote
+        out.key_handle = region.key_handle

@@ -1,25 +1,23 @@
-"""The steps of a miss on either side of the call to the device, which is Python's."""
+"""The steps of a miss on either side of the call to the device. Python and `compiled_miss` both take them."""
 
 import ctypes
 
 from mpool._kernels.cache.hooks import hooks_are_intact
+from mpool._kernels.cache.keys import store_key
 from mpool._kernels.cache.owners import as_owner
-from mpool._kernels.cache.regions import add_hold, publish_region
-from mpool._kernels.cache.userfaultfd import sync_unmap_events
+from mpool._kernels.cache.regions import add_hold, is_registering, publish_region
 from mpool._kernels.cache.watches import watch_covering
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import at, bindings, store, tables
+from mpool._kernels.compiler.intrinsics import address_of, at, store, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import (
     append_int,
+    is_tracing,
     lock,
-    new_reference,
-    new_tuple,
     owner_link,
     region_at,
     unlock,
 )
-from mpool._kernels.core.bits import align_down, align_up
 from mpool._kernels.core.slots import insert_region
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
@@ -33,12 +31,12 @@ from mpool._native.layout import (
     NO_ROOM,
     ON_BLOCK,
     OWNED,
+    REGION_DOMAIN,
     SHARED,
     UNKNOWN_OWNER,
     WATCHED,
     Cache,
     Chunk,
-    HandleFields,
     Node,
     Object,
     OwnerFields,
@@ -72,101 +70,81 @@ def has_source(start: int, end: int, kind: int, owner: OwnerFields) -> bool:
 def tie_to_owner(cache: Cache, index: int, kind: int, owner: OwnerFields) -> None:
     if owner.number > 0:
         store(owner_link(index), owner.number)
-        owner.has_regions |= kind == OWNED or not cache.overlap
+        if kind == OWNED or not cache.overlap:
+            owner.has_regions = 1
     elif owner.number == UNKNOWN_OWNER and kind == SHARED and not cache.overlap:
         store(owner_link(index), LENT)
 
 
+@inlined
+def has_room(cache: Cache, nbytes: int) -> bool:
+    return cache.regions < cache.max_regions and nbytes <= cache.max_bytes - cache.nbytes
+
+
 @kernel
-def reserve_and_unlock(
-    cache: Cache, start: int, end: int, access: int, kind: int, owner: Object, holds: Object
-) -> int:
+def reserve_and_unlock(cache: Cache, start: int, end: int, access: int, kind: int, owner: OwnerFields) -> int:
+    """Makes a region that is still to be registered. Returns a hold on it, or which limit forbids it."""
     index = NO_ROOM
-    if not has_source(start, end, kind, as_owner(owner)):
+    if not has_source(start, end, kind, owner):
         kind = SHARED
     were_few = tables().regions_used < MANY_REGIONS
-    if cache.regions < cache.max_regions and end - start <= cache.max_bytes - cache.nbytes:
+    if has_room(cache, end - start):
         index = insert_region(cache, start, end, (access << ACCESS_SHIFT) | (kind << KIND_SHIFT))
     if index <= 0:
         unlock()
         return index
     hold = add_hold(cache, index, start, end) | FRESH
-    tie_to_owner(cache, index, kind, as_owner(owner))
+    tie_to_owner(cache, index, kind, owner)
     chunks = at(Cache, tables().chunks).root
     chunk = next_overlap(chunks, start, end, 0)
     while chunk != 0:
         at(Chunk, region_at(chunk).key_local).exposed = 1
         chunk = next_overlap(chunks, start, end, chunk)
+    are_many = tables().regions_used >= MANY_REGIONS
     unlock()
-    append_int(holds, hold)
-    if were_few and tables().regions_used >= MANY_REGIONS:
+    if were_few and are_many:
         use_huge_pages()
-    return index
+    return hold
 
 
 @builtin
 def reserve_region(
     cache: Cache, start: int, end: int, access: int, kind: int, owner: Object, holds: Object
 ) -> int:
-    """Makes a region that is still to be registered, and holds it. Returns its index, or which limit forbids it."""
+    """The same for Python. The hold goes into the list, and the region's index is returned."""
     lock()
-    return reserve_and_unlock(cache, start, end, access, kind, owner, holds)
+    hold = reserve_and_unlock(cache, start, end, access, kind, as_owner(owner))
+    if hold <= 0:
+        return hold
+    append_int(holds, hold)
+    return hold >> HOLD_SHIFT
 
 
-@kernel
-def reserve_if_plain(
-    cache: Cache, start: int, end: int, access: int, kind: int, owner: Object, holds: Object
-) -> int:
-    """The same, but only where there is no policy to apply: no neighbour, no work waiting, no watch to begin."""
-    if kind == WATCHED and not sync_unmap_events():
-        return NO_ROOM
-    lock()
-    is_plain = cache.has_work == 0 and next_overlap(cache.root, start, end, 0) == 0
-    if is_plain and has_source(start, end, kind, as_owner(owner)):
-        return reserve_and_unlock(cache, start, end, access, kind, owner, holds)
-    unlock()
-    return NO_ROOM
+@inlined
+def chunk_flags(start: int, end: int) -> int:
+    """The lock is held."""
+    return ON_BLOCK * (next_overlap(at(Cache, tables().chunks).root, start, end, 0) != 0)
 
 
 @builtin
 def raw_flags(start: int, end: int) -> int:
     """For the record of a raw range, which keeps no lease on a block."""
     lock()
-    touches_chunk = next_overlap(at(Cache, tables().chunks).root, start, end, 0) != 0
+    flags = chunk_flags(start, end)
     unlock()
-    return ON_BLOCK * touches_chunk
-
-
-@builtin
-def begin_plain_miss(
-    registration: Object, kind: int, access: Object, memory: Object, holds: Object
-) -> Object:
-    """Reserves the region for a Registration that the fast path began. Returns its `btl.Request`, or None."""
-    handle = at(HandleFields, registration)
-    cache = at(Cache, handle.table)
-    owner = handle.owner
-    start = align_down(handle.address, cache.grain)
-    end = align_up(handle.address + handle.nbytes, cache.grain)
-    request = new_tuple(bindings().request_type, 4)
-    if request == 0:
-        return 0
-    c.PyTuple_SetItem(request, 0, c.PyLong_FromLongLong(start))
-    c.PyTuple_SetItem(request, 1, c.PyLong_FromLongLong(end - start))
-    c.PyTuple_SetItem(request, 2, new_reference(access))
-    c.PyTuple_SetItem(request, 3, new_reference(memory))
-    if (
-        cache.open
-        and end - start <= cache.cap
-        and reserve_if_plain(cache, start, end, cache.access, kind, owner, holds) > 0
-    ):
-        return request
-    c.Py_DecRef(request)
-    return new_reference(bindings().none)
+    return flags
 
 
 @builtin
 def publish_last(cache: Cache, holds: Object, key: Object) -> int:
-    """Publishes the region that was reserved last. Returns whether the cache is still open."""
-    hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, c.PyList_Size(holds) - 1))
-    publish_region(cache, hold >> HOLD_SHIFT, key)
+    """Gives its key to the region that was reserved last. Returns whether the cache is still open."""
+    index = c.PyLong_AsLongLong(c.PyList_GetItem(holds, c.PyList_Size(holds) - 1)) >> HOLD_SHIFT
+    region = region_at(index)
+    if is_registering(index):
+        form = store_key(region, key)
+        lock()
+        publish_region(cache, index, form)
+        unlock()
+        if is_tracing():  # By the slot, since regions may share an address.
+            c.PyTraceMalloc_Track(REGION_DOMAIN, address_of(region), region.end - region.start)
     return cache.open

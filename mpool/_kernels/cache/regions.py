@@ -4,7 +4,6 @@ The lock is held, except in builtins. A builtin that takes something for its cal
 rather than returning it, so that a KeyboardInterrupt cannot lose it. `mpool._base.interrupts` explains why.
 """
 
-from mpool._kernels.cache.keys import store_key
 from mpool._kernels.compiler.assertions import CHECKED, require
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
@@ -22,7 +21,6 @@ from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import (
     append_int,
     ask_for_tidying,
-    is_tracing,
     lock,
     node_at,
     note_at,
@@ -35,34 +33,30 @@ from mpool._kernels.core.basics import (
 from mpool._kernels.core.bits import has_any, has_bit, is_idle, kind_of, phase_of
 from mpool._kernels.core.lists import check_lists, list_append, list_remove
 from mpool._kernels.core.slots import leave_tree, vacate_region
-from mpool._kernels.core.tree import next_overlap
+from mpool._kernels.core.tree import next_overlap, overlap_after
 from mpool._native.layout import (
     CACHE_LINE,
+    CLOSED_TO_CALLS,
     COVERS,
-    DEREGISTERING,
-    DEVICE_FULL,
+    DEREGISTERS_DUE,
     EVERYTHING,
     FRESH,
     HINT_SLOTS,
     HOLD,
     HOLD_SHIFT,
     HOLDERS,
-    KEY_FORM,
     LENT,
     LISTED,
     LIVE,
-    OBJECT_KEY,
     PHASE,
     QUEUED,
     REFERENCED,
-    REGION_DOMAIN,
     REGISTERING,
     REPLACED,
     SHARED,
     STALE,
     VALID,
     WATCHED,
-    WORK_NOW,
     Cache,
     IdleBudget,
     Object,
@@ -123,7 +117,7 @@ def enter_phase(cache: Cache, index: int, phase: int) -> None:
         list_remove(cache.pending_deregister, index)
     if phase == QUEUED:
         list_append(cache.pending_deregister, index)
-        cache.has_work |= WORK_NOW
+        cache.has_work |= DEREGISTERS_DUE
     if CHECKED:
         check_lists(cache)
 
@@ -208,7 +202,7 @@ def last_hold_gone(cache: Cache, index: int, state: int) -> None:
         if (state & (LISTED | REFERENCED)) != LISTED:
             change_state(cache, region, LISTED | REFERENCED, LISTED)
         if over_idle_budget(cache):
-            cache.has_work |= WORK_NOW
+            cache.has_work |= DEREGISTERS_DUE
         if CHECKED:
             check_lists(cache)
     else:
@@ -255,14 +249,10 @@ def drop_holds(cache: Cache, holds: Object, first: int, undo: int) -> None:
 
 
 @kernel
-def publish_region(cache: Cache, index: int, key: Object) -> None:
-    """Records the device's key. A second call does nothing."""
+def publish_region(cache: Cache, index: int, form: int) -> None:
+    """The region has its key, in this form."""
     region = region_at(index)
-    if phase_of(region.state) != REGISTERING:
-        return
     nbytes = region.end - region.start
-    form = store_key(region, key)
-    lock()
     usable = (not has_any(region.state, STALE)) & (cache.open != 0)
     change_state(cache, region, 0, LIVE | form | (VALID * usable))
     store32(hint_for(cache, region.start), index)
@@ -274,93 +264,6 @@ def publish_region(cache: Cache, index: int, key: Object) -> None:
     records_header().peak_pinned_bytes = max(
         records_header().peak_pinned_bytes, records_header().pinned_bytes
     )
-    unlock()
-    if is_tracing():
-        c.PyTraceMalloc_Track(REGION_DOMAIN, address_of(region), nbytes)  # Regions may share an address.
-
-
-@builtin
-def claim_region(cache: Cache, index: int, claimed: Object) -> int:
-    """Makes the caller the one to deregister a region: this one, or with 0 the next in the queue."""
-    lock()
-    index = index or cache.pending_deregister.head
-    phase = phase_of(region_at(index).state)
-    if region_at(index).cache == cache.number and (phase == LIVE or phase == QUEUED):
-        enter_phase(cache, index, DEREGISTERING)
-    else:
-        index = 0
-    unlock()
-    if index != 0:
-        append_int(claimed, index)
-    return index
-
-
-@builtin
-def unclaim_region(cache: Cache, claimed: Object) -> None:
-    """The device was never called."""
-    index = c.PyLong_AsLongLong(c.PyList_GetItem(claimed, 0))
-    require(
-        phase_of(region_at(index).state) == DEREGISTERING,
-        "only the thread that claimed a region ends its claim",
-    )
-    lock()
-    change_state(cache, region_at(index), PHASE, LIVE)
-    withdraw(cache, index, 0)
-    unlock()
-    c.PyList_SetSlice(claimed, 0, 1, 0)
-
-
-@builtin
-def remove_region(cache: Cache, claimed: Object) -> None:
-    """The device has deregistered it. Its slot stays while holders of an open cache still point there."""
-    index = c.PyLong_AsLongLong(c.PyList_GetItem(claimed, 0))
-    require(
-        phase_of(region_at(index).state) == DEREGISTERING,
-        "only the thread that claimed a region ends its claim",
-    )
-    region = region_at(index)
-    key = region.key_local if (region.state & KEY_FORM) == OBJECT_KEY else 0
-    lock()
-    records_header().pinned_bytes -= region.end - region.start
-    leave_tree(cache, index)
-    if (change_state(cache, region, KEY_FORM, 0) & HOLDERS) == 0 or not cache.open:
-        vacate_region(index)
-    unlock()
-    c.PyList_SetSlice(claimed, 0, 1, 0)
-    if is_tracing():
-        c.PyTraceMalloc_Untrack(REGION_DOMAIN, address_of(region))
-    c.Py_DecRef(key)
-
-
-@builtin
-def evict_one(cache: Cache, reason: int) -> int:
-    """Queues the idle region that was least recently used, and returns its size; 0 if there is none.
-
-    This is the order of eviction. A held region at the head leaves the list, and one marked REFERENCED goes round
-    again.
-    """
-    nbytes = 0
-    lock()
-    chances = cache.regions
-    while nbytes == 0 and cache.lru.head != 0:
-        index = cache.lru.head
-        region = region_at(index)
-        state = atomic_load(region.address_of_state)
-        if has_any(state, HOLDERS):
-            if try_state(cache, region, state, state & ~LISTED):
-                list_remove(cache.lru, index)
-        elif has_any(state, REFERENCED) and chances > 0:
-            chances -= 1
-            change_state(cache, region, REFERENCED, 0)
-            list_remove(cache.lru, index)
-            list_append(cache.lru, index)
-        elif try_state(cache, region, state, state & ~VALID):
-            enter_phase(cache, index, QUEUED)
-            give_reason(index, reason)
-            cache.evictions += reason <= DEVICE_FULL
-            nbytes = region.end - region.start
-    unlock()
-    return nbytes
 
 
 @builtin
@@ -388,18 +291,20 @@ def retire_region(cache: Cache, index: int, serial: int, if_idle: int) -> int:
 def list_regions(cache: Cache, start: int, end: int, kinds: int, found: Object) -> None:
     """Appends the regions that touch a range: all with `kinds` 0, else the valid ones that no holder covers.
 
-    Only Python takes regions out of a pool's tree, so they stay there while the lock is dropped.
+    A C thread may deregister a region while the lock is dropped. So the search keeps its place by address.
     """
-    index = 0
+    index = place = 0
     while True:
         lock()
-        index = next_overlap(cache.root, start, end, index)
+        index = overlap_after(cache.root, start, end, place, index)
+        region = region_at(index)
+        place = region.start
+        is_wanted = has_any(region.state, VALID) and has_bit(kinds, kind_of(region.state))
+        is_listed = kinds == 0 or (is_wanted and region.covering == 0)
         unlock()
         if index == 0:
             return
-        region = region_at(index)
-        is_wanted = has_any(region.state, VALID) and has_bit(kinds, kind_of(region.state))
-        if kinds == 0 or (is_wanted and region.covering == 0):
+        if is_listed:
             append_int(found, index)
 
 
@@ -419,6 +324,7 @@ def close_cache(cache: Cache) -> None:
     lock()
     if cache.open:
         cache.open = 0
+        atomic_add(cache.address_of_native_calls, CLOSED_TO_CALLS)
         cache.fast_path = 0
         cache.lockfree_kinds = 0
         link = tables().address_of_first_cache
@@ -436,4 +342,12 @@ def close_cache(cache: Cache) -> None:
 def flag_work(cache: Cache, work: int) -> None:
     lock()
     cache.has_work |= work
+    unlock()
+
+
+@builtin
+def clear_work(cache: Cache) -> None:
+    """Under the lock, so that the caller then sees every region that was queued before."""
+    lock()
+    cache.has_work = 0
     unlock()

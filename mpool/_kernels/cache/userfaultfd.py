@@ -10,7 +10,6 @@ descriptors to itself, and goes on reading whatever the program does to its copy
 import ctypes
 import errno
 import select
-import time
 from typing import Annotated, Any
 
 from leakcheck._spi import I32, I64, Struct, layout
@@ -30,6 +29,7 @@ from mpool._kernels.compiler.intrinsics import (
 )
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import last_errno, lock, unlock
+from mpool._kernels.core.clock import monotonic_nanoseconds
 from mpool._native.layout import (
     DISCARD_SLOTS,
     EVERYTHING,
@@ -66,12 +66,6 @@ class PollRequest(Struct):
 
     fd: I32
     events: I32
-
-
-@layout
-class Timespec(Struct):
-    seconds: I64
-    nanoseconds: I64
 
 
 @layout
@@ -125,11 +119,11 @@ def read_event(fd: int) -> bool:
 
 @entry_point
 def monitor_main(fd: int) -> int:
-    if c.syscall(CLOSE_RANGE, fd + 1, LAST_DESCRIPTOR, CLOSE_RANGE_UNSHARE) != 0:
+    if c.syscall(CLOSE_RANGE, fd + 1, LAST_DESCRIPTOR, CLOSE_RANGE_UNSHARE, 0) != 0:
         store_release(tables().address_of_monitor_ready, -last_errno())
         return 0
     if fd > 0:
-        c.syscall(CLOSE_RANGE, 0, fd - 1, 0)
+        c.syscall(CLOSE_RANGE, 0, fd - 1, 0, 0)
     store_release(tables().address_of_monitor_ready, 1)
     request = scratch(PollRequest)
     request.fd = fd
@@ -220,13 +214,6 @@ def probe_userfaultfd() -> int:
     """An empty write-protect gives EAGAIN while any watched mapping is changing, and otherwise EINVAL."""
     failed = c.ioctl(tables().userfaultfd, UFFDIO_WRITEPROTECT, address_of(scratch(Event)))
     return last_errno() if failed else 0
-
-
-@kernel
-def monotonic_nanoseconds() -> int:
-    now = scratch(Timespec)
-    c.clock_gettime(time.CLOCK_MONOTONIC, address_of(now))
-    return now.seconds * 1_000_000_000 + now.nanoseconds
 
 
 @outlined

@@ -23,7 +23,9 @@ EXTERNAL_PREFIX = "external_"  # Numba declares some of the same functions itsel
 def _numba_type(hint: Any) -> Any:
     if get_origin(hint) is Annotated:
         return types.int32 if get_args(hint)[1] is ctypes.c_int32 else types.int64
-    return {int: types.int64, bool: types.int64, None: types.void}.get(hint) or StructAt(hint)
+    return {int: types.int64, bool: types.int64, float: types.float64, None: types.void}.get(
+        hint
+    ) or StructAt(hint)
 
 
 def declare(prefix: str, function: Callable[..., Any]) -> Any:

@@ -43,3 +43,9 @@ def phase_of(state: int) -> int:
 def is_idle(state: int) -> bool:
     """Whether a lookup may find the region, and nobody holds it."""
     return (state & (VALID | HOLDERS)) == VALID
+
+
+@inlined
+def low_half(word: int) -> int:
+    """The `int` that a C function returned, which fills only half of its register."""
+    return (word << 32) >> 32

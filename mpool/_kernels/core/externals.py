@@ -251,7 +251,23 @@ def sem_post(semaphore: int) -> CInt: ...
 
 
 @external
-def syscall(number: int, first: int, second: int, third: int) -> int: ...
+def sem_trywait(semaphore: int) -> CInt: ...
+
+
+@external
+def sem_timedwait(semaphore: int, deadline: int) -> CInt: ...
+
+
+@external
+def usleep(microseconds: CInt) -> CInt: ...
+
+
+@external
+def fcntl(fd: CInt, command: CInt) -> CInt: ...
+
+
+@external
+def syscall(number: int, first: int, second: int, third: int, fourth: int) -> int: ...
 
 
 @external
@@ -338,3 +354,31 @@ def PyObject_RichCompareBool(first: Object, second: Object, comparison: CInt) ->
 
 @external
 def PyTuple_Size(items: Object) -> int: ...
+
+
+@external
+def PyTuple_New(length: int) -> Object: ...
+
+
+@external
+def PyFloat_AsDouble(value: Object) -> float: ...
+
+
+@external
+def PyErr_CheckSignals() -> CInt: ...
+
+
+@external
+def PyGILState_Check() -> CInt: ...
+
+
+@external
+def PyEval_SaveThread() -> int: ...
+
+
+@external
+def PyEval_RestoreThread(state: int) -> None: ...
+
+
+@external
+def PyErr_ExceptionMatches(kinds: Object) -> CInt: ...

@@ -74,20 +74,26 @@ def tree_remove(root: int, index: int) -> int:
 
 
 @kernel
-def next_overlap(root: int, start: int, end: int, after: int) -> int:
-    """The first region after `after` (0: the first of all) that starts below `end` and ends above `start`."""
+def overlap_after(root: int, start: int, end: int, place: int, after: int) -> int:
+    """Like `next_overlap`, where `after` started at `place`, and may have left the tree since."""
     while root != 0 and node_at(root).max_end > start:
         prefetch(address_of(node_at(node_at(root).right)))  # Fetched while the left child is looked at.
         prefetch(address_of(region_at(node_at(root).right)))
         prefetch(address_of(region_at(node_at(root).left)))
-        if after == 0 or precedes(after, root):
-            found = next_overlap(node_at(root).left, start, end, after)
+        if after == 0 or ((place - region_at(root).start) or (after - root)) < 0:
+            found = overlap_after(node_at(root).left, start, end, place, after)
             if found != 0 or region_at(root).start >= end:
                 return found
             if region_at(root).end > start:
                 return root
         root = node_at(root).right
     return 0
+
+
+@inlined
+def next_overlap(root: int, start: int, end: int, after: int) -> int:
+    """The first region after `after` (0: the first of all) that starts below `end` and ends above `start`."""
+    return overlap_after(root, start, end, region_at(after).start, after)
 
 
 @kernel

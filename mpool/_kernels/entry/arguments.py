@@ -14,7 +14,7 @@ AT_LEAST = 5  # Py_GE.
 
 # The keyword arguments, as bits.
 TAKES_ALIGNMENT, TAKES_DTYPE, TAKES_LABEL, TAKES_PERMANENT, TAKES_TIMEOUT = 1, 2, 4, 8, 16
-TAKES_ACCESS, TAKES_CACHE = 32, 64
+TAKES_ACCESS, TAKES_CACHE, TAKES_WHOLE = 32, 64, 128
 FROM_THE_POOL = -1  # For an option that was not given.
 
 
@@ -26,6 +26,7 @@ class Keywords(Struct):
     may_wait: I64
     access: I64
     kinds: I64  # Of region, that `cache=` allows a hit on.
+    whole: I64
     dtype: Object
 
 
@@ -81,6 +82,9 @@ def read_keyword(name: Object, value: Object, taken: int, keywords: Keywords) ->
         return True
     if name == known.name_permanent and has_any(taken, TAKES_PERMANENT):
         keywords.flags = PERMANENT * (value == known.true)
+        return value in (known.true, known.false)
+    if name == known.name_whole and has_any(taken, TAKES_WHOLE):
+        keywords.whole = value == known.true
         return value in (known.true, known.false)
     if name == known.name_timeout and has_any(taken, TAKES_TIMEOUT):
         keywords.may_wait = value != known.none

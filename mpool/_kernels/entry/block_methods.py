@@ -3,7 +3,7 @@
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch, tables
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import new_reference
+from mpool._kernels.core.basics import new_reference, region_at
 from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.externals import PyBuffer
 from mpool._kernels.core.sites import site_of
@@ -21,7 +21,7 @@ from mpool._kernels.entry.arguments import (
 from mpool._kernels.entry.handles import bind_block, free_block
 from mpool._kernels.heap.blocks import chunk_of_record, is_full
 from mpool._kernels.heap.checking import first_damage
-from mpool._native.layout import INDEX_MASK, NO_ROOM, FrontendFields, HandleFields, Heap, Object
+from mpool._native.layout import INDEX_MASK, NO_ROOM, Cache, FrontendFields, HandleFields, Heap, Object
 
 BLOCK_KEYWORDS = TAKES_ALIGNMENT | TAKES_LABEL | TAKES_PERMANENT | TAKES_TIMEOUT
 HEAP_IS_FULL = -2  # In place of a result, like DECLINED.
@@ -197,3 +197,15 @@ def get_buffer(value: Object, view: PyBuffer, flags: int) -> int:
 def release_buffer(value: Object, view: PyBuffer) -> None:
     """It has nothing to do. But `numpy.frombuffer` keeps a buffer only if its exporter has such a function."""
     return
+
+
+@builtin
+def block_key(value: Object) -> Object:
+    """The getter of `Block.key`."""
+    handle = at(HandleFields, value)
+    if handle.ticket != 0 and at(Heap, handle.table).open:
+        chunk = chunk_of_record(handle.ticket & INDEX_MASK)
+        cache = at(Cache, chunk.key_cache)
+        if chunk.key != 0 and cache.open and region_at(chunk.key_region).cache == cache.number:
+            return new_reference(chunk.key)
+    return c.PyObject_CallOneArg(bindings().block_key, value)

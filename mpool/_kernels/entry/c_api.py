@@ -7,9 +7,13 @@ check runs, get a ledger record, and the ticket carries that record's generation
 
 import errno
 
-from leakcheck._spi import NATIVE
+from leakcheck._spi import I64, NATIVE, Struct, layout
+from mpool._kernels.cache.compiled_miss import may_be_ordinary, serve_ordinary_miss
+from mpool._kernels.cache.deregistering import try_to_empty_queue
+from mpool._kernels.cache.device_calls import begin_native_calls, end_native_calls
 from mpool._kernels.cache.hits import lock_and_find, raw_range_flags, record_hit
 from mpool._kernels.cache.hooks import hooks_are_intact
+from mpool._kernels.cache.keys import describe
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import (
     drop_hold,
@@ -39,6 +43,7 @@ from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import lock, record_at, records_header, region_at, unlock, wake_reaper
 from mpool._kernels.core.bits import has_any, has_bit, kind_of
 from mpool._kernels.core.callbacks import call_aside
+from mpool._kernels.core.clock import SECOND
 from mpool._kernels.core.holders import next_holder
 from mpool._kernels.core.records import (
     end_registration_record,
@@ -51,6 +56,7 @@ from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_BITS,
     ACCESS_SHIFT,
+    DEREGISTERS_DUE,
     EVERYTHING,
     HIT_COUNTERS,
     HIT_ONLY,
@@ -62,43 +68,31 @@ from mpool._native.layout import (
     INDEX_BITS,
     INDEX_MASK,
     KEY_FORM,
-    KIND_BITS,
-    KIND_SHIFT,
     LISTED,
     LOCKFREE_RECORD,
     LOCKFREE_REF,
-    MANUAL,
+    NO_GIL,
     OBJECT_KEY,
+    ON_BLOCK,
     RECORDED,
     REFERENCED,
     REGION_GENERATION_SHIFT,
     VALID,
     WATCHED,
-    WORK_NOW,
     Cache,
     HitCounter,
     MissRequest,
     Object,
-    Region,
     RegionOut,
 )
 
 # A C ticket is a generation and an index, as a record's ticket is, above these two flags.
 TICKET_SHIFT = 2
 IN_LEDGER = 1
-NO_GIL = 2
-KNOWN_FLAGS = ACCESS_BITS | HIT_ONLY
+NEVER_TAKES_GIL = 2
+KNOWN_FLAGS = ACCESS_BITS | HIT_ONLY | NO_GIL
+PATIENCE_NANOSECONDS = SECOND  # For a busy device. After that Python does the waiting, which Ctrl-C can end.
 BELOW_GENERATION = (1 << REGION_GENERATION_SHIFT) - 1
-
-
-@inlined
-def describe(region: Region, out: RegionOut) -> None:
-    if address_of(out) != 0:
-        out.base = region.start
-        out.nbytes = region.end - region.start
-        out.key_local = region.key_local
-        out.key_remote = region.key_remote
-        out.key_handle = region.key_handle
 
 
 @inlined
@@ -124,11 +118,11 @@ def lockfree_ticket(state: int, index: int) -> int:
 
 @inlined
 def c_ticket_for(ticket: int, flags: int) -> int:
-    return (ticket << TICKET_SHIFT) | (NO_GIL if has_any(flags, HIT_ONLY) else 0)
+    return (ticket << TICKET_SHIFT) | (NEVER_TAKES_GIL if has_any(flags, HIT_ONLY | NO_GIL) else 0)
 
 
 @inlined
-def take_lockfree_ref(cache: Cache, kind: int, start: int, nbytes: int, flags: int, out: RegionOut) -> int:
+def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: int, out: RegionOut) -> int:
     """The whole lock-free hit. Returns the ticket, or 0.
 
     The region's fields are read without the lock. If its slot was reused meanwhile, the generation in its state has
@@ -138,10 +132,13 @@ def take_lockfree_ref(cache: Cache, kind: int, start: int, nbytes: int, flags: i
     region = region_at(index)
     state = atomic_load(region.address_of_state)
     must_be_set = VALID | ((flags & ACCESS_BITS) << ACCESS_SHIFT)
-    compared = must_be_set | LOCKFREE_REF | OBJECT_KEY | (KIND_BITS << KIND_SHIFT)
-    if (state & compared) != (must_be_set | (kind << KIND_SHIFT)):
+    if (state & (must_be_set | LOCKFREE_REF | OBJECT_KEY)) != must_be_set or not has_bit(
+        kinds, kind_of(state)
+    ):
         return 0
     if region.cache != cache.number or region.start > start or region.end - start < nbytes:
+        return 0
+    if kind_of(state) == HOOKED and not hooks_are_intact():
         return 0
     is_checking_leaks = records_header().num_callers > 1
     if is_checking_leaks or not try_state(cache, region, state, state | LOCKFREE_REF):
@@ -152,7 +149,8 @@ def take_lockfree_ref(cache: Cache, kind: int, start: int, nbytes: int, flags: i
 
 
 @kernel
-def acquire_with_lock(cache: Cache, start: int, end: int, flags: int, out: RegionOut) -> int:
+def hit_with_lock(cache: Cache, start: int, end: int, flags: int, out: RegionOut) -> int:
+    """Returns the ticket, an errno, or 0 for a miss."""
     index = lock_and_find(cache, start, end, flags & ACCESS_BITS, cache.kinds, as_owner(bindings().raw_owner))
     state = region_at(index).state
     ticket = -errno.ENOTSUP
@@ -163,21 +161,79 @@ def acquire_with_lock(cache: Cache, start: int, end: int, flags: int, out: Regio
             describe(region_at(index), out)
             ticket = c_ticket_for(ticket, flags) | IN_LEDGER
     unlock()
+    return ticket
+
+
+@layout
+class SetAsideGil(Struct):
+    thread: I64  # 0 if the caller had no GIL.
+    state: I64
+
+
+@inlined
+def set_gil_aside(gil: SetAsideGil) -> None:
+    """A C caller may have the GIL, and must not keep it while a device is called or waited for."""
+    if c.PyGILState_Check():
+        gil.state = c.PyGILState_Ensure()  # With subinterpreters, the check says yes to every thread.
+        gil.thread = c.PyEval_SaveThread()
+
+
+@inlined
+def take_gil_back(gil: SetAsideGil) -> None:
+    if gil.thread != 0:
+        c.PyEval_RestoreThread(gil.thread)
+        c.PyGILState_Release(gil.state)
+
+
+@kernel
+def miss_without_python(cache: Cache, miss: MissRequest, flags: int) -> int:
+    """Returns the ticket, an errno, or 0."""
+    if not (may_be_ordinary(cache, miss.access) and begin_native_calls(cache)):
+        return 0
+    gil = scratch(SetAsideGil)
+    if not has_any(flags, NO_GIL):
+        set_gil_aside(gil)
+    ticket = serve_ordinary_miss(cache, miss)
+    end_native_calls(cache)
+    take_gil_back(gil)
+    if ticket != 0:
+        return c_ticket_for(ticket, flags) | IN_LEDGER
+    # Another thread may have registered this very range while we waited for the device.
+    return (
+        hit_with_lock(cache, miss.start, miss.end, flags, at(RegionOut, miss.region))
+        if cache.open and not miss.failure
+        else 0
+    )
+
+
+@inlined
+def is_exhaustion(failure: int) -> bool:
+    return failure == errno.ENOMEM or failure == errno.EAGAIN or failure == errno.ENOSPC
+
+
+@kernel
+def acquire_by_missing(cache: Cache, start: int, end: int, flags: int, out: RegionOut) -> int:
+    miss = scratch(MissRequest)
+    miss.cache = address_of(cache)
+    miss.start = miss.address = start
+    miss.end = end
+    miss.nbytes = end - start
+    miss.access = flags & ACCESS_BITS
+    miss.owner = bindings().raw_owner
+    miss.flags = NATIVE | ON_BLOCK
+    miss.site = cache.ticket_site
+    miss.patience = PATIENCE_NANOSECONDS
+    miss.region = address_of(out)
+    ticket = miss_without_python(cache, miss, flags) if not has_any(flags, HIT_ONLY) else 0
     if ticket != 0:
         return ticket
     if not cache.open:
         return -errno.ENODEV
-    if has_any(flags, HIT_ONLY):
-        return -errno.EWOULDBLOCK
-    request = scratch(MissRequest)
-    request.cache = address_of(cache)
-    request.address = start
-    request.nbytes = end - start
-    request.access = flags & ACCESS_BITS
-    request.region = address_of(out)
-    request.result = -errno.EINTR
-    call_aside(bindings().c_miss, bindings().none, address_of(request), False)
-    return request.result
+    if has_any(flags, HIT_ONLY | NO_GIL):
+        return -errno.EWOULDBLOCK if miss.failure == 0 or is_exhaustion(miss.failure) else -miss.failure
+    miss.result = -errno.EINTR
+    call_aside(bindings().c_miss, bindings().none, address_of(miss), False)
+    return miss.result
 
 
 @inlined
@@ -191,23 +247,23 @@ def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: Regi
         return -errno.ENODEV
     if not is_host_range(start, nbytes) or has_any(flags, ~KNOWN_FLAGS):
         return -errno.EINVAL
-    hinted = region_at(load32(hint_for(cache, start))).state
-    kind = kind_of(hinted)
-    is_free = (hinted & (VALID | LOCKFREE_REF)) == VALID
-    if is_free and has_bit(cache.lockfree_kinds, kind):
-        is_sure = sync_unmap_events() if kind == WATCHED else kind == HOOKED and hooks_are_intact()
-        ticket = take_lockfree_ref(cache, kind, start, nbytes, flags, out) if is_sure else 0
+    hinted = region_at(load32(hint_for(cache, start)))
+    is_free = (hinted.state & (VALID | LOCKFREE_REF)) == VALID and hinted.start <= start < hinted.end
+    is_watched = kind_of(hinted.state) == WATCHED and has_bit(cache.lockfree_kinds, WATCHED)
+    if is_free and is_watched and sync_unmap_events():
+        ticket = take_lockfree_ref(cache, 1 << WATCHED, start, nbytes, flags, out)
         if ticket != 0:
             return ticket
-    return acquire_with_lock(cache, start, start + nbytes, flags, out)
+    end = start + nbytes
+    return hit_with_lock(cache, start, end, flags, out) or acquire_by_missing(cache, start, end, flags, out)
 
 
 @entry_point
 def c_acquire(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut) -> int:
     is_in_range = ((start | (nbytes - 1)) >> HOST_BITS) == 0
-    is_plain = is_in_range & (not has_any(flags, ~KNOWN_FLAGS))
-    if is_plain and has_bit(cache.lockfree_kinds, MANUAL):
-        ticket = take_lockfree_ref(cache, MANUAL, start, nbytes, flags, out)
+    kinds = cache.lockfree_kinds & ~(1 << WATCHED)
+    if is_in_range & (not has_any(flags, ~KNOWN_FLAGS)) and kinds != 0:
+        ticket = take_lockfree_ref(cache, kinds, start, nbytes, flags, out)
         if ticket != 0:
             return ticket
     return acquire_slowly(cache, start, nbytes, flags, out)
@@ -277,14 +333,26 @@ def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
 
 
 @kernel
+def deregister_without_python(cache: Cache) -> bool:
+    if cache.has_work != DEREGISTERS_DUE or not begin_native_calls(cache):
+        return False
+    gil = scratch(SetAsideGil)
+    set_gil_aside(gil)
+    is_done = try_to_empty_queue(cache, PATIENCE_NANOSECONDS)
+    end_native_calls(cache)
+    take_gil_back(gil)
+    return is_done
+
+
+@kernel
 def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
-    if may_take_gil:
-        call_aside(bindings().c_catch_up, bindings().none, address_of(cache), True)
-    else:
-        lock()
-        cache.has_work |= WORK_NOW
+    lock()
+    cache.has_work |= DEREGISTERS_DUE
+    if not may_take_gil:
         wake_reaper()
-        unlock()
+    unlock()
+    if may_take_gil and not deregister_without_python(cache):
+        call_aside(bindings().c_catch_up, bindings().none, address_of(cache), True)
 
 
 @outlined
@@ -315,14 +383,14 @@ def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
     if not cache.open:
         return -errno.ENODEV
     if made_work:
-        finish_deferred_work(cache, not has_any(c_ticket, NO_GIL))
+        finish_deferred_work(cache, not has_any(c_ticket, NEVER_TAKES_GIL))
     return 0 if released else -errno.EINVAL
 
 
 @outlined
 def keep_to_budget(cache: Cache, c_ticket: int) -> CInt:
     if over_idle_budget(cache):
-        finish_deferred_work(cache, not has_any(c_ticket, NO_GIL))
+        finish_deferred_work(cache, not has_any(c_ticket, NEVER_TAKES_GIL))
     return 0
 
 

@@ -1,9 +1,9 @@
-"""Sums that are worked out when they are asked for, so that no hit pays for them. The GIL is held, and not the lock."""
+"""Sums that are worked out when they are asked for, so that no hit pays for them. The GIL is held."""
 
 from leakcheck._spi import BLOCK, KIND_MASK
 from mpool._kernels.compiler.decorators import builtin, kernel
 from mpool._kernels.compiler.intrinsics import load32, lowest_bit
-from mpool._kernels.core.basics import node_at, record_at, region_at
+from mpool._kernels.core.basics import lock, node_at, record_at, region_at, unlock
 from mpool._kernels.core.bits import has_any, kind_of
 from mpool._kernels.heap.spans import page_entry, span_at
 from mpool._native.layout import AUTOMATIC_BLOCK, CHUNK, HOLDERS, QUARANTINED, Cache, Chunk, Sums
@@ -23,8 +23,9 @@ def add_subtree(root: int, sums: Sums) -> None:
 
 @builtin
 def add_regions(cache: Cache, sums: Sums) -> None:
-    """Only Python changes the shape of a pool's tree, so it stands still."""
+    lock()
     add_subtree(cache.root, sums)
+    unlock()
 
 
 @builtin

@@ -2,7 +2,6 @@
 
 from leakcheck._spi import ADDRESS_READ, VIEWED
 from mpool._kernels.cache.hits import lock_and_find, record_hit
-from mpool._kernels.cache.keys import key_of
 from mpool._kernels.cache.owners import as_owner, report_if_moved
 from mpool._kernels.cache.regions import add_hold, drop_hold, drop_holds
 from mpool._kernels.compiler.assertions import require
@@ -174,23 +173,6 @@ def hold_again(value: Object, holds: Object) -> None:
         unlock()
         if hold != 0:
             append_int(holds, hold)
-
-
-@builtin
-def sole_region(value: Object) -> int:
-    """The region of a registration that is held, has one segment and was not revoked; else 0."""
-    handle = at(HandleFields, value)
-    cache = at(Cache, handle.table)
-    if handle.ticket == 0 or not cache.open:
-        return 0
-    index = record_at(handle.ticket & INDEX_MASK).link >> HOLD_SHIFT
-    return index if region_at(index).cache == cache.number else 0
-
-
-@builtin
-def sole_key(value: Object, otherwise: Object) -> Object:
-    index = sole_region(value)
-    return key_of(index) if index != 0 else new_reference(otherwise)
 
 
 @builtin

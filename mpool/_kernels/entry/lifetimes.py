@@ -20,6 +20,7 @@ def after_fork_in_child() -> None:
     while address_of(cache) != 0:
         cache.open = 0
         cache.fast_path = 0
+        cache.may_call_device = 0
         cache.lockfree_kinds = 0
         cache = at(Cache, cache.next_cache)
     heap = at(Heap, process.first_heap)

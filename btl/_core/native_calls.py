@@ -1,0 +1,43 @@
+"""What a device offers to compiled code that wants to call it without Python."""
+
+from array import array
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from btl._core.contract import Device
+from btl._core.errors import TransportError
+from btl._core.regions import Key, Request
+
+RING_SLOTS = 1 << 14  # The kernel's cap. An empty slot costs one pointer, and none of RLIMIT_MEMLOCK.
+
+
+class SlotKeeper(Protocol):
+    def use(self, fill: Callable[[int, int, list[int]], int], empty: Callable[[int, int], int]) -> None: ...
+
+
+class NativeCalls(NamedTuple):
+    # A library's `reg`, `dereg` and `context`, which are zero once it is closed; or else the words of `slots`.
+    words: "array[int]"
+    slots: SlotKeeper | None  # The uring transport's `SlotTable`.
+    register_error: Callable[[Request, int], TransportError]  # What `register` raises for this errno.
+    finish_deregister: Callable[
+        [Key, int], None
+    ]  # What `deregister` does after this errno. It usually raises.
+    # The functions behind the device's two methods. A program may wrap those, and then it must see every call.
+    register: object
+    deregister: object
+
+    @property
+    def address(self) -> int:
+        return self.words.buffer_info()[0]
+
+    def stand_for(self, device: Device) -> bool:
+        try:
+            return device.register.__func__ is self.register and device.deregister.__func__ is self.deregister  # type: ignore[attr-defined]
+        except AttributeError:
+            return False
+
+
+def native_calls_of(device: Device) -> NativeCalls | None:
+    describe = getattr(type(device), "_native_calls", None)
+    return describe(device) if describe else None
