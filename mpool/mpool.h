@@ -29,7 +29,8 @@ typedef struct {
     void  *cache;
     /* flags: BTL_* access bits and MPOOL_*. Returns a ticket >= 0, and fills *region unless it is NULL.
      * -E2BIG: the range would be several segments. -ENOTSUP: the transport's keys are neither integers (which
-     * are put in all three fields) nor btl.Key. -EINVAL: an empty or overflowing range, or an unknown flag. */
+     * are put in all three fields) nor btl.Key. -EINVAL: an empty or overflowing range, or an unknown flag.
+     * -ENOSPC: held regions fill a limit of the pool's. Any other errno is the transport's, such as -ENOMEM. */
     int64_t (*acquire)(void *cache, void *address, size_t nbytes, uint32_t flags, mpool_region *region);
     /* A ticket carries a generation, so a second release gives -EINVAL and changes nothing. */
     int (*release)(void *cache, int64_t ticket);

@@ -91,7 +91,7 @@ _OBJECTS: dict[str, object] = {
     "wrap_array_handler": owners.wrap_array_handler,
     "adopt_owner": owners.adopt,
     "after_owner_end": owner_ends.after_owner_end,
-    **{f"name_{name}": name for name in ("obj", "nbytes", "data_ptr", "untyped_storage")},
+    **{f"name_{name}": name for name in ("obj", "nbytes", "untyped_storage")},
     **{
         f"name_{name}": name
         for name in ("access", "alignment", "cache", "dtype", "label", "permanent", "timeout", "whole")

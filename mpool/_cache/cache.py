@@ -39,6 +39,7 @@ class Cache(RegionIndex):
         self.unwatched_misses = 0  # Those under "auto" whose memory no monitor could watch.
         self.charges_the_user = charges_the_user(gate.device)
         self.meter = HugePageMeter() if self.charges_the_user and context.idle_limit_is_memlocks else None
+        self._suits_native_calls = self.overlap and bool(self.table.fast_path)
         if self.meter:
             self.table.small_stretches = self.meter.address
 
@@ -63,11 +64,10 @@ class Cache(RegionIndex):
         """
         gate, operations = self.gate, self.context.operations
         is_allowed = self.table.may_call_device = (
-            gate.native is not None
-            and self.table.fast_path != 0
-            and self.overlap
-            and not (self.queue.callbacks or self.log.wants(DEBUG) or is_tracing())
+            self._suits_native_calls
+            and not (self.queue.callbacks or is_tracing() or self.log.wants(DEBUG))
             and not (len(self.sharers) > 1 and gate.device.max_regions)
+            and gate.native is not None
             and gate.native.stand_for(gate.device)
         )
         if operations.in_flight and operations.includes_this_thread():

@@ -26,9 +26,16 @@ def _who_holds(cache: Cache) -> str:
 
 
 def limit_error(
-    cache: Cache, nbytes: int, limit: str, remedy: str, status: int | None = errno.ENOSPC
+    cache: Cache,
+    nbytes: int,
+    limit: str,
+    remedy: str,
+    status: int | None = errno.ENOSPC,
+    most: int | None = None,
 ) -> LimitError:
-    advice = f"Release some{remedy and ', or '}{remedy}."
+    """`most` is the limit in bytes, if it is one of bytes."""
+    first = "Register it in smaller parts" if most is not None and nbytes > most else "Release some"
+    advice = f"{first}{remedy and ', or '}{remedy}."
     return LimitError(
         f"{cache.name} cannot pin {format_size(nbytes)} more: {limit}, and {_who_holds(cache)}. {advice}",
         status=status,
@@ -43,7 +50,7 @@ def over_limit(cache: Cache, nbytes: int, why: int) -> LimitError:
         )
     if nbytes > table.max_bytes - table.nbytes:
         limit = f"max_bytes is {format_size(table.max_bytes)}, {format_size(table.nbytes)} is registered"
-        return limit_error(cache, nbytes, limit, "raise max_bytes")
+        return limit_error(cache, nbytes, limit, "raise max_bytes", most=table.max_bytes)
     if table.max_regions == cache.context.settings.max_regions:
         return limit_error(
             cache, nbytes, f"max_regions is {table.max_regions}, {table.regions} in use", "raise max_regions"
@@ -56,7 +63,7 @@ def over_limit(cache: Cache, nbytes: int, why: int) -> LimitError:
 def _over_memlock(cache: Cache, nbytes: int, limit: int, status: int) -> LimitError:
     words, remedy = f"RLIMIT_MEMLOCK is {format_size(limit)}", "raise the limit with `ulimit -l`"
     if not cache.charges_the_user or (charged := charged_bytes()) is None:
-        return limit_error(cache, nbytes, words, remedy, status)
+        return limit_error(cache, nbytes, words, remedy, status, limit)
     registered = sum(peer.table.nbytes for peer in cache.peers if peer.charges_the_user)
     if charged + nbytes + 2 * HUGE_PAGE <= limit:  # It would fit even with a whole huge page at each end.
         return LimitError(
@@ -69,7 +76,7 @@ def _over_memlock(cache: Cache, nbytes: int, limit: int, status: int) -> LimitEr
         words += f", Linux charges this process {format_size(charged)} (by the whole huge page)"
     elif charged + nbytes <= limit:
         words += " (other processes of this user count against it, and so does the whole of each huge page)"
-    return limit_error(cache, nbytes, words, remedy, status)
+    return limit_error(cache, nbytes, words, remedy, status, limit)
 
 
 def exhausted(cache: Cache, nbytes: int, error: Exception) -> LimitError:

@@ -5,7 +5,7 @@ from mpool._cache.cache import Cache
 from mpool._cache.reaper import reaper
 from mpool._freshness import monitors
 from mpool._freshness.monitors import Monitor
-from mpool._freshness.owners import ends_before_its_memory, is_known
+from mpool._freshness.owners import RAW, ends_before_its_memory, is_known
 from mpool._native.handles import Owner
 from mpool._native.layout import (
     CHUNK,
@@ -40,7 +40,7 @@ def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner, has_bu
     if is_watched and cache.monitor:
         return cache.monitor.kind
     if is_watched is False and cache.keeps_idle_for_owners:
-        _count_unwatched(cache, start)
+        _count_unwatched(cache, start, owner)
     return SHARED
 
 
@@ -92,32 +92,37 @@ def _watch(cache: Cache, start: int, end: int) -> bool | None:
     return monitor.watch(cache.context, start, end)
 
 
-def _why_unwatched(cache: Cache, start: int) -> tuple[str, str]:
-    """The reason, and any remedy apart from the two that always help."""
+def _why_unwatched(cache: Cache, start: int) -> tuple[str, list[str]]:
+    """The reason, and the remedies that need no owner."""
+    hooks, manual = (
+        'monitor="hooks" to watch any host memory through UCX',
+        'cache="manual" with pool.invalidate',
+    )
     if start >= HOST_LIMIT:
-        return "device memory needs the CUDA driver and the `cuda` extra", ""
+        return "device memory needs the CUDA driver and the `cuda` extra", [manual]
     if not cache.keeps_idle:
-        return "its registrations do not outlast changes to a mapping", ""
-    hooks = ', monitor="hooks" to watch any host memory through UCX'
+        return "its registrations do not outlast changes to a mapping", []
     if cache.monitor is None:
-        return "userfaultfd is blocked or turned off here, as in most containers", hooks
+        return "userfaultfd is blocked or turned off here, as in most containers", [hooks, manual]
     if cache.monitor.kind == HOOKED:
-        return "UCX's hooks cannot be relied on for it", ""
-    return "it is shared or file-backed, or max_watched_mappings is used up", hooks
+        return "UCX's hooks cannot be relied on for it", [manual]
+    return "it is shared or file-backed, or max_watched_mappings is used up", [hooks, manual]
 
 
-def _count_unwatched(cache: Cache, start: int) -> None:
+def _count_unwatched(cache: Cache, start: int, owner: Owner) -> None:
     cache.unwatched_misses += 1
     if cache.unwatched_misses >= _MISSES_BEFORE_ADVICE and not cache.context.has_advised:
         import logging
 
         cache.context.has_advised = True
-        reason, remedy = _why_unwatched(cache, start)
+        reason, remedies = _why_unwatched(cache, start)
+        by_owner = 'cache="owner" to keep a region for as long as its array or tensor lives'
+        if owner is RAW:
+            by_owner += " (a request by address must then name it with owner=, which C cannot do)"
         logging.getLogger("mpool").warning(
-            'mpool: %s has registered memory %d times that it could not keep in its cache: %s. Use cache="owner" to '
-            'keep a region for as long as its array or tensor lives%s, or cache="manual" with pool.invalidate.',
+            "mpool: %s has registered memory %d times that it could not keep in its cache: %s. Use %s.",
             cache.name,
             cache.unwatched_misses,
             reason,
-            remedy,
+            ", or ".join([by_owner, *remedies]),
         )

@@ -123,9 +123,17 @@ def _learn_type_of(value: object) -> bool:
     elif not bindings.tensor_type and isinstance(value, tensor := imported_class("torch", "Tensor")):
         from mpool._freshness.foreign import tensor_reader
 
+        bindings.tensor_storage = immortal(tensor.untyped_storage)
         bindings.read_tensor, bindings.tensor_type = tensor_reader(tensor), immortal(tensor)
     known = [bindings.plain_array_type, bindings.tensor_type]
     return any(id(base) in known for base in type(value).__mro__)
+
+
+def _learn_storage_methods() -> None:
+    if not (bindings := native.bindings).storage_nbytes:
+        storage = imported_class("torch", "UntypedStorage")
+        bindings.storage_data_ptr = immortal(storage.data_ptr)
+        bindings.storage_nbytes = immortal(storage.nbytes)
 
 
 def _before_storage_moves(
@@ -186,6 +194,7 @@ def _observe(value: Any, *, is_view: bool) -> Owner | None:
     )
     owner._reference = weakref.ref(value, owner)
     if form == layout.STORAGE_OWNER:
+        _learn_storage_methods()
         reference = weakref.ref(value)
         for method in _MOVING_METHODS:
             vars(value).setdefault(method, partial(_before_storage_moves, reference, method))

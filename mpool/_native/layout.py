@@ -369,6 +369,9 @@ class Bindings(Struct):
     array_type: Object  # numpy.ndarray, once the program has imported it.
     plain_array_type: Object  # The same, if its instances lie in memory as `ArrayFields` says.
     tensor_type: Object  # torch.Tensor, likewise once imported.
+    tensor_storage: Object  # Three of torch's methods, which a hit has no time to look up.
+    storage_data_ptr: Object
+    storage_nbytes: Object
     read_tensor: I64  # torch's `dltensor_from_py_object_no_sync`, if it has one.
     bytes_type: Object
     bytearray_type: Object
@@ -384,7 +387,6 @@ class Bindings(Struct):
     after_owner_end: Object
     name_obj: Object  # Names of attributes.
     name_nbytes: Object
-    name_data_ptr: Object
     name_untyped_storage: Object
     true: Object
     key_type: Object

@@ -164,7 +164,8 @@ def serve_ordinary_miss(cache: Cache, miss: MissRequest) -> int:
     if cache.miss_kind == WATCHED and not sync_unmap_events():
         return 0
     # Registers may run side by side on a concurrent device. Every deregister needs the device's lock.
-    hold = reserve_ordinary(cache, miss, start, end, False) if device.is_concurrent else NO_ROOM
+    needs_no_lock = device.is_concurrent and cache.has_work == 0 and has_room(cache, end - start)
+    hold = reserve_ordinary(cache, miss, start, end, False) if needs_no_lock else NO_ROOM
     if hold <= 0:
         if not take_call_lock(cache, miss.patience):
             return 0

@@ -107,7 +107,7 @@ def call_method(value: Object, name: Object) -> Object:
 @kernel
 def take_integer(value: Object) -> int:
     """Consumes the result of a call. -1 if the call failed, whose exception is dropped."""
-    number = c.PyLong_AsLongLong(value) if value != 0 else -1
+    number = c.PyLong_AsSsize_t(value) if value != 0 else -1
     c.Py_DecRef(value)
     if number == -1:
         c.PyErr_Clear()
@@ -117,11 +117,9 @@ def take_integer(value: Object) -> int:
 @kernel
 def has_same_extent(owner: OwnerFields, value: Object) -> bool:
     if owner.form == STORAGE_OWNER:
-        start = take_integer(call_method(value, bindings().name_data_ptr))
-        return (
-            start == owner.start
-            and take_integer(call_method(value, bindings().name_nbytes)) == owner.end - start
-        )
+        start = take_integer(c.PyObject_CallOneArg(bindings().storage_data_ptr, value))
+        nbytes = take_integer(c.PyObject_CallOneArg(bindings().storage_nbytes, value))
+        return start == owner.start and nbytes == owner.end - start
     view = scratch(PyBuffer)
     if c.PyObject_GetBuffer(value, view, PYBUF_ANY_CONTIGUOUS) != 0:
         c.PyErr_Clear()
@@ -129,6 +127,14 @@ def has_same_extent(owner: OwnerFields, value: Object) -> bool:
     is_same = view.buf == owner.start and view.len == owner.end - owner.start
     c.PyBuffer_Release(view)
     return is_same
+
+
+@inlined
+def storage_of(tensor: Object) -> Object:
+    """A subclass may have its own method."""
+    if type_of(tensor) == bindings().tensor_type:
+        return c.PyObject_CallOneArg(bindings().tensor_storage, tensor)
+    return call_method(tensor, bindings().name_untyped_storage)
 
 
 @builtin
@@ -216,7 +222,7 @@ def follow_views(value: Object, view: Object, is_needed: int) -> Object:
             return new_reference(names.unknown_owner)
         owner = follow_views(below, value, is_needed or view != names.none)
     elif is_instance(value, names.tensor_type):
-        below = call_method(value, names.name_untyped_storage)
+        below = storage_of(value)
         owner = owner_of_root(below, names.none) if below != 0 else 0
     else:
         return owner_of_root(value, view)

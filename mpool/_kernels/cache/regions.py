@@ -79,7 +79,10 @@ def try_state(cache: Cache, region: Region, old: int, new: int) -> bool:
     budget = at(IdleBudget, cache.budget)
     if cache.budget != 0 and budget.has_surcharges:
         end += note_at((address_of(region) - tables().regions) // CACHE_LINE).surcharge
-    if not compare_exchange(region.address_of_state, old, new):
+    if not has_any(old, VALID):  # Then no thread changes it without the lock.
+        require_lock()
+        store_release(region.address_of_state, new)
+    elif not compare_exchange(region.address_of_state, old, new):
         return False
     if cache.budget != 0:
         became_idle = is_idle(new) - is_idle(old)

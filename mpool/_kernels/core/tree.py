@@ -2,7 +2,7 @@
 
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, prefetch
+from mpool._kernels.compiler.intrinsics import address_of, load32, prefetch, store32
 from mpool._kernels.core.basics import node_at, region_at
 from mpool._native.layout import Cache
 
@@ -28,25 +28,44 @@ def refreshed(index: int) -> int:
     return index
 
 
+@inlined
+def link_towards(parent: int, index: int) -> int:
+    """The address of the parent's left or right child, on the side where this node belongs."""
+    link: int = (
+        node_at(parent).address_of_left if precedes(index, parent) else node_at(parent).address_of_right
+    )
+    return link
+
+
+@kernel
+def insert_at_top(root: int, index: int) -> int:
+    """The new node outranks all of this subtree, so it is rotated up to become its root."""
+    if root == 0:
+        return refreshed(index)
+    node, new = node_at(root), node_at(index)
+    if precedes(index, root):
+        insert_at_top(node.left, index)
+        node.left = new.right
+        new.right = refreshed(root)
+    else:
+        insert_at_top(node.right, index)
+        node.right = new.left
+        new.left = refreshed(root)
+    return refreshed(index)
+
+
 @kernel
 def tree_insert(root: int, index: int) -> int:
     """Returns the new root. The new node has no children."""
-    if root == 0:
-        return refreshed(index)
-    node = node_at(root)
-    if precedes(index, root):
-        child = node.left = tree_insert(node.left, index)
-        if priority(child) > priority(root):
-            node.left = node_at(child).right
-            node_at(child).right = refreshed(root)
-            return refreshed(child)
-    else:
-        child = node.right = tree_insert(node.right, index)
-        if priority(child) > priority(root):
-            node.right = node_at(child).left
-            node_at(child).left = refreshed(root)
-            return refreshed(child)
-    node.max_end = max(node.max_end, region_at(index).end)
+    link, below = 0, root
+    while below != 0 and priority(below) >= priority(index):
+        node_at(below).max_end = max(node_at(below).max_end, region_at(index).end)
+        link = link_towards(below, index)
+        below = load32(link)
+    insert_at_top(below, index)
+    if link == 0:
+        return index
+    store32(link, index)
     return root
 
 
@@ -62,15 +81,26 @@ def tree_join(low: int, high: int) -> int:
 
 
 @kernel
-def tree_remove(root: int, index: int) -> int:
-    node = node_at(root)
+def remove_and_refresh(root: int, index: int) -> int:
     if root == index:
-        return tree_join(node.left, node.right)
-    if precedes(index, root):
-        node.left = tree_remove(node.left, index)
-    else:
-        node.right = tree_remove(node.right, index)
+        return tree_join(node_at(root).left, node_at(root).right)
+    link = link_towards(root, index)
+    store32(link, remove_and_refresh(load32(link), index))
     return refreshed(root)
+
+
+@kernel
+def tree_remove(root: int, index: int) -> int:
+    """Returns the new root. The nodes that reach further than this one need no refreshing, and most do."""
+    link, below = 0, root
+    while below != index and node_at(below).max_end > region_at(index).end:
+        link = link_towards(below, index)
+        below = load32(link)
+    rest = remove_and_refresh(below, index)
+    if link == 0:
+        return rest
+    store32(link, rest)
+    return root
 
 
 @kernel

@@ -6,7 +6,13 @@ could tell. Python code may run in them.
 
 from btl import Access
 from leakcheck._spi import I32, I64, Struct, layout
-from mpool._kernels.cache.owners import as_owner, call_method, find_owner, is_instance, owner_of_root
+from mpool._kernels.cache.owners import (
+    as_owner,
+    find_owner,
+    is_instance,
+    owner_of_root,
+    storage_of,
+)
 from mpool._kernels.compiler.decorators import inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, load, scratch
 from mpool._kernels.core import externals as c
@@ -127,7 +133,7 @@ def read_tensor(value: Object, is_whole: bool, target: Target) -> bool:
     if tensor.device_type != DLPACK_CPU or bits % 8 != 0 or nbytes <= 0:
         return False
     set_bytes(target, tensor.data + tensor.byte_offset, nbytes, FULL_ACCESS)
-    storage = call_method(value, bindings().name_untyped_storage)
+    storage = storage_of(value)
     target.kept = c.PyTuple_New(2) if storage != 0 else 0
     if target.kept == 0:
         c.Py_DecRef(storage)

@@ -101,3 +101,18 @@ def test_an_unused_pool_gives_way_in_the_idle_budget(start):
     runtime = start(old, busy, cache="manual", max_idle_bytes=PAGE)
     touch(runtime.pool("old:0"), FAKE, PAGE)
     assert [touch(runtime.pool("busy:0"), FAKE, PAGE) for _ in range(2)] == [False, True] and old.live == []
+
+
+def test_a_request_larger_than_the_whole_limit_is_not_told_to_release_some(start, sim):
+    with pytest.raises(mpool.LimitError, match="Register it in smaller parts, or raise max_bytes"):
+        start(sim, max_bytes=PAGE, cache="manual").pool().register_range(FAKE, 2 * PAGE)
+
+
+def test_the_advice_on_mlock_names_only_what_helps_there(start, pages, caplog):
+    pool, address = start("mlock").pool(), pages(1)
+    for _ in range(40):
+        pool.register_range(address, 1).release()
+    (advice,) = caplog.messages
+    assert (
+        'cache="owner"' in advice and "owner=" in advice and "manual" not in advice and "hooks" not in advice
+    )

@@ -1,0 +1,297 @@
+"""The ordinary miss and eviction on a native transport, which run without Python."""
+
+import errno
+import logging
+import random
+import signal
+import sys
+import threading
+import time
+import tracemalloc
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy
+import pytest
+
+import btl
+import mpool
+from books import THREADING, Books
+from memory import FAKE, CApi, touch
+from support import PAGE, TESTS, compile_c
+
+NO_GIL = 1 << 17
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    output = tmp_path_factory.mktemp("books") / "libbooks.so"
+    return compile_c(TESTS / "mpool/cache/books.c", output, "-shared", "-fPIC", "-Wall", "-Werror")
+
+
+@pytest.fixture(scope="module")
+def threads(tmp_path_factory):
+    output = tmp_path_factory.mktemp("threads") / "libthreads.so"
+    flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-I{mpool.get_include()}"]
+    return compile_c(TESTS / "mpool/cache/progress_threads.c", output, *flags)
+
+
+@pytest.fixture
+def opened(start, library):
+    """A pool whose first miss is behind it, and its books."""
+
+    def opened(level="caller", **settings):
+        books = Books(library, level)
+        pool = start(books.transport, **{"cache": "manual", **settings}).pool()
+        assert pool.c_api
+        return pool, books
+
+    return opened
+
+
+@contextmanager
+def python_calls_to_the_device():
+    calls = []
+
+    def note(frame, event, argument):
+        if event == "call" and frame.f_code.co_qualname in (
+            "_NativeDevice.register",
+            "_NativeDevice.deregister",
+        ):
+            calls.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("level", THREADING)
+@pytest.mark.parametrize("limit", [{"max_regions": 2}, {"max_bytes": 2 * PAGE}, {"max_idle_bytes": 2 * PAGE}])
+def test_the_least_recently_used_goes_and_python_calls_nothing(opened, level, limit):
+    pool, books = opened(level, **limit)
+    with python_calls_to_the_device() as calls:
+        for page in (0, 2, 0, 4):
+            touch(pool, FAKE + page * PAGE + 1, 10)
+    assert calls == [] and [call for call in books.calls if call[1] < 0] == [(FAKE + 2 * PAGE, -PAGE)]
+    stats = pool.stats()
+    assert (stats.misses, stats.hits, stats.evictions, stats.regions) == (3, 1, 1, 2)
+
+
+@pytest.mark.parametrize("cache", ["manual", "held", "off", "owner"])
+@pytest.mark.parametrize("seed", range(4))
+def test_it_makes_the_same_calls_as_python_would(opened, cache, seed):
+    limits = [{}, {"max_regions": 12}, {"max_bytes": 300 * PAGE}, {"max_idle_bytes": 60 * PAGE}][seed]
+    arrays = [numpy.zeros(120 * PAGE, "uint8") for _ in range(3)]
+
+    def play(is_compiled):
+        (pool, books), dice, held = opened(cache=cache, **limits), random.Random(seed), []
+        if not is_compiled:
+            pool.device.register = mock.Mock(wraps=pool.device.register)
+        with python_calls_to_the_device() as calls:
+            for _ in range(400):
+                first, access = dice.randrange(100 * PAGE), dice.choice([None, None, btl.Access.REMOTE_READ])
+                view = dice.choice(arrays)[first : first + dice.randrange(1, 12 * PAGE)]
+                held.append(pool.register(view, access=access))
+                assert held[-1].key.remote <= view.ctypes.data
+                if dice.random() < 0.1:
+                    pool.invalidate(view.ctypes.data, 1)
+                while len(held) > dice.randrange(6):
+                    held.pop(dice.randrange(len(held))).release()
+            for registration in held:
+                registration.release()
+        assert (len(calls) < books.attempts) == is_compiled
+        return books.calls, repr(pool.stats())
+
+    assert play(True) == play(False)
+
+
+def test_a_refusal_is_raised_after_one_call_and_leaves_nothing(opened):
+    pool, books = opened()
+    touch(pool, FAKE + 2 * PAGE, 1)
+    for ask in (lambda: CApi(pool).acquire(FAKE, 1), lambda: CApi(pool).acquire(FAKE, 1, NO_GIL)):
+        books.register_errno = errno.EPERM
+        assert ask() == -errno.EPERM
+    books.register_errno = errno.EFAULT
+    with pytest.raises(mpool.RegistrationError, match="books:0 could not register 4 KiB") as raised:
+        pool.register_range(FAKE, 1)
+    assert (raised.value.status, books.attempts, pool.stats().regions) == (errno.EFAULT, 4, 1)
+
+
+def test_an_exhausted_device_gets_idle_regions_back(opened):
+    pool, books = opened()
+    books.most_live, api = 1, CApi(pool)
+    touch(pool, FAKE, 1)
+    assert api.acquire(FAKE + 2 * PAGE, 1, NO_GIL) == -errno.EWOULDBLOCK
+    assert api.release(api.acquire(FAKE + 2 * PAGE, 1)) == 0
+    with pool.register_range(FAKE + 4 * PAGE, 1), pytest.raises(mpool.LimitError):
+        pool.register_range(FAKE, 1)
+    assert pool.stats().evictions == 2
+
+
+def test_a_deregister_that_fails_in_passing_is_tried_again(opened):
+    pool, books = opened(cache="held")
+    books.deregister_errno = errno.EAGAIN
+    touch(pool, FAKE, 1)
+    pool.progress()
+    assert (books.attempts, books.faults, pool.stats().deregister_failures) == (3, {}, 0)
+
+
+def test_a_deregister_that_fails_for_good_is_reported_and_never_repeated(start, library):
+    books = Books(library)
+    runtime = start(books.transport, cache="held")
+    assert runtime.pool().c_api
+    books.deregister_errno = errno.EIO
+    touch(runtime.pool(), FAKE, 1)
+    assert "could not deregister 4 KiB" in str(runtime.finalize())
+    assert (books.attempts, books.is_open) == (2, True)
+
+
+def test_a_signal_during_the_call_undoes_the_registration(opened):
+    pool, books = opened(cache="held")
+    books.signal = signal.SIGUSR1
+    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            pool.register_range(FAKE, 1)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert books.calls == [(FAKE, PAGE), (FAKE, -PAGE)]
+
+
+def test_whatever_watches_from_python_still_sees_every_call(opened, caplog):
+    pool, books = opened(cache="held")
+    with caplog.at_level(logging.DEBUG, "mpool"):
+        touch(pool, FAKE, 1)
+    assert [record.message.split()[1] for record in caplog.records] == ["registered", "deregisters"]
+    held = pool.register_range(FAKE, 1)
+    with mock.patch.object(pool.device, "deregister", wraps=pool.device.deregister) as spy:
+        held.release()
+    assert spy.call_count == 1
+    tracemalloc.start()
+    try:
+        with pool.register_range(FAKE, 1):
+            traces = tracemalloc.take_snapshot().traces
+    finally:
+        tracemalloc.stop()
+    assert [trace.size for trace in traces if trace.domain] == [PAGE]
+    api, seen = CApi(pool), []
+    api.release(api.acquire(FAKE, 1))
+    pool.on_deregister(seen.append)
+    api.release(api.acquire(FAKE, 1))
+    assert (len(seen), books.faults) == (1, {})
+
+
+def test_a_transport_that_the_program_unloaded_itself_is_not_called(child, library):
+    source = """
+        import sys, mpool, books
+        transport = books.Books(sys.argv[1]).transport
+        pool = mpool.Runtime([transport], cache="held").pool()
+        pool.register_range(4096, 1).release()
+        transport.unload()
+        try:
+            pool.register_range(4096, 1)
+        except mpool.RegistrationError as error:
+            print(error)
+    """
+    assert "books:0 is closed" in child(source, library).stdout
+
+
+@pytest.mark.parametrize("level", THREADING)
+def test_unload_waits_for_a_c_thread_in_the_device(start, library, level):
+    books = Books(library, level)
+    runtime, results = start(books.transport, cache="manual"), []
+    api, books.is_stalled = CApi(runtime.pool()), 1
+    caller = threading.Thread(target=lambda: results.append(api.acquire(FAKE, 1, NO_GIL)))
+    unloader = threading.Thread(target=runtime.unload, args=["books"])
+    try:
+        caller.start()
+        until(lambda: books.inside)
+        unloader.start()
+        unloader.join(0.2)
+        assert books.is_open
+    finally:
+        books.is_stalled = 0
+    caller.join(60)
+    unloader.join(60)
+    assert (results, books.faults, books.is_open, books.registers) == ([-errno.ENODEV], {}, False, 1)
+
+
+def test_a_call_that_outlasts_teardown_is_undone_when_it_returns(start, library):
+    books = Books(library)
+    runtime = start(books.transport, cache="manual", finalize_timeout=0.05)
+    api, books.is_stalled = CApi(runtime.pool()), 1
+    caller = threading.Thread(target=api.acquire, args=[FAKE, 1])
+    try:
+        caller.start()
+        until(lambda: books.inside)
+        assert "books stays loaded: a call into it is still in flight" in str(runtime.finalize())
+    finally:
+        books.is_stalled = 0
+    caller.join(60)
+    assert books.calls == [(FAKE, PAGE), (FAKE, -PAGE)]
+
+
+def test_ctrl_c_ends_the_wait_for_a_device_that_a_c_thread_keeps_busy(child, library):
+    source = """
+        import signal, sys, threading, time, mpool, books, memory
+        kept = books.Books(sys.argv[1])
+        pool = mpool.Runtime([kept.transport], cache="held").pool()
+        api, kept.is_stalled = memory.CApi(pool), 1
+        (caller := threading.Thread(target=lambda: api.release(api.acquire(4096, 1)))).start()
+        while not kept.inside:
+            time.sleep(0.001)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            pool.register_range(1 << 20, 1)
+        except KeyboardInterrupt:
+            kept.is_stalled = 0
+        caller.join()
+        print(kept.registers, kept.faults)
+    """
+    assert child(source, library).stdout == "1 {}\n"
+
+
+def test_arrays_that_only_share_a_page_are_ordinary_misses(opened):
+    pool, books = opened()
+    with python_calls_to_the_device() as calls:
+        for number in range(3):
+            touch(pool, FAKE + 64 + number * 8 * PAGE, 8 * PAGE)
+    assert (calls, books.registers) == ([], 3)
+
+
+@pytest.mark.parametrize(
+    ("transport", "monitor_name", "cache", "regions"),
+    [
+        ("library", "off", "manual", 4),
+        ("library", "off", "held", 0),
+        ("library", "hooks", "auto", 4),
+        ("uring", "userfaultfd", "auto", 4),
+        ("uring", "off", "off", 0),
+    ],
+)
+def test_a_c_thread_misses_while_the_main_thread_holds_the_gil(
+    program, request, threads, transport, monitor_name, cache, regions
+):
+    if monitor_name == "userfaultfd":
+        request.getfixturevalue("monitor")
+    if monitor_name == "hooks" and (reason := mpool._freshness.hooks.why_unavailable()):
+        pytest.skip(reason)
+    result = program("miss_without_the_gil", request.getfixturevalue(transport), threads, monitor_name, cache)
+    assert result.stdout == f"24 24 {regions}\n"
+
+
+@pytest.mark.parametrize("level", THREADING)
+@pytest.mark.parametrize("rounds", [150, pytest.param(3000, marks=pytest.mark.slow)])
+def test_unloading_under_c_threads(program, library, threads, level, rounds):
+    result = program("unload_under_c_threads", library, threads, level, rounds, timeout=600)
+    assert result.stdout.startswith(f"{rounds} unloads")
