@@ -1,6 +1,8 @@
 """The books of the native transport in mpool/cache/books.c."""
 
 import ctypes
+import sys
+from contextlib import contextmanager
 
 import btl
 
@@ -33,3 +35,21 @@ class Books(ctypes.Structure):
         }
         counts["still_registered"] = self.registers - self.deregisters
         return {name: count for name, count in counts.items() if count}
+
+
+@contextmanager
+def python_calls_to_the_device():
+    calls = []
+
+    def note(frame, event, argument):
+        if event == "call" and frame.f_code.co_qualname in (
+            "_NativeDevice.register",
+            "_NativeDevice.deregister",
+        ):
+            calls.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)

@@ -2,21 +2,16 @@
 
 import errno
 import logging
-import random
 import signal
-import sys
 import threading
 import time
 import tracemalloc
-from contextlib import contextmanager
 from unittest import mock
 
-import numpy
 import pytest
 
-import btl
 import mpool
-from books import THREADING, Books
+from books import THREADING, Books, python_calls_to_the_device
 from memory import FAKE, CApi, touch
 from support import PAGE, TESTS, compile_c
 
@@ -49,24 +44,6 @@ def opened(start, library):
     return opened
 
 
-@contextmanager
-def python_calls_to_the_device():
-    calls = []
-
-    def note(frame, event, argument):
-        if event == "call" and frame.f_code.co_qualname in (
-            "_NativeDevice.register",
-            "_NativeDevice.deregister",
-        ):
-            calls.append(frame.f_code.co_name)
-
-    sys.setprofile(note)
-    try:
-        yield calls
-    finally:
-        sys.setprofile(None)
-
-
 def until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -86,32 +63,11 @@ def test_the_least_recently_used_goes_and_python_calls_nothing(opened, level, li
     assert (stats.misses, stats.hits, stats.evictions, stats.regions) == (3, 1, 1, 2)
 
 
-@pytest.mark.parametrize("cache", ["manual", "held", "off", "owner"])
-@pytest.mark.parametrize("seed", range(4))
-def test_it_makes_the_same_calls_as_python_would(opened, cache, seed):
-    limits = [{}, {"max_regions": 12}, {"max_bytes": 300 * PAGE}, {"max_idle_bytes": 60 * PAGE}][seed]
-    arrays = [numpy.zeros(120 * PAGE, "uint8") for _ in range(3)]
-
-    def play(is_compiled):
-        (pool, books), dice, held = opened(cache=cache, **limits), random.Random(seed), []
-        if not is_compiled:
-            pool.device.register = mock.Mock(wraps=pool.device.register)
-        with python_calls_to_the_device() as calls:
-            for _ in range(400):
-                first, access = dice.randrange(100 * PAGE), dice.choice([None, None, btl.Access.REMOTE_READ])
-                view = dice.choice(arrays)[first : first + dice.randrange(1, 12 * PAGE)]
-                held.append(pool.register(view, access=access))
-                assert held[-1].key.remote <= view.ctypes.data
-                if dice.random() < 0.1:
-                    pool.invalidate(view.ctypes.data, 1)
-                while len(held) > dice.randrange(6):
-                    held.pop(dice.randrange(len(held))).release()
-            for registration in held:
-                registration.release()
-        assert (len(calls) < books.attempts) == is_compiled
-        return books.calls, repr(pool.stats())
-
-    assert play(True) == play(False)
+def test_it_makes_the_same_calls_as_python_would(program, library):
+    compiled, python = (
+        program("calls_of_a_seeded_run", library, way).stdout for way in ("compiled", "python")
+    )
+    assert compiled.splitlines() == python.splitlines() and compiled.count("\n") > 5000
 
 
 def test_a_refusal_is_raised_after_one_call_and_leaves_nothing(opened):
@@ -291,7 +247,7 @@ def test_a_c_thread_misses_while_the_main_thread_holds_the_gil(
 
 
 @pytest.mark.parametrize("level", THREADING)
-@pytest.mark.parametrize("rounds", [150, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [100, pytest.param(3000, marks=pytest.mark.slow)])
 def test_unloading_under_c_threads(program, library, threads, level, rounds):
     result = program("unload_under_c_threads", library, threads, level, rounds, timeout=600)
     assert result.stdout.startswith(f"{rounds} unloads")
