@@ -38,14 +38,14 @@ def row(measure, ours, theirs, unit, *, at_most=None, at_least=None):
     target = f"<= {at_most}" if at_most else f">= {at_least}" if at_least else ""
     verdict = "" if not target else "ok" if (at_least or 0) <= ratio <= (at_most or ratio) else "MISSED"
     print(
-        f"| {measure:<62} | {ours:>9.4g} | {theirs:>9.4g} | {unit:<6} | {ratio:>6.2f} | {target:<7} | {verdict:<6} |",
+        f"| {measure:<68} | {ours:>9.4g} | {theirs:>9.4g} | {unit:<6} | {ratio:>6.2f} | {target:<7} | {verdict:<6} |",
         flush=True,
     )
 
 
 def heading():
-    print(f"| {'Measure':<62} | {'mpool':>9} | {'Other':>9} | Unit   | Ratio  | Target  |        |")
-    print(f"|{'-' * 64}|{'-' * 10}:|{'-' * 10}:|--------|-------:|---------|--------|", flush=True)
+    print(f"| {'Measure':<68} | {'mpool':>9} | {'Other':>9} | Unit   | Ratio  | Target  |        |")
+    print(f"|{'-' * 70}|{'-' * 10}:|{'-' * 10}:|--------|-------:|---------|--------|", flush=True)
 
 
 def resident_bytes():

@@ -15,6 +15,7 @@ ROWS = [
     "heap",
     "allocating",
     "uring_transfers",
+    "kv_throughput",
 ]
 TABLES = ["fabric_transfers", "leak_report", "scenarios", "native_watcher"]
 

@@ -62,7 +62,8 @@ def prefill(endpoint, names, requests):
     return seconds
 
 
-def run(provider, requests, cache):
+def run(provider, requests, cache, send=prefill):
+    """Returns the MiB that arrived, the seconds that they took, and the sender's figures."""
     ofi = btl.Ofi(providers=provider, domains="lo")
     job, secret = f"kv-{os.getpid()}", secrets.token_hex()
     with mpool.Runtime([ofi], cache=cache) as runtime, btl.Endpoint(runtime.pool()) as endpoint:
@@ -71,16 +72,11 @@ def run(provider, requests, cache):
             target=decode, args=(provider, requests, job, secret, port), daemon=True
         )
         decoder.start()
-        seconds = prefill(endpoint, btl.NameClient(job, secret=secret, port=port), requests)
+        seconds = send(endpoint, btl.NameClient(job, secret=secret, port=port), requests)
         decoder.join()
         if decoder.exitcode:
             raise SystemExit("decode failed")
-        stats = runtime.pool().stats()
-    mebibytes = requests * LAYERS * LAYER_BYTES >> 20
-    print(
-        f"cache={cache}: {mebibytes} MiB arrived intact at {mebibytes / seconds:,.0f} MiB/s, "
-        f"with {stats.misses} registrations and {stats.hits} hits"
-    )
+        return requests * LAYERS * LAYER_BYTES >> 20, seconds, runtime.pool().stats()
 
 
 def main():
@@ -93,7 +89,11 @@ def main():
     if options.requests < 1:
         parser.error("--requests must be at least 1")
     for cache in ("auto", "off"):
-        run(options.provider, options.requests, cache)
+        mebibytes, seconds, stats = run(options.provider, options.requests, cache)
+        print(
+            f"cache={cache}: {mebibytes} MiB arrived intact at {mebibytes / seconds:,.0f} MiB/s, "
+            f"with {stats.misses} registrations and {stats.hits} hits"
+        )
 
 
 if __name__ == "__main__":
