@@ -44,7 +44,9 @@ coverage: $(VENV)/.installed-test $(VENV)/.installed-coverage
 soak: $(VENV)/.installed-test
 	$(BIN)/python tests/soak.py $(ARGS)
 
+# UCX's wheel goes into a folder of its own, so that the tests still find the system's UCX.
 bench: $(VENV)/.installed
+	[ -d $(VENV)/ucx ] || $(BIN)/pip install -q --no-deps --target $(VENV)/ucx libucx-cu12
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 lint: $(VENV)/.installed-lint

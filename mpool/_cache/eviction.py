@@ -1,6 +1,6 @@
 """Eviction: making room for a new region, under a limit of ours or of the device's.
 
-Idle regions go first, in the order that the kernel `evict_one` gives, and then the spare chunks of heaps. Held
+Idle regions go first, in the order that the kernel `queue_oldest` gives, and then the spare chunks of heaps. Held
 regions never go. The rule for `max_idle_bytes` is in `idle_budget`.
 """
 
