@@ -74,7 +74,7 @@ def test_a_handler_runs_outside_the_devices_lock_and_cannot_fail_a_call(start, s
     pool, locked = start(sim, cache="off").pool(), []
 
     def broken(record):
-        locked.append(pool._cache.gate.call_lock._is_owned())
+        locked.append(pool._cache.gate.table.holder != 0)
         raise RuntimeError
 
     logging.getLogger("mpool").addFilter(broken)
