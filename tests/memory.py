@@ -45,11 +45,11 @@ def is_mapped(address):
 
 
 def pinned_slots(device):
-    """The kernel's list of the ring's slots, as (address, nbytes)."""
+    """The kernel's list of the ring's slots, as (address, nbytes). An empty one has no bytes, or is at -1."""
     listing = Path(f"/proc/self/fdinfo/{device.fileno()}").read_text()
     return [
         (int(address, 16), int(nbytes))
-        for address, nbytes in re.findall(r"\d+: 0x(\w+)/(\d+)", listing)
+        for address, nbytes in re.findall(r"\d+: 0x(?!f{16})(\w+)/(\d+)", listing)
         if int(nbytes)
     ]
 

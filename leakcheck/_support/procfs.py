@@ -152,6 +152,7 @@ def ring_buffers(pid: int | str) -> dict[int, list[tuple[int, int]]]:
         path = f"/proc/{pid}/fd/{descriptor}"
         with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
             if os.readlink(path) == "anon_inode:[io_uring]":
-                listed = re.findall(rb"\d: 0x([0-9a-f]+)/(\d+)\n", _ring_details(pid, descriptor))
+                # Some kernels, such as 6.12, list each empty slot as 4 GiB at the address -1.
+                listed = re.findall(rb"\d: 0x(?!f{16})([0-9a-f]+)/(\d+)\n", _ring_details(pid, descriptor))
                 rings[os.stat(path).st_ino] = [(int(address, 16), int(nbytes)) for address, nbytes in listed]
     return rings

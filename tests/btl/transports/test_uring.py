@@ -16,7 +16,9 @@ from support import PAGE
 
 
 def slots(fd):
-    found = re.findall(r"^ *(\d+): (0x\w+)/([1-9]\d*)$", Path(f"/proc/self/fdinfo/{fd}").read_text(), re.M)
+    listing = Path(f"/proc/self/fdinfo/{fd}").read_text()
+    # An empty slot has no bytes, or is at the address -1.
+    found = re.findall(r"^ *(\d+): (0x(?!f{16})\w+)/([1-9]\d*)$", listing, re.M)
     return {int(slot): (int(address, 16), int(nbytes)) for slot, address, nbytes in found}
 
 
