@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-checked test-slow test-oldest test-rdma test-gpu coverage soak bench lint venv
+.PHONY: demo test test-checked test-slow test-oldest test-rdma test-arm test-gpu coverage soak bench lint venv
 
 demo: $(VENV)/.installed
 	$(BIN)/mpool replay --backend auto scenarios/teardown/orphaned-pool.scn scenarios/teardown/no-ports.scn
@@ -26,6 +26,9 @@ test-oldest:
 
 test-rdma: $(VENV)/.installed-test
 	$(BIN)/python tests/guest/run.py $(ARGS)
+
+test-arm: $(VENV)/.installed-test
+	$(BIN)/python tests/arm/run.py $(ARGS)
 
 # It needs a GPU, nvcc, and a CUDA build of torch in the environment.
 test-gpu: $(VENV)/.installed-test $(VENV)/.installed-cuda

@@ -15,6 +15,7 @@ TESTS = ROOT / "tests"
 RELEASED = TESTS / "released"
 PAGE = os.sysconf("SC_PAGE_SIZE")
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+TIME_SCALE = int(os.environ.get("TESTS_TIME_SCALE", "1"))  # An emulated machine needs longer time limits.
 
 
 def need_program(name):
@@ -31,7 +32,7 @@ def run(command, *, timeout=120, env=None, **options):
         [str(word) for word in command],
         capture_output=True,
         text=True,
-        timeout=timeout,
+        timeout=timeout * TIME_SCALE,
         env={**os.environ, **paths, **(env or {})},
         **options,
     )
