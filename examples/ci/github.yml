@@ -25,7 +25,7 @@ jobs:
       - run: |
           cmake -B build -DCMAKE_BUILD_TYPE=Debug -DMEMORYCHECK_TYPE=Valgrind -DMEMORYCHECK_COMMAND="$(command -v leakcheck)"
           cmake --build build
-          LEAKCHECK_OPTS="--error-exitcode=0 --report-dir='$PWD/leak-reports'" ctest --test-dir build -T memcheck
+          LEAKCHECK_OPTS="--error-exitcode=0 --report-dir='$PWD/leak-reports'" ctest --test-dir build -T memcheck --output-on-failure
       - run: >
           leakcheck --merge leak-reports --baseline=leaks.json --require-activity=yes
           --annotate=github --sarif-file=leaks/leaks.sarif --html-file=leaks/leaks.html --json-file=leaks/leaks.json

@@ -86,6 +86,12 @@ def test_a_workflows_commands_write_the_files_that_it_uploads(project, tmp_path,
     assert {'"src/pins.c"' in project.read(file) for file in uploads} == {True}
 
 
+def test_the_github_workflow_runs_the_ctest_recipe_and_shows_a_failed_tests_output():
+    commands, _ = github_commands(YAML(typ="safe").load(WORKFLOWS / "github.yml"))
+    assert SCRIPTS["CTest"] in commands
+    assert "--output-on-failure" in SCRIPTS["CTest"]
+
+
 def test_actionlint_accepts_the_github_workflow():
     result = run([need_program(str(Path(sys.prefix, "actionlint/bin/actionlint"))), WORKFLOWS / "github.yml"])
     assert result.returncode == 0, result.stdout
