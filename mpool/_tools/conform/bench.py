@@ -1,14 +1,13 @@
 """What the checks work with: the transport under test, memory to offer it, and the kernel's view of both."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import btl
 from btl._spi import PAGE, check_component_name, check_traits, checked_devices, make, take_close_callbacks
-from leakcheck._spi import format_size, read
+from leakcheck._spi import format_size
 from mpool._base.alignment import align_up
 from mpool._heap.mapping import Mapping
 from mpool._tools.common.python_transport import import_transport, refuse_python_file
@@ -54,14 +53,6 @@ def settled(excess: Callable[[], int]) -> int:
     while (left := excess()) > 0 and time.monotonic() < deadline:
         time.sleep(0.02)
     return max(left, 0)
-
-
-def threads() -> dict[str, str]:
-    """Returns the name of each thread by its id, leaving out Linux's own io_uring workers."""
-    names = {
-        task: os.fsdecode(read(f"self/task/{task}/comm")).strip() for task in os.listdir("/proc/self/task")
-    }
-    return {task: name for task, name in names.items() if name and not name.startswith("iou-")}
 
 
 class Probe:

@@ -3,13 +3,16 @@
 import contextlib
 import os
 import threading
+import warnings
 
 import btl
 from leakcheck._spi import counted, format_size, pinned_bytes, read
 from mpool._api.runtime import Runtime
+from mpool._base.caller import warn
 from mpool._base.errors import LimitError
 from mpool._tools.common.isolation import Beacon, Died, run_isolated
-from mpool._tools.conform.bench import Bench, Fault, Remark, Untestable, must_succeed, settled, threads
+from mpool._tools.common.threads import threads
+from mpool._tools.conform.bench import Bench, Fault, Remark, Untestable, must_succeed, settled
 
 _CYCLES = 3
 
@@ -106,7 +109,14 @@ def forking(bench: Bench) -> str:
 
 
 def under_a_runtime(bench: Bench) -> str:
+    # The one below replaces the runtime's own warning, which has no remedy. The filter ends with this child.
+    warnings.filterwarnings("ignore", ".* has no active port, so it was unloaded", RuntimeWarning)
     with must_succeed("a runtime's use of it"), Runtime([bench.component], report=None) as runtime:
+        if not any(pool.device.active_ports for pool in runtime.pools.values()):
+            warn(
+                f"{bench.component.name} has no active port, so a runtime unloads it. Bring a port up, or have "
+                "open return a device with active_ports of 1 or more. In C, that field is 0 unless you set it"
+            )
         pools = [
             pool
             for pool in runtime.pools.values()

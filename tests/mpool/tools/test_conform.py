@@ -23,6 +23,7 @@ def test_a_sound_transport_passes(mpool, transport):
     assert failures(result) == {}
     assert result.stdout.count(" PASS ") >= 13
     assert "the kernel's count rose" in result.stdout
+    assert "no active port" not in result.stderr
 
 
 @pytest.mark.slow
@@ -44,6 +45,14 @@ def test_a_sound_device_that_finds_regions_by_address_passes(mpool, name):
     result = mpool("conform", f"python_transports:{name}", env=HELPERS)
     assert failures(result) == {}
     assert re.search("trait: by_address +PASS", result.stdout)
+
+
+def test_the_warning_of_no_active_port_has_a_remedy(mpool):
+    result = mpool("conform", "python_transports:sound_without_a_port", env=HELPERS)
+    assert failures(result) == {}
+    (warning,) = result.stderr.splitlines()
+    assert warning.startswith("mpool conform: warning: sim has no active port")
+    assert "Bring a port up" in warning and "active_ports of 1 or more" in warning
 
 
 def slow(*values):

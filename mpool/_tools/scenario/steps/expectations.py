@@ -4,7 +4,8 @@ import errno
 import os
 
 import leakcheck
-from leakcheck._spi import LEAK_PHRASES, Error, Leak, counted, error_text, read
+from leakcheck._spi import LEAK_PHRASES, Error, Leak, counted, error_text
+from mpool._tools.common.threads import threads
 from mpool._tools.scenario.parse import values
 from mpool._tools.scenario.parse.language import Step
 from mpool._tools.scenario.parse.lint import MAIN
@@ -175,8 +176,7 @@ def _threads(cursor: Cursor, step: Step) -> None:
 
     def others() -> int:
         own = {str(os.getpid()), *(str(thread.native_id) for thread in cursor.machine.threads)}
-        names = [read(f"self/task/{task}/comm") for task in os.listdir("/proc/self/task") if task not in own]
-        return sum(bool(name) and not name.startswith(b"iou-") for name in names)
+        return len(threads().keys() - own)
 
     # A thread that has been joined may stay listed for a moment.
     wait_until(cursor.machine, lambda: step.arguments[0].admits(others()), 1.0)

@@ -47,6 +47,10 @@ sound_by_address = _by_address()
 sound_simulated = btl.Simulated("sim", {"0": 1}, backend="uring", by_address=True)
 
 
+def sound_without_a_port():
+    return btl.Simulated("sim", {"0": 0})
+
+
 def neighbours_collide():
     return _by_address(grain=4096)
 
