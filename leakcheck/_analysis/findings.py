@@ -52,8 +52,8 @@ class Leak(NamedTuple):
     def is_native(self) -> bool:
         """Whether the stack starts in a native library, as each one from the watcher's judge does.
 
-        The judge only has to set `kind` to "definite". A suppression for "possible" still matches such a leak,
-        since users have stored those for native leaks of every sort.
+        A suppression for "possible" matches such a leak even if it is "definite", since users have stored those
+        for native leaks of every sort.
         """
         return bool(self.stack and (self.stack[0].library or self.stack[0].address))
 

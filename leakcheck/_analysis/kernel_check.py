@@ -1,7 +1,7 @@
 """Compares the tables with the kernel's own count of pinned memory."""
 
 import ctypes
-import os
+import mmap
 import time
 from collections.abc import Sequence
 
@@ -11,6 +11,8 @@ from leakcheck._support import procfs
 from leakcheck._support.libc import libc
 
 UNPIN_SECONDS = 1.5
+# The kernel counts whole pages, so each record may have a part page at either end.
+PART_PAGES = 2 * mmap.PAGESIZE
 
 
 def _watcher_bytes() -> int:
@@ -27,10 +29,9 @@ def unexplained_bytes(tables: Sequence[RecordTable]) -> int:
     explained = _watcher_bytes()
     for table in tables:
         if table.header.pinned_bytes:
-            # The kernel counts whole pages, so each record may have a part page at either end.
             kinds = table.columns().kinds()
             records = len(kinds) - kinds.count(VACANT)
-            explained += table.header.pinned_bytes + 2 * os.sysconf("SC_PAGE_SIZE") * records
+            explained += table.header.pinned_bytes + PART_PAGES * records
     return max(procfs.pinned_bytes() - explained, 0)
 
 

@@ -1,6 +1,6 @@
 """Which handles the program has lost, found by trial deletion.
 
-Books hold their handles strongly, so a lost handle is still there to look at. Take the objects under the
+Tables hold their handles strongly, so a lost handle is still there to look at. Take the objects under the
 handles, and subtract from each one's reference count the references from within that set and from the tables.
 What has references left is held from outside, and so is everything under it. The rest is lost.
 

@@ -55,7 +55,7 @@ class Check(Opaque):
 
     def note_error(self, error: Error) -> None:
         if self._since != _FOR_EVER:
-            earlier = self._errors.get(key := (error.kind, error.message, error.stack, error.is_warning))
+            earlier = self._errors.get(key := (error.kind, error.message, error.stack))
             (self._errors[key],) = group_errors([earlier, error] if earlier else [error])
 
     def hand_over(self, heir: "Check", roots: list[object]) -> None:

@@ -34,7 +34,7 @@ class _OpenCheck(Protocol):
         """Is told of what a scope leaked while the check was open. Returns those that it will publish itself."""
 
     def note_error(self, error: Error) -> None:
-        """Is told of each error and warning while the check is open."""
+        """Is told of each error while the check is open."""
 
 
 class _SiteOverride:

@@ -1,6 +1,5 @@
 """A scope: the part of the ledger that belongs to one runtime, and ends in one report."""
 
-from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple, Protocol
 
@@ -55,7 +54,6 @@ class Scope(Opaque):
         self._ledger = ledger
         self._verdicts: list[Verdict] = []
         self._errors: dict[tuple[str, str, int], _CountedError] = {}
-        self._warnings: dict[tuple[str, str, int], Error] = {}
         self._notes: dict[str, None] = {}
 
     def owner(self, name: str) -> int:
@@ -68,45 +66,21 @@ class Scope(Opaque):
         message: str,
         *,
         site: int,
-        address: int = 0,
-        nbytes: int = 0,
         detail: str = "",
         allocated: int = 0,
         freed: int = 0,
-        freed_title: str = "Block was free'd at",
         allocated_title: str = "Block was alloc'd at",
     ) -> str:
         """Record a misuse, and return its text. As in valgrind, the stack under `detail` needs no title."""
         from leakcheck._report.text import error_text
 
-        related = [(title, at) for title, at in ((freed_title, freed), (allocated_title, allocated)) if at]
+        stacks = ("Block was free'd at", freed), (allocated_title, allocated)
+        related = [(title, at) for title, at in stacks if at]
         if detail := detail.strip():
             related[:1] = [(detail, freed or allocated)]
-        elif address:
-            related.insert(0, (f"Address {address:#x}" + (f", {nbytes:,} bytes" if nbytes else ""), 0))
         entry = _CountedError(next(_error_numbers), kind, message, site, 0, related)
         self._count(entry)
         return error_text(self._ledger.shown(self._as_error(entry._replace(repeats=1))))
-
-    def warning(
-        self,
-        kind: str,
-        message: str,
-        *,
-        site: int,
-        nbytes: int = 0,
-        blocks: int = 0,
-        holders: Sequence[str] = (),
-    ) -> None:
-        """Record something legal but doubtful. Repeats at one site add up, and each is a line of the journal."""
-        warning = Error(kind, message, self._ledger.stack(site), is_warning=True)
-        warning = warning._replace(nbytes=nbytes, blocks=blocks, holders=tuple(holders))
-        self._ledger.names.keep(site)
-        self._ledger.publish("warning", kind, message, site, nbytes, blocks, warning.holders)
-        self._ledger.tell_checks(warning)
-        with self._ledger.lock:
-            earlier = self._warnings.get(key := (kind, message, site))
-            (self._warnings[key],) = group_errors([earlier, warning] if earlier else [warning])
 
     def failure(self, text: str) -> None:
         """Record that a step of teardown failed."""
@@ -144,7 +118,7 @@ class Scope(Opaque):
 
     def findings(self) -> Findings:
         leaks, views = as_findings(self._verdicts, self._ledger.names.stacks)
-        errors = [*map(self._as_error, list(self._errors.values())), *self._warnings.values(), *views]
+        errors = [*map(self._as_error, list(self._errors.values())), *views]
         findings = Findings(procfs.this_process(), leaks, group_errors(errors), tuple(self._notes))
         return self._ledger.for_display(findings)
 

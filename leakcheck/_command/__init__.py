@@ -1,1 +1,1 @@
-"""The `leakcheck` command. A checked program never imports any of this."""
+"""The `leakcheck` command. Of the programs that it checks, only the pytest plugin imports any of this."""

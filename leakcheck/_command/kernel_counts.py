@@ -7,18 +7,14 @@ headers are read on both sides of the kernel's count, which bounds the records t
 sample is judged only after the run, when the ledger has every call that was in progress.
 """
 
-import mmap
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from leakcheck._analysis.findings import Error, Findings, Usage
-from leakcheck._analysis.kernel_check import UNPIN_SECONDS, describe_unexplained
+from leakcheck._analysis.kernel_check import PART_PAGES, UNPIN_SECONDS, describe_unexplained
 from leakcheck._ledger.layout import RecordTableHeader
 from leakcheck._support import procfs
-
-# The kernel counts whole pages, so each record may have a part page at either end.
-_PART_PAGES = 2 * mmap.PAGESIZE
 
 
 @dataclass
@@ -32,7 +28,7 @@ class KernelCount:
     is_final: bool = False  # Whether that look was at its exit.
 
     def _is_within(self, ledgers_peak: int) -> bool:
-        return bool(ledgers_peak) and self.peak_less_rounding <= ledgers_peak + _PART_PAGES
+        return bool(ledgers_peak) and self.peak_less_rounding <= ledgers_peak + PART_PAGES
 
     def peak_beside(self, ledgers_peak: int) -> int:
         """Returns the process's peak. A budget that is met to the byte must not fail on the kernel's rounding."""
@@ -42,7 +38,7 @@ class KernelCount:
         """Returns the count with nothing unexplained, if the finished ledger can account for the last sample."""
         # Calls that overlap on several threads may never be in the ledger together, so its peak is not enough.
         made_since = ledger.made_bytes - self.made_bytes
-        was_recorded_later = made_since > 0 and self.unexplained <= made_since + _PART_PAGES
+        was_recorded_later = made_since > 0 and self.unexplained <= made_since + PART_PAGES
         may_have_raced = was_recorded_later or self._is_within(ledger.peak_pinned_bytes)
         return replace(self, unexplained=0) if may_have_raced and not self.is_final else self
 
@@ -78,7 +74,7 @@ class KernelCounts:
         """Takes in the kernel's count, with the process's headers as they were before and after it was read."""
         count = self.counts.setdefault(pid, KernelCount())
         records = sum(header.total_made for header in after) - sum(header.total_ended for header in before)
-        part_pages = _PART_PAGES * max(records, 0)
+        part_pages = PART_PAGES * max(records, 0)
         explained = max(sum(max(header.pinned_bytes, 0) for header in side) for side in (before, after))
         count.peak = max(count.peak, pinned)
         count.peak_less_rounding = max(count.peak_less_rounding, pinned - part_pages)

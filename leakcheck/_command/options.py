@@ -127,7 +127,7 @@ def _show_possibly_lost(text: str, shown: frozenset[str]) -> frozenset[str]:
 
 
 def _size(text: str, _: object) -> int:
-    # This option has always taken a fraction with no unit, as a script's division may give, and dropped it.
+    # Unlike other sizes, this takes a fraction with no unit, as a script's division may give, and drops it.
     whole_bytes = re.sub(r"^([0-9]+)\.[0-9]+ *[Bb]?$", r"\1", text)
     try:
         return parse_size(whole_bytes)

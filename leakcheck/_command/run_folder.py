@@ -108,12 +108,12 @@ class _Writer:
     def __init__(self, journal: Path, tables: Sequence[str], process: Process, *, running: bool) -> None:
         self._process = process
         self._running = running
-        # Books first: a live writer journals a site before a record uses it.
         self._journal = journal
         self._entries = self._read(journal)
         names = [name for (name,) in self._entries["book"]]
         self._tables = [_RecordTableCopy(journal.with_name(name)) for name in names]
         if running:
+            # The journal is read again after the tables, since a writer journals a site before a record uses it.
             self._entries = self._read(journal)
         for name in tables if not running else ():
             if name not in names and journal.with_name(name).read_bytes()[RECORDS_OFFSET:].strip(b"\0"):

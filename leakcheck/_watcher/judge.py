@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from leakcheck._analysis.findings import MAX_EXAMPLES, Error, Leak
 from leakcheck._ledger import layout
-from leakcheck._ledger.columns import Columns, Runs
+from leakcheck._ledger.columns import Columns, Runs, slots_of
 from leakcheck._ledger.stacks import Stack
 from leakcheck._watcher.protocol import Event
 from leakcheck._watcher.sites import Sites
@@ -59,8 +59,7 @@ class _Unreleased:
 
 def _rows(columns: Columns, runs: Runs, *fields: str) -> Iterator[tuple[int, ...]]:
     """Yields each record's slot and fields."""
-    slots = (slot for run in runs for slot in range(run.start, run.stop))
-    return zip(slots, *(columns.column(name, runs) for name in fields), strict=True)
+    return zip(slots_of(runs), *(columns.column(name, runs) for name in fields), strict=True)
 
 
 class Judge:

@@ -9,14 +9,14 @@ from handmade import Writer
 import leakcheck
 from leakcheck._analysis.findings import Leak
 from leakcheck._command import suppressions
+from leakcheck._ledger.layout import FREED_BLOCK, VIEWED
 from leakcheck._ledger.stacks import Frame
 
 WARNS = """
-    from handmade import Writer
-    writer = Writer()
-    for holder in "ab":
-        site = writer.ledger.named_site("f", "a.py", 7)
-        writer.scope.warning("doubt", "A view is alive", site=site, nbytes=4096, blocks=1, holders=[holder])
+    from leakcheck._analysis.leak_kinds import VIEWED, Verdict
+    from leakcheck._api.process_ledger import current
+    site = current().named_site("f", "a.py", 7)
+    current().publish_verdicts([Verdict(VIEWED, 4096, 1, site, 0, "", [holder]) for holder in "ab"])
 """
 
 
@@ -24,7 +24,7 @@ def test_a_warning_is_in_every_format_and_passes(project):
     result = project.gate(WARNS, "-q", "--json-file=j", "--junit-file=u", "--html-file=h", "--xml-file=x")
     assert result.returncode == 0
     for text in (result.stderr, *map(project.read, "uhx")):
-        for part in ("Warning: A view is alive", "8,192 bytes in 2 blocks", "Held by: b", "a.py"):
+        for part in ("Warning: A view outlives", "8,192 bytes in 2 blocks", "Held by: b", "a.py"):
             assert part in text
     report = json.loads(project.read("j"))
     (warning,) = report["warning_records"]
@@ -44,13 +44,12 @@ def test_a_warning_fails_on_request_unless_suppressed(project):
 
 def test_check_fails_on_a_warning_only_on_request():
     writer = Writer()
-    site = writer.ledger.named_site("f", "a.py", 7)
     with leakcheck.check():
-        writer.scope.warning("doubt", "Before", site=site)
+        writer.make(100, state=FREED_BLOCK | VIEWED)
     with pytest.raises(leakcheck.LeakError, match="caused 1 warning") as raised:  # noqa: SIM117
         with leakcheck.check(fail_on_warnings=True):
-            writer.scope.warning("doubt", "Inside", site=site)
-    assert [warning.message for warning in raised.value.report.warnings] == ["Inside"]
+            writer.make(200, state=FREED_BLOCK | VIEWED)
+    assert [warning.nbytes for warning in raised.value.report.warnings] == [200]
     report = writer.finalize()
     assert (report.ok, report.errors, len(report.warnings)) == (True, [], 2)
 

@@ -25,12 +25,12 @@ def _event_log() -> int:
 
 
 class AddressSpace:
-    def __init__(self, world: ProcessTables, write: Callable[[str], None]) -> None:
-        self._world, self._write = world, write
+    def __init__(self, tables: ProcessTables, write: Callable[[str], None]) -> None:
+        self._tables, self._write = tables, write
         self._windows: list[_Window] = []
-        self._events_read = world.events_logged
-        world.event_log = _event_log()
-        self._log = (Extent * EVENT_LOG_SLOTS).from_address(world.event_log)
+        self._events_read = tables.events_logged
+        tables.event_log = _event_log()
+        self._log = (Extent * EVENT_LOG_SLOTS).from_address(tables.event_log)
 
     def place(self, address: int, nbytes: int, memory: str) -> str:
         end = address + nbytes
@@ -62,13 +62,13 @@ class AddressSpace:
     def catch_up(self) -> None:
         """Writes a `remap` for what the program has unmapped, moved or discarded since the last call."""
         native.sync_unmap_events()
-        first, self._events_read = self._events_read, self._world.events_logged
+        first, self._events_read = self._events_read, self._tables.events_logged
         events = [
             self._log[number % EVENT_LOG_SLOTS]
             for number in range(max(first, self._events_read - EVENT_LOG_SLOTS), self._events_read)
         ]
         ranges = dict.fromkeys((align_down(event.start, PAGE), event.end) for event in events)
-        if self._world.events_logged - first > EVENT_LOG_SLOTS:
+        if self._tables.events_logged - first > EVENT_LOG_SLOTS:
             self._write(
                 "# More was unmapped here than could be kept track of, so everything counts as unmapped."
             )
