@@ -8,7 +8,7 @@ import btl
 
 THREADING = {"caller": 0, "serialized": 2, "concurrent": 4}
 _COUNTS = """flags is_open inside registers deregisters attempts calls_after_close calls_side_by_side wrong_keys
-    register_errno deregister_errno is_stalled signal most_live logged"""
+    register_errno deregister_errno is_stalled signal most_live deregister_microseconds logged"""
 
 
 class Books(ctypes.Structure):

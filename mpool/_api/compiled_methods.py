@@ -19,6 +19,7 @@ from mpool._api.registration import Registration, abandon, after_release, comple
 from mpool._base.settings import CACHE_MODES
 from mpool._cache import owner_ends
 from mpool._cache.cache import Cache
+from mpool._cache.deregister_queue import releasing
 from mpool._cache.index import HIT_KINDS
 from mpool._cache.registering import after_failed_register
 from mpool._freshness import owners
@@ -76,6 +77,7 @@ _OBJECTS: dict[str, object] = {
     "abandon_registration": abandon,
     "review_native_calls": Cache.review_native_calls,
     "after_release": after_release,
+    "releasing": releasing,
     "after_free": after_free,
     "c_miss": c_table.serve_miss,
     "c_catch_up": c_table.catch_up,

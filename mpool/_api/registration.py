@@ -8,6 +8,7 @@ from mpool._base.errors import InvalidReleaseError
 from mpool._base.request import Options
 from mpool._cache import miss
 from mpool._cache.cache import Cache
+from mpool._cache.deregister_queue import releasing
 from mpool._cache.index import HIT_KINDS
 from mpool._cache.segments import Segment, held_segments, only_key
 from mpool._native.handles import Handle
@@ -105,8 +106,12 @@ class Registration(Handle):
 
 def after_release(registration: Registration) -> None:
     """Makes the deregisters that a release has brought due, and only then lets go of the memory."""
-    kept, registration._kept = getattr(registration, "_kept", None), None
-    registration._parent.queue.catch_up(kept, patient=bool(registration._revokes))
+    kept = getattr(registration, "_kept", None)
+    try:
+        registration._parent.queue.catch_up(kept, patient=bool(registration._revokes))
+    finally:
+        registration._kept = None
+        releasing.discard(registration)
 
 
 def complete(
@@ -135,8 +140,11 @@ def complete(
 
 def abandon(registration: Registration, site: int) -> None:
     """Ends a registration that its caller will never get, however far it came."""
-    native.end_registration(registration, site)
-    registration._parent.queue.catch_up(registration._kept)
+    try:
+        native.end_registration(registration, site)
+        registration._parent.queue.catch_up(registration._kept)
+    finally:
+        releasing.discard(registration)
 
 
 def _hold(registration: Registration, holds: list[int], options: Options | None, cover: Range | None) -> None:

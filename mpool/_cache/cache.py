@@ -63,12 +63,13 @@ class Cache(RegionIndex):
         C thread cannot ask, so it goes by the last answer.
         """
         gate, operations = self.gate, self.context.operations
-        is_allowed = self.table.may_call_device = (
-            self._suits_native_calls
-            and not (self.queue.callbacks or is_tracing() or self.log.wants(DEBUG))
-            and not (len(self.sharers) > 1 and gate.device.max_regions)
-            and gate.native is not None
-            and gate.native.stand_for(gate.device)
+        is_native = (
+            self._suits_native_calls and gate.native is not None and gate.native.stand_for(gate.device)
+        )
+        is_fit, has_limit = is_native and not (is_tracing() or self.log.wants(DEBUG)), gate.device.max_regions
+        # There is no call in this statement, so no other thread can add a callback or a sharer halfway through it.
+        is_allowed = self.table.may_call_device = is_fit and not (
+            self.queue.callbacks or (has_limit and self.sharers[1:])
         )
         if operations.in_flight and operations.includes_this_thread():
             return False

@@ -46,6 +46,10 @@ _REASONS = {
     layout.REPLACED: "replaced by a region that overlaps it",
 }
 
+# The registrations whose release is waiting for a deregister. They have no record any more, and another thread may be
+# the one to learn that the deregister failed. It finds their memory here.
+releasing: set[Any] = set()
+
 
 class _Retry(NamedTuple):
     """A region that stays claimed, since its deregister is to be tried again."""
@@ -218,6 +222,7 @@ class DeregisterQueue:
         key = None
         try:
             if retry:
+                cache.tables.note(index).failure = 0
                 claimed += [index]  # No signal is looked for between these two lines.
                 del self._retries[index]
             elif not native.claim_region(cache.address, index, claimed):
@@ -227,8 +232,8 @@ class DeregisterQueue:
             if cache.log.wants(DEBUG):
                 self._log_deregister(claimed[0])
             key = iter([native.key_of(claimed[0])])
-            if cache.gate.native and (note := cache.tables.note(claimed[0])).failure:
-                failure, note.failure = note.failure, 0  # A kernel has made the call already.
+            # A kernel has made the call already. Its errno stays until a retry, so that no Ctrl-C can repeat the call.
+            if cache.gate.native and (failure := cache.tables.note(claimed[0]).failure):
                 call_once_into(done, partial(_finish, cache.gate.native, failure), key)
             else:
                 cache.gate.call("deregister", key, done)
@@ -296,8 +301,11 @@ class DeregisterQueue:
     def _memory_in(self, start: int, end: int) -> list[object]:
         """The objects that keep the memory in this range in place, whether a heap's or a holder's."""
         chunks = [heap.mappings_touching(start, end) for heap in self._cache.heaps[:]]
-        held = [getattr(handle, "_kept", None) for handle in self._cache.holder_handles(start, end)]
-        return [*self._kept, *held, *chunks]
+        handles = self._cache.holder_handles(start, end) + self._releasing()
+        return [*[getattr(handle, "_kept", None) for handle in handles], *self._kept, *chunks]
+
+    def _releasing(self) -> list[object]:
+        return [handle for handle in list(releasing) if handle._parent is self._cache]
 
     def abandon(self) -> None:
         """Teardown calls this when it gives up, with regions still registered."""
@@ -308,6 +316,7 @@ class DeregisterQueue:
         """Teardown calls this once it has dealt with every region."""
         self._is_finished = True
         self._operations.deferred.pop(self, None)
+        releasing.difference_update(self._releasing())  # Ctrl-C can leave one there.
         self._kept.clear()
         self._free_to_go.clear()
         self.callbacks.clear()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import btl
 from leakcheck._spi import format_size
 from mpool._base.alignment import aligned_range
-from mpool._base.errors import RegistrationError
+from mpool._base.errors import LimitError, RegistrationError
 from mpool._cache import eviction
 from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
@@ -72,6 +72,8 @@ def after_failed_register(cache: Cache, address: int) -> None:
         error = cache.gate.native.register_error(request, miss.failure)
         try:
             cache.operate([], _relieve_or_raise, cache, request, error, 0)
+        except LimitError:
+            pass  # Another thread may have made room since the refusal, so only a second refusal is final.
         finally:
             cache.queue.catch_up()
 

@@ -400,6 +400,7 @@ class Bindings(Struct):
     review_native_calls: Object
     watcher_role: I64  # The function that finds a thread's marker in leakcheck's watcher, or 0.
     after_release: Object
+    releasing: Object
     after_free: Object
     pool_register: Object
     pool_register_range: Object

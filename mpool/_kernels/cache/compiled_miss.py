@@ -16,7 +16,8 @@ from mpool._kernels.compiler.intrinsics import at, load, scratch, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import lock, region_at, unlock
 from mpool._kernels.core.bits import align_down, align_up, has_any, kind_of, phase_of
-from mpool._kernels.core.call_lock import release_call_lock, take_call_lock
+from mpool._kernels.core.call_lock import release_call_lock, take_call_lock, try_call_lock
+from mpool._kernels.core.clock import SECOND
 from mpool._kernels.core.records import ledger_has_room, open_registration_record
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
@@ -44,6 +45,7 @@ from mpool._native.layout import (
 
 # Python's rules for merging and replacing pass over a neighbour that shares less than this part of each region.
 NEGLIGIBLE_SHARE = 4
+UNDO_NANOSECONDS = SECOND  # How long a miss that teardown overtook waits for the device, to take itself back.
 
 
 @kernel
@@ -73,9 +75,10 @@ def is_ordinary(cache: Cache, start: int, end: int, kind: int, owner: OwnerField
     """The lock is held."""
     is_metered = cache.small_stretches != 0 and kind < SHARED
     return (
-        (not is_metered or (needs_no_metering(cache, start) and needs_no_metering(cache, end)))
+        cache.may_call_device != 0  # This may have changed during the wait for the device.
+        and (not is_metered or (needs_no_metering(cache, start) and needs_no_metering(cache, end)))
         and end - start <= min(cache.cap, cache.max_bytes)
-        and has_source(start, end, kind, owner)
+        and has_source(start, end, kind, owner.number)
         and ledger_has_room()
         and (kind == PRIVATE or not has_close_neighbour(cache, start, end))
     )
@@ -143,9 +146,9 @@ def register_reserved(cache: Cache, miss: MissRequest, hold: int) -> int:
 
 
 @kernel
-def undo_for_teardown(cache: Cache, index: int, patience: int) -> None:
+def undo_for_teardown(cache: Cache, index: int) -> None:
     """The cache closed during the call. Teardown may have stopped waiting for it, and would not see this region."""
-    if take_call_lock(cache, patience):
+    if try_call_lock(at(Device, cache.device), UNDO_NANOSECONDS):
         lock()
         if region_at(index).cache == cache.number and phase_of(region_at(index).state) == QUEUED:
             deregister_natively(cache, index)
@@ -176,7 +179,7 @@ def serve_ordinary_miss(cache: Cache, miss: MissRequest) -> int:
     if not device.is_concurrent:
         release_call_lock(device)
     if ticket == 0 and hold > 0 and not cache.open and cache.records == tables().records:
-        undo_for_teardown(cache, hold >> HOLD_SHIFT, miss.patience)
+        undo_for_teardown(cache, hold >> HOLD_SHIFT)
     return ticket
 
 

@@ -185,7 +185,8 @@ def empty_queue(cache: Cache) -> bool:
     """
     while cache.open and cache.has_work == DEREGISTERS_DUE:
         index = cache.pending_deregister.head
-        if index != 0 and (region_at(index).state & KEY_FORM) == STRUCT_KEY and note_at(index).failure == 0:
+        is_plain = (region_at(index).state & KEY_FORM) == STRUCT_KEY and note_at(index).failure == 0
+        if index != 0 and is_plain and cache.may_call_device:
             deregister_natively(cache, index)
         elif index == 0 and not over_idle_budget(cache):
             cache.has_work = 0

@@ -8,7 +8,7 @@ from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import add_hold, is_registering, publish_region
 from mpool._kernels.cache.watches import watch_covering
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, at, store, tables
+from mpool._kernels.compiler.intrinsics import address_of, at, atomic_load, store, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import (
     append_int,
@@ -59,20 +59,20 @@ def use_huge_pages() -> None:
 
 
 @inlined
-def has_source(start: int, end: int, kind: int, owner: OwnerFields) -> bool:
+def has_source(start: int, end: int, kind: int, owner_number: int) -> bool:
     """Whether what would keep a region of this kind fresh is there. It may have ended since Python looked."""
     if kind == WATCHED:
         return watch_covering(start, end) != 0
-    return hooks_are_intact() if kind == HOOKED else kind != OWNED or owner.number > 0
+    return hooks_are_intact() if kind == HOOKED else kind != OWNED or owner_number > 0
 
 
 @inlined
-def tie_to_owner(cache: Cache, index: int, kind: int, owner: OwnerFields) -> None:
-    if owner.number > 0:
-        store(owner_link(index), owner.number)
+def tie_to_owner(cache: Cache, index: int, kind: int, owner: OwnerFields, number: int) -> None:
+    if number > 0:
+        store(owner_link(index), number)
         if kind == OWNED or not cache.overlap:
             owner.has_regions = 1
-    elif owner.number == UNKNOWN_OWNER and kind == SHARED and not cache.overlap:
+    elif number == UNKNOWN_OWNER and kind == SHARED and not cache.overlap:
         store(owner_link(index), LENT)
 
 
@@ -85,7 +85,10 @@ def has_room(cache: Cache, nbytes: int) -> bool:
 def reserve_and_unlock(cache: Cache, start: int, end: int, access: int, kind: int, owner: OwnerFields) -> int:
     """Makes a region that is still to be registered. Returns a hold on it, or which limit forbids it."""
     index = NO_ROOM
-    if not has_source(start, end, kind, owner):
+    number = atomic_load(
+        owner.address_of_number
+    )  # Once, since a thread with the GIL may end the owner meanwhile.
+    if not has_source(start, end, kind, number):
         kind = SHARED
     were_few = tables().regions_used < MANY_REGIONS
     if has_room(cache, end - start):
@@ -94,7 +97,7 @@ def reserve_and_unlock(cache: Cache, start: int, end: int, access: int, kind: in
         unlock()
         return index
     hold = add_hold(cache, index, start, end) | FRESH
-    tie_to_owner(cache, index, kind, owner)
+    tie_to_owner(cache, index, kind, owner, number)
     chunks = at(Cache, tables().chunks).root
     chunk = next_overlap(chunks, start, end, 0)
     while chunk != 0:

@@ -215,6 +215,10 @@ def PySet_Add(items: Object, value: Object) -> CInt: ...
 
 
 @external
+def PySet_Discard(items: Object, value: Object) -> CInt: ...
+
+
+@external
 def PyTraceMalloc_Track(domain: CInt, address: int, nbytes: int) -> CInt: ...
 
 

@@ -222,7 +222,10 @@ def acquire_by_missing(cache: Cache, start: int, end: int, flags: int, out: Regi
     miss.owner = bindings().raw_owner
     miss.flags = NATIVE | ON_BLOCK
     miss.site = cache.ticket_site
-    miss.patience = PATIENCE_NANOSECONDS
+    keeps_gil = (
+        has_any(flags, NO_GIL) and c.PyGILState_Check() != 0
+    )  # The thread that has the device may need it.
+    miss.patience = 0 if keeps_gil else PATIENCE_NANOSECONDS
     miss.region = address_of(out)
     ticket = miss_without_python(cache, miss, flags) if not has_any(flags, HIT_ONLY) else 0
     if ticket != 0:

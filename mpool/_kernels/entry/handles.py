@@ -31,6 +31,8 @@ from mpool._native.layout import (
     Object,
 )
 
+ENDED, WORK_LEFT = 1, 2
+
 
 @inlined
 def keep_exporter(value: Object, view: PyBuffer, facts: BufferFacts) -> Object:
@@ -118,7 +120,7 @@ def bind_hit(value: Object, cache: Cache, start: int, nbytes: int, access: int, 
 
 @builtin
 def end_registration(value: Object, site: int) -> int:
-    """Returns 0 if it was released already."""
+    """Returns 0 if it was released already, else ENDED, or WORK_LEFT once it has put the handle into `releasing`."""
     handle = at(HandleFields, value)
     cache = at(Cache, handle.table)
     if handle.ticket != 0:
@@ -139,7 +141,11 @@ def end_registration(value: Object, site: int) -> int:
     unlock()
     if has_record:
         set_handle(ticket & INDEX_MASK, bindings().none)
-    return 1
+    if not cache.has_work:
+        return ENDED
+    if c.PySet_Add(bindings().releasing, value) != 0:
+        c.PyErr_Clear()
+    return WORK_LEFT
 
 
 @builtin

@@ -4,6 +4,7 @@ Finding the call site and making the handle can run Python code (garbage collect
 come first, and `fast_path` is read again after them.
 """
 
+from leakcheck._spi import PERMANENT
 from mpool._kernels.cache.compiled_miss import may_be_ordinary, serve_ordinary_miss
 from mpool._kernels.cache.deregistering import deregister_queued
 from mpool._kernels.cache.device_calls import begin_native_calls, end_native_calls
@@ -14,7 +15,7 @@ from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch, tables
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import call_with_two, new_reference, record_at, region_at, unlock
+from mpool._kernels.core.basics import call_with_two, lock, new_reference, record_at, region_at, unlock
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.callbacks import ask_aside
 from mpool._kernels.core.records import is_held
@@ -32,7 +33,7 @@ from mpool._kernels.entry.arguments import (
     read_keywords,
     size_argument,
 )
-from mpool._kernels.entry.handles import bind, end_registration
+from mpool._kernels.entry.handles import WORK_LEFT, bind, end_registration
 from mpool._kernels.entry.objects import FULL_ACCESS, Target, read_object, set_bytes
 from mpool._native.layout import (
     DEREGISTERS_DUE,
@@ -93,6 +94,9 @@ def try_ordinary_miss(value: Object, cache: Cache, miss: MissRequest, label: int
         return declined_or_failed()
     if cache.miss_kind == OWNED and as_owner(miss.owner).number > 0:
         as_owner(miss.owner).has_regions = 1  # Now, since the owner may end as soon as the GIL is let go.
+    # Until the record has its handle, a check on another thread would take it for a leak. A permanent one is none.
+    borrowed_flags = PERMANENT & ~miss.flags
+    miss.flags |= PERMANENT
     thread = c.PyEval_SaveThread()
     ticket = serve_ordinary_miss(cache, miss)
     c.PyEval_RestoreThread(thread)
@@ -100,6 +104,9 @@ def try_ordinary_miss(value: Object, cache: Cache, miss: MissRequest, label: int
     if is_bound:
         record_at(ticket & INDEX_MASK).label = label
         bind(handle, address_of(cache), ticket)
+        lock()
+        record_at(ticket & INDEX_MASK).state &= ~borrowed_flags
+        unlock()
     end_native_calls(cache)  # Only now, so that teardown finds the record with its handle.
     # A Ctrl-C that came during the device's call is raised here, where the registration can still be undone.
     if c.PyErr_CheckSignals() != 0:
@@ -230,10 +237,16 @@ def try_release(value: Object) -> int:
     site = site_of(c.PyEval_GetFrame(), cache.num_callers)
     if site < 0:
         return 0
-    if not cache.fast_path or not end_registration(value, site):
+    outcome = end_registration(value, site) if cache.fast_path else 0
+    if outcome == 0:
         return DECLINED
-    if cache.has_work and not do_work_natively(cache, handle.parent):
-        return c.PyObject_CallOneArg(bindings().after_release, value) if c.PyErr_Occurred() == 0 else 0
+    if outcome == WORK_LEFT:
+        is_done = do_work_natively(cache, handle.parent)
+        if not is_done and c.PyErr_Occurred() == 0:
+            return c.PyObject_CallOneArg(bindings().after_release, value)
+        c.PySet_Discard(bindings().releasing, value)
+        if not is_done:
+            return 0
     kept = handle.kept
     handle.kept = 0
     c.Py_DecRef(kept)

@@ -15,7 +15,7 @@ struct books {
     atomic_long is_open, inside, registers, deregisters, attempts;
     atomic_long calls_after_close, calls_side_by_side, wrong_keys;
     atomic_long register_errno, deregister_errno; /* For the next call only. */
-    atomic_long is_stalled, signal, most_live, logged;
+    atomic_long is_stalled, signal, most_live, deregister_microseconds, logged;
     atomic_long log[MOST_LOGGED][2]; /* An address, and a size that is negative for a deregister. */
     atomic_long live[MOST_KEYS];
 };
@@ -57,6 +57,7 @@ static int do_register(void *context, const btl_request *request, btl_key *key) 
 static int do_deregister(void *context, const btl_key *key) {
     struct books *books = context;
     enter(books);
+    if (books->deregister_microseconds) usleep(books->deregister_microseconds);
     long failure = atomic_exchange(&books->deregister_errno, 0);
     if (failure) return leave(books, -failure);
     long nbytes = atomic_exchange(&books->live[key->local % MOST_KEYS], 0);

@@ -1,15 +1,22 @@
 """The ordinary miss and eviction on a native transport, which run without Python."""
 
+import ctypes
 import errno
+import gc
 import logging
 import signal
+import sys
 import threading
 import time
 import tracemalloc
+import weakref
+from functools import partial
 from unittest import mock
 
+import numpy
 import pytest
 
+import leakcheck
 import mpool
 from books import THREADING, Books, python_calls_to_the_device
 from memory import FAKE, CApi, touch
@@ -251,3 +258,101 @@ def test_a_c_thread_misses_while_the_main_thread_holds_the_gil(
 def test_unloading_under_c_threads(program, library, threads, level, rounds):
     result = program("unload_under_c_threads", library, threads, level, rounds, timeout=600)
     assert result.stdout.startswith(f"{rounds} unloads")
+
+
+def in_the_device(books, call):
+    """Starts a thread, and returns it once its call is stalled in the device."""
+    books.is_stalled = 1
+    (caller := threading.Thread(target=call)).start()
+    until(lambda: books.inside)
+    return caller
+
+
+def test_memory_outlives_a_failed_deregister_that_another_thread_reports(start, library):
+    books = Books(library, "serialized")
+    runtime, array = start(books.transport, cache="held"), numpy.ones(PAGE)
+    pool, alive = runtime.pool(), weakref.ref(array)
+    assert pool.c_api
+    held, is_reported = pool.register(array), threading.Event()
+    del array
+
+    def let_the_other_thread_report(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "after_release":
+            (other := threading.Thread(target=pool.progress)).start()
+            other.join(60)
+            is_reported.set()
+
+    books.deregister_errno = errno.EIO
+    sys.setprofile(let_the_other_thread_report)
+    try:
+        held.release()
+    finally:
+        sys.setprofile(None)
+    assert is_reported.is_set() and "could not deregister" in str(runtime.finalize())
+    del held
+    gc.collect()
+    assert alive() is not None
+
+
+def test_room_that_another_thread_made_after_a_refusal_is_used(opened):
+    pool, books = opened()
+    touch(pool, FAKE, 1)
+    pool.flush()
+    books.register_errno = errno.ENOMEM  # Nothing is left to evict, and the next call succeeds.
+    touch(pool, FAKE, 1)
+    assert books.registers == 2
+
+
+def test_a_miss_that_waited_for_the_device_evicts_nothing_behind_a_new_callback(opened):
+    pool, books = opened("serialized", max_regions=2)
+    api, seen = CApi(pool), []
+    touch(pool, FAKE, 1)
+    callers = [in_the_device(books, lambda: api.release(api.acquire(FAKE + 2 * PAGE, 1)))]
+    try:
+        callers.append(threading.Thread(target=lambda: api.release(api.acquire(FAKE + 4 * PAGE, 1))))
+        callers[1].start()
+        callers[1].join(0.2)
+        pool.on_deregister(seen.append)
+    finally:
+        books.is_stalled = 0
+    for caller in callers:
+        caller.join(60)
+    assert len(seen) == books.deregisters == 1
+
+
+def test_calls_that_outlast_teardown_side_by_side_are_all_undone(start, library):
+    books = Books(library, "concurrent")
+    runtime = start(books.transport, cache="manual", finalize_timeout=0.05)
+    api = CApi(runtime.pool())
+    callers = [in_the_device(books, partial(api.acquire, FAKE + page * PAGE, 1)) for page in (0, 2)]
+    try:
+        until(lambda: books.inside == 2)
+        assert "books stays loaded" in str(runtime.finalize())
+        books.deregister_microseconds = 50_000
+    finally:
+        books.is_stalled = 0
+    for caller in callers:
+        caller.join(60)
+    assert (books.registers, books.faults) == (2, {})
+
+
+def test_a_check_beside_misses_on_another_thread_finds_no_leak(opened):
+    pool, books = opened("serialized", cache="held")
+    touch(pool, FAKE, 1)
+    handles, spin = (
+        [],
+        ctypes.PyDLL(None).usleep,
+    )  # It keeps the GIL, so the miss cannot give its record a handle.
+    caller = in_the_device(books, lambda: handles.append(pool.register_range(FAKE, 1)))
+    earlier = sys.getswitchinterval()
+    sys.setswitchinterval(60)
+    try:
+        books.is_stalled = 0
+        spin(200_000)
+        report = leakcheck.snapshot()
+    finally:
+        sys.setswitchinterval(earlier)
+    caller.join(60)
+    assert [leak.kind for leak in report.leaks if leak.kind != "reachable"] == []
+    assert [leak.kind for leak in leakcheck.snapshot().leaks] == ["reachable"]
+    handles[0].release()
