@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import functools
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -33,6 +34,7 @@ from mpool._state.log import log
 from mpool._transport.gate import DeviceGate
 
 _MOST_WINDOWS = 127
+_access = functools.cache(btl.Access)  # Calling an enum takes as long as a tenth of a miss.
 
 
 def kind_mask(*kinds: int) -> int:
@@ -174,7 +176,7 @@ class RegionIndex(Opaque):
 
     def request(self, start: int, end: int, access: int) -> btl.Request:
         address, memory = self.from_index(start)
-        return btl.Request(address, end - start, btl.Access(access), memory)
+        return btl.Request(address, end - start, _access(access), memory)
 
     def regions(self, start: int = 0, end: int = EVERYTHING) -> list[int]:
         """The slots of all regions that touch a range, in any state."""

@@ -20,6 +20,7 @@ from mpool._native.layout import CHUNK, FRESH, HOST_LIMIT, KIND_BITS, KIND_SHIFT
 from mpool._native.loader import native
 
 _MODES_THAT_ASK_CUDA = ("auto", "held", "manual")  # The last two may share what "auto" registered.
+_UNWATCHED_KINDS = kind_mask(SHARED, OWNED)  # Either may be merged with the other.
 
 
 def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options, owner: Owner = RAW) -> None:
@@ -49,12 +50,17 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
         cache.misses += registered
         cache.hits += not registered
         if registered and options.cache in KEEPING_MODES:
-            cache.uncacheable += any(_is_new_and_not_kept(cache, each) for each in holds[first:])
+            cache.uncacheable += _has_new_region_that_is_not_kept(cache, holds[first:])
 
 
-def _is_new_and_not_kept(cache: Cache, hold: int) -> bool:
-    state = cache.tables.region(region_of(hold)).state
-    return bool(hold & FRESH) and ((state >> KIND_SHIFT) & KIND_BITS) == SHARED
+def _has_new_region_that_is_not_kept(cache: Cache, holds: list[int]) -> bool:
+    for hold in holds:
+        if (
+            hold & FRESH
+            and ((cache.tables.region(region_of(hold)).state >> KIND_SHIFT) & KIND_BITS) == SHARED
+        ):
+            return True
+    return False
 
 
 def _miss(
@@ -69,31 +75,23 @@ def _miss(
         cache, holds, start, end, options.access, owner, allocations
     ):
         return False
-    wanted = Wanted(
-        options.access, kind_for(cache, low, high, options.cache, owner, bool(allocations)), owner
-    )
-    first = len(holds)
+    kind = kind_for(cache, low, high, options.cache, owner, bool(allocations))
+    wanted, first, registered = Wanted(options.access, kind, owner), len(holds), True
     if cache.gate.native:
         prepare_compiled_miss(cache)
-    registered = _hold_new(cache, holds, start, end, options, wanted, origin)
+    if cache.table.has_work or cache.queue.callbacks or cache.tables.header.monitor_errno:
+        cache.queue.run()
+    neighbours: list[int] = []
+    if cache.overlap and kind not in (PRIVATE, CHUNK):
+        native.list_regions(
+            cache.address, low, high, _UNWATCHED_KINDS if kind in (SHARED, OWNED) else 1 << kind, neighbours
+        )
+    if not cache.overlap:
+        registered = hold_without_overlap(cache, holds, start, end, options, wanted, origin)
+    elif neighbours:
+        registered = hold_among(cache, holds, start, end, wanted, neighbours)
+    else:
+        register(cache, holds, low, high, wanted)
     if allocations:
         device_memory.record_allocations(cache, holds[first:], allocations)
     return registered
-
-
-def _hold_new(
-    cache: Cache, holds: list[int], start: int, end: int, options: Options, wanted: Wanted, origin: int
-) -> bool:
-    low, high = aligned_range(start, end, cache.alignment)
-    if cache.table.has_work or cache.queue.callbacks or cache.tables.header.monitor_errno:
-        cache.queue.run()
-    if not cache.overlap:
-        return hold_without_overlap(cache, holds, start, end, options, wanted, origin)
-    neighbours: list[int] = []
-    if wanted.kind not in (PRIVATE, CHUNK):
-        kinds = kind_mask(SHARED, OWNED) if wanted.kind in (SHARED, OWNED) else kind_mask(wanted.kind)
-        native.list_regions(cache.address, low, high, kinds, neighbours)
-    if neighbours:
-        return hold_among(cache, holds, start, end, wanted, neighbours)
-    register(cache, holds, low, high, wanted)
-    return True
