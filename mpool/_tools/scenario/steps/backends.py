@@ -1,5 +1,6 @@
 """The real transports that stand behind a scenario's simulated ones, and pin its memory."""
 
+import functools
 import os
 from importlib.metadata import entry_points
 
@@ -68,10 +69,16 @@ def name_of_backend(step: Step, default: str) -> str:
     name: str | None = step.options.get("backend")
     if name is not None:
         return name
+    if "devices" in step.options or step is IMPLIED:
+        return default
+    return step.arguments[0] if step.arguments[0] in _real_names() else default
+
+
+@functools.cache
+def _real_names() -> set[str]:
+    """Asked once, since it reads every installed package's metadata, which takes longer than an explored run."""
     # Stored files use "cuda" as the name of a simulated transport, so the real one needs `backend=cuda`.
-    real_names = set(btl.names()).difference(BY_NAME_ONLY)
-    is_real = "devices" not in step.options and step is not IMPLIED and step.arguments[0] in real_names
-    return step.arguments[0] if is_real else default
+    return set(btl.names()).difference(BY_NAME_ONLY)
 
 
 def backend_of(step: Step, default: str, folder: str) -> btl.Component | None:
