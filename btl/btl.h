@@ -53,7 +53,8 @@ typedef struct {
     /* Gives `count` pointers to devices. They, and `options`, stay valid until close. Several opens may be
        live at once, so keep what each one owns in `state`. A failed open is not followed by close. */
     int (*open)(const char *options, void **state, const btl_device *const **devices, size_t *count);
-    /* A failed reg leaves nothing registered. Each successful one gets exactly one dereg. */
+    /* A failed reg leaves nothing registered. Each successful one gets exactly one dereg.
+     * A dereg that fails with EAGAIN or EINTR must leave the region registered, and is called again. */
     int (*reg)(void *context, const btl_request *request, btl_key *key);
     int (*dereg)(void *context, const btl_key *key);
     /* Join your threads here: dlclose follows. If close fails, the library stays mapped. */

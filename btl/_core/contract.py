@@ -26,7 +26,7 @@ class Device:
     keep_idle: bool = True
     needs_writable: bool = False
 
-    # These say what the device offers to peers. Only hints look at them.
+    # These say what the device offers to peers. Only hints and `Endpoint` look at them.
     capabilities: tuple[str, ...] = ()
     addressing: str | None = None
     modes: tuple[str, ...] = ()
@@ -46,7 +46,10 @@ class Device:
         raise NotImplementedError(f"{type(self).__name__} does not define register(request)")
 
     def deregister(self, key: Any) -> None:
-        """Undo one registration. It is called once for each key that `register` returned."""
+        """Undo one registration. It is called once for each key that `register` returned.
+
+        After a failure with EAGAIN or EINTR, which must leave the region registered, it is called again.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define deregister(key)")
 
     def close(self) -> None:

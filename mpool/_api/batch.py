@@ -9,6 +9,7 @@ from mpool._api.registration import callers_site, refuse_second_release
 from mpool._base.errors import InvalidReleaseError
 from mpool._base.request import Options
 from mpool._cache.cache import Cache
+from mpool._cache.deregister_queue import releasing
 from mpool._cache.index import HIT_KINDS
 from mpool._cache.miss import hold
 from mpool._cache.segments import Segment, held_segments, only_key
@@ -24,12 +25,12 @@ class Batch:
 
     __slots__ = (
         "__weakref__",
-        "_cache",
         "_end_site",
         "_held",
         "_holds",
         "_kept",
         "_objects",
+        "_parent",
         "_range_owner",
         "_revokes",
         "_rows",
@@ -41,7 +42,7 @@ class Batch:
 
     def __init__(self, cache: Cache, ranges: Ranges, site: int) -> None:
         rows, self._kept, options, self._range_owner, self._objects = ranges
-        self._cache, self._rows, self._site = cache, rows, site
+        self._parent, self._rows, self._site = cache, rows, site
         self._end_site = 0
         self._held = True
         self._revokes = options.cache == "off"
@@ -63,7 +64,7 @@ class Batch:
             raise
 
     def _tell_observer(self, observer: Observer, options: Options) -> None:
-        cache = self._cache
+        cache = self._parent
         if not self._objects:
             ranges = [(cache.from_index(start)[0], nbytes) for start, nbytes in self._rows[:2].T.tolist()]
             observer.registered(cache.name, self, self._site, ranges, options, self._range_owner)
@@ -72,12 +73,12 @@ class Batch:
 
     def _hold(self, position: int, start: int, nbytes: int, options: Options, owner: Owner) -> None:
         first = len(self._holds)
-        hold(self._cache, self._holds, start, start + nbytes, options, owner)
+        hold(self._parent, self._holds, start, start + nbytes, options, owner)
         self._spans[position] = slice(first, len(self._holds))
 
     def _hold_raw_ranges(self, table: BatchTableAddress, options: Options) -> None:
         if native.hold_many(
-            self._cache.address, table, options.access, HIT_KINDS[options.cache], self._range_owner
+            self._parent.address, table, options.access, HIT_KINDS[options.cache], self._range_owner
         ):
             missed = (self._rows[2] == 0).nonzero()[0]
             for position, start, nbytes in zip(
@@ -89,11 +90,11 @@ class Batch:
     def _record(self, count: int) -> None:
         """Gives the first `count` ranges their ledger records, where they have none yet."""
         self._table.count = count
-        while not native.record_many(self._cache.address, self._table_address, self._site, self):
-            self._cache.tables.grow_records()
+        while not native.record_many(self._parent.address, self._table_address, self._site, self):
+            self._parent.tables.grow_records()
 
     def _fill(self, options: Options) -> None:
-        cache, table = self._cache, self._table_address
+        cache, table = self._parent, self._table_address
         try:
             self._table.flags |= PERMANENT * options.permanent
             if not self._objects:
@@ -112,16 +113,16 @@ class Batch:
 
     def _check_held(self) -> None:
         if not self._held:
-            raise InvalidReleaseError(f"this batch on {self._cache.name} was released, and has no keys")
-        if not self._cache.table.open:
-            raise self._cache.revoked()
+            raise InvalidReleaseError(f"this batch on {self._parent.name} was released, and has no keys")
+        if not self._parent.table.open:
+            raise self._parent.revoked()
 
     @property
     def segments(self) -> list[tuple[Segment, ...]]:
         """For each range, the regions that cover it."""
         self._check_held()
         segments = [
-            held_segments(self._cache, [taken] if taken else self._holds[self._spans[position]])
+            held_segments(self._parent, [taken] if taken else self._holds[self._spans[position]])
             for position, taken in enumerate(self._rows[2].tolist())
         ]
         self._check_held()
@@ -131,8 +132,8 @@ class Batch:
     def keys(self) -> list[Any]:
         """A key for each range. Raises if any range is several segments."""
         self._check_held()
-        if not self._cache.overlap or len(self._holds) != len(self._spans):
-            return [only_key(self._cache, segments) for segments in self.segments]
+        if not self._parent.overlap or len(self._holds) != len(self._spans):
+            return [only_key(self._parent, segments) for segments in self.segments]
         holds = self._rows[2].copy()
         holds[list(self._spans)] = self._holds
         keys = list(map(native.key_of, (holds >> HOLD_SHIFT).tolist()))
@@ -141,25 +142,34 @@ class Batch:
 
     def release(self) -> None:
         """Releases every range. A second release raises InvalidReleaseError."""
-        site = callers_site(self._cache)
+        site = callers_site(self._parent)
         if not self._release(site):
-            address = self._cache.from_index(int(self._rows[0, 0]))[0] if len(self) else 0
+            address = self._parent.from_index(int(self._rows[0, 0]))[0] if len(self) else 0
             refuse_second_release(
-                self._cache, address, int(self._rows[1].sum()), site, self._site, self._end_site
+                self._parent, address, int(self._rows[1].sum()), site, self._site, self._end_site
             )
 
     def _release(self, site: int) -> bool:
         held, self._held = self._held, False
-        if held and not self._cache.tables.inherited:
+        if held and not self._parent.tables.inherited:
             self._let_go(site)
-            if self._cache.context.observer:
-                self._cache.context.observer.released(self)
+            if self._parent.context.observer:
+                self._parent.context.observer.released(self)
         return held
 
     def _let_go(self, site: int) -> None:
-        cache = self._cache
         self._held, self._end_site = False, site
         try:
+            self._end_holds()
+            self._parent.queue.catch_up(self._kept, patient=self._revokes)
+            self._kept = None
+        finally:
+            releasing.discard(self)
+
+    def _end_holds(self) -> None:
+        cache = self._parent
+        try:
+            releasing.add(self)
             # Raw ranges share one owner, so one report stands for them all.
             owners = [asked.owner for asked in self._objects] or [self._range_owner]
             for position, owner in enumerate(owners[: self._table.recorded]):
@@ -169,14 +179,12 @@ class Batch:
                 native.release_many(cache.address, self._table_address)
             finally:
                 native.drop_holds(cache.address, self._holds, 0, False)
-        kept, self._kept = self._kept, None
-        cache.queue.catch_up(kept, patient=self._revokes)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._release(callers_site(self._cache))
+        self._release(callers_site(self._parent))
 
     def __repr__(self) -> str:
-        return f"<mpool.Batch of {len(self)} ranges on {self._cache.name}, {'held' if self._held else 'released'}>"
+        return f"<mpool.Batch of {len(self)} ranges on {self._parent.name}, {'held' if self._held else 'released'}>"

@@ -6,7 +6,6 @@ goes to the innermost, and what nobody claims goes to the region's largest regis
 
 import ctypes
 import heapq
-import os
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -21,6 +20,7 @@ from mpool._heap.borrowed import BorrowedArena
 from mpool._native.functions import SumsAddress
 from mpool._native.layout import CHUNK, INDEX_MASK, LOCKFREE_RECORD, Sums
 from mpool._native.loader import native
+from mpool._state.call_sites import describe_frame
 
 State = Literal["held", "permanent", "viewed", "set-aside", "idle", "spare"]
 
@@ -44,17 +44,11 @@ class Inventory(tuple[InventoryRow, ...]):
     def __str__(self) -> str:
         lines = [("Pool", "State", "Count", "Size", "Label", "Made at")]
         for row in self:
-            made_at = "".join(_describe(frame) for frame in row.stack[:1])
+            made_at = "".join(describe_frame(frame) for frame in row.stack[:1])
             lines.append((row.pool, row.state, f"{row.count:,}", format_size(row.nbytes), row.label, made_at))
         lines.append(("Total", "", "", format_size(sum(row.nbytes for row in self)), "", ""))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map("{:{}{}}".format, line, "<<>><<", widths)).rstrip() for line in lines)
-
-
-def _describe(frame: Frame) -> str:
-    from leakcheck._spi import printable
-
-    return printable(f"{os.path.basename(frame.file)}:{frame.line}" if frame.file else frame.function)
 
 
 class _Key(NamedTuple):

@@ -1,5 +1,5 @@
-"""The registration cache's policy. Hits are served by the kernels; whatever calls a device is here.
+"""The registration cache's policy. Kernels serve hits, and a native device's ordinary misses. All else is here.
 
 From the top: `miss` serves a request, `overlap` and `no_overlap` deal with the regions around it, `registering` calls
-the device, `eviction` and `idle_budget` choose what goes, and `deregister_queue` makes every deregister.
+the device, `eviction` and `idle_budget` choose what goes, and `deregister_queue` makes the deregisters.
 """

@@ -1,7 +1,8 @@
 """A cache's deferred work: deregistering the regions that are on their way out, and recording what the monitor saw.
 
-A region is deregistered by the one thread that has claimed it, so each gets exactly one call. Kernels make that call
-on a native device, where it is all that there is to do. Every other goes through `DeregisterQueue._deregister`.
+A region is deregistered by the one thread that has claimed it, so no call is repeated unless it failed in passing.
+Kernels make that call on a native device, where it is all that there is to do. Every other goes through
+`DeregisterQueue._deregister`.
 """
 
 import errno
@@ -46,8 +47,8 @@ _REASONS = {
     layout.REPLACED: "replaced by a region that overlaps it",
 }
 
-# The registrations whose release is waiting for a deregister. They have no record any more, and another thread may be
-# the one to learn that the deregister failed. It finds their memory here.
+# The registrations and batches whose release is waiting for a deregister. They have no record any more, and another
+# thread may be the one to learn that the deregister failed. It finds their memory here.
 releasing: set[Any] = set()
 
 

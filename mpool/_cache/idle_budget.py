@@ -22,7 +22,6 @@ class IdleBudget:
         counts_below = layout.HOST_LIMIT if context.idle_limit_is_automatic else layout.EVERYTHING
         self.table = layout.IdleBudget(0, limit or 0, counts_below, whole=limit or 0)
         self._address = 0 if limit is None else ctypes.addressof(self.table)
-        self._whole: int = limit or 0
         self._most_for_a_heap: int = context.settings.pool_spare_bytes
         self._operations = context.operations
         self._members: dict[RegionIndex, Callable[[], None]] = {}
@@ -47,11 +46,11 @@ class IdleBudget:
     def _set_share(self, heap: ChunkHeap, nbytes: int) -> None:
         heap.table.spare_limit += nbytes - heap.spare_share  # No other thread runs between these two lines.
         heap.spare_share = nbytes
-        self.table.limit = self._whole - sum(each.spare_share for each in self._heaps())
+        self.table.limit = self.table.whole - sum(each.spare_share for each in self._heaps())
 
     def _take_back_unused_shares(self) -> None:
         """A share outlives its spare chunk, so that a block that comes and goes need not ask each time."""
-        self.table.limit = self._whole
+        self.table.limit = self.table.whole
         for heap in self._heaps():
             unused = max(heap.table.spare_limit - heap.table.spare_bytes, 0)
             self._set_share(heap, max(heap.spare_share - unused, 0))
@@ -59,8 +58,8 @@ class IdleBudget:
     def share_with(self, heap: ChunkHeap) -> None:
         """Raises a heap's limit as far towards its spare bytes as the budget allows."""
         self._take_back_unused_shares()
-        others = self._whole - self.table.limit - heap.spare_share
-        room = max(self._whole // 2, self._whole - self.table.idle_bytes) - others
+        others = self.table.whole - self.table.limit - heap.spare_share
+        room = max(self.table.whole // 2, self.table.whole - self.table.idle_bytes) - others
         wanted = heap.spare_share + heap.table.spare_bytes - heap.table.spare_limit
         self._set_share(heap, max(min(wanted, room, self._most_for_a_heap), 0))
         if self._is_exceeded():
@@ -71,7 +70,7 @@ class IdleBudget:
     def _cut_shares(self) -> None:
         self._take_back_unused_shares()
         for heap in self._heaps():
-            if (wanted := min(self.table.idle_bytes, self._whole // 2) - self.table.limit) > 0:
+            if (wanted := min(self.table.idle_bytes, self.table.whole // 2) - self.table.limit) > 0:
                 self._set_share(heap, max(heap.spare_share - wanted, 0))
                 heap.table.has_work = 1
                 self._operations.deferred[heap] = heap.do_deferred_work
@@ -86,7 +85,7 @@ class IdleBudget:
         the calling one, and then from the rest. The caller deregisters its own, and the others' work is deferred."""
         if not self._is_exceeded():
             return
-        if self.table.limit < self._whole:
+        if self.table.limit < self.table.whole:
             self._cut_shares()
         members = self._members.copy()
         others = [other for other in members if other is not cache]

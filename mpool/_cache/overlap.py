@@ -52,7 +52,7 @@ def _widen(
     start, end, merged = low, high, []
     for region in seen:
         shared = min(high, region.end) - max(low, region.start)
-        if region.access != wanted.access or 4 * shared < size:
+        if region.access != wanted.access or layout.NEGLIGIBLE_SHARE * shared < size:
             continue
         if not region.is_held:
             if max(end, region.end) - min(start, region.start) <= 2 * size:

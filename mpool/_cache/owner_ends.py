@@ -32,7 +32,7 @@ def after_owner_end(owner: Owner, number: int) -> None:
 
 
 def is_held(owner: Owner) -> bool:
-    """Whether any registration has bytes of this owner. The regions are asked first, since records are only scanned."""
+    """Whether any registration has bytes of this owner. The regions are asked first, which spares the ledger."""
     return any(
         (extent := cache.range_of(owner))
         and any(region.is_held for region in look(cache, cache.regions(*extent)))

@@ -30,7 +30,7 @@ from mpool._native.handles import Owner
 from mpool._native.layout import ARRAY_OWNS_DATA, ArrayFields, ArrayHandler
 from mpool._native.loader import native, symbol_address
 
-_HANDLER_CAPSULE = b"mem_handler"
+HANDLER_CAPSULE = b"mem_handler"
 _MOVING_METHODS = (
     "resize_",
     "_share_fd_cpu_",
@@ -89,11 +89,11 @@ def owner_of(value: object, address: int, nbytes: int, memory: str) -> Owner:
 
 def wrap_array_handler(capsule: object) -> None:
     """Makes our wrapper of a numpy allocator. Arrays may use it until the process ends, so neither is ever freed."""
-    inner = capsule_pointer(capsule, _HANDLER_CAPSULE)
+    inner = capsule_pointer(capsule, HANDLER_CAPSULE)
     functions = (symbol_address(f"array_{name}") for name in ("malloc", "calloc", "realloc", "free"))
     outer = ArrayHandler(ArrayHandler.from_address(inner).name_and_version, inner, *functions)
-    wrapper = new_capsule(ctypes.addressof(outer), _HANDLER_CAPSULE, None)
-    immortal((capsule, outer, wrapper, _HANDLER_CAPSULE))
+    wrapper = new_capsule(ctypes.addressof(outer), HANDLER_CAPSULE, None)
+    immortal((capsule, outer, wrapper, HANDLER_CAPSULE))
     array_handlers[wrapper] = wrapper
     array_handlers.setdefault(capsule, wrapper)
 

@@ -350,10 +350,6 @@ class Arena(Opaque):
     def reserved_bytes(self) -> int:
         return sum(chunk.nbytes for chunk in self.chunks[:] if chunk.table.added)
 
-    def spare_bytes(self) -> int:
-        """What `contents` leaves of the chunks."""
-        return self.reserved_bytes() - sum(record.nbytes for _, record in self.contents())
-
     def who_holds(self) -> str:
         if not (reserved := self.reserved_bytes()):
             return ""

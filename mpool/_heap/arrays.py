@@ -22,6 +22,7 @@ from leakcheck._spi import PERMANENT
 from mpool._base.errors import MpoolError
 from mpool._base.interrupts import call_into
 from mpool._base.request import integer
+from mpool._freshness.owners import HANDLER_CAPSULE
 from mpool._heap import views
 from mpool._heap.allocator import Allocator, Wanted, checked_size
 from mpool._heap.lease import AutomaticBlock
@@ -32,7 +33,6 @@ from mpool._native.loader import native, symbol_address
 
 # Places in the table of numpy's C functions. They are part of its binary interface.
 _NEW_FROM_DESCR, _SET_HANDLER, _DEFAULT_HANDLER = 94, 304, 306
-_HANDLER_CAPSULE = b"mem_handler"
 _HANDLER_NAME_AND_VERSION = b"mpool".ljust(127, b"\0") + b"\1"
 _MOST_ITEM_TYPES = 256
 _MOST_DIMENSIONS = 64
@@ -57,11 +57,11 @@ def _numpy_allocator() -> tuple[object, Callable[[object], object]]:
     ordinary = ctypes.py_object.from_address(functions[_DEFAULT_HANDLER]).value
     handler = ArrayHandler(
         (ctypes.c_int64 * 16).from_buffer_copy(_HANDLER_NAME_AND_VERSION),
-        capsule_pointer(ordinary, _HANDLER_CAPSULE),
+        capsule_pointer(ordinary, HANDLER_CAPSULE),
         *(symbol_address(f"pooled_{name}") for name in ("malloc", "calloc", "realloc", "free")),
     )
-    capsule = new_capsule(ctypes.addressof(handler), _HANDLER_CAPSULE, None)
-    immortal((handler, _HANDLER_CAPSULE))
+    capsule = new_capsule(ctypes.addressof(handler), HANDLER_CAPSULE, None)
+    immortal((handler, HANDLER_CAPSULE))
     native.bindings.new_array, native.bindings.pooled_handler = functions[_NEW_FROM_DESCR], immortal(capsule)
     return capsule, ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(functions[_SET_HANDLER])
 

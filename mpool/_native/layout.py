@@ -40,7 +40,7 @@ REGION_GENERATION_BITS = (1 << 22) - 1
 
 # What keeps a region from going stale. The kinds below SHARED are kept while idle.
 WATCHED = 0  # The userfaultfd monitor.
-HOOKED = 1  # UCX's hooks in libc.
+HOOKED = 1  # UCX's or Open MPI's hooks in libc.
 MANUAL = 2  # The caller, who invalidates.
 OWNED = 3  # The object that it was made for, whose requests alone hit it.
 IDENTIFIED = 4  # CUDA's ids of the device memory under it. Only Python can check them, so no kernel hits it.
@@ -121,6 +121,8 @@ BLOCK_DOMAIN = 0x6D700001
 REGION_DOMAIN = 0x6D700002
 HIT_ONLY, NO_GIL = 1 << 16, 1 << 17
 HUGE_PAGE = PAGE * (PAGE // 8)  # What one page of page table entries maps.
+# A miss is not merged with a neighbour that shares less than this part of each region, in Python or in a kernel.
+NEGLIGIBLE_SHARE = 4
 SMALL_STRETCH_SLOTS = 1 << 8
 SECOND_BITS = 20
 

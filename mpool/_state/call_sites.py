@@ -4,7 +4,7 @@ import ctypes
 import os
 from types import CodeType, FrameType
 
-from leakcheck._spi import Opaque, counted, format_size
+from leakcheck._spi import Frame, Opaque, counted, format_size
 from mpool._native.layout import SITE_MEMO_SLOTS, SiteMemo, Tally
 from mpool._native.loader import native
 from mpool._state.fork import PerProcess
@@ -53,8 +53,13 @@ class CallSites(Opaque):
         )
 
     def describe(self, site: int) -> str:
-        frame = self._tables.ledger.stack(site)[0]
-        return f"{os.path.basename(frame.file)}:{frame.line}" if frame.file else frame.function
+        return describe_frame(self._tables.ledger.stack(site)[0])
+
+
+def describe_frame(frame: Frame) -> str:
+    from leakcheck._spi import printable
+
+    return printable(f"{os.path.basename(frame.file)}:{frame.line}" if frame.file else frame.function)
 
 
 call_sites = PerProcess(CallSites)

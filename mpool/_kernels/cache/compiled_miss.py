@@ -23,6 +23,7 @@ from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     HOLD_SHIFT,
     HUGE_PAGE,
+    NEGLIGIBLE_SHARE,
     NO_ROOM,
     ON_BLOCK,
     OWNED,
@@ -43,8 +44,6 @@ from mpool._native.layout import (
     RegionOut,
 )
 
-# Python's rules for merging and replacing pass over a neighbour that shares less than this part of each region.
-NEGLIGIBLE_SHARE = 4
 UNDO_NANOSECONDS = SECOND  # How long a miss that teardown overtook waits for the device, to take itself back.
 
 

@@ -1,58 +1,42 @@
 """The hit path: finding a region that covers a range, and taking a hold on it."""
 
 from mpool._kernels.cache.hooks import check_hooks, hooks_are_intact
+from mpool._kernels.cache.misses import chunk_flags
 from mpool._kernels.cache.owners import as_owner
-from mpool._kernels.cache.regions import add_hold, drop_hold, hint_for, over_idle_budget, try_state
+from mpool._kernels.cache.regions import add_hold, hint_for
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
-    address_of,
-    at,
-    atomic_load,
-    bindings,
     load,
     load32,
-    prefetch,
-    store,
     store32,
     tables,
 )
-from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, record_at, region_at, unlock
+from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, region_at, unlock
 from mpool._kernels.core.bits import has_all, has_any, has_bit, kind_of
 from mpool._kernels.core.holders import next_holder
 from mpool._kernels.core.records import (
-    end_registration_record,
-    is_held,
     ledger_has_room,
     open_registration_record,
-    set_handle,
 )
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_SHIFT,
     CHUNK,
-    DEREGISTERS_DUE,
     HOLD,
-    HOLD_SHIFT,
     HOLDERS,
     HOOKED,
-    INDEX_MASK,
-    LISTED,
     LOCKFREE_REF,
     ON_BLOCK,
     OWNED,
     RAW,
-    REFERENCED,
     SHARED,
     VALID,
     WATCHED,
-    BatchTable,
     Cache,
     Object,
     OwnerFields,
 )
-
-LOOKAHEAD = 8
 
 
 @inlined
@@ -146,7 +130,7 @@ def lock_and_find(cache: Cache, start: int, end: int, access: int, kinds: int, o
 def raw_range_flags(index: int) -> int:
     region = region_at(index)
     if index != 0 and tables().borrowed_heaps:  # A heap over the caller's memory lies in ordinary regions.
-        return ON_BLOCK * (next_overlap(at(Cache, tables().chunks).root, region.start, region.end, 0) != 0)
+        return chunk_flags(region.start, region.end)
     return ON_BLOCK if kind_of(region.state) == CHUNK else 0
 
 
@@ -205,76 +189,3 @@ def is_registered(cache: Cache, start: int, end: int) -> int:
         index = next_overlap(cache.root, start, end, index)
     unlock()
     return found
-
-
-@builtin
-def hold_many(cache: Cache, batch: BatchTable, access: int, kinds: int, owner: Object) -> int:
-    """Takes a hold for each range that hits, with one wait for unmap events at most. Returns how many missed."""
-    missed = 0
-    has_checked = False
-    lock()
-    for position in range(batch.count):
-        if position + 2 * LOOKAHEAD < batch.count:
-            prefetch(hint_for(cache, load(batch.starts + 8 * (position + 2 * LOOKAHEAD))))
-            near = hint_for(cache, load(batch.starts + 8 * (position + LOOKAHEAD)))
-            prefetch(address_of(region_at(load32(near))))
-        start = load(batch.starts + 8 * position)
-        end = start + load(batch.sizes + 8 * position)
-        index = find(cache, start, end, access, kinds, as_owner(owner).number)
-        if index != 0 and not has_checked and needs_monitor_check(index, as_owner(owner)):
-            has_checked = True
-            kinds = check_monitor(index, kinds, as_owner(owner))
-            index = find(cache, start, end, access, kinds, as_owner(owner).number)
-        if index != 0:
-            store(batch.holds + 8 * position, add_hold(cache, index, start, end))
-            batch.flags |= raw_range_flags(index)
-        else:
-            missed += 1
-    cache.hits += batch.count - missed
-    unlock()
-    return missed
-
-
-@builtin
-def record_many(cache: Cache, batch: BatchTable, site: int, handle: Object) -> int:
-    """Gives each range its ledger record. Returns 0 if it must be called again once the ledger has grown."""
-    lock()
-    while batch.recorded < batch.count and ledger_has_room():
-        offset = 8 * batch.recorded
-        start, nbytes = load(batch.starts + offset), load(batch.sizes + offset)
-        ticket = open_registration_record(cache, batch.flags, start, nbytes, site, 0)
-        record_at(ticket & INDEX_MASK).label = batch.label
-        store(batch.tickets + offset, ticket)
-        set_handle(ticket & INDEX_MASK, handle)
-        batch.recorded += 1
-    unlock()
-    return batch.recorded == batch.count
-
-
-@inlined
-def drop_hold_in_place(cache: Cache, hold: int) -> None:
-    """Moving a region in the LRU list touches two others, so a batch only marks it as used."""
-    region = region_at(hold >> HOLD_SHIFT)
-    state = atomic_load(region.address_of_state)
-    stays = has_all(state, VALID | LISTED)
-    if not (stays and try_state(cache, region, state, (state - HOLD) | REFERENCED)):
-        drop_hold(cache, hold)
-
-
-@builtin
-def release_many(cache: Cache, batch: BatchTable) -> None:
-    """A second call does nothing."""
-    lock()
-    for position in range(batch.count):
-        if position + LOOKAHEAD < batch.count:
-            prefetch(address_of(region_at(load(batch.holds + 8 * (position + LOOKAHEAD)) >> HOLD_SHIFT)))
-        hold = load(batch.holds + 8 * position)
-        if hold != 0 and cache.open:
-            drop_hold_in_place(cache, hold)
-        ticket = load(batch.tickets + 8 * position)
-        if position < batch.recorded and is_held(ticket):
-            end_registration_record(ticket & INDEX_MASK)
-            set_handle(ticket & INDEX_MASK, bindings().none)
-    batch.count = 0
-    cache.has_work |= DEREGISTERS_DUE * over_idle_budget(cache)
-    unlock()

@@ -32,7 +32,7 @@ def hooked_pages_changed(start: int, end: int) -> None:
 def on_ucm_event(event_type: CInt, event: int, unused: int) -> None:
     """A `ucm_event_callback_t`. The event is an address and a size, or for madvise a result, those, and the advice."""
     if event_type == UCM_EVENT_MADVISE:
-        # UCX reports the other advices that discard pages as unmaps. Our own advices are given with the lock held.
+        # UCX reports the other advices that discard pages as unmaps.
         advice = load32(event + 24)
         if advice == MADV_DONTNEED_LOCKED or advice == MADV_GUARD_INSTALL:
             hooked_pages_changed(load(event + 8), load(event + 8) + load(event + 16))

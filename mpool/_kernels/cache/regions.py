@@ -72,7 +72,7 @@ def hint_for(cache: Cache, address: int) -> int:
 
 @inlined
 def try_state(cache: Cache, region: Region, old: int, new: int) -> bool:
-    """Every change of a region's state comes through here, so the count of idle bytes is always right."""
+    """A region becomes idle, or ceases to be, only through here, so the count of idle bytes is always right."""
     require(phase_of(new) == LIVE or not has_any(new, VALID), "only a live region is valid")
     # Read first: without the lock, an idle region may be reused at once.
     start, end = region.start, region.end

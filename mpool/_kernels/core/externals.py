@@ -147,10 +147,6 @@ def PyList_GetItem(items: Object, index: int) -> Object: ...
 
 
 @external
-def PyList_GetSlice(items: Object, low: int, high: int) -> Object: ...
-
-
-@external
 def PyList_SetItem(items: Object, index: int, value: Object) -> CInt: ...
 
 

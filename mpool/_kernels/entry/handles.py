@@ -6,11 +6,10 @@ from mpool._kernels.cache.owners import as_owner, report_if_moved
 from mpool._kernels.cache.regions import add_hold, drop_hold, drop_holds
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined
-from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import append_int, lock, new_reference, record_at, region_at, type_of, unlock
+from mpool._kernels.core.basics import append_int, lock, new_reference, record_at, region_at, unlock
 from mpool._kernels.core.bits import has_any
-from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PYBUF_STRIDES, PyBuffer
 from mpool._kernels.core.records import (
     end_registration_record,
     is_held,
@@ -24,7 +23,6 @@ from mpool._native.layout import (
     HOLD_SHIFT,
     INDEX_MASK,
     VIEW_LEASE,
-    BufferFacts,
     Cache,
     HandleFields,
     Heap,
@@ -32,43 +30,6 @@ from mpool._native.layout import (
 )
 
 ENDED, WORK_LEFT = 1, 2
-
-
-@inlined
-def keep_exporter(value: Object, view: PyBuffer, facts: BufferFacts) -> Object:
-    facts.readonly = view.readonly
-    is_array = type_of(value) == bindings().array_type
-    kept = new_reference(value) if is_array else c.PyMemoryView_FromObject(value)
-    c.PyBuffer_Release(view)
-    return kept
-
-
-@builtin
-def keep_buffer(value: Object, facts: BufferFacts) -> Object:
-    """What keeps a contiguous buffer where it is: an array itself, else a memoryview. None for other objects."""
-    view = scratch(PyBuffer)
-    if not c.PyObject_CheckBuffer(value) or c.PyObject_GetBuffer(value, view, PYBUF_ANY_CONTIGUOUS) != 0:
-        c.PyErr_Clear()
-        return new_reference(bindings().none)
-    facts.address = view.buf
-    facts.nbytes = view.len
-    return keep_exporter(value, view, facts)
-
-
-@builtin
-def keep_strided_buffer(value: Object, facts: BufferFacts) -> Object:
-    """The same for a buffer with gaps. `facts` gets the range from its lowest byte to its highest."""
-    view = scratch(PyBuffer)
-    if not c.PyObject_CheckBuffer(value) or c.PyObject_GetBuffer(value, view, PYBUF_STRIDES) != 0:
-        c.PyErr_Clear()
-        return new_reference(bindings().none)
-    low, high = view.buf, view.buf + view.itemsize
-    for axis in range(view.ndim):
-        reach = (load(view.shape + 8 * axis) - 1) * load(view.strides + 8 * axis)
-        low, high = low + min(reach, 0), high + max(reach, 0)
-    facts.address = low
-    facts.nbytes = high - low if view.len != 0 else 0
-    return keep_exporter(value, view, facts)
 
 
 @inlined

@@ -257,7 +257,7 @@ def reuse_block(heap: Heap, index: int) -> None:
     unlock()
 
 
-@builtin
+@kernel
 def poison_block(heap: Heap, index: int) -> None:
     if heap.checking and not has_any(record_at(index).state, POISONED):
         record_at(index).state |= POISONED
@@ -278,7 +278,7 @@ def shrink_quarantine(heap: Heap, limit: int) -> int:
     return 0
 
 
-@builtin
+@kernel
 def recycle_block(heap: Heap, index: int) -> None:
     """Nothing refers to this freed block any more."""
     record = record_at(index)

@@ -268,16 +268,17 @@ def in_the_device(books, call):
     return caller
 
 
-def test_memory_outlives_a_failed_deregister_that_another_thread_reports(start, library):
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_memory_outlives_a_failed_deregister_that_another_thread_reports(start, library, is_batch):
     books = Books(library, "serialized")
     runtime, array = start(books.transport, cache="held"), numpy.ones(PAGE)
     pool, alive = runtime.pool(), weakref.ref(array)
     assert pool.c_api
-    held, is_reported = pool.register(array), threading.Event()
+    held, is_reported = pool.register_many([array]) if is_batch else pool.register(array), threading.Event()
     del array
 
     def let_the_other_thread_report(frame, event, argument):
-        if event == "call" and frame.f_code.co_name == "after_release":
+        if event == "call" and frame.f_code.co_name == "catch_up" and not is_reported.is_set():
             (other := threading.Thread(target=pool.progress)).start()
             other.join(60)
             is_reported.set()
