@@ -122,15 +122,17 @@ def class_laid_out_as(fields: Any) -> type:
     """
     objects = _object_fields(fields)
     integers = [name for name, _ in fields._fields_[2:] if name not in objects]
+    # A free-threaded build has a longer header. `check_interpreter` refuses it, but the import makes a few instances
+    # before that, and their integers must not lie on the header.
+    extra = object.__basicsize__ - _OBJECT_HEADER_BYTES
     members = (_MemberDef * (len(integers) + 1))(
         *(
-            _MemberDef(f"_{name}".encode(), _LONG_LONG_MEMBER, getattr(fields, name).offset)
+            _MemberDef(f"_{name}".encode(), _LONG_LONG_MEMBER, getattr(fields, name).offset + extra)
             for name in integers
         )
     )
     slots = (ctypes.c_ssize_t * 4)(_MEMBERS_SLOT, ctypes.addressof(members))
-    # Never smaller than `object`, so that the import succeeds where `check_interpreter` will refuse.
-    size = max(getattr(fields, objects[0]).offset, object.__basicsize__)
+    size = getattr(fields, objects[0]).offset + extra
     spec = _TypeSpec(b"mpool._Integers", size, 0, _MAY_BE_SUBCLASSED, ctypes.addressof(slots))
     immortal((members, spec))
     base = interpreter_function("PyType_FromSpec", ctypes.py_object, ctypes.c_void_p)(ctypes.addressof(spec))

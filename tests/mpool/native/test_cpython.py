@@ -72,6 +72,9 @@ def test_a_tuple_whose_hash_is_elsewhere(monkeypatch):
 def test_a_real_free_threaded_build_imports_mpool_and_refuses_a_runtime():
     python = os.environ.get("FREE_THREADED_PYTHON") or pytest.skip("FREE_THREADED_PYTHON is not set")
     source = "import mpool\ntry: mpool.Runtime([])\nexcept mpool.MpoolError as error: print(error)"
+    # The objects that the import makes keep their fields clear of the header, which this build makes longer.
+    source += "\nfrom mpool._freshness.owners import RAW\nimport sys\nbefore = sys.getrefcount(RAW)"
+    source += "\nRAW._number = 1 << 20\nassert sys.getrefcount(RAW) == before"
     result = run([python, "-B", "-c", source], cwd=ROOT)
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.startswith("mpool cannot run on") and result.stdout.endswith(f": {FREE_THREADED}.\n")
