@@ -16,7 +16,7 @@ test: $(VENV)/.installed-test
 test-checked: export MPOOL_DEBUG = 1
 test-checked: $(VENV)/.installed-test
 	$(BIN)/python -c "import mpool; mpool.Runtime([]).finalize()"
-	$(BIN)/pytest -q -n 2 $(addprefix tests/mpool/,cache heap freshness state transport api) $(ARGS)
+	$(BIN)/pytest -q -n 2 -m 'not slow' $(addprefix tests/mpool/,kernels/test_checked_build.py cache heap freshness state transport api) $(ARGS)
 
 test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -q -n 2 -m slow --ignore tests/guest $(ARGS)

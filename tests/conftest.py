@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,21 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# A background job, or nohup, starts with these ignored. Children would inherit that, and the tests send them.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+
+def pytest_collection_modifyitems(items):
+    """The tests that a tracer upsets still run under coverage.py, so that the lines that they reach count."""
+    if os.environ.get("COVERAGE_RUN"):
+        for item in items:
+            if item.get_closest_marker("untraced"):
+                item.add_marker(
+                    pytest.mark.xfail(reason="coverage.py keeps objects alive and imports modules")
+                )
 
 
 def _is_excused(report):

@@ -259,6 +259,7 @@ def test_a_large_holder_is_gone_through_a_few_times_not_once_a_handle(writer, mo
     assert len(visits) < 10
 
 
+@pytest.mark.untraced
 def test_looking_at_locals_does_not_keep_them_alive(writer):
     thing, kept = Thing(), writer.make(1)
     alive = weakref.ref(thing)

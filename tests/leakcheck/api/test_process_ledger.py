@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 
+import pytest
 from handmade import Writer, summary
 
 from leakcheck._api.process_ledger import Ledger
@@ -150,6 +151,7 @@ def test_a_small_address_space_gives_a_small_table_and_then_a_clear_error():
     assert "the leak ledger is full" in result.stdout, result.stderr
 
 
+@pytest.mark.untraced
 def test_a_clean_scope_imports_nothing_heavy():
     loaded = run_python("""
         import sys

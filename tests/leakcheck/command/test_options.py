@@ -122,3 +122,9 @@ def test_the_manual_lists_every_option_that_help_does(load, capsys):
 )
 def test_sizes(tmp_path, text, nbytes):
     assert options.load([f"--max-pinned-bytes={text}"], tmp_path).max_pinned_bytes == nbytes
+
+
+def test_valgrinds_older_switch_for_possible_leaks(load):
+    assert "possible" not in load("--show-possibly-lost=no", "program").show_leak_kinds
+    shown = load("--show-leak-kinds=definite", "--show-possibly-lost=yes", "program").show_leak_kinds
+    assert shown == {"definite", "possible"}

@@ -181,6 +181,7 @@ def test_a_free_inside_another_pools_call_and_a_passing_failure_do_not_delay_the
 
 
 @pytest.mark.parametrize("end", ["resize", "free"])
+@pytest.mark.untraced
 def test_an_array_whose_region_a_neighbour_holds_can_be_resized_and_its_old_place_stays_taken(start, end):
     driver, arrays = Driver(), [numpy.full(3 * PAGE + 40, number, "uint8") for number in range(40)]
     pool = start(driver.component, cache="owner").pool()

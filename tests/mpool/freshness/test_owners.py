@@ -54,10 +54,12 @@ def test_a_hit_on_an_unchanged_owner_makes_no_system_call(torch, uring, monitor,
 
 
 @pytest.mark.parametrize(("mode", "source"), [("owner", "off"), ("auto", "userfaultfd"), ("auto", "hooks")])
+@pytest.mark.untraced
 def test_the_bytes_that_move_after_an_owner_changes(program, torch, uring, monitor, mode, source):
     assert program("owner_changes", mode, source).stdout == ""
 
 
+@pytest.mark.untraced
 def test_with_no_source_of_freshness_each_of_those_changes_sends_old_bytes(program, torch, uring):
     assert len(program("owner_changes", "manual", "off").stdout.split()) == 8
 
@@ -70,6 +72,7 @@ def test_the_remap_race_on_arrays(program, monitor, mode, rounds):
 
 
 @pytest.mark.parametrize("mode", ["auto", "owner"])
+@pytest.mark.untraced
 def test_released_objects_work_as_before_after_finalize_in_a_child_and_at_exit(program, torch, monitor, mode):
     result = program("owners_outlive", mode)
     assert (result.stdout, result.stderr) == ("used\n" * 3, "")

@@ -221,6 +221,7 @@ def test_a_block_set_aside_takes_a_late_write(start, sim, checking):
     assert runtime.finalize().ok
 
 
+@pytest.mark.untraced
 def test_what_stays_mapped_after_finalize():
     with mpool.Runtime([counting()], report=None) as runtime:
         viewed, in_c, lost = (runtime.alloc(MiB) for _ in range(3))

@@ -7,6 +7,8 @@ import pytest
 
 from support import TESTS, run
 
+pytestmark = pytest.mark.checked
+
 
 def corrupt(what):
     # The time limit covers compiling the checked kernels.

@@ -1,5 +1,6 @@
 """What every `mpool` subcommand does about its arguments, its environment and its streams."""
 
+import importlib.metadata
 import sys
 
 import pytest
@@ -65,3 +66,15 @@ def test_options_may_stand_between_files_and_an_outputs_folder_is_made(mpool):
     assert shell(mpool, "replay s.scn --junit out/results.xml s.scn").stdout.endswith("\n2 passed\n")
     assert (mpool.folder / "out/results.xml").read_text().count("<testcase") == 2
     assert shell(mpool, "replay --list -- -odd.scn").stdout.startswith("-odd.scn")
+
+
+def test_without_a_command_it_gives_its_version_or_lists_the_commands(mpool):
+    assert mpool("--version").stdout == f"mpool {importlib.metadata.version('mpool-leakcheck')}\n"
+    result = mpool()
+    assert result.returncode == 2 and "name a command: " in result.stderr
+
+
+@pytest.mark.parametrize("count", ["0", "-1", "many"])
+def test_explore_needs_a_positive_number_of_runs(mpool, count):
+    result = mpool("explore", f"--max-runs={count}", mpool.write("s.scn", "init"))
+    assert result.returncode == 2 and f"'{count}' is not a positive whole number" in result.stderr

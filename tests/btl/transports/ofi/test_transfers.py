@@ -413,3 +413,13 @@ def test_closing_while_a_get_has_half_arrived_spares_the_process_and_other_endpo
     assert here("other.get(back := bytearray(1), window); back[0]") == 1
     if kind == "adopted":
         here("adopter.finalize(); pass")
+
+
+@pytest.mark.parametrize("provider", ["tcp"])
+def test_endpoints_transfers_and_windows_as_values(pair, here, there):
+    offer(there, here)
+    assert here("len({window, btl.Window.from_bytes(bytes(window))})") == 1
+    here("transfer = endpoint.start_put(fresh(MiB, 1), window); transfer.wait()")
+    assert here("repr(transfer)").startswith("<btl.Transfer: ") and "put" in here("repr(transfer)")
+    assert here("repr(endpoint) == f'<btl.Endpoint on {pool.name}>'")
+    assert here("endpoint.close(); repr(endpoint)").endswith(", closed>")
