@@ -52,6 +52,10 @@ test -f /etc/ld.so.cache || ldconfig
 cd {CHECKOUT}
 echo "$(uname -srm), $(python3 --version), pages of $(getconf PAGE_SIZE) bytes"
 python3 -c "import mpool; mpool.Runtime([]).finalize()"
+# Emulated, the compiler outlasts the watcher's own time limit. So it is built here, and the tests find it stored.
+python3 -c "import pathlib, leakcheck._watcher.build as build
+build._SECONDS *= {TIME_SCALE}
+build.library(pathlib.Path('/tmp/watcher'))"
 """
 
 

@@ -50,16 +50,8 @@ def test_a_later_plugin_is_seen_to_delete_a_block_where_small_ones_were(allocato
 
 
 @pytest.mark.parametrize("allocator", ["jemalloc", "tcmalloc"])
-def test_operator_delete_is_redirected_so_that_no_slow_hook_is_needed(project, allocator):
+def test_operator_delete_is_redirected_so_that_no_slow_hook_is_needed(allocator):
     _, library = ALLOCATORS[allocator]
     need_library(library)
-    source = f"""
-        import ctypes
-        address = ctypes.cast(ctypes.CDLL("{library}")._ZdlPv, ctypes.c_void_p).value
-        for line in open("/proc/self/maps"):
-            start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
-            if start <= address < end:
-                print(line)
-    """
-    watched = Watched(project.write("program.py", source), env={"LD_PRELOAD": library})
+    watched = Watched(built("whose_delete.c"), library, env={"LD_PRELOAD": library})
     assert "leakcheck-watcher-" in watched.output, watched.text

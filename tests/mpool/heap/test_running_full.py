@@ -1,6 +1,7 @@
 """A heap at its budget: refusals, batches, labels and options."""
 
 import ctypes
+import gc
 import sys
 import threading
 
@@ -16,11 +17,13 @@ from support import PAGE, KiB, MiB
 def python_calls(work):
     """How many Python functions run inside `work`."""
     calls = []
+    gc.disable()  # A collection would run other tests' finalizers and callbacks.
     sys.setprofile(lambda frame, event, argument: calls.append(frame) if event == "call" else None)
     try:
         work()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return len(calls) - 1
 
 
