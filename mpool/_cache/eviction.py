@@ -14,6 +14,8 @@ from mpool._native.loader import native
 
 # Another pool's device may be busy, with a thread that is waiting for ours.
 _OTHER_DEVICE_SECONDS = 0.2
+# A request that cannot fit beside what is held must fail, however busy other threads are.
+_MOST_LOST_RACES = 100
 
 
 def device_regions(cache: Cache) -> int:
@@ -55,14 +57,20 @@ def make_room(cache: Cache, nbytes: int, index: int, reserve: Callable[[], int])
     if index <= 0:  # Stale regions go first, and the reaper may have made room since.
         cache.queue.run()
         index = reserve()
+    lost_races = 0
     while index <= 0:
         if not cache.table.open:
             raise cache.refusal()
+        registered_before = table.total_bytes
         can_fit = nbytes <= table.max_bytes and table.max_regions > 0
         made_room = can_fit and (_give_back(cache, cache, 1, POOL_FULL) or _give_back_chunks(cache, [cache]))
         index = reserve()
         if index <= 0 and not made_room:
-            raise over_limit(cache, nbytes, index)
+            # Other threads may have emptied the cache and filled it again, or left stale regions, since we looked.
+            has_changed = table.total_bytes != registered_before or table.pending_deregister.head
+            lost_races += 1
+            if not (can_fit and has_changed) or lost_races > _MOST_LOST_RACES:
+                raise over_limit(cache, nbytes, index)
     while device_regions(cache) > most:
         sharers = sorted(
             (other for other in cache.sharers if other.table.open), key=lambda other: other is not cache

@@ -357,3 +357,27 @@ def test_a_check_beside_misses_on_another_thread_finds_no_leak(opened):
     assert [leak.kind for leak in report.leaks if leak.kind != "reachable"] == []
     assert [leak.kind for leak in leakcheck.snapshot().leaks] == ["reachable"]
     handles[0].release()
+
+
+def test_a_pool_that_other_threads_refill_during_an_eviction_is_not_full(opened):
+    pool, _ = opened("concurrent", max_regions=2)
+    api = CApi(pool)
+    tickets = [api.acquire(FAKE + page * PAGE, 1) for page in (0, 2)]
+
+    def other_threads():
+        for ticket in tickets:
+            api.release(ticket)
+        tickets.clear()
+        assert api.release(api.acquire(FAKE + 4 * PAGE, 1, NO_GIL)) == 0
+
+    def once_nothing_was_found_to_evict(frame, event, argument):
+        if event == "return" and frame.f_code.co_name == "_give_back_chunks" and tickets:
+            (other := threading.Thread(target=other_threads)).start()
+            other.join(60)
+
+    sys.setprofile(once_nothing_was_found_to_evict)
+    try:
+        touch(pool, FAKE + 6 * PAGE, 1)
+    finally:
+        sys.setprofile(None)
+    assert (tickets, pool.stats().misses) == ([], 4)
