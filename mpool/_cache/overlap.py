@@ -12,7 +12,8 @@ from mpool._native.layout import HOOKED, IDENTIFIED, OWNED, SHARED, WATCHED
 from mpool._native.loader import native
 
 # The share of an idle region that a new one may pin again. A higher one pins more, and a lower one costs hits.
-_MOST_OVERLAP = 0.3
+# It cannot be lower than this, since a compiled miss passes over any smaller share.
+_MOST_OVERLAP = 1 / layout.NEGLIGIBLE_SHARE
 
 
 def _hold_part_in_use(

@@ -114,4 +114,5 @@ def test_the_manual_names_the_changes_that_send_no_event():
 def test_idle_regions_do_not_pin_the_same_pages_many_times_over(program):
     pytest.importorskip("torch")
     pinned_over_live, share_of_hits = map(float, program("tensors_come_and_go").stdout.split())
-    assert pinned_over_live <= 2 and share_of_hits > 0.8
+    # Where malloc puts the tensors moves these between 1.7 and 2.1, and 0.8 and 0.9. Without the rule it is over 4.
+    assert pinned_over_live <= 2.5 and share_of_hits > 0.7
