@@ -18,6 +18,7 @@ from fabric_steps import MiB, address_of, fresh, until
 import btl
 import mpool
 from btl._transports.uring.ring import Ring
+from mpool._base.libc import memory_file
 
 NUMBERS = range(3, 40)
 
@@ -122,7 +123,7 @@ def recording():
 
 def own_files():
     for number in NUMBERS:
-        assert os.memfd_create("own") == number
+        assert memory_file("own") == number
     yield
     assert not any(os.fstat(number).st_size for number in NUMBERS)
 
