@@ -2,10 +2,13 @@
 
 import sys
 
+import pytest
+
 from support import ROOT
 
 
 def test_it_runs_in_a_container_and_is_clean_under_leakcheck(program):
+    pytest.importorskip("torch")
     gate = [sys.executable, "-m", "leakcheck", "--error-exitcode=9", "--fail-on-warnings=yes"]
     result = program("in_a_container", *gate, sys.executable, ROOT / "examples/kv_store.py", timeout=300)
     assert result.stdout.splitlines() == [
