@@ -58,6 +58,14 @@ def until(condition):
         time.sleep(0.001)
 
 
+def in_the_device(books, call):
+    """Starts a thread, and returns it once its call is stalled in the device."""
+    books.is_stalled = 1
+    (caller := threading.Thread(target=call)).start()
+    until(lambda: books.inside)
+    return caller
+
+
 @pytest.mark.parametrize("level", THREADING)
 @pytest.mark.parametrize("limit", [{"max_regions": 2}, {"max_bytes": 2 * PAGE}, {"max_idle_bytes": 2 * PAGE}])
 def test_the_least_recently_used_goes_and_python_calls_nothing(opened, level, limit):
@@ -172,12 +180,9 @@ def test_a_transport_that_the_program_unloaded_itself_is_not_called(child, libra
 def test_unload_waits_for_a_c_thread_in_the_device(start, library, level):
     books = Books(library, level)
     runtime, results = start(books.transport, cache="manual"), []
-    api, books.is_stalled = CApi(runtime.pool()), 1
-    caller = threading.Thread(target=lambda: results.append(api.acquire(FAKE, 1, NO_GIL)))
-    unloader = threading.Thread(target=runtime.unload, args=["books"])
+    api, unloader = CApi(runtime.pool()), threading.Thread(target=runtime.unload, args=["books"])
     try:
-        caller.start()
-        until(lambda: books.inside)
+        caller = in_the_device(books, lambda: results.append(api.acquire(FAKE, 1, NO_GIL)))
         unloader.start()
         unloader.join(0.2)
         assert books.is_open
@@ -191,11 +196,8 @@ def test_unload_waits_for_a_c_thread_in_the_device(start, library, level):
 def test_a_call_that_outlasts_teardown_is_undone_when_it_returns(start, library):
     books = Books(library)
     runtime = start(books.transport, cache="manual", finalize_timeout=0.05)
-    api, books.is_stalled = CApi(runtime.pool()), 1
-    caller = threading.Thread(target=api.acquire, args=[FAKE, 1])
     try:
-        caller.start()
-        until(lambda: books.inside)
+        caller = in_the_device(books, partial(CApi(runtime.pool()).acquire, FAKE, 1))
         assert "books stays loaded: a call into it is still in flight" in str(runtime.finalize())
     finally:
         books.is_stalled = 0
@@ -258,14 +260,6 @@ def test_a_c_thread_misses_while_the_main_thread_holds_the_gil(
 def test_unloading_under_c_threads(program, library, threads, level, rounds):
     result = program("unload_under_c_threads", library, threads, level, rounds, timeout=600)
     assert result.stdout.startswith(f"{rounds} unloads")
-
-
-def in_the_device(books, call):
-    """Starts a thread, and returns it once its call is stalled in the device."""
-    books.is_stalled = 1
-    (caller := threading.Thread(target=call)).start()
-    until(lambda: books.inside)
-    return caller
 
 
 @pytest.mark.parametrize("is_batch", [False, True])
@@ -340,10 +334,8 @@ def test_calls_that_outlast_teardown_side_by_side_are_all_undone(start, library)
 def test_a_check_beside_misses_on_another_thread_finds_no_leak(opened):
     pool, books = opened("serialized", cache="held")
     touch(pool, FAKE, 1)
-    handles, spin = (
-        [],
-        ctypes.PyDLL(None).usleep,
-    )  # It keeps the GIL, so the miss cannot give its record a handle.
+    handles = []
+    spin = ctypes.PyDLL(None).usleep  # It keeps the GIL, so the miss cannot give its record a handle.
     caller = in_the_device(books, lambda: handles.append(pool.register_range(FAKE, 1)))
     earlier = sys.getswitchinterval()
     sys.setswitchinterval(60)
