@@ -34,7 +34,7 @@ from mpool._state.log import log
 from mpool._transport.gate import DeviceGate
 
 _MOST_WINDOWS = 127
-_access = functools.cache(btl.Access)  # Calling an enum takes as long as a tenth of a miss.
+_access = functools.cache(btl.Access)  # Calling an enum runs two Python functions, on every miss.
 
 
 def kind_mask(*kinds: int) -> int:

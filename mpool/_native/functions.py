@@ -176,7 +176,6 @@ class CompiledFunctions(Protocol):
     def add_blocks(self, chunk: ChunkAddress, sums: SumsAddress, /) -> None: ...
 
     # entry/handles.py
-
     def bind_registration(self, value: Handle, cache: CacheAddress, holds: list[int], /) -> int: ...
     def bind_hit(
         self, value: Handle, cache: CacheAddress, start: int, nbytes: int, access: int, kinds: int, /

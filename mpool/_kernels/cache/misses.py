@@ -85,9 +85,8 @@ def has_room(cache: Cache, nbytes: int) -> bool:
 def reserve_and_unlock(cache: Cache, start: int, end: int, access: int, kind: int, owner: OwnerFields) -> int:
     """Makes a region that is still to be registered. Returns a hold on it, or which limit forbids it."""
     index = NO_ROOM
-    number = atomic_load(
-        owner.address_of_number
-    )  # Once, since a thread with the GIL may end the owner meanwhile.
+    # Read once, since a thread with the GIL may end the owner meanwhile.
+    number = atomic_load(owner.address_of_number)
     if not has_source(start, end, kind, number):
         kind = SHARED
     were_few = tables().regions_used < MANY_REGIONS

@@ -222,9 +222,8 @@ def acquire_by_missing(cache: Cache, start: int, end: int, flags: int, out: Regi
     miss.owner = bindings().raw_owner
     miss.flags = NATIVE | ON_BLOCK
     miss.site = cache.ticket_site
-    keeps_gil = (
-        has_any(flags, NO_GIL) and c.PyGILState_Check() != 0
-    )  # The thread that has the device may need it.
+    # A caller that keeps the GIL must not wait for the device, since the thread that has the device may need the GIL.
+    keeps_gil = has_any(flags, NO_GIL) and c.PyGILState_Check() != 0
     miss.patience = 0 if keeps_gil else PATIENCE_NANOSECONDS
     miss.region = address_of(out)
     ticket = miss_without_python(cache, miss, flags) if not has_any(flags, HIT_ONLY) else 0
