@@ -20,6 +20,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import warnings
 from pathlib import Path
 
@@ -155,7 +156,10 @@ class Interrupts:
         sys.unraisablehook = lambda unraisable: None
 
     def handle(self, number, frame):
-        if "/mpool/_" in frame.f_code.co_filename.replace("/btl/_transports/uring/device", "/mpool/_"):
+        files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+        # A simulated device stands for one that cannot finish an interrupted deregister, which is a reported failure.
+        is_simulated = any("/btl/_transports/simulated/" in file for file in files)
+        if "/mpool/_" in files[0] or ("/btl/_transports/uring/device" in files[0] and not is_simulated):
             counts["interrupts"] += 1
             raise KeyboardInterrupt
 

@@ -162,6 +162,9 @@ class LoadedComponent(Opaque):
             step()
             if not cache.queue.deregister_within(timeout, index):
                 return self._give_up(f"another runtime's call into {cache.name} is still in flight")
+        if not self.gate.is_stuck and any(cache.table.regions for cache in self._caches()):
+            # Only a second Ctrl-C, during the cleanup after the first, leaves a region with no failure on record.
+            return self._give_up("a deregister was interrupted, and its result is not known")
         for cache in self._caches():
             cache.finish()
         step()

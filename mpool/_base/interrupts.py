@@ -34,6 +34,7 @@ The tests raise KeyboardInterrupt at each of these places in turn, and compare t
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import length_hint
 from typing import Any, Protocol
 
 from btl._spi import RLock, call_into
@@ -50,7 +51,7 @@ def call_once_into(result: list[Any], function: Callable[[Any], Any], argument: 
 
 
 def was_consumed(argument: Iterator[Any]) -> bool:
-    return not list(argument)
+    return not length_hint(argument)
 
 
 class Lock(Protocol):

@@ -220,49 +220,61 @@ class DeregisterQueue:
         cache, retry = self._cache, self._retries.get(index)
         claimed: list[int] = []
         done: list[Any] = []
-        key = None
+        key = failure = None
         try:
-            if retry:
-                cache.tables.note(index).failure = 0
-                claimed += [index]  # No signal is looked for between these two lines.
-                del self._retries[index]
-            elif not native.claim_region(cache.address, index, claimed):
-                return
-            elif self.callbacks:
-                self._call_back(claimed[0])
-            if cache.log.wants(DEBUG):
-                self._log_deregister(claimed[0])
-            key = iter([native.key_of(claimed[0])])
-            # A kernel has made the call already. Its errno stays until a retry, so that no Ctrl-C can repeat the call.
-            if cache.gate.native and (failure := cache.tables.note(claimed[0]).failure):
-                call_once_into(done, partial(_finish, cache.gate.native, failure), key)
-            else:
-                cache.gate.call("deregister", key, done)
-            if retry or cache.loans:
-                self._free_to_go.append((retry, cache.loans.pop(claimed[0], None)))
-            native.remove_region(cache.address, claimed)
-        except BaseException as error:
-            # The two lists and the iterator say how far it got.
-            was_entered = key is not None and was_consumed(key)
-            if claimed and was_entered and not done and not isinstance(error, Exception):
-                cache.gate.finish_interrupted_deregister(native.key_of(claimed[0]), done)
-            if claimed and done:
-                cache.loans.pop(claimed[0], None)
+            try:
+                if retry:
+                    cache.tables.note(index).failure = 0
+                    claimed += [index]  # No signal is looked for between these two lines.
+                    del self._retries[index]
+                elif not native.claim_region(cache.address, index, claimed):
+                    return
+                elif self.callbacks:
+                    self._call_back(claimed[0])
+                if cache.log.wants(DEBUG):
+                    self._log_deregister(claimed[0])
+                key = iter([native.key_of(claimed[0])])
+                # A kernel has made the call already. Its errno stays until a retry, so no Ctrl-C can repeat the call.
+                if cache.gate.native and (status := cache.tables.note(claimed[0]).failure):
+                    call_once_into(done, partial(_finish, cache.gate.native, status), key)
+                else:
+                    cache.gate.call("deregister", key, done)
+                if retry or cache.loans:
+                    self._free_to_go.append((retry, cache.loans.pop(claimed[0], None)))
                 native.remove_region(cache.address, claimed)
-            elif claimed and not was_entered:
+            except Exception as error:
+                failure = error
+                if done or not (key and was_consumed(key)):
+                    raise  # It did not come from the device.
+                self._settle(claimed, done, retry, error)
+        except BaseException as error:
+            # The two lists and the iterator say how far it got. If Ctrl-C came while a failure was being
+            # settled, the failure still decides what becomes of the region.
+            if claimed and key and was_consumed(key):
+                if not (done or failure):
+                    cache.gate.finish_interrupted_deregister(native.key_of(claimed[0]), done)
+                self._settle(claimed, done, retry, failure or error)
+            elif claimed:
                 self._kept.append(retry)
                 native.unclaim_region(cache.address, claimed)
-                raise
-            elif claimed and isinstance(error, Exception) and status_of(error) in _PASSING_FAILURES:
-                failures, kept = (
-                    (retry.failures, retry.kept) if retry else (0, self._memory_under(claimed[0]))
-                )
-                self._retries[claimed[0]] = _Retry(failures + 1, error.with_traceback(None), kept)
-            elif claimed:
-                immortal(retry)
-                self._give_up(claimed[0], error)
-            if not isinstance(error, Exception):
-                raise
+            raise
+        finally:
+            failure = None  # Its traceback refers to this frame.
+
+    def _settle(
+        self, claimed: list[int], done: list[Any], retry: _Retry | None, error: BaseException
+    ) -> None:
+        """Deals with a region after an error, once its device has been called. It is safe to repeat."""
+        index = claimed[0]
+        if done:
+            self._cache.loans.pop(index, None)
+            native.remove_region(self._cache.address, claimed)
+        elif isinstance(error, Exception) and status_of(error) in _PASSING_FAILURES:
+            failures, kept = (retry.failures, retry.kept) if retry else (0, self._memory_under(index))
+            self._retries[index] = _Retry(failures + 1, error.with_traceback(None), kept)
+        else:
+            immortal(retry)
+            self._give_up(index, error)
 
     def _log_deregister(self, index: int) -> None:
         cache, region = self._cache, self._cache.tables.region(index)
@@ -287,13 +299,13 @@ class DeregisterQueue:
         """The device may still reach the memory, so the region stays in the index, claimed for ever."""
         cache = self._cache
         cache.gate.component.stay_loaded()
-        self.failures += 1
         address, nbytes, _ = segment_at(cache, index)
         immortal(self._memory_under(index))
         cache.context.scope.failure(
             f"{cache.name} could not deregister {format_size(nbytes)} at {address:#x} ({describe(error)}). "
             f"The memory stays mapped, and {cache.gate.component.name} stays loaded."
         )
+        self.failures += 1
 
     def _memory_under(self, index: int) -> list[object]:
         region = self._cache.tables.region(index)

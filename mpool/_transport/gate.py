@@ -100,9 +100,11 @@ class DeviceGate:
         try:
             self.table.caller = 0 if self.is_concurrent else get_ident()
             call_once_into(result, getattr(self.device, function), argument)
-        except BaseException as error:
+        except Exception:
+            raise  # No call is made here, so no Ctrl-C can take the place of the device's answer.
+        except BaseException:
             # It may have been left holding a lock of its own, so teardown must not wait on it unguarded.
-            self.component.was_interrupted |= not isinstance(error, Exception)
+            self.component.was_interrupted = True
             raise
         finally:
             self.table.caller = 0
@@ -128,8 +130,8 @@ class Gate:
 
     def stay_loaded(self) -> None:
         if not self.is_stuck:
-            self.is_stuck = True
             immortal(self)
+            self.is_stuck = True
 
     def enter(self, user: object, timeout: float) -> None:
         """Opens the component for its first user. After a failure, the user still has to `leave`."""
@@ -170,7 +172,7 @@ class Gate:
                     ),
                     *((f"Closing {gate.name}", gate.device.close) for gate in reversed(self.devices)),
                     (f"Closing {self.name}", self._component.close),
-                    (f"Unloading {self.name}", self._unload),
+                    (f"Unloading {self.name}", self._component.unload),
                 ]
                 set_devices_in_use(self._component, None)
                 self._closing, self.is_open, self._close_failed, self._closer = (
@@ -183,11 +185,6 @@ class Gate:
             self._finish_closing(on_failure, on_step)
             self._closer = None
 
-    def _unload(self) -> None:
-        # Code whose cleanup failed may still be running, on a thread of its own.
-        if not self._close_failed:
-            self._component.unload()
-
     def _finish_closing(
         self, on_failure: Callable[[str], object], on_step: Callable[[], object] = int
     ) -> None:
@@ -196,7 +193,9 @@ class Gate:
             title, step = self._closing[-1]
             try:
                 del self._closing[-1]
-                step()
+                # The last step unloads. Code whose cleanup failed may still be running, on a thread of its own.
+                if self._closing or not self._close_failed:
+                    step()
             except Exception as error:
                 self._close_failed = True
                 on_failure(f"{title} failed ({describe(error)}), so {self.name} stays loaded")

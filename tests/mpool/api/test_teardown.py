@@ -350,6 +350,43 @@ def test_ctrl_c_while_a_transport_call_holds_its_lock():
     assert process.returncode == -signal.SIGINT
 
 
+def test_after_ctrl_c_finalize_waits_for_the_call_that_it_had_started(child):
+    program = """
+        import signal, threading, btl, mpool
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sim, may_return = btl.Simulated("sim", {"0": 1}, threading="concurrent"), threading.Event()
+        runtime = mpool.Runtime([sim])
+        runtime.alloc(64, permanent=True)
+        def interrupt(call):
+            if call.name == "deregister":
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                may_return.wait(20)
+        sim.before_call = interrupt
+        try:
+            runtime.finalize()
+        except KeyboardInterrupt:
+            print(sim.deregisters, sim.loaded)
+            threading.Timer(0.1, may_return.set).start()
+        print(runtime.finalize().ok, sim.deregisters, sim.loaded, sim.violations)
+    """
+    assert child(program).stdout == "0 True\nTrue 1 False []\n"
+
+
+def test_a_second_ctrl_c_during_the_cleanup_does_not_let_the_transport_go(start, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    sim = simulated()
+    runtime = start(sim)
+    registration = runtime.pool().register(bytearray(64), cache="off")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(sim, "before_call", interrupt)
+        patch.setattr(runtime.pool()._cache.queue, "_settle", interrupt)
+        registration.release()
+    [message] = failures(runtime.finalize())
+    assert "sim stays loaded: a deregister was interrupted" in message and sim.loaded and len(sim.live) == 1
+
+
 def test_a_runtime_that_is_never_finalized_is_finalized_at_exit(child):
     result = child("""
         import btl, mpool

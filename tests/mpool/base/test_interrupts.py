@@ -8,6 +8,8 @@ import itertools
 
 import pytest
 
+pytestmark = pytest.mark.extended
+
 QUICK = [("miss", "plain"), ("release", "plain"), ("finalize", "strict")]
 CASES = itertools.product(
     ["miss", "batch", "release", "alloc", "many", "empty", "heap", "unload", "finalize"], ["plain", "strict"]
@@ -20,3 +22,18 @@ CASES = itertools.product(
 )
 def test_an_interrupt_at_every_point(program, uring, monitor, work, device):
     assert int(program("interrupt_sweep", work, device).stdout) > 10
+
+
+@pytest.mark.parametrize(
+    ("work", "error"),
+    [
+        ("release", "EAGAIN"),
+        ("release", "EIO"),
+        pytest.param("finalize", "EAGAIN", marks=pytest.mark.slow),
+        pytest.param("finalize", "EIO", marks=pytest.mark.slow),
+        pytest.param("miss", "EIO", marks=pytest.mark.slow),
+    ],
+)
+def test_an_interrupt_at_every_point_of_a_failure(program, work, error):
+    """A region that is still registered keeps its transport loaded, and is reported."""
+    assert int(program("interrupted_failure", work, error).stdout) > 10

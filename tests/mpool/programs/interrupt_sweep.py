@@ -7,29 +7,13 @@ import itertools
 import mmap
 import sys
 
+from interrupting import interrupted
+
 import mpool
 from memory import map_pages, pinned_slots, touch
 from support import PAGE
 
 sys.unraisablehook = lambda unraisable: None  # An interrupt inside a finalizer is dropped by the interpreter.
-
-
-def interrupted(point, work):
-    seen = itertools.count()
-
-    def profile(frame, event, argument):
-        is_ours = "/mpool/_" in frame.f_code.co_filename or "/btl/_" in frame.f_code.co_filename
-        if event in ("call", "c_return") and is_ours and next(seen) == point:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(profile)
-        work()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.setprofile(None)
-    return next(seen) > point
 
 
 witness = mpool.Runtime("uring")  # Keeps the ring open, to be read after each finalize.
