@@ -6,6 +6,7 @@ Usage: cases.py CASE ARGUMENT...
 import contextlib
 import ctypes
 import errno
+import itertools
 import mmap
 import os
 import random
@@ -16,6 +17,7 @@ import warnings
 import numpy
 import pytest
 from cuda.bindings import driver as cu
+from interrupting import interrupted
 
 import btl
 import mpool
@@ -65,6 +67,19 @@ def pins_and_leaves_the_context_alone():
         with runtime.alloc(MiB) as block:
             assert flags_at(block.address) is not None and int(ok(cu.cuCtxGetCurrent())) == int(context)
     assert runtime.finalize().ok and flags_at(block.address) is None
+
+
+def an_interrupted_release_unpins():
+    use_gpu()
+    array = numpy.ones(MiB, "uint8")
+    with mpool.Runtime("cuda") as runtime:
+        for point in itertools.count():
+            registration = runtime.pool().register(array, cache="off")
+            was_reached = interrupted(point, registration.release, ["/btl/_transports/"])
+            assert flags_at(array.ctypes.data) is None, point
+            if not was_reached:
+                break
+    assert point > 5 and runtime.finalize().ok
 
 
 def leaves_what_others_pinned():

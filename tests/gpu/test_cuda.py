@@ -8,6 +8,8 @@ import pytest
 import btl
 from support import ROOT, TESTS, need_program, run
 
+pytestmark = pytest.mark.extended
+
 CASES = TESTS / "gpu/cases.py"
 STAND_IN_ONLY = [
     "out_of_memory_evicts",
@@ -21,6 +23,7 @@ STAND_IN_ONLY = [
     "case",
     [
         "pins_and_leaves_the_context_alone",
+        "an_interrupted_release_unpins",
         "leaves_what_others_pinned",
         "read_only_memory",
         "a_new_allocation_gets_a_new_key overlap",

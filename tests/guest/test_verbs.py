@@ -157,6 +157,21 @@ def test_libfabric_moves_data_over_the_adapter(processes):
     assert kernel_lists("mr") == []
 
 
+def test_a_forked_child_does_not_keep_the_adapter_open(target):
+    """Otherwise the kernel would keep the regions of a parent that was killed."""
+    target(f"{OPEN}; held = pool.register(fresh(SIZE))")
+    in_parent, in_child = target("""
+        def descriptors():
+            paths = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+            return sum("/uverbs" in path for path in paths)
+        if (child := os.fork()) == 0:
+            os._exit(descriptors())
+        descriptors(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    """)
+    assert in_child == in_parent - 1 and len(kernel_lists("mr")) == 1
+    target("held.release()")
+
+
 def test_it_conforms():
     result = run(["mpool", "conform", "verbs", "--timeout=300"], timeout=900)
     assert result.returncode == 0 and "verbs conforms" in result.stdout, result.stdout + result.stderr

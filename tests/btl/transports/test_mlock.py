@@ -1,13 +1,16 @@
 import errno
+import itertools
 import random
 import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from interrupting import interrupted
 
 import btl
 from btl._core.registry import make
+from btl._spi import resume_deregister_of
 from btl._transports.mlock.page_counts import PageCounts
 from support import PAGE, status_bytes
 
@@ -104,3 +107,16 @@ def test_a_second_deregister_is_refused(device, pages, locked):
     with pytest.raises(btl.TransportError, match="not registered"):
         device.deregister(key)
     assert locked() == 1
+
+
+def test_an_interrupted_deregister_can_be_finished(device, pages, locked):
+    neighbour = device.register(pages.request(2, 2))
+    for point in itertools.count():
+        key = device.register(pages.request(0, 6))
+        was_reached = interrupted(point, lambda key=key: device.deregister(key))
+        resume_deregister_of(device)(key)
+        assert locked() == 2, point
+        if not was_reached:
+            break
+    device.deregister(neighbour)
+    assert point > 5

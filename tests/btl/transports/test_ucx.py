@@ -82,3 +82,11 @@ def test_a_bad_setting_is_named(processes):
 )
 def test_an_io_error_evicts_a_little_and_is_tried_again(processes, nbytes, room, outcome):
     assert processes[0]("register_through_io_errors(nbytes, room)", nbytes=nbytes, room=room) == outcome
+
+
+def test_address_zero_is_refused_since_ucx_would_allocate(processes):
+    target, _ = processes
+    target("component = btl.Ucx(); (device,) = component.open()")
+    with pytest.raises(Raised, match=r"cannot register 4096 bytes at 0x0.*Invalid parameter"):
+        target("device.register(btl.Request(0, 4096, btl.Access.ALL))")
+    target("device.close(); component.close()")

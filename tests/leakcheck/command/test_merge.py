@@ -116,3 +116,13 @@ def test_under_one_command_a_launchers_ranks_are_named(project):
     assert result.returncode == 23
     assert f"Seen in: rank 2 on {HOST}" in result.stderr
     assert "rank 0" not in result.stderr
+
+
+def test_a_folder_that_cannot_be_listed_is_refused_rather_than_skipped(merge, monkeypatch):
+    # Root may read any folder, but nobody can list one whose path is too long.
+    with monkeypatch.context() as patch:
+        for name in ["reports", *["d" * 250] * 20]:
+            os.makedirs(name, exist_ok=True)
+            patch.chdir(name) if name == "reports" else os.chdir(name)
+    status, report = merge("reports")
+    assert status == 2 and "cannot be read: File name too long" in report
