@@ -2,17 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-checked test-slow test-oldest test-rdma test-arm test-gpu coverage soak bench lint venv
+.PHONY: demo test test-extended test-checked test-slow test-oldest test-rdma test-arm test-gpu coverage soak bench lint venv
 
 demo: $(VENV)/.installed
 	$(BIN)/mpool replay --backend auto scenarios/teardown/orphaned-pool.scn scenarios/teardown/no-ports.scn
 
 # The first line compiles the kernels once, so that no test's time limit has to cover that.
-test: $(VENV)/.installed-test
+test: CHOSEN = not extended
+test-extended: CHOSEN = extended
+test test-extended: $(VENV)/.installed-test
 	$(BIN)/python -c "import mpool; mpool.Runtime([]).finalize()"
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 -m '$(CHOSEN) and not slow and not checked' $(ARGS)
 
-# The quick tests of the core again, on kernels that assert their invariants.
+# The core's tests again, on kernels that assert their invariants.
 test-checked: export MPOOL_DEBUG = 1
 test-checked: $(VENV)/.installed-test
 	$(BIN)/python -c "import mpool; mpool.Runtime([]).finalize()"
@@ -22,7 +24,7 @@ test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -q -n 2 -m slow --ignore tests/guest $(ARGS)
 
 test-oldest:
-	PIP_CONSTRAINT=tests/oldest.txt $(MAKE) test VENV=$(VENV)/oldest
+	PIP_CONSTRAINT=tests/oldest.txt $(MAKE) test test-extended VENV=$(VENV)/oldest
 
 test-rdma: $(VENV)/.installed-test
 	$(BIN)/python tests/guest/run.py $(ARGS)

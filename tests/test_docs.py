@@ -10,6 +10,8 @@ from manual import blocks
 
 from support import ROOT, run
 
+pytestmark = pytest.mark.extended
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

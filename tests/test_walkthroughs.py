@@ -7,6 +7,8 @@ from manual import blocks
 
 from support import ROOT, need_program, run
 
+pytestmark = pytest.mark.extended
+
 # The sessions on other pages show programs that the manual does not spell out.
 GUIDES = ["README.md", "docs/use-in-a-transport.md", "docs/add-to-ci.md", "docs/reproduce-a-bug.md"]
 # Process ids, addresses, times, and the folder of a system library.

@@ -8,6 +8,8 @@ import pytest
 from driven import LOOPBACK
 from support import ROOT, need_program, run
 
+pytestmark = pytest.mark.extended
+
 RING = [sys.executable, ROOT / "examples/mpi_ring.py"]
 
 

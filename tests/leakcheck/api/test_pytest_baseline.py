@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.extended
+
 SUITE = """
     import ctypes, itertools, mmap, pytest, leakcheck
 

@@ -9,6 +9,8 @@ from watched import Watched, line, mpi4py_launcher_and_environment
 
 from support import PAGE
 
+pytestmark = pytest.mark.extended
+
 SUITE = program("leaky_suite.py")
 LEAKING = {
     "test_leaks",

@@ -9,6 +9,8 @@ import pytest
 
 from support import compile_c, need_program
 
+pytestmark = pytest.mark.extended
+
 HELPERS = Path(__file__).parents[1] / "helpers"
 PYTHON_LEAKS = HELPERS / "same_leaks.py"
 OUR_DEFAULTS = [

@@ -8,6 +8,8 @@ import pytest
 
 from support import RELEASED, TESTS, compile_c
 
+pytestmark = pytest.mark.extended
+
 LEGACY = TESTS / "leakcheck" / "legacy"
 LEAKS = """
     import sys, leakcheck

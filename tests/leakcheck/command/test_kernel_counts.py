@@ -12,6 +12,8 @@ from leakcheck._command.kernel_counts import KernelCount, KernelCounts
 from leakcheck._ledger.layout import RecordTableHeader
 from support import compile_c, need_program
 
+pytestmark = pytest.mark.extended
+
 SOURCE = Path(__file__).parents[1] / "programs" / "unseen_locks.c"
 COUNTED = "The kernel counts 4,194,304 bytes"
 PAGE, MIB = mmap.PAGESIZE, 1 << 20

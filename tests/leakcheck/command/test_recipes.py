@@ -11,6 +11,8 @@ from watched import LOOPBACK
 
 from support import ROOT, TESTS, need_program, run
 
+pytestmark = pytest.mark.extended
+
 LEGACY = TESTS / "leakcheck" / "legacy"
 WORKFLOWS = ROOT / "examples" / "ci"
 SECTIONS = re.split(r"^#+ ", (ROOT / "docs/add-to-ci.md").read_text(), flags=re.M)

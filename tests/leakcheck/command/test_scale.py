@@ -16,6 +16,8 @@ from leakcheck._command.suppression_index import SuppressionIndex
 from leakcheck._ledger.stacks import Frame
 from support import RELEASED, run_python
 
+pytestmark = pytest.mark.extended
+
 VARIED = Path(__file__).parents[1] / "programs" / "varied_stacks.py"
 
 

@@ -5,6 +5,8 @@ from watched import SHARED, Watched, built
 
 from support import need_program, run
 
+pytestmark = pytest.mark.extended
+
 slow = pytest.mark.slow
 ASAN = "-fsanitize=address"
 ALLOCATORS = {

@@ -9,6 +9,8 @@ from watched import SHARED, SIZE, SOURCES, Watched, built, line, place
 
 from support import compile_c, cuda_headers
 
+pytestmark = pytest.mark.extended
+
 RUNTIME_CALLS = {
     "cudaMallocHost": "cuMemHostAlloc",
     "cudaHostAlloc": "cuMemHostAlloc",

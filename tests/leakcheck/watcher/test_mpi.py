@@ -19,6 +19,8 @@ from watched import (
 
 from support import need_program, run
 
+pytestmark = pytest.mark.extended
+
 slow = pytest.mark.slow
 FORMS = ["create", "allocate", "allocate_shared", "create_dynamic"]
 LARGE_FORMS = ["create_c", "allocate_c", "allocate_shared_c"]

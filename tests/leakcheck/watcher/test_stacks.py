@@ -8,6 +8,8 @@ from watched import SHARED, SIZE, Watched, built, line, place
 
 from support import MiB, need_program, run
 
+pytestmark = pytest.mark.extended
+
 
 def program(level):
     stripped = built(

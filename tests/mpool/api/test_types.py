@@ -3,9 +3,13 @@
 import re
 import sys
 
+import pytest
+
 from btl._core import traits
 from mpool._base import settings
 from support import ROOT, TESTS, run
+
+pytestmark = pytest.mark.extended
 
 
 def test_mypy_objects_to_each_mistake_and_to_nothing_else():

@@ -11,7 +11,7 @@ import pytest
 from driven import LOOPBACK
 from support import TESTS, need_program, run
 
-pytestmark = pytest.mark.usefixtures("uring")
+pytestmark = [pytest.mark.extended, pytest.mark.usefixtures("uring")]
 
 PROGRAMS = TESTS / "mpool/programs"
 WHEEL = Path(sys.prefix) / "ucx"  # .ci/run installs it apart, so that Debian's UCX is tested too.

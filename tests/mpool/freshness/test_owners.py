@@ -18,6 +18,8 @@ import mpool
 from memory import address_of, counting, private_map, simulated
 from support import PAGE, TESTS, MiB, need_program, run, status_bytes
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture
 def torch():

@@ -6,6 +6,8 @@ import pytest
 
 from support import ROOT
 
+pytestmark = pytest.mark.extended
+
 
 def test_it_runs_in_a_container_and_is_clean_under_leakcheck(program):
     pytest.importorskip("torch")

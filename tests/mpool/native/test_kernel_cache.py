@@ -10,6 +10,8 @@ import pytest
 from mpool._native import object_code as store
 from support import run
 
+pytestmark = pytest.mark.extended
+
 START = """
 import sys, time, mpool
 from mpool._native import object_code as store

@@ -6,6 +6,8 @@ import pytest
 
 from support import TESTS, run
 
+pytestmark = pytest.mark.extended
+
 OPERATIONS = [
     *("alloc", "pool_alloc", "free", "free_address", "view"),
     *("many", "empty", "heap_alloc", "new_heap", "close_heap"),

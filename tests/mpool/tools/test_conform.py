@@ -6,6 +6,8 @@ import pytest
 
 from support import TESTS
 
+pytestmark = pytest.mark.extended
+
 HELPERS = {"PYTHONPATH": str(TESTS / "mpool/tools/helpers")}
 
 

@@ -13,6 +13,8 @@ from mpool._tools.scenario.parse.parser import parse
 from mpool._tools.scenario.run.cases import Cases
 from support import ROOT, TESTS, compile_c, run
 
+pytestmark = pytest.mark.extended
+
 BUSY = ROOT / "scenarios/teardown/every-order.scn"
 BROKEN = [sys.executable, TESTS / "mpool/tools/helpers/broken_teardown.py"]
 

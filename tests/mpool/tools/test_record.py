@@ -8,6 +8,8 @@ import pytest
 from mpool._freshness import hooks
 from support import ROOT, TESTS, run, run_python
 
+pytestmark = pytest.mark.extended
+
 BUSY = TESTS / "mpool/tools/helpers/busy_program.py"
 OWNING = TESTS / "mpool/tools/helpers/owning_program.py"
 SMALL = """

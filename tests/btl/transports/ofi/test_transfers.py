@@ -13,6 +13,8 @@ import pytest
 from driven import Driven, Raised
 from support import KiB, MiB, need_program, run
 
+pytestmark = pytest.mark.extended
+
 OPEN = """
 ofi = btl.Ofi(providers=provider, domains=domain)
 runtime = mpool.Runtime([ofi], report=None)
