@@ -17,7 +17,7 @@ from mpool._api.supervisor import Progress, Supervised
 from mpool._base.interrupts import RLock
 from mpool._cache.cache import Cache
 from mpool._cache.neighbours import look
-from mpool._native.layout import CHUNK
+from mpool._native.layout import CHUNK, DEREGISTERING
 from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._state.log import log
@@ -162,7 +162,7 @@ class LoadedComponent(Opaque):
             step()
             if not cache.queue.deregister_within(timeout, index):
                 return self._give_up(f"another runtime's call into {cache.name} is still in flight")
-        if not self.gate.is_stuck and any(cache.table.regions for cache in self._caches()):
+        if not self.gate.is_stuck and any(map(_has_claimed_region, self._caches())):
             # Only a second Ctrl-C, during the cleanup after the first, leaves a region with no failure on record.
             return self._give_up("a deregister was interrupted, and its result is not known")
         for cache in self._caches():
@@ -176,6 +176,10 @@ class LoadedComponent(Opaque):
             self.context.scope.note(
                 f"{self.gate.name} stays loaded, since a region or a call may still need it"
             )
+
+
+def _has_claimed_region(cache: Cache) -> bool:
+    return any(region.phase == DEREGISTERING for region in look(cache, cache.regions()))
 
 
 def _describe_contents(cache: Cache) -> str:

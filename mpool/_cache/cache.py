@@ -135,13 +135,18 @@ class Cache(RegionIndex):
                 with self.gate.call_lock:
                     return work(*arguments)
             except BaseException:
-                if holds and not self.tables.inherited:
+                try:
                     self._undo(holds)
+                finally:
+                    if holds:  # Ctrl-C came while a failure was being undone.
+                        self._undo(holds)
                 raise
         finally:
             in_flight.pop(token, None)
 
     def _undo(self, holds: list[int]) -> None:
+        if not holds or self.tables.inherited:
+            return
         if not self.table.open:  # Teardown may have stopped waiting for us, and would not see these.
             self.queue.deregister_now([region_of(hold) for hold in reversed(holds) if hold & layout.FRESH])
         native.drop_holds(self.address, holds, 0, True)

@@ -220,7 +220,7 @@ class DeregisterQueue:
         cache, retry = self._cache, self._retries.get(index)
         claimed: list[int] = []
         done: list[Any] = []
-        key = failure = None
+        key = failure = status = None
         try:
             try:
                 if retry:
@@ -250,7 +250,8 @@ class DeregisterQueue:
         except BaseException as error:
             # The two lists and the iterator say how far it got. If Ctrl-C came while a failure was being
             # settled, the failure still decides what becomes of the region.
-            if claimed and key and was_consumed(key):
+            is_answer_unread = status and not (done or failure)  # The next pass reads the errno again.
+            if claimed and key and was_consumed(key) and not is_answer_unread:
                 if not (done or failure):
                     cache.gate.finish_interrupted_deregister(native.key_of(claimed[0]), done)
                 self._settle(claimed, done, retry, failure or error)

@@ -8,6 +8,8 @@ import itertools
 
 import pytest
 
+from support import TESTS, compile_c
+
 pytestmark = pytest.mark.extended
 
 QUICK = [("miss", "plain"), ("release", "plain"), ("finalize", "strict")]
@@ -24,16 +26,23 @@ def test_an_interrupt_at_every_point(program, uring, monitor, work, device):
     assert int(program("interrupt_sweep", work, device).stdout) > 10
 
 
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    output = tmp_path_factory.mktemp("books") / "libbooks.so"
+    return compile_c(TESTS / "mpool/cache/books.c", output, "-shared", "-fPIC")
+
+
+@pytest.mark.parametrize("caller", ["python", "compiled"])
 @pytest.mark.parametrize(
     ("work", "error"),
     [
         ("release", "EAGAIN"),
         ("release", "EIO"),
+        ("miss", "EIO"),
         pytest.param("finalize", "EAGAIN", marks=pytest.mark.slow),
         pytest.param("finalize", "EIO", marks=pytest.mark.slow),
-        pytest.param("miss", "EIO", marks=pytest.mark.slow),
     ],
 )
-def test_an_interrupt_at_every_point_of_a_failure(program, work, error):
-    """A region that is still registered keeps its transport loaded, and is reported."""
-    assert int(program("interrupted_failure", work, error).stdout) > 10
+def test_an_interrupt_at_every_point_of_a_failure(program, library, work, error, caller):
+    """A region that is still registered keeps its transport loaded and is reported, and no other does."""
+    assert int(program("interrupted_failure", work, error, library, caller).stdout) > 10

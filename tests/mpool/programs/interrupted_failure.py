@@ -1,45 +1,52 @@
 """Raises KeyboardInterrupt at each point of mpool's handling of a failed call, and prints how many there were.
 
-Usage: interrupted_failure.py release|finalize|miss ERRNO
+Usage: interrupted_failure.py release|finalize|miss ERRNO LIBRARY python|compiled
 """
 
 import contextlib
+import errno
 import itertools
 import sys
 
-from interrupting import interrupted
-
-import btl
 import mpool
+from books import Books
+from interrupting import interrupted
 from memory import map_pages
 from support import PAGE
 
 sys.unraisablehook = lambda unraisable: None  # An interrupt inside a finalizer is dropped by the interpreter.
-operation, error = sys.argv[1:]
+operation, error, library, caller = sys.argv[1:]
 address = map_pages(8)
+# Not the adapter's own `deregister`: an interrupt there hides the device's answer, and is reported as a failure.
+OURS = ["/mpool/_"]
 
 
 def failing_miss():
-    """The first of its two regions is made, and has to be undone."""
     with contextlib.suppress(mpool.RegistrationError):
-        pool.register_range(address + 4 * PAGE, 2 * PAGE, permanent=True)
+        pool.register_range(address + 4 * PAGE, PAGE, permanent=True)
 
 
 for point in itertools.count():
-    sim = btl.Simulated("sim", {"0": 1}, threading="caller", max_region_bytes=PAGE)
-    runtime = mpool.Runtime([sim], report=None)
+    books = Books(library)
+    runtime = mpool.Runtime([books.transport], report=None)
     pool = runtime.pool()
+    if caller == "python":
+        pool.on_deregister(id)  # Kernels leave the calls to Python once it has a callback to make.
     registration = pool.register_range(address, 1, cache="off", permanent=True)
-    if operation == "miss":
-        sim.fail("0", "register", error, nth=2)
-    else:
-        sim.fail("0", "deregister", error)
+    setattr(books, "register_errno" if operation == "miss" else "deregister_errno", getattr(errno, error))
     work = {"release": registration.release, "finalize": runtime.finalize, "miss": failing_miss}[operation]
-    was_reached = interrupted(point, work, ["/mpool/_"])
+    was_reached = interrupted(point, work, OURS)
+    if operation == "miss":
+        pool.flush()
+        assert pool.stats().regions == 1, point
     report = runtime.finalize()
     is_stuck = operation != "miss" and error == "EIO"
-    outcome = sim.registers - sim.deregisters, sim.loaded, bool(report.errors), sim.violations
-    assert outcome == (is_stuck, is_stuck, is_stuck, []), (point, outcome, str(report))
+    outcome = books.faults, books.is_open, bool(report.errors)
+    assert outcome == ({"still_registered": 1} if is_stuck else {}, is_stuck, is_stuck), (
+        point,
+        outcome,
+        str(report),
+    )
     if not was_reached:
         break
 print(point)
