@@ -17,10 +17,10 @@ import warnings
 import numpy
 import pytest
 from cuda.bindings import driver as cu
-from interrupting import interrupted
 
 import btl
 import mpool
+from interrupting import interrupted
 from memory import counting
 from support import PAGE, MiB
 

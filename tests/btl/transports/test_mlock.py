@@ -6,12 +6,12 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from interrupting import interrupted
 
 import btl
 from btl._core.registry import make
 from btl._spi import resume_deregister_of
 from btl._transports.mlock.page_counts import PageCounts
+from interrupting import interrupted
 from support import PAGE, status_bytes
 
 

@@ -7,9 +7,8 @@ import itertools
 import mmap
 import sys
 
-from interrupting import interrupted
-
 import mpool
+from interrupting import interrupted
 from memory import map_pages, pinned_slots, touch
 from support import PAGE
 
