@@ -25,8 +25,9 @@ def unloads_before_closing():
 
 
 def unloads_after_a_failed_deregister():
-    """Only an injected fault can show this one."""
+    """Only an injected fault can show this one. Either of the two guards would prevent it."""
     gate.Gate.stay_loaded = lambda self: None
+    teardown._has_claimed_region = lambda cache: False
 
 
 def hides_failures():
