@@ -26,7 +26,7 @@ if _typing.TYPE_CHECKING:
     from btl._core.query import Offer, query
     from btl._names.client import NameClient
     from btl._names.server import NameServer
-    from btl._transports.cuda import Cuda
+    from btl._transports.cuda.device import Cuda
     from btl._transports.ofi.component import Ofi
     from btl._transports.ofi.endpoint import Endpoint
     from btl._transports.ofi.transfer import Transfer
@@ -37,7 +37,7 @@ if _typing.TYPE_CHECKING:
 else:
     # Most programs need none of these, so they do not pay for the imports.
     _ON_DEMAND = {
-        "Cuda": "_transports.cuda",
+        "Cuda": "_transports.cuda.device",
         "Endpoint": "_transports.ofi.endpoint",
         "Hints": "_core.discovery",
         "NameClient": "_names.client",

@@ -7,6 +7,7 @@ from btl._core.contract import (
     charges_the_user,
     check_component_name,
     checked_devices,
+    is_charged,
     keeps_idle_for_owners,
     resume_deregister_of,
     set_devices_in_use,
@@ -14,18 +15,19 @@ from btl._core.contract import (
 )
 from btl._core.descriptor import DESCRIPTOR_MARK, Descriptor
 from btl._core.errors import did_you_mean
-from btl._core.interrupts import RLock, call_into
+from btl._core.fences import Fence, Fences, fences_of
+from btl._core.interrupts import RLock, call_into, when_dropped
 from btl._core.native_calls import RING_SLOTS, NativeCalls, native_calls_of
 from btl._core.regions import parse_memory
 from btl._core.registry import Selection, is_optional, make
 from btl._core.traits import check_traits
 from btl._transports import BY_NAME_ONLY, DEFAULTS
+from btl._transports.common.cuda_driver import NOT_READY, Allocation, Driver, driver_in_use
+from btl._transports.common.system_library import SystemLibrary
 
 if _typing.TYPE_CHECKING:
     from btl._adapters.native import library_path
     from btl._core.discovery import RULES, as_hints, component_rejections, device_rejections, offered_by, show
-    from btl._transports.common.cuda_driver import Allocation, allocations_under, driver_in_use
-    from btl._transports.common.system_library import SystemLibrary
     from btl._transports.simulated.component import (
         keep_idle_for_owners,
         lasting_deregister_failures,
@@ -43,10 +45,6 @@ else:
         "offered_by": "_core.discovery",
         "show": "_core.discovery",
         "library_path": "_adapters.native",
-        "SystemLibrary": "_transports.common.system_library",
-        "Allocation": "_transports.common.cuda_driver",
-        "allocations_under": "_transports.common.cuda_driver",
-        "driver_in_use": "_transports.common.cuda_driver",
         "Call": "_transports.simulated.referee",
         "Region": "_transports.simulated.referee",
         "keep_idle_for_owners": "_transports.simulated.component",
@@ -67,18 +65,21 @@ __all__ = [
     "BY_NAME_ONLY",
     "DEFAULTS",
     "DESCRIPTOR_MARK",
+    "NOT_READY",
     "PAGE",
     "RING_SLOTS",
     "RULES",
     "Allocation",
     "Call",
     "Descriptor",
+    "Driver",
+    "Fence",
+    "Fences",
     "NativeCalls",
     "RLock",
     "Region",
     "Selection",
     "SystemLibrary",
-    "allocations_under",
     "as_hints",
     "call_into",
     "charges_the_user",
@@ -89,6 +90,8 @@ __all__ = [
     "device_rejections",
     "did_you_mean",
     "driver_in_use",
+    "fences_of",
+    "is_charged",
     "is_optional",
     "keep_idle_for_owners",
     "keeps_idle_for_owners",
@@ -104,4 +107,5 @@ __all__ = [
     "set_devices_in_use",
     "show",
     "take_close_callbacks",
+    "when_dropped",
 ]

@@ -27,6 +27,7 @@ from leakcheck._ledger.layout import (
 from leakcheck._ledger.names import NAME_BITS
 from leakcheck._ledger.stacks import Frame
 from leakcheck._report.report import findings_of, print_report
+from leakcheck._report.text import LEAK_PHRASES, Layout, error_text, printable, render, write
 from leakcheck._support.opaque import Opaque
 from leakcheck._support.procfs import pinned_bytes, read, status_bytes, this_process
 from leakcheck._support.sizes import counted, format_size, parse_size
@@ -36,7 +37,6 @@ from leakcheck._watcher.roles import Role, in_role, role_finder
 if _typing.TYPE_CHECKING:
     from leakcheck._command.exit_status import status_of, tell
     from leakcheck._report.elements import document
-    from leakcheck._report.text import LEAK_PHRASES, Layout, error_text, printable, render, write
     from leakcheck._support.code_cache import CodeCache, source_digest, source_files, user_cache_folder
     from leakcheck._support.input import InputError
 else:
@@ -50,12 +50,6 @@ else:
         "source_digest": "_support.code_cache",
         "source_files": "_support.code_cache",
         "user_cache_folder": "_support.code_cache",
-        "LEAK_PHRASES": "_report.text",
-        "Layout": "_report.text",
-        "error_text": "_report.text",
-        "printable": "_report.text",
-        "render": "_report.text",
-        "write": "_report.text",
     }
 
     def __getattr__(name):

@@ -111,6 +111,11 @@ def charges_the_user(device: Device) -> bool:
     return getattr(device, "_charges_the_user", False)
 
 
+def is_charged(device: Device) -> bool | None:
+    """Whether Linux counts its pins against RLIMIT_MEMLOCK at all. None if only Linux's own count can tell."""
+    return charges_the_user(device) or getattr(device, "_is_charged", None)
+
+
 def keeps_idle_for_owners(device: Device) -> bool:
     """Whether a region may stay idle until the object that it was made for ends, even if `keep_idle` is False."""
     return device.keep_idle or getattr(device, "_keeps_idle_for_owners", False)

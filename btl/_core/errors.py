@@ -1,7 +1,9 @@
 """The errors that a transport raises, and the pieces that their messages are made of."""
 
+import difflib
 import errno
 import os
+import resource
 from collections.abc import Iterable
 
 
@@ -38,8 +40,6 @@ def describe_errno(number: int) -> str:
 
 
 def describe_memlock_limit() -> str:
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return "RLIMIT_MEMLOCK is " + ("unlimited" if limit == resource.RLIM_INFINITY else f"{limit // 1024} KiB")
 
@@ -52,7 +52,5 @@ def checked_timeout(timeout: object) -> float:
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests the nearest choice, or an empty string if none is near."""
-    import difflib
-
     near = difflib.get_close_matches(word[:100].lower(), list(choices), n=1)
     return f" Did you mean {near[0]!r}?" if near else ""

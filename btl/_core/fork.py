@@ -8,26 +8,26 @@ each such object has a method that drops the child's copies and touches nothing 
 import os
 import weakref
 from collections.abc import Callable
+from typing import Any
 
-_methods: weakref.WeakKeyDictionary[object, weakref.WeakMethod[Callable[[], None]]] = (
-    weakref.WeakKeyDictionary()
-)
+_methods: dict[weakref.ref[Any], Callable[[Any], None]] = {}
 
 
-def forget_in_children(owner: object, method: Callable[[], None]) -> None:
+def forget_in_children(owner: object, method: Any) -> None:
     """Have a method of `owner` run in each forked child. This does not keep `owner` alive."""
-    _methods[owner] = weakref.WeakMethod(method)
+    _methods[weakref.ref(owner, _methods.pop)] = method.__func__
 
 
 def forget(owner: object) -> None:
     """Run the method that was registered for `owner` now. Running it twice does no harm."""
-    if (reference := _methods.get(owner)) and (method := reference()):
-        method()
+    if method := _methods.get(weakref.ref(owner)):
+        method(owner)
 
 
 def _forget_all() -> None:
-    for owner in list(_methods):
-        forget(owner)
+    for reference, method in list(_methods.items()):
+        if (owner := reference()) is not None:
+            method(owner)
 
 
 os.register_at_fork(after_in_child=_forget_all)

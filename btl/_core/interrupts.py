@@ -20,13 +20,21 @@ A C function that writes its result through a pointer, as UCX's and libfabric's 
 `with lock:` has the same gap on CPython 3.14, which looks for signals after the lock is taken and before the block
 is entered (python/cpython#148874). Every lock that the program's own threads take with `with` is therefore this
 module's `RLock`.
+
+A KeyboardInterrupt that is raised in a weak reference's callback is printed and lost. So no callback of ours is
+written in Python, which rules out `weakref.finalize` and the weak dictionaries. A table of weak references passes its
+own `pop`.
 """
 
 import _thread
 import sys
+import weakref
 from collections.abc import Callable
+from functools import partial
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
+
+_references: dict[object, object] = {}
 
 
 def call_into(result: list[Any], function: Callable[..., Any], *arguments: Any) -> Any:
@@ -35,6 +43,13 @@ def call_into(result: list[Any], function: Callable[..., Any], *arguments: Any) 
     if not result:  # `extend` takes a StopIteration from the function for the end of its input.
         raise RuntimeError(f"{function!r} raised StopIteration")
     return result[0]
+
+
+def when_dropped(value: object, function: Callable[..., object], *arguments: object) -> None:
+    """Call a C function once `value` has gone."""
+    key = object()
+    calls = zip(map(_references.pop, [key]), starmap(function, [arguments]), strict=False)
+    _references[key] = weakref.ref(value, partial(next, calls))
 
 
 if TYPE_CHECKING or sys.version_info < (3, 14):

@@ -19,7 +19,7 @@ SHIPPED = {
     "ofi": f"{__name__}.ofi.component:Ofi",
     "ucx": f"{__name__}.ucx:Ucx",
     "verbs": f"{__name__}.verbs:Verbs",
-    "cuda": f"{__name__}.cuda:Cuda",
+    "cuda": f"{__name__}.cuda.device:Cuda",
 }
 
 # What a runtime tries, in this order, when the program selects nothing.

@@ -8,6 +8,7 @@ from operator import is_not
 from typing import Any, NamedTuple
 
 from leakcheck._analysis.findings import Error, Leak, group_errors, group_leaks
+from leakcheck._analysis.holders import find_paths
 from leakcheck._analysis.reachability import analyse, levels_under
 from leakcheck._ledger import layout
 from leakcheck._ledger.columns import Columns, Runs, pick, slots_of
@@ -170,8 +171,6 @@ def _holders(rows: list[_Row], fields: list[list[Any]], handles: list[object]) -
     """Returns the path to one handle of each of these groups."""
     if not rows:
         return {}
-    from leakcheck._analysis.holders import find_paths
-
     for stride in (997, 1):  # A sample usually meets every group of a large table.
         sampled = zip(*(column[::stride] for column in fields), strict=True)
         examples = dict(zip(sampled, map(id, handles[::stride]), strict=True))

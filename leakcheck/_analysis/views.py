@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from leakcheck._analysis.holders import find_paths
 from leakcheck._analysis.leak_kinds import VIEWED, Choice, Verdict
 from leakcheck._analysis.reachability import levels_under
 from leakcheck._ledger.columns import Columns, Runs
@@ -90,8 +91,6 @@ def _holders(sites: dict[int, list[_Block]], *, in_modules: bool) -> dict[int, s
     examples = [blocks[index] for blocks in sites.values() for index in (0, -1)]
     if not examples:
         return {}
-    from leakcheck._analysis.holders import find_paths
-
     addresses = (block.address for block in examples)
     return find_paths(addresses, _Blocks(examples).behind, in_modules=in_modules)
 

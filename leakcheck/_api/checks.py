@@ -8,6 +8,7 @@ from leakcheck._analysis.kernel_check import describe_unexplained, unexplained_b
 from leakcheck._analysis.leak_kinds import VIEWED, Verdict, as_findings, held_under, select
 from leakcheck._api.process_ledger import current
 from leakcheck._report.report import LeakError, Report
+from leakcheck._report.text import Layout, print_findings
 from leakcheck._support import procfs
 from leakcheck._support.opaque import Opaque
 
@@ -112,8 +113,6 @@ def check(*, fail_on_warnings: bool = False) -> Iterator[None]:
     if not findings.ok:
         raise LeakError(Report(findings))
     if findings.warnings:
-        from leakcheck._report.text import Layout, print_findings
-
         print_findings(findings, Layout(verbosity=0))
 
 

@@ -118,7 +118,7 @@ class Ledger(Opaque):
         return self._site_overrides.get(get_ident()) or self.names.site(frames_from(frame, depth))
 
     def named_site(self, function: str, file: str = "", line: int = 0) -> int:
-        return self.names.site(((function, file, line),))
+        return self.names.lasting_site(((function, file, line),))
 
     def stack(self, site: int) -> Stack:
         return stack_of(site, self.names.stacks)

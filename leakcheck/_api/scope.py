@@ -8,6 +8,7 @@ from leakcheck._analysis.leak_kinds import Choice, Verdict, as_findings
 from leakcheck._ledger.names import NAME_BITS, Names
 from leakcheck._ledger.stacks import Stack
 from leakcheck._report.report import Report
+from leakcheck._report.text import error_text
 from leakcheck._support import procfs
 from leakcheck._support.locks import RLock
 from leakcheck._support.opaque import Opaque
@@ -72,8 +73,6 @@ class Scope(Opaque):
         allocated_title: str = "Block was alloc'd at",
     ) -> str:
         """Record a misuse, and return its text. As in valgrind, the stack under `detail` needs no title."""
-        from leakcheck._report.text import error_text
-
         stacks = ("Block was free'd at", freed), (allocated_title, allocated)
         related = [(title, at) for title, at in stacks if at]
         if detail := detail.strip():

@@ -29,15 +29,15 @@ REGISTRATION = 2
 TRACKED = 3
 FREED_BLOCK = 4  # Freed but not yet reusable (quarantined, or under a view). Never a leak.
 
-# Record.state, bits 8 to 19: flags that every reader understands.
+# Record.state, bits 8 to 15: flags that every reader understands.
 PERMANENT = 1 << 8  # Meant to last until finalize. Never a leak.
 ADDRESS_READ = 1 << 9  # The program read the raw address, so C may hold it.
 NATIVE = 1 << 10  # Made by native code: there is no handle, and reachability is unknown.
 JUDGED = 1 << 11  # Its scope has closed and reported it. It is not counted again.
 VIEWED = 1 << 12  # Of a FREED_BLOCK: a view that the program took of it still keeps its memory pinned.
 
-# Record.state, bits 20 to 31, belong to the writer. Bits 32 to 62 count the slot's reuses.
-FIRST_WRITER_FLAG = 1 << 20
+# Record.state, bits 16 to 31, belong to the writer. Bits 32 to 62 count the slot's reuses.
+FIRST_WRITER_FLAG = 1 << 16
 GENERATION_SHIFT = 32
 GENERATION_MASK = (1 << 31) - 1
 

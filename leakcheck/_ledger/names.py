@@ -1,9 +1,9 @@
 """The numbers that records use for call stacks, owners and labels.
 
-A program that recurses can meet millions of different stacks, so only the first ones are kept for good. Later
-ones are passing: each is forgotten once nothing outstanding has it and it has not been asked for in a while. Its number
-also holds the number of its innermost frame, which stays. So a number that outlives its stack, as one in a freed
-handle can, still names the right line.
+A program that recurses, or that generates code, can meet millions of different stacks, so only the first ones are kept
+for good. Later ones are passing: each is forgotten once nothing outstanding has it and it has not been asked for in a
+while. Its number also holds the number of its innermost frame, which stays if it is among the first few thousand lines.
+So a number that outlives its stack, as one in a freed handle can, usually still names the right line.
 
 This is safe from signal handlers and finalizers. Two threads that meet a new lasting stack at once may both
 number it; one number wins, and both stay valid.
@@ -28,10 +28,12 @@ _LONGEST_LABEL = 80
 _FURTHER_LABELS = "(further labels)"
 
 _LASTING_STACKS = 1024
+_LASTING_LINES = 8192
 _RECENT_STACKS = 1024
 _SERIALS = PASSING_SITE >> SITE_LINE_SHIFT
 
 _Frames = tuple[tuple[str, str, int], ...]
+_UNKNOWN: _Frames = (("???", "", 0),)
 
 
 def stack_of(site: int, stacks: Mapping[int, Stack]) -> Stack:
@@ -47,7 +49,7 @@ def frames_from(frame: FrameType | None, depth: int) -> _Frames:
     while frame is not None and len(frames) < depth:
         frames.append((frame.f_code.co_qualname, frame.f_code.co_filename, frame.f_lineno or 0))
         frame = frame.f_back
-    return tuple(frames) or (("???", "", 0),)
+    return tuple(frames) or _UNKNOWN
 
 
 def _site_entry(number: int, frames: _Frames) -> tuple[object, ...]:
@@ -77,11 +79,14 @@ class Names:
         self._passing_lock = RLock()
 
     def site(self, frames: _Frames) -> int:
+        if frames in self._sites or len(self._sites) < (_LASTING_STACKS if frames[1:] else _LASTING_LINES):
+            return self.lasting_site(frames)
+        with self._passing_lock:
+            return self._passing_site(frames)
+
+    def lasting_site(self, frames: _Frames) -> int:
         if number := self._sites.get(frames):
             return number
-        if len(frames) > 1 and len(self._sites) >= _LASTING_STACKS:
-            with self._passing_lock:
-                return self._passing_site(frames)
         number = next(self._next_site)
         self.stacks[number] = tuple(Frame(*frame) for frame in frames)
         if self._journal:
@@ -93,7 +98,9 @@ class Names:
             self._forget()
         if not (number := self._passing.get(frames)):
             serial = next(self._next_serial) % _SERIALS
-            number = PASSING_SITE | (serial << SITE_LINE_SHIFT) | self.site(frames[:1])
+            is_line_kept = frames[:1] in self._sites or len(self._sites) < _LASTING_LINES
+            innermost = self.lasting_site(frames[:1] if is_line_kept else _UNKNOWN)
+            number = PASSING_SITE | (serial << SITE_LINE_SHIFT) | innermost
             self.stacks[number] = tuple(Frame(*frame) for frame in frames)
             if self._journal:
                 self._passing_lines[number] = line = self._journal.line(*_site_entry(number, frames))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from leakcheck._analysis.findings import Error, Findings, Leak
+from leakcheck._report.text import print_findings, render
 from leakcheck._support.sizes import counted
 
 
@@ -41,8 +42,6 @@ class Report:
         return list(self._findings.notes)
 
     def __str__(self) -> str:
-        from leakcheck._report.text import render
-
         return render(self._findings)
 
     def __repr__(self) -> str:
@@ -55,8 +54,6 @@ findings_of: Callable[[Report], Findings] = attrgetter("_findings")
 
 def print_report(report: Report) -> None:
     """Prints the text report to standard error."""
-    from leakcheck._report.text import print_findings
-
     print_findings(findings_of(report))
 
 

@@ -356,7 +356,14 @@ def render(findings: Findings, layout: Layout = _PLAIN) -> str:
 
 def write(findings: Findings, layout: Layout, stream: TextIO) -> None:
     """Writes the report, in colour if the stream is a terminal."""
-    if stream.isatty():
+    if not (stream.isatty() and _write_in_colour(findings, layout, stream)):
+        stream.write(render(findings, layout))
+    stream.flush()
+
+
+def _write_in_colour(findings: Findings, layout: Layout, stream: TextIO) -> bool:
+    """Returns False if rich cannot be imported, as in a process that has changed user."""
+    try:
         from rich.console import Console
         from rich.text import Text
 
@@ -366,9 +373,9 @@ def write(findings: Findings, layout: Layout, stream: TextIO) -> None:
             text.append(line.shown, line.colour)
             text.append("\n")
         Console(file=stream, soft_wrap=True).print(text, end="")
-    else:
-        stream.write(render(findings, layout))
-    stream.flush()
+    except (ImportError, PermissionError):
+        return False
+    return True
 
 
 def print_findings(findings: Findings, layout: Layout = _PLAIN) -> None:

@@ -1,6 +1,7 @@
 """What the kernel and the launcher say about a process."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -141,8 +142,6 @@ def _ring_details(pid: int | str, descriptor: str) -> bytes:
 
 def ring_buffers(pid: int | str) -> dict[int, list[tuple[int, int]]]:
     """Returns the address and size of each registered buffer, by the inode of its io_uring."""
-    import re
-
     rings = {}
     try:
         descriptors = os.listdir(f"/proc/{pid}/fd")

@@ -1,5 +1,7 @@
 """Sizes and counts as people write and read them. Every option, setting and scenario uses this grammar."""
 
+import re
+
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 _BITS_PER_UNIT = 10
 
@@ -9,8 +11,6 @@ def parse_size(text: str) -> int:
 
     A fraction of a byte is dropped, but without a unit a fraction is refused: "1.5" is probably a mistake.
     """
-    import re
-
     plain = text.strip().lower().replace("_", "")
     if re.fullmatch(r"0x[0-9a-f]{1,16}", plain):
         return int(plain, 16)

@@ -68,20 +68,28 @@ class Allocating(Frontend):
     ) -> list[Block]:
         """A block for each size, or else none and an error."""
         wanted = self._allocator.wanted(alignment, permanent, timeout, label)
+        native.count_call()
         return self._allocator.alloc_many(Block, list(sizes), wanted, sys._getframe(1))
 
-    def free(self, block_or_address: Block | int) -> None:
-        """Frees one of its blocks. A second, interior or foreign free raises InvalidFreeError and changes nothing."""
-        freeing.free(self._allocator.context, *self._freeable(), block_or_address, sys._getframe(1))
+    def free(self, block_or_address: Block | int, *, after: object = None) -> None:
+        """Frees one of its blocks. A second, interior or foreign free raises InvalidFreeError and changes nothing.
 
-    def free_many(self, blocks: Iterable[Block | int]) -> None:
+        after: as for `Block.free`.
+        """
+        freeing.free(self._allocator.context, *self._freeable(), block_or_address, sys._getframe(1), after)
+
+    def free_many(self, blocks: Iterable[Block | int], *, after: object = None) -> None:
         """Frees all of these blocks or addresses, or else none: one that `free` would refuse raises."""
         targets: list[Any] = list(blocks)
         frame = sys._getframe(1)
-        if targets and native.free_plain_blocks(self, targets, self._allocator.site_of(frame)):
+        if (
+            targets
+            and after is None
+            and native.free_plain_blocks(self, targets, self._allocator.site_of(frame))
+        ):
             targets[0]._parent.do_deferred_work()
         else:
-            freeing.free_many(self._allocator.context, *self._freeable(), targets, frame)
+            freeing.free_many(self._allocator.context, *self._freeable(), targets, frame, after)
 
     def empty(
         self,

@@ -54,6 +54,7 @@ class Asked(NamedTuple):
 def ask_for_object(cache: Cache, value: object, whole: bool, keywords: Keywords) -> Asked:
     exporter = Lease.of(value) if isinstance(value, Block) else buffers.as_exporter(value)
     whole = whole or cache.by_address
+    owners.learn_type_of(exporter)
     view = buffers.describe(exporter, with_gaps=whole)
     if not view.nbytes:
         raise ValueError(f"cannot register an empty {type(value).__name__}")

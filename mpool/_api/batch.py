@@ -1,23 +1,24 @@
 """Many ranges, registered and released together."""
 
 import ctypes
+from functools import partial
 from typing import Any, Self
 
 from leakcheck._spi import PERMANENT
 from mpool._api.batch_ranges import Ranges
-from mpool._api.registration import callers_site, refuse_second_release
+from mpool._api.registration import callers_site, refuse_second_release, wait_for
 from mpool._base.errors import InvalidReleaseError
 from mpool._base.request import Options
 from mpool._cache.cache import Cache
 from mpool._cache.deregister_queue import releasing
-from mpool._cache.index import HIT_KINDS
 from mpool._cache.miss import hold
 from mpool._cache.segments import Segment, held_segments, only_key
 from mpool._native.functions import BatchTableAddress
 from mpool._native.handles import Owner
-from mpool._native.layout import HOLD_SHIFT, BatchTable
+from mpool._native.layout import AWAITED, HOLD_SHIFT, BatchTable
 from mpool._native.loader import native
 from mpool._state.events import Observer
+from mpool._state.waits import Wait
 
 
 class Batch:
@@ -78,7 +79,7 @@ class Batch:
 
     def _hold_raw_ranges(self, table: BatchTableAddress, options: Options) -> None:
         if native.hold_many(
-            self._parent.address, table, options.access, HIT_KINDS[options.cache], self._range_owner
+            self._parent.address, table, options.access, self._parent.hit_kinds(options), self._range_owner
         ):
             missed = (self._rows[2] == 0).nonzero()[0]
             for position, start, nbytes in zip(
@@ -140,22 +141,39 @@ class Batch:
         self._check_held()
         return keys
 
-    def release(self) -> None:
-        """Releases every range. A second release raises InvalidReleaseError."""
+    def release(self, *, after: object = None) -> None:
+        """Releases every range. A second release raises InvalidReleaseError.
+
+        after: as for `Registration.release`.
+        """
         site = callers_site(self._parent)
-        if not self._release(site):
+        if not self._release(site, after):
             address = self._parent.from_index(int(self._rows[0, 0]))[0] if len(self) else 0
             refuse_second_release(
                 self._parent, address, int(self._rows[1].sum()), site, self._site, self._end_site
             )
 
-    def _release(self, site: int) -> bool:
+    def _release(self, site: int, after: object = None) -> bool:
+        cache = self._parent
+        is_over = wait_for(cache, after, self._kept) if self._held else None
         held, self._held = self._held, False
-        if held and not self._parent.tables.inherited:
-            self._let_go(site)
-            if self._parent.context.observer:
-                self._parent.context.observer.released(self)
+        if held and is_over:
+            self._end_site = site
+            wait = Wait(self._kept, int(self._rows[1].sum()), partial(self._end, site), is_over, True)
+            for ticket in self._rows[3].tolist():
+                native.add_record_flags(ticket, PERMANENT | AWAITED)
+            cache.waits.add(self, wait, cache.waits)
+        elif held and not cache.tables.inherited:
+            self._end(site)
         return held
+
+    def _end(self, site: int) -> None:
+        self._let_go(site)
+        if self._parent.context.observer:
+            self._parent.context.observer.released(self)
+
+    def _has_owner(self, owner: Owner) -> bool:
+        return self._range_owner is owner or any(asked.owner is owner for asked in self._objects)
 
     def _let_go(self, site: int) -> None:
         self._held, self._end_site = False, site

@@ -149,9 +149,13 @@ class Block(Handle):
         """What another process of the same user needs to map it. Needs the setting `shared`."""
         return share(self._parent.chunk_of(self).mapping, self._address, self._nbytes)
 
-    def free(self) -> None:
-        """Its memory is reused once its views and registrations are gone too. A second free raises."""
-        self._parent.free(self, sys._getframe(1))
+    def free(self, *, after: object = None) -> None:
+        """Its memory is reused once its views and registrations are gone too. A second free raises.
+
+        after: a CUDA event, a future, a Transfer, or a function that returns whether it is done. The memory also waits
+        for that.
+        """
+        self._parent.free(self, sys._getframe(1), after)
 
     def set_aside(self) -> None:
         """Frees it, but keeps its memory from everyone until `return_to_pool`: a late transfer may still land."""

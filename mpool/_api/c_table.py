@@ -3,8 +3,8 @@
 import contextlib
 import ctypes
 import errno
-import weakref
 
+from btl._spi import when_dropped
 from mpool._base.alignment import align_down, align_up
 from mpool._base.errors import FinalizedError, MpoolError, RegistrationError, TransportGoneError
 from mpool._base.request import checked_access
@@ -86,7 +86,7 @@ def _lend_counters(cache: Cache) -> int:
         immortal(memory := ctypes.create_string_buffer(nbytes + CACHE_LINE))
         address = align_up(ctypes.addressof(memory), CACHE_LINE)
     ctypes.memset(address, 0, nbytes)
-    weakref.finalize(cache, _spare_counters.append, address).atexit = False
+    when_dropped(cache, _spare_counters.append, address)
     return address
 
 

@@ -22,7 +22,7 @@ from mpool._cache.cache import Cache
 from mpool._cache.deregister_queue import releasing
 from mpool._cache.index import HIT_KINDS
 from mpool._cache.registering import after_failed_register
-from mpool._freshness import owners
+from mpool._freshness import owners, storages
 from mpool._heap import arrays, views
 from mpool._heap.arena import free_automatic
 from mpool._heap.lease import AutomaticBlock, Lease
@@ -30,6 +30,7 @@ from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, export_buff
 from mpool._native.handles import Owner
 from mpool._native.loader import native, symbol_address
 from mpool._state.call_sites import call_sites
+from mpool._state.waits import due, poller
 from mpool._transport.call_lock import CallLock
 
 
@@ -79,6 +80,8 @@ _OBJECTS: dict[str, object] = {
     "after_release": after_release,
     "releasing": releasing,
     "after_free": after_free,
+    "due": due,
+    "poll_due": lambda: poller().poll(),
     "c_miss": c_table.serve_miss,
     "c_catch_up": c_table.catch_up,
     "bytes_type": bytes,
@@ -141,7 +144,7 @@ def install() -> None:
     bindings.tuple_hash_offset = TUPLE_HASH_OFFSET
     bindings.main_thread = threading.main_thread().ident or 0
     bindings.watcher_role = role_finder()
-    owners.holder_checks[:] = [owner_ends.is_held]
+    storages.holder_checks[:] = [owner_ends.is_held]
     for name, value in _OBJECTS.items():
         if not getattr(bindings, name):
             setattr(bindings, name, immortal(value))

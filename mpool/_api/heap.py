@@ -30,7 +30,7 @@ class Heap(Allocating):
         """Refuses new blocks. The memory is released when the last block and view have gone, which may be now."""
         registration, tables = self._state, self._allocator.context.tables
         if not tables.inherited:
-            native.add_record_flags(registration, PERMANENT)  # From here on, only its blocks can be leaks.
+            native.add_record_flags(registration._ticket, PERMANENT)  # From now on only its blocks can leak.
         if observer := self._allocator.context.observer:
             observer.released(registration)
         self._allocator.retire()

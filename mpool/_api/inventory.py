@@ -9,6 +9,7 @@ import heapq
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Literal, NamedTuple, cast
 
 from leakcheck._spi import KIND_MASK, PERMANENT, REGISTRATION, Frame, Record, format_size
@@ -18,7 +19,7 @@ from mpool._cache.neighbours import Seen, look
 from mpool._heap.arena import Arena
 from mpool._heap.borrowed import BorrowedArena
 from mpool._native.functions import SumsAddress
-from mpool._native.layout import CHUNK, INDEX_MASK, LOCKFREE_RECORD, Sums
+from mpool._native.layout import AWAITED, CHUNK, INDEX_MASK, LOCKFREE_RECORD, Sums
 from mpool._native.loader import native
 from mpool._state.call_sites import describe_frame
 
@@ -125,7 +126,8 @@ class _Census:
                 start, end = record.address, record.address + record.nbytes
                 has_one_hold = record.link and not record.state & LOCKFREE_RECORD
                 slots = [region_of(record.link)] if has_one_hold else cache.regions(start, end)
-                key = _Key("permanent" if record.state & PERMANENT else "held", record.label, record.site)
+                is_permanent = record.state & (PERMANENT | AWAITED) == PERMANENT
+                key = _Key("permanent" if is_permanent else "held", record.label, record.site)
                 self._claim(slots, _Claim(record.nbytes, start, end, key))
 
     def _deal(self, region: Seen) -> None:
@@ -153,7 +155,9 @@ def bytes_by_state(cache: Cache, arenas: list[Arena]) -> dict[str, int]:
     """The inventory's sums that are also figures. The kernels work them out far faster than rows can be made."""
     sums = Sums()
     borrowed = [arena for arena in arenas if isinstance(arena, BorrowedArena)]
-    if any(other is not arena and other.chunk_at(arena.start) for arena in borrowed for other in arenas):
+    chunks = [chunk for arena in arenas for chunk in arena.chunks[:] if chunk.table.added] if borrowed else []
+    extents = sorted((chunk.start + chunk.table.window, chunk.nbytes) for chunk in chunks)
+    if any(start + nbytes > later for (start, nbytes), (later, _) in pairwise(extents)):
         # One heap lies in a block of another, whose state only the rows know.
         for row in rows_of(cache, arenas):
             if (name := "held" if row.state == "permanent" else row.state) in ("held", "idle", "viewed"):
@@ -165,6 +169,5 @@ def bytes_by_state(cache: Cache, arenas: list[Arena]) -> dict[str, int]:
         for arena in arenas:
             for chunk in arena.chunks[:]:
                 native.add_blocks(chunk.address, address)
-            sums.viewed -= sum(lease._nbytes for lease in list(arena.set_aside_blocks.values()))
     # Another thread may have changed a heap between two of these steps.
     return {"held_bytes": max(sums.held, 0), "idle_bytes": sums.idle, "viewed_bytes": max(sums.viewed, 0)}

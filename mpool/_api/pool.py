@@ -23,8 +23,9 @@ from mpool._cache.segments import Segment
 from mpool._freshness import owners
 from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._heap.allocator import Allocator
-from mpool._native.layout import FLUSHED, INDEX_MASK
+from mpool._native.layout import EVERYTHING, FLUSHED, INDEX_MASK
 from mpool._native.loader import native
+from mpool._state.waits import poller
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -157,6 +158,7 @@ class Pool(Allocating, Opaque):
 
         `sizes` may be one size for all. `memory` and `owner` are for raw ranges, and `whole` is for objects.
         """
+        native.count_call()
         own, keywords = self._usable(), Keywords(access, cache, permanent, granule, label)
         if sizes is None:
             if memory != "host" or owner is not None:
@@ -181,11 +183,11 @@ class Pool(Allocating, Opaque):
     def flush(self) -> None:
         """Deregisters everything idle or stale, spare chunks too, and ends the watches that nothing needs then."""
         if self._cache.table.open:
+            poller().poll()
             for allocator in self._state.allocators():
                 allocator.trim()
             native.sync_unmap_events()
-            while native.evict_one(self._cache.address, FLUSHED):
-                pass
+            self._cache.evict(EVERYTHING, FLUSHED)
             self._catch_up("flush")
             userfaultfd_monitor().end_needless_watches()
 
@@ -196,8 +198,9 @@ class Pool(Allocating, Opaque):
             native.sync_unmap_events()
             if self._cache.table.needs_owners:
                 owners.sweep()
-            for arena in [arena for allocator in self._state.allocators() for arena in allocator.arenas[:]]:
-                arena.end_waits()
+            poller().poll()
+            for arena in self._state.arenas():
+                arena.take_back_finished()
                 arena.do_deferred_work()
             self._catch_up("progress")
 
@@ -218,6 +221,7 @@ class Pool(Allocating, Opaque):
 
         permanent: it is meant to last until finalize, and is no leak. Its blocks still can be.
         """
+        native.count_call()
         cache = self._usable()
         number = cache.tables.ledger.names.label(label)
         if not isinstance(obj, Registration):

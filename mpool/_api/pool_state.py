@@ -1,6 +1,7 @@
 """What stands behind a `Pool`: its cache, its allocator, and the modules that own it."""
 
 import errno
+from collections import Counter
 
 from leakcheck._spi import Opaque
 from mpool._api.inventory import bytes_by_state
@@ -9,6 +10,7 @@ from mpool._cache.cache import Cache
 from mpool._heap.allocator import Allocator
 from mpool._heap.arena import Arena
 from mpool._heap.backing import Backing
+from mpool._state.waits import Waits
 
 
 class PoolState(Opaque):
@@ -31,6 +33,24 @@ class PoolState(Opaque):
 
     def figures(self) -> dict[str, int]:
         return {**self.cache.figures(), **bytes_by_state(self.cache, self.arenas())}
+
+    def all_figures(self) -> Counter[str]:
+        """With those of its heaps."""
+        totals = Counter(self.figures())
+        for allocator in self.allocators():
+            totals.update(allocator.figures())
+        return totals
+
+    def waits(self) -> list[Waits]:
+        return [self.cache.waits, *(arena.waits for arena in self.arenas())]
+
+    def is_empty(self) -> bool:
+        """Whether it is detached, and has nothing left for finalize to judge."""
+        cache = self.cache
+        has_blocks = any(allocator.arenas for allocator in self.allocators())
+        return not (
+            cache.table.open or cache.table.regions or has_blocks or cache.waits.all or cache.holders()
+        )
 
     @property
     def state(self) -> str:

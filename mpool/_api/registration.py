@@ -1,19 +1,23 @@
 """A caller's hold on the regions that cover a range."""
 
 import sys
+from functools import partial
 from typing import Any, NoReturn, Self
 
+from leakcheck._spi import PERMANENT
 from mpool._api.asked import Range
 from mpool._base.errors import InvalidReleaseError
 from mpool._base.request import Options
 from mpool._cache import miss
 from mpool._cache.cache import Cache
 from mpool._cache.deregister_queue import releasing
-from mpool._cache.index import HIT_KINDS
 from mpool._cache.segments import Segment, held_segments, only_key
-from mpool._native.handles import Handle
-from mpool._native.layout import INDEX_MASK
+from mpool._native.cpython import immortal
+from mpool._native.handles import Handle, Owner
+from mpool._native.layout import AWAITED, INDEX_MASK
 from mpool._native.loader import native
+from mpool._state.conditions import Condition, pending
+from mpool._state.waits import Wait
 
 
 def callers_site(cache: Cache) -> int:
@@ -36,6 +40,24 @@ def refuse_second_release(
             allocated_title="They were registered at",
         )
     raise InvalidReleaseError(message)
+
+
+def wait_for(cache: Cache, after: object, kept: object) -> Condition | None:
+    """What a release must wait for, if anything.
+
+    A deregister on `cuda` waits for the GPU, which a graph capture forbids. A bare range cannot wait for the capture to
+    end, since nothing keeps its memory.
+    """
+    if after is not None:
+        is_over = pending(after)
+        if is_over and not cache.table.open:  # Nothing polls a cache that is closed.
+            immortal(kept)
+        elif is_over:
+            return is_over
+    gate = cache.gate
+    if gate.fences and kept is not None and cache.table.open and gate.is_capturing():
+        return lambda: not gate.is_capturing()
+    return None
 
 
 class Registration(Handle):
@@ -74,13 +96,60 @@ class Registration(Handle):
         """The transport's key. With several segments, each has its own, and this raises."""
         return only_key(self._parent, self.segments)
 
-    def release(self) -> None:
-        """Gives up the hold. A second release raises InvalidReleaseError."""
+    def release(self, *, after: object = None) -> None:
+        """Gives up the hold. A second release raises InvalidReleaseError.
+
+        after: a CUDA event, a future, a Transfer, or a function that returns whether it is done. Until then the memory
+        stays registered, and its object alive.
+        """
         site = callers_site(self._parent)
-        if not self._release(site):
+        if not self._release_after(site, after):
             refuse_second_release(self._parent, self.address, self._nbytes, site, self._site, self._end_site)
 
-    def _release(self, site: int) -> bool:
+    def _release_after(self, site: int, after: object) -> bool:
+        cache = self._parent
+        try:
+            is_over = wait_for(cache, after, getattr(self, "_kept", None)) if self._ticket else None
+        except KeyboardInterrupt:
+            if after is None:  # A `with` gets no second try.
+                self._release(site)
+            raise
+        if not is_over:
+            return self._release(site)
+        heir = Registration.__new__(Registration)
+        for field in (
+            "_table",
+            "_address",
+            "_nbytes",
+            "_site",
+            "_revokes",
+            "_kept",
+            "_owner",
+            "_parent",
+            "_parts",
+        ):
+            if hasattr(self, field):
+                setattr(heir, field, getattr(self, field))
+        observed = self if cache.context.observer else None  # The recorder knows it by its identity.
+        wait = Wait(
+            getattr(self, "_kept", None), self._nbytes, partial(heir._release, site, observed), is_over, True
+        )
+        handles, was_held = cache.tables.records.handles, False
+        try:
+            # No call is made between these lines, so no other thread or signal finds the ticket in both handles.
+            heir._ticket, self._ticket = self._ticket, 0
+            if was_held := heir._ticket != 0:
+                self._end_site, self._kept = site, None
+                handles[heir._ticket & INDEX_MASK] = heir
+        finally:
+            if was_held:
+                try:
+                    native.add_record_flags(heir._ticket, PERMANENT | AWAITED)
+                finally:
+                    cache.waits.add(heir, wait, cache.waits)
+        return was_held
+
+    def _release(self, site: int, observed: object = None) -> bool:
         cache = self._parent
         if cache.tables.inherited:
             was_held, self._ticket = self._ticket != 0, 0
@@ -88,7 +157,7 @@ class Registration(Handle):
         if not native.end_registration(self, site):
             return False
         if cache.context.observer:
-            cache.context.observer.released(self)
+            cache.context.observer.released(observed or self)
         after_release(self)
         return True
 
@@ -97,7 +166,10 @@ class Registration(Handle):
 
     def __exit__(self, *exception: object) -> None:
         if self._ticket:
-            self._release(callers_site(self._parent))
+            self._release_after(callers_site(self._parent), None)
+
+    def _has_owner(self, owner: Owner) -> bool:
+        return self._owner is owner
 
     def __repr__(self) -> str:
         state = "held" if self._ticket else "released"
@@ -127,7 +199,7 @@ def complete(
         if not (
             options
             and cover
-            and native.bind_hit(registration, cache.address, *cover, options.access, HIT_KINDS[options.cache])
+            and native.bind_hit(registration, cache.address, *cover, options.access, cache.hit_kinds(options))
         ):
             cache.operate(holds, _hold, registration, holds, options, cover)
         if cache.table.has_work or cache.context.operations.deferred:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import btl
 from btl._spi import Selection
-from leakcheck import Report
+from leakcheck import Report, _spi
 from leakcheck._spi import Opaque, current_ledger
 from mpool._api import compiled_methods
 from mpool._api.allocating import Allocating
@@ -21,6 +21,7 @@ from mpool._base.settings import Settings, read_settings
 from mpool._heap.allocator import Allocator
 from mpool._state.events import Observer
 from mpool._state.tables import process_tables
+from mpool._state.waits import poller
 from mpool._transport.selection import Plan
 
 if TYPE_CHECKING:
@@ -34,9 +35,7 @@ observer_sources: list[Callable[[RuntimeState], Observer | None]] = []
 def print_report(report: Report) -> None:
     """To standard error. Under the leakcheck command it stays silent, since the command reports."""
     if not current_ledger().under_command:
-        from leakcheck._spi import print_report
-
-        print_report(report)
+        _spi.print_report(report)
 
 
 class Runtime(Allocating, Opaque):
@@ -110,6 +109,7 @@ class Runtime(Allocating, Opaque):
 
     def trim(self) -> None:
         """Gives back the spare chunks of the runtime and of its pools, and empties their quarantines."""
+        poller().poll()
         for allocator in self._state.allocators():
             allocator.trim()
         if self._context.observer:

@@ -9,6 +9,7 @@ import btl
 from btl._spi import did_you_mean
 from leakcheck import Report
 from leakcheck._spi import Findings, Opaque, counted, format_size, this_process
+from mpool._api.forking import unpin_before_each_fork
 from mpool._api.pool import Pool
 from mpool._api.pool_state import PoolState
 from mpool._api.stats import FIGURES
@@ -26,8 +27,9 @@ from mpool._heap.backing import Backing
 from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._state.fork import PerProcess
-from mpool._state.log import log
+from mpool._state.log import log, quiet_handlers
 from mpool._state.tables import process_tables
+from mpool._state.waits import await_transfers
 from mpool._transport.failures import describe
 from mpool._transport.gate import DeviceGate, gates
 from mpool._transport.selection import Plan
@@ -45,7 +47,10 @@ class RuntimeState(Opaque):
         self.context = context = Context(settings)
         self.report: Report | None = None  # Once it has finalized.
         self.pools: dict[str, Pool] = {}
-        self.every_pool: list[PoolState] = []  # With those that a reload has replaced, whose blocks live on.
+        self.every_pool: list[
+            PoolState
+        ] = []  # With those that a reload has replaced, while their blocks live on.
+        self._past_figures: dict[str, Counter[str]] = {}  # Of the replaced pools that have gone.
         self.allocator = Allocator(context, self._backing, RUNTIME_NAME, self._usable_caches)
         self.idle_budget = IdleBudget(context)
         self._on_report = on_report
@@ -66,6 +71,7 @@ class RuntimeState(Opaque):
             return False
         if get_ident() in loaded.workers() or any(gate.is_calling() for gate in loaded.gate.devices):
             raise MpoolError(f"{name} cannot be unloaded from inside a call into it")
+        await_transfers(self.context, (waits for pool in loaded.pools for waits in pool.waits()), occasion)
         self._detach(loaded, occasion)
         return True
 
@@ -88,6 +94,7 @@ class RuntimeState(Opaque):
         except BaseException:
             self._detach(loaded, "when start-up failed")
             raise
+        self._forget_replaced({pool.name for pool in loaded.pools})
         self.every_pool += loaded.pools
         self.pools.update({pool.name: Pool(pool) for pool in loaded.pools})
         self.allocator.retire()
@@ -101,6 +108,12 @@ class RuntimeState(Opaque):
             if loaded.pools or not gate.devices:
                 warn(f"{gate.name} has no active port, so it was unloaded; memory is not registered with it")
         return bool(loaded.pools)
+
+    def _forget_replaced(self, names: set[str]) -> None:
+        for pool in self.every_pool[:]:
+            if pool.name in names and pool.is_empty():
+                self._past_figures.setdefault(pool.name, Counter()).update(pool.all_figures())
+                self.every_pool.remove(pool)
 
     def _detach(self, loaded: LoadedComponent, occasion: str) -> None:
         self.allocator.stop_fast_path()
@@ -133,10 +146,9 @@ class RuntimeState(Opaque):
         """The runtime's own heap goes under "runtime", which is no pool's name since it has no colon."""
         by_pool = {"runtime": Counter(self.allocator.figures())}
         for pool in self.every_pool[:]:
-            totals = by_pool.setdefault(pool.name, Counter())
-            totals.update(pool.figures())
-            for allocator in pool.allocators():
-                totals.update(allocator.figures())
+            by_pool.setdefault(pool.name, Counter(self._past_figures.get(pool.name))).update(
+                pool.all_figures()
+            )
         return by_pool
 
     def check_blocks(self, since: int = 0) -> int:
@@ -183,25 +195,28 @@ class RuntimeState(Opaque):
 
     def _tear_down(self, exiting: bool) -> None:
         context = self.context
+        occasion = "at exit" if exiting else "at finalize"
         self._progress.note()
         self._refuse_new_work()
+        arenas = [arena for allocator in self.allocators() for arena in allocator.arenas[:]]
+        every_waits = [arena.waits for arena in arenas] + [pool.cache.waits for pool in self.every_pool]
+        self._attempt("Waiting for transfers", await_transfers, context, every_waits, occasion)
         self._attempt("Stopping the monitor", monitors.dismiss, context)
         self._attempt("Stopping the reaper", reaper().dismiss, context, context.settings.finalize_timeout)
         for loaded in self._components[::-1]:
-            self._attempt(
-                f"Unloading {loaded.gate.name}",
-                loaded.leave,
-                "at exit" if exiting else "at finalize",
-                exiting,
-            )
+            self._attempt(f"Unloading {loaded.gate.name}", loaded.leave, occasion, exiting)
         self._attempt("Checking blocks", self.look_for_errors)
         arenas = [arena for allocator in self.allocators() for arena in allocator.arenas[:]]
-        if leases := [lease for arena in arenas for lease in arena.set_aside_blocks.values()]:
-            nbytes = format_size(sum(lease._nbytes for lease in leases))
-            context.scope.note(f"{counted(len(leases), 'block')} ({nbytes}) set aside, and never returned")
+        if sizes := [
+            wait.nbytes for arena in arenas for wait in arena.waits.all.values() if not wait.is_over
+        ]:
+            nbytes = format_size(sum(sizes))
+            context.scope.note(f"{counted(len(sizes), 'block')} ({nbytes}) set aside, and never returned")
         self._attempt("Judging leaks", context.scope.judge)
         for arena in arenas:
             arena.close()
+        for pool in self.every_pool:
+            pool.cache.waits.close()
         handles: list[object] = []
         for owner in {
             pool.cache.table.ledger_owner for pool in self.every_pool if pool.cache.table.total_bytes
@@ -244,6 +259,7 @@ class _OpenRuntimes(Opaque):
         ledger = process_tables().ledger
         ledger.at_exit(self._finalize_all)
         ledger.on_snapshot(self._look_for_errors)
+        unpin_before_each_fork()
 
     def forget(self, state: RuntimeState) -> None:
         if state in self.states:
@@ -256,7 +272,8 @@ class _OpenRuntimes(Opaque):
     def _finalize_all(self) -> None:
         for state in reversed(list(self.states)):
             try:
-                state.finalize(exiting=True)
+                with quiet_handlers():
+                    state.finalize(exiting=True)
             except KeyboardInterrupt:
                 return  # The user wants out now, and Linux unpins what is left.
 

@@ -37,7 +37,9 @@ class Stats(Mapping[str, int]):
     peak_reserved_bytes: Annotated[int, Figure("The most bytes in chunks at once")]
     total_reserved_bytes: Annotated[int, Figure("Bytes ever mapped for chunks", True)]
     quarantined_bytes: Annotated[int, Figure("Bytes of freed blocks that checking keeps from reuse")]
-    set_aside_bytes: Annotated[int, Figure("Bytes of blocks that are set aside")]
+    set_aside_bytes: Annotated[
+        int, Figure("Bytes of freed blocks that are set aside, or wait for a transfer")
+    ]
 
     def __init__(self, figures: Mapping[str, int]) -> None:
         self._figures = dict(figures)

@@ -145,7 +145,7 @@ class LoadedComponent(Opaque):
             cache.queue.abandon()
         regions = counted(sum(cache.table.regions for cache in self._caches()), "region")
         self.context.scope.failure(
-            f"{self.gate.name} stays loaded: {reason}. The memory of its {regions} stays mapped."
+            f"{self.gate.name} stays loaded: {reason}. It keeps {regions}, and its heaps and held objects."
         )
 
     def _deregister_and_close(self, check_in: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import resource
 
 from mpool._base.alignment import PAGE, align_up
 
@@ -73,8 +74,6 @@ def reserve_table(nbytes: int) -> int:
 
 def memlock_limit() -> int | None:
     """RLIMIT_MEMLOCK, or None where it does not bind this process."""
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY:
         return None

@@ -4,7 +4,6 @@ from _thread import get_ident
 from _tracemalloc import is_tracing
 from collections.abc import Callable
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from btl._spi import charges_the_user
 from leakcheck._spi import Opaque
@@ -19,6 +18,7 @@ from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._state.fork import PerProcess
 from mpool._state.log import DEBUG
+from mpool._state.waits import Waits
 from mpool._transport.gate import DeviceGate
 
 Result = TypeVar("Result")
@@ -30,10 +30,9 @@ class Cache(RegionIndex):
         self.budget = budget
         self.queue = DeregisterQueue(self, budget)
         self.peers = caches().open  # Every open cache of the process, this one too.
-        self.sharers = caches().by_device.setdefault(gate, [])  # Those that may have regions on this device.
+        self.sharers: list[Cache] = gate.sharers
         self.c_table: layout.CacheTable | None = None
-        # By the slot of a region of device memory, its serial and the allocations that it was registered for.
-        self.allocations: dict[int, tuple[int, list[Any]]] = {}
+        self.waits = Waits(context, self.name)
         self.monitor: Monitor | None = None  # Found at the first miss that needs one.
         self.uncacheable = 0  # Misses whose region goes at its last release, though the mode would keep it.
         self.unwatched_misses = 0  # Those under "auto" whose memory no monitor could watch.
@@ -156,7 +155,6 @@ class Cache(RegionIndex):
 class _Caches(Opaque):
     def __init__(self) -> None:
         self.open: list[Cache] = []
-        self.by_device = WeakKeyDictionary[DeviceGate, list[Cache]]()
 
 
 caches = PerProcess(_Caches)

@@ -19,6 +19,7 @@ from mpool._base.interrupts import call_once_into, run_locked, was_consumed
 from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.index import RegionIndex
 from mpool._cache.segments import Segment, segment_at
+from mpool._freshness.buffers import extent_kept_by
 from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._native import layout
 from mpool._native.cpython import immortal
@@ -40,6 +41,7 @@ _REASONS = {
     layout.OVER_IDLE_BUDGET: "evicted to stay within max_idle_bytes",
     layout.DEVICE_FULL: "evicted because a device is full",
     layout.FLUSHED: "flushed",
+    layout.FORKING: "given up so that a fork need not copy it",
     layout.UNMAPPED: "invalidated because its memory was unmapped, moved or discarded",
     layout.INVALIDATED: "invalidated by the program",
     layout.OWNER_ENDED: "invalidated because its owner ended or moved",
@@ -62,6 +64,10 @@ class _Retry(NamedTuple):
 
 def _finish(calls: NativeCalls, failure: int, key: btl.Key) -> None:
     calls.finish_deregister(key, failure)
+
+
+def _flattened(kept: object) -> list[object]:
+    return [each for part in kept for each in _flattened(part)] if isinstance(kept, list) else [kept]
 
 
 class DeregisterQueue:
@@ -103,7 +109,8 @@ class DeregisterQueue:
         """
         if self._operations.includes_this_thread() and not self._cache.by_address:
             return self.defer()
-        self.run_alone()
+        while not self.run_alone() and self._cache.gate.drainers:
+            pass  # The thread that has the device is waiting for the GPU, and not for us.
 
     def defer(self) -> None:
         self._operations.deferred[self] = self.run_alone
@@ -120,14 +127,15 @@ class DeregisterQueue:
         if not self._cache.tables.inherited:
             native.flag_work(self._cache.address, WORK_NOW)
 
-    def run_alone(self, timeout: float = _PATIENCE_SECONDS) -> None:
-        """Empties the queue as an operation of its own. If the device stays busy for `timeout`, that is deferred."""
+    def run_alone(self, timeout: float = _PATIENCE_SECONDS) -> bool:
+        """Empties the queue as an operation of its own. If the device stays busy, it defers that and returns False."""
         cache = self._cache
         may_call = cache.gate.allows_any_thread or get_ident() not in self._operations.own_threads
-        if cache.table.open and not (may_call and self._operate(timeout, self._work)):
+        if is_deferred := cache.table.open and not (may_call and self._operate(timeout, self._work)):
             self.defer()
         # Outside the operation, so that an owner which ends here has its own regions deregistered before it is freed.
         self._free_to_go = []
+        return not is_deferred
 
     def _operate(self, timeout: float, work: Callable[[], object]) -> bool:
         in_flight, token = self._operations.in_flight, object()
@@ -231,6 +239,8 @@ class DeregisterQueue:
                     return
                 elif self.callbacks:
                     self._call_back(claimed[0])
+                if cache.gate.fences and not self._has_cooled(claimed[0]):
+                    cache.gate.drain()
                 if cache.log.wants(DEBUG):
                     self._log_deregister(claimed[0])
                 key = iter([native.key_of(claimed[0])])
@@ -261,6 +271,11 @@ class DeregisterQueue:
             raise
         finally:
             failure = None  # Its traceback refers to this frame.
+
+    def _has_cooled(self, index: int) -> bool:
+        """An open heap gives back a chunk only after each of its blocks has been behind a fence."""
+        kind = (self._cache.tables.region(index).state >> layout.KIND_SHIFT) & layout.KIND_BITS
+        return kind == layout.CHUNK and bool(self._cache.table.open)
 
     def _settle(
         self, claimed: list[int], done: list[Any], retry: _Retry | None, error: BaseException
@@ -301,10 +316,17 @@ class DeregisterQueue:
         cache = self._cache
         cache.gate.component.stay_loaded()
         address, nbytes, _ = segment_at(cache, index)
-        immortal(self._memory_under(index))
+        immortal(kept := self._memory_under(index))
+        is_chunk = (cache.tables.region(index).state >> layout.KIND_SHIFT) & layout.KIND_BITS == layout.CHUNK
+        extents = filter(None, map(extent_kept_by, _flattened(kept)))
+        fate = (
+            "The memory stays mapped"
+            if is_chunk or any(start < address + nbytes and address < end for start, end in extents)
+            else "The memory is the program's, so the device may still reach it after it is freed"
+        )
         cache.context.scope.failure(
             f"{cache.name} could not deregister {format_size(nbytes)} at {address:#x} ({describe(error)}). "
-            f"The memory stays mapped, and {cache.gate.component.name} stays loaded."
+            f"{fate}, and {cache.gate.component.name} stays loaded."
         )
         self.failures += 1
 

@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from mpool._base.request import Options
 from mpool._cache.cache import Cache
-from mpool._cache.index import region_of
+from mpool._cache.index import HIT_KINDS, region_of
 from mpool._cache.neighbours import Seen, look
 from mpool._freshness.buffer_ids import buffer_ids
 from mpool._native.handles import Owner
-from mpool._native.layout import FRESH, IDENTIFIED, RAW
+from mpool._native.layout import FRESH, IDENTIFIED, OWNED, RAW
 from mpool._native.loader import native
 
 if TYPE_CHECKING:
@@ -28,15 +29,20 @@ def _recorded_under(cache: Cache, region: Seen) -> "list[Allocation]":
 
 
 def hold_if_unchanged(
-    cache: Cache, holds: list[int], start: int, end: int, access: int, owner: Owner, now: "list[Allocation]"
+    cache: Cache,
+    holds: list[int],
+    start: int,
+    end: int,
+    options: Options,
+    owner: Owner,
+    now: "list[Allocation]",
 ) -> bool:
     """Holds a region that was registered for the allocations that are there `now`.
 
     On the way, it invalidates the regions whose allocations have been replaced, even if they are held.
     """
-    regions = [
-        each for each in look(cache, cache.regions(start, end)) if each.kind == IDENTIFIED and each.is_valid
-    ]
+    regions = [each for each in look(cache, cache.regions(start, end)) if each.is_valid]
+    kinds = HIT_KINDS[options.cache] | (0 if options.cache == "owner" else 1 << IDENTIFIED)
     for region in regions:
         for then in _recorded_under(cache, region):
             if then not in now and then.start < now[-1].end and then.end > now[0].start:
@@ -46,7 +52,9 @@ def hold_if_unchanged(
     return any(
         region.start <= start
         and end <= region.end
-        and region.allows(access)
+        and region.allows(options.access)
+        and kinds >> region.kind & 1
+        and (region.kind != OWNED or region.owner == owner._number)
         and (cache.overlap or RAW in (region.owner, owner._number) or region.owner == owner._number)
         and all(allocation in _recorded_under(cache, region) for allocation in now)
         and native.hold_region(cache.address, region.slot, region.serial, start, end, holds)

@@ -10,7 +10,7 @@ from leakcheck._spi import counted
 from mpool._cache.cache import Cache
 from mpool._cache.limit_errors import limit_error, over_limit
 from mpool._native.layout import DEVICE_FULL, EVERYTHING, POOL_FULL
-from mpool._native.loader import native
+from mpool._state.waits import poller
 
 # Another pool's device may be busy, with a thread that is waiting for ours.
 _OTHER_DEVICE_SECONDS = 0.2
@@ -24,7 +24,7 @@ def device_regions(cache: Cache) -> int:
 
 def _give_back(cache: Cache, other: Cache, wanted: int, reason: int = DEVICE_FULL) -> int:
     """Deregisters what is stale in `other`, or else about `wanted` idle bytes. Returns how many went."""
-    before, freed = other.table.nbytes, 0
+    before = other.table.nbytes
 
     def empty_queue() -> None:
         if other is cache:
@@ -35,16 +35,16 @@ def _give_back(cache: Cache, other: Cache, wanted: int, reason: int = DEVICE_FUL
     empty_queue()
     if other.table.nbytes < before:
         return before - other.table.nbytes
-    while freed < wanted and (nbytes := native.evict_one(other.address, reason)):
-        freed += nbytes
+    freed = other.evict(wanted, reason)
     empty_queue()
     return freed
 
 
 def _give_back_chunks(cache: Cache, caches: list[Cache]) -> bool:
-    """Asks the heaps on these caches for their empty chunks. Returns whether any went."""
+    """Ends the waits that are over, or else asks these caches' heaps for their empty chunks. Returns whether any
+    memory was let go."""
     heaps = {heap for other in caches for heap in other.heaps[:]}
-    if not sum(heap.give_back_spare() for heap in heaps):
+    if not poller().poll(is_at_limit=True) and not sum(heap.give_back_spare() for heap in heaps):
         return False
     for other in caches:
         _give_back(cache, other, 0)

@@ -1,16 +1,28 @@
 """The eviction rule for `max_idle_bytes`, which is one budget for all the pools of a runtime.
 
 Where it comes from RLIMIT_MEMLOCK, the spare chunks of the runtime's heaps count against it too. Either side may use
-what the other does not, and each can claim half.
+what the other does not, and each can claim half. Such a budget is only for the devices that Linux charges. Most do not
+say whether it does, so they count until the budget first matters, and Linux's own count then decides.
 """
 
 import ctypes
 from collections.abc import Callable
 
+from leakcheck._spi import format_size
 from mpool._cache.index import ChunkHeap, RegionIndex
+from mpool._cache.memlock import locked_and_pinned_bytes
 from mpool._native import layout
 from mpool._native.loader import native
 from mpool._state.context import Context
+from mpool._state.log import WARNING, log
+from mpool._state.waits import due
+
+_EVICTIONS_BEFORE_ADVICE = 32
+
+
+def _host_bytes(cache: RegionIndex) -> int:
+    regions = map(cache.tables.region, cache.regions(0, layout.HOST_LIMIT))
+    return sum(region.end - region.start for region in regions if region.state & layout.PHASE)
 
 
 class IdleBudget:
@@ -23,19 +35,60 @@ class IdleBudget:
         self.table = layout.IdleBudget(0, limit or 0, counts_below, whole=limit or 0)
         self._address = 0 if limit is None else ctypes.addressof(self.table)
         self._most_for_a_heap: int = context.settings.pool_spare_bytes
-        self._operations = context.operations
+        self._context, self._operations = context, context.operations
+        self._charged_at_start = locked_and_pinned_bytes() if context.idle_limit_is_memlocks else 0
         self._members: dict[RegionIndex, Callable[[], None]] = {}
         self._calls_when_last_seen: dict[RegionIndex, int] = {}
 
     def add(self, cache: RegionIndex, defer_deregisters: Callable[[], None]) -> None:
+        if not self._context.idle_limit_is_memlocks:
+            cache.is_charged = True
+        elif cache.is_charged is False:
+            return
+        elif not self._members:
+            self.table.evictions_until_advice = _EVICTIONS_BEFORE_ADVICE
+            due.add(self)
         cache.table.budget = self._address
         self._members[cache] = defer_deregisters
-        self.table.caches = len(self._members)
+        self._count_members()
 
     def remove(self, cache: RegionIndex) -> None:
         self._members.pop(cache, None)
-        self.table.caches = len(self._members)
+        self._count_members()
         self._calls_when_last_seen.pop(cache, None)
+        if not self._members:
+            due.discard(self)
+
+    def _count_members(self) -> None:
+        members = list(self._members)
+        self.table.caches = len(members) if all(cache.is_charged for cache in members) else 0
+
+    def _ask_who_is_charged(self) -> None:
+        if self.table.caches or not self._members:
+            return
+        sizes = {cache: _host_bytes(cache) for cache in list(self._members)}
+        now, known = locked_and_pinned_bytes(), sum(sizes[cache] for cache in sizes if cache.is_charged)
+        for cache, nbytes in sizes.items():
+            if cache.is_charged is None and nbytes:
+                # Half is enough, since regions may overlap. Where the count cannot be read, it may be so.
+                cache.is_charged = now is None or 2 * (now - (self._charged_at_start or 0) - known) >= nbytes
+                if not cache.is_charged:
+                    native.leave_budget(cache.address)
+                    self.remove(cache)
+        self._count_members()
+
+    def poll(self, is_at_limit: bool) -> int | None:
+        if self.table.evictions_until_advice != 1:
+            return 0
+        self.table.evictions_until_advice = 0
+        limit, budget = format_size(self._context.memlock_limit or 0), format_size(self.table.whole)
+        log().note(
+            WARNING,
+            f"mpool: the cache keeps evicting idle regions, because RLIMIT_MEMLOCK is {limit}, which leaves {budget} "
+            "for them. Raise the limit with `ulimit -l`, or with `docker run --ulimit memlock=-1`.",
+        )
+        self._operations.run_deferred()
+        return None
 
     def _is_exceeded(self) -> bool:
         return self.table.idle_bytes > self.table.limit
@@ -57,6 +110,9 @@ class IdleBudget:
 
     def share_with(self, heap: ChunkHeap) -> None:
         """Raises a heap's limit as far towards its spare bytes as the budget allows."""
+        self._ask_who_is_charged()
+        if all(cache.is_charged is False for cache in heap.caches):
+            return heap.leave_budget()
         self._take_back_unused_shares()
         others = self.table.whole - self.table.limit - heap.spare_share
         room = max(self.table.whole // 2, self.table.whole - self.table.idle_bytes) - others
@@ -85,12 +141,13 @@ class IdleBudget:
         the calling one, and then from the rest. The caller deregisters its own, and the others' work is deferred."""
         if not self._is_exceeded():
             return
+        self._ask_who_is_charged()
         if self.table.limit < self.table.whole:
             self._cut_shares()
         members = self._members.copy()
         others = [other for other in members if other is not cache]
         used = [other for other in others if self._was_used_lately(other)]
         for victim in (*(other for other in others if other not in used), cache, *used):
-            while self._is_exceeded() and native.evict_one(victim.address, layout.OVER_IDLE_BUDGET):
+            while victim in members and self._is_exceeded() and victim.evict(1, layout.OVER_IDLE_BUDGET):
                 if victim is not cache:
                     members[victim]()

@@ -4,10 +4,10 @@ import ctypes
 import errno
 import functools
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import btl
-from btl._spi import keeps_idle_for_owners
+from btl._spi import is_charged, keeps_idle_for_owners
 from leakcheck._spi import Opaque, Record
 from mpool._base.alignment import PAGE
 from mpool._base.errors import LimitError, MpoolError, RegistrationError, TransportGoneError
@@ -66,13 +66,20 @@ class ChunkHeap(Protocol):
     """What a cache needs of a heap whose chunks it has registered."""
 
     table: layout.Heap
+    caches: "tuple[Any, ...]"
     spare_share: int  # The part of its `spare_limit` that comes out of the idle budget.
 
     def do_deferred_work(self) -> None:
         """Among other things, gives back the empty chunks that are over its limit."""
 
+    def leave_budget(self) -> None:
+        """Linux charges nothing for its chunks, so it may keep as many as where there is no limit."""
+
     def give_back_spare(self) -> int:
         """Deregisters and unmaps the empty chunks, and returns how many there were."""
+
+    def wait_for_gpu(self, timeout: float | None, *, for_all: bool) -> bool:
+        """Returns whether any of its freed blocks became reusable."""
 
     def who_holds(self) -> str:
         """Words for an error: what it has reserved, and for which line. Empty if it has no chunk."""
@@ -106,6 +113,9 @@ class RegionIndex(Opaque):
         # A lock-free reference has no record, so it is not allowed where every holder must be known.
         needs_every_holder = not self.overlap or tables.ledger.under_command
         self.log = log()
+        # By the slot of a region of device memory, its serial and the allocations that it was registered for.
+        self.allocations: dict[int, tuple[int, list[Any]]] = {}
+        self.is_charged = is_charged(device)
         self.tallies = (layout.Tally * layout.SITE_TALLIES)()
         self.table = layout.Cache(
             number=next(tables.cache_numbers),
@@ -119,6 +129,7 @@ class RegionIndex(Opaque):
             page_hints=tables.header.page_hints,
             fast_path=context.observer is None and "host" in device.memory,
             ledger_owner=context.scope.owner(self.name),
+            is_fenced=gate.fences is not None,
             num_callers=settings.num_callers,
             records=tables.records.address,
             max_regions=_least(settings.max_regions, device.max_regions),
@@ -131,6 +142,19 @@ class RegionIndex(Opaque):
         # One tree indexes all memory. Each kind of memory, and each value of an address's top byte, has a window
         # of its own in it. Ordinary host addresses are in the first, unchanged.
         self._windows: list[tuple[str, int]] = [("host", 0)]
+
+    def hit_kinds(self, options: Options) -> int:
+        """The kinds that a kernel may hit. Once CUDA has vouched for device memory, only Python can check it."""
+        needs_ids = options.memory != "host" and options.cache != "manual" and self.allocations
+        return 0 if needs_ids else HIT_KINDS[options.cache]
+
+    def evict(self, wanted: int, reason: int) -> int:
+        """Queues about this many idle bytes, and returns how many. During a graph capture, none can go."""
+        freed = 0
+        if self.table.lru.head and not self.gate.is_capturing():
+            while freed < wanted and (nbytes := native.evict_one(self.address, reason)):
+                freed += nbytes
+        return freed
 
     def refusal(self) -> MpoolError:
         """The error for new work on a closed cache."""

@@ -15,6 +15,12 @@ def charged_bytes() -> int | None:
     return None
 
 
+def locked_and_pinned_bytes() -> int | None:
+    with contextlib.suppress(OSError):
+        return status_bytes("VmLck") + status_bytes("VmPin")
+    return None
+
+
 class HugePageMeter:
     """Finds what a region is charged beyond its size. Asking Linux costs more than a miss, so it is not asked again
     about a stretch of memory that has proved to have small pages within the present second. Linux may gather small

@@ -19,7 +19,6 @@ from mpool._native.handles import Owner
 from mpool._native.layout import CHUNK, FRESH, HOST_LIMIT, KIND_BITS, KIND_SHIFT, OWNED, PRIVATE, SHARED
 from mpool._native.loader import native
 
-_MODES_THAT_ASK_CUDA = ("auto", "held", "manual")  # The last two may share what "auto" registered.
 _UNWATCHED_KINDS = kind_mask(SHARED, OWNED)  # Either may be merged with the other.
 
 
@@ -27,7 +26,7 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
     """Adds holds that cover a range to the list, in order of address."""
     if cache.by_address and is_known(owner) and (owned := cache.range_of(owner)):
         start, end = min(start, owned[0]), max(end, owned[1])
-    kinds, registered, first = HIT_KINDS[options.cache], False, len(holds)
+    kinds, registered, first = cache.hit_kinds(options), False, len(holds)
     if end - start + 2 * cache.alignment <= cache.cap:
         pieces: Iterable[tuple[int, int]] = ((start, end),)
     else:
@@ -69,13 +68,13 @@ def _miss(
     """Holds one piece of a request that starts at `origin`. Returns whether anything had to be registered."""
     low, high = aligned_range(start, end, cache.alignment)
     allocations = None
-    if start >= HOST_LIMIT and options.cache in _MODES_THAT_ASK_CUDA:
+    if start >= HOST_LIMIT and HIT_KINDS[options.cache]:
         allocations = device_memory.allocations_under(cache, start, end)
-    if allocations and device_memory.hold_if_unchanged(
-        cache, holds, start, end, options.access, owner, allocations
-    ):
+    if allocations and device_memory.hold_if_unchanged(cache, holds, start, end, options, owner, allocations):
         return False
     kind = kind_for(cache, low, high, options.cache, owner, bool(allocations))
+    if kind == OWNED and not (allocations or cache.hit_kinds(options)):
+        kind = SHARED  # CUDA no longer vouches for this memory, so nothing would hit the region.
     wanted, first, registered = Wanted(options.access, kind, owner), len(holds), True
     if cache.gate.native:
         prepare_compiled_miss(cache)

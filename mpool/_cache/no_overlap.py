@@ -13,6 +13,7 @@ from mpool._freshness.owners import keeper_of_memory
 from mpool._native import layout
 from mpool._native.layout import CHUNK, HOOKED, MANUAL, PRIVATE, RAW, STALE, WATCHED
 from mpool._native.loader import native
+from mpool._state.waits import poller
 
 
 def _conflict(
@@ -59,12 +60,17 @@ def _borrow(cache: Cache, region: Seen) -> None:
 def _clear_the_way(cache: Cache, start: int, end: int, options: Options) -> list[Seen]:
     """Deregisters the idle and stale regions that touch a range, and returns the held ones."""
     low, high = aligned_range(start, end, cache.alignment)
+    has_polled = False
     while True:
         is_synced = options.cache != "owner" and bool(native.sync_unmap_events())
         cache.queue.run()
         if not cache.table.open:
             raise cache.refusal()
         seen = look(cache, cache.regions(low, high))
+        if any(region.is_held for region in seen) and not has_polled:
+            has_polled = True  # It may be held only for a transfer that has finished, or by a closed heap.
+            if poller().poll(is_at_limit=True):
+                continue
         for region in seen:
             is_busy = region.is_held or region.phase == layout.DEREGISTERING or cache.gate.is_calling()
             if is_busy and (reason := _conflict(cache, region, start, end, options, is_synced)):
@@ -80,7 +86,7 @@ def _clear_the_way(cache: Cache, start: int, end: int, options: Options) -> list
             if region.is_held:
                 cache.queue.deregister_now([region.slot])
             else:
-                native.retire_region(cache.address, region.slot, region.serial, True)
+                native.retire_region(cache.address, region.slot, region.serial, True, layout.REPLACED)
 
 
 def hold_without_overlap(

@@ -78,7 +78,7 @@ def _replace(cache: Cache, seen: list[Seen], start: int, end: int, access: int) 
     for region in seen:
         shared, size = min(end, region.end) - max(start, region.start), region.end - region.start
         if shared >= _MOST_OVERLAP * size and (region.access & access) == region.access:
-            native.retire_region(cache.address, region.slot, region.serial, shared < size)
+            native.retire_region(cache.address, region.slot, region.serial, shared < size, layout.REPLACED)
 
 
 def _is_still_vouched_for(cache: Cache, index: int, kind: int, vouched: list[Seen]) -> bool:

@@ -19,6 +19,7 @@ from mpool._native.layout import (
     SHARED,
     WATCHED,
 )
+from mpool._state.log import WARNING
 
 _FIXED_KINDS = {"held": SHARED, "off": PRIVATE, "chunk": CHUNK}
 _MISSES_BEFORE_ADVICE = 32
@@ -99,7 +100,7 @@ def _why_unwatched(cache: Cache, start: int) -> tuple[str, list[str]]:
         'cache="manual" with pool.invalidate',
     )
     if start >= HOST_LIMIT:
-        return "device memory needs the CUDA driver and the `cuda` extra", [manual]
+        return "no CUDA driver vouches for this device memory", [manual]
     if not cache.keeps_idle:
         return "its registrations do not outlast changes to a mapping", []
     if cache.monitor is None:
@@ -112,17 +113,13 @@ def _why_unwatched(cache: Cache, start: int) -> tuple[str, list[str]]:
 def _count_unwatched(cache: Cache, start: int, owner: Owner) -> None:
     cache.unwatched_misses += 1
     if cache.unwatched_misses >= _MISSES_BEFORE_ADVICE and not cache.context.has_advised:
-        import logging
-
         cache.context.has_advised = True
         reason, remedies = _why_unwatched(cache, start)
         by_owner = 'cache="owner" to keep a region for as long as its array or tensor lives'
         if owner is RAW:
             by_owner += " (a request by address must then name it with owner=, which C cannot do)"
-        logging.getLogger("mpool").warning(
-            "mpool: %s has registered memory %d times that it could not keep in its cache: %s. Use %s.",
-            cache.name,
-            cache.unwatched_misses,
-            reason,
-            ", or ".join([by_owner, *remedies]),
+        cache.log.note(
+            WARNING,
+            f"mpool: {cache.name} has registered memory {cache.unwatched_misses} times that it could not keep in its "
+            f"cache: {reason}. Use {', or '.join([by_owner, *remedies])}.",
         )

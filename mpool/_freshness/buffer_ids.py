@@ -23,7 +23,7 @@ class BufferIds(Opaque):
         """The allocations that hold a range now. None if there is no driver, or it cannot vouch for all of it."""
         if self._driver is None and not self.was_used_by_parent:
             self._driver = _spi.driver_in_use()
-        found = self._driver and _spi.allocations_under(self._driver, address, address + nbytes)
+        found = self._driver and self._driver.allocations_under(address, address + nbytes)
         return found if found and all(allocation.identity[0] for allocation in found) else None
 
     def disown(self) -> None:

@@ -1,10 +1,13 @@
 """Where an object's bytes are, and what keeps them there."""
 
+import contextlib
 import ctypes
+import re
 import sys
 from typing import Any, NamedTuple
 
 from mpool._base.errors import MpoolError
+from mpool._freshness.foreign import read_export
 from mpool._freshness.strides import span_of
 from mpool._native.functions import BufferFactsAddress
 from mpool._native.handles import Handle
@@ -48,18 +51,36 @@ def _tensor_memory(tensor: Any) -> str:
     return "host" if tensor.device.type == "cpu" else f"cuda:{tensor.device.index or 0}"
 
 
+def _storage_of(tensor: Any) -> Any:
+    """Refuses a tensor that only stands for others, as a subclass may, or whose elements are in no memory."""
+    _tensor_memory(tensor)
+    with contextlib.suppress(RuntimeError):
+        storage = tensor.untyped_storage()
+        if not tensor.numel() or (
+            storage.device.type != "meta" and (storage.data_ptr() or not storage.nbytes())
+        ):
+            return storage
+    remedy = "this rank's part, from `.to_local()`" if hasattr(tensor, "to_local") else "a plain tensor"
+    raise ValueError(
+        f"cannot register this {type(tensor).__name__}: it has no memory of its own. Register {remedy}."
+    )
+
+
 def _describe_tensor(tensor: Any, torch: Any, with_gaps: bool) -> Buffer:
     if tensor.layout != torch.strided:
         raise _not_contiguous(tensor, "tensor.contiguous()")
-    itemsize = tensor.element_size()
+    storage, itemsize = _storage_of(tensor), tensor.element_size()
     nbytes = tensor.numel() * itemsize
     if not tensor.is_contiguous():
         span = span_of(tensor.shape, [stride * itemsize for stride in tensor.stride()], itemsize)
         if not (span.is_dense or with_gaps):
             raise _not_contiguous(tensor, "tensor.contiguous()")
         nbytes = span.nbytes
-    storage = tensor.untyped_storage()
     if tensor.storage_offset() * itemsize + nbytes > storage.nbytes() and nbytes:
+        if tensor.is_quantized:
+            raise ValueError(
+                "cannot register this tensor: its elements are not whole bytes. Register its storage."
+            )
         raise ValueError(f"cannot register this tensor: its storage was resized to {storage.nbytes()} bytes")
     # The storage too, since `tensor.set_` would let it go.
     return Buffer(tensor.data_ptr(), nbytes, False, _tensor_memory(tensor), (tensor, storage))
@@ -81,7 +102,11 @@ def describe(value: Any, *, with_gaps: bool = False) -> Buffer:
     if isinstance(value, imported_class("torch", "Tensor")):
         return _describe_tensor(value, sys.modules["torch"], with_gaps)
     if isinstance(value, imported_class("torch", "UntypedStorage")):
-        return Buffer(value.data_ptr(), value.nbytes(), False, _tensor_memory(value), value)
+        memory = _tensor_memory(value)
+        try:
+            return Buffer(value.data_ptr(), value.nbytes(), False, memory, value)
+        except RuntimeError as error:
+            raise ValueError(f"cannot register this storage: {error}") from None
     if not isinstance(value, ndarray):
         try:
             memoryview(value).release()  # A closed mmap or a released view says so here.
@@ -91,8 +116,6 @@ def describe(value: Any, *, with_gaps: bool = False) -> Buffer:
 
 
 def _describe_foreign(value: Any, with_gaps: bool) -> Buffer:
-    from mpool._freshness.foreign import read_export
-
     if (export := read_export(value)) is None:
         raise TypeError(
             f"cannot register a {type(value).__name__}: give a buffer, numpy array, torch tensor, Block, or an object "
@@ -146,3 +169,14 @@ def extent_kept_by(kept: Any) -> tuple[int, int] | None:
     except (TypeError, ValueError, MpoolError):
         return None
     return (base.address, base.address + base.nbytes) if base.memory == "host" else None
+
+
+def holds_objects(kept: Any) -> bool:
+    """Whether what a registration keeps has references to Python objects in its memory."""
+    if isinstance(kept, tuple):
+        return any(map(holds_objects, kept))
+    if isinstance(kept, memoryview):
+        return "O" in re.sub(":[^:]*:", "", kept.format) or holds_objects(
+            kept.obj
+        )  # Without the fields' names.
+    return isinstance(kept, imported_class("numpy", "ndarray")) and kept.dtype.hasobject

@@ -10,7 +10,6 @@ from mpool._native.cpython import capsule_pointer, interpreter_function
 _HOST_DEVICES = (1, 3, 11)  # The CPU, and host memory that CUDA or ROCm has pinned.
 _CUDA_DEVICES = (2, 10, 13)  # CUDA, ROCm, and CUDA's managed memory.
 _READ_ONLY, _IS_COPY = 1, 2
-_NO_SYNCHRONIZATION = -1
 _EXCHANGE_CAPSULE = b"dlpack_exchange_api"
 
 _capsule_is_named = interpreter_function("PyCapsule_IsValid", ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
@@ -74,16 +73,15 @@ def _refusal(value: object, reason: str) -> ValueError:
 
 
 def _export_capsule(value: Any) -> object:
-    """The capsule is never consumed, so it keeps the memory until it is dropped."""
-    is_on_device = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _CUDA_DEVICES
-    stream = (
-        {"stream": _NO_SYNCHRONIZATION} if is_on_device else {}
-    )  # Nothing is read, so nothing need be waited for.
+    """The capsule is never consumed, so it keeps the memory until it is dropped.
+
+    No stream is named. The protocol has -1 for "do not synchronize", but JAX takes that for the address of a stream.
+    """
     try:
         try:
-            return value.__dlpack__(**stream, max_version=(1, 0), copy=False)
+            return value.__dlpack__(max_version=(1, 0), copy=False)
         except TypeError:  # The protocol's own way to meet an exporter from before version 1.
-            return value.__dlpack__(**stream)
+            return value.__dlpack__()
     except BufferError as error:
         raise _refusal(value, f"it cannot be exported without a copy ({error})") from error
 

@@ -8,7 +8,7 @@ The solution. The owner is the object at the root of a chain of views, whose end
 record, with a number that is never used again, and each sort of owner is observed in its own way:
 
 - An array that owns its data has an allocator slot. We point it at a wrapper, which sees the resize and the free.
-- A torch storage gets a weak reference, and its methods that move it are shadowed on the instance.
+- A torch storage gets a weak reference, and the methods that move it are shadowed. See `storages`.
 - Any other buffer gets a weak reference. Where the root takes none, as `bytes` does not, the view that exports it does.
 
 Every use also checks that a storage or a buffer still has its address and size. The kernels in `cache.owners` do the
@@ -18,12 +18,13 @@ lookups. They call `adopt` here for an object that they have not seen.
 import ctypes
 import mmap
 import weakref
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from mpool._freshness import storages
 from mpool._freshness.buffers import OwnMemory, describe, imported_class
+from mpool._freshness.foreign import tensor_reader
 from mpool._native import layout
 from mpool._native.cpython import capsule_pointer, immortal, new_capsule
 from mpool._native.handles import Owner
@@ -31,11 +32,6 @@ from mpool._native.layout import ARRAY_OWNS_DATA, ArrayFields, ArrayHandler
 from mpool._native.loader import native, symbol_address
 
 HANDLER_CAPSULE = b"mem_handler"
-_MOVING_METHODS = (
-    "resize_",
-    "_share_fd_cpu_",
-    "_share_filename_cpu_",
-)  # `share_memory_` calls one of the last two.
 # An object with one of these can shrink and grow back unseen, and so have new pages at the same address and size.
 _RESIZING_METHODS = ("resize", "extend", "truncate")
 _CHECKED_IN_A_SWEEP = 64
@@ -46,8 +42,6 @@ UNKNOWN._number = layout.UNKNOWN_OWNER
 
 live_owners: dict[int, Owner] = {}
 array_handlers: dict[object, object] = {}
-# Each says whether a registration holds bytes of an owner. The cache, which is a higher layer, adds one.
-holder_checks: list[Callable[[Owner], bool]] = []
 _unswept: Iterator[Owner] = iter(())
 
 
@@ -111,7 +105,7 @@ def _arrays_lie_as_declared(ndarray: Any) -> bool:
     )
 
 
-def _learn_type_of(value: object) -> bool:
+def learn_type_of(value: object) -> bool:
     """Tells the kernels of numpy or torch, at the first object from either. Returns whether they now know more."""
     bindings = native.bindings
     if not bindings.array_type and isinstance(value, ndarray := imported_class("numpy", "ndarray")):
@@ -121,35 +115,10 @@ def _learn_type_of(value: object) -> bool:
             immortal(ndarray),
         )
     elif not bindings.tensor_type and isinstance(value, tensor := imported_class("torch", "Tensor")):
-        from mpool._freshness.foreign import tensor_reader
-
         bindings.tensor_storage = immortal(tensor.untyped_storage)
         bindings.read_tensor, bindings.tensor_type = tensor_reader(tensor), immortal(tensor)
     known = [bindings.plain_array_type, bindings.tensor_type]
     return any(id(base) in known for base in type(value).__mro__)
-
-
-def _learn_storage_methods() -> None:
-    if not (bindings := native.bindings).storage_nbytes:
-        storage = imported_class("torch", "UntypedStorage")
-        bindings.storage_data_ptr = immortal(storage.data_ptr)
-        bindings.storage_nbytes = immortal(storage.nbytes)
-
-
-def _before_storage_moves(
-    reference: "weakref.ref[Any]", method: str, *arguments: Any, **keywords: Any
-) -> Any:
-    if (storage := reference()) is None:
-        return None  # Only this shadow of its method outlived it, so nobody can see the difference.
-    owner = live_owners.get(id(storage))
-    if owner is not None and (method == "resize_" or not storage.is_shared()):
-        if native.check_owner(owner) and any(is_held(owner) for is_held in holder_checks):
-            raise BufferError(
-                "this storage is registered, so it cannot be resized or moved to shared memory: a transfer could "
-                "still use its old place. Release its registrations first."
-            )
-        native.end_owner(owner)
-    return getattr(type(storage), method)(storage, *arguments, **keywords)
 
 
 def _form_of(value: Any, *, is_view: bool) -> int:
@@ -175,7 +144,7 @@ def _observe(value: Any, *, is_view: bool) -> Owner | None:
         address, nbytes, _, memory, _ = describe(value)
     except (TypeError, ValueError):
         return None
-    if address + nbytes >= layout.HOST_LIMIT // 2:
+    if not address or address + nbytes >= layout.HOST_LIMIT // 2:
         return None
     known = live_owners.get(id(value))
     if known is not None and (known._start, known._end, memory_of(known)) == (
@@ -194,16 +163,13 @@ def _observe(value: Any, *, is_view: bool) -> Owner | None:
     )
     owner._reference = weakref.ref(value, owner)
     if form == layout.STORAGE_OWNER:
-        _learn_storage_methods()
-        reference = weakref.ref(value)
-        for method in _MOVING_METHODS:
-            vars(value).setdefault(method, partial(_before_storage_moves, reference, method))
+        storages.observe_moves(live_owners)
     return native.begin_owner(owner)
 
 
 def adopt(root: Any, view: Any) -> Owner:
     """Begins to observe the root of a chain of views, or else the last view of it, which may be None."""
-    if _learn_type_of(root):
+    if learn_type_of(root):
         return native.follow_views(root, view, True)
     # Device arrays, such as CuPy's, chain their views as numpy's do.
     while hasattr(root, "__cuda_array_interface__") and type(getattr(root, "base", None)) is type(root):

@@ -12,7 +12,7 @@ from mpool._base.alignment import PAGE, align_down, align_up, is_power_of_two
 from mpool._base.errors import LimitError, MpoolError, TransportGoneError
 from mpool._base.request import integer
 from mpool._cache.cache import Cache
-from mpool._heap.arena import Arena, all_chunks, growing_by_choice
+from mpool._heap.arena import Arena, all_chunks, growing
 from mpool._heap.backing import Backing
 from mpool._heap.chunk import Chunk
 from mpool._native import layout
@@ -25,6 +25,7 @@ from mpool._state.context import Context
 _GROWTH = 32
 _LARGEST_STEP = 256 << 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
+_MOST_WAITS_FOR_GPU = 16  # Other threads may take what each wait brings back.
 
 RUNTIME_NAME = "the runtime"
 _Block = TypeVar("_Block", bound=Handle)
@@ -167,7 +168,7 @@ class Allocator(Opaque):
                 observer.allocated(self._pool_name, block, wanted.alignment, bool(wanted.flags & PERMANENT))
 
     def _wait_for_room(self, sizes: list[int], timeout: float | None, attempt: Callable[[], None]) -> None:
-        deadline, pause = time.monotonic() + (timeout or 0), _FIRST_PAUSE
+        deadline, pause, waits = time.monotonic() + (timeout or 0), _FIRST_PAUSE, 0
         while True:
             try:
                 return attempt()
@@ -175,10 +176,22 @@ class Allocator(Opaque):
                 # What another thread is mapping right now may be given back, or leave room for us.
                 others_grow = any(thread != get_ident() for thread in list(self._growing.values()))
                 left = deadline - time.monotonic()
-                if sum(sizes) > self._budget or (left <= 0 and not (others_grow and left > -1)):
+                if sum(sizes) > self._budget:
+                    raise
+                patience = None if timeout is None else max(left, 0)
+                if waits < _MOST_WAITS_FOR_GPU and self._wait_for_gpu(patience, for_all=waits > 0):
+                    waits += 1
+                    continue
+                left = deadline - time.monotonic()
+                if left <= 0 and not (others_grow and left > -1):
                     raise
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _wait_for_gpu(self, timeout: float | None, *, for_all: bool) -> bool:
+        """The limit may be the device's, which the other heaps on it share."""
+        others = [heap for arena in self.arenas[:] for cache in arena.caches for heap in cache.heaps[:]]
+        return any(heap.wait_for_gpu(timeout, for_all=for_all) for heap in (*self.arenas, *others))
 
     def _bind(self, block: Handle, nbytes: int, wanted: Wanted, site: int) -> None:
         while True:
@@ -232,9 +245,9 @@ class Allocator(Opaque):
         )
 
     def _make_room(self, arena: Arena, nbytes: int, alignment: int, red_zone: int, is_oversize: bool) -> None:
-        occupied = sum(chunk.table.occupied for chunk in arena.chunks)
-        arena.end_waits()
-        if sum(chunk.table.occupied for chunk in arena.chunks) < occupied:
+        occupied = arena.table.occupied
+        arena.take_back_finished()
+        if arena.table.occupied < occupied:
             return
         arena.release_spare(0)  # None of them fitted, and one larger chunk serves better than several small.
         needed = native.span_bytes_for(nbytes, alignment, red_zone)
@@ -260,7 +273,7 @@ class Allocator(Opaque):
                 if size != allowed[-1]:
                     continue
                 quarantined = sum(each.table.quarantine_bytes for each in self.arenas)
-                if self.trim() or quarantined:
+                if self.trim(may_wait=False) or quarantined or arena.table.occupied < occupied:
                     return
                 if least < needed and not arena.table.frugal:
                     arena.table.frugal = 1
@@ -286,8 +299,7 @@ class Allocator(Opaque):
     ) -> Chunk[Arena]:
         chunk, thread = Chunk(arena, arena.caches, nbytes), get_ident()
         try:
-            if not is_needed:
-                growing_by_choice.add(thread)
+            growing[thread] = is_needed
             self._growing[chunk] = thread
             arena.chunks.append(chunk)
             if self.reserved() > self._budget:
@@ -310,7 +322,7 @@ class Allocator(Opaque):
             raise
         finally:
             self._growing.pop(chunk, None)
-            growing_by_choice.discard(thread)
+            growing.pop(thread, None)
             if arena.is_retired:
                 arena.retire()
             for cache in arena.caches:
@@ -337,8 +349,8 @@ class Allocator(Opaque):
             arena.end_reserve(added)
             raise
 
-    def trim(self) -> int:
-        return sum(arena.trim() for arena in self.arenas[:])
+    def trim(self, *, may_wait: bool = True) -> int:
+        return sum(arena.trim(may_wait=may_wait) for arena in self.arenas[:])
 
     def figures(self) -> dict[str, int]:
         arenas = [arena for arena in self.arenas if arena.table.open]
@@ -353,7 +365,5 @@ class Allocator(Opaque):
             "peak_reserved_bytes": self.peak_reserved,
             "total_reserved_bytes": self.total_reserved,
             "quarantined_bytes": sum(arena.table.quarantine_bytes for arena in arenas),
-            "set_aside_bytes": sum(
-                lease._nbytes for arena in arenas for lease in list(arena.set_aside_blocks.values())
-            ),
+            "set_aside_bytes": sum(arena.set_aside_bytes() for arena in arenas),
         }

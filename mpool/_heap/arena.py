@@ -6,10 +6,12 @@ An allocator opens a new arena whenever its pools change. The old one is retired
 import contextlib
 import ctypes
 import sys
+import weakref
 from _thread import get_ident
 from collections.abc import Iterator
+from functools import partial
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from leakcheck._spi import BLOCK, FREED_BLOCK, KIND_MASK, PERMANENT, Opaque, Record, counted, format_size
 from mpool._base.alignment import PAGE
@@ -18,26 +20,44 @@ from mpool._base.errors import InvalidFreeError
 from mpool._base.interrupts import call_into
 from mpool._cache.cache import Cache, caches
 from mpool._heap.chunk import Chunk, ChunkIndex
+from mpool._heap.cooling import Cooling
 from mpool._heap.lease import AutomaticBlock, Lease
 from mpool._heap.mapping import Memory
 from mpool._heap.misuse import locate, refuse_free, report_damage
 from mpool._native.cpython import immortal
 from mpool._native.functions import HeapAddress
 from mpool._native.handles import Handle
-from mpool._native.layout import AUTOMATIC_BLOCK, EVERYTHING, INDEX_MASK, QUARANTINED, Heap, Totals
+from mpool._native.layout import (
+    AUTOMATIC_BLOCK,
+    AWAITED,
+    EVERYTHING,
+    INDEX_MASK,
+    QUARANTINED,
+    SETTLED,
+    VIEW_LEASE,
+    Heap,
+    Totals,
+)
 from mpool._native.loader import native
-from mpool._state.context import Context
+from mpool._state.conditions import Condition, pending
+from mpool._state.context import SPARE_BYTES, Context
 from mpool._state.fork import PerProcess
+from mpool._state.waits import Wait, Waits, due, poller
 
-# Waiting for more raw registrations than this, an arena looks for their end only when it needs memory.
-_EAGER_WAITS = 8
+_CALLS_UNTIL_FENCE_POLL = 16
 
 # Chunks with a leaked block whose address the program read: C may use it for as long as the process lives.
 _kept_for_c: set[Memory] = set()
 immortal(_kept_for_c)
 
-# The threads that are adding a chunk that they could do without, or a reserve. No reserve gives way to those.
-growing_by_choice: set[int] = set()
+# For each thread that is adding a chunk, whether it needs that. No reserve gives way to one that does not.
+growing: dict[int, bool] = {}
+
+
+def _has_only_leases(reference: "weakref.ref[Any]") -> bool:
+    """Whether nothing else refers to a block. Each lease does, and so does the argument of `getrefcount`."""
+    views, others = divmod(getattr(reference(), "_leases", 0), VIEW_LEASE)
+    return sys.getrefcount(reference()) <= views + others + 1
 
 
 class Arena(Opaque):
@@ -80,8 +100,9 @@ class Arena(Opaque):
         table.largest = self.cap - 2 * PAGE if table.margin else self.cap
         table.fast_path = context.observer is None
         self.is_retired = False
-        self.set_aside_blocks: dict[int, Lease] = {}
-        self._awaited: list[Lease] = []  # Freed blocks under registrations that keep no lease.
+        self.waits = Waits(context, name)
+        fences = next(filter(None, (cache.gate.fences for cache in pools)), None)
+        self._cooling = fences and Cooling(table, self.address, fences)
 
     def open(self) -> None:
         self.family.append(self)
@@ -97,7 +118,7 @@ class Arena(Opaque):
 
     def note_room(self, nbytes: int) -> None:
         """No larger chunk can be added. From now on the kernels refuse by themselves, until that may have changed."""
-        if self.family == [self] and not self._awaited:
+        if self.family == [self] and not self.waits.polled:
             self.table.room = nbytes
 
     def _leave_caches(self) -> None:
@@ -146,26 +167,21 @@ class Arena(Opaque):
             native.is_registered(cache.address, start, start + nbytes) for cache in self._all_caches[:]
         )
 
-    def free(self, block: Handle, frame: FrameType | None, *, poison: bool = True) -> None:
-        self.end_block(block, self.site_of(frame), poison=poison)
+    def free(self, block: Handle, frame: FrameType | None, after: object = None) -> None:
+        self.end_block(block, self.site_of(frame), None if after is None else pending(after))
         self.do_deferred_work()
 
-    def end_block(self, block: Handle, site: int, *, poison: bool = True) -> None:
+    def end_block(self, block: Handle, site: int, is_over: Condition | None = None) -> None:
         """Frees it, and calls no device."""
+        poison = True
         if self.table.open and block._ticket:
             report_damage(self.context, self.address, block._ticket & INDEX_MASK, site)
-            chunk = self.chunk_at(block._address)
-            may_be_raw = chunk is not None and (self.tables.header.block_holds or chunk.table.exposed)
-            if (may_be_raw or (block._leases and self.table.checking)) and self._is_registered(
-                block._address, block._nbytes
-            ):
-                poison = False  # A transfer may still read or write it, and that is no misuse.
-                if may_be_raw:
-                    with contextlib.suppress(InvalidFreeError):
-                        self._awaited.append(Lease.of(block))
-                    self._forget_room()
+            with contextlib.suppress(InvalidFreeError):  # Another thread has just freed it.
+                poison = not self._add_waits(block, is_over)
+        elif is_over and self.is_live(block):  # Nothing polls a heap that is closed.
+            immortal(self.chunk_of(block).mapping)
         if native.free_block(block, site, poison):
-            self.table.has_work |= 0 < len(self._awaited) <= _EAGER_WAITS
+            pass
         elif not self.table.open and self.is_live(block):
             self.free_survivor(block._address)
             block._ticket, block._end_site = 0, site
@@ -176,6 +192,37 @@ class Arena(Opaque):
             refuse_free(self.context, site, detail, allocated=block._site, freed=block._end_site)
         if self.context.observer and self.table.open:
             self.context.observer.freed(block)
+
+    def _add_waits(self, block: Handle, is_over: Condition | None) -> bool:
+        """For a block that is about to be freed. Returns whether anything may rightly read or write it after that."""
+        start, nbytes, chunk = block._address, block._nbytes, self.chunk_at(block._address)
+        may_be_raw = chunk is not None and (self.tables.header.block_holds or chunk.table.exposed)
+        is_registered = (may_be_raw or (block._leases and self.table.checking)) and self._is_registered(
+            start, nbytes
+        )
+        is_lent_to_numpy = not isinstance(block, AutomaticBlock) and hasattr(block, "_parts")
+        if is_over:
+            is_settled = not (block._leases or is_registered or is_lent_to_numpy)
+            self._hold_back(block, is_over, AWAITED | SETTLED * is_settled)
+        if is_registered and may_be_raw:
+            self._hold_back(block, lambda: not self._is_registered(start, nbytes))
+        if is_lent_to_numpy:
+            self._hold_back(block, partial(_has_only_leases, weakref.ref(block)))
+        return bool(is_over or is_registered or is_lent_to_numpy or id(block) in self.waits.all)
+
+    def _hold_back(self, block: Handle, is_over: Condition | None, flags: int = 0) -> None:
+        record, lease = self.tables.records.record(block._ticket & INDEX_MASK), Lease.of(block)
+
+        def end() -> None:
+            if (
+                self.table.open and lease._leases
+            ):  # This also keeps the lease, and so the record, while it runs.
+                record.state &= ~(flags & AWAITED)
+
+        record.state |= flags
+        wait = Wait(lease, block._nbytes if flags else 0, end, is_over, bool(flags and is_over))
+        self.waits.add(lease if is_over else id(block), wait, self)
+        self._forget_room()
 
     def slot_at(self, chunk: "Chunk[Arena]", address: int) -> int:
         """The ledger's slot of the block, live or freed, that takes up this address; or 0."""
@@ -189,10 +236,12 @@ class Arena(Opaque):
     def can_free(self, chunk: "Chunk[Arena]", address: int) -> bool:
         return self._block_starting_at(chunk, address) is not None or self._is_survivor(address)
 
-    def free_address(self, chunk: "Chunk[Arena]", address: int, frame: FrameType) -> None:
+    def free_address(self, chunk: "Chunk[Arena]", address: int, frame: FrameType, after: object) -> None:
         if block := self._block_starting_at(chunk, address):
-            return self.free(block, frame)
+            return self.free(block, frame, after)
         if self._is_survivor(address):
+            if after is not None and pending(after):
+                immortal(chunk.mapping)
             return self.free_survivor(address)
         if not (index := self.slot_at(chunk, address)):
             self.refuse_unknown(address, frame)
@@ -223,36 +272,62 @@ class Arena(Opaque):
 
     def set_aside(self, block: Handle, frame: FrameType) -> None:
         if self.table.open and block._ticket:
-            self.set_aside_blocks[id(block)] = Lease.of(block)
-        self.free(block, frame, poison=False)
+            self._hold_back(block, None, AWAITED)
+        self.free(block, frame)
 
     def take_back(self, block: Handle) -> None:
-        if self.set_aside_blocks.pop(id(block), None) is None and self.table.open:
+        if not self.waits.end(id(block)) and self.table.open:
             raise InvalidFreeError("this block is not set aside, so it cannot be returned")
         self.do_deferred_work()
 
-    def end_waits(self) -> None:
-        for lease in self._awaited[:]:
-            if not self._is_registered(lease._address, lease._nbytes):
-                with contextlib.suppress(ValueError):
-                    self._awaited.remove(lease)
+    def set_aside_bytes(self) -> int:
+        cooling = self.table.cooling_in - self.table.cooling_out
+        return cooling + sum(wait.nbytes for wait in list(self.waits.all.values()))
+
+    def take_back_finished(self) -> None:
+        """Ends the waits that are over, and the cooling that is."""
+        self.waits.poll()
+        self._cool(fence_all=True)
+
+    def wait_for_gpu(self, timeout: float | None, *, for_all: bool) -> bool:
+        """Returns whether any block came back."""
+        return bool(self.table.open and self._cooling and self._cooling.wait(timeout, for_all=for_all))
+
+    def poll(self, is_at_limit: bool) -> int | None:
+        self.waits.poll()
+        if is_at_limit and self.is_retired and get_ident() not in growing:
+            self.wait_for_gpu(None, for_all=True)
+        is_cooling = self._cool(fence_all=self.is_retired)
+        self.do_deferred_work()
+        return len(self.waits.polled) + is_cooling or None
+
+    def _cool(self, *, fence_all: bool) -> bool:
+        """Returns whether a fence is left to poll."""
+        is_left = bool(self.table.open and self._cooling and self._cooling.poll(fence_all=fence_all))
+        if is_left and self not in due:
+            poller().add(self, _CALLS_UNTIL_FENCE_POLL)
+        return is_left
 
     def _shrink_quarantine(self, limit: int) -> None:
         while self.table.open and (damaged := native.shrink_quarantine(self.address, limit)):
             report_damage(self.context, self.address, damaged, self.site_of(program_frame()))
 
     def do_deferred_work(self) -> None:
-        """Does what the kernels leave to Python: ending waits, shrinking the quarantine, and unmapping spare chunks."""
+        """Does what the kernels leave to Python: fencing, shrinking the quarantine, and unmapping spare chunks."""
         table = self.table
-        if not table.open or not (table.has_work or self._awaited):
+        if not (table.open and table.has_work):
             return
-        if len(self._awaited) <= _EAGER_WAITS:
-            self.end_waits()
+        self._cool(fence_all=self.is_retired)
         self._shrink_quarantine(table.quarantine_limit)
-        table.has_work = 0 < len(self._awaited) <= _EAGER_WAITS
+        table.has_work = 0
         if self._idle_budget and table.spare_bytes > table.spare_limit and not self.is_retired:
             self._idle_budget.share_with(self)
         self.release_spare(table.spare_limit)
+
+    def leave_budget(self) -> None:
+        if self._idle_budget:
+            self.table.spare_limit += SPARE_BYTES - self.spare_share
+            self._idle_budget, self.spare_share = None, 0
 
     def release_spare(self, keep: int) -> int:
         """Gives back empty chunks, the smallest first, until `keep` spare bytes are left. Returns how many."""
@@ -271,6 +346,7 @@ class Arena(Opaque):
                 if removed == [1]:
                     self.discard(chunk)
                     released += 1
+                    poller().ended += self.is_retired
         if self.is_retired and not self.chunks and native.close_heap(self.address, True):
             self._leave_caches()
             with contextlib.suppress(ValueError):
@@ -290,13 +366,16 @@ class Arena(Opaque):
 
     def give_back_spare(self) -> int:
         """A cache calls this before it refuses. The reserve goes last, a chunk at a time."""
-        if (released := self.trim()) or get_ident() in growing_by_choice:
+        thread = get_ident()  # One that is allocating waits for the GPU later, within its own timeout.
+        if (released := self.trim(may_wait=thread not in growing)) or not growing.get(thread, True):
             return released
         return self.end_reserve(self.unused_reserve()[-1:])
 
-    def trim(self) -> int:
+    def trim(self, *, may_wait: bool) -> int:
         """Gives back every empty chunk, after emptying the quarantine. Returns how many there were."""
-        self.end_waits()
+        self.take_back_finished()
+        if may_wait:
+            self.wait_for_gpu(None, for_all=True)
         self._shrink_quarantine(0)
         return self.release_spare(0)
 
@@ -318,6 +397,10 @@ class Arena(Opaque):
         self.table.spare_limit = self.spare_share = 0
         for chunk in self.chunks:
             chunk.is_reserved = False
+        if self._cooling:
+            self._cooling.stop_batching()
+            if self.table.cooling_head:
+                poller().add(self, 1)
         self.release_spare(0)
 
     def check_blocks(self, since: int = 0) -> int:
@@ -338,14 +421,13 @@ class Arena(Opaque):
         found: list[int] = []
         for chunk in self.chunks[:] if self.table.open else ():
             native.list_blocks(self.address, chunk.address, False, found)
-        set_aside = {lease._address for lease in list(self.set_aside_blocks.values())}
         for index in found:
             record = Record.from_buffer_copy(self.tables.records.record(index))
             kind = record.state & KIND_MASK
             if kind == BLOCK and not record.state & AUTOMATIC_BLOCK:
                 yield "permanent" if record.state & PERMANENT else "held", record
             elif kind in (BLOCK, FREED_BLOCK) and not record.state & QUARANTINED:
-                yield "set-aside" if record.address in set_aside else "viewed", record
+                yield "set-aside" if record.state & AWAITED else "viewed", record
 
     def reserved_bytes(self) -> int:
         return sum(chunk.nbytes for chunk in self.chunks[:] if chunk.table.added)
@@ -365,8 +447,8 @@ class Arena(Opaque):
         """Its blocks are judged, and its chunks deregistered. Those with a block not yet freed stay mapped."""
         native.close_heap(self.address, False)
         self._leave_caches()
-        self.set_aside_blocks.clear()
-        self._awaited.clear()
+        self.waits.close()
+        due.discard(self)
         for chunk in self.chunks[:]:
             self._list_survivors(chunk)
             self._all_chunks.discard(chunk)

@@ -17,7 +17,7 @@ from mpool._base.alignment import PAGE, align_down, align_up
 from mpool._base.errors import LimitError, MpoolError
 from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
-from mpool._freshness.buffers import extent_kept_by
+from mpool._freshness.buffers import extent_kept_by, holds_objects
 from mpool._heap.allocator import Allocator
 from mpool._heap.arena import Arena
 from mpool._heap.backing import Backing
@@ -100,6 +100,8 @@ class BorrowedArena(Arena):
 
     def open(self) -> None:
         (cache,) = self.caches
+        if holds_objects(self.registration._kept):
+            raise ValueError("this memory holds references to Python objects, so a heap cannot lie over it")
         self.family.append(self)
         native.open_heap(self.address, self)
         _open_arenas().append(self)
@@ -153,7 +155,7 @@ class BorrowedArena(Arena):
 
     def retire(self) -> None:
         self.table.fast_path = self.table.quarantine_limit = 0
-        self.trim()
+        self.trim(may_wait=True)
         super().retire()
 
 
@@ -210,7 +212,7 @@ class BorrowedAllocator(Allocator):
 
     def _make_room(self, arena: Arena, nbytes: int, alignment: int, red_zone: int, is_oversize: bool) -> None:
         occupied = arena.table.occupied
-        arena.trim()
+        arena.trim(may_wait=False)
         if arena.table.occupied >= occupied:
             arena.note_room(0)
             raise self._no_room(arena, nbytes)

@@ -24,7 +24,12 @@ def _identify(allocators: list[Allocator], target: object) -> tuple[Arena, int] 
 
 
 def free_many(
-    context: Context, name: str, allocators: list[Allocator], targets: list[Handle | int], frame: FrameType
+    context: Context,
+    name: str,
+    allocators: list[Allocator],
+    targets: list[Handle | int],
+    frame: FrameType,
+    after: object,
 ) -> None:
     """Frees none unless it can free all."""
     seen = set()
@@ -36,23 +41,28 @@ def free_many(
             refuse_free(context, site, f"Address {block[1]:#x} is given twice to one free_many")
         seen.add(block)
     for target in targets:
-        free(context, name, allocators, target, frame)
+        free(context, name, allocators, target, frame, after)
 
 
 def free(
-    context: Context, name: str, allocators: list[Allocator], target: Handle | int, frame: FrameType
+    context: Context,
+    name: str,
+    allocators: list[Allocator],
+    target: Handle | int,
+    frame: FrameType,
+    after: object = None,
 ) -> None:
     """`allocators` are those whose blocks may be freed through `name`."""
     arena = getattr(target, "_parent", None)
     if isinstance(target, Handle) and isinstance(arena, Arena):
         if any(arena.family is allocator.arenas for allocator in allocators):
-            return arena.free(target, frame)
+            return arena.free(target, frame, after)
         address, allocated = target._address, target._site
     else:
         address, allocated = integer(target, "a block or its address"), 0
         for arena in [arena for allocator in allocators for arena in allocator.arenas[:]]:
             if chunk := arena.chunk_at(address):
-                return arena.free_address(chunk, address, frame)
+                return arena.free_address(chunk, address, frame, after)
         chunk = None if context.tables.inherited else all_chunks().at(address)
         arena = chunk.arena if chunk else None
     site = context.sites.of(frame, context.settings.num_callers)

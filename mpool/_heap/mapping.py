@@ -3,10 +3,9 @@
 import ctypes
 import mmap
 import os
-import weakref
 from typing import Protocol
 
-from btl._spi import Descriptor
+from btl._spi import Descriptor, when_dropped
 from mpool._base.alignment import PAGE
 from mpool._base.libc import (
     ANONYMOUS,
@@ -34,6 +33,10 @@ class Memory(Protocol):
     def close_descriptor(self) -> None: ...
 
 
+def _close(file: Descriptor, _: int) -> None:
+    file.close()
+
+
 class Mapping:
     """Unmapped when the last reference to it goes, so whatever may still touch it holds one."""
 
@@ -53,7 +56,7 @@ class Mapping:
         fd, flags = -1, ANONYMOUS | (_HUGETLB * hugetlb)
         if shared:
             self.file = Descriptor(fd := memory_file("mpool", hugetlb=hugetlb))
-            weakref.finalize(self, self.file.close)
+            when_dropped(self, native.call_to_the_end, _close, self.file)
             os.ftruncate(fd, nbytes)
             flags = mmap.MAP_SHARED
         if alignment <= PAGE:

@@ -2,10 +2,26 @@
 
 import mmap
 import os
+import weakref
+from functools import partial
 from typing import NamedTuple
 
 from mpool._base.errors import MpoolError
 from mpool._heap.mapping import Memory
+
+# Each chunk is mapped once, for as long as any view of it lives. A mapping keeps its file's inode from reuse.
+_mapped: dict[tuple[str, int], weakref.ref[mmap.mmap]] = {}
+
+
+def _map_chunk(path: str, inode: int) -> mmap.mmap | None:
+    reference = _mapped.get((path, inode))
+    if (chunk := reference() if reference else None) is None or chunk.closed:
+        with open(path, "r+b") as file:
+            if os.fstat(file.fileno()).st_ino != inode:
+                return None
+            chunk = mmap.mmap(file.fileno(), 0)
+        _mapped[path, inode] = weakref.ref(chunk, partial(_mapped.pop, (path, inode)))
+    return chunk
 
 
 class SharedBlock(NamedTuple):
@@ -22,12 +38,9 @@ class SharedBlock(NamedTuple):
         path = f"/proc/{int(self.pid)}/fd/{int(self.fd)}"
         try:
             # The number may have gone to another file since, and opening that could have effects of its own.
-            if os.readlink(path).startswith("/memfd:mpool"):
-                with open(path, "r+b") as file:
-                    if os.fstat(file.fileno()).st_ino == self.inode:
-                        return memoryview(mmap.mmap(file.fileno(), 0))[
-                            self.offset : self.offset + self.nbytes
-                        ]
+            is_there = os.readlink(path).startswith("/memfd:mpool") and os.stat(path).st_ino == self.inode
+            if is_there and (chunk := _map_chunk(path, self.inode)) is not None:
+                return memoryview(chunk)[self.offset : self.offset + self.nbytes]
         except OSError as error:
             raise MpoolError(
                 f"cannot map the block of process {self.pid}: {error.strerror} ({path})"

@@ -7,6 +7,7 @@ from typing import Any
 
 from mpool._base.request import integer
 from mpool._freshness.buffers import OwnMemory, imported_class
+from mpool._freshness.foreign import move_to_device
 from mpool._heap.lease import Lease
 from mpool._native.handles import Handle
 
@@ -19,10 +20,16 @@ def require_host(memory: str, error: type[Exception]) -> None:
         raise error(f"this is {memory} memory, which the host cannot read. Use a torch tensor or DLPack.")
 
 
-def exporter_of(value: Handle) -> OwnMemory:
-    """What exports the buffer of a block, or of a lease. The compiled buffer protocol calls this."""
+def exporter_of(value: Handle, may_be_dropped: bool = False) -> OwnMemory:
+    """What exports the buffer of a block, or of a lease. The compiled buffer protocol calls this.
+
+    `numpy.ndarray(buffer=block)` drops the buffer at once, and keeps only the block. So such a block keeps its mapping,
+    and that also tells `free` to wait for the block's last reference.
+    """
     exporter = value if isinstance(value, OwnMemory) else Lease.of(value, is_view=True)
     require_host(exporter.memory, BufferError)
+    if may_be_dropped and exporter is not value:
+        value._parts = exporter._parts
     return exporter
 
 
@@ -100,8 +107,6 @@ def dlpack_capsule(memory: OwnMemory, options: dict[str, Any]) -> Any:
     octets: Any = numpy.asarray(_Bytes(memory))
     if memory.memory == "host":
         return octets.__dlpack__(**options)
-    from mpool._freshness.foreign import move_to_device
-
     device = dlpack_device(memory.memory)
     if options.get("copy") or tuple(options.get("dl_device") or device) != device:
         raise BufferError(f"mpool cannot copy {memory.memory} memory")

@@ -60,9 +60,8 @@ BUFFER_OWNER = 3  # Any other buffer: through a weak reference.
 DESCRIBED_OWNER = 4  # The same for an object that only Python can describe, such as a DLPack exporter.
 
 # Why a region is leaving, for the log. 0 is its last release, or teardown. Those up to DEVICE_FULL are evictions.
-POOL_FULL, OVER_IDLE_BUDGET, DEVICE_FULL, FLUSHED, UNMAPPED, INVALIDATED, OWNER_ENDED, UNWATCHED, REPLACED = (
-    range(1, 10)
-)
+POOL_FULL, OVER_IDLE_BUDGET, DEVICE_FULL = range(1, 4)
+FLUSHED, FORKING, UNMAPPED, INVALIDATED, OWNER_ENDED, UNWATCHED, REPLACED = range(4, 11)
 
 # Bits of Cache.has_work.
 WORK_NOW = 1
@@ -96,6 +95,8 @@ AUTOMATIC_BLOCK = FIRST_WRITER_FLAG << 8  # The block has no handle, and goes ba
 TALLIED = FIRST_WRITER_FLAG << 9  # It is counted in its heap's or its cache's `Tally` for its site.
 QUARANTINED = FIRST_WRITER_FLAG << 10
 INDEXED = FIRST_WRITER_FLAG << 11  # The registration is in the index of holders.
+AWAITED = FIRST_WRITER_FLAG << 12  # Its handle has ended, and its memory waits for a transfer or for the GPU.
+SETTLED = FIRST_WRITER_FLAG << 13  # The program said what the freed block waits for, so it needs no fence.
 
 # What a lease adds to its block's `leases`: this if it is behind a view that the program took, and else 1.
 VIEW_LEASE = 1 << 32
@@ -207,7 +208,8 @@ class IdleBudget(Struct):
     below: I64  # Only regions that start below this count.
     has_surcharges: I64  # Until one has, no hit need read a region's note.
     whole: I64  # The limit, while no heap has a share of it.
-    caches: I64  # How many count against it.
+    caches: I64  # How many count against it. 0 while Python has yet to decide that.
+    evictions_until_advice: I64  # It stops at 1 until Python has given the advice, and is then 0.
 
 
 @layout
@@ -268,6 +270,7 @@ class Cache(Struct):
     needs_owners: I64  # Owners decide what is kept here, and do not merely save a system call.
     fast_path: I64  # Python calls may be served without entering Python.
     ledger_owner: I64  # The `owner` of its records.
+    is_fenced: I64  # A deregister must wait for the GPU.
     num_callers: I64
     ticket_site: I64
     records: I64  # As in `ProcessTables`. They differ in a forked child.
@@ -337,6 +340,7 @@ class ProcessTables(Struct):
     events_logged: I64
     padding: Padding
     # Read by every hit, and seldom written.
+    calls_until_poll: I64  # See `mpool._state.waits`. 0 while nothing waits.
     regions: I64
     nodes: I64
     page_hints: I64
@@ -404,6 +408,8 @@ class Bindings(Struct):
     after_release: Object
     releasing: Object
     after_free: Object
+    due: Object  # The set of what the next poll looks at.
+    poll_due: Object
     pool_register: Object
     pool_register_range: Object
     heap_alloc: Object
@@ -529,6 +535,12 @@ class Heap(Struct):
     quarantine_bytes: I64
     quarantine_head: I64
     quarantine_tail: I64
+    # Freed blocks that the GPU may still use, oldest first. See `mpool._heap.cooling`.
+    cooling_head: I64
+    cooling_tail: I64
+    cooling_in: I64  # The bytes that have ever joined them, and that have left.
+    cooling_out: I64
+    fence_at: I64  # Python is to record a fence once `cooling_in` reaches this. 0 if no block cools.
     spare_bytes: I64
     spare_limit: I64
     blocks: I64
@@ -560,7 +572,7 @@ class HandleFields(Struct):
     kept: Object  # What keeps a registration's memory in place.
     owner: Object  # The Owner of a registration's memory.
     parent: Object  # A registration's cache, a block's arena, or a lease's block.
-    parts: Object  # The list of holds of a registration with several segments, or a lease's mapping.
+    parts: Object  # The holds of a registration with several segments, or the mapping that it keeps.
 
 
 @layout

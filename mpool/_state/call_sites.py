@@ -4,7 +4,7 @@ import ctypes
 import os
 from types import CodeType, FrameType
 
-from leakcheck._spi import Frame, Opaque, counted, format_size
+from leakcheck._spi import Frame, Opaque, counted, format_size, printable
 from mpool._native.layout import SITE_MEMO_SLOTS, SiteMemo, Tally
 from mpool._native.loader import native
 from mpool._state.fork import PerProcess
@@ -21,6 +21,7 @@ class CallSites(Opaque):
 
     def _clear_memo(self) -> None:
         ctypes.memset(self._tables.header.site_memo, 0, ctypes.sizeof(SiteMemo) * SITE_MEMO_SLOTS)
+        self._code_objects = {}
 
     def of(self, frame: FrameType | None, depth: int) -> int:
         """The site of the stack that starts at `frame`. A forked child records nothing for its parent."""
@@ -33,14 +34,13 @@ class CallSites(Opaque):
         """
         if len(self._code_objects) > _MOST_CODE_OBJECTS:
             self._clear_memo()
-            self._code_objects = {}
-        caller = frame
+        site, caller = self._tables.ledger.site(frame, depth), frame  # This may clear the memo too.
         for _ in range(depth):
             if caller is None:
                 break
             self._code_objects[id(caller.f_code)] = caller.f_code
             caller = caller.f_back
-        return self._tables.ledger.site(frame, depth)
+        return site
 
     def describe_largest(self, tallies: "ctypes.Array[Tally]", is_partial: bool, noun: str) -> str:
         """Words for an error, in brackets after a space, or none if the tallies are empty."""
@@ -57,8 +57,6 @@ class CallSites(Opaque):
 
 
 def describe_frame(frame: Frame) -> str:
-    from leakcheck._spi import printable
-
     return printable(f"{os.path.basename(frame.file)}:{frame.line}" if frame.file else frame.function)
 
 

@@ -11,7 +11,7 @@ from mpool._state.events import Observer
 from mpool._state.operations import operations
 from mpool._state.tables import process_tables
 
-_SPARE_BYTES = 64 << 20
+SPARE_BYTES = 64 << 20
 
 
 class Context(Opaque):
@@ -42,7 +42,7 @@ class Context(Opaque):
             )
         if settings.pool_spare_bytes == AUTOMATIC:
             idle_limit = settings.max_idle_bytes
-            settings.pool_spare_bytes = _SPARE_BYTES if idle_limit is None else min(idle_limit, _SPARE_BYTES)
+            settings.pool_spare_bytes = SPARE_BYTES if idle_limit is None else min(idle_limit, SPARE_BYTES)
         if settings.checking == AUTOMATIC:
             settings.checking = self.tables.ledger.under_command
 

@@ -7,6 +7,7 @@ there, and goes to the handlers once the operation has ended.
 import contextlib
 import sys
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from leakcheck._spi import Opaque
@@ -16,7 +17,7 @@ from mpool._state.operations import operations
 if TYPE_CHECKING:
     from logging import Logger
 
-DEBUG, INFO = 10, 20
+DEBUG, INFO, WARNING = 10, 20, 30
 
 
 class Log(Opaque):
@@ -44,10 +45,28 @@ class Log(Opaque):
             self.flush()
 
     def flush(self) -> None:
-        while self.waiting and self._logger:
+        while self.waiting:
             # A broken handler must not undo a registration or stop a teardown. And another thread may have come first.
             with contextlib.suppress(Exception):
-                self._logger.log(*self.waiting.popleft())
+                self._emit(*self.waiting.popleft())
+
+    def _emit(self, level: int, text: str) -> None:
+        if not (self.wants(level) or self._logger):
+            # The program has no handlers, so this is what `logging` would do. Importing it could fail by now.
+            sys.stderr.write(f"{text}\n")
+        elif self._logger:
+            self._logger.log(level, text)
+
+
+@contextlib.contextmanager
+def quiet_handlers() -> Iterator[None]:
+    """For the exit, when a handler's stream may be closed, as pytest's is. `logging` would print a traceback."""
+    settings = getattr(sys.modules.get("logging"), "__dict__", {})
+    before, settings["raiseExceptions"] = settings.get("raiseExceptions"), False
+    try:
+        yield
+    finally:
+        settings["raiseExceptions"] = before
 
 
 log = PerProcess(Log)

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import resource
 from itertools import count
 
 from leakcheck._spi import Opaque, current_ledger
@@ -14,7 +15,7 @@ from mpool._native.loader import load_kernels, symbol_address
 from mpool._state.fork import PerProcess
 
 _MOST_REGIONS = 1 << layout.INDEX_BITS
-_MOST_SPANS = 1 << 22
+_MOST_SPANS = 2 << layout.INDEX_BITS  # Each large block takes one, and may leave a free one beside it.
 
 
 def _add_fork_handler() -> None:
@@ -26,15 +27,14 @@ def _add_fork_handler() -> None:
 
 def _reserve_tables(header: ProcessTables, most_records: int) -> None:
     """Reserves address space for every table. Under `ulimit -v` they are smaller."""
-    import resource
-
     allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
     share = 1 if allowed == resource.RLIM_INFINITY else max((32 << 30) // max(allowed, 1), 1)
     sizes = [ctypes.sizeof(each) for each in (Region, Node, ctypes.c_int64, RegionNote, Span)]
     while True:
         regions = _MOST_REGIONS // share
         nodes = regions + most_records  # The index of holders lies past the regions.
-        counts = [nodes, nodes, regions, regions, _MOST_SPANS // share]
+        spans = _MOST_SPANS if share == 1 and allowed == resource.RLIM_INFINITY else regions // 4
+        counts = [nodes, nodes, regions, regions, spans]
         tables = []
         try:
             for size, number in zip(sizes, counts, strict=True):

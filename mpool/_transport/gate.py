@@ -7,18 +7,19 @@ all the runtimes that use its component, and the last of them closes it.
 import contextlib
 import ctypes
 import errno
+import weakref
 from _thread import get_ident
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import repeat
 from typing import Any
-from weakref import WeakValueDictionary
 
 import btl
 from btl._spi import (
     NativeCalls,
     check_traits,
     checked_devices,
+    fences_of,
     native_calls_of,
     resume_deregister_of,
     set_devices_in_use,
@@ -54,6 +55,9 @@ class DeviceGate:
         self.miss_lock: Callable[[], RLock | CallLock] = (
             RLock if self.is_concurrent and device.overlap else repeat(self.call_lock).__next__
         )
+        self.sharers: list[Any] = []  # The caches that may have regions on it.
+        self.fences = fences_of(device)
+        self.drainers: set[object] = set()  # One for each thread that is waiting for the GPU.
         self.native = native_calls_of(device)  # None if only Python can call it.
         if self.native:
             self.table.functions = self._functions_of(self.native)
@@ -67,6 +71,20 @@ class DeviceGate:
             symbol_address("ring_register"), symbol_address("ring_deregister"), slots
         )
         return ctypes.addressof(self._ring)
+
+    def drain(self) -> None:
+        """Waits for the work that may be using the device's memory, if it has fences."""
+        if self.fences:
+            token = object()
+            try:
+                self.drainers.add(token)
+                self.fences.drain()
+            finally:
+                self.drainers.discard(token)
+
+    def is_capturing(self) -> bool:
+        """Whether a fence is impossible just now. Nothing is then deregistered that can wait."""
+        return self.fences is not None and self.fences.is_capturing()
 
     def is_calling(self) -> bool:
         """Whether this thread is inside a call that must not be joined by a second."""
@@ -215,17 +233,23 @@ class Gate:
 
 class _Gates(Opaque):
     def __init__(self) -> None:
-        # By the id of its component. A gate lives while a pool refers to it, or for ever once it is stuck.
-        self._gates = WeakValueDictionary[int, Gate]()
+        # With the id of its component. A gate lives while a pool refers to it, or for ever once it is stuck.
+        self._gates: dict[weakref.ref[Gate], int] = {}
         self._lock = RLock()
 
     def of(self, component: btl.Component) -> Gate:
         with self._lock:
-            return self._gates.setdefault(id(component), Gate(component))
+            for reference, identity in self._gates.copy().items():
+                if identity == id(component) and (gate := reference()):
+                    return gate
+            gate = Gate(component)
+            self._gates[weakref.ref(gate, self._gates.pop)] = id(component)
+            return gate
 
     def disown(self) -> None:
-        for gate in list(self._gates.values()):
-            gate.disown()
+        for reference in list(self._gates):
+            if gate := reference():
+                gate.disown()
 
 
 gates = PerProcess(_Gates, _Gates.disown)

@@ -4,7 +4,6 @@ Usage: cases.py CASE ARGUMENT...
 """
 
 import contextlib
-import ctypes
 import errno
 import itertools
 import mmap
@@ -16,39 +15,13 @@ import warnings
 
 import numpy
 import pytest
-from cuda.bindings import driver as cu
+from driver import PORTABLE, address_of, cu, flags_at, map_new, stand_in, use_gpu
 
 import btl
 import mpool
 from interrupting import interrupted
-from memory import counting
+from memory import become_unprivileged, counting
 from support import PAGE, MiB
-
-
-def ok(result):
-    assert not result[0], result[0]
-    return result[1] if len(result) > 1 else None
-
-
-def use_gpu(ordinal=0):
-    ok(cu.cuInit(0))
-    context = ok(cu.cuDevicePrimaryCtxRetain(ok(cu.cuDeviceGet(ordinal))))
-    ok(cu.cuCtxPushCurrent(context))
-    return context
-
-
-def stand_in(name):
-    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), f"stand_in_{name}")
-
-
-def flags_at(address):
-    """None if the driver has not pinned it."""
-    status, flags = cu.cuMemHostGetFlags(address)
-    return None if status else flags
-
-
-def address_of(value):
-    return value.ctypes.data if isinstance(value, numpy.ndarray) else value.data_ptr()
 
 
 def pins_and_leaves_the_context_alone():
@@ -56,16 +29,16 @@ def pins_and_leaves_the_context_alone():
         pool, array = runtime.pool(), numpy.ones(100_003, "uint8")
         for _ in range(3):
             pool.register(array[5:9]).release()
-        assert (pool.name, pool.stats().hits, int(ok(cu.cuCtxGetCurrent()))) == ("cuda:0", 2, 0)
+        assert (pool.name, pool.stats().hits, cu.cuCtxGetCurrent()) == ("cuda:0", 2, 0)
         context, address = use_gpu(), array.ctypes.data
-        assert flags_at(address + 100_002) & cu.CU_MEMHOSTREGISTER_PORTABLE
+        assert flags_at(address + 100_002) & PORTABLE
         box = [array]
         del array
         (thread := threading.Thread(target=box.clear)).start()
         thread.join()
         assert flags_at(address) is None
         with runtime.alloc(MiB) as block:
-            assert flags_at(block.address) is not None and int(ok(cu.cuCtxGetCurrent())) == int(context)
+            assert flags_at(block.address) is not None and cu.cuCtxGetCurrent() == context
     assert runtime.finalize().ok and flags_at(block.address) is None
 
 
@@ -73,50 +46,54 @@ def an_interrupted_release_unpins():
     use_gpu()
     array = numpy.ones(MiB, "uint8")
     with mpool.Runtime("cuda") as runtime:
-        for point in itertools.count():
-            registration = runtime.pool().register(array, cache="off")
-            was_reached = interrupted(point, registration.release, ["/btl/_transports/"])
-            assert flags_at(array.ctypes.data) is None, point
-            if not was_reached:
-                break
-    assert point > 5 and runtime.finalize().ok
+        # Ctrl-C must be able to end the wait for the GPU, which comes first. The next call then unpins.
+        for files, next_call in (("cuda/device.py", int), ("", runtime.pool().progress)):
+            for point in itertools.count():
+                registration = runtime.pool().register(array, cache="off")
+                was_reached = interrupted(point, registration.release, [f"/btl/_transports/{files}"])
+                next_call()
+                assert flags_at(array.ctypes.data) is None, point
+                if not was_reached:
+                    break
+            assert point > 5
+    assert runtime.finalize().ok
 
 
 def leaves_what_others_pinned():
     use_gpu()
-    array, allocated = numpy.ones(MiB, "uint8"), int(ok(cu.cuMemHostAlloc(MiB, 0)))
-    ok(cu.cuMemHostRegister(array.ctypes.data, array.nbytes, 0))
+    array, allocated = numpy.ones(MiB, "uint8"), cu.cuMemHostAlloc(MiB, 0)
+    cu.cuMemHostRegister(array.ctypes.data, array.nbytes, 0)
     with mpool.Runtime("cuda") as runtime:
         runtime.pool().register(array).release()
         runtime.pool().register_range(allocated + PAGE, PAGE).release()
         partly = numpy.ones(MiB, "uint8")
-        ok(cu.cuMemHostRegister(partly.ctypes.data, MiB // 2, 0))
+        cu.cuMemHostRegister(partly.ctypes.data, MiB // 2, 0)
         with pytest.raises(mpool.RegistrationError, match="pinned already") as refused:
             runtime.pool().register(partly)
         assert refused.value.status == 712
-    ok(cu.cuMemHostUnregister(array.ctypes.data))
-    ok(cu.cuMemHostUnregister(partly.ctypes.data))
-    ok(cu.cuMemFreeHost(allocated))
+    cu.cuMemHostUnregister(array.ctypes.data)
+    cu.cuMemHostUnregister(partly.ctypes.data)
+    cu.cuMemFreeHost(allocated)
 
 
 def read_only_memory():
     use_gpu()
-    device, writable = ok(cu.cuMemAlloc(PAGE)), numpy.ones(PAGE, "uint8")
+    device, writable = cu.cuMemAlloc(PAGE), numpy.ones(PAGE, "uint8")
     pages = mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
     with mpool.Runtime("cuda") as runtime:
         with runtime.pool().register(writable, access=btl.Access.REMOTE_READ):
-            ok(cu.cuMemcpyDtoH(writable.ctypes.data, device, PAGE))
+            cu.cuMemcpyDtoH(writable.ctypes.data, device, PAGE)
         is_refused = runtime.pool().device.needs_writable
         outcome = pytest.raises(mpool.RegistrationError) if is_refused else contextlib.nullcontext()
         with outcome, runtime.pool().register(pages) as registration:
-            ok(cu.cuMemcpyHtoD(device, registration.address, PAGE))
+            cu.cuMemcpyHtoD(device, registration.address, PAGE)
 
 
 def every_live_object_can_be_copied_whole(mode, monitor):
     import torch
 
     use_gpu()
-    chance, live, held, device = random.Random(0), [], [], ok(cu.cuMemAlloc(MiB))
+    chance, live, held, device = random.Random(0), [], [], cu.cuMemAlloc(MiB)
     with mpool.Runtime("cuda", cache=mode, monitor=monitor) as runtime:
         for _ in range(8000):
             step = chance.choice(["make", "register", "register", "release", "free"])
@@ -140,7 +117,7 @@ def every_live_object_can_be_copied_whole(mode, monitor):
                 live.pop(chance.randrange(len(live)))
                 step = "done"
             for position in range(len(live)):
-                ok(cu.cuMemcpyHtoD(device, address_of(live[position]), len(live[position])))
+                cu.cuMemcpyHtoD(device, address_of(live[position]), len(live[position]))
         assert runtime.stats().hits > (50 if (mode, monitor) == ("auto", "off") else 1000)
         for registration in held:
             registration.release()
@@ -148,59 +125,86 @@ def every_live_object_can_be_copied_whole(mode, monitor):
 
 
 def key_of(pool, address, nbytes):
-    with pool.register_range(int(address), nbytes, memory="cuda:0") as registration:
+    with pool.register_range(address, nbytes, memory="cuda:0") as registration:
         return registration.key
 
 
 def a_new_allocation_gets_a_new_key(overlap):
     use_gpu()
     with mpool.Runtime([counting(memory="cuda", overlap=overlap == "overlap")]) as runtime:
-        pool, stays, keys, addresses = runtime.pool(), ok(cu.cuMemAlloc(4 * MiB)), set(), set()
+        pool, stays, keys, addresses = runtime.pool(), cu.cuMemAlloc(4 * MiB), set(), set()
         first = key_of(pool, stays, 4 * MiB)
         for _ in range(200):
-            comes_and_goes = ok(cu.cuMemAlloc(4 * MiB))
+            comes_and_goes = cu.cuMemAlloc(4 * MiB)
             key = key_of(pool, comes_and_goes, 4 * MiB)
-            assert key not in keys and key == key_of(pool, int(comes_and_goes) + PAGE, PAGE)
+            assert key not in keys and key == key_of(pool, comes_and_goes + PAGE, PAGE)
             assert key_of(pool, stays, PAGE) == first
-            keys.add(key), addresses.add(int(comes_and_goes))
-            ok(cu.cuMemFree(comes_and_goes))
+            keys.add(key), addresses.add(comes_and_goes)
+            cu.cuMemFree(comes_and_goes)
         assert len(addresses) < 200 and pool.stats().regions <= 1 + len(addresses)
     assert runtime.finalize().ok
 
 
 def even_while_the_old_one_is_held():
     use_gpu()
-    runtime, address = mpool.Runtime([counting(memory="cuda")], report=None), ok(cu.cuMemAlloc(4 * MiB))
-    with runtime.pool().register_range(int(address), MiB, memory="cuda:0") as old:
-        ok(cu.cuMemFree(address))
-        assert int(ok(cu.cuMemAlloc(4 * MiB))) == int(address)
+    runtime, address = mpool.Runtime([counting(memory="cuda")], report=None), cu.cuMemAlloc(4 * MiB)
+    with runtime.pool().register_range(address, MiB, memory="cuda:0") as old:
+        cu.cuMemFree(address)
+        assert cu.cuMemAlloc(4 * MiB) == address
         assert key_of(runtime.pool(), address, MiB) != old.key
     assert [error.kind for error in runtime.finalize().errors] == ["unmapped-while-held"]
 
 
 def a_range_over_several_mappings():
     use_gpu()
-    size, how = 2 * MiB, cu.CUmemAllocationProp()
-    how.type, how.location.type = cu.CUmemAllocationType(1), cu.CUmemLocationType(1)  # Pinned, on a device.
-    base = int(ok(cu.cuMemAddressReserve(4 * size, 0, 0, 0)))
-
-    def map_new(address):
-        handle = ok(cu.cuMemCreate(size, how, 0))
-        ok(cu.cuMemMap(address, size, 0, handle, 0))
-        ok(cu.cuMemRelease(handle))
-
+    size = 2 * MiB
+    base = cu.cuMemAddressReserve(4 * size, 0, 0, 0)
     for number in range(3):
-        map_new(base + number * size)
+        map_new(base + number * size, size)
     with mpool.Runtime([counting(memory="cuda")]) as runtime:
         pool = runtime.pool()
         first = key_of(pool, base, 3 * size)
         assert key_of(pool, base, 3 * size) == first == key_of(pool, base + size, PAGE)
-        ok(cu.cuMemUnmap(base + size, size))
-        map_new(base + size)
+        cu.cuMemUnmap(base + size, size)
+        map_new(base + size, size)
         assert key_of(pool, base, 3 * size) != first
         pool.flush()
         key_of(pool, base, 4 * size)  # The last quarter is not mapped, so nothing vouches for it.
         assert pool.stats().regions == 0
+
+
+def remapped_memory_under_a_live_tensor_misses(mode):
+    """As vLLM's sleep mode does it."""
+    use_gpu()
+    size = 2 * MiB
+    map_new(base := cu.cuMemAddressReserve(size, 0, 0, 0), size)
+
+    class Tensor:
+        def __init__(self):
+            self.__cuda_array_interface__ = {
+                "shape": (size,),
+                "typestr": "|u1",
+                "data": (base, False),
+                "version": 3,
+            }
+
+    runtime, tensor = mpool.Runtime([counting(memory="cuda")], cache=mode, report=None), Tensor()
+    pool = runtime.pool()
+    for register in (
+        pool.register,
+        lambda value: pool.register_many([base], size, memory="cuda:0", owner=value),
+    ):
+        holder = pool.register(tensor) if mode == "held" else contextlib.nullcontext()
+        with holder:
+            register(tensor).release()
+            misses = pool.stats().misses
+            register(tensor).release()
+            assert pool.stats().misses == misses
+            cu.cuMemUnmap(base, size)
+            map_new(base, size)
+            register(tensor).release()
+            assert pool.stats().misses == misses + 1
+    assert "cuda.bindings" not in sys.modules
 
 
 def a_leak_is_reported():
@@ -213,12 +217,13 @@ def a_leak_is_reported():
 def a_forked_child_calls_nothing():
     use_gpu()
     warnings.simplefilter("ignore", DeprecationWarning)
-    device = ok(cu.cuMemAlloc(MiB))
+    device = cu.cuMemAlloc(MiB)
     with mpool.Runtime(["cuda", counting(memory="cuda")]) as runtime:
         box = [numpy.ones(MiB)]
-        runtime.pool("cuda:0").register(box[0]).release()
+        held = runtime.pool("cuda:0").register(box[0])
         key_of(runtime.pool("counting:0"), device, MiB)
         if os.fork() == 0:
+            held.release()
             box.clear()
             runtime.finalize()
             with mpool.Runtime([counting(memory="cuda")]) as own:
@@ -227,6 +232,7 @@ def a_forked_child_calls_nothing():
                 mpool.Runtime("cuda")
             os._exit(0)
         assert os.wait()[1] == 0 and flags_at(box[0].ctypes.data) is not None
+        held.release()
 
 
 # These need the stand-in's own books.
@@ -266,10 +272,42 @@ def it_uses_the_threads_own_gpu():
         mpool.Runtime([btl.Cuda(device=7)])
 
 
+def it_makes_no_context_while_one_exists():
+    use_gpu(1)
+    seen = []
+
+    def start():
+        with mpool.Runtime("cuda") as runtime, runtime.alloc(100):
+            seen.append((runtime.pool().name, stand_in("retained").value))
+
+    (thread := threading.Thread(target=start)).start()
+    thread.join()
+    assert seen == [("cuda:1", 0)]
+
+
+def it_waits_for_the_program_to_choose_a_gpu():
+    with mpool.Runtime("cuda") as runtime:
+        use_gpu(1)
+        runtime.alloc(100).free()
+        assert stand_in("retained").value == 0
+
+
+def the_memlock_limit_costs_no_hits():
+    mpool.Runtime([]).finalize()
+    become_unprivileged(8 * MiB)
+    with mpool.Runtime("cuda", cache="owner") as runtime:
+        pool, array = runtime.pool(), numpy.ones(4 * MiB, "uint8")
+        for _ in range(100):
+            pool.register(array).release()
+            pool.empty(4 * MiB, "uint8")
+            pool.progress()
+        assert (pool.stats().hits, pool.stats().total_reserved_bytes) == (99, 4 * MiB)
+
+
 def a_hit_is_one_driver_call():
     use_gpu()
     with mpool.Runtime([counting(memory="cuda")]) as runtime:
-        small, neighbour = ok(cu.cuMemAlloc(100)), ok(cu.cuMemAlloc(100))
+        small, neighbour = cu.cuMemAlloc(100), cu.cuMemAlloc(100)
         first, before = key_of(runtime.pool(), small, 100), stand_in("pointer_queries").value
         assert [key_of(runtime.pool(), small, 100) for _ in range(10)] == [first] * 10
         assert stand_in("pointer_queries").value == before + 10

@@ -15,14 +15,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not item.get_closest_marker(other)]
 
 
-@pytest.fixture(scope="session")
-def with_driver(tmp_path_factory):
-    """Runs a command, and requires that it ends with this status."""
-    pytest.importorskip("cuda.bindings")
+def runner(folder, *flags):
     environment = {}
     if not USES_GPU:
-        library = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-        flags = (
+        flags += (
             "-shared",
             "-fPIC",
             "-O1",
@@ -31,8 +27,8 @@ def with_driver(tmp_path_factory):
             "-Wl,-soname,libcuda.so.1",
             "-Wl,-Bsymbolic-functions",
         )
-        compile_c(TESTS / "gpu/stand_in_driver.c", library, cuda_headers(), *flags)
-        environment["LD_LIBRARY_PATH"] = str(library.parent)
+        compile_c(TESTS / "gpu/stand_in_streams.c", folder / "libcuda.so.1", cuda_headers(), *flags)
+        environment["LD_LIBRARY_PATH"] = str(folder)
 
     def with_driver(*command, status=0):
         result = run(command, env=environment, timeout=300)
@@ -40,3 +36,14 @@ def with_driver(tmp_path_factory):
         return result
 
     return with_driver
+
+
+@pytest.fixture(scope="session")
+def with_driver(tmp_path_factory):
+    """Runs a command, and requires that it ends with this status."""
+    return runner(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture(scope="session")
+def with_old_driver(tmp_path_factory):
+    return runner(tmp_path_factory.mktemp("old-driver"), "-DBEFORE_12_5")

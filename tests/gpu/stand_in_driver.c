@@ -1,7 +1,9 @@
 /* A libcuda.so.1 with no GPU behind it, which keeps books and enforces the driver's documented rules: registrations do
  * not overlap, they end by their base address, a copy fails if its host range is only partly registered, a freed device
  * address is used again, and a buffer id never is. "Device" memory is host memory. It aborts where the real driver's
- * behaviour is undefined: a call from a forked child, or a copy through a registration whose pages were unmapped. */
+ * behaviour is undefined: a call from a forked child, or a copy through a registration whose pages were unmapped.
+ *
+ * This file has memory and contexts. stand_in_streams.c includes it, and adds the work that is done later. */
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <pthread.h>
@@ -25,6 +27,7 @@ static pid_t initialized_in;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local CUcontext contexts[8];
 static _Thread_local int depth;
+static __thread int relaxed; /* This thread's capture mode. */
 
 /* What the tests read and set. */
 long stand_in_pinned_limit = 1L << 40, stand_in_pinned_bytes, stand_in_is_shutting_down, stand_in_pointer_queries;
@@ -76,6 +79,18 @@ CUresult cuInit(unsigned flags) {
 }
 
 CUresult cuDriverGetVersion(int *version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
+
+CUresult cuGetErrorName(CUresult status, const char **name) {
+#define NAME(error) if (status == error) return *name = #error, CUDA_SUCCESS;
+    NAME(CUDA_ERROR_INVALID_VALUE) NAME(CUDA_ERROR_OUT_OF_MEMORY) NAME(CUDA_ERROR_NOT_INITIALIZED) NAME(CUDA_ERROR_INVALID_DEVICE)
+    return *name = NULL, CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    int was_relaxed = relaxed;
+    relaxed = *mode == CU_STREAM_CAPTURE_MODE_RELAXED;
+    return *mode = was_relaxed ? CU_STREAM_CAPTURE_MODE_RELAXED : CU_STREAM_CAPTURE_MODE_GLOBAL, CUDA_SUCCESS;
+}
 
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {
     ENTER();

@@ -1,4 +1,4 @@
-"""The cuda transport, and buffer ids for device memory. The programs are in cases.py."""
+"""The cuda transport, and buffer ids for device memory. The programs are in cases.py and in_flight.py."""
 
 import ctypes.util
 import sys
@@ -10,12 +10,15 @@ from support import ROOT, TESTS, need_program, run
 
 pytestmark = pytest.mark.extended
 
-CASES = TESTS / "gpu/cases.py"
+CASES, IN_FLIGHT = TESTS / "gpu/cases.py", TESTS / "gpu/in_flight.py"
 STAND_IN_ONLY = [
     "out_of_memory_evicts",
     "the_driver_shuts_down_first",
     "it_uses_the_threads_own_gpu",
     "a_hit_is_one_driver_call",
+    "it_makes_no_context_while_one_exists",
+    "it_waits_for_the_program_to_choose_a_gpu",
+    "the_memlock_limit_costs_no_hits",
 ]
 
 
@@ -30,6 +33,7 @@ STAND_IN_ONLY = [
         "a_new_allocation_gets_a_new_key no-overlap",
         "even_while_the_old_one_is_held",
         "a_range_over_several_mappings",
+        *(f"remapped_memory_under_a_live_tensor_misses {mode}" for mode in ("auto", "owner", "held")),
         "a_leak_is_reported",
         "a_forked_child_calls_nothing",
         *(pytest.param(case, marks=pytest.mark.stand_in_only) for case in STAND_IN_ONLY),
@@ -43,6 +47,50 @@ def test_case(with_driver, case):
 def test_every_live_object_can_be_copied_whole_after_every_step(with_driver, settings):
     pytest.importorskip("torch")
     with_driver(sys.executable, CASES, "every_live_object_can_be_copied_whole", *settings.split())
+
+
+@pytest.mark.parametrize("settings", ["full off", "roomy off", "full on"])
+def test_every_byte_arrives_from_memory_that_was_dropped_in_flight(with_driver, settings):
+    pytest.importorskip("torch")
+    with_driver(sys.executable, IN_FLIGHT, "every_byte_arrives", *settings.split())
+
+
+def test_closing_a_heap_or_a_runtime_waits_for_the_gpu(with_driver):
+    with_driver(sys.executable, IN_FLIGHT, "closing_a_heap_or_a_runtime_waits")
+
+
+@pytest.mark.stand_in_only
+@pytest.mark.parametrize(
+    "case",
+    [
+        "frees_are_fenced_in_batches_and_nothing_waits",
+        "a_heap_stays_small_while_the_gpu_keeps_up",
+        "a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted",
+        "a_drop_outwaits_another_thread_that_waits_for_the_gpu",
+        "an_event_stands_in_for_the_fence object",
+        "an_event_stands_in_for_the_fence handle",
+        "a_capture_is_never_spoiled blocking",
+        "a_capture_is_never_spoiled torch",
+    ],
+)
+def test_in_flight(with_driver, case):
+    with_driver(sys.executable, IN_FLIGHT, *case.split())
+
+
+@pytest.mark.stand_in_only
+@pytest.mark.parametrize(
+    "case",
+    [
+        "every_byte_arrives full off",
+        "a_heap_stays_small_while_the_gpu_keeps_up",
+        "a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted",
+        "a_capture_is_never_spoiled blocking",
+    ],
+)
+def test_in_flight_on_a_driver_that_cannot_record_a_whole_context(with_old_driver, case):
+    if case.startswith("every"):
+        pytest.importorskip("torch")
+    with_old_driver(sys.executable, IN_FLIGHT, *case.split())
 
 
 def test_it_conforms(with_driver):
@@ -83,6 +131,11 @@ def test_a_bad_device_is_refused(device):
 @pytest.mark.real_gpu_only
 def test_torch_sees_pinned_memory_and_leakcheck_passes_it(with_driver):
     with_driver("leakcheck", "-q", sys.executable, TESTS / "gpu/with_torch.py")
+
+
+@pytest.mark.real_gpu_only
+def test_torch_gets_the_bytes_of_dropped_tensors_and_keeps_its_capture(with_driver):
+    with_driver(sys.executable, TESTS / "gpu/torch_in_flight.py")
 
 
 @pytest.mark.real_gpu_only

@@ -5,11 +5,10 @@ import errno
 import mmap
 import os
 import struct
-import weakref
 
 from btl._core.descriptor import Descriptor
 from btl._core.errors import UnavailableError, describe_errno, describe_memlock_limit
-from btl._core.interrupts import call_into
+from btl._core.interrupts import call_into, when_dropped
 from btl._core.libc import libc
 from btl._core.native_calls import RING_SLOTS
 
@@ -140,7 +139,7 @@ class Ring:
         if (address := _mmap(0, nbytes, protection, mmap.MAP_SHARED, self.descriptor.fileno(), offset)) == -1:
             raise OSError(number := ctypes.get_errno(), os.strerror(number))
         pages = (ctypes.c_char * nbytes).from_address(address)
-        weakref.finalize(pages, _munmap, address, nbytes).atexit = False
+        when_dropped(pages, _munmap, address, nbytes)
         return memoryview(pages).cast("B")
 
     def _mapped(self) -> list[memoryview]:

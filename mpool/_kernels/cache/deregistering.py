@@ -15,7 +15,7 @@ from mpool._kernels.cache.regions import (
 )
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, at, atomic_load
+from mpool._kernels.compiler.intrinsics import address_of, at, atomic_load, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import (
     append_int,
@@ -54,6 +54,14 @@ from mpool._native.layout import (
 )
 
 
+@inlined
+def count_towards_advice(budget: IdleBudget) -> None:
+    if address_of(budget) != 0 and budget.evictions_until_advice == 1:
+        tables().calls_until_poll = 1
+    elif address_of(budget) != 0 and budget.evictions_until_advice > 1:
+        budget.evictions_until_advice -= 1
+
+
 @kernel
 def queue_oldest(cache: Cache, reason: int) -> int:
     """Queues the idle region that was least recently used, and returns its size; 0 if there is none.
@@ -78,6 +86,8 @@ def queue_oldest(cache: Cache, reason: int) -> int:
             enter_phase(cache, index, QUEUED)
             give_reason(index, reason)
             cache.evictions += reason <= DEVICE_FULL
+            if reason == OVER_IDLE_BUDGET:
+                count_towards_advice(at(IdleBudget, cache.budget))
             return region.end - region.start
     return 0
 

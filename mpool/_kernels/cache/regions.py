@@ -52,7 +52,6 @@ from mpool._native.layout import (
     QUEUED,
     REFERENCED,
     REGISTERING,
-    REPLACED,
     SHARED,
     STALE,
     VALID,
@@ -76,15 +75,15 @@ def try_state(cache: Cache, region: Region, old: int, new: int) -> bool:
     require(phase_of(new) == LIVE or not has_any(new, VALID), "only a live region is valid")
     # Read first: without the lock, an idle region may be reused at once.
     start, end = region.start, region.end
-    budget = at(IdleBudget, cache.budget)
-    if cache.budget != 0 and budget.has_surcharges:
+    budget = at(IdleBudget, cache.budget)  # Read once, since the cache may leave it.
+    if address_of(budget) != 0 and budget.has_surcharges:
         end += note_at((address_of(region) - tables().regions) // CACHE_LINE).surcharge
     if not has_any(old, VALID):  # Then no thread changes it without the lock.
         require_lock()
         store_release(region.address_of_state, new)
     elif not compare_exchange(region.address_of_state, old, new):
         return False
-    if cache.budget != 0:
+    if address_of(budget) != 0:
         became_idle = is_idle(new) - is_idle(old)
         if became_idle != 0 and start < budget.below:
             atomic_add(budget.address_of_idle_bytes, became_idle * (end - start))
@@ -94,7 +93,7 @@ def try_state(cache: Cache, region: Region, old: int, new: int) -> bool:
 @inlined
 def over_idle_budget(cache: Cache) -> bool:
     budget = at(IdleBudget, cache.budget)
-    return cache.budget != 0 and budget.idle_bytes > budget.limit
+    return address_of(budget) != 0 and budget.idle_bytes > budget.limit
 
 
 @inlined
@@ -270,7 +269,7 @@ def publish_region(cache: Cache, index: int, form: int) -> None:
 
 
 @builtin
-def retire_region(cache: Cache, index: int, serial: int, if_idle: int) -> int:
+def retire_region(cache: Cache, index: int, serial: int, if_idle: int, reason: int) -> int:
     """Withdraws a region, if it is still the one with this serial. Returns whether it is now on its way out."""
     region = region_at(index)
     lock()
@@ -284,7 +283,7 @@ def retire_region(cache: Cache, index: int, serial: int, if_idle: int) -> int:
         not if_idle or (not has_any(state, HOLDERS) and try_state(cache, region, state, state & ~VALID))
     )
     if retired:
-        give_reason(index, REPLACED)
+        give_reason(index, reason)
         withdraw(cache, index, 0)
     unlock()
     return retired
@@ -338,6 +337,21 @@ def close_cache(cache: Cache) -> None:
         while index != 0:
             change_state(cache, region_at(index), VALID, 0)
             index = next_overlap(cache.root, 0, EVERYTHING, index)
+    unlock()
+
+
+@builtin
+def leave_budget(cache: Cache) -> None:
+    """Its idle regions count no longer."""
+    lock()
+    budget = at(IdleBudget, cache.budget)
+    index = next_overlap(cache.root, 0, budget.below, 0) if cache.budget != 0 else 0
+    cache.budget = 0
+    while index != 0:
+        region = region_at(index)
+        if is_idle(region.state):
+            atomic_add(budget.address_of_idle_bytes, region.start - region.end)
+        index = next_overlap(cache.root, 0, budget.below, index)
     unlock()
 
 

@@ -13,12 +13,12 @@ from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     EVENT_LOG_SLOTS,
     HOLDERS,
-    IDENTIFIED,
     INVALIDATED,
     KIND_BITS,
     KIND_SHIFT,
     LENT,
     LIVE,
+    MANUAL,
     OWNED,
     OWNER_ENDED,
     SHARED,
@@ -125,5 +125,5 @@ def end_owned_regions(cache: Cache, start: int, end: int, number: int) -> int:
 def device_memory_changed(cache: Cache, start: int, end: int) -> None:
     """The driver says that this range belongs to another allocation now."""
     lock()
-    invalidate_range(cache, start, end, 1 << IDENTIFIED, True)
+    invalidate_range(cache, start, end, ~(1 << MANUAL), True)
     unlock()

@@ -5,7 +5,7 @@ is raised again as soon as the main thread is back in Python.
 """
 
 from leakcheck._spi import Struct, layout
-from mpool._kernels.compiler.decorators import entry_point, kernel
+from mpool._kernels.compiler.decorators import builtin, entry_point, kernel
 from mpool._kernels.compiler.intrinsics import bindings, entry_address, scratch
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import call_with_two, type_of
@@ -72,3 +72,9 @@ def call_aside(function: Object, argument: Object, number: int, must_finish: boo
     state = c.PyGILState_Ensure()
     c.Py_DecRef(ask_aside(function, argument, number, must_finish))
     c.PyGILState_Release(state)
+
+
+@builtin
+def call_to_the_end(function: Object, argument: Object) -> None:
+    """Lets a weak reference's callback run `function(argument, 0)`, and lose no Ctrl-C."""
+    call_aside(function, argument, 0, True)

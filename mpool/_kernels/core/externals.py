@@ -4,7 +4,7 @@ from leakcheck._spi import I32, I64, Struct, layout
 from mpool._kernels.compiler.decorators import CInt, external
 from mpool._native.layout import Object
 
-PYBUF_STRIDES, PYBUF_ANY_CONTIGUOUS = 0x18, 0x98
+PYBUF_WRITABLE, PYBUF_STRIDES, PYBUF_ANY_CONTIGUOUS = 0x1, 0x18, 0x98
 
 
 @layout

@@ -23,6 +23,7 @@ from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import new_reference, type_of
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.callbacks import RaisedError, ask_aside, postpone_error, take_error
+from mpool._kernels.core.polls import poll_if_due
 from mpool._kernels.entry.arguments import (
     DECLINED,
     TAKES_ALIGNMENT,
@@ -153,6 +154,8 @@ def new_automatic_block(this: Object, nbytes: int, keywords: Keywords) -> int:
 def serve_empty(this: Object, arguments: int, count: int, names: Object) -> int:
     keywords, shape = scratch(Keywords), scratch(Shape)
     taken = TAKES_ALIGNMENT | TAKES_LABEL | TAKES_TIMEOUT | (TAKES_DTYPE * (count == 1))
+    if not poll_if_due():
+        return 0
     if not (1 <= count <= 2 and fast_heap(this) and read_keywords(arguments, count, names, taken, keywords)):
         return DECLINED
     dtype = load(arguments + 8) if count == 2 else keywords.dtype

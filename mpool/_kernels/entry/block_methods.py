@@ -1,11 +1,12 @@
 """Allocating and freeing without entering Python, by the same rules as `methods`."""
 
-from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
+from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch, tables
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import new_reference, region_at
+from mpool._kernels.core.basics import call_with_two, new_reference, region_at
 from mpool._kernels.core.callbacks import call_aside
-from mpool._kernels.core.externals import PyBuffer
+from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PYBUF_WRITABLE, PyBuffer
+from mpool._kernels.core.polls import poll_if_due
 from mpool._kernels.core.sites import site_of
 from mpool._kernels.entry.arguments import (
     DECLINED,
@@ -18,7 +19,7 @@ from mpool._kernels.entry.arguments import (
     read_keywords,
     size_argument,
 )
-from mpool._kernels.entry.handles import bind_block, free_block
+from mpool._kernels.entry.handles import bind_block, free_block, leave_work_to_next_call
 from mpool._kernels.heap.blocks import chunk_of_record, is_full
 from mpool._kernels.heap.checking import first_damage
 from mpool._native.layout import INDEX_MASK, NO_ROOM, Cache, FrontendFields, HandleFields, Heap, Object
@@ -65,6 +66,8 @@ def calling_site(this: Object) -> int:
 @inlined
 def serve_alloc(this: Object, arguments: int, count: int, names: Object) -> int:
     keywords = scratch(Keywords)
+    if not poll_if_due():
+        return 0
     if count != 1 or not fast_heap(this) or not read_keywords(arguments, 1, names, BLOCK_KEYWORDS, keywords):
         return DECLINED
     return new_block(
@@ -110,7 +113,8 @@ def extend_blocks(
 def is_plain_to_free(handle: HandleFields) -> bool:
     """Whether it is live, and Python has no damage to report and no registration to wait for."""
     heap, index = at(Heap, handle.table), handle.ticket & INDEX_MASK
-    if index == 0 or not heap.fast_path:
+    is_lent_to_numpy = handle.type == bindings().block_type and handle.parts != 0
+    if index == 0 or not heap.fast_path or is_lent_to_numpy:
         return False
     may_be_registered = (
         tables().block_holds | chunk_of_record(index).exposed | (handle.leases * heap.checking)
@@ -174,15 +178,19 @@ def end_automatic(value: Object, arguments: int, count: int, names: Object) -> O
             free_block(value, 0, 0)
         else:
             call_aside(bindings().free_automatic, value, 0, True)
+        leave_work_to_next_call(heap)
     return new_reference(bindings().none)
 
 
 @entry_point
-def get_buffer(value: Object, view: PyBuffer, flags: int) -> int:
+def get_buffer(value: Object, view: PyBuffer, flags: CInt) -> int:
     """The buffer protocol of blocks and leases. A block exports through a lease, which its consumer keeps."""
     handle = at(HandleFields, value)
     if handle.type == bindings().block_type or at(Heap, handle.table).on_device:
-        exporter = c.PyObject_CallOneArg(bindings().exporter_of, value)
+        is_ndarrays = flags == PYBUF_ANY_CONTIGUOUS | PYBUF_WRITABLE
+        exporter = call_with_two(
+            bindings().exporter_of, value, bindings().true if is_ndarrays else bindings().false
+        )
     else:
         exporter = new_reference(value)
     if exporter == 0:

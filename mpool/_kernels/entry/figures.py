@@ -6,7 +6,7 @@ from mpool._kernels.compiler.intrinsics import load32, lowest_bit
 from mpool._kernels.core.basics import lock, node_at, record_at, region_at, unlock
 from mpool._kernels.core.bits import has_any, kind_of
 from mpool._kernels.heap.spans import page_entry, span_at
-from mpool._native.layout import AUTOMATIC_BLOCK, CHUNK, HOLDERS, QUARANTINED, Cache, Chunk, Sums
+from mpool._native.layout import AUTOMATIC_BLOCK, AWAITED, CHUNK, HOLDERS, QUARANTINED, Cache, Chunk, Sums
 
 
 @kernel
@@ -40,5 +40,5 @@ def add_blocks(chunk: Chunk, sums: Sums) -> None:
             slots &= slots - 1
             if (record.state & (KIND_MASK | AUTOMATIC_BLOCK)) == BLOCK:
                 sums.held += record.nbytes
-            elif not has_any(record.state, QUARANTINED):
+            elif not has_any(record.state, QUARANTINED | AWAITED):
                 sums.viewed += record.nbytes

@@ -10,6 +10,7 @@ from mpool._kernels.compiler.intrinsics import address_of, at, bindings
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import append_int, lock, new_reference, record_at, region_at, unlock
 from mpool._kernels.core.bits import has_any
+from mpool._kernels.core.polls import poll_at_next_call
 from mpool._kernels.core.records import (
     end_registration_record,
     is_held,
@@ -110,9 +111,8 @@ def end_registration(value: Object, site: int) -> int:
 
 
 @builtin
-def add_record_flags(value: Object, flags: int) -> None:
+def add_record_flags(ticket: int, flags: int) -> None:
     """For a registration, if it is still held."""
-    ticket = at(HandleFields, value).ticket
     lock()
     if is_held(ticket):
         record_at(ticket & INDEX_MASK).state |= flags
@@ -194,7 +194,7 @@ def free_block(value: Object, site: int, poison: int) -> int:
         handle.freed_record = index
         if handle.leases >= VIEW_LEASE:
             record_at(index).state |= VIEWED
-        if poison:
+        if poison and heap.fence_at == 0:  # Otherwise the GPU may be reading it.
             poison_block(heap, index)
     return 1
 
@@ -224,6 +224,13 @@ def new_lease(block: Object, share: int) -> Object:
     return lease
 
 
+@inlined
+def leave_work_to_next_call(heap: Heap) -> None:
+    """A finalizer calls no device. The next call may be to another heap, since this one may be closed."""
+    if heap.open and heap.has_work:
+        poll_at_next_call(heap.arena)
+
+
 @entry_point
 def end_lease(lease: Object, arguments: int, count: int, names: Object) -> Object:
     """A lease's `__del__`."""
@@ -235,6 +242,7 @@ def end_lease(lease: Object, arguments: int, count: int, names: Object) -> Objec
             record_at(handle.freed_record).state &= ~VIEWED
             if handle.leases == 0:
                 recycle_block(at(Heap, handle.table), handle.freed_record)
+                leave_work_to_next_call(at(Heap, handle.table))
         if handle.leases == 0:
             handle.freed_record = 0
     return new_reference(bindings().none)

@@ -31,6 +31,7 @@ def after_fork_in_child() -> None:
     process.first_cache = 0
     process.first_heap = 0
     process.records = 0
+    process.calls_until_poll = 0
 
 
 @entry_point

@@ -16,8 +16,9 @@ from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, ke
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import call_with_two, lock, new_reference, record_at, region_at, unlock
-from mpool._kernels.core.bits import has_any
+from mpool._kernels.core.bits import has_any, kind_of
 from mpool._kernels.core.callbacks import ask_aside
+from mpool._kernels.core.polls import poll_if_due
 from mpool._kernels.core.records import is_held
 from mpool._kernels.core.sites import site_of
 from mpool._kernels.entry.arguments import (
@@ -41,6 +42,9 @@ from mpool._native.layout import (
     INDEX_MASK,
     ON_BLOCK,
     OWNED,
+    PRIVATE,
+    SHARED,
+    VALID,
     Cache,
     Device,
     FrontendFields,
@@ -205,6 +209,8 @@ def serve_register(pool: Object, value: Object, keywords: Keywords) -> int:
 
 @entry_point
 def pool_register(pool: Object, arguments: int, count: int, names: Object) -> Object:
+    if not poll_if_due():
+        return 0
     keywords = scratch(Keywords)
     is_plain = count == 1 and read_keywords(arguments, count, names, RANGE_KEYWORDS | TAKES_WHOLE, keywords)
     result = (
@@ -217,6 +223,8 @@ def pool_register(pool: Object, arguments: int, count: int, names: Object) -> Ob
 
 @entry_point
 def pool_register_range(pool: Object, arguments: int, count: int, names: Object) -> Object:
+    if not poll_if_due():
+        return 0
     keywords, target = scratch(Keywords), scratch(Target)
     if count == 2 and read_keywords(arguments, count, names, RANGE_KEYWORDS, keywords):
         set_bytes(target, size_argument(load(arguments)), size_argument(load(arguments + 8)), FULL_ACCESS)
@@ -229,10 +237,17 @@ def pool_register_range(pool: Object, arguments: int, count: int, names: Object)
 
 
 @kernel
+def stays_registered(handle: HandleFields) -> bool:
+    index = record_at(handle.ticket & INDEX_MASK).link >> HOLD_SHIFT  # 0 if it has several segments.
+    state = region_at(index).state
+    return has_any(state, VALID) and kind_of(state) != SHARED and kind_of(state) != PRIVATE
+
+
+@kernel
 def try_release(value: Object) -> int:
     handle = at(HandleFields, value)
     cache = at(Cache, handle.table)
-    if handle.ticket == 0 or not cache.fast_path:
+    if handle.ticket == 0 or not cache.fast_path or (cache.is_fenced and not stays_registered(handle)):
         return DECLINED
     site = site_of(c.PyEval_GetFrame(), cache.num_callers)
     if site < 0:

@@ -35,6 +35,7 @@ from mpool._kernels.heap.spans import (
 )
 from mpool._native.layout import (
     AUTOMATIC_BLOCK,
+    AWAITED,
     BLOCK_DOMAIN,
     GUARDED,
     INDEX_MASK,
@@ -43,6 +44,7 @@ from mpool._native.layout import (
     PAGE,
     POISONED,
     QUARANTINED,
+    SETTLED,
     SLAB_BYTES,
     SLAB_SLOTS,
     TABLE_FULL,
@@ -223,7 +225,8 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
 def is_full(heap: Heap, nbytes: int) -> int:
     """For a block that found no room: whether it is known that Python could make none either."""
     has_tried_all = heap.frugal or nbytes > LARGEST_SMALL_BLOCK
-    return has_tried_all and nbytes > heap.room and (heap.spare_bytes | heap.quarantine_bytes) == 0
+    may_come_back = heap.spare_bytes | heap.quarantine_bytes | heap.cooling_head
+    return has_tried_all and nbytes > heap.room and may_come_back == 0
 
 
 @inlined
@@ -279,8 +282,7 @@ def shrink_quarantine(heap: Heap, limit: int) -> int:
 
 
 @kernel
-def recycle_block(heap: Heap, index: int) -> None:
-    """Nothing refers to this freed block any more."""
+def quarantine_or_reuse(heap: Heap, index: int) -> None:
     record = record_at(index)
     slot_bytes = span_at(record.link // SLAB_SLOTS).slot_bytes
     if not heap.checking or (slot_bytes > heap.quarantine_limit and not has_any(record.state, POISONED)):
@@ -296,6 +298,35 @@ def recycle_block(heap: Heap, index: int) -> None:
     heap.quarantine_tail = index
     heap.quarantine_bytes += slot_bytes
     shrink_quarantine(heap, heap.quarantine_limit)
+
+
+@kernel
+def recycle_block(heap: Heap, index: int) -> None:
+    """Nothing that we can see refers to this freed block any more. The GPU still may."""
+    record = record_at(index)
+    if heap.fence_at == 0 or has_any(record.state, SETTLED):
+        quarantine_or_reuse(heap, index)
+        return
+    record.state |= AWAITED
+    record.next = 0
+    if heap.cooling_head == 0:
+        heap.cooling_head = index
+    else:
+        record_at(heap.cooling_tail).next = index
+    heap.cooling_tail = index
+    heap.cooling_in += record.nbytes
+    heap.has_work |= heap.cooling_in >= heap.fence_at
+
+
+@builtin
+def end_cooling(heap: Heap, mark: int) -> None:
+    """The GPU has passed a fence that was recorded when `cooling_in` was `mark`."""
+    while heap.open and heap.cooling_out < mark:
+        index = heap.cooling_head
+        heap.cooling_head = record_at(index).next
+        heap.cooling_out += record_at(index).nbytes
+        record_at(index).state &= ~AWAITED
+        quarantine_or_reuse(heap, index)
 
 
 @builtin

@@ -92,3 +92,8 @@ def test_a_program_that_does_not_log_imports_nothing_for_it(child):
             runtime.pool().register(bytearray(1)).release()
         assert "logging" not in sys.modules
     """)
+
+
+def test_a_closed_stream_at_exit_prints_no_traceback(program):
+    result = program("logs_to_a_closed_stream")
+    assert result.stderr == "" and "counting is unloaded at exit" in result.stdout

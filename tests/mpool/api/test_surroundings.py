@@ -85,3 +85,13 @@ def test_a_limit_on_address_space(child):
 def test_another_operating_system_gets_one_sentence(package):
     last_line = run_python(f"import sys; sys.platform = 'darwin'; import {package}").stderr.splitlines()[-1]
     assert last_line == f"ImportError: {package} runs on Linux only, and this is darwin."
+
+
+@pytest.mark.untraced
+@pytest.mark.parametrize("stderr", ["pipe", "terminal"])
+def test_errors_reports_and_teardown_import_nothing(program, stderr):
+    result = program("without_imports", stderr)
+    assert "imported too late" not in result.stdout + result.stderr
+    for words in ("still reachable", "__main__.reachable", "Invalid free", "could not deregister"):
+        assert words in result.stdout
+    assert "that it could not keep" in result.stderr

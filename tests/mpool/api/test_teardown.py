@@ -281,6 +281,15 @@ def test_memory_stays_when_its_deregister_fails(start, when):
     assert alive() is not None and sim.loaded and len(calls_of(sim, "deregister")) == 2
 
 
+def test_a_report_does_not_promise_memory_that_is_the_programs(start, pages):
+    sim = simulated()
+    runtime = start(sim, cache="held")
+    sim.fail("0", "deregister", "EIO")
+    runtime.pool().register_range(pages(1), 64).release()
+    [message] = failures(runtime.finalize())
+    assert "stays mapped" not in message and "The memory is the program's" in message
+
+
 def test_a_chunk_stays_mapped_when_its_deregister_fails():
     sim = simulated()
     sim.fail("0", "deregister", "EIO")

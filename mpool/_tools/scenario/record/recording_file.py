@@ -5,7 +5,7 @@ import fcntl
 import os
 import stat
 import warnings
-from weakref import WeakSet
+import weakref
 
 from btl._spi import Descriptor
 from mpool._base.errors import MpoolError
@@ -44,7 +44,7 @@ class RecordingFile:
             self._file: Descriptor | None = Descriptor(self._create_another() if fd is None else fd)
         except OSError as error:
             raise MpoolError(f"MPOOL_RECORD: cannot write {self._path}: {error.strerror}") from None
-        _files.add(self)
+        _files.add(weakref.ref(self, _files.discard))
 
     def _create_another(self) -> int:
         stem, suffix = os.path.splitext(self._path)
@@ -85,9 +85,10 @@ class RecordingFile:
 
 
 def _close_inherited_files() -> None:
-    for file in list(_files):
-        file.close()
+    for reference in list(_files):
+        if file := reference():
+            file.close()
 
 
-_files: WeakSet[RecordingFile] = WeakSet()
+_files: set[weakref.ref[RecordingFile]] = set()
 os.register_at_fork(after_in_child=_close_inherited_files)

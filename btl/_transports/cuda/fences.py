@@ -1,0 +1,144 @@
+"""Fences: learning that the GPU work which was queued before some moment has finished, on every stream of every GPU.
+
+A copy from pinned memory returns before the GPU has read a byte, and nobody tells us of it. So such memory is reused or
+unpinned only behind a fence, which is one event for the whole of each context.
+
+Recording that event spoils any graph that a stream of the context is capturing, and the driver has no call that says
+whether one is. `_is_capturing` asks about the streams that we can name.
+"""
+
+import _thread
+import sys
+import time
+from ctypes import byref, c_int, c_void_p
+from typing import Any
+
+from btl._transports.common.cuda_driver import CAPTURE_ERRORS, NOT_READY, Driver, missing
+from btl._transports.cuda.contexts import Contexts
+
+_LEGACY_STREAM = 1
+_EVENT_FLAGS = 0x1 | 0x2  # A wait sleeps, and no time is taken.
+# An idle GPU needs some microseconds to pass an event, which is less than it takes to start a thread.
+_SPIN_SECONDS = 0.0002
+_SLICE_SECONDS = 0.05  # A signal that another thread received does not wake this one.
+
+
+class CudaFence:
+    def __init__(self, fences: "CudaFences", events: dict[int, int]) -> None:
+        """`events` has one for each context. It is 0 where there is none, and only a wait can then tell."""
+        self._fences, self._events = fences, events
+
+    def is_passed(self) -> bool:
+        for context, event in list(self._events.items()):
+            if self._fences.is_closed or (event and self._fences.is_complete(event)):
+                self._pass(context)
+        return not self._events
+
+    def _pass(self, context: int) -> None:
+        if event := self._events.pop(context, 0):
+            self._fences.spare_events.setdefault(context, []).append(event)
+
+    def _block(self, finished: _thread.LockType) -> None:
+        driver = self._fences.driver
+        try:
+            for context, event in list(self._events.items()):
+                call = (driver.cuEventSynchronize, event) if event else (driver.cuCtxSynchronize,)
+                if driver.call(context, [], *call) not in CAPTURE_ERRORS:
+                    self._pass(context)
+        finally:
+            finished.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """The driver's waits have no limit and ignore signals, so a thread of its own makes them."""
+        started = time.monotonic()
+        while not self.is_passed() and time.monotonic() - started < _SPIN_SECONDS:
+            pass
+        if not self._events:
+            return True
+        (finished := _thread.allocate_lock()).acquire()
+        try:
+            _thread.start_new_thread(self._block, (finished,))
+        except RuntimeError:  # At exit, where teardown has a limit of its own on this thread.
+            self._block(finished)
+        deadline = started + (float("inf") if timeout is None else timeout)
+        while not finished.acquire(timeout=min(max(deadline - time.monotonic(), 0), _SLICE_SECONDS)):
+            if time.monotonic() >= deadline:
+                break
+        return not self._events
+
+
+class CudaFences:
+    """See `btl._core.fences.Fences`."""
+
+    def __init__(self, driver: Driver, contexts: Contexts) -> None:
+        self.driver, self._contexts = driver, contexts
+        self.can_be_polled = driver.cuCtxRecordEvent is not missing
+        self.is_closed = False
+        self.spare_events: dict[int, list[int]] = {}  # By context.
+        self._all_events: list[tuple[int, c_void_p]] = []
+        self._torch_streams: set[int] = set()  # Those that were seen capturing, so that every thread can ask.
+
+    def is_complete(self, event: int) -> bool:
+        """Any other error means that the context has failed or ended, so its work will never run."""
+        status = self.driver.call(0, [], self.driver.cuEventQuery, event)
+        return status != NOT_READY and status not in CAPTURE_ERRORS
+
+    def _streams(self) -> list[int]:
+        """The legacy stream answers for every blocking stream of its context. torch's are not blocking."""
+        cuda: Any = sys.modules.get("torch.cuda")
+        if not (hasattr(cuda, "graph") and hasattr(cuda, "is_initialized") and cuda.is_initialized()):
+            return [_LEGACY_STREAM]
+        if default := cuda.graph.default_capture_stream:
+            self._torch_streams.add(default.cuda_stream)
+        if cuda.is_current_stream_capturing():
+            current = cuda.current_stream()
+            if not current.stream_id & 1:  # It is not from torch's pool, so it may be destroyed later.
+                return [_LEGACY_STREAM, current.cuda_stream]
+            self._torch_streams.add(current.cuda_stream)
+        return [_LEGACY_STREAM, *self._torch_streams]
+
+    def _is_capturing(self, context: int) -> bool:
+        state = c_int()
+        for stream in self._streams():
+            status = self.driver.call(context, [], self.driver.cuStreamIsCapturing, stream, byref(state))
+            if status in CAPTURE_ERRORS or (not status and state.value):
+                return True
+        return False
+
+    def _in_use(self) -> set[int]:
+        return set() if self.is_closed else self._contexts.in_use()
+
+    def is_capturing(self) -> bool:
+        return any(map(self._is_capturing, self._in_use()))
+
+    def _event_of(self, context: int) -> int:
+        try:
+            return self.spare_events[context].pop()
+        except LookupError:
+            self._all_events.append((context, event := c_void_p()))
+            self.driver.call(context, [], self.driver.cuEventCreate, byref(event), _EVENT_FLAGS)
+            return event.value or 0
+
+    def _fence_on(self, contexts: set[int]) -> CudaFence:
+        events = dict.fromkeys(contexts, 0)
+        for context in contexts if self.can_be_polled else ():
+            event = self._event_of(context)
+            if event and self.driver.call(context, [], self.driver.cuCtxRecordEvent, context, event):
+                self.spare_events.setdefault(context, []).append(event)
+            else:
+                events[context] = event
+        return CudaFence(self, events)
+
+    def record(self) -> CudaFence | None:
+        contexts = self._in_use()
+        return None if any(map(self._is_capturing, contexts)) else self._fence_on(contexts)
+
+    def drain(self) -> None:
+        self._fence_on({context for context in self._in_use() if not self._is_capturing(context)}).wait()
+
+    def close(self) -> None:
+        self.is_closed = True
+        while self._all_events:
+            context, event = self._all_events.pop()
+            if event.value:
+                self.driver.call(context, [], self.driver.cuEventDestroy, event)

@@ -1,0 +1,232 @@
+"""Memory that the GPU still has to read. test_cuda.py runs each case in a process of its own.
+
+Usage: in_flight.py CASE ARGUMENT...
+"""
+
+import ctypes
+import random
+import signal
+import sys
+import threading
+import time
+import types
+
+import numpy
+import pytest
+from driver import NON_BLOCKING, Event, address_of, cu, flags_at, library, stand_in, use_gpu
+
+import mpool
+from support import KiB, MiB
+
+IS_STAND_IN = hasattr(library, "stand_in_advance")
+
+
+class Gpu:
+    """Queues copies to fresh places on one GPU, and later checks what arrived."""
+
+    def __init__(self, ordinal=0, nbytes=256 * MiB):
+        self.context = use_gpu(ordinal)
+        self.streams = [0, cu.cuStreamCreate(0), cu.cuStreamCreate(NON_BLOCKING)]
+        self._start = self._next = cu.cuMemAlloc(nbytes)
+        self._expected = []
+
+    def send(self, address, nbytes, stream=-1):
+        byte = len(self._expected) % 200 + 1
+        ctypes.memset(address, byte, nbytes)
+        cu.cuCtxPushCurrent(self.context)
+        cu.cuMemcpyHtoDAsync(self._next, address, nbytes, self.streams[stream])
+        cu.cuCtxPopCurrent()
+        self._expected.append((self._next - self._start, nbytes, byte))
+        self._next += nbytes
+
+    def check(self):
+        arrived = numpy.empty(self._next - self._start, "uint8")
+        cu.cuCtxPushCurrent(self.context)
+        cu.cuCtxSynchronize()
+        cu.cuMemcpyDtoH(arrived.ctypes.data, self._start, arrived.nbytes)
+        cu.cuCtxPopCurrent()
+        wrong = [each for each in self._expected if (arrived[each[0] : each[0] + each[1]] != each[2]).any()]
+        assert not wrong, f"{len(wrong)} of {len(self._expected)} copies have other bytes"
+        assert not (IS_STAND_IN and stand_in("unpinned_in_use").value)
+
+
+def every_byte_arrives(room, checking):
+    import torch
+
+    chance, gpus = random.Random(7), [Gpu(ordinal) for ordinal in range(2 if IS_STAND_IN else 1)]
+    budget = {"full": 512 * KiB, "roomy": None}[room]
+    with mpool.Runtime("cuda", pool_max_bytes=budget, checking=checking) as runtime:
+        pool = runtime.pool()
+        heap = pool.heap(torch.zeros(512 * KiB, dtype=torch.uint8))
+        for _ in range(5000):
+            nbytes, source = int(2 ** chance.uniform(0, 17)), chance.choice([runtime, pool, heap])
+            gpu, stream = chance.choice(gpus), chance.randrange(3)
+            kind = chance.choice(["block", "viewed", "array", "tensor", "numpy", "registered", "held", "off"])
+            if kind in ("block", "viewed"):
+                with source.alloc(nbytes) as block:
+                    value = block.array() if kind == "viewed" else None
+                    gpu.send(block.address, nbytes, stream)
+            elif kind in ("array", "tensor"):
+                value = source.empty(nbytes, torch.uint8 if kind == "tensor" else "uint8")
+                gpu.send(address_of(value), nbytes, stream)
+            elif kind == "numpy":
+                with source.numpy_allocator(1):
+                    value = numpy.empty(nbytes, "uint8")
+                gpu.send(address_of(value), nbytes, stream)
+            elif (
+                chance.random() < 0.3
+            ):  # Each of these waits for the GPU, which leaves less in flight for the others.
+                value = torch.empty(nbytes, dtype=torch.uint8)
+                with pool.register(value, cache=None if kind == "registered" else kind):
+                    gpu.send(address_of(value), nbytes, stream)
+            value = None
+            if IS_STAND_IN and chance.random() < 0.1:
+                library.stand_in_advance(chance.randrange(8))
+        heap.close()
+    assert runtime.finalize().ok
+    for gpu in gpus:
+        gpu.check()
+
+
+def closing_a_heap_or_a_runtime_waits():
+    gpu, memory = Gpu(), numpy.zeros(MiB, "uint8")
+    with mpool.Runtime("cuda") as runtime:
+        with runtime.pool().heap(memory) as heap:
+            array = heap.empty(KiB, "uint8")
+            gpu.send(address_of(array), KiB)
+            del array
+        memory[:] = 0
+        with runtime.alloc(KiB) as block:
+            gpu.send(block.address, KiB)
+    gpu.check()
+
+
+# These need the stand-in's own books.
+
+
+def frees_are_fenced_in_batches_and_nothing_waits():
+    gpu = Gpu()
+    with mpool.Runtime("cuda") as runtime:
+        runtime.reserve(64 * MiB)
+        for _ in range(2000):
+            with runtime.alloc(16 * KiB) as block:
+                gpu.send(block.address, block.nbytes)
+        assert stand_in("waits").value == 0 and 0 < stand_in("fences").value < 10
+        assert runtime.stats().set_aside_bytes == 2000 * 16 * KiB
+        assert {row.state for row in runtime.inventory()} == {"set-aside", "spare"}
+        gpu.check()
+        runtime.pool().progress()
+        assert runtime.stats().set_aside_bytes == 0
+    assert stand_in("live_events").value == 0
+
+
+def a_heap_stays_small_while_the_gpu_keeps_up():
+    gpu = Gpu()
+    with mpool.Runtime("cuda") as runtime:
+        for _ in range(200):
+            array = runtime.empty(MiB, "uint8")
+            gpu.send(address_of(array), MiB)
+            del array
+            library.stand_in_advance(1)
+        is_old = not hasattr(library, "cuCtxRecordEvent")
+        assert runtime.stats().peak_reserved_bytes <= (128 if is_old else 3) * MiB
+    gpu.check()
+
+
+def a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted():
+    gpu = Gpu()
+    with mpool.Runtime("cuda", pool_max_bytes=MiB) as runtime:
+        with runtime.alloc(MiB) as block:
+            gpu.send(block.address, MiB)
+        stand_in("is_stalled").value = 1
+        assert runtime.try_alloc(MiB, timeout=0.05) is None
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            runtime.alloc(MiB)
+        stand_in("is_stalled").value = 0
+        with runtime.alloc(MiB) as block:
+            gpu.send(block.address, MiB)
+    gpu.check()
+
+
+def a_drop_outwaits_another_thread_that_waits_for_the_gpu():
+    gpu = Gpu()
+    with mpool.Runtime("cuda", cache="owner") as runtime:
+        pool, box, other = runtime.pool(), [numpy.ones(MiB, "uint8")], numpy.ones(MiB, "uint8")
+        pool.register(box[0]).release()
+        address, held = address_of(box[0]), pool.register(other, cache="off")
+        gpu.send(address_of(other), MiB)
+        gpu.send(address, MiB)
+        stand_in("is_stalled").value = 1
+        threads = [threading.Thread(target=work) for work in (held.release, box.clear)]
+        for thread in threads:
+            thread.start()
+        time.sleep(1.5)
+        assert all(thread.is_alive() for thread in threads)
+        stand_in("is_stalled").value = 0
+        threads[1].join()
+        assert flags_at(address) is None
+        threads[0].join()
+    gpu.check()
+
+
+def an_event_stands_in_for_the_fence(sort):
+    gpu = Gpu()
+
+    class CUevent(int):
+        pass
+
+    with mpool.Runtime("cuda", pool_max_bytes=2 * MiB) as runtime:
+        runtime.reserve(2 * MiB)
+        slow, quick = runtime.alloc_many([MiB, MiB])
+        gpu.send(quick.address, MiB, 1)
+        gpu.send(slow.address, MiB, 2)
+        event = Event(gpu.streams[1])
+        quick.free(after=event if sort == "object" else CUevent(event.handle))
+        assert runtime.try_alloc(MiB) is None
+        cu.cuEventSynchronize(event.handle)
+        stand_in("is_stalled").value = 1
+        with runtime.alloc(MiB) as block:
+            stand_in("is_stalled").value = 0
+            gpu.send(block.address, MiB)
+        slow.free()
+    gpu.check()
+
+
+def a_capture_is_never_spoiled(sort):
+    gpu = Gpu()
+    stream = gpu.streams[1 if sort == "blocking" else 2]
+    if sort == "torch":
+        sys.modules["torch.cuda"] = types.SimpleNamespace(
+            is_initialized=lambda: True,
+            is_current_stream_capturing=lambda: False,
+            graph=types.SimpleNamespace(default_capture_stream=types.SimpleNamespace(cuda_stream=stream)),
+        )
+    with mpool.Runtime("cuda", cache="owner") as runtime:
+        pool, dropped, kept = runtime.pool(), numpy.ones(MiB, "uint8"), numpy.ones(MiB, "uint8")
+        pool.register(dropped).release()
+        address, held, block = address_of(dropped), pool.register(kept, cache="held"), pool.alloc(KiB)
+        gpu.send(address_of(kept), MiB, 0)
+        gpu.send(block.address, KiB, 0)
+        event = Event(0)
+        cu.cuStreamBeginCapture(stream, 0)
+        block.free(after=event)
+        held.release()
+        for _ in range(20):
+            array = pool.empty(MiB, "uint8")
+            gpu.send(address_of(array), MiB, 0)
+            del array
+        del dropped
+        assert flags_at(address) is None
+        pool.register(numpy.ones(MiB, "uint8")).release()
+        pool.progress(), pool.flush(), runtime.trim()
+        assert flags_at(address_of(kept)) is not None and pool.stats().reserved_bytes >= 20 * MiB
+        cu.cuStreamEndCapture(stream, ctypes.byref(ctypes.c_size_t()))
+        pool.flush()
+        assert pool.stats().regions == 0
+    gpu.check()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
