@@ -18,7 +18,7 @@ from mpool._state.fork import PerProcess
 from mpool._state.operations import operations
 from mpool._state.tables import process_tables
 
-_MOST_CALLS_BETWEEN_POLLS = 256
+_EAGER_POLLS, _MOST_CALLS_BETWEEN_POLLS = 8, 256
 _POLL_SECONDS = 0.001
 
 
@@ -38,13 +38,13 @@ class Poller(Opaque):
         self._header = process_tables().header
         self._operations = operations()
         self._threads: set[int] = set()  # Those that are polling. A condition may call mpool.
-        self._pause = 1
+        self._polls_in_vain = 0
         self.ended = 0  # How often a poll has let go of some memory.
 
     def add(self, waiter: Waiter, calls: int) -> None:
         """Has it polled within this many calls."""
         due.add(waiter)
-        self._pause = 1
+        self._polls_in_vain = 0
         self._header.calls_until_poll = min(self._header.calls_until_poll or calls, calls)
 
     def poll(self, is_at_limit: bool = False) -> bool:
@@ -69,9 +69,10 @@ class Poller(Opaque):
         finally:
             self._threads.discard(thread)
             # Polls that find nothing become rare, and each call pays for about one condition however many there are.
-            self._pause = 1 if self.ended != before else min(2 * self._pause, _MOST_CALLS_BETWEEN_POLLS)
+            self._polls_in_vain = 0 if self.ended != before else self._polls_in_vain + 1
+            pause = min(max(self._polls_in_vain - _EAGER_POLLS, 1) ** 2, _MOST_CALLS_BETWEEN_POLLS)
             if waiting and not self._header.calls_until_poll:
-                self._header.calls_until_poll = max(self._pause, waiting)
+                self._header.calls_until_poll = max(pause, waiting)
         return self.ended != before
 
 

@@ -116,12 +116,12 @@ def test_a_finished_transfer_is_not_in_the_way_on_a_device_without_overlap(start
 
 def test_waits_end_with_no_call_to_progress_and_cost_few_polls(start, sim):
     pool, polls, kept = start(sim, cache="held").pool(), [], numpy.ones(KiB)
-    pool.register(numpy.ones(MiB)).release(after=lambda: polls.append(0) or len(polls) > 12)
+    pool.register(numpy.ones(MiB)).release(after=lambda: polls.append(0) or len(polls) > 26)
     with pool.register(kept):
         for _ in range(1000):
             pool.register(kept).release()
-        assert len(polls) <= 12 and pool.stats().regions == 2
-        for _ in range(1000):
+        assert len(polls) <= 26 and pool.stats().regions == 2
+        for _ in range(2000):
             pool.register(kept).release()
         assert pool.stats().regions == 1
 
