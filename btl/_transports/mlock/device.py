@@ -1,7 +1,8 @@
 """The mlock device.
 
 The kernel's locks do not nest: one munlock unlocks a page however many regions cover it. So all devices of the
-process count their pages together, and a deregister unlocks only the pages that no other region covers.
+process count their pages together, and a deregister unlocks only the pages that no other region covers. Of those,
+it spares the ones that the program has locked for itself.
 """
 
 import ctypes
@@ -16,19 +17,21 @@ from btl._core.interrupts import RLock
 from btl._core.libc import libc
 from btl._core.regions import Key, Request, check_range
 from btl._transports.common.shipped import ShippedDevice, SingleDeviceComponent
+from btl._transports.mlock.ownership import OwnLocks, has_locked_pages
 from btl._transports.mlock.page_counts import PageCounts, Pages
 
 _NAME = "mlock:0"
-_MS_ASYNC, _MS_INVALIDATE = 1, 2
+_MS_ASYNC = 1
 _MLOCK_ONFAULT = 1
+_MADV_POPULATE_READ = 22
 
-libc.mlock.argtypes = libc.munlock.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
-libc.msync.argtypes = libc.mlock2.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+libc.mlock.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
+libc.madvise.argtypes = libc.mlock2.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 
-# The lock guards the counts and every device's regions. It is held during the system call too, because
+# The lock guards the counts, the ownership and every device's regions. It is held during the system call too, because
 # otherwise an unlock could undo another thread's fresh lock.
 _lock = RLock()
-_counts = PageCounts()
+_counts, _own = PageCounts(), OwnLocks()
 _handles = itertools.count(1)
 
 
@@ -36,14 +39,9 @@ def _has_hole(address: int, nbytes: int) -> bool:
     return bool(libc.msync(address, nbytes, _MS_ASYNC))
 
 
-def _has_locked_pages(address: int, nbytes: int) -> bool:
-    # MS_INVALIDATE changes nothing on Linux. It looks past holes, and gives EBUSY at a locked mapping.
-    return bool(libc.msync(address, nbytes, _MS_INVALIDATE)) and ctypes.get_errno() == errno.EBUSY
-
-
 def _unlock(first: int, end: int) -> None:
     address, nbytes = first * PAGE, (end - first) * PAGE
-    if not libc.munlock(address, nbytes) or not _has_locked_pages(address, nbytes):
+    if not libc.munlock(address, nbytes) or not has_locked_pages(first, end):
         return
     if end - first > 1 and _has_hole(address, nbytes):
         # munlock stops at the first hole, and what lies behind it is still locked.
@@ -71,6 +69,23 @@ def _lock_error(address: int, nbytes: int, number: int) -> TransportError:
     return from_errno(what, number)
 
 
+def _lock_pages(pages: Pages) -> int:
+    """Return 0 or an errno."""
+    _own.claim_unlocked(*pages)
+    # The program's own pages are only faulted in, since mlock would take MLOCK_ONFAULT off its mapping. Where that
+    # fails, mlock either does it (before Linux 5.14) or gives the cause.
+    unfilled = [
+        (first, end)
+        for first, end in _own.others(*pages)
+        if libc.madvise(first * PAGE, (end - first) * PAGE, _MADV_POPULATE_READ)
+    ]
+    # Pages that were ours already are locked too, since they may have been replaced since.
+    for first, end in _own.ours(*pages) + unfilled:
+        if libc.mlock(first * PAGE, (end - first) * PAGE):
+            return ctypes.get_errno()
+    return 0
+
+
 class MlockDevice(ShippedDevice[DeviceState]):
     threading = "concurrent"
     keep_idle = False  # A lock dies with munmap and follows mremap.
@@ -91,12 +106,12 @@ class MlockDevice(ShippedDevice[DeviceState]):
             with _lock:
                 if self._state.is_closed:
                     raise closed_error(_NAME)
+                _own.yield_to_mlockall()
                 # A region is recorded first and removed last, so close() finds whatever an interrupt leaves.
                 self._regions[handle] = pages
                 _counts.add(handle, pages)
-                # Pages that are already counted are locked too, since they may have been replaced since.
-                if libc.mlock(address, nbytes):
-                    raise _lock_error(address, nbytes, ctypes.get_errno())
+                if failure := _lock_pages(pages):
+                    raise _lock_error(address, nbytes, failure)
             return Key(handle, 0, handle)
         except BaseException:
             with _lock:
@@ -118,8 +133,11 @@ class MlockDevice(ShippedDevice[DeviceState]):
 
     def _drop(self, handle: int) -> None:
         if pages := self._regions.get(handle):
-            for first, end in _counts.remove(handle, pages):
-                _unlock(first, end)
+            _own.yield_to_mlockall()
+            for gap in _counts.remove(handle, pages):
+                for first, end in _own.ours(*gap):
+                    _unlock(first, end)
+                    _own.mark(first, end, is_ours=False)
             self._regions.pop(handle, None)
 
     def close(self) -> None:
@@ -140,8 +158,8 @@ class MlockComponent(SingleDeviceComponent):
 
 def _forget_parents_locks() -> None:
     # A child inherits no memory locks.
-    global _lock, _counts
-    _lock, _counts = RLock(), PageCounts()
+    global _lock, _counts, _own
+    _lock, _counts, _own = RLock(), PageCounts(), OwnLocks()
 
 
 os.register_at_fork(after_in_child=_forget_parents_locks)
