@@ -3,11 +3,12 @@
 import ctypes
 import errno
 import itertools
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from ctypes import POINTER, c_char, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, Self
 
-from btl._core.bits import translate_flags
+from btl._core.bits import has_any, translate_flags
 from btl._core.errors import TransportError, UnavailableError, describe_memlock_limit, from_errno
 from btl._core.regions import Access, Key, Request
 from btl._transports.common.fabric import FabricComponent, FabricDevice, FabricState, pointer_value
@@ -15,8 +16,9 @@ from btl._transports.common.system_library import SystemLibrary
 
 UCP_PARAM_FIELD_FEATURES, UCP_PARAM_FIELD_MT_WORKERS_SHARED = 1, 1 << 5
 UCP_FEATURE_TAG, UCP_FEATURE_RMA = 1, 2
-UCP_ATTR_FIELD_THREAD_MODE = 2
+UCP_ATTR_FIELD_THREAD_MODE, UCP_ATTR_FIELD_MEMORY_TYPES = 2, 4
 UCS_THREAD_MODE_MULTI = 2
+UCS_MEMORY_TYPE_CUDA = 1
 UCP_MEM_MAP_PARAM_FIELD_ADDRESS, UCP_MEM_MAP_PARAM_FIELD_LENGTH, UCP_MEM_MAP_PARAM_FIELD_PROT = 1, 2, 8
 UCP_MEM_MAP_PROT_LOCAL_READ, UCP_MEM_MAP_PROT_LOCAL_WRITE = 1, 2
 UCP_MEM_MAP_PROT_REMOTE_READ, UCP_MEM_MAP_PROT_REMOTE_WRITE = 1 << 8, 1 << 9
@@ -24,6 +26,7 @@ UCS_ERR_NO_RESOURCE, UCS_ERR_NO_MEMORY, UCS_ERR_INVALID_PARAM, UCS_ERR_EXCEEDS_L
 UCS_ERR_IO_ERROR = -3
 
 _API_VERSION = (1, 10)  # The oldest that has every field used here.
+_OLDEST_WITH_CUDA = (1, 16)  # Before it, UCX pins for CUDA even on a thread that has no context.
 _PROTECTION = {
     Access.LOCAL_WRITE: UCP_MEM_MAP_PROT_LOCAL_WRITE,
     Access.REMOTE_READ: UCP_MEM_MAP_PROT_REMOTE_READ,
@@ -76,6 +79,7 @@ LIBRARY = SystemLibrary(
     variable="BTL_UCX_LIBRARY",
     prototypes={
         "ucs_status_string": (c_char_p, c_int),
+        "ucp_get_version": (None, *[POINTER(c_uint)] * 3),
         "ucp_config_read": (_status, c_char_p, c_char_p, POINTER(c_void_p)),
         "ucp_config_modify": (_status, c_void_p, c_char_p, c_char_p),
         "ucp_config_release": (None, c_void_p),
@@ -98,6 +102,20 @@ class AdapterRefusedError(TransportError):
     may_be_exhaustion = True
 
 
+def _without_cuda_context(driver: ctypes.CDLL, function: Callable[..., int], *arguments: object) -> int:
+    """Call a function with this thread's stack of CUDA contexts empty, and then put the stack back."""
+    popped: list[c_void_p] = []
+    pushes = map(driver.cuCtxPushCurrent_v2, filter(None, popped))
+    try:
+        while not driver.cuCtxGetCurrent(ctypes.byref(current := c_void_p())) and current:
+            popped.insert(0, c_void_p())
+            if driver.cuCtxPopCurrent_v2(ctypes.byref(popped[0])):
+                break
+        return function(*arguments)
+    finally:
+        list(pushes)  # This is one call into C, so Ctrl-C cannot leave the thread without its context.
+
+
 class UcxDevice(FabricDevice[FabricState]):
     """A key's `local` is its `ucp_mem_h`. What a peer needs does not fit `remote`, so `pack` gives it."""
 
@@ -117,8 +135,10 @@ class UcxDevice(FabricDevice[FabricState]):
         try:
             if not self._is_adopted:
                 self._start(config)
-            attributes = ucp_context_attr(UCP_ATTR_FIELD_THREAD_MODE)
+            attributes = ucp_context_attr(UCP_ATTR_FIELD_THREAD_MODE | UCP_ATTR_FIELD_MEMORY_TYPES)
             self._require(self._ucp.ucp_context_query(self._context, attributes), "ucp_context_query")
+            has_cuda = has_any(attributes.memory_types, 1 << UCS_MEMORY_TYPE_CUDA)
+            self._cuda = self._cuda_driver() if has_cuda else None
         except BaseException:
             self.close()
             raise
@@ -155,6 +175,27 @@ class UcxDevice(FabricDevice[FabricState]):
         finally:
             ucp.ucp_config_release(config)
 
+    def _cuda_driver(self) -> ctypes.CDLL:
+        """Return the driver that UCX has loaded, if this version of UCX can be kept from pinning with it."""
+        self._ucp.ucp_get_version(major := c_uint(), minor := c_uint(), c_uint())
+        if (major.value, minor.value) < _OLDEST_WITH_CUDA:
+            raise UnavailableError(
+                f"{self._state.full_name}: UCX {major.value}.{minor.value} pins each region for CUDA too, which makes "
+                "copies of the memory beside it fail. Use UCX 1.16 or later, or set UCX_TLS=^cuda.",
+                status=errno.ENOTSUP,
+            )
+        return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+
+    def _map(self, parameters: ucp_mem_map_params, memory: c_void_p) -> int:
+        """On a thread with a CUDA context, UCX would also call cuMemHostRegister on our whole pages.
+
+        CUDA then refuses to copy a neighbour that lies partly on those pages, and to pin an overlapping region.
+        """
+        arguments = (self._context, parameters, memory)
+        if self._cuda:
+            return _without_cuda_context(self._cuda, self._ucp.ucp_mem_map, *arguments)
+        return int(self._ucp.ucp_mem_map(*arguments))
+
     def _error(self, what: str, status: int) -> TransportError:
         number = _EXHAUSTION.get(status, errno.EINVAL if status == UCS_ERR_INVALID_PARAM else errno.EIO)
         return from_errno(what, number, reason=self._describe(status))
@@ -170,7 +211,7 @@ class UcxDevice(FabricDevice[FabricState]):
         )
         memory = c_void_p()
         try:
-            if status := self._ucp.ucp_mem_map(self._context, parameters, memory):
+            if status := self._map(parameters, memory):
                 memory.value = None
                 if status == UCS_ERR_IO_ERROR:
                     raise AdapterRefusedError(
