@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import logging
 import mmap
 import os
 from collections.abc import Iterator
@@ -22,11 +21,11 @@ from btl._core.interrupts import call_into
 from btl._core.regions import Access, Key, Request
 from btl._transports.common.fabric import FabricComponent, FabricDevice, FabricState, pointer_value
 from btl._transports.common.system_library import SystemLibrary
+from btl._transports.common.verbs_fork import make_fork_safe
 
 IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_ATOMIC = 1, 2, 4, 8
 IBV_PORT_ACTIVE = 4
 IBV_ATOMIC_NONE = 0
-IBV_FORK_DISABLED = 0
 
 _SYSFS = "/sys/class/infiniband_verbs"
 # Verbs refuses remote writes and atomics unless local writes are allowed too.
@@ -94,20 +93,6 @@ LIBRARY = SystemLibrary(
         "ibv_dereg_mr": (c_int, c_void_p),
     },
 )
-
-
-def _make_fork_safe(verbs: ctypes.CDLL) -> None:
-    """On a kernel that does not copy pinned pages at fork, a parent's next write would move it off its own regions."""
-    # A library older than rdma-core 35 cannot say whether this is needed.
-    is_needed = (
-        hasattr(verbs, "ibv_is_fork_initialized") and verbs.ibv_is_fork_initialized() == IBV_FORK_DISABLED
-    )
-    if is_needed and (failure := verbs.ibv_fork_init()):
-        logging.getLogger("btl").warning(
-            "verbs: ibv_fork_init failed: %s. On this kernel, a fork can cut this process off from its registered "
-            "memory. Set RDMAV_FORK_SAFE=1 before the program starts.",
-            describe_errno(failure),
-        )
 
 
 class VerbsDevice(FabricDevice[FabricState]):
@@ -263,7 +248,7 @@ class Verbs(FabricComponent):
 
     def _open_devices(self) -> Iterator[FabricDevice[FabricState]]:
         self.probe()
-        _make_fork_safe(LIBRARY.load())
+        make_fork_safe(self.name, LIBRARY.load())
         if self._adopted_pd:
             context = ibv_context.from_address(ibv_pd.from_address(self._adopted_pd).context)
             yield VerbsDevice(self.name, context.device, self._adopted_pd)

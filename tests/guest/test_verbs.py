@@ -1,5 +1,6 @@
 """The verbs transport on Soft-RoCE. The bytes that landed, and the kernel's list of regions, are the oracles."""
 
+import contextlib
 import json
 import random
 import zlib
@@ -155,6 +156,33 @@ def test_libfabric_moves_data_over_the_adapter(processes):
     for process in processes:
         assert process("runtime.finalize().ok")
     assert kernel_lists("mr") == []
+
+
+@pytest.mark.parametrize("is_bypassed", [True, False], ids=["bypassed", "cached"])
+def test_libfabrics_own_cache_neither_repeats_our_keys_nor_outlives_them(processes, is_bypassed):
+    """The second case shows that the cache is on, and what it does to a caller that does not avoid it."""
+    writer = processes[1]
+    start = "runtime = mpool.Runtime([btl.Ofi(providers='verbs')]); pool = runtime.pool()"
+    # These settings stand for an MPI that has started the library first.
+    cache = {"FI_MR_CACHE_MAX_COUNT": "1024", "FI_MR_CACHE_MONITOR": "userfaultfd", "FI_UNIVERSE_SIZE": "16"}
+    with Driven(env=cache) as target:
+        for process in (target, writer):
+            process(f"{start}; endpoint = btl.Endpoint(pool)")
+        assert target("'revocation' in pool.device.capabilities and pool.device.needs_writable")
+        if not is_bypassed:
+            target("pool.device._flags = 0")
+        keys, offer = target("""
+            memory = fresh(SIZE)
+            with pool.register(memory, cache="off") as first, pool.register(memory, cache="off") as second:
+                offer = len({first.key.remote, second.key.remote}), bytes(endpoint.expose(first))
+            offer
+        """, SIZE=SIZE)  # fmt: skip
+        with pytest.raises(Raised, match="revoked") if is_bypassed else contextlib.nullcontext():
+            writer("endpoint.put(fresh(SIZE, 1), btl.Window.from_bytes(offer), timeout=20)", offer=offer)
+        assert (keys, target("zlib.crc32(memory)")) == ((2, checksum()) if is_bypassed else (1, checksum(1)))
+        for process in (target, writer):
+            assert process("runtime.finalize().ok")
+        assert kernel_lists("mr") == []
 
 
 def test_a_forked_child_does_not_keep_the_adapter_open(target):

@@ -11,7 +11,11 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_ssize_t, c_u
 from btl._core.errors import TransportError, from_errno
 from btl._transports.common.system_library import SystemLibrary
 
-API_VERSION = (1 << 16) | 9  # Later libraries keep these layouts for a caller that names this version.
+# Later libraries keep these layouts for a caller that names this version. For one that names an earlier version, the
+# first two generations of EFA emulate RDMA with messages.
+_API_VERSION = (1 << 16) | 18
+# The providers' own flag for a region that must not come from their cache. It is in no public header.
+OFI_MR_NOCACHE = 1 << 60
 
 FI_RMA, FI_READ, FI_WRITE, FI_RECV, FI_SEND = 1 << 2, 1 << 8, 1 << 9, 1 << 10, 1 << 11
 FI_REMOTE_READ, FI_REMOTE_WRITE = 1 << 12, 1 << 13
@@ -89,7 +93,7 @@ class fi_cq_err_entry(ctypes.Structure):
         ("_message", c_uint64 * 6),
         ("err", c_int),
         ("prov_errno", c_int),
-        ("_details", c_void_p * 2),
+        ("_details", c_void_p * 3),  # The last came with 1.20, which an adopted domain may have asked for.
     )
 
 
@@ -219,9 +223,13 @@ class fid_ep(ctypes.Structure):
     )
 
 
+def api_version(library: ctypes.CDLL) -> int:
+    return min(int(library.fi_version()), _API_VERSION)
+
+
 def _start(library: ctypes.CDLL) -> None:
     providers = c_void_p()
-    if not library.fi_getinfo(API_VERSION, None, None, FI_PROV_ATTR_ONLY, None, providers):
+    if not library.fi_getinfo(api_version(library), None, None, FI_PROV_ATTR_ONLY, None, providers):
         library.fi_freeinfo(providers)
 
 
@@ -241,7 +249,7 @@ LIBRARY = SystemLibrary(
         # The PSM libraries take over SIGINT, SIGTERM and the fatal signals as they load.
         "IPATH_NO_BACKTRACE": "1",
         "HFI_NO_BACKTRACE": "1",
-        # A second cache below ours would keep closed keys alive, and compete for userfaultfd.
+        # A second cache below ours would allow every access through each key, and compete for userfaultfd.
         "FI_MR_CACHE_MAX_COUNT": "0",
         "FI_MR_CACHE_MONITOR": "disabled",
     },

@@ -41,7 +41,7 @@ def _offers() -> Iterator[list[int]]:
         for mode in _REGISTRATION_MODES:
             hints.domain_attr.contents.mr_mode = mode
             first, found = c_void_p(), []
-            if not library.fi_getinfo(abi.API_VERSION, None, None, 0, address, first):
+            if not library.fi_getinfo(abi.api_version(library), None, None, 0, address, first):
                 freeing.callback(library.fi_freeinfo, first)
                 info = first.value
                 while info:

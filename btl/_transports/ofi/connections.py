@@ -19,7 +19,7 @@ _FIRST_SAFE_VERSION = (1 << 16) | 18
 
 
 def crashes_on_closing_a_get(provider: str) -> bool:
-    return provider.partition(";")[0] == "tcp" and abi.LIBRARY.load().fi_version() < _FIRST_SAFE_VERSION
+    return provider == "tcp" and abi.LIBRARY.load().fi_version() < _FIRST_SAFE_VERSION
 
 
 def _watched_by(epoll: int) -> Iterator[int]:

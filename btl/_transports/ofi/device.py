@@ -1,12 +1,16 @@
 """The ofi device, which opens one libfabric domain and registers memory with it."""
 
+import contextlib
+import ctypes
+import mmap
 import os
 from ctypes import c_void_p
 
-from btl._core.bits import has_any, translate_flags
-from btl._core.errors import UnavailableError
+from btl._core.bits import PAGE, has_any, translate_flags
+from btl._core.errors import TransportError, UnavailableError
 from btl._core.regions import Access, Key, Request
 from btl._transports.common.fabric import FabricDevice
+from btl._transports.common.verbs_fork import make_fork_safe
 from btl._transports.ofi import abi
 from btl._transports.ofi.domain import Domain
 
@@ -19,6 +23,9 @@ _LOCAL_READ = abi.FI_WRITE | abi.FI_SEND
 _MODES = {"local_key": abi.FI_MR_LOCAL, "provider_key": abi.FI_MR_PROV_KEY, "mapped": abi.FI_MR_ALLOCATED}
 _BASIC = abi.FI_MR_VIRT_ADDR | abi.FI_MR_ALLOCATED | abi.FI_MR_PROV_KEY
 _KEY_ATTEMPTS = 16
+# These are known to check the key of each access. efa does not for a peer on the same host, which it serves by shm
+# with virtual addresses.
+_CHECK_KEYS = ("tcp", "net", "sockets", "verbs", "shm")
 
 
 def provider_of(info: int) -> str:
@@ -40,6 +47,19 @@ def device_name(info: int) -> str:
     return "/".join(dict.fromkeys([provider_of(info).partition(";")[0], domain_of(info)]))
 
 
+class _RepeatedKey(Key):
+    """A key that a provider's cache has given out twice. It is equal only to itself, so each is deregistered once."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+
 class OfiDevice(FabricDevice[Domain]):
     """A key is (descriptor, remote key, fid_mr *). `addressing` says how a peer names a region's bytes."""
 
@@ -55,16 +75,22 @@ class OfiDevice(FabricDevice[Domain]):
         self._library = abi.LIBRARY.load()
         self._is_adopted = bool(adopted_domain)
         self._key_bytes = 4
+        self._flags = 0
         self._state.info = self._library.fi_dupinfo(info) if info else 0
         try:
             if info:
                 self._read_traits(abi.fi_info.from_address(info))
+            if self._state.core_provider == "verbs":
+                with contextlib.suppress(OSError):  # It may be linked into libfabric, out of our reach.
+                    make_fork_safe(self._state.full_name, ctypes.CDLL("libibverbs.so.1", os.RTLD_NOLOAD))
             if not self._is_adopted:
                 self._open_domain()
+            self._register_region = abi.fid_domain.from_address(self.domain).mr.contents.reg
+            if not info or "provider_key" in self.modes:
+                self._bypass_cache()
         except BaseException:
             self.close()
             raise
-        self._register_region = abi.fid_domain.from_address(self.domain).mr.contents.reg
 
     @property
     def domain(self) -> int:
@@ -107,7 +133,8 @@ class OfiDevice(FabricDevice[Domain]):
             and self.threading == "concurrent"
             and not needs_known_peers(self._state.info),
             # With virtual addresses, shm lets a peer copy directly, and no one looks at the key.
-            "revocation": not (self._state.is_local and self.addressing == "virtual"),
+            "revocation": self._state.core_provider in _CHECK_KEYS
+            and not (self._state.is_local and self.addressing == "virtual"),
         }
         self.capabilities = tuple(name for name, is_offered in offered.items() if is_offered)
 
@@ -121,6 +148,31 @@ class OfiDevice(FabricDevice[Domain]):
             problem = abi.error_from(f"{self._state.full_name} cannot open", status)
             raise UnavailableError(str(problem), status=problem.status)
 
+    def _gives_distinct_keys(self) -> bool:
+        """Register one page twice. A cache answers with the same remote key."""
+        with mmap.mmap(-1, PAGE, flags=mmap.MAP_PRIVATE) as page, contextlib.ExitStack() as closing:
+            request = Request(ctypes.addressof(ctypes.c_char.from_buffer(page)), PAGE, Access.NONE)
+            remotes = set()
+            with contextlib.suppress(TransportError):
+                for _ in range(2):
+                    closing.callback(self.deregister, key := self.register(request))
+                    remotes.add(key.remote)
+            return len(remotes) == 2
+
+    def _bypass_cache(self) -> None:
+        """libfabric's own cache is on if someone else started the library. Its keys repeat, and outlive their close.
+
+        The flag that avoids it means other things to other providers, so it is kept only where it is seen to help.
+        """
+        if self._gives_distinct_keys():
+            return
+        self._flags = abi.OFI_MR_NOCACHE
+        if not self._gives_distinct_keys():
+            self._flags = 0
+            self.capabilities = tuple(name for name in self.capabilities if name != "revocation")
+        # With or without the flag, verbs then asks the adapter for every access.
+        self.needs_writable = self._state.core_provider == "verbs"
+
     def _register(self, request: Request) -> Key:
         access = _LOCAL_READ | translate_flags(request.access, _ACCESS)
         domain, region = self._state.fid_domain, c_void_p()
@@ -130,7 +182,7 @@ class OfiDevice(FabricDevice[Domain]):
                 # a key of all ones means "no key".
                 wanted = int.from_bytes(os.urandom(self._key_bytes)) >> 1
                 status = self._register_region(
-                    domain, request.address, request.nbytes, access, 0, wanted, 0, region, None
+                    domain, request.address, request.nbytes, access, 0, wanted, self._flags, region, None
                 )
                 if status != -abi.FI_ENOKEY:
                     break
@@ -138,7 +190,8 @@ class OfiDevice(FabricDevice[Domain]):
                 region.value = None
                 raise abi.error_from(self._cannot_register(request), status)
             keys = abi.fid_mr.from_address(region.value)
-            return Key(keys.mem_desc or 0, keys.key, region.value)
+            key = Key(keys.mem_desc or 0, keys.key, region.value)
+            return _RepeatedKey(*key) if key in self._state.regions else key
         except BaseException:
             if region.value:
                 abi.close(region.value, f"a region of {self._state.full_name}")

@@ -34,6 +34,11 @@ class Domain(FabricState):
         self.revoking: set[Key] = set()  # The keys whose deregister has begun.
         self.engines: list[DomainUser] = []
 
+    @property
+    def core_provider(self) -> str:
+        """The provider's name without its layers: "tcp" for "tcp;ofi_rxm"."""
+        return self.provider.partition(";")[0]
+
     def is_live(self, key: Key) -> bool:
         """Whether a new transfer may use the key."""
         return key not in self.revoking and key in self.regions

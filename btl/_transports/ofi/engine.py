@@ -349,10 +349,9 @@ class Engine:
 
         Its registration is released only if those operations are sure to have stopped.
         """
-        if self._is_local:
-            have_stopped = has_exited(transfer.peer)
-        else:
-            have_stopped = self._domain.provider.partition(";")[0] in _STOP_AT_CLOSE
+        have_stopped = self._domain.core_provider in _STOP_AT_CLOSE or (
+            self._is_local and has_exited(transfer.peer)
+        )
         if have_stopped and not self._close_failure:
             transfer.in_flight -= operations
         self._fail(transfer, failure)

@@ -30,7 +30,7 @@ class Lane:
         self._peers: dict[Peer, int] = {}
         self._connected: set[Peer] = set()
         self._is_local = domain.is_local
-        self._must_end_gets = connections.crashes_on_closing_a_get(domain.provider)
+        self._must_end_gets = connections.crashes_on_closing_a_get(domain.core_provider)
         self._epoll: int | None = None
         self._completed = (c_void_p * _BATCH)()
         # Each operation is kept under the address of its context, which the provider may write to until it ends.

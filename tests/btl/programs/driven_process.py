@@ -1,7 +1,6 @@
 """The far side of `Driven`: it runs the statements that arrive on standard input, and answers on a pipe."""
 
 import ast
-import errno
 import gc
 import sys
 import traceback
@@ -11,7 +10,7 @@ import fabric_steps
 
 
 def serve(answers):
-    scope = vars(fabric_steps) | {"errno": errno, "gc": gc, "zlib": zlib}
+    scope = vars(fabric_steps) | {"gc": gc, "zlib": zlib}
     for line in sys.stdin:
         source, variables = ast.literal_eval(line)
         scope.update(variables)

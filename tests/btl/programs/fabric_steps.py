@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import itertools
 import mmap
 import os
@@ -243,6 +244,39 @@ def open_with_efa_direct_listed_first():
         device = runtime.pool().device
         with mpool.Runtime([btl.Ofi.adopt(device.domain, info=as_efa_direct(device.info))]) as adopter:
             return opened, adopter.pool().device.capabilities
+
+
+def register_above_a_cache(has_bypass):
+    "Adopts a tcp domain that chooses its keys, and that gives the same region again for the same address."
+    from btl._transports.ofi import abi
+
+    (owner,) = btl.Ofi(providers="tcp", domains="lo").open()
+    domain, cached, users = abi.fid_domain.from_address(owner.domain), {}, []
+    real_register = domain.mr.contents.reg
+
+    def register(_, address, nbytes, access, offset, key, flags, result, context):
+        if flags and not has_bypass:
+            return -errno.EINVAL
+        if flags or address not in cached:
+            assert not real_register(owner.domain, address, nbytes, access, offset, key, 0, result, context)
+            if not flags:
+                cached[address] = result[0]
+        else:
+            result[0] = cached[address]
+        users.append(result[0])
+        return 0
+
+    table = abi.fi_ops_mr(reg=type(real_register)(register))
+    copy = abi.fid_domain(domain.fid, domain.ops, ctypes.pointer(table))
+    abi.fi_info.from_address(owner.info).domain_attr.contents.mr_mode |= abi.FI_MR_PROV_KEY
+    abi.close = lambda region, _: users.remove(region)
+    with mpool.Runtime([btl.Ofi.adopt(ctypes.addressof(copy), info=owner.info)], cache="off") as runtime:
+        pool, memory = runtime.pool(), fresh(4096)
+        with pool.register(memory) as first, pool.register(memory) as second:
+            assert first.key != second.key
+            remotes = {first.key.remote, second.key.remote}
+        offered = pool.device.capabilities
+    return {"remote keys": len(remotes), "revocation": "revocation" in offered, "left open": len(users)}
 
 
 def load_ucx_peer(path):

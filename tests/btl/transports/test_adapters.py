@@ -24,13 +24,21 @@ def test_an_adapter_offers_only_the_access_that_it_grants(adapter, refused, offe
     assert (result.stdout, result.stderr) == (f"{LIFE} {offer}\n", "")
 
 
-@pytest.mark.parametrize(("status", "error"), [(0, 0), (0, errno.EINVAL), (1, 0)], ids=["off", "late", "on"])
-def test_fork_safety_is_turned_on_where_it_is_needed(adapter, status, error):
-    result = run_program(
-        "use_an_adapter", env=adapter | {"FORK_STATUS": str(status), "FORK_ERROR": str(error)}
-    )
-    assert result.stdout.startswith(f"{'fork_init ' * (status == verbs.IBV_FORK_DISABLED)}{LIFE} LOCAL_WRITE")
-    assert ("RDMAV_FORK_SAFE=1" in result.stderr) == bool(error)
+@pytest.mark.parametrize(
+    ("linux", "status", "calls"),
+    [("old-linux", 0, f"fork_init {LIFE}"), ("old-linux", 1, LIFE), ("this-linux", 0, LIFE)],
+    ids=["off", "on", "needless"],
+)
+def test_fork_safety_is_turned_on_where_it_is_needed(adapter, linux, status, calls):
+    result = run_program("use_an_adapter", linux, env=adapter | {"FORK_STATUS": str(status)})
+    assert result.stdout.startswith(f"{calls} LOCAL_WRITE") and not result.stderr
+
+
+def test_an_adapter_is_refused_if_it_is_too_late_for_fork_safety(adapter):
+    late = {"FORK_STATUS": "0", "FORK_ERROR": str(errno.EINVAL)}
+    result = run_program("use_an_adapter", "old-linux", env=adapter | late)
+    assert result.stdout == "fork_init " and "UnavailableError" in result.stderr
+    assert "RDMAV_FORK_SAFE=1" in result.stderr
 
 
 @pytest.mark.parametrize(("call", "calls"), [("open_device", "open_device close_device"), ("alloc_pd", LIFE)])
@@ -44,3 +52,11 @@ def test_efa_direct_does_not_hide_the_fabric_behind_it(libfabric):
         opened, capabilities = process("open_with_efa_direct_listed_first()")
     assert len(opened) == 1 and opened != [b"efa-direct"]
     assert "rma" in capabilities and "transfers" not in capabilities
+
+
+@pytest.mark.parametrize("has_bypass", [True, False])
+def test_keys_stay_apart_above_a_provider_that_caches(libfabric, has_bypass):
+    """tests/guest has the real cache of the verbs provider, whose handles never repeat. Those of efa do."""
+    with Driven() as process:
+        outcome = process("register_above_a_cache(has_bypass)", has_bypass=has_bypass)
+    assert outcome == {"remote keys": 2 if has_bypass else 1, "revocation": has_bypass, "left open": 0}

@@ -16,6 +16,7 @@ HEADERS = {
 }
 # The library allocates these, so their last fields may be left out.
 PARTIAL = re.compile(r"fid_\w+|fi_ops\w*|fi_info|fi_(ep|domain|fabric)_attr|ibv_(context|mr|pd)")
+GROWN = ("fi_cq_err_entry",)  # We allocate these, with room for what later versions have added.
 
 
 def claims(module):
@@ -23,7 +24,8 @@ def claims(module):
         if re.match(r"(FI|UCP|UCS|IBV)_", name):
             yield f"{name} == {value}LL"
         elif isinstance(value, type) and issubclass(value, ctypes.Structure):
-            yield f"sizeof(struct {name}) {'>=' if PARTIAL.fullmatch(name) else '=='} {ctypes.sizeof(value)}"
+            relation = ">=" if PARTIAL.fullmatch(name) else "<=" if name in GROWN else "=="
+            yield f"sizeof(struct {name}) {relation} {ctypes.sizeof(value)}"
             for field, *_ in value._fields_:
                 if not field.startswith("_"):
                     yield f"offsetof(struct {name}, {field}) == {getattr(value, field).offset}"

@@ -6,7 +6,9 @@ import os
 import random
 import secrets
 import signal
+import sys
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +42,17 @@ def open_endpoints(provider, *processes, domain="lo"):
 
 def offer(target, origin, nbytes=MiB, seed=None):
     origin(ACCEPT, offer=target(OFFER, nbytes=nbytes, seed=seed))
+
+
+@pytest.fixture(scope="module", params=["system", "newest"])
+def libfabric(libfabric, request):
+    """Every process of a test loads the system's library, or the newest one, which .ci/run installs apart."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "newest":
+            if not (library := Path(sys.prefix, "libfabric/lib/libfabric.so.1")).exists():
+                pytest.skip("conda-forge's libfabric is not installed")
+            patch.setenv("BTL_OFI_LIBRARY", str(library))
+        yield
 
 
 @pytest.fixture(params=["tcp", "shm"])
@@ -84,6 +97,16 @@ def exchange_while_remapping(here, there):
 
 def test_data_arrives_while_buffers_are_freed_and_remapped(pair, here, there):
     exchange_while_remapping(here, there)
+
+
+def test_api_1_18_is_asked_for_where_it_exists(pair, here):
+    installed, asked = here("""
+        from btl._transports.ofi import abi
+        # In a fid_fabric, the version follows the table of calls.
+        asked = c_uint32.from_address(pool.device.fabric + ctypes.sizeof(abi.fid_fabric)).value
+        abi.LIBRARY.load().fi_version(), asked
+    """)
+    assert divmod(asked, 1 << 16) == min(divmod(installed, 1 << 16), (1, 18))
 
 
 def test_the_same_works_between_two_network_namespaces(libfabric):
