@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from btl._spi import parse_memory
 from mpool._api.block import Block
+from mpool._api.element_order import RangeKeeper
 from mpool._base.request import Options, checked_access, checked_granule, checked_mode, checked_range
 from mpool._cache.cache import Cache
 from mpool._freshness import buffers, owners
@@ -80,4 +81,5 @@ def ask_for_range(
 ) -> Asked:
     extent = checked_range(address, nbytes)
     options = keywords.checked(cache, False, parse_memory(memory))
-    return Asked(extent, extent, keeper, owner_of_range(keeper, *extent, options.memory), options)
+    kept = None if keeper is None else RangeKeeper([keeper])
+    return Asked(extent, extent, kept, owner_of_range(keeper, *extent, options.memory), options)

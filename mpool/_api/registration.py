@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self
 
 from leakcheck._spi import PERMANENT
 from mpool._api.asked import Range
+from mpool._api.element_order import disorder_of
 from mpool._base.errors import InvalidReleaseError
 from mpool._base.request import Options
 from mpool._cache import miss
@@ -95,6 +96,11 @@ class Registration(Handle):
     def key(self) -> Any:
         """The transport's key. With several segments, each has its own, and this raises."""
         return only_key(self._parent, self.segments)
+
+    @property
+    def _disorder(self) -> str | None:
+        """Why its bytes are not its object's elements in order, or None if they are. `btl.Endpoint` reads this."""
+        return disorder_of(getattr(self, "_kept", None))
 
     def release(self, *, after: object = None) -> None:
         """Gives up the hold. A second release raises InvalidReleaseError.

@@ -8,6 +8,7 @@ class Span(NamedTuple):
     offset: int  # Of the lowest byte, from the first element. It is negative where a stride is.
     nbytes: int
     is_dense: bool  # The elements fill the range, in any order of dimensions, as a transposed array's do.
+    is_in_order: bool = True  # They fill it in C's order.
 
 
 def span_of(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> Span:
@@ -25,4 +26,5 @@ def span_of(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) 
         filled *= size
         reach = (size - 1) * stride
         low, high = low + min(reach, 0), high + max(reach, 0)
-    return Span(low, high - low, is_dense)
+    steps = [stride for stride, size in zip(strides, shape, strict=True) if size > 1]
+    return Span(low, high - low, is_dense, is_dense and not low and steps == sorted(steps, reverse=True))
