@@ -26,6 +26,14 @@ def _covering(address: int, nbytes: int, segments: Sequence[Any]) -> Iterator[tu
             address = stop
 
 
+def _check_order(memory: Any, action: str) -> None:
+    """A fabric moves bytes in order of address. Only the elements of a contiguous object lie that way."""
+    if reason := getattr(memory, "_disorder", None):
+        raise ValueError(
+            f"cannot {action} this object, since its bytes are not its elements in order: {reason}."
+        )
+
+
 class Endpoint:
     """This process's place on a fabric. A thread serves its peers until `close`, or until the transport unloads.
 
@@ -50,8 +58,9 @@ class Endpoint:
         """Returns the window through which a peer reaches a registration or block. Keep that held meanwhile."""
         self._engine.check_open()
         segments = getattr(memory, "segments", None)
-        if segments is None:
+        if segments is None or not hasattr(memory, "address"):
             raise TypeError(f"expose takes a registration or a block, not a {type(memory).__name__}")
+        _check_order(memory, "expose")
         if hasattr(segments, "keys"):
             if self._pool.name not in segments:
                 raise ValueError(f"this block is not registered with {self._pool.name}")
@@ -96,7 +105,7 @@ class Endpoint:
 
         The new one is permanent, so that it is not reported as a leak if a dead peer strands it.
         """
-        if hasattr(memory, "segments") and hasattr(memory, "release"):
+        if hasattr(memory, "segments") and hasattr(memory, "release") and hasattr(memory, "address"):
             # This is a registration. The transfer must keep its owner alive too.
             owner = getattr(memory, "_kept", None)
             regions = [self._domain.region_of(segment.key) for segment in memory.segments]
@@ -126,6 +135,8 @@ class Endpoint:
         timeout, peer, transfer = checked_timeout(timeout), target_of(window).peer, None
         hold = self._hold(memory, Access.NONE if is_put else Access.LOCAL_WRITE)
         try:
+            for registration in (memory, hold):
+                _check_order(registration, "put" if is_put else "get into")
             action = f"put of {hold.nbytes} bytes to" if is_put else f"get of {hold.nbytes} bytes from"
             what = f"the {action} process {peer.pid} on {self._pool.name}"
             transfer = TransferState(what, is_put, peer, hold, list(self._pieces(hold, window)), timeout)

@@ -55,6 +55,13 @@ def helpers():
     return [thread.name for thread in threading.enumerate() if thread.name.startswith("btl")]
 
 
+class Foreign:
+    "An array of another library, which offers only DLPack."
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 def adopt_a_domain(provider):
     owner = mpool.Runtime([btl.Ofi(providers=provider, domains="lo")])
     theirs, memory = owner.pool().device, fresh(4096)
