@@ -206,6 +206,7 @@ class OfiDevice(FabricDevice[Domain]):
         try:
             self._state.revoking.add(key)
             for engine in self._state.engines[:]:
+                engine.withdraw(key)
                 if engine.uses(key):
                     engine.stop()
             super().deregister(key)

@@ -71,6 +71,7 @@ class Endpoint:
             origin = 0 if self._device.addressing == "virtual" else region.address
             spans.append(Span(address - origin, nbytes, segment.key.remote))
             access &= region.access
+            self._engine.expose(segment.key)
         return Window(self._self, access, tuple(spans))
 
     def put(self, source: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> None:

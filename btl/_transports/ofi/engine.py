@@ -23,7 +23,7 @@ from btl._core.regions import Key
 from btl._transports.ofi import abi
 from btl._transports.ofi.domain import Domain
 from btl._transports.ofi.lane import Lane
-from btl._transports.ofi.shared_memory import has_exited
+from btl._transports.ofi.shared_memory import ExposedKeys, are_exposed, has_exited
 from btl._transports.ofi.signals import handlers_confined
 from btl._transports.ofi.transfer import TransferState
 from btl._transports.ofi.window import Peer
@@ -46,6 +46,12 @@ _never_released: list[object] = []
 
 def _peer_exited(transfer: TransferState) -> TransportError:
     return TransportError(f"{transfer.what} failed: that process has exited", status=errno.ECONNRESET)
+
+
+def _revoked(transfer: TransferState) -> TransportError:
+    return TransportError(
+        f"{transfer.what} failed: its key is not valid. {_ADVICE}", status=errno.EKEYREVOKED
+    )
 
 
 def _cancelled(transfer: TransferState, reason: object) -> TransportError:
@@ -76,7 +82,7 @@ class Engine:
         self._domain = domain
         self._name = f"this endpoint of {domain.full_name}"
         self._is_local = domain.is_local
-        # Guards `_refusal`, `_transfers`, `_users`, additions to `_submitted`, and the doorbell's lifetime.
+        # Guards `_refusal`, `_transfers`, `_users`, additions to `_submitted`, and our descriptors' lifetimes.
         # Nothing is waited for while it is held.
         self._lock = RLock()
         self._refusal: TransportError | None = None  # Why new transfers are refused, once they are.
@@ -88,6 +94,7 @@ class Engine:
             Descriptor()
         )  # An eventfd that wakes the thread, if the provider lets it sleep in poll.
         self._nudge = threading.Lock()  # Otherwise the thread naps on this, for at most a millisecond.
+        self._exposed: ExposedKeys | None = None  # Only over shm.
         self._started, self._lanes_closed = _Flag(), _Flag()
         self._close_failure: TransportError | None = None
         # These belong to the thread. The first lane has our address.
@@ -135,6 +142,21 @@ class Engine:
         """Whether the provider may still touch the key's region for a transfer of ours."""
         return key in self._users and (not self._lanes_closed.is_set() or self._close_failure is not None)
 
+    def expose(self, key: Key) -> None:
+        with self._lock:
+            if self._exposed:
+                self._exposed.add(key.remote)
+
+    def withdraw(self, key: Key) -> None:
+        """Is called before a key is deregistered."""
+        with self._lock:
+            if self._exposed:
+                self._exposed.discard(key.remote)
+
+    def _is_revoked(self, transfer: TransferState) -> bool:
+        """Whether the peer has revoked a key, where the provider would not say so."""
+        return self._exposed is not None and not are_exposed(transfer.peer, transfer.remote_keys)
+
     def _wake(self) -> None:
         if (doorbell := self._doorbell.fileno()) >= 0:
             os.eventfd_write(doorbell, 1)
@@ -168,11 +190,13 @@ class Engine:
         self._lock, self._lanes_closed = RLock(), _Flag()
         self._lanes_closed.set()
         self._refusal = TransportError(f"{self._name} belongs to the parent process", status=errno.ENODEV)
-        self._close_doorbell()
+        self._close_descriptors()
 
-    def _close_doorbell(self) -> None:
+    def _close_descriptors(self) -> None:
         with self._lock:
             self._doorbell.close()
+            if self._exposed:
+                self._exposed.close()
 
     def _check_descriptors(self) -> None:
         """A program that closed our descriptor has closed libfabric's too, so the lanes must not be touched again."""
@@ -197,6 +221,8 @@ class Engine:
         with handlers_confined() if self._is_local else contextlib.nullcontext():
             self._lanes.append(lane := Lane(self._domain))
         self._address = lane.address
+        if self._domain.provider == "shm":
+            self._exposed = ExposedKeys(lane.address)
         # shm sends on lanes of their own, which can be closed when they block.
         self._outgoing = None if self._is_local else lane
         if lane.wait_descriptor is not None:
@@ -254,6 +280,10 @@ class Engine:
                 try:
                     if is_gone and transfer.unposted:
                         raise _peer_exited(transfer)
+                    if transfer.unposted and self._is_revoked(transfer):
+                        raise _revoked(transfer)
+                    if transfer.awaits_late_get():
+                        break
                     while transfer.unposted and not transfer.done and self._post_piece(transfer):
                         has_posted = True
                 except TransportError as error:
@@ -282,6 +312,10 @@ class Engine:
                 transfer.in_flight -= 1
                 if status:
                     self._fail(transfer, abi.error_from(f"{transfer.what} failed", status, _ADVICE))
+                # A get's key is looked at again, in case it was revoked on the way. A put's is not: its target may
+                # have seen the bytes arrive, and rightly let go of them.
+                elif not (transfer.is_put or transfer.in_flight) and self._is_revoked(transfer):
+                    self._fail(transfer, _revoked(transfer))
                 else:
                     self._finish_if_idle(transfer)
         return has_finished
@@ -366,7 +400,7 @@ class Engine:
                 self._close_failure = error
                 _never_released.append(lane)
         self._lanes_closed.set()
-        self._close_doorbell()
+        self._close_descriptors()
         for transfer in list(self._transfers):
             self._abandon(transfer, transfer.in_flight, _cancelled(transfer, self._refusal))
         _never_released.extend(transfer.hold for transfer in self._transfers)

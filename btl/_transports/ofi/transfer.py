@@ -13,6 +13,9 @@ from btl._transports.ofi.window import Peer, Span
 
 # The engine normally reports a timeout. This much later the waiter does, in case a provider has hung it.
 _GRACE_SECONDS = 1.0
+# The gets that have failed, but whose bytes a slow peer may yet send. They would land on those of a later get.
+_late_gets: set["TransferState"] = set()
+os.register_at_fork(after_in_child=_late_gets.clear)
 
 
 class Piece(NamedTuple):
@@ -30,6 +33,8 @@ class TransferState:
         self.what, self.is_put, self.peer, self._timeout = what, is_put, peer, timeout
         self.deadline = time.monotonic() + timeout
         self.keys = frozenset(piece.key for piece in pieces)
+        self.remote_keys = frozenset(piece.remote.key for piece in pieces)
+        self.start, self.end = hold.address, hold.address + hold.nbytes
         self._pid = os.getpid()
         # The first entry is the outcome: None for success. Appending is atomic, so any thread may decide it.
         self._outcomes: list[TransportError | None] = []
@@ -56,7 +61,7 @@ class TransferState:
         while not self._outcomes:
             left = self.deadline + _GRACE_SECONDS - time.monotonic()
             if left <= 0:
-                self._outcomes.append(self.timed_out())
+                self._end_with(self.timed_out())
             # The wait is short, since a waiter that Ctrl-C stops between these two lines never releases the lock.
             elif self._running.acquire(timeout=min(left, 0.25)):
                 self._running.release()
@@ -64,18 +69,33 @@ class TransferState:
             # A copy is raised, since a raised error keeps its caller's frames, and their buffers, alive.
             raise type(failure)(str(failure), status=failure.status)
 
+    def awaits_late_get(self) -> bool:
+        """Whether this is a get that must not start yet, since one that has failed may still write to its buffer."""
+        if self.is_put or not self.unposted or not _late_gets:
+            return False
+        _late_gets.difference_update([late for late in list(_late_gets) if not late.uses_buffer])
+        return any(late.start < self.end and self.start < late.end for late in list(_late_gets))
+
     def timed_out(self) -> TransportError:
+        cause = "The peer may be gone or stopped, or have closed its endpoint or revoked the key."
+        if self.awaits_late_get():
+            cause = "It did not start, since an earlier get that failed may still write there. Use another buffer."
+        elif self.in_flight and not self.is_put:
+            cause += " Its bytes may still arrive, so put nothing else in the buffer."
         return TransportError(
-            f"{self.what} did not complete within {self._timeout:g} s. The peer may be gone or stopped, or "
-            "have closed its endpoint or revoked the key.",
-            status=errno.ETIMEDOUT,
+            f"{self.what} did not complete within {self._timeout:g} s. {cause}", status=errno.ETIMEDOUT
         )
+
+    def _end_with(self, outcome: TransportError | None) -> None:
+        if self.uses_buffer and not self.is_put:
+            _late_gets.add(self)
+        self._outcomes.append(outcome)
 
     def decide(self) -> None:
         """Make `failure`, or success if there is none, the outcome, and wake the waiters."""
         if not self.is_decided:
             self.is_decided = True
-            self._outcomes.append(self.failure)
+            self._end_with(self.failure)
             self._running.release()
 
     def describe(self) -> str:

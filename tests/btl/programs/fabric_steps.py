@@ -204,6 +204,23 @@ def interrupt_each_point_of_a_submit(endpoint, memory, held, window):
     return not waiting.done
 
 
+def stop_serving():
+    "Holds this process's endpoints still, until the function that it returns is called."
+    from btl._transports.ofi.lane import Lane
+
+    progress, is_still, may_go = Lane.progress, threading.Event(), threading.Event()
+
+    def wait(lane):
+        is_still.set()
+        may_go.wait()
+        Lane.progress = progress
+        return progress(lane)
+
+    Lane.progress = wait
+    assert is_still.wait(20)
+    return may_go.set
+
+
 def stall_in_a_get(endpoint, window, peer):
     "Stops the peer once a get's first byte is here, with another get and a put behind it."
     from btl._transports.ofi.lane import Lane

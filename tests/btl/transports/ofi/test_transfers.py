@@ -1,6 +1,5 @@
 """Put and get between two processes. Checksums of the bytes that moved are the oracle."""
 
-import contextlib
 import errno
 import os
 import random
@@ -151,17 +150,56 @@ def test_a_revoked_key_cannot_change_or_read_the_target(pair, here, there, provi
     # Registered anew, so that only the key stands between the writer and the memory.
     there(f"{revoke}; held = pool.register(memory)")
     here("kept = fresh(MiB, 2)")
-    # From libfabric 2, shm may report what it refused as a success.
-    is_told = provider == "tcp" or here("btl._transports.ofi.abi.LIBRARY.load().fi_version()") < 2 << 16
     for attempt in ("put(b'x' * 8, window", "put(fresh(MiB, 1), window", "get(kept, window"):
-        with pytest.raises(Raised, match="revoked the key") if is_told else contextlib.suppress(Raised):
+        with pytest.raises(Raised, match="revoked the key") as raised:
             here(f"endpoint.{attempt}, timeout=0.15)")
+        assert provider == "tcp" or raised.value.status == errno.EKEYREVOKED
     assert there("zlib.crc32(memory)") == checksum(MiB)
     assert here("zlib.crc32(kept)") == checksum(MiB, 2)
 
     here(ACCEPT, offer=there("bytes(endpoint.expose(held))"))
     here("endpoint.put(fresh(MiB, 3), window)")
     assert there("zlib.crc32(memory)") == checksum(MiB, 3)
+
+
+@pytest.mark.parametrize("provider", ["shm"])
+@pytest.mark.parametrize("nbytes", [8, MiB])
+def test_a_get_whose_key_is_revoked_on_the_way_is_no_success(pair, here, there, nbytes):
+    offer(there, here, nbytes, seed=1)
+    here("endpoint.get(bytearray(8), window)")
+    there("resume = stop_serving()")
+    here("transfer = endpoint.start_get(fresh(window.nbytes), window, timeout=1)")
+    here("until(lambda: transfer._state.in_flight)")
+    there("held.release(); resume()")
+    with pytest.raises(Raised, match="revoked the key"):
+        here("transfer.wait()")
+
+
+def test_a_get_that_timed_out_never_lands_on_a_later_one(pair, here, there):
+    offer(there, here, seed=1)
+    here("memory, replica = fresh(MiB), pool.register(fresh(MiB, 2)); endpoint.get(bytearray(8), window)")
+    here("other = btl.Endpoint(pool); nearby = other.expose(replica); endpoint.get(bytearray(8), nearby)")
+    there.stop()
+    with pytest.raises(Raised, match="may still arrive"):
+        here("endpoint.get(memory, window, timeout=0.1)")
+    with pytest.raises(Raised, match="did not start"):
+        here("endpoint.get(memoryview(memory)[-8:], nearby, timeout=0.1)")
+    assert here("endpoint.get(elsewhere := fresh(MiB), nearby); zlib.crc32(elsewhere)") == checksum(MiB, 2)
+    here("retry = endpoint.start_get(memory, nearby)")
+    there.resume()
+    assert here("retry.wait(); replica.release(); zlib.crc32(memory)") == checksum(MiB, 2)
+
+
+@pytest.mark.parametrize("ending", ["endpoint.close()", "pass"], ids=["closed", "left-open"])
+def test_errors_and_teardown_import_nothing(pair, there, provider, ending):
+    with Driven() as origin:
+        open_endpoints(provider, origin)
+        offer(there, origin)
+        origin("endpoint.get(bytearray(8), window); sys.meta_path.clear()")
+        there.stop()
+        with pytest.raises(Raised, match="did not complete"):
+            origin("endpoint.get(fresh(MiB), window, timeout=0.05)")
+        assert origin(f"{ending}; len(runtime.finalize().errors)") == 0
 
 
 def test_blocks_registrations_slices_and_segments(pair, here, there):
