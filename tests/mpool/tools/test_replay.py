@@ -69,6 +69,8 @@ MALFORMED = {
     "part-of-a-page": ("map m 8k; unmap m+100 4k", 2, "whole pages"),
     "freed-heap": ("map m 4k kind=heap; unmap m; write m", 3, "went back to malloc"),
     "dropped": (HELD + "drop h; release h", 4, "h was dropped"),
+    "backend": ("transport t backend=urng; alloc x 4096; free x", 1, "unknown backend 'urng'"),
+    "library-without-a-suffix": ("transport t backend=./missing", 1, "missing"),
     "library": ("transport t backend=./missing.so", 1, "cannot use"),
     "module": ("transport t backend=missing:transport", 1, "No module named 'missing'"),
     "python-file": ("transport t backend=./mine.py", 1, "write module:object"),
@@ -76,6 +78,8 @@ MALFORMED = {
 PASSING = {
     "nothing-but-a-transport": "transport openib devices=hca0:2,hca1:0",
     "real-transport": "transport mlock; alloc a 4k; expect pool mlock:0 owned; free a",
+    "unknown-on-purpose": "unload x; expect calls none; expect error unknown-name; tolerate; close-module y",
+    "names-that-exist": "close-module sim:0:1; expect signals s 0; signal s; wait s",
     "free-by-address": "alloc a 1k; drop a; free a; expect clean",
     "free-at-offset-zero": "alloc a 1k; free a+0; free a; expect error invalid-free; expect clean",
     "larger-remap": "map m 4k; remap m 1MiB; write m; register h m; expect stat registered_bytes 1MiB; release h",

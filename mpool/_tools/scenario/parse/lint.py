@@ -32,6 +32,7 @@ _LOOKUPS = ("register", "register-many", "acquire", "alloc", "try-alloc", "alloc
 _TARGETS = {"POOL", "TRANSPORT", "TARGET"}
 _NAME_TARGETS = {name for name, placeholders in PLACEHOLDERS.items() if _TARGETS.intersection(placeholders)}
 _ENDED_BY = {MEMORY: "unmap", OBJECT: "destroy", BLOCK: "free", VIEW: "drop", HOLD: "release", HEAP: "close"}
+_ON_AN_EVENT = ("wait", "expect signals")
 _OF_THE_STEP_BEFORE = ("expect hit", "expect miss", "expect error", "expect calls")
 
 
@@ -59,11 +60,24 @@ class Outline:
         self._too_late: Step | None = None  # A `set` or `hints` that no `init` follows.
         self._exit = 0
         self._init_may_fail = False
+        self._tolerates = False
+        self._unknown_name: Mistake | None = (
+            None  # What the last action is, unless an `expect error` follows.
+        )
+        self._signalled: set[str] = set()
+        self._unsignalled: dict[tuple[str, str], int] = {}  # The first line of each step on such an event.
         self._visit_all(steps, (), (), 1)
         if not self.steps:
             raise Mistake("there is no step in this file. Write one a line, such as `alloc a 1MiB`", 1)
         if late := self._too_late:
             raise Mistake(f"this `{late.name}` comes after the runtime has started. Move it up", late.line)
+        if self._unknown_name:
+            raise self._unknown_name
+        for (name, event), line in self._unsignalled.items():
+            hint = did_you_mean(event, islice(self._signalled, 1000))
+            # A `wait` for an event that is like no other is a way to block.
+            if hint or name == "expect signals":
+                raise Mistake(f"no step signals the event {values.shown(event)}.{hint}", line)
 
     def _visit_all(
         self, steps: Iterable[Step], inside: tuple[str, ...], counters: tuple[str, ...], times: int
@@ -88,6 +102,9 @@ class Outline:
         self._check_position(step, before, inside)
         self._check_runtime(step)
         self._check_targets(step)
+        self._note_event(step)
+        if not inside:
+            self._check_name_to_close(step)
         if form.takes or form.makes:
             self._check_variables(step, counters)
         if form.has_body:
@@ -119,6 +136,29 @@ class Outline:
             raise Mistake(f"`{step.name}` follows `{before}`. Put it right after a `register`")
         if step.name == "exit":
             self._exit = step.line
+
+    def _check_name_to_close(self, step: Step) -> None:
+        """A file may close what does not exist on purpose. Otherwise `mpool explore` would tolerate a misspelling."""
+        self._tolerates |= step.name == "tolerate"
+        if step.name == "expect error":
+            self._unknown_name = None
+        elif self._unknown_name and step.name != "expect calls":
+            raise self._unknown_name
+        elif step.name in ("unload", "close-module") and not self._tolerates:
+            name = step.arguments[0]
+            kind, target = ("TRANSPORT", name) if step.name == "unload" else ("POOL", name.rpartition(":")[0])
+            try:
+                self._check_target(kind, target or name)
+            except Mistake as mistake:
+                self._unknown_name = Mistake(str(mistake), step.line)
+
+    def _note_event(self, step: Step) -> None:
+        if step.name == "signal":
+            self._signalled.add(step.arguments[0])
+            for name in _ON_AN_EVENT:
+                self._unsignalled.pop((name, step.arguments[0]), None)
+        elif step.name in _ON_AN_EVENT and step.arguments[0] not in self._signalled:
+            self._unsignalled.setdefault((step.name, step.arguments[0]), step.line)
 
     def _check_runtime(self, step: Step) -> None:
         name = step.options.get("runtime", MAIN)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import btl
 from btl._spi import RULES, did_you_mean, parse_memory
 from leakcheck._spi import format_size, parse_size
+from mpool._api.stats import FIGURES
 from mpool._tools.scenario.parse.source import Mistake
 
 MAX_SIZE = 1 << 44
@@ -149,11 +150,30 @@ def flag(word: str) -> bool:
     return _yes_or_no(word) in ("yes", "true", "on", "1")
 
 
+@functools.cache
+def transport_names() -> list[str]:
+    """Asked once, since it reads every installed package's metadata, which takes longer than an explored run."""
+    return btl.names()
+
+
+def backend(word: str) -> str:
+    """Reads a `backend=`. A library or a Python object is looked for only when its step runs."""
+    if "/" in word or ":" in word or ".so" in word or word.endswith(".py") or word in transport_names():
+        return word
+    return one_of("backend", "none", "auto", *transport_names())(word)
+
+
+def statistic(word: str) -> str:
+    if (figure := word.lower().replace("-", "_")) not in FIGURES:
+        raise unknown("statistic", word, FIGURES)
+    return figure
+
+
 def feature(word: str) -> str:
     """Reads what a `require` step names: a feature of this machine, or a transport that it can open."""
     if keyword(word) in FEATURES:
         return keyword(word)
-    return word if word in btl.names() else one_of("feature", *FEATURES, *btl.names())(word)
+    return word if word in transport_names() else one_of("feature", *FEATURES, *transport_names())(word)
 
 
 def identifier(word: str) -> str:

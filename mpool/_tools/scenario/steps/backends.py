@@ -1,6 +1,5 @@
 """The real transports that stand behind a scenario's simulated ones, and pin its memory."""
 
-import functools
 import os
 from importlib.metadata import entry_points
 
@@ -9,6 +8,7 @@ from btl._spi import BY_NAME_ONLY, DEFAULTS, make
 from mpool._tools.common.python_transport import import_transport, refuse_python_file
 from mpool._tools.scenario.parse.language import Step
 from mpool._tools.scenario.parse.transports import IMPLIED
+from mpool._tools.scenario.parse.values import transport_names
 from mpool._transport.failures import describe
 
 NO_BACKEND = "none"
@@ -71,14 +71,9 @@ def name_of_backend(step: Step, default: str) -> str:
         return name
     if "devices" in step.options or step is IMPLIED:
         return default
-    return step.arguments[0] if step.arguments[0] in _real_names() else default
-
-
-@functools.cache
-def _real_names() -> set[str]:
-    """Asked once, since it reads every installed package's metadata, which takes longer than an explored run."""
     # Stored files use "cuda" as the name of a simulated transport, so the real one needs `backend=cuda`.
-    return set(btl.names()).difference(BY_NAME_ONLY)
+    own: str = step.arguments[0]
+    return own if own in transport_names() and own not in BY_NAME_ONLY else default
 
 
 def backend_of(step: Step, default: str, folder: str) -> btl.Component | None:
@@ -87,5 +82,4 @@ def backend_of(step: Step, default: str, folder: str) -> btl.Component | None:
     refuse_python_file(name)
     if "backend" in step.options and is_library(name):
         return btl.from_library(os.path.join(folder, name), options=step.options.get("options", ""))
-    name = name.lower() if name.lower() in (NO_BACKEND, "auto", *DEFAULTS) else name
     return None if name == NO_BACKEND else _make(choose_backend(name) if name == "auto" else name)

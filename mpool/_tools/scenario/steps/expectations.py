@@ -6,7 +6,6 @@ import os
 import leakcheck
 from leakcheck._spi import LEAK_PHRASES, Error, Leak, counted, error_text
 from mpool._tools.common.threads import threads
-from mpool._tools.scenario.parse import values
 from mpool._tools.scenario.parse.language import Step
 from mpool._tools.scenario.parse.lint import MAIN
 from mpool._tools.scenario.steps.control_steps import join, wait_until
@@ -107,13 +106,11 @@ def _pool(cursor: Cursor, step: Step) -> None:
 
 
 def _stat(cursor: Cursor, step: Step) -> None:
-    word, amount = step.arguments
+    name, amount = step.arguments
     runtime, pool = cursor.machine.session(step).runtime, step.options.get("pool")
     if pool and pool not in runtime.pools:
         raise Failure(f"the runtime has no pool {pool}")
-    stats, name = (runtime.pools[pool] if pool else runtime).stats(), word.lower().replace("-", "_")
-    if name not in stats:
-        raise values.unknown("statistic", word, stats)
+    stats = (runtime.pools[pool] if pool else runtime).stats()
     if not amount.admits(stats[name]):
         raise Failure(f"{name} is {stats[name]:,}")
 

@@ -20,6 +20,7 @@ from mpool._tools.scenario.parse.language import Step
 from mpool._tools.scenario.parse.lint import MAIN, Outline
 from mpool._tools.scenario.parse.names import MAX_ENDED, Names
 from mpool._tools.scenario.parse.source import Mistake
+from mpool._tools.scenario.parse.values import transport_names
 from mpool._tools.scenario.steps import backends
 from mpool._tools.scenario.steps.outcome import Failure, Skip
 
@@ -137,10 +138,10 @@ class Machine:
         try:
             backend = backends.backend_of(step, self.conditions.backend, os.path.dirname(self.path) or ".")
         except btl.UnavailableError as error:
-            name = step.options.get("backend", "")
-            if ".so" in name or name.endswith(".py") or backends.is_python(name):
-                raise Mistake(str(error)) from None
-            raise Skip(str(error)) from None
+            # Only a transport that is installed, and cannot work on this machine, is a reason to skip.
+            if step.options.get("backend", "auto") in ("auto", *transport_names()):
+                raise Skip(str(error)) from None
+            raise Mistake(str(error)) from None
         transport = self.transports[step.arguments[0]] = transports.declare(step, backend)
         transport.before_call = partial(self._hear, transport.name)
         self.alignment = max(self.alignment, step.options.get("alignment", 0))
