@@ -1,5 +1,6 @@
 """The name service's client."""
 
+import encodings.idna  # noqa: F401 (a socket would import it at first use, which may follow a change of user)
 import errno
 import os
 import socket

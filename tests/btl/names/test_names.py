@@ -208,3 +208,8 @@ def test_a_reply_that_is_still_arriving_at_the_deadline_is_given_up():
     with ours, theirs, pytest.raises(TimeoutError):
         theirs.sendall(b"late")
         _receive(ours, 4, time.monotonic())
+
+
+def test_errors_and_teardown_import_nothing():
+    result = run_program("names_without_imports")
+    assert result.stderr == "" and "Connection refused" in result.stdout

@@ -21,6 +21,8 @@ def become_a_user(limit):
     if os.geteuid() == 0:
         # A user of its own, because io_uring's count is shared by a user's processes.
         os.setuid(3_000_000 + os.getpid())
+    sys.meta_path.clear()  # Such a user may be unable to read the folders that Python imports from.
+    del sys.modules["resource"]  # This program has imported it, and another need not have.
 
 
 def filter_system_call(number, error):
