@@ -134,6 +134,7 @@ class UcxDevice(FabricDevice[FabricState]):
         self._context = c_void_p(adopted_context)
         try:
             if not self._is_adopted:
+                self._state.open_witness()
                 self._start(config)
             attributes = ucp_context_attr(UCP_ATTR_FIELD_THREAD_MODE | UCP_ATTR_FIELD_MEMORY_TYPES)
             self._require(self._ucp.ucp_context_query(self._context, attributes), "ucp_context_query")

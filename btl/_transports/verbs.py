@@ -9,7 +9,7 @@ from ctypes import POINTER, c_char, c_char_p, c_int, c_size_t, c_uint8, c_uint16
 from typing import Any, Self
 
 from btl._core.bits import PAGE, align_down, translate_flags
-from btl._core.descriptor import Descriptor, lost_error
+from btl._core.descriptor import Descriptor
 from btl._core.errors import (
     TransportError,
     UnavailableError,
@@ -114,6 +114,7 @@ class VerbsDevice(FabricDevice[FabricState]):
         super().__init__(FabricState(transport, name))
         try:
             if not self._is_adopted:
+                self._state.open_witness()
                 context = ibv_context.from_address(self._open(self._context, "ibv_open_device", adapter))
                 self._events, self._commands = Descriptor(context.async_fd), Descriptor(context.cmd_fd)
                 self._open(self._pd, "ibv_alloc_pd", self.context)
@@ -176,13 +177,7 @@ class VerbsDevice(FabricDevice[FabricState]):
         if self.access == Access.LOCAL_WRITE:
             self.capabilities = ("network",)
 
-    def _is_lost(self) -> bool:
-        """Whether the program has closed the context's descriptor, upon which the kernel drops its regions."""
-        return self._commands.fileno() < 0 and self._commands.is_lost
-
     def _register(self, request: Request) -> Key:
-        if self._is_lost():
-            raise lost_error(self._state.full_name)
         flags = translate_flags(request.access, _ACCESS)
         made: list[int | None] = []
         try:
@@ -202,11 +197,11 @@ class VerbsDevice(FabricDevice[FabricState]):
         raise from_errno(self._cannot_register(request), number, advice.get(number, ""))
 
     def _deregister(self, key: Key) -> None:
-        if not self._is_lost() and (failure := self._verbs.ibv_dereg_mr(key.handle)):
+        if failure := self._verbs.ibv_dereg_mr(key.handle):
             raise from_errno(f"{self._state.full_name} cannot deregister {key}", failure)
 
     def _close_context(self) -> None:
-        if self._is_adopted or self._is_lost():
+        if self._is_adopted:
             return
         if any(self._pd) and (failure := self._verbs.ibv_dealloc_pd(self._pd[0])):
             advice = "Destroy your queue pairs on it first." if failure == errno.EBUSY else ""

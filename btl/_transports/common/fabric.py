@@ -8,12 +8,14 @@ closes. A subclass supplies only `_register`, `_deregister` and `_close_context`
 import ctypes
 import errno
 import operator
+import os
 from collections.abc import Iterator, Sequence
 from ctypes import _Pointer
 from typing import Any, TypeVar
 
 from btl._core.bits import ADDRESS_LIMIT, is_aligned
 from btl._core.contract import Component, Device, check_component_name
+from btl._core.descriptor import Descriptor, lost_error
 from btl._core.device_state import DeviceState
 from btl._core.errors import TransportError
 from btl._core.fork import forget
@@ -44,6 +46,16 @@ class FabricState(DeviceState):
         # garbage collection or a signal handler may deregister in the middle of a call.
         self.lock = RLock()
         self.regions: dict[Key, Request] = {}
+        self.witness = Descriptor()
+
+    def open_witness(self) -> None:
+        """Call it before the library opens descriptors that it does not show. A daemon closes this one with them."""
+        self.witness = Descriptor(os.eventfd(0, os.EFD_CLOEXEC))
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the library would now write to, or close, the program's own files. It is not called again."""
+        return self.witness.fileno(check_inode=False) < 0 and self.witness.is_lost
 
     def region_of(self, key: Key) -> Request:
         """Return the request that a live key was registered with. Any other key is an error."""
@@ -80,6 +92,8 @@ class FabricDevice(ShippedDevice[State]):
             raise TransportError(f"{self._state.full_name} registers host memory only", status=errno.ENOTSUP)
         with self._state.lock:
             self._state.check_open()
+            if self._state.is_lost:
+                raise lost_error(self._state.full_name)
             key = self._register(request)
             self._state.regions[key] = request
             return key
@@ -90,7 +104,8 @@ class FabricDevice(ShippedDevice[State]):
             # The key is dropped first: after an interrupt, a region left behind is better than one freed twice.
             del self._state.regions[key]
             try:
-                self._deregister(key)
+                if not self._state.is_lost:
+                    self._deregister(key)
             except TransportError:
                 self._state.regions[key] = request
                 raise
@@ -102,9 +117,14 @@ class FabricDevice(ShippedDevice[State]):
                 for key in reversed(list(self._state.regions)):
                     self.deregister(key)
                 self._state.is_closed = True
-                self._close_context()
+                try:
+                    if not self._state.is_lost:
+                        self._close_context()
+                finally:
+                    self._state.witness.close()
 
     def _forget(self) -> None:
+        self._state.witness.close()
         self._state.lock = RLock()
         self._state.is_closed = True
 

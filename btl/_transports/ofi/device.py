@@ -140,6 +140,10 @@ class OfiDevice(FabricDevice[Domain]):
 
     def _open_domain(self) -> None:
         fabric, info = self._state.fid_fabric, self._state.info
+        if (
+            not self._state.is_local
+        ):  # shm keeps no descriptor, and its keys work until they are really closed.
+            self._state.open_witness()
         status = self._library.fi_fabric(abi.fi_info.from_address(info).fabric_attr, fabric, None)
         if not status:
             table = abi.fid_fabric.from_address(self.fabric).ops.contents

@@ -8,6 +8,7 @@ import contextlib
 from ctypes import c_void_p
 from typing import Protocol
 
+from btl._core.descriptor import lost_error
 from btl._core.errors import closed_error
 from btl._core.regions import Key
 from btl._transports.common.fabric import FabricState
@@ -49,6 +50,8 @@ class Domain(FabricState):
         with self.lock:
             if self.is_closing or self.is_closed:
                 raise closed_error(self.full_name)
+            if self.is_lost:
+                raise lost_error(self.full_name)
             self.engines.append(engine)
 
     def remove_engine(self, engine: DomainUser) -> None:

@@ -73,11 +73,26 @@ def idle_uring():
 
 def verbs():
     btl.Verbs.probe = lambda self: None
-    runtime = mpool.Runtime([btl.Verbs()])
+    return fabric(btl.Verbs())
+
+
+def ucx():
+    return fabric(btl.Ucx())
+
+
+def ofi():
+    return fabric(btl.Ofi(providers="tcp", domains="lo"))
+
+
+def fabric(component):
+    runtime = mpool.Runtime([component])
     held = runtime.pool().register(fresh(MiB), cache="off")
     yield
     with refused():
         runtime.pool().register(fresh(MiB), cache="off")
+    if component.name == "ofi":
+        with refused():
+            btl.Endpoint(runtime.pool())
     held.release()
     assert runtime.finalize().ok
 

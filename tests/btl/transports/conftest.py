@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import pytest
 
 import btl
@@ -41,3 +44,11 @@ def adapter(tmp_path_factory):
     output = tmp_path_factory.mktemp("adapter") / "adapter.so"
     compile_c(TESTS / "btl/transports/adapter.c", output, "-shared", "-fPIC", "-Werror")
     return {"BTL_VERBS_LIBRARY": str(output)}
+
+
+@pytest.fixture(scope="session")
+def newest_libfabric():
+    """The path of conda-forge's build, which .ci/run installs apart from the system's."""
+    if not (library := Path(sys.prefix, "libfabric/lib/libfabric.so.1")).exists():
+        pytest.skip("conda-forge's libfabric is not installed")
+    return str(library)

@@ -29,6 +29,15 @@ def test_by_verbs(adapter):
     check("verbs", "files", 1, **adapter)
 
 
+def test_by_a_domain(newest_libfabric):
+    """From libfabric 2, a tcp domain keeps three descriptors, and closes their numbers."""
+    check("ofi", "files", 2, BTL_OFI_LIBRARY=newest_libfabric)
+
+
+def test_by_ucx(libucp):
+    check("ucx", "files", 1)
+
+
 def test_by_an_endpoint(libfabric):
     check("endpoint", "eventfds", 1)
 

@@ -5,9 +5,7 @@ import os
 import random
 import secrets
 import signal
-import sys
 import zlib
-from pathlib import Path
 
 import pytest
 
@@ -45,12 +43,10 @@ def offer(target, origin, nbytes=MiB, seed=None):
 
 @pytest.fixture(scope="module", params=["system", "newest"])
 def libfabric(libfabric, request):
-    """Every process of a test loads the system's library, or the newest one, which .ci/run installs apart."""
+    """Every process of a test loads the system's library, or the newest one."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "newest":
-            if not (library := Path(sys.prefix, "libfabric/lib/libfabric.so.1")).exists():
-                pytest.skip("conda-forge's libfabric is not installed")
-            patch.setenv("BTL_OFI_LIBRARY", str(library))
+            patch.setenv("BTL_OFI_LIBRARY", request.getfixturevalue("newest_libfabric"))
         yield
 
 
