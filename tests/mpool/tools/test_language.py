@@ -55,7 +55,6 @@ def test_sizes(size):
         ("hints name=hca*  regions = 6", 'hints name="hca*" regions=6'),
         ("transport t backend=URING", "transport t backend=uring"),
         ("transport t backend=None", "transport t backend=none"),
-        ("expect stat Registered-Bytes 0", "expect stat registered_bytes 0"),
         ("sleep 20 ms", "sleep 0.02s"),
     ],
 )

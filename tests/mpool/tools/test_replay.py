@@ -80,6 +80,7 @@ PASSING = {
     "real-transport": "transport mlock; alloc a 4k; expect pool mlock:0 owned; free a",
     "unknown-on-purpose": "unload x; expect calls none; expect error unknown-name; tolerate; close-module y",
     "names-that-exist": "close-module sim:0:1; expect signals s 0; signal s; wait s",
+    "statistic-as-typed": "expect stat Registered-Bytes 0",
     "free-by-address": "alloc a 1k; drop a; free a; expect clean",
     "free-at-offset-zero": "alloc a 1k; free a+0; free a; expect error invalid-free; expect clean",
     "larger-remap": "map m 4k; remap m 1MiB; write m; register h m; expect stat registered_bytes 1MiB; release h",

@@ -42,7 +42,6 @@ ARGUMENTS: Mapping[str, Callable[[str], Any]] = {
     "KIND": values.one_of("leak kind", *LEAK_KINDS),
     "STATE": values.one_of("pool state", "owned", "orphaned", "detached", "closed", "absent"),
     "FEATURE": values.feature,
-    "STAT": values.statistic,
 }
 
 OPTIONS: Mapping[str, Callable[[str], Any]] = {
@@ -201,7 +200,7 @@ FORMS: Mapping[str, Form] = {
     "expect calls": Form("CALLS..."),
     # Of the present
     "expect pool": _on_runtime("POOL STATE"),
-    "expect stat": _on_runtime("STAT AMOUNT", "pool"),
+    "expect stat": _on_runtime("NAME AMOUNT", "pool"),
     "expect live": Form("TARGET AMOUNT", "within"),
     "expect loaded": Form("TRANSPORT"),
     "expect unloaded": Form("TRANSPORT"),

@@ -164,6 +164,8 @@ class Outline:
         name = step.options.get("runtime", MAIN)
         if step.name == "set":
             setting(*step.arguments)
+        if step.name == "expect stat":
+            values.statistic(step.arguments[0])
         if step.name in ("set", "hints"):
             self._too_late = self._too_late or (step if self._running else None)
         elif step.name == "init":

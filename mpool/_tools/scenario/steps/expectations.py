@@ -6,6 +6,7 @@ import os
 import leakcheck
 from leakcheck._spi import LEAK_PHRASES, Error, Leak, counted, error_text
 from mpool._tools.common.threads import threads
+from mpool._tools.scenario.parse import values
 from mpool._tools.scenario.parse.language import Step
 from mpool._tools.scenario.parse.lint import MAIN
 from mpool._tools.scenario.steps.control_steps import join, wait_until
@@ -106,7 +107,7 @@ def _pool(cursor: Cursor, step: Step) -> None:
 
 
 def _stat(cursor: Cursor, step: Step) -> None:
-    name, amount = step.arguments
+    name, amount = values.statistic(step.arguments[0]), step.arguments[1]
     runtime, pool = cursor.machine.session(step).runtime, step.options.get("pool")
     if pool and pool not in runtime.pools:
         raise Failure(f"the runtime has no pool {pool}")
