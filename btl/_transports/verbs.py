@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import logging
 import mmap
 import os
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from ctypes import POINTER, c_char, c_char_p, c_int, c_size_t, c_uint8, c_uint16
 from typing import Any, Self
 
 from btl._core.bits import PAGE, align_down, translate_flags
-from btl._core.descriptor import Descriptor, lost_error
+from btl._core.descriptor import Descriptor
 from btl._core.errors import (
     TransportError,
     UnavailableError,
@@ -22,11 +21,11 @@ from btl._core.interrupts import call_into
 from btl._core.regions import Access, Key, Request
 from btl._transports.common.fabric import FabricComponent, FabricDevice, FabricState, pointer_value
 from btl._transports.common.system_library import SystemLibrary
+from btl._transports.common.verbs_fork import make_fork_safe
 
 IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_ATOMIC = 1, 2, 4, 8
 IBV_PORT_ACTIVE = 4
 IBV_ATOMIC_NONE = 0
-IBV_FORK_DISABLED = 0
 
 _SYSFS = "/sys/class/infiniband_verbs"
 # Verbs refuses remote writes and atomics unless local writes are allowed too.
@@ -96,20 +95,6 @@ LIBRARY = SystemLibrary(
 )
 
 
-def _make_fork_safe(verbs: ctypes.CDLL) -> None:
-    """On a kernel that does not copy pinned pages at fork, a parent's next write would move it off its own regions."""
-    # A library older than rdma-core 35 cannot say whether this is needed.
-    is_needed = (
-        hasattr(verbs, "ibv_is_fork_initialized") and verbs.ibv_is_fork_initialized() == IBV_FORK_DISABLED
-    )
-    if is_needed and (failure := verbs.ibv_fork_init()):
-        logging.getLogger("btl").warning(
-            "verbs: ibv_fork_init failed: %s. On this kernel, a fork can cut this process off from its registered "
-            "memory. Set RDMAV_FORK_SAFE=1 before the program starts.",
-            describe_errno(failure),
-        )
-
-
 class VerbsDevice(FabricDevice[FabricState]):
     """A key is (lkey, rkey, ibv_mr *). Peers address a region by its virtual addresses."""
 
@@ -129,6 +114,7 @@ class VerbsDevice(FabricDevice[FabricState]):
         super().__init__(FabricState(transport, name))
         try:
             if not self._is_adopted:
+                self._state.open_witness()
                 context = ibv_context.from_address(self._open(self._context, "ibv_open_device", adapter))
                 self._events, self._commands = Descriptor(context.async_fd), Descriptor(context.cmd_fd)
                 self._open(self._pd, "ibv_alloc_pd", self.context)
@@ -191,13 +177,7 @@ class VerbsDevice(FabricDevice[FabricState]):
         if self.access == Access.LOCAL_WRITE:
             self.capabilities = ("network",)
 
-    def _is_lost(self) -> bool:
-        """Whether the program has closed the context's descriptor, upon which the kernel drops its regions."""
-        return self._commands.fileno() < 0 and self._commands.is_lost
-
     def _register(self, request: Request) -> Key:
-        if self._is_lost():
-            raise lost_error(self._state.full_name)
         flags = translate_flags(request.access, _ACCESS)
         made: list[int | None] = []
         try:
@@ -217,11 +197,11 @@ class VerbsDevice(FabricDevice[FabricState]):
         raise from_errno(self._cannot_register(request), number, advice.get(number, ""))
 
     def _deregister(self, key: Key) -> None:
-        if not self._is_lost() and (failure := self._verbs.ibv_dereg_mr(key.handle)):
+        if failure := self._verbs.ibv_dereg_mr(key.handle):
             raise from_errno(f"{self._state.full_name} cannot deregister {key}", failure)
 
     def _close_context(self) -> None:
-        if self._is_adopted or self._is_lost():
+        if self._is_adopted:
             return
         if any(self._pd) and (failure := self._verbs.ibv_dealloc_pd(self._pd[0])):
             advice = "Destroy your queue pairs on it first." if failure == errno.EBUSY else ""
@@ -263,7 +243,7 @@ class Verbs(FabricComponent):
 
     def _open_devices(self) -> Iterator[FabricDevice[FabricState]]:
         self.probe()
-        _make_fork_safe(LIBRARY.load())
+        make_fork_safe(self.name, LIBRARY.load())
         if self._adopted_pd:
             context = ibv_context.from_address(ibv_pd.from_address(self._adopted_pd).context)
             yield VerbsDevice(self.name, context.device, self._adopted_pd)

@@ -8,6 +8,7 @@ import contextlib
 from ctypes import c_void_p
 from typing import Protocol
 
+from btl._core.descriptor import lost_error
 from btl._core.errors import closed_error
 from btl._core.regions import Key
 from btl._transports.common.fabric import FabricState
@@ -17,6 +18,8 @@ class DomainUser(Protocol):
     """What the device needs from an `Engine`."""
 
     def uses(self, key: Key) -> bool: ...
+
+    def withdraw(self, key: Key) -> None: ...
 
     def stop(self) -> None: ...
 
@@ -34,6 +37,11 @@ class Domain(FabricState):
         self.revoking: set[Key] = set()  # The keys whose deregister has begun.
         self.engines: list[DomainUser] = []
 
+    @property
+    def core_provider(self) -> str:
+        """The provider's name without its layers: "tcp" for "tcp;ofi_rxm"."""
+        return self.provider.partition(";")[0]
+
     def is_live(self, key: Key) -> bool:
         """Whether a new transfer may use the key."""
         return key not in self.revoking and key in self.regions
@@ -42,6 +50,8 @@ class Domain(FabricState):
         with self.lock:
             if self.is_closing or self.is_closed:
                 raise closed_error(self.full_name)
+            if self.is_lost:
+                raise lost_error(self.full_name)
             self.engines.append(engine)
 
     def remove_engine(self, engine: DomainUser) -> None:

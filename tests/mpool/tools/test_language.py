@@ -53,6 +53,8 @@ def test_sizes(size):
         ("expect calls register, close", "expect calls register close"),
         ("expect report \u201ca # b\u201d", 'expect report "a # b"'),
         ("hints name=hca*  regions = 6", 'hints name="hca*" regions=6'),
+        ("transport t backend=URING", "transport t backend=uring"),
+        ("transport t backend=None", "transport t backend=none"),
         ("sleep 20 ms", "sleep 0.02s"),
     ],
 )
@@ -78,6 +80,14 @@ def test_steps_read_back_as_they_are_written():
     ("text", "line", "says"),
     [
         ("init\naloc a 1k", 2, "unknown step 'aloc'. Did you mean 'alloc'?"),
+        ("require cuda\ntransport t backend=urng", 2, "unknown backend 'urng'. Did you mean 'uring'?"),
+        ("transport t backend=rdma", 1, "unknown backend 'rdma'. Write one of: none, auto, uring"),
+        ("require cuda\nexpect stat hit 1", 2, "unknown statistic 'hit'. Did you mean 'hits'?"),
+        ("signal closed\nexpect signals clsoed 0", 2, "the event 'clsoed'. Did you mean 'closed'?"),
+        ("init\nexpect signals closed 0", 2, "no step signals the event 'closed'"),
+        ("wait redy\nsignal ready", 1, "the event 'redy'. Did you mean 'ready'?"),
+        ("transport openib\nunload opnib", 2, "unknown transport 'opnib'. Did you mean 'openib'?"),
+        ("close-module sim:1:1\ntrim", 1, "unknown pool 'sim:1'. Did you mean 'sim:0'?"),
         ("alloc a", 1, "SIZE is missing. Write `alloc NAME SIZE`"),
         ("alloc a 1k 2k", 1, "'2k' is one word too many"),
         ("alloc a 1x", 1, "'1x' is not a size; write one such as"),

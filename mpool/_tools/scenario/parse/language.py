@@ -49,7 +49,7 @@ OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "pool": str,
     "transports": str,
     "devices": values.devices,
-    "backend": str,
+    "backend": values.backend,
     "options": str,
     "capacity": values.size,
     "alignment": values.size,

@@ -107,13 +107,11 @@ def _pool(cursor: Cursor, step: Step) -> None:
 
 
 def _stat(cursor: Cursor, step: Step) -> None:
-    word, amount = step.arguments
+    name, amount = values.statistic(step.arguments[0]), step.arguments[1]
     runtime, pool = cursor.machine.session(step).runtime, step.options.get("pool")
     if pool and pool not in runtime.pools:
         raise Failure(f"the runtime has no pool {pool}")
-    stats, name = (runtime.pools[pool] if pool else runtime).stats(), word.lower().replace("-", "_")
-    if name not in stats:
-        raise values.unknown("statistic", word, stats)
+    stats = (runtime.pools[pool] if pool else runtime).stats()
     if not amount.admits(stats[name]):
         raise Failure(f"{name} is {stats[name]:,}")
 
