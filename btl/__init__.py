@@ -65,10 +65,6 @@ else:
 
 _set_sources(_SHIPPED, _BY_NAME_ONLY, from_library)
 
-# A pickle names the module that defined each class. Version 0.1.0 defined the public values in these.
-for _old_module in ("_contract", "_discovery", "_errors", "_query"):
-    _sys.modules[f"btl.{_old_module}"] = _sys.modules[__name__]
-
 __all__ = [
     "Access",
     "Component",

@@ -1,4 +1,3 @@
-import pickle
 from pathlib import Path
 
 import pytest
@@ -37,22 +36,6 @@ def test_importing_btl_loads_no_transport_and_nothing_slow():
 
 def test_the_header_is_in_the_package():
     assert "btl_component_v1" in Path(btl.get_include(), "btl.h").read_text()
-
-
-@pytest.mark.parametrize(
-    ("stored", "value"),
-    [
-        (b"cbtl._contract\nAccess\n(I6\ntR.", btl.Access(6)),
-        (b"\x80\x02cbtl._contract\nKey\nK\x01K\x02K\x03\x87\x81.", btl.Key(1, 2, 3)),
-        (b"cbtl._discovery\nHints\n.", btl.Hints),
-        (b"cbtl._errors\nExhaustedError\n.", btl.ExhaustedError),
-        (b"cbtl._query\nOffer\n.", btl.Offer),
-    ],
-)
-def test_a_pickle_that_names_a_released_module_loads(stored, value):
-    assert pickle.loads(stored) == value
-    result = run_python(f"import pickle; print(repr(pickle.loads({stored!r})))")  # btl is not imported yet.
-    assert result.stdout == f"{value!r}\n", result.stderr
 
 
 def test_traits_set_without_init_are_normalised():
