@@ -60,6 +60,7 @@ class SystemLibrary:
         self._lock = RLock()
 
     def _is_known_to_the_loader(self) -> bool:
+        # ctypes.util.find_library starts ldconfig, and then gcc and ld, without which it ignores LD_LIBRARY_PATH.
         folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *_STANDARD_FOLDERS]
         if any(folder and os.path.exists(os.path.join(folder, self._soname)) for folder in folders):
             return True
