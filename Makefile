@@ -2,31 +2,45 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-extended test-checked test-slow test-oldest test-rdma test-arm test-gpu coverage soak bench lint venv
+.PHONY: demo build build-checked wheel test test-extended test-checked test-slow test-oldest test-rdma test-arm test-gpu coverage soak bench lint venv
 
-demo: $(VENV)/.installed
+demo: build
 	$(BIN)/mpool replay --backend auto scenarios/teardown/orphaned-pool.scn scenarios/teardown/no-ports.scn
 
-# The first line compiles the kernels once, so that no test's time limit has to cover that.
+# These compile a library only if its source has changed. The script compares contents, and not times.
+build: $(VENV)/.installed
+	@$(BIN)/python tools/build_libraries.py >/dev/null
+
+build-checked: build
+	@$(BIN)/python tools/build_libraries.py --checked >/dev/null
+
+# The wheel is built from the sdist, and then tagged with the oldest glibc that it runs on.
+wheel: $(VENV)/.installed-test
+	rm -rf build/wheel
+	$(BIN)/python -m build --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
 test: CHOSEN = not extended
 test-extended: CHOSEN = extended
-test test-extended: $(VENV)/.installed-test
-	$(BIN)/python -c "import mpool; mpool.Runtime([]).finalize()"
+test test-extended: $(VENV)/.installed-test build
 	$(BIN)/pytest -q -n 2 -m '$(CHOSEN) and not slow and not checked' $(ARGS)
 
 # The core's tests again, on kernels that assert their invariants.
 test-checked: export MPOOL_DEBUG = 1
-test-checked: $(VENV)/.installed-test
-	$(BIN)/python -c "import mpool; mpool.Runtime([]).finalize()"
+test-checked: $(VENV)/.installed-test build-checked
 	$(BIN)/pytest -q -n 2 -m 'not slow' $(addprefix tests/mpool/,kernels/test_checked_build.py cache heap freshness state transport api) $(ARGS)
 
-test-slow: $(VENV)/.installed-test
+test-slow: $(VENV)/.installed-test build
 	$(BIN)/pytest -q -n 2 -m slow --ignore tests/guest $(ARGS)
 
+# The kernels are compiled by the oldest Numba too, and are not left for the other environments.
+test-oldest: export PIP_CONSTRAINT = $(CURDIR)/tests/oldest.txt
+test-oldest: export PIP_BUILD_CONSTRAINT = $(PIP_CONSTRAINT)
 test-oldest:
-	PIP_CONSTRAINT=tests/oldest.txt $(MAKE) test test-extended VENV=$(VENV)/oldest
+	rm -rf mpool/_native/lib
+	$(MAKE) test test-extended VENV=$(VENV)/oldest; status=$$?; rm -rf mpool/_native/lib; exit $$status
 
-test-rdma: $(VENV)/.installed-test
+test-rdma: $(VENV)/.installed-test build
 	$(BIN)/python tests/guest/run.py $(ARGS)
 
 test-arm: $(VENV)/.installed-test
@@ -39,18 +53,17 @@ test-gpu: $(VENV)/.installed-test $(VENV)/.installed-cuda
 
 # It reports even if tests fail, and then fails. `coverage html` shows the same data line by line.
 # The tests that are left out end with no file descriptor to spare, and coverage.py needs one to save its data.
-coverage: $(VENV)/.installed-test $(VENV)/.installed-coverage
-	$(BIN)/python -c "import mpool; mpool.Runtime([]).finalize()"
+coverage: $(VENV)/.installed-test $(VENV)/.installed-coverage build
 	rm -rf build/coverage
 	mkdir -p -m 1777 build/coverage  # Some tests' children become another user.
 	$(BIN)/coverage run -m pytest -q -n 2 -k 'not no_descriptors and not RLIMIT_NOFILE' $(ARGS); status=$$?; \
 		$(BIN)/coverage combine -q && $(BIN)/coverage report && exit $$status
 
-soak: $(VENV)/.installed-test
+soak: $(VENV)/.installed-test build
 	$(BIN)/python tests/soak.py $(ARGS)
 
 # UCX's wheel goes into a folder of its own, so that the tests still find the system's UCX.
-bench: $(VENV)/.installed
+bench: build
 	[ -d $(VENV)/ucx ] || $(BIN)/pip install -q --no-deps --target $(VENV)/ucx libucx-cu12
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
@@ -65,10 +78,11 @@ venv: $(VENV)/.installed-test
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# Each install brings Numba, with which `make build` compiles the kernels again.
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q -e '.[jit]'
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[$*]'
-	touch $@
+	$(BIN)/pip install -q -e '.[jit,$*]'
+	touch $@ $(VENV)/.installed

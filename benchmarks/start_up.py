@@ -1,12 +1,15 @@
-"""A warm start beside importing numpy, and a first start, which compiles."""
+"""A first start beside importing numpy: its time, and the memory that it adds."""
 
-import os
+import compileall
+import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from measuring import best_of, row, timed
 
+ROOT = Path(__file__).resolve().parent.parent
 ONE_HIT = """
 import numpy, mpool
 with mpool.Runtime() as runtime:
@@ -14,30 +17,25 @@ with mpool.Runtime() as runtime:
     for _ in range(2):
         runtime.pool().register(array).release()
 """
+PRINT_PEAK = "\nprint(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
+
+
+def install(folder):
+    """Copies the packages as pip leaves them: with bytecode, and without the source of the built libraries."""
+    for package in ("btl", "leakcheck", "mpool"):
+        shutil.copytree(ROOT / package, Path(folder, package), ignore=shutil.ignore_patterns("_kernels", "c"))
+    compileall.compile_dir(folder, quiet=1)
+
+
+def python(source, folder):
+    return subprocess.run([sys.executable, "-c", source], cwd=folder, check=True, capture_output=True).stdout
+
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        # Both sides get bytecode, as they would from pip, whatever the environment says.
-        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": scratch}
-
-        def python(source, **more):
-            command = [sys.executable, "-c", source]
-            return timed(
-                lambda: subprocess.run(command, env={**environment, **more}, check=True, capture_output=True),
-                1e6,
-            )
-
-        row(
-            "Warm start, one hit, exit: import numpy",
-            *best_of(python(ONE_HIT), python("import numpy")),
-            "ms",
-            at_most=3,
-        )
-        python("import numba.cpython.builtins, mpool._kernels.every_kernel, mpool._kernels.compiler.build")()
-        row(
-            "First start, compiling: 20 s",
-            python(ONE_HIT, MPOOL_CACHE_DIR=scratch)() / 1000,
-            20,
-            "s",
-            at_most=1,
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        install(folder)
+        sources = ONE_HIT, "import numpy"
+        sides = (timed(lambda source=source: python(source, folder), 1e6) for source in sources)
+        row("First start, one hit, exit: import numpy", *best_of(*sides, repeats=40), "ms", at_most=1.3)
+        ours, numpy = (int(python(source + PRINT_PEAK, folder)) / 1024 for source in sources)
+        row("Memory that a first start adds to numpy's: 15 MiB", ours - numpy, 15, "MiB", at_most=1)

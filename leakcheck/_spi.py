@@ -28,6 +28,7 @@ from leakcheck._ledger.names import NAME_BITS
 from leakcheck._ledger.stacks import Frame
 from leakcheck._report.report import findings_of, print_report
 from leakcheck._report.text import LEAK_PHRASES, Layout, error_text, printable, render, write
+from leakcheck._support.built import BuiltLibrary, source_files, source_text
 from leakcheck._support.opaque import Opaque
 from leakcheck._support.procfs import pinned_bytes, read, status_bytes, this_process
 from leakcheck._support.sizes import counted, format_size, parse_size
@@ -37,7 +38,6 @@ from leakcheck._watcher.roles import Role, in_role, role_finder
 if _typing.TYPE_CHECKING:
     from leakcheck._command.exit_status import status_of, tell
     from leakcheck._report.elements import document
-    from leakcheck._support.code_cache import CodeCache, source_digest, source_files, user_cache_folder
     from leakcheck._support.input import InputError
 else:
     # A program that only registers memory needs none of these, so it does not pay for the imports.
@@ -46,10 +46,6 @@ else:
         "tell": "_command.exit_status",
         "document": "_report.elements",
         "InputError": "_support.input",
-        "CodeCache": "_support.code_cache",
-        "source_digest": "_support.code_cache",
-        "source_files": "_support.code_cache",
-        "user_cache_folder": "_support.code_cache",
     }
 
     def __getattr__(name):
@@ -81,7 +77,7 @@ __all__ = [
     "REGISTRATION",
     "RUN_SLOTS",
     "VIEWED",
-    "CodeCache",
+    "BuiltLibrary",
     "Error",
     "Findings",
     "Frame",
@@ -110,12 +106,11 @@ __all__ = [
     "read",
     "render",
     "role_finder",
-    "source_digest",
     "source_files",
+    "source_text",
     "status_bytes",
     "status_of",
     "tell",
     "this_process",
-    "user_cache_folder",
     "write",
 ]

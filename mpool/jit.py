@@ -1,14 +1,18 @@
-"""`pool.c_api` inside `@njit` code, `nogil` and cached functions too. Importing this module imports Numba.
+"""`pool.c_api` inside `@njit` code, `nogil` and cached functions too. It needs Numba, which the `jit` extra brings.
 
 Each function takes `pool.c_api` first, and returns what its namesake in mpool.h does.
 """
 
 from typing import Any
 
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+try:
+    from llvmlite import ir
+    from numba import types
+    from numba.core import cgutils
+    from numba.extending import intrinsic
+except ModuleNotFoundError as missing:
+    missing.add_note("mpool.jit needs Numba. Run `pip install numba`, or install mpool with its `jit` extra.")
+    raise
 
 from mpool._native.layout import HIT_ONLY, NO_GIL, CacheTable, RegionOut
 

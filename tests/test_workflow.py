@@ -1,4 +1,4 @@
-"""The project's own GitHub workflow."""
+"""The project's own GitHub workflows."""
 
 import sys
 from pathlib import Path
@@ -8,8 +8,9 @@ from support import ROOT, need_program, run
 WORKFLOW = ROOT / ".github/workflows/ci.yml"
 
 
-def test_actionlint_accepts_it():
-    result = run([need_program(str(Path(sys.prefix, "actionlint/bin/actionlint"))), WORKFLOW])
+def test_actionlint_accepts_them():
+    actionlint = need_program(str(Path(sys.prefix, "actionlint/bin/actionlint")))
+    result = run([actionlint, *WORKFLOW.parent.glob("*.yml")])
     assert result.returncode == 0, result.stdout
 
 

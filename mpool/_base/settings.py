@@ -13,7 +13,7 @@ from leakcheck._spi import parse_size
 CacheMode = Literal["auto", "owner", "held", "manual", "off"]
 CACHE_MODES: tuple[str, ...] = get_args(CacheMode)
 AUTOMATIC = "auto"
-_OTHER_VARIABLES = ("MPOOL_CACHE_DIR", "MPOOL_DEBUG", "MPOOL_RECORD")
+_OTHER_VARIABLES = ("MPOOL_DEBUG", "MPOOL_RECORD")
 # Where launchers say how many ranks run on this machine: torchrun, Open MPI, MPICH and Intel MPI, MVAPICH, PALS, Slurm.
 _LOCAL_SIZE_VARIABLES = (
     "LOCAL_WORLD_SIZE",

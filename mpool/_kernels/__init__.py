@@ -1,4 +1,4 @@
-"""The mechanism, in Numba. Only the child process that compiles them imports these modules; a warm start never does.
+"""The mechanism, in Numba. Only the build imports these modules, and a wheel does not have them.
 
 One mutex, `ProcessTables.lock`, guards the region table, every cache's tree and lists, and the ledger's records. It is
 the innermost lock of all. Whoever holds it never allocates, unmaps or runs Python code: an unmapping thread

@@ -1,1 +1,1 @@
-"""Python's side of the compiled code: the layouts that both share, and caching, loading and calling it."""
+"""Python's side of the compiled code: the layouts that both share, and loading and calling it."""

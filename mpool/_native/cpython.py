@@ -6,6 +6,7 @@ The facts themselves are checked, so a later CPython works as long as they hold.
 """
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -27,9 +28,12 @@ _BUFFER_PROCEDURES_OFFSET = 20 * _WORD_BYTES  # Of a class's `tp_as_buffer`.
 _MAY_BE_SUBCLASSED = 1 << 10
 
 
+_prototype = functools.cache(ctypes.PYFUNCTYPE)  # Making one takes longer than making a builtin with it.
+
+
 def interpreter_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     """Makes a private prototype, because `ctypes.pythonapi`'s own are shared with the whole process."""
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+    return _prototype(result, *arguments)((name, ctypes.pythonapi))
 
 
 _add_reference = interpreter_function("Py_IncRef", None, ctypes.py_object)

@@ -1,13 +1,14 @@
-"""Loads the kernels' object code with llvmlite alone, so that a warm start never imports Numba."""
+"""Loads the kernels' shared library, which was compiled when the package was built."""
 
 import ctypes
 from types import ModuleType
 from typing import cast
 
-from mpool._native.cpython import builtin_function, check_interpreter, immortal
+from mpool._base.errors import MpoolError
+from mpool._native.cpython import builtin_function, check_interpreter
 from mpool._native.functions import CompiledFunctions
-from mpool._native.layout import Bindings
-from mpool._native.target import BUILTIN_PREFIX, SYMBOL_LIST, target_machine
+from mpool._native.layout import PAGE, Bindings
+from mpool._native.target import BUILTIN_PREFIX, SYMBOL_TABLE, is_checked_build, kernels_library
 
 # The interpreter looks up a module's attributes faster than any other object's. It is empty until `load_kernels`.
 native = cast(CompiledFunctions, ModuleType("mpool kernels"))
@@ -19,17 +20,16 @@ def symbol_address(name: str) -> int:
     return _addresses[f"mpool_{name}"]
 
 
-def link(code: bytes) -> dict[str, int]:
-    """Maps the object code, and returns the address of each symbol that it exports."""
-    from llvmlite import binding as llvm
-
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    immortal(engine)
-    # All are looked up now: llvmlite has one lock, which another thread may be holding when the process forks.
-    symbols = ctypes.string_at(engine.get_global_value_address(SYMBOL_LIST)).decode().split()
-    return {symbol: int(engine.get_global_value_address(symbol)) for symbol in symbols}
+def _open_library() -> ctypes.CDLL:
+    is_checked = is_checked_build()
+    library = kernels_library(PAGE, is_checked=is_checked)
+    if not (problem := library.problem("build-checked" if is_checked else "build")):
+        try:
+            return ctypes.CDLL(library.path)
+        except OSError as error:
+            problem = str(error)
+    which = "checked kernels, which MPOOL_DEBUG asks for and only a checkout has" if is_checked else "kernels"
+    raise MpoolError(f"cannot load mpool's {which}: {problem}.")
 
 
 def load_kernels() -> bool:
@@ -37,11 +37,13 @@ def load_kernels() -> bool:
     if hasattr(native, "bindings"):
         return False
     check_interpreter()
-    from mpool._native.object_code import object_code
-
-    _addresses.update(link(object_code()))
-    for symbol, address in _addresses.items():
+    table = ctypes.pointer(ctypes.c_size_t.in_dll(_open_library(), SYMBOL_TABLE))
+    place = 0
+    while table[place]:
+        symbol, address = ctypes.string_at(table[place]).decode(), table[place + 1]
+        _addresses[symbol] = address
         if (name := symbol.removeprefix(BUILTIN_PREFIX)) != symbol:
             setattr(native, name, builtin_function(name, address))
+        place += 2
     native.bindings = Bindings.from_address(symbol_address("bindings"))
     return True

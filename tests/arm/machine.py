@@ -31,12 +31,13 @@ PACKAGES = (
     *("python3", "libpython3-dev", "gcc", "g++", "libc6-dev", "binutils", "strace"),
     *("liburing-dev", "libibverbs-dev", "libucx-dev", "libjemalloc2", "libtcmalloc-minimal4t64"),
 )
-WHEELS = ("pytest", "hypothesis")  # Beside the project's own dependencies.
+WHEELS = ("numba", "pytest", "hypothesis")  # Beside the project's own dependencies.
 PLATFORMS = ("manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64")
 
 
-def output_of(*command, **options):
-    result = subprocess.run(command, capture_output=True, env=os.environ | {"PATH": PATH}, **options)
+def output_of(*command, env=None, **options):
+    environment = os.environ | {"PATH": PATH} | (env or {})
+    result = subprocess.run(command, capture_output=True, env=environment, **options)
     if result.returncode:
         sys.exit(f"{shlex.join(map(str, command))} failed:\n{result.stderr.decode(errors='replace')}")
     return result.stdout
@@ -122,9 +123,9 @@ def install_wheels(tree):
     """Installs the project as if in editable mode, so that the disk does not depend on its source."""
     site = tree / f"usr/local/lib/python{PYTHON}/dist-packages"
     target = [f"--target={site}", f"--python-version={PYTHON}", *(f"--platform={name}" for name in PLATFORMS)]
-    output_of(
-        sys.executable, "-m", "pip", "install", "--no-compile", "--only-binary=:all:", *target, ROOT, *WHEELS
-    )
+    install = [sys.executable, "-m", "pip", "install", "--no-compile", "--only-binary=:all:", *target]
+    # The guest builds its own libraries.
+    output_of(*install, ROOT, *WHEELS, env={"HATCH_BUILD_NO_HOOKS": "1"})
     for package in ("btl", "leakcheck", "mpool"):
         shutil.rmtree(site / package)
     (site / "checkout.pth").write_text(f"{CHECKOUT}\n")
@@ -147,13 +148,3 @@ def system_disk():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     recipe = repr((SUITE, PACKAGES, WHEELS, project["dependencies"], project["scripts"]))
     return kept(f"system-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}.ext4", build)
-
-
-def cache_disk():
-    """The guest's ~/.cache. It keeps the compiled kernels and watcher, which take minutes to build there."""
-
-    def build(scratch):
-        output_of("mke2fs", "-q", "-t", "ext4", "-E", "root_owner=0:0", scratch / "disk", "256M")
-        return scratch / "disk"
-
-    return kept("cache.ext4", build)

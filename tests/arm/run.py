@@ -29,8 +29,7 @@ mount -t devtmpfs dev /dev
 for module in /modules/*; do insmod $module; done
 mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000 exchange /exchange
 mount -t ext4 /dev/vda /system
-mkdir -p /system/root/.cache /system{CHECKOUT} /dev/shm
-mount -t ext4 -o sync /dev/vdb /system/root/.cache
+mkdir -p /system{CHECKOUT} /dev/shm
 mount -t proc proc /system/proc
 mount -t sysfs sys /system/sys
 mount -t tmpfs tmp /system/tmp
@@ -38,7 +37,8 @@ mount -o bind /dev /system/dev
 mount -t tmpfs shm /system/dev/shm
 ln -s /proc/self/fd /dev/fd
 ip link set lo up
-find /system{CHECKOUT} -type f ! -name '*.pyc' -exec rm {{}} +
+# The built libraries stay from one run to the next, since they take many minutes to compile here.
+find /system{CHECKOUT} -type f ! -name '*.pyc' ! -path '*/lib/*' -exec rm {{}} +
 tar -xf /exchange/checkout.tar -C /system{CHECKOUT}
 chroot /system /bin/sh -ec "$(cat /exchange/command)" < /dev/null
 echo $? > /exchange/status
@@ -51,11 +51,8 @@ export HOME=/root PATH=/usr/bin:/usr/sbin LANG=C.UTF-8 COLUMNS=110 TESTS_TIME_SC
 test -f /etc/ld.so.cache || ldconfig
 cd {CHECKOUT}
 echo "$(uname -srm), $(python3 --version), pages of $(getconf PAGE_SIZE) bytes"
-python3 -c "import mpool; mpool.Runtime([]).finalize()"
-# Emulated, the compiler outlasts the watcher's own time limit. So it is built here, and the tests find it stored.
-python3 -c "import pathlib, leakcheck._watcher.build as build
-build._SECONDS *= {TIME_SCALE}
-build.library(pathlib.Path('/tmp/watcher'))"
+python3 tools/build_libraries.py >/dev/null
+sync
 """
 
 
@@ -86,7 +83,7 @@ def guest_command(options, pytest_arguments):
     return f"{SET_UP}{DEMO}\n{shlex.join([*pytest, *shlex.split(TESTS.read_text(), comments=True)])}"
 
 
-def boot(kernel, initrd, disks, exchange, timeout):
+def boot(kernel, initrd, disk, exchange, timeout):
     command = [
         # The core of Graviton 2 and Ampere Altra. Two of them, so that threads really run side by side.
         *("qemu-system-aarch64", "-machine", "virt", "-cpu", "neoverse-n1", "-smp", "2", "-m", "4G"),
@@ -103,7 +100,7 @@ def boot(kernel, initrd, disks, exchange, timeout):
             "stdio",
         ),
         *("-kernel", kernel / "vmlinuz", "-initrd", initrd, "-append", "console=ttyAMA0 loglevel=1 panic=-1"),
-        *(word for disk in disks for word in ("-drive", f"file={disk},format=raw,if=virtio,cache=unsafe")),
+        *("-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"),
         *("-virtfs", f"local,path={exchange},mount_tag=exchange,security_model=none"),
     ]
     try:
@@ -122,13 +119,13 @@ def main():
     options, pytest_arguments = parser.parse_known_args()
     if missing := [program for program in PROGRAMS if not shutil.which(program, path=PATH)]:
         sys.exit(f"Not installed: {', '.join(missing)}. See --help for the packages.")
-    kernel, disks = machine.kernel(options.page_size), [machine.system_disk(), machine.cache_disk()]
+    kernel, disk = machine.kernel(options.page_size), machine.system_disk()
     with tempfile.TemporaryDirectory() as scratch:
         initrd, exchange = write_initramfs(kernel, Path(scratch)), Path(scratch, "exchange")
         exchange.mkdir()
         pack_checkout(exchange / "checkout.tar")
         (exchange / "command").write_text(guest_command(options, pytest_arguments))
-        boot(kernel, initrd, disks, exchange, options.guest_timeout)
+        boot(kernel, initrd, disk, exchange, options.guest_timeout)
         status = exchange / "status"
         sys.exit(int(status.read_text()) if status.exists() else "The guest stopped before the tests ended.")
 

@@ -25,7 +25,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpoo
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
 PROGRAMS = ("qemu-system-x86_64", "busybox", "cpio", "modprobe", "depmod", "rdma", "apt-get")
 MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay", "dummy", "crc32_generic", "rdma_rxe", "rdma_ucm")
-PASSED_ON = ("HOME", "CI", "MPOOL_CACHE_DIR", "XDG_CACHE_HOME", "PYTHONPATH")
+PASSED_ON = ("HOME", "CI", "PYTHONPATH")
 KVM_BOOT_SECONDS = 15
 
 INIT = """#!/busybox sh
@@ -155,8 +155,6 @@ def main():
     if missing := [program for program in PROGRAMS if not shutil.which(program, path=PATH)]:
         sys.exit(f"Not installed: {', '.join(missing)}. See --help for the packages.")
     kernel = cached_kernel()
-    # The guest finds mpool's compiled kernels in this machine's cache. Compiling them there takes minutes.
-    output_of(sys.executable, "-c", "import mpool; mpool.Runtime([]).finalize()")
     kvm_failed = CACHE / f"kvm-failed-{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
     usable = (
         ["kvm", "tcg"] if os.access("/dev/kvm", os.R_OK | os.W_OK) and not kvm_failed.exists() else ["tcg"]

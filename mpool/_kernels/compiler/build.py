@@ -1,6 +1,6 @@
-"""Compiles the kernels into one object file that needs only libc and the interpreter.
+"""Compiles the kernels into one position-independent object file that needs only libc and the interpreter.
 
-The code is for the architecture's baseline CPU, so machines of different models can share one cache.
+The code is for the architecture's baseline CPU, so that one wheel serves every model.
 """
 
 import contextlib
@@ -25,19 +25,22 @@ from mpool._kernels.compiler.decorators import (
 from mpool._kernels.compiler.intrinsics import GLOBALS
 from mpool._kernels.compiler.structs import WORD
 from mpool._native.layout import CACHE_LINE, Bindings, Object
-from mpool._native.target import BUILTIN_PREFIX, SYMBOL_LIST, target_machine
+from mpool._native.target import BUILTIN_PREFIX, SYMBOL_TABLE
 
 _MOST_WORKERS = 4
 
 
-class MissingFunctionsError(Exception):
-    """The kernels call functions that this interpreter or libc lacks. Loading them would end the process."""
+def _target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_default_triple().create_target_machine(reloc="pic", codemodel="small", opt=2)
 
 
-def _define_global(glue: Any, name: str, value: Any) -> None:
+def _define_global(glue: Any, name: str, value: Any) -> Any:
     variable = ir.GlobalVariable(glue, value.type, name)
     variable.initializer = value
     variable.align = CACHE_LINE
+    return variable
 
 
 def _define_kernel(glue: Any, name: str, kernel: Kernel, compiled_name: str) -> Any:
@@ -133,6 +136,16 @@ def _exported() -> list[str]:
     ]
 
 
+def _define_symbol_table(glue: Any) -> None:
+    words = []
+    for symbol in _exported():
+        text = bytearray(symbol.encode() + b"\0")
+        name = _define_global(glue, f"name_of_{symbol}", ir.ArrayType(ir.IntType(8), len(text))(text))
+        name.align, name.global_constant = 1, True
+        words += [name.ptrtoint(WORD), glue.globals[symbol].ptrtoint(WORD)]
+    _define_global(glue, SYMBOL_TABLE, ir.Constant.literal_array([*words, WORD(0)]))
+
+
 def _always_inlined(code: str) -> str:
     """Dissolves Numba's two layers around a kernel. As text, since llvmlite 0.44 misplaces an added attribute."""
     code = code.replace(" noinline ", " nounwind ")
@@ -141,12 +154,18 @@ def _always_inlined(code: str) -> str:
     )
 
 
+def _with_attributes(module: Any) -> Any:
+    """Each function gets unwind tables, for debuggers and profilers, and calls externals with no stub between."""
+    code = str(module)
+    for start, attribute in (("define .*@", "uwtable"), (r"declare .*@(?!llvm\.)", "nonlazybind")):
+        code = re.sub(rf"^{start}.*\)( \w*unnamed_addr)?", rf"\g<0> {attribute}", code, flags=re.M)
+    return llvm.parse_assembly(code)
+
+
 def _link() -> Any:
     glue = ir.Module()
     for name, layout in GLOBALS.items():
         _define_global(glue, name, ir.ArrayType(WORD, ctypes.sizeof(layout) // 8)(None))
-    names = bytearray(" ".join(_exported()).encode() + b"\0")
-    _define_global(glue, SYMBOL_LIST, ir.ArrayType(ir.IntType(8), len(names))(names))
     # Numba insists on linking what it compiles. Its copies never run, so any address will do.
     for symbol in [
         *GLOBALS,
@@ -164,6 +183,7 @@ def _link() -> Any:
             function.attributes.add("alwaysinline" if kernel.role == "inlined" else "noinline")
         if kernel.role == "builtin":
             _define_builtin(glue, name, kernel, function)
+    _define_symbol_table(glue)
     module = llvm.parse_assembly(str(glue))
     module.triple, module.data_layout = parts[0].triple, parts[0].data_layout
     for part in parts:
@@ -172,16 +192,16 @@ def _link() -> Any:
 
 
 def _optimize(module: Any, machine: Any) -> None:
-    exported = {*_exported(), SYMBOL_LIST}
+    """Only the table is exported, so the kernels reach each other and their globals directly."""
     for value in [*module.functions, *module.global_variables]:
-        if not value.is_declaration and value.name not in exported:
+        if not value.is_declaration and value.name != SYMBOL_TABLE:
             value.linkage = "internal"
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
     passes.getModulePassManager().run(module, passes)
 
 
 def _resolve_externals(module: Any) -> None:
-    """A kernel that can raise or allocate would need Numba's runtime, which a warm start does not have."""
+    """A kernel that can raise or allocate would need Numba's runtime, which an installation does not have."""
     for function in list(module.functions):
         if function.is_declaration and not function.name.startswith("llvm."):
             name = function.name.removeprefix(EXTERNAL_PREFIX)
@@ -192,11 +212,10 @@ def _resolve_externals(module: Any) -> None:
 
 def build() -> bytes:
     """Compiles the kernels that have been imported."""
-    if missing := [name for name in EXTERNALS if not hasattr(ctypes.pythonapi, name)]:
-        raise MissingFunctionsError(", ".join(missing))
-    machine = target_machine()
+    machine = _target_machine()
     module = _link()
     _optimize(module, machine)
     _resolve_externals(module)
+    module = _with_attributes(module)
     module.verify()
     return bytes(machine.emit_object(module))

@@ -1,7 +1,7 @@
 """The decorators that make a function a kernel, or declare one of C's.
 
 Each kernel is compiled alone, with the signature that its annotations give, and calls the others by symbol.
-That keeps the first start short; LLVM inlines across them once they are linked.
+That keeps the build short; LLVM inlines across them once they are linked.
 """
 
 import ctypes

@@ -14,12 +14,6 @@ from leakcheck._api import process_ledger
 from support import run_python
 
 
-@pytest.fixture(scope="module", autouse=True)
-def compiled_kernels():
-    """Compiling is slow, and children that all start cold would each do it."""
-    assert run_python("import mpool; mpool.Runtime().finalize()", timeout=600).returncode == 0
-
-
 def report(project):
     return json.loads(project.read("a.json"))
 

@@ -1,8 +1,5 @@
 """Correct programs with threads get no report from the watcher, and never wait on it for ever."""
 
-import sys
-from pathlib import Path
-
 import pytest
 from watched import SHARED, Watched, built
 
@@ -57,15 +54,3 @@ def test_a_fork_handler_may_make_a_watched_call_or_wait_for_one(caller, made):
     mpi = built("middleware.c", *SHARED, name="libmpi.so.40")
     library = built("fork_handlers.c", *SHARED, "-DLIBRARY", str(mpi))
     Watched(built("fork_handlers.c", str(library)), caller).assert_clean(made=made)
-
-
-@pytest.mark.slow
-def test_a_watcher_built_against_old_headers_waits_for_no_lock_of_the_loaders(tmp_path):
-    prefix = Path(sys.prefix, "compilers")
-    compiler = next(prefix.glob("bin/*-linux-gnu-gcc"), None) or pytest.skip(
-        f"conda's gcc is not installed: micromamba create -p {prefix} -c conda-forge gcc_impl_linux-64"
-    )
-    env = {"LEAKCHECK_CC": str(compiler), "XDG_CACHE_HOME": str(tmp_path)}
-    library = built("middleware.c", *SHARED, name="libmpi.so.40")
-    Watched(built("host.c"), built("eager_plugin.c", *SHARED, str(library)), env=env).assert_clean(made=1)
-    Watched(built("forks.c", str(library)), "40", env=env).assert_clean()

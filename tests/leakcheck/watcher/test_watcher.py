@@ -1,7 +1,6 @@
-"""The watcher itself: stacks, processes, building it, and living beside mpool."""
+"""The watcher itself: stacks, processes, and living beside mpool."""
 
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -11,8 +10,7 @@ import pytest
 from sources import PROGRAMS
 from watched import SHARED, SIZE, SOURCES, Watched, built, line, place
 
-from leakcheck._watcher import build
-from support import ROOT, compile_c, need_program, run
+from support import ROOT, compile_c, need_program
 
 slow = pytest.mark.slow
 NOT_WATCHED = "Native calls were not watched: "
@@ -198,54 +196,6 @@ def test_a_setgid_program_is_said_to_be_unwatched(tmp_path):
     watched = Watched("-q", program, "leak")
     watched.assert_clean(made=0)
     assert f"{NOT_WATCHED}{program} is setuid, setgid or has capabilities." in watched.text
-
-
-@pytest.mark.parametrize(
-    ("env", "cause"),
-    [
-        ({"PATH": "/nonexistent"}, "there is no C compiler"),
-        ({"LEAKCHECK_CC": "/nonexistent/cc"}, "the C compiler /nonexistent/cc cannot be run"),
-        ({"LEAKCHECK_CC": "cc --no-such-option"}, "cc could not build the watcher"),
-    ],
-)
-def test_without_a_compiler_the_program_runs_unwatched(tmp_path, env, cause):
-    watched = Watched("-q", built("mlock.c"), "leak", env={"XDG_CACHE_HOME": str(tmp_path), **env})
-    watched.assert_clean(made=0)
-    assert NOT_WATCHED + cause in watched.text
-
-
-def test_the_cache_is_used_only_while_it_is_whole_and_private(tmp_path, monkeypatch):
-    builds = []
-    monkeypatch.setattr(build, "compile_to", lambda output: builds.append(output.write_bytes(b"code")))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    library = build.library(tmp_path / "run")
-    assert build.library(tmp_path / "run") == library and len(builds) == 1
-    library.write_bytes(b"co")
-    assert build.library(tmp_path / "run").read_bytes().startswith(b"code")
-    library.chmod(0o666)
-    assert build.library(tmp_path / "run") == library and len(builds) == 3
-    library.parent.chmod(0o777)
-    assert build.library(tmp_path / "run").parent != library.parent
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "with space"))
-    assert " " not in str(build.library(tmp_path / "run"))
-
-
-@slow
-@pytest.mark.parametrize("compiler", ["cc", "*-linux-gnu-gcc", "clang"])
-def test_it_builds_with_no_warning_and_needs_only_libc(tmp_path, monkeypatch, compiler):
-    if compiler != "cc":
-        prefix = Path(sys.prefix, "compilers")
-        compiler = next(prefix.glob(f"bin/{compiler}"), None) or pytest.skip(
-            f"no newest compilers: micromamba create -p {prefix} -c conda-forge gcc_impl_linux-64 clang"
-        )
-    monkeypatch.setenv("LEAKCHECK_CC", str(compiler))
-    build.compile_to(tmp_path / "watcher.so", "-Wall", "-Werror")
-    for function in ("syscall", "dlsym"):
-        code = run([need_program("objdump"), f"--disassemble={function}", tmp_path / "watcher.so"]).stdout
-        assert re.search(r"jmp +\*%r|\bbr\s+x", code), f"{function} must end in a jump to libc's"
-    lines = run([need_program("readelf"), "-d", tmp_path / "watcher.so"]).stdout.splitlines()
-    needed = {text.rpartition("[")[2].partition(".")[0] for text in lines if "NEEDED" in text}
-    assert {name for name in needed if not name.startswith("ld")} <= {"libc", "libdl", "libpthread"}
 
 
 def test_the_kernel_check_knows_of_what_the_watcher_saw(project):

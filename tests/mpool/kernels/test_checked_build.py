@@ -11,9 +11,8 @@ pytestmark = pytest.mark.checked
 
 
 def corrupt(what):
-    # The time limit covers compiling the checked kernels.
     command = [sys.executable, TESTS / "mpool/programs/corrupt_the_cache.py", what]
-    return run(command, env={"MPOOL_DEBUG": "1"}, timeout=600)
+    return run(command, env={"MPOOL_DEBUG": "1"})
 
 
 def test_correct_use_breaks_no_rule():

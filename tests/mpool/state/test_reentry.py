@@ -18,21 +18,6 @@ def test_another_threads_objects_are_finalized_safely_in_a_forked_child(program)
     program("finalizer_in_forked_child")
 
 
-def test_a_child_needs_no_lock_that_a_thread_of_its_parent_held(child):
-    child("""
-        import os, threading, warnings, mpool
-        from llvmlite.binding import ffi
-        warnings.simplefilter("ignore", DeprecationWarning)
-        mpool.Runtime([]).finalize()
-        thread = threading.Thread(target=ffi.lib._lock.__enter__)  # As a thread in Numba's compiler does.
-        thread.start(), thread.join()
-        if os.fork() == 0:
-            __import__("signal").alarm(20)
-            os._exit(not mpool.Runtime([]).alloc(1))
-        os._exit(os.wait()[1] != 0)
-    """)
-
-
 @pytest.mark.parametrize("whose", ["the same runtime", "another runtime"])
 def test_a_finalize_inside_an_operation_takes_effect_when_it_ends(start, sim, whose):
     runtime = start(sim, cache="manual")
