@@ -1,5 +1,6 @@
 """The two built libraries: when they count as out of date, building them, and loading them from awkward places."""
 
+import functools
 import re
 import shutil
 import sys
@@ -14,6 +15,7 @@ from support import PAGE, ROOT, TESTS, compile_c, need_program, run
 KERNELS = Path(kernels_library(PAGE, is_checked=False).path)
 START = ("-c", "import mpool; mpool.Runtime([]).alloc(1).free()")
 NATIVE = TESTS / "leakcheck/native"
+FINGERPRINTS = TESTS / "mpool/programs/kernel_fingerprints.py"
 OLD_GLIBC = ROOT / ".venv/old-glibc"
 
 
@@ -108,6 +110,60 @@ def test_a_watcher_that_is_out_of_date_is_refused_until_it_alone_is_built_again(
     assert f"the source of {checkout.watcher} has changed" in checkout.leakcheck(*leaky).stderr
     assert [checkout.build(), checkout.build()] == [[checkout.watcher.name], []]
     assert finds_the_leak(checkout.leakcheck(*leaky))
+
+
+@functools.cache
+def fingerprints_before():
+    return run([sys.executable, FINGERPRINTS], env={"MPOOL_DEBUG": ""}).stdout.splitlines()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("name", "old", "new", "changed", "unchanged"),
+    [
+        ("_kernels/core/tree.py", "\n", "\n# A change.\n", None, "priority"),
+        ("_kernels/core/tree.py", "0x5851F42D4C957F2D", "0x5851F42D4C957F2F", "priority", "tree_insert"),
+        ("_kernels/core/tree.py", "MOST_CHECKED = ", "MOST_CHECKED = 1 + ", "check_tree", "priority"),
+        (
+            "_kernels/core/tree.py",
+            "priority(index: int) -> int",
+            "priority(index: int) -> float",
+            "tree_join",
+            "precedes",
+        ),
+        (
+            "_native/layout.py",
+            "class Node(Struct):\n",
+            "class Node(Struct):\n    more: I64\n",
+            "node_at",
+            "priority",
+        ),
+        (
+            "_native/layout.py",
+            "class Node(Struct):\n",
+            "class Node(Struct):\n    more: I64\n",
+            "tree_join",
+            "priority",
+        ),
+        ("_kernels/compiler/intrinsics.py", '"release"', '"seq_cst"', "priority", None),
+    ],
+)
+def test_a_rebuild_compiles_the_kernels_that_a_change_reaches(checkout, name, old, new, changed, unchanged):
+    checkout.edit(f"mpool/{name}", old, new)
+    now = checkout.python(FINGERPRINTS, PYTHONPATH=str(checkout.path)).stdout.splitlines()
+    reached = {line.split()[0] for line in set(now) - set(fingerprints_before())}
+    assert now and unchanged not in reached
+    assert changed in reached if changed else not reached
+
+
+@pytest.mark.slow
+def test_a_rebuild_makes_the_same_library_as_a_build_from_nothing(checkout):
+    checkout.edit("mpool/_native/layout.py", "class Node(Struct):\n", "class Node(Struct):\n    more: I64\n")
+    assert checkout.build() == [KERNELS.name]
+    rebuilt = checkout.kernels.read_bytes()
+    shutil.rmtree(checkout.kernels.parent)
+    checkout.build()
+    assert rebuilt == checkout.kernels.read_bytes() != KERNELS.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -218,7 +274,8 @@ def test_the_kernels_learn_the_page_size_only_from_the_layouts_and_nothing_of_th
 def test_kernels_for_another_page_size_are_compiled_with_that_size(checkout):
     """Linux here has its own pages, but a heap needs only that its page be a multiple of those."""
     other = Path(kernels_library(4 * PAGE, is_checked=False).path).name
-    script = ("-P", "mpool/_kernels/__main__.py", 4 * PAGE, checkout.kernels.with_name(other), "cc")
+    output = checkout.kernels.with_name(other)
+    script = ("-P", "mpool/_kernels/__main__.py", 4 * PAGE, f"{checkout.kernels}.parts", output, "cc")
     assert checkout.python(*script, PYTHONPATH=str(checkout.path), NUMBA_DISABLE_JIT="1").returncode == 0
     shutil.rmtree(checkout.path / "mpool/_kernels")
     result = checkout.python(TESTS / "mpool/programs/larger_pages.py", PYTHONPATH=str(checkout.path))

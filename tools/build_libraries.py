@@ -47,14 +47,14 @@ def compile_watcher(output: Path) -> int:
     return subprocess.run(command, input=translation_unit(), text=True, stdout=sys.stderr).returncode
 
 
-def compile_kernels(page_bytes: int, is_checked: bool, output: Path) -> int:
+def compile_kernels(page_bytes: int, is_checked: bool, parts_file: str, output: Path) -> int:
     if not importlib.util.find_spec("numba"):
         sys.exit(f"Compiling mpool's kernels needs Numba, and {sys.executable} does not have it.")
     # pip passes its build environment on through PYTHONPATH.
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "MPOOL_DEBUG": str(int(is_checked))}
     script = [sys.executable, "-P", str(ROOT / "mpool/_kernels/__main__.py")]
-    command = [*script, str(page_bytes), str(output), *c_compiler()]
+    command = [*script, str(page_bytes), parts_file, str(output), *c_compiler()]
     return subprocess.call(command, env=environment, stdout=sys.stderr)
 
 
@@ -81,7 +81,8 @@ def main() -> None:
     libraries: dict[BuiltLibrary, Callable[[Path], int]] = {WATCHER: compile_watcher}
     for page_bytes in PAGE_SIZES.get(os.uname().machine, [PAGE]) if options.for_wheel else [PAGE]:
         kernels = kernels_library(page_bytes, is_checked=options.checked)
-        libraries[kernels] = partial(compile_kernels, page_bytes, options.checked)
+        parts_file = os.devnull if options.for_wheel else f"{kernels.path}.parts"
+        libraries[kernels] = partial(compile_kernels, page_bytes, options.checked, parts_file)
     for library, compile_to in libraries.items():
         # What lies in the tree may have been linked to a newer glibc than the wheel is meant for.
         if options.for_wheel or library.problem():

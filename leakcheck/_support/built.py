@@ -5,6 +5,7 @@ library was built from. So only a checkout can be out of date, and only a checko
 """
 
 import os
+import zlib
 from collections.abc import Callable, Iterable
 
 
@@ -31,8 +32,6 @@ class BuiltLibrary:
         self._sources, self._inputs = sources, inputs
 
     def checksum(self) -> str:
-        import zlib
-
         return f"{zlib.crc32(chr(0).join(self._inputs()).encode()):08x}"
 
     def problem(self, target: str = "build") -> str:

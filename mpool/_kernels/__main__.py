@@ -1,6 +1,6 @@
 """Compiles all the kernels into a shared library. tools/build_libraries.py runs this file, as a script:
 
-python -P mpool/_kernels/__main__.py PAGE_BYTES OUTPUT C_COMPILER...
+python -P mpool/_kernels/__main__.py PAGE_BYTES PARTS_FILE OUTPUT C_COMPILER...
 """
 
 import gc
@@ -9,9 +9,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 
-def main(page_bytes: str, output: str, *compiler: str) -> int:
+def main(page_bytes: str, parts_file: str, output: str, *compiler: str) -> int:
     gc.disable()  # It would take a fifth of the time, in a process that is about to end.
     # The user's settings are for their own code. The linked whole is optimized, so the parts need not be.
     for name in [name for name in os.environ if name.startswith("NUMBA_")]:
@@ -24,7 +25,7 @@ def main(page_bytes: str, output: str, *compiler: str) -> int:
     from mpool._kernels.compiler.build import build
 
     with tempfile.NamedTemporaryFile(suffix=".o", buffering=0) as code:
-        code.write(build())
+        code.write(build(Path(parts_file)))
         # Binding every function at load time keeps the loader out of the monitor's thread and of signal handlers.
         flags = ("-shared", "-pthread", "-Wl,-z,now,-z,noexecstack,--as-needed")
         return subprocess.call([*compiler, *flags, code.name, "-o", output])

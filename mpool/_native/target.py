@@ -1,6 +1,7 @@
 """What the build and the loader must agree on: the kernels' library, and what it is made from."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from enum import EnumType
@@ -32,8 +33,6 @@ def _as_compiled(value: object) -> str:
 
 def _inputs() -> Iterator[str]:
     """The kernels' source, and the value of each name that it imports from btl or leakcheck."""
-    import re
-
     yield source_text(str(sys.modules[layout.__module__].__file__))
     for path in (*source_files(_KERNELS, ".py"), os.path.join(_FOLDER, "layout.py"), __file__):
         yield (text := source_text(path))

@@ -9,6 +9,7 @@ import inspect
 import marshal
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -22,6 +23,7 @@ from mpool._kernels.compiler.decorators import (
     KERNELS,
     Kernel,
 )
+from mpool._kernels.compiler.fingerprints import fingerprints
 from mpool._kernels.compiler.intrinsics import GLOBALS
 from mpool._kernels.compiler.structs import WORD
 from mpool._native.layout import CACHE_LINE, Bindings, Object
@@ -104,11 +106,10 @@ def _compile(names: list[str]) -> dict[str, tuple[str, str]]:
     return {name: (function.native_name, function.inspect_llvm()) for name, function in compiled.items()}
 
 
-def _compile_all() -> dict[str, tuple[str, str]]:
+def _compile_side_by_side(names: list[str]) -> dict[str, tuple[str, str]]:
     """On as many cores as there are. Whatever a worker fails to deliver is compiled here."""
-    names = list(KERNELS)
     compiled = _compile(names[:1])  # Numba sets itself up once, for all the workers.
-    shares = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    shares = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(names) or 1)
     pipes = []
     for share in range(1, shares):
         with contextlib.suppress(OSError):
@@ -126,6 +127,21 @@ def _compile_all() -> dict[str, tuple[str, str]]:
         with open(reader, "rb") as results, contextlib.suppress(EOFError, ValueError):
             compiled |= marshal.loads(results.read())
     return compiled | _compile([name for name in names if name not in compiled])
+
+
+def _compile_changed(parts_file: Path) -> dict[str, tuple[str, str]]:
+    """`parts_file` keeps each kernel's IR, under its fingerprint, from one build to the next."""
+    try:
+        kept = marshal.loads(parts_file.read_bytes())
+    except (FileNotFoundError, EOFError, ValueError):
+        kept = {}
+    keys = fingerprints()
+    changed = [name for name, key in keys.items() if key not in kept]
+    print(f"{len(changed)} of {len(keys)} kernels are new or have changed", flush=True)
+    compiled = _compile_side_by_side(changed)
+    parts = {key: compiled.get(name) or kept[key] for name, key in keys.items()}
+    parts_file.write_bytes(marshal.dumps(parts))
+    return {name: parts[key] for name, key in keys.items()}
 
 
 def _exported() -> list[str]:
@@ -162,7 +178,7 @@ def _with_attributes(module: Any) -> Any:
     return llvm.parse_assembly(code)
 
 
-def _link() -> Any:
+def _link(parts_file: Path) -> Any:
     glue = ir.Module()
     for name, layout in GLOBALS.items():
         _define_global(glue, name, ir.ArrayType(WORD, ctypes.sizeof(layout) // 8)(None))
@@ -173,7 +189,7 @@ def _link() -> Any:
         *(EXTERNAL_PREFIX + n for n in EXTERNALS),
     ]:
         llvm.add_symbol(symbol, id(glue))
-    compiled = _compile_all()
+    compiled = _compile_changed(parts_file)
     parts = []
     for name, kernel in KERNELS.items():
         compiled_name, code = compiled[name]
@@ -210,10 +226,10 @@ def _resolve_externals(module: Any) -> None:
                 raise RuntimeError(f"the kernels call {name}, which is not one of their declared externals")
 
 
-def build() -> bytes:
+def build(parts_file: Path) -> bytes:
     """Compiles the kernels that have been imported."""
     machine = _target_machine()
-    module = _link()
+    module = _link(parts_file)
     _optimize(module, machine)
     _resolve_externals(module)
     module = _with_attributes(module)

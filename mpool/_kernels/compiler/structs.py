@@ -16,7 +16,7 @@ from numba.extending import (
 )
 
 WORD, HALF_WORD = ir.IntType(64), ir.IntType(32)
-_ADDRESS_OF = "address_of_"
+ADDRESS_OF = "address_of_"
 
 
 class StructAt(types.Type):  # type: ignore[misc]
@@ -44,7 +44,7 @@ class _Fields(AttributeTemplate):  # type: ignore[misc]
     key = StructAt
 
     def generic_resolve(self, struct: StructAt, name: str) -> Any:
-        field = struct.fields.get(name.removeprefix(_ADDRESS_OF))
+        field = struct.fields.get(name.removeprefix(ADDRESS_OF))
         if field is None:
             return None
         if issubclass(field, ctypes.Structure):
@@ -63,7 +63,7 @@ def _field_address(builder: Any, struct: StructAt, address: Any, name: str) -> A
 
 
 def _get_field(context: Any, builder: Any, struct: StructAt, value: Any, name: str) -> Any:
-    address = _field_address(builder, struct, value, name.removeprefix(_ADDRESS_OF))
+    address = _field_address(builder, struct, value, name.removeprefix(ADDRESS_OF))
     field = struct.fields.get(name)
     if field is None or issubclass(field, ctypes.Structure):
         return address
