@@ -77,7 +77,6 @@ def measure(folder: Path, source: str) -> tuple[float, float, list[dict[str, int
 
 
 def blocks(folder: Path) -> None:
-    measure(folder, "import mpool; mpool.Runtime()")  # Compiles the kernels, if that is still to do.
     baseline = None
     print(f"{'blocks are':12}{'records':>8}{'blocks':>11}{'reporting':>11}{'whole run':>11}{'ratio':>7}")
     for fate, parts in ENDINGS.items():
