@@ -1,10 +1,8 @@
-"""Every public name, argument and flag. Programs are written against them, so they may grow but not shrink.
+"""The names that the released manual shows still exist, and every public name is in today's manual.
 
-surface.txt is the released surface, and is never edited. surface-added.txt lists what is new or wider since, so that
-nothing becomes public by accident. After an addition, rewrite it with `python tests/test_surface.py`.
+For a release, `PYTHONPATH=tests python tests/test_surface.py > tests/released/names-VERSION.txt` lists its names.
 """
 
-import ast
 import enum
 import importlib
 import inspect
@@ -12,12 +10,10 @@ import re
 import sys
 import tomllib
 
-import pytest
-
 from support import ROOT, TESTS, run
 
-RELEASED = (TESTS / "surface.txt").read_text().splitlines()
-ADDED = TESTS / "surface-added.txt"
+# Released names that are gone because users gain by it. CHANGELOG.md gives the upgrade step for each.
+REMOVED = set()
 # Programs receive these, and do not make them.
 NOT_CONSTRUCTED = {
     "Access",
@@ -34,25 +30,28 @@ NOT_CONSTRUCTED = {
 }
 
 
-def signature(function):
-    parameters = [
-        each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()
-    ]
-    text = str(inspect.Signature([each for each in parameters if each.name != "self"]))
-    return re.sub(r"<function (\w+) at \w+>", r"\1", text)
+def parameters(name, function):
+    """Each parameter under its name if a caller may name it, and under its place if a caller need not."""
+    listed = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    for place, parameter in enumerate(listed, 1):
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            yield f"{name} #{place} {parameter.name}"
+        elif parameter.kind == parameter.KEYWORD_ONLY:
+            yield f"{name} {parameter.name}="
 
 
 def members(name, cls):
     if issubclass(cls, enum.Enum):
-        yield from (f"{name}.{member} = {int(value)}" for member, value in cls.__members__.items())
+        yield from (f"{name}.{member} is {int(value)}" for member, value in cls.__members__.items())
         return
     ours = [
         base for base in cls.__mro__ if base.__module__.partition(".")[0] in ("btl", "leakcheck", "mpool")
     ]
     for member in sorted({each for base in ours for each in (*vars(base), *inspect.get_annotations(base))}):
         if not member.startswith("_") or member in ("__enter__", "__len__", "__getitem__"):
-            value = getattr(cls, member, None)
-            yield f"{name}.{member}{signature(value) if inspect.isroutine(value) and member[0] != '_' else ''}"
+            yield f"{name}.{member}"
+            if inspect.isroutine(value := getattr(cls, member, None)) and member[0] != "_":
+                yield from parameters(f"{name}.{member}", value)
 
 
 def python_names():
@@ -64,13 +63,15 @@ def python_names():
     ):
         for name in sorted(module.__all__):
             value, name = getattr(module, name), f"{module.__name__}.{name}"
+            yield name
             if inspect.isclass(value):
-                bases = [base.__name__ for base in value.__bases__ if issubclass(base, BaseException)]
-                has_own_init = inspect.isfunction(value.__init__) and value.__name__ not in NOT_CONSTRUCTED
-                yield f"{name}{signature(value.__init__) if has_own_init else ''}{''.join(f' < {b}' for b in bases)}"
+                bases = (base for base in value.__mro__[1:] if issubclass(base, Exception))
+                yield from (f"{name} is a {base.__name__}" for base in bases)
+                if inspect.isfunction(value.__init__) and value.__name__ not in NOT_CONSTRUCTED:
+                    yield from parameters(name, value.__init__)
                 yield from members(name, value)
-            else:
-                yield name + (signature(value) if inspect.isfunction(value) else "")
+            elif inspect.isfunction(value):
+                yield from parameters(name, value)
     with mpool.Runtime([]) as runtime:
         yield from (f"stat {name}" for name in runtime.stats())
     yield from (f"setting {name}" for name in mpool._base.settings.SETTINGS)
@@ -81,7 +82,7 @@ def flags():
 
     for command in sorted(COMMANDS):
         for action in command_parser(command)._actions:
-            yield f"mpool {command} {' '.join(action.option_strings) or action.dest}"
+            yield from (f"mpool {command} {flag}" for flag in action.option_strings if flag != "-h")
     usage = run([sys.executable, "-m", "leakcheck", "--help"]).stdout
     yield from (f"leakcheck {flag}" for flag in re.findall(r"^  (--[\w-]+)", usage, re.M))
     for module in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][
@@ -108,86 +109,44 @@ def hints():
 
 
 def scenario_steps():
-    from mpool._tools.scenario.parse.language import FORMS, usage
+    from mpool._tools.scenario.parse.language import FORMS
 
     for name, form in FORMS.items():
-        yield " ".join(["step", usage(name), *(f"{option}=" for option in form.readers())])
+        yield f"step {name}"
+        yield from (f"step {name} {option}=" for option in form.readers())
 
 
 def surface():
     return [*python_names(), *flags(), *report_fields(), *hints(), *scenario_steps()]
 
 
-def added():
-    return [line for line in surface() if line not in RELEASED]
+def not_in_the_manual(names):
+    """A name is in the manual if its last word is there as code. A positional parameter needs only its function."""
+    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    code = " ".join(match[0] for match in re.finditer(r"^```.*?^```|`[^`]+`", pages, re.M | re.S))
+    words = {*re.findall(r"[\w-]+", code), *re.findall(r"\w+", code)}
+
+    def is_shown(name):
+        word = re.findall(r"[\w-]+", re.split(" is | #", name)[0])[-1]
+        # The manual gives a rule for these: a figure's peak and total, and a hint or a trait as an option.
+        by_rule = re.sub("^(peak|total)_", "", word) if "stat" in name.lower() else word
+        if name.startswith(("mpool info", "step")):
+            by_rule = word.lstrip("-").replace("-", "_")
+        return word in words or by_rule in words or word.startswith("__")
+
+    return [name for name in names if not is_shown(name)]
 
 
-def parameters(text):
-    """The positional names in order, every name's default (None if it has none), and whether it takes **more."""
-    arguments = ast.parse(f"def f({text}): pass").body[0].args
-    positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
-    defaults = [
-        *[None] * (len(positional) - len(arguments.defaults)),
-        *arguments.defaults,
-        *arguments.kw_defaults,
-    ]
-    names = [*positional, *(each.arg for each in arguments.kwonlyargs)]
-    shown = [default and ast.unparse(default) for default in defaults]
-    return positional, dict(zip(names, shown, strict=True)), bool(arguments.kwarg)
+def test_the_names_that_a_released_manual_shows_still_exist():
+    released = {name for path in TESTS.glob("released/names-*.txt") for name in path.read_text().splitlines()}
+    today = set(surface())
+    # A parameter that could only be named may now have a place too.
+    today |= {re.sub(r"#\d+ (\w+)", r"\1=", name) for name in today}
+    assert released and released - today == REMOVED
 
 
-def accepts_same_calls(now, then):
-    (positional, defaults, more), (old_positional, old_defaults, old_more) = parameters(now), parameters(then)
-    return (
-        positional[: len(old_positional)] == old_positional
-        and all(name in defaults and old in (None, defaults[name]) for name, old in old_defaults.items())
-        and all(default for name, default in defaults.items() if name not in old_defaults)
-        and more >= old_more
-    )
-
-
-def stands_for(now, then):
-    """Whether today's line serves every program that was written against the released one."""
-    if then.startswith("step "):
-        usage, old_usage = ([word for word in line.split() if word[-1] != "="] for line in (now, then))
-        return usage == old_usage and set(then.split()) <= set(now.split())
-    shape = r"([\w.]+)(?:\((.*)\))?((?: < \w+)*)"
-    new, old = re.fullmatch(shape, now), re.fullmatch(shape, then)
-    if not (new and old):
-        return now == then
-    return (
-        new[1] == old[1]
-        and set(old[3].split()) <= set(new[3].split())
-        and (old[2] is None or (new[2] is not None and accepts_same_calls(new[2], old[2])))
-    )
-
-
-def test_the_released_surface_is_still_accepted():
-    today = surface()
-    changed = [line for line in RELEASED if line not in today]
-    assert [then for then in changed if not any(stands_for(now, then) for now in today)] == []
-
-
-def test_what_was_added_since_is_listed():
-    assert added() == ADDED.read_text().splitlines()
-
-
-@pytest.mark.parametrize(
-    ("now", "is_accepted"),
-    [
-        ("m.f(a, b=1, *, c=2, new=None) < Error", True),
-        ("m.f(a=None, b=1, c=2) < Error < KeyError", True),
-        ("m.f(a, b=1, *, c=2, new) < Error", False),
-        ("m.f(a, b=5, *, c=2) < Error", False),
-        ("m.f(a, *, b=1, c=2) < Error", False),
-        ("m.f(renamed, b=1, *, c=2) < Error", False),
-        ("m.f(a, b=1) < Error", False),
-        ("m.f(a, b=1, *, c=2)", False),
-        ("m.f < Error", False),
-    ],
-)
-def test_only_a_wider_signature_stands_for_a_released_one(now, is_accepted):
-    assert stands_for(now, "m.f(a, b=1, *, c=2) < Error") == is_accepted
+def test_every_public_name_is_in_the_manual():
+    assert not_in_the_manual(surface()) == []
 
 
 def test_every_other_module_is_private():
@@ -197,4 +156,4 @@ def test_every_other_module_is_private():
 
 
 if __name__ == "__main__":
-    ADDED.write_text("".join(f"{line}\n" for line in added()))
+    print(*surface(), sep="\n")

@@ -7,7 +7,7 @@ To add one:
 2. Add its line to `SHIPPED` below, and its module to the contract "btl's transports are independent" in
    pyproject.toml.
 3. If users construct it with options, export its class from btl/__init__.py: under TYPE_CHECKING, in
-   `_ON_DEMAND` and in `__all__`. Then rewrite tests/surface-added.txt, as tests/test_surface.py says.
+   `_ON_DEMAND` and in `__all__`.
 4. Check it with `mpool conform NAME`, and put its tests in tests/btl/transports.
 5. Describe it in docs/transports.md, and say in README.md what it has run on.
 """
