@@ -45,19 +45,7 @@ for number in range({count}):
     exec(f"def load_{{number}}(): leakcheck.track(number, 1, 'x')\\nload_{{number}}()")
 print({count})
 """
-WALKS = """
-import mpool, resource
-runtime = mpool.Runtime(quarantine_bytes=0)
-def walk(path, depth):
-    if not depth: runtime.alloc(64).free()
-    elif path % 3 == 0: walk(path // 3, depth - 1)
-    elif path % 3 == 1: walk(path // 3, depth - 1)
-    else: walk(path // 3, depth - 1)
-def resident(): return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
-before = resident()
-for path in range({count} // 2): walk(path, 11)
-print((resident() - before) >> 10)
-"""
+WALKS = Path(__file__).with_name("many_stacks.py").read_text()
 
 
 def program(use: str, ending: str) -> str:
@@ -89,10 +77,10 @@ def blocks(folder: Path) -> None:
         )
 
 
-def own_cost(folder: Path, source: str, *options: str) -> tuple[float, int]:
+def own_cost(folder: Path, source: str, *options: str, count: int = 0) -> tuple[float, int]:
     """Returns the processor seconds of the command itself, and the number that the program printed."""
     (folder / "program.py").write_text(source)
-    command = [sys.executable, "-c", TIMED_COMMAND, "-q", *options, folder / "program.py"]
+    command = [sys.executable, "-c", TIMED_COMMAND, "-q", *options, folder / "program.py", str(count)]
     printed, seconds = subprocess.run(command, check=True, capture_output=True).stdout.split()
     return float(seconds), int(printed)
 
@@ -131,7 +119,7 @@ def baseline(folder: Path) -> None:
 
 
 def stacks(folder: Path) -> None:
-    compare("stacks", 10_000, "KiB more resident", lambda count: own_cost(folder, WALKS.format(count=count)))
+    compare("stacks", 10_000, "KiB more resident", lambda count: own_cost(folder, WALKS, count=count))
 
 
 def main() -> None:

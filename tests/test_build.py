@@ -231,7 +231,8 @@ def test_a_watcher_built_for_an_older_glibc_works_and_waits_for_no_lock_of_the_l
     checkout, leaky, tmp_path
 ):
     compiler = next(OLD_GLIBC.glob("bin/*-linux-gnu-gcc"), None) or pytest.skip(
-        f"no gcc for glibc 2.28: micromamba create -p {OLD_GLIBC} -c conda-forge gcc_impl_linux-64 sysroot_linux-64=2.28"
+        f"no gcc for glibc 2.28: micromamba create -p {OLD_GLIBC} -c conda-forge"
+        " gcc_impl_linux-64 sysroot_linux-64=2.28"
     )
     checkout.watcher.unlink()
     checkout.build(CC=f"{compiler} -Wall -Werror")

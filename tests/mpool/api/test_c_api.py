@@ -115,19 +115,8 @@ def test_a_ticket_keeps_a_freed_block_from_reuse(start, sim):
         assert other.address == address
 
 
-def test_hits_on_threads_need_no_gil_and_are_all_counted(child, caller, monitor):
-    program = """
-        import ctypes, sys, mpool
-        from memory import *
-        with mpool.Runtime([counting()], max_idle_bytes=PAGE) as runtime:
-            pool, address = runtime.pool(), map_pages(1)
-            touch(pool, address, 1)
-            hammer = ctypes.PyDLL(sys.argv[1]).hammer_on_threads  # PyDLL keeps the GIL throughout.
-            assert hammer(ctypes.c_size_t(pool.c_api), ctypes.c_size_t(address), 50_000) == 0
-            assert (pool.stats().hits, runtime._state.idle_budget.table.idle_bytes) == (150_000, PAGE)
-        assert runtime.finalize().ok
-    """
-    child(program, caller)
+def test_hits_on_threads_need_no_gil_and_are_all_counted(program, caller, monitor):
+    program("hits_on_c_threads", caller)
 
 
 def test_eviction_and_unload_race_with_c_threads(start, caller):

@@ -4,7 +4,6 @@ import gc
 import signal
 import subprocess
 import sys
-import textwrap
 import threading
 import weakref
 
@@ -14,7 +13,7 @@ import pytest
 import btl
 import mpool
 from memory import FAKE, calls_of, counting, is_mapped, simulated, wait_until
-from support import PAGE, MiB
+from support import PAGE, TESTS, MiB
 
 
 def failures(report):
@@ -235,20 +234,8 @@ def test_a_component_that_opens_no_list_of_devices_is_named_and_closed():
     assert len(closed) == 1
 
 
-def test_helper_threads_are_gone_before_the_component_closes(child, monitor):
-    child("""
-        import os, mpool, numpy
-        from memory import simulated, wait_until
-        threads = lambda: len(os.listdir("/proc/self/task"))
-        before, seen = threads(), []
-        sim = simulated(threading="serialized")
-        sim.on_close(lambda: (wait_until(lambda: threads() == before + 1, 2), seen.append("only this one")))
-        with mpool.Runtime([sim]) as runtime:
-            runtime.pool().register(numpy.ones(1 << 20)).release()
-            assert threads() == before + 2
-        assert seen
-        wait_until(lambda: threads() == before)
-    """)
+def test_helper_threads_are_gone_before_the_component_closes(program, monitor):
+    program("threads_at_close")
 
 
 def test_a_failing_step_does_not_stop_the_rest(start):
@@ -333,23 +320,10 @@ def test_exit_does_not_hang_on_a_transport(child, hang):
 
 
 def test_ctrl_c_while_a_transport_call_holds_its_lock():
-    program = """
-        import threading, time, btl, mpool
-        lock = threading.Lock()
-        def register(request):
-            if request.nbytes > 1 << 20:
-                lock.acquire()
-                print("locked", flush=True)
-                while True:  # Python notices a signal that comes just before a sleep only when that ends.
-                    time.sleep(0.05)
-        component = btl.from_functions("t", register, lambda key: lock.acquire())
-        with mpool.Runtime([component], finalize_timeout=0.2) as runtime:
-            runtime.alloc(64)
-            runtime.alloc(2 << 20)
-    """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    reset = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    with subprocess.Popen([sys.executable, "-c", reset + textwrap.dedent(program)], **pipes) as process:
+    with subprocess.Popen(
+        [sys.executable, TESTS / "mpool/programs/stuck_with_its_lock.py"], **pipes
+    ) as process:
         try:
             assert process.stdout.readline() == "locked\n"
             process.send_signal(signal.SIGINT)
@@ -359,26 +333,8 @@ def test_ctrl_c_while_a_transport_call_holds_its_lock():
     assert process.returncode == -signal.SIGINT
 
 
-def test_after_ctrl_c_finalize_waits_for_the_call_that_it_had_started(child):
-    program = """
-        import signal, threading, btl, mpool
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        sim, may_return = btl.Simulated("sim", {"0": 1}, threading="concurrent"), threading.Event()
-        runtime = mpool.Runtime([sim])
-        runtime.alloc(64, permanent=True)
-        def interrupt(call):
-            if call.name == "deregister":
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                may_return.wait(20)
-        sim.before_call = interrupt
-        try:
-            runtime.finalize()
-        except KeyboardInterrupt:
-            print(sim.deregisters, sim.loaded)
-            threading.Timer(0.1, may_return.set).start()
-        print(runtime.finalize().ok, sim.deregisters, sim.loaded, sim.violations)
-    """
-    assert child(program).stdout == "0 True\nTrue 1 False []\n"
+def test_after_ctrl_c_finalize_waits_for_the_call_that_it_had_started(program):
+    assert program("finalize_after_ctrl_c").stdout == "0 True\nTrue 1 False []\n"
 
 
 def test_a_second_ctrl_c_during_the_cleanup_does_not_let_the_transport_go(start, monkeypatch):

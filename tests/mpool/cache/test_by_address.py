@@ -148,18 +148,8 @@ def test_an_unrelated_neighbour_never_makes_a_request_fail(start, library, trait
     assert not runtime.pool()._cache.loans and runtime.finalize().ok
 
 
-def test_ctrl_c_at_a_free_does_not_leave_the_region(child):
-    child("""
-        import _thread, operator, numpy, pytest, mpool
-        from memory import counting
-        with mpool.Runtime([counting(by_address=True)], cache="owner") as runtime:
-            arrays = [numpy.ones(5000) for _ in range(5)]
-            runtime.pool().register_many(arrays).release()
-            with pytest.raises(KeyboardInterrupt):
-                list(map(operator.call, [_thread.interrupt_main, arrays.clear]))  # No signal is looked for in between.
-                len(arrays)
-            assert runtime.pool().stats().regions == 0
-    """)
+def test_ctrl_c_at_a_free_does_not_leave_the_region(program):
+    program("ctrl_c_at_a_free")
 
 
 def test_a_free_inside_another_pools_call_and_a_passing_failure_do_not_delay_the_deregister(start):

@@ -161,19 +161,8 @@ def test_whatever_watches_from_python_still_sees_every_call(opened, caplog):
     assert (len(seen), books.faults) == (1, {})
 
 
-def test_a_transport_that_the_program_unloaded_itself_is_not_called(child, library):
-    source = """
-        import sys, mpool, books
-        transport = books.Books(sys.argv[1]).transport
-        pool = mpool.Runtime([transport], cache="held").pool()
-        pool.register_range(4096, 1).release()
-        transport.unload()
-        try:
-            pool.register_range(4096, 1)
-        except mpool.RegistrationError as error:
-            print(error)
-    """
-    assert "books:0 is closed" in child(source, library).stdout
+def test_a_transport_that_the_program_unloaded_itself_is_not_called(program, library):
+    assert "books:0 is closed" in program("unloaded_by_the_program", library).stdout
 
 
 @pytest.mark.parametrize("level", THREADING)
@@ -205,25 +194,8 @@ def test_a_call_that_outlasts_teardown_is_undone_when_it_returns(start, library)
     assert books.calls == [(FAKE, PAGE), (FAKE, -PAGE)]
 
 
-def test_ctrl_c_ends_the_wait_for_a_device_that_a_c_thread_keeps_busy(child, library):
-    source = """
-        import signal, sys, threading, time, mpool, books, memory
-        kept = books.Books(sys.argv[1])
-        pool = mpool.Runtime([kept.transport], cache="held").pool()
-        api, kept.is_stalled = memory.CApi(pool), 1
-        (caller := threading.Thread(target=lambda: api.release(api.acquire(4096, 1)))).start()
-        while not kept.inside:
-            time.sleep(0.001)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        try:
-            signal.setitimer(signal.ITIMER_REAL, 0.1)
-            pool.register_range(1 << 20, 1)
-        except KeyboardInterrupt:
-            kept.is_stalled = 0
-        caller.join()
-        print(kept.registers, kept.faults)
-    """
-    assert child(source, library).stdout == "1 {}\n"
+def test_ctrl_c_ends_the_wait_for_a_device_that_a_c_thread_keeps_busy(program, library):
+    assert program("ctrl_c_at_a_busy_device", library).stdout == "1 {}\n"
 
 
 def test_arrays_that_only_share_a_page_are_ordinary_misses(opened):

@@ -55,15 +55,6 @@ def test_the_launchers_local_size(monkeypatch, variable, value, ranks):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="locking a whole Python needs CAP_IPC_LOCK")
-def test_the_tables_stay_small_under_mlockall(child):
-    result = child("""
-        import resource, btl, mpool
-        from memory import libc
-        from support import status_bytes
-        resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))  # This bounds the harm if the test fails.
-        assert libc.mlockall(3) == 0
-        before = status_bytes("RssAnon")  # Linux also locks the files of the libraries that are loaded.
-        with mpool.Runtime([btl.from_functions("nic", id, id)]) as runtime, runtime.alloc(64):
-            print(status_bytes("RssAnon") - before)
-    """)
+def test_the_tables_stay_small_under_mlockall(program):
+    result = program("under_mlockall")
     assert int(result.stdout) < 32 * MiB

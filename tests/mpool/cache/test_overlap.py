@@ -23,36 +23,14 @@ def test_held_neighbours_that_share_pages_stay_linear(start, pages, monitor):
     assert pool.stats().total_registered_bytes <= 4 * sum(each.nbytes for each in held)
 
 
-def test_a_growing_prefix_that_stays_held_stays_linear(child, monitor):
-    child("""
-        import mmap, mpool
-        from memory import *
-        with mpool.Runtime([counting()], report=None) as runtime:
-            pool, address, elsewhere = runtime.pool(), map_pages(2000), map_pages(1)
-            touch(pool, elsewhere, 1)
-            libc.madvise(elsewhere, PAGE, mmap.MADV_DONTNEED)
-            held = [pool.register_range(address, count * PAGE) for count in range(1, 2001)]
-            assert pool.stats().total_registered_bytes <= 8 * held[-1].nbytes
-    """)
+def test_a_growing_prefix_that_stays_held_stays_linear(program, monitor):
+    program("growing_prefix")
 
 
 @pytest.mark.parametrize(("discards", "expected"), [(False, 16), (True, 8)])
-def test_nothing_is_pinned_ahead_just_after_a_discard(child, monitor, discards, expected):
+def test_nothing_is_pinned_ahead_just_after_a_discard(program, monitor, discards, expected):
     """In a process of its own, where nothing else was discarded. A run that stalls proves nothing, and is repeated."""
-    program = """
-        import mmap, sys, time, mpool
-        from memory import *
-        for address in [map_pages(64) for _ in range(20)]:
-            with mpool.Runtime([counting()]) as runtime, runtime.pool().register_range(address, 7 * PAGE):
-                began = time.monotonic()
-                if sys.argv[1] == "True":
-                    libc.madvise(address + 9 * PAGE, PAGE, mmap.MADV_DONTNEED)
-                with runtime.pool().register_range(address, 8 * PAGE) as grown:
-                    if time.monotonic() - began < 1:
-                        print(grown.segments[0].nbytes // PAGE)
-                        break
-    """
-    assert child(program, discards).stdout == f"{expected}\n"
+    assert program("grows_after_a_discard", discards).stdout == f"{expected}\n"
 
 
 @pytest.mark.parametrize("shape", ["window", "prefix"])

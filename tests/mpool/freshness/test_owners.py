@@ -268,18 +268,8 @@ def test_monitor_off_keeps_nothing(start, sim):
     assert sim.live == []
 
 
-def test_a_monitor_that_was_asked_for_and_is_blocked_is_an_error(child):
-    program = f"""
-        import os, sys
-        sys.path.append({str(TESTS / "mpool/programs")!r})
-        from surroundings import block_system_call, mpool
-        block_system_call({{"x86_64": 323}}.get(os.uname().machine, 282))
-        try:
-            mpool.Runtime([], monitor="userfaultfd")
-        except mpool.MpoolError as error:
-            print(error)
-    """
-    assert "a seccomp profile that allows" in child(program).stdout
+def test_a_monitor_that_was_asked_for_and_is_blocked_is_an_error(program):
+    assert "a seccomp profile that allows" in program("blocked_monitor").stdout
     with pytest.raises(ValueError, match="auto, userfaultfd, hooks or off"):
         mpool.Runtime([], monitor="ucx")
 

@@ -137,22 +137,9 @@ def test_resizing_works_after_a_slice_was_registered(start, sim):
     array.resize(8 * MiB, refcheck=False)
 
 
-@pytest.mark.parametrize("fork", ["os.fork()", "libc.fork()", "libc.syscall(CLONE, 17, 0, 0, 0, 0)"])
-def test_munmap_returns_after_finalize_with_a_child_alive(child, fork):
-    program = f"""
-        import ctypes, os, warnings, mpool
-        from memory import *
-        warnings.simplefilter("ignore", DeprecationWarning)
-        CLONE = {{"x86_64": 56}}.get(os.uname().machine, 220)
-        address, (reader, writer) = map_pages(4), os.pipe()
-        with mpool.Runtime([counting()]) as runtime:
-            touch(runtime.pool(), address, PAGE)
-            libc = ctypes.PyDLL(None)
-            if {fork} == 0:
-                libc.close(writer), libc.read(reader, ctypes.create_string_buffer(1), 1), libc._exit(0)
-        assert libc.munmap(ctypes.c_size_t(address), 4 * PAGE) == 0
-    """
-    child(program, timeout=60)
+@pytest.mark.parametrize("fork", ["os", "libc", "syscall"])
+def test_munmap_returns_after_finalize_with_a_child_alive(program, fork):
+    program("unmap_with_a_child_alive", fork, timeout=60)
 
 
 def test_two_runtimes_cache_one_buffer(start, pages):
@@ -184,19 +171,8 @@ def test_a_burst_of_events_takes_no_memory_and_loses_nothing(start, pages):
     assert (pool.stats().invalidations, pool.stats().regions) == (count, 0)
 
 
-def test_a_failed_monitor_stops_the_caching_and_says_so(child):
-    child("""
-        import os, pytest, mpool
-        from memory import *
-        with mpool.Runtime([counting()]) as runtime:
-            pool, address = runtime.pool(), map_pages(1)
-            assert [touch(pool, address, PAGE) for _ in range(2)] == [False, True]
-            os.dup2(os.open("/dev/null", os.O_RDONLY), runtime._context.tables.header.userfaultfd)
-            map_pages(1, at=address)
-            with pytest.warns(RuntimeWarning, match="monitor failed.*Idle regions are not kept"):
-                assert [touch(pool, address, PAGE) for _ in range(2)] == [False, False]
-            assert pool.stats().regions == 0
-    """)
+def test_a_failed_monitor_stops_the_caching_and_says_so(program):
+    program("failed_monitor")
 
 
 def test_the_list_of_mappings_gives_the_same_answers_as_the_query(pages):

@@ -32,17 +32,8 @@ def test_a_finalize_inside_an_operation_takes_effect_when_it_ends(start, sim, wh
     assert FAKE not in [region.address for region in sim.live] and runtime.finalize().ok
 
 
-def test_a_release_for_another_runtime_inside_teardown(child):
-    child("""
-        import mpool
-        from memory import *
-        sim = simulated()
-        first, second = (mpool.Runtime([sim], cache="held") for _ in range(2))
-        first.alloc(1, permanent=True)
-        others = [second.pool().register_range(FAKE, 1)]
-        sim.before_call = lambda call: others and others.pop().release()
-        assert first.finalize().ok and sim.live == [] and not sim.violations
-    """)
+def test_a_release_for_another_runtime_inside_teardown(program):
+    program("release_inside_teardown")
 
 
 def test_exit_does_not_wait_for_another_threads_stuck_unload(child):

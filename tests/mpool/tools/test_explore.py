@@ -106,18 +106,7 @@ def test_the_failing_case_finds_its_library_from_another_folder(mpool, faulty_li
 
 TWO_REGIONS = "set cache held\nmap a 4k\nmap b 4k\nregister x a\nregister y b\nrelease y\nrelease x"
 # Its table is global, and it refuses to close with a region left, as a protection domain does.
-TABLE = """
-    import btl
-    table = []
-    def register(request):
-        table.append(request.address)
-        return len(table) - 1, request.address
-    def close():
-        assert not table
-    shifts_keys = btl.from_functions("t", register, lambda key: table.pop(key[0]), close=close)
-    never_closes = btl.from_functions("t", register, lambda key: None, close=close)
-    sound = btl.from_functions("t", register, lambda key: table.remove(key[1]), close=close)
-"""
+TABLE = (TESTS / "mpool/programs/table_transports.py").read_text()
 
 
 @pytest.mark.parametrize(

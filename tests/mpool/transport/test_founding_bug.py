@@ -1,65 +1,35 @@
 """An adapter with no active port, on a native transport that is really unloaded."""
 
 import signal
+import sys
 
 import numpy
 import pytest
 
 import btl
 from memory import pinned_slots
-from support import MiB, run_python, status_bytes
-
-PRELUDE = """\
-import sys, btl, mpool
-library, devices = sys.argv[1:]
-is_mapped = lambda: library in open("/proc/self/maps").read()
-component = btl.from_library(library, options=f"devices={devices}")
-"""
+from support import TESTS, MiB, run, status_bytes
 
 
-def test_a_block_leaked_in_an_orphaned_pool_gives_one_record(child, openib):
-    program = """\
-runtime = mpool.Runtime([component])
-assert is_mapped() and runtime.pools["openib:hca1"].state == "orphaned"
-assert set(runtime.alloc(1 << 20).keys) == {"openib:hca0", "openib:hca1"}
-report = runtime.finalize()
-assert not is_mapped()
-[leak] = report.leaks
-assert (leak.kind, leak.nbytes, leak.blocks, leak.stack[0].line) == ("definite", 1 << 20, 1, 7), leak
-"""
-    report = child(PRELUDE + program, openib, "hca0:2,hca1:0").stderr
+def test_a_block_leaked_in_an_orphaned_pool_gives_one_record(program, openib):
+    report = program("portless_adapter", "leak", openib, "hca0:2,hca1:0").stderr
     assert "1,048,576 bytes in 1 blocks are definitely lost in loss record 1 of 1" in report
-    assert "(<string>:7)" in report
+    assert "(portless_adapter.py:22)" in report
     assert "Orphaned pool openib:hca1 (no active port) held 1,048,576 bytes" in report
     assert "deregistered at finalize, before openib was unloaded" in report
 
 
-def test_with_no_port_at_all_the_component_goes_at_start_up(child, openib):
-    program = """\
-with mpool.Runtime([component]) as runtime:
-    assert not is_mapped()
-    assert {pool.state for pool in runtime.pools.values()} == {"detached"}
-    with runtime.alloc(4096) as block:
-        block.view()[:] = bytes(4096)
-        assert block.keys == {}
-"""
-    assert child(PRELUDE + program, openib, "hca0:0,hca1:0").stderr.count("has no active port") == 1
+def test_with_no_port_at_all_the_component_goes_at_start_up(program, openib):
+    assert (
+        program("portless_adapter", "no_port", openib, "hca0:0,hca1:0").stderr.count("has no active port")
+        == 1
+    )
 
 
 def test_control_the_raw_function_crashes_after_the_same_unload(openib):
-    program = """\
-import ctypes, _ctypes
-runtime = mpool.Runtime([component])
-handle = ctypes.CDLL(library)
-table = (ctypes.c_void_p * 6).in_dll(handle, "btl_component_v1")
-deregister = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(table[4])
-_ctypes.dlclose(handle._handle)
-assert is_mapped()
-runtime.finalize()
-print("unloaded", flush=True)
-deregister(None, None)
-"""
-    result = run_python(PRELUDE + program, openib, "hca0:2,hca1:0")
+    result = run(
+        [sys.executable, TESTS / "mpool/programs/portless_adapter.py", "raw_call", openib, "hca0:2,hca1:0"]
+    )
     assert (result.returncode, result.stdout) == (-signal.SIGSEGV, "unloaded\n")
 
 
