@@ -8,6 +8,7 @@ import threading
 
 import pytest
 from handmade import Writer, summary
+from sources import program
 
 from leakcheck._api.process_ledger import Ledger
 from leakcheck._ledger import layout
@@ -138,16 +139,7 @@ def test_the_programs_exit_handlers_run_before_the_verdict():
 
 
 def test_a_small_address_space_gives_a_small_table_and_then_a_clear_error():
-    result = run_python("""
-        import os, resource, leakcheck
-        resource.setrlimit(resource.RLIMIT_AS, (128 << 20, -1))
-        try:
-            for address in range(1 << 20):
-                leakcheck.track(address, 1, "x")
-        except MemoryError as error:
-            print(error)
-        os._exit(0)
-    """)
+    result = run_python(program("fills_the_ledger.py"))
     assert "the leak ledger is full" in result.stdout, result.stderr
 
 

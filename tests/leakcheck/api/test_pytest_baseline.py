@@ -4,31 +4,15 @@ import re
 import sys
 
 import pytest
+from sources import program
 
 pytestmark = pytest.mark.extended
 
-SUITE = """
-    import ctypes, itertools, mmap, pytest, leakcheck
-
-    addresses = itertools.count(1)
-    def pin(count):
-        for _ in range(count):
-            leakcheck.track(next(addresses), 4096, "x")
-
-    @pytest.fixture(scope="module")
-    def shared(): pin(1)
-    def test_old(shared): pin(1)
-    def test_clean(): pass
-
-    @pytest.mark.parametrize("case", range(3))
-    def test_cases(case): pin(1)
-
-    @pytest.mark.allow_leaks
-    def test_allowed(): pin(1)
-"""
+SUITE = program("growing_suite.py")
 NATIVE = """
-    page = mmap.mmap(-1, 1 << 16)
-    def test_native(): ctypes.CDLL(None).mlock(ctypes.byref(ctypes.c_char.from_buffer(page)), 4096)
+import ctypes, mmap
+page = mmap.mmap(-1, 1 << 16)
+def test_native(): ctypes.CDLL(None).mlock(ctypes.byref(ctypes.c_char.from_buffer(page)), 4096)
 """
 PYTEST = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"
 
@@ -46,21 +30,21 @@ def failed(result):
 def test_only_new_and_grown_leaks_fail_their_tests(project):
     project.write("test_it.py", SUITE)
     assert project.run(*PYTEST, "--leakcheck-json=base.json").returncode == 1
-    edit(project, "import ctypes", "# A comment.\nimport ctypes")
+    edit(project, "import pytest", "# A comment.\nimport pytest")
     gate = *PYTEST, "--leakcheck-baseline=base.json"
     result = project.run(*gate)
     assert (result.returncode, "0 new, 0 grown, 3 known, 0 shrunk, 0 gone" in result.stdout) == (0, True), (
         result.stdout
     )
 
-    edit(project, "def test_clean(): pass", "def test_clean(): pin(1)")
-    edit(project, "(shared): pin(1)", "(shared): pin(3)")
+    edit(project, "def test_clean():\n    pass", "def test_clean():\n    pin(1)")
+    edit(project, "(shared):\n    pin(1)", "(shared):\n    pin(3)")
     result = project.run(*gate)
     assert failed(result) == ["test_old", "test_clean"]
     assert "Baseline: grown: was 4,096 bytes in 1 blocks, now 12,288" in result.stdout
 
-    edit(project, "def test_clean(): pin(1)", "def test_clean(): pass")
-    edit(project, "(shared): pin(3)", "(shared): pass")
+    edit(project, "def test_clean():\n    pin(1)", "def test_clean():\n    pass")
+    edit(project, "(shared):\n    pin(3)", "(shared):\n    pass")
     result = project.run(*gate)
     assert (result.returncode, result.stdout.count("Gone: ")) == (0, 1)
 
@@ -71,7 +55,7 @@ def test_cases_that_grow_together_fail_the_session(project, workers):
     project.run(*PYTEST, "-n", workers, "--leakcheck-json=base.json")
     gate = *PYTEST, "-n", workers, "--leakcheck-baseline=base.json"
     assert project.run(*gate).returncode == 0
-    edit(project, "(case): pin(1)", "(case): pin(3)")
+    edit(project, "(case):\n    pin(1)", "(case):\n    pin(3)")
     result = project.run(*gate)
     assert (result.returncode, failed(result)) == (1, [])
     assert "was 12,288 bytes in 3 blocks, now 36,864 bytes in 9 blocks" in result.stdout

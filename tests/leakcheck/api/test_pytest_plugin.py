@@ -134,17 +134,7 @@ def test_a_suppression_allows_a_misuse_and_may_name_pytests_frames(project):
 def test_a_fixtures_value_lives_no_longer_than_without_the_plugin(project):
     project.write(
         "test_suite.py",
-        """
-        import weakref, pytest
-        class Model: pass
-        alive = weakref.WeakSet()
-        @pytest.fixture(scope="module", params=[1, 2])
-        def model():
-            return Model()
-        def test_one_at_a_time(model):
-            alive.add(model)
-            assert len(alive) == 1
-        """,
+        program("fixture_lifetime_suite.py"),
     )
     assert "2 passed" in run_pytest(project, "--leakcheck").stdout
 

@@ -25,29 +25,18 @@ def leaks(project):
 
 def test_all_four_kinds_are_reported_once_at_their_lines(project):
     result = project.gate(
-        """
-        import mpool, numpy
-        rt = mpool.Runtime()
-        rt.alloc(100)
-        rt.pool().register(rt.alloc(2000))
-        rt.alloc(300).address
-        cache = {"w": rt.alloc(400).array("float32")[1:]}
-        rt.pool().register(numpy.zeros(5000, "u1"))
-        rt.alloc(600, permanent=True)
-        rt.pool().register(numpy.zeros(1 << 20, "u1")).release()
-        rt.alloc(700).free()
-        """,
+        program("four_kinds.py"),
         "--json-file=a.json",
         "--kernel-check=fail",
     )
     assert result.returncode == 23
     assert leaks(project) == [
-        ("definite", 100, 3),
-        ("definite", 2000, 4),
-        ("definite", 5000, 7),
-        ("indirect", 2000, 4),
-        ("possible", 300, 5),
-        ("reachable", 400, 6),
+        ("definite", 100, 8),
+        ("definite", 2000, 9),
+        ("definite", 5000, 12),
+        ("indirect", 2000, 9),
+        ("possible", 300, 10),
+        ("reachable", 400, 11),
     ]
     assert report(project)["errors"] == []
     assert re.search(r"Held by: __main__\.cache\['w'\]$", result.stderr, re.M), result.stderr
@@ -56,16 +45,7 @@ def test_all_four_kinds_are_reported_once_at_their_lines(project):
 
 def test_a_clean_program_passes_and_the_kernel_agrees_with_the_ledger(project):
     result = project.gate(
-        """
-        import os, leakcheck, mpool, numpy
-        from leakcheck._support import procfs
-        for transport in ("uring", "mlock"):
-            with mpool.Runtime(transport) as rt, rt.alloc(1 << 20), rt.pool().register(numpy.ones(1 << 17)):
-                rt.alloc(1, permanent=True)
-                assert procfs.pinned_bytes() >= 2 << 20
-                assert not leakcheck.snapshot().notes
-        os._exit(0)
-        """,
+        program("pins_and_releases.py"),
         "-q",
         "--require-activity=yes",
         "--json-file=a.json",
@@ -103,21 +83,11 @@ def test_a_crash_still_names_the_line(project):
 
 def test_children_answer_for_their_own_runtimes_only(project):
     project.gate(
-        """
-        import multiprocessing, mpool
-        def child(nbytes):
-            mpool.Runtime().alloc(nbytes)
-        if __name__ == "__main__":
-            with mpool.Runtime() as rt, rt.alloc(4000):
-                for method, nbytes in ("fork", 1), ("spawn", 20), ("forkserver", 300):
-                    process = multiprocessing.get_context(method).Process(target=child, args=(nbytes,))
-                    process.start()
-                    process.join()
-        """,
+        program("leaking_children.py"),
         "--json-file=a.json",
         "--num-callers=1",
     )
-    assert leaks(project) == [("definite", 321, 3)]
+    assert leaks(project) == [("definite", 321, 9)]
     assert len(report(project)["leaks"][0]["processes"]) == 3
 
 

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
+from sources import program
 
 LEAKY = """
     import leakcheck
@@ -191,16 +192,7 @@ def test_the_budget_is_for_the_peak_however_brief(project):
 
 
 def test_the_kernel_is_asked_about_memory_that_the_ledger_missed(project):
-    source = """
-        import ctypes, mmap, sys, leakcheck
-        memory = mmap.mmap(-1, 65536)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        leakcheck.track(address, 65536, "locked")
-        assert ctypes.CDLL(None).mlock(ctypes.c_void_p(address), 65536) == 0
-        assert not leakcheck.snapshot().notes
-        leakcheck.untrack(address)
-        assert "65,536 bytes" in leakcheck.snapshot().notes[0]
-    """
+    source = program("untracks_locked_memory.py")
     warned, failed = (project.gate(source, "--native=no", option) for option in ("-q", "--kernel-check=fail"))
     assert (warned.returncode, failed.returncode) == (0, 23)
     assert "The kernel counts 65,536 bytes" in warned.stderr

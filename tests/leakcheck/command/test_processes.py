@@ -31,23 +31,12 @@ def leaks(project, name="a.json"):
 )
 def test_the_report_survives_a_sudden_end(project, ending, status):
     result = project.gate(
-        f"""
-        import ctypes, os, resource, handmade
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        first, second = handmade.Writer(), handmade.Writer()
-        first.make(7)
-        first.finalize()
-        for _ in range(3000):
-            second.make(1)
-        for _ in range(3):
-            second.scope.error("invalid-free", "Invalid free()", site=second.ledger.named_site("f"))
-        {ending}
-        """,
+        program("leaks_and_errors.py") + f"import ctypes, os\n{ending}",
         "--json-file=a.json",
     )
     assert result.returncode == status
     assert leaks(project) == [("definite", 7), ("possible", 3000)]
-    assert "program.py:7" in result.stderr
+    assert "program.py:12" in result.stderr
     assert "This happened 3 times" in result.stderr
     assert "ended without its exit handlers" in result.stderr
 
@@ -97,17 +86,7 @@ def test_percent_p_gives_each_process_a_file(project):
 
 
 def test_a_child_that_outlives_the_program_is_waited_for_briefly(project):
-    result = project.gate("""
-        import os, time, leakcheck
-        ours, theirs = os.pipe()
-        if os.fork():
-            os.read(ours, 1)
-        else:
-            leakcheck.track(1, 1, "in the background")
-            os.write(theirs, b"x")
-            time.sleep(0.3)
-            leakcheck.untrack(1)
-    """)
+    result = project.gate(program("outlived_by_a_child.py"))
     assert result.returncode == 0, result.stderr
 
 

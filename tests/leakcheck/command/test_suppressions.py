@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sources import program
 
 from leakcheck._analysis.findings import Error, Leak
 from leakcheck._command import suppressions
@@ -179,17 +180,7 @@ def test_leaksanitizers_format_is_refused_by_name():
 
 
 def test_generated_entries_silence_exactly_their_findings(project):
-    source = """
-        import contextlib, handmade, leakcheck
-        writer = handmade.Writer()
-        def make(nbytes):
-            return writer.make(nbytes)
-        make(1)
-        make(20)
-        kept = writer.make(300)
-        with contextlib.suppress(ValueError):
-            leakcheck.untrack(1)
-    """
+    source = program("four_findings.py")
     generated = re.findall(
         r"^\{\n.*?^\}\n", project.gate(source, "--gen-suppressions=all").stderr, re.M | re.S
     )
@@ -203,6 +194,6 @@ def test_generated_entries_silence_exactly_their_findings(project):
     assert re.search(r"-- unused_suppression: name all.supp:\d+$", result.stderr, re.M)
 
     project.write("most.supp", "".join(generated[:1] + generated[2:]))
-    result = project.gate(source + "    make(4000)", "--suppressions=most.supp")
+    result = project.gate(source + "make(4000)", "--suppressions=most.supp")
     assert result.returncode == 23
     assert "definitely lost: 4,001 bytes in 2 blocks" in result.stderr
