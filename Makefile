@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo build build-checked wheel test test-extended test-checked test-slow test-oldest test-rdma test-arm test-gpu coverage soak bench lint venv
+.PHONY: demo build build-checked wheel test test-extended test-checked test-slow test-oldest test-rdma test-arm gpu-kit test-gpu coverage soak bench lint venv
 
 demo: build
 	$(BIN)/mpool replay --backend auto scenarios/teardown/orphaned-pool.scn scenarios/teardown/no-ports.scn
@@ -46,10 +46,20 @@ test-rdma: $(VENV)/.installed-test build
 test-arm: $(VENV)/.installed-test
 	$(BIN)/python tests/arm/run.py $(ARGS)
 
-# It needs a GPU, nvcc, and a CUDA build of torch in the environment.
-test-gpu: $(VENV)/.installed-test $(VENV)/.installed-cuda
-	TESTS_USE_GPU=1 $(BIN)/pytest -q tests/gpu $(ARGS)
-	$(BIN)/python benchmarks/cuda_copies.py
+# All that `make test-gpu` needs beside torch and numpy, for a machine with no network. It is a few MiB.
+GPU_KIT := build/gpu-kit
+GPU_PYTHON_VERSION ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+gpu-kit: build
+	rm -rf $(GPU_KIT)
+	$(BIN)/pip install -q --no-compile --only-binary :all: --python-version $(GPU_PYTHON_VERSION) --target $(GPU_KIT) pytest hypothesis rich msgspec
+	tar cf $(GPU_KIT)/libraries.tar --exclude '*.parts' leakcheck/_watcher/lib mpool/_native/lib
+
+# It needs a GPU, and a $(PYTHON) that has a CUDA build of torch. It installs nothing.
+test-gpu:
+	[ -d $(GPU_KIT) ] || $(MAKE) gpu-kit
+	tar xf $(GPU_KIT)/libraries.tar --skip-old-files
+	PYTHONPATH=$(CURDIR):$(CURDIR)/$(GPU_KIT) TESTS_USE_GPU=1 $(PYTHON) -m pytest -q tests/gpu $(ARGS)
+	PYTHONPATH=$(CURDIR):$(CURDIR)/$(GPU_KIT) $(PYTHON) benchmarks/cuda_copies.py
 
 # It reports even if tests fail, and then fails. `coverage html` shows the same data line by line.
 # The tests that are left out end with no file descriptor to spare, and coverage.py needs one to save its data.

@@ -16,7 +16,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def runner(folder, *flags):
-    environment = {}
+    environment = {"PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))}
     if not USES_GPU:
         flags += (
             "-shared",

@@ -94,11 +94,13 @@ def test_in_flight_on_a_driver_that_cannot_record_a_whole_context(with_old_drive
 
 
 def test_it_conforms(with_driver):
-    assert "FAIL" not in with_driver("mpool", "conform", "cuda").stdout
+    assert "FAIL" not in with_driver(sys.executable, "-m", "mpool", "conform", "cuda").stdout
 
 
 def test_under_leakcheck_a_leak_counts_once(with_driver):
-    report = with_driver("leakcheck", "-q", sys.executable, CASES, "a_leak_is_reported", status=23).stderr
+    report = with_driver(
+        sys.executable, "-m", "leakcheck", "-q", sys.executable, CASES, "a_leak_is_reported", status=23
+    ).stderr
     assert report.count("in loss record") == 1 and "1,000 bytes in 1 blocks are definitely lost" in report
 
 
@@ -130,7 +132,7 @@ def test_a_bad_device_is_refused(device):
 
 @pytest.mark.real_gpu_only
 def test_torch_sees_pinned_memory_and_leakcheck_passes_it(with_driver):
-    with_driver("leakcheck", "-q", sys.executable, TESTS / "gpu/with_torch.py")
+    with_driver(sys.executable, "-m", "leakcheck", "-q", sys.executable, TESTS / "gpu/with_torch.py")
 
 
 @pytest.mark.real_gpu_only
@@ -142,5 +144,7 @@ def test_torch_gets_the_bytes_of_dropped_tensors_and_keeps_its_capture(with_driv
 @pytest.mark.parametrize(("argument", "status"), [("frees", 0), ("leaks", 23)])
 def test_leakcheck_on_a_program_that_nvcc_built(with_driver, tmp_path, argument, status):
     with_driver(need_program("nvcc"), "-g", TESTS / "gpu/pins.cu", "-o", tmp_path / "pins")
-    report = with_driver("leakcheck", "-q", tmp_path / "pins", argument, status=status).stderr
+    report = with_driver(
+        sys.executable, "-m", "leakcheck", "-q", tmp_path / "pins", argument, status=status
+    ).stderr
     assert report.count("pins.cu:7") == bool(status)

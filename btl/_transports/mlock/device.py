@@ -89,6 +89,7 @@ def _lock_pages(pages: Pages) -> int:
 class MlockDevice(ShippedDevice[DeviceState]):
     threading = "concurrent"
     keep_idle = False  # A lock dies with munmap and follows mremap.
+    _is_charged = True
     _keeps_idle_for_owners = True  # Neither happens to the memory of an object that lives unchanged.
 
     def __init__(self) -> None:
