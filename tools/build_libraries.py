@@ -1,11 +1,13 @@
 """Builds leakcheck's watcher and mpool's kernels inside the source tree, and prints the path of each library.
 
 Only a library whose source has changed is compiled. $CC names the C compiler, which also links the kernels.
+It also brings mpool/_native/functions.py up to date.
 """
 
 import argparse
 import importlib.util
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -17,6 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
+runpy.run_path(str(ROOT / "tools/declare_builtins.py"))["rewrite"](ROOT / "mpool")  # mpool imports that file.
 
 from leakcheck._support.built import BuiltLibrary  # noqa: E402
 from leakcheck._watcher.build import FLAGS, SOURCES, WATCHER, translation_unit  # noqa: E402

@@ -11,6 +11,11 @@ PAGE = mmap.PAGESIZE
 CACHE_LINE = 64
 Padding = Annotated[Any, ctypes.c_int64 * 8]
 Object = Annotated[int, ctypes.c_void_p]  # A PyObject *.
+# To a kernel these are all `Object`. The text is the type that a builtin's callers see in `functions`.
+AnyObject = Annotated[Object, "Any"]
+IntList = Annotated[Object, "list[int]"]
+HandleObject = Annotated[Object, "Handle"]
+OwnerObject = Annotated[Object, "Owner"]
 
 # Region.state is one word, so that one atomic operation changes it. From the lowest bit: the reference count, five
 # flags, the phase, the access, the kind, the key's form, and a generation that tells one use of a slot from the next.

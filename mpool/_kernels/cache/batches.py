@@ -33,13 +33,14 @@ from mpool._native.layout import (
     BatchTable,
     Cache,
     Object,
+    OwnerObject,
 )
 
 LOOKAHEAD = 8
 
 
 @builtin
-def hold_many(cache: Cache, batch: BatchTable, access: int, kinds: int, owner: Object) -> int:
+def hold_many(cache: Cache, batch: BatchTable, access: int, kinds: int, owner: OwnerObject) -> int:
     """Takes a hold for each range that hits, with one wait for unmap events at most. Returns how many missed."""
     missed = 0
     has_checked = False

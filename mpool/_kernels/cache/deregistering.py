@@ -50,7 +50,7 @@ from mpool._native.layout import (
     Cache,
     Device,
     IdleBudget,
-    Object,
+    IntList,
 )
 
 
@@ -123,7 +123,7 @@ def forget_region(cache: Cache, index: int) -> None:
 
 
 @builtin
-def claim_region(cache: Cache, index: int, claimed: Object) -> int:
+def claim_region(cache: Cache, index: int, claimed: IntList) -> int:
     """Makes the caller the one to deregister a region: this one, or with 0 the next in the queue."""
     lock()
     index = index or cache.pending_deregister.head
@@ -139,7 +139,7 @@ def claim_region(cache: Cache, index: int, claimed: Object) -> int:
 
 
 @builtin
-def unclaim_region(cache: Cache, claimed: Object) -> None:
+def unclaim_region(cache: Cache, claimed: IntList) -> None:
     """The device was never called."""
     index = c.PyLong_AsLongLong(c.PyList_GetItem(claimed, 0))
     lock()
@@ -149,7 +149,7 @@ def unclaim_region(cache: Cache, claimed: Object) -> None:
 
 
 @builtin
-def remove_region(cache: Cache, claimed: Object) -> None:
+def remove_region(cache: Cache, claimed: IntList) -> None:
     index = c.PyLong_AsLongLong(c.PyList_GetItem(claimed, 0))
     region = region_at(index)
     key = region.key_local if (region.state & KEY_FORM) == OBJECT_KEY else 0

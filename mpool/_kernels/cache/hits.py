@@ -34,8 +34,9 @@ from mpool._native.layout import (
     VALID,
     WATCHED,
     Cache,
-    Object,
+    IntList,
     OwnerFields,
+    OwnerObject,
 )
 
 
@@ -148,7 +149,7 @@ def record_hit(
 
 @builtin
 def hold_hit(
-    cache: Cache, start: int, end: int, access: int, kinds: int, owner: Object, holds: Object
+    cache: Cache, start: int, end: int, access: int, kinds: int, owner: OwnerObject, holds: IntList
 ) -> int:
     index = lock_and_find(cache, start, end, access, kinds, as_owner(owner))
     hold = add_hold(cache, index, start, end) if index != 0 else 0
@@ -159,7 +160,7 @@ def hold_hit(
 
 
 @builtin
-def hold_region(cache: Cache, index: int, serial: int, start: int, end: int, holds: Object) -> int:
+def hold_region(cache: Cache, index: int, serial: int, start: int, end: int, holds: IntList) -> int:
     """Takes a hold on a region that Python chose, if it is still that one, and valid."""
     lock()
     is_same = (

@@ -4,7 +4,16 @@ from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, bindings, store
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import new_reference, new_tuple, region_at, type_of
-from mpool._native.layout import INTEGER_KEY, KEY_FORM, OBJECT_KEY, STRUCT_KEY, Object, Region, RegionOut
+from mpool._native.layout import (
+    INTEGER_KEY,
+    KEY_FORM,
+    OBJECT_KEY,
+    STRUCT_KEY,
+    AnyObject,
+    Object,
+    Region,
+    RegionOut,
+)
 
 
 @kernel
@@ -24,7 +33,7 @@ def store_key(region: Region, key: Object) -> int:
 
 
 @builtin
-def key_of(index: int) -> Object:
+def key_of(index: int) -> AnyObject:
     region = region_at(index)
     if (region.state & KEY_FORM) == OBJECT_KEY:
         return new_reference(region.key_local)

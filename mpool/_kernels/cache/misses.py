@@ -37,9 +37,11 @@ from mpool._native.layout import (
     WATCHED,
     Cache,
     Chunk,
+    IntList,
     Node,
     Object,
     OwnerFields,
+    OwnerObject,
     Region,
 )
 
@@ -111,7 +113,7 @@ def reserve_and_unlock(cache: Cache, start: int, end: int, access: int, kind: in
 
 @builtin
 def reserve_region(
-    cache: Cache, start: int, end: int, access: int, kind: int, owner: Object, holds: Object
+    cache: Cache, start: int, end: int, access: int, kind: int, owner: OwnerObject, holds: IntList
 ) -> int:
     """The same for Python. The hold goes into the list, and the region's index is returned."""
     lock()
@@ -138,7 +140,7 @@ def raw_flags(start: int, end: int) -> int:
 
 
 @builtin
-def publish_last(cache: Cache, holds: Object, key: Object) -> int:
+def publish_last(cache: Cache, holds: IntList, key: Object) -> int:
     """Gives its key to the region that was reserved last. Returns whether the cache is still open."""
     index = c.PyLong_AsLongLong(c.PyList_GetItem(holds, c.PyList_Size(holds) - 1)) >> HOLD_SHIFT
     region = region_at(index)

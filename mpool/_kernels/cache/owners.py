@@ -26,6 +26,7 @@ from mpool._native.layout import (
     HandleFields,
     Object,
     OwnerFields,
+    OwnerObject,
 )
 
 
@@ -49,7 +50,7 @@ def known_owner(key: int) -> Object:
 
 
 @builtin
-def end_owner(value: Object) -> None:
+def end_owner(value: OwnerObject) -> None:
     """Nothing hits through this owner again, and the regions that were kept for it go. A second call does nothing."""
     owner = as_owner(value)
     number = owner.number
@@ -70,7 +71,7 @@ def end_owner(value: Object) -> None:
 
 
 @builtin
-def begin_owner(value: Object) -> Object:
+def begin_owner(value: OwnerObject) -> OwnerObject:
     """Numbers a new owner and lists it. If another thread has just done so for the same memory, returns that one."""
     owner = as_owner(value)
     earlier = new_reference(known_owner(owner.key))
@@ -138,7 +139,7 @@ def storage_of(tensor: Object) -> Object:
 
 
 @builtin
-def check_owner(value: Object) -> int:
+def check_owner(value: OwnerObject) -> int:
     """Whether the owner's memory is still where it was. One that was moved, resized or closed unseen is ended."""
     owner = as_owner(value)
     is_same = owner.number > 0
@@ -201,7 +202,7 @@ def owner_of_root(root: Object, view: Object) -> Object:
 
 
 @builtin
-def follow_views(value: Object, view: Object, is_needed: int) -> Object:
+def follow_views(value: Object, view: Object, is_needed: int) -> OwnerObject:
     """`view` is the array or memoryview that led to `value`, or None."""
     names = bindings()
     while is_instance(value, names.plain_array_type):
@@ -231,7 +232,7 @@ def follow_views(value: Object, view: Object, is_needed: int) -> Object:
 
 
 @builtin
-def find_owner(value: Object, start: int, end: int, is_needed: int) -> Object:
+def find_owner(value: Object, start: int, end: int, is_needed: int) -> OwnerObject:
     """The owner of these bytes of an object, or else the unknown owner. Python code may run in here."""
     found = follow_views(value, bindings().none, is_needed)
     if found == 0 or (as_owner(found).start <= start and end <= as_owner(found).end):
@@ -311,7 +312,7 @@ def array_free(inner: ArrayHandler, data: int, nbytes: int) -> None:
 
 
 @builtin
-def report_if_moved(value: Object, cache: Cache, ticket: int) -> None:
+def report_if_moved(value: OwnerObject, cache: Cache, ticket: int) -> None:
     """Called as a registration ends. A holder cannot stop every way of resizing an array or a storage."""
     form = as_owner(value).form
     if (form == ARRAY_OWNER or form == STORAGE_OWNER) and not check_owner(value):

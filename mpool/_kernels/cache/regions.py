@@ -58,7 +58,7 @@ from mpool._native.layout import (
     WATCHED,
     Cache,
     IdleBudget,
-    Object,
+    IntList,
     Region,
 )
 
@@ -169,7 +169,7 @@ def add_hold(cache: Cache, index: int, start: int, end: int) -> int:
 
 
 @builtin
-def limit_cover(cache: Cache, holds: Object, start: int, end: int) -> None:
+def limit_cover(cache: Cache, holds: IntList, start: int, end: int) -> None:
     """A device's alignment can take a new region to pages beyond those of the range that it was made for."""
     for position in range(c.PyList_Size(holds)):
         hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, position))
@@ -231,7 +231,7 @@ def is_registering(index: int) -> bool:
 
 
 @builtin
-def drop_holds(cache: Cache, holds: Object, first: int, undo: int) -> None:
+def drop_holds(cache: Cache, holds: IntList, first: int, undo: int) -> None:
     """Takes holds off the list, from `first` on. To undo a request, the regions registered for it go too."""
     for position in range(first, c.PyList_Size(holds)):
         hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, position))
@@ -290,7 +290,7 @@ def retire_region(cache: Cache, index: int, serial: int, if_idle: int, reason: i
 
 
 @builtin
-def list_regions(cache: Cache, start: int, end: int, kinds: int, found: Object) -> None:
+def list_regions(cache: Cache, start: int, end: int, kinds: int, found: IntList) -> None:
     """Appends the regions that touch a range: all with `kinds` 0, else the valid ones that no holder covers.
 
     A C thread may deregister a region while the lock is dropped. So the search keeps its place by address.

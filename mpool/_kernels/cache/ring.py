@@ -22,7 +22,7 @@ from mpool._kernels.compiler.intrinsics import (
 )
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import append_int, last_errno
-from mpool._native.layout import Object, RingSlots
+from mpool._native.layout import IntList, RingSlots
 
 IO_URING_REGISTER, BUFFERS_UPDATE = 427, 16  # The same on every architecture.
 CLAIMED = -1  # In place of a handle, while a slot is being filled or emptied.
@@ -102,7 +102,7 @@ def ring_deregister(slots: RingSlots, key: DeviceKey) -> CInt:
 
 
 @builtin
-def fill_ring_slot(slots: RingSlots, address: int, nbytes: int, made: Object) -> int:
+def fill_ring_slot(slots: RingSlots, address: int, nbytes: int, made: IntList) -> int:
     """`SlotTable.fill`."""
     request, key = scratch(DeviceRequest), scratch(DeviceKey)
     request.address = address

@@ -10,7 +10,7 @@ import marshal
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numba
 from llvmlite import binding as llvm
@@ -26,7 +26,7 @@ from mpool._kernels.compiler.decorators import (
 from mpool._kernels.compiler.fingerprints import fingerprints
 from mpool._kernels.compiler.intrinsics import GLOBALS
 from mpool._kernels.compiler.structs import WORD
-from mpool._native.layout import CACHE_LINE, Bindings, Object
+from mpool._native.layout import CACHE_LINE, Bindings
 from mpool._native.target import BUILTIN_PREFIX, SYMBOL_TABLE
 
 _MOST_WORKERS = 4
@@ -66,6 +66,10 @@ def _interpreter(builder: Any, name: str, *arguments: Any) -> Any:
     )
 
 
+def _is_object(hint: Any) -> bool:
+    return ctypes.c_void_p in get_args(hint)
+
+
 def _define_builtin(glue: Any, name: str, kernel: Kernel, function: Any) -> None:
     """A METH_FASTCALL function that converts its arguments and result as the kernel's annotations say."""
     hints = inspect.get_annotations(kernel.function)
@@ -77,7 +81,7 @@ def _define_builtin(glue: Any, name: str, kernel: Kernel, function: Any) -> None
     arguments = []
     for position, hint in enumerate(hints.values()):
         value = builder.load(builder.gep(wrapper.args[1], [WORD(position)]))
-        arguments.append(value if hint == Object else _interpreter(builder, "PyLong_AsLongLong", value))
+        arguments.append(value if _is_object(hint) else _interpreter(builder, "PyLong_AsLongLong", value))
 
     def leave_on_error() -> None:
         with builder.if_then(builder.icmp_signed("!=", _interpreter(builder, "PyErr_Occurred"), WORD(0))):
@@ -85,14 +89,14 @@ def _define_builtin(glue: Any, name: str, kernel: Kernel, function: Any) -> None
 
     leave_on_error()
     result = builder.call(function, arguments)
-    if result_hint != Object:
+    if not _is_object(result_hint):
         leave_on_error()
     if result_hint is None:
         result = builder.load(
             builder.gep(glue.globals["mpool_bindings"], [WORD(0), WORD(vars(Bindings)["none"].offset // 8)])
         )
         _interpreter(builder, "Py_IncRef", result)
-    elif result_hint != Object:
+    elif not _is_object(result_hint):
         result = _interpreter(builder, "PyLong_FromLongLong", result)
     builder.ret(result)
 

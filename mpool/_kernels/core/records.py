@@ -1,5 +1,7 @@
 """Writing mpool's table of records in the ledger. The lock is held, except in builtins."""
 
+from typing import Annotated
+
 from leakcheck._spi import (
     FREED_BLOCK,
     GENERATION_MASK,
@@ -25,7 +27,17 @@ from mpool._kernels.core.basics import (
 )
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.holders import flag_new_holder, next_holder, unindex_holder
-from mpool._native.layout import DAMAGED, INDEX_BITS, INDEX_MASK, INDEXED, ON_BLOCK, UNREPORTED, Cache, Object
+from mpool._native.layout import (
+    DAMAGED,
+    INDEX_BITS,
+    INDEX_MASK,
+    INDEXED,
+    ON_BLOCK,
+    UNREPORTED,
+    Cache,
+    IntList,
+    Object,
+)
 
 
 @inlined
@@ -133,7 +145,7 @@ def damage_holders(cache_number: int, start: int, end: int, unmapped: bool) -> N
 
 
 @builtin
-def list_holders(cache_number: int, start: int, end: int, found: Object) -> None:
+def list_holders(cache_number: int, start: int, end: int, found: IntList) -> None:
     """Fills an empty list with tickets. If C releases the last one while the lock is dropped, it steps back."""
     while True:
         count = c.PyList_Size(found)
@@ -152,7 +164,7 @@ def list_holders(cache_number: int, start: int, end: int, found: Object) -> None
 
 
 @builtin
-def take_unreported(owner: int, found: Object) -> None:
+def take_unreported(owner: int, found: IntList) -> None:
     """Appends the address, size and site of each registration whose bytes were unmapped, once."""
     for index in range(1, records_header().used):
         record = record_at(index)
@@ -169,7 +181,7 @@ def take_unreported(owner: int, found: Object) -> None:
 
 
 @builtin
-def forget_registrations(owner: int, handles: Object) -> None:
+def forget_registrations(owner: int, handles: Annotated[Object, "list[object]"]) -> None:
     """Vacates an owner's records once they are judged. Their handles move to `handles`, to die there."""
     for index in range(1, records_header().used):
         record = record_at(index)

@@ -1,5 +1,7 @@
 """Call sites: a memo in front of the ledger's, keyed on a hash of the frames' code objects and positions."""
 
+from typing import Annotated
+
 from mpool._kernels.compiler.decorators import builtin, kernel
 from mpool._kernels.compiler.intrinsics import bindings, item, tables
 from mpool._kernels.core import externals as c
@@ -25,7 +27,7 @@ def hash_frames(frame: Object, depth: int) -> int:
 
 
 @builtin
-def site_of(frame: Object, depth: int) -> int:
+def site_of(frame: Annotated[Object, "FrameType | None"], depth: int) -> int:
     """Returns -1 with an exception set if Python failed. Python code may run in here."""
     depth = max(depth, records_header().num_callers)
     mixed = hash_frames(frame, depth)

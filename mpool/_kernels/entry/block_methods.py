@@ -22,7 +22,17 @@ from mpool._kernels.entry.arguments import (
 from mpool._kernels.entry.handles import bind_block, free_block, leave_work_to_next_call
 from mpool._kernels.heap.blocks import chunk_of_record, is_full
 from mpool._kernels.heap.checking import first_damage
-from mpool._native.layout import INDEX_MASK, NO_ROOM, Cache, FrontendFields, HandleFields, Heap, Object
+from mpool._native.layout import (
+    INDEX_MASK,
+    NO_ROOM,
+    AnyObject,
+    Cache,
+    FrontendFields,
+    HandleFields,
+    HandleObject,
+    Heap,
+    Object,
+)
 
 BLOCK_KEYWORDS = TAKES_ALIGNMENT | TAKES_LABEL | TAKES_PERMANENT | TAKES_TIMEOUT
 HEAP_IS_FULL = -2  # In place of a result, like DECLINED.
@@ -208,7 +218,7 @@ def release_buffer(value: Object, view: PyBuffer) -> None:
 
 
 @builtin
-def block_key(value: Object) -> Object:
+def block_key(value: HandleObject) -> AnyObject:
     """The getter of `Block.key`."""
     handle = at(HandleFields, value)
     if handle.ticket != 0 and at(Heap, handle.table).open:

@@ -81,8 +81,8 @@ from mpool._native.layout import (
     WATCHED,
     Cache,
     HitCounter,
+    IntList,
     MissRequest,
-    Object,
     RegionOut,
 )
 
@@ -272,7 +272,7 @@ def c_acquire(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut
 
 
 @builtin
-def record_c_miss(cache: Cache, request: MissRequest, flags: int, holds: Object) -> int:
+def record_c_miss(cache: Cache, request: MissRequest, flags: int, holds: IntList) -> int:
     """Moves the one hold in the list to a new record. Returns 0 if the ledger must grow first."""
     hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, 0))
     region = region_at(hold >> HOLD_SHIFT)

@@ -26,7 +26,9 @@ from mpool._native.layout import (
     VIEW_LEASE,
     Cache,
     HandleFields,
+    HandleObject,
     Heap,
+    IntList,
     Object,
 )
 
@@ -46,7 +48,7 @@ def bind(handle: HandleFields, table: int, ticket: int) -> None:
 
 
 @builtin
-def bind_registration(value: Object, cache: Cache, holds: Object) -> int:
+def bind_registration(value: HandleObject, cache: Cache, holds: IntList) -> int:
     """Gives holds and a record to a Registration that has its range and site. 0: the ledger must grow first."""
     handle = at(HandleFields, value)
     start, nbytes, site, flags = handle.address, handle.nbytes, handle.site, handle.flags
@@ -66,7 +68,7 @@ def bind_registration(value: Object, cache: Cache, holds: Object) -> int:
 
 
 @builtin
-def bind_hit(value: Object, cache: Cache, start: int, nbytes: int, access: int, kinds: int) -> int:
+def bind_hit(value: HandleObject, cache: Cache, start: int, nbytes: int, access: int, kinds: int) -> int:
     """The same in one step, if one region covers this range and Python has nothing to do first. Else 0."""
     handle = at(HandleFields, value)
     if not cache.fast_path or cache.has_work:
@@ -81,7 +83,7 @@ def bind_hit(value: Object, cache: Cache, start: int, nbytes: int, access: int, 
 
 
 @builtin
-def end_registration(value: Object, site: int) -> int:
+def end_registration(value: HandleObject, site: int) -> int:
     """Returns 0 if it was released already, else ENDED, or WORK_LEFT once it has put the handle into `releasing`."""
     handle = at(HandleFields, value)
     cache = at(Cache, handle.table)
@@ -120,7 +122,7 @@ def add_record_flags(ticket: int, flags: int) -> None:
 
 
 @builtin
-def hold_again(value: Object, holds: Object) -> None:
+def hold_again(value: Object, holds: IntList) -> None:
     """Takes one more hold on each region of a registration, if it is held."""
     handle = at(HandleFields, value)
     cache = at(Cache, handle.table)
@@ -143,7 +145,7 @@ def hold_again(value: Object, holds: Object) -> None:
 
 
 @builtin
-def read_address(value: Object) -> int:
+def read_address(value: HandleObject) -> int:
     """A block's address, for the program: from now on C may hold it."""
     handle = at(HandleFields, value)
     if handle.ticket != 0 and at(Heap, handle.table).open:
@@ -153,7 +155,7 @@ def read_address(value: Object) -> int:
 
 @builtin
 def bind_block(
-    value: Object,
+    value: HandleObject,
     arena: Object,
     heap: Heap,
     nbytes: int,
@@ -178,7 +180,7 @@ def bind_block(
 
 
 @builtin
-def free_block(value: Object, site: int, poison: int) -> int:
+def free_block(value: HandleObject, site: int, poison: int) -> int:
     """Returns 0 if it was freed already, or its heap is closed. With leases, the last of them recycles it."""
     handle = at(HandleFields, value)
     heap = at(Heap, handle.table)
@@ -200,7 +202,7 @@ def free_block(value: Object, site: int, poison: int) -> int:
 
 
 @builtin
-def begin_lease(lease: Object, block: Object) -> None:
+def begin_lease(lease: HandleObject, block: HandleObject) -> None:
     at(HandleFields, lease).parent = new_reference(block)
     at(HandleFields, lease).table = at(HandleFields, block).table
     at(HandleFields, lease).address = at(HandleFields, block).address

@@ -45,10 +45,12 @@ from mpool._native.layout import (
     PRIVATE,
     SHARED,
     VALID,
+    AnyObject,
     Cache,
     Device,
     FrontendFields,
     HandleFields,
+    HandleObject,
     MissRequest,
     Object,
 )
@@ -269,7 +271,7 @@ def try_release(value: Object) -> int:
 
 
 @builtin
-def registration_key(value: Object) -> Object:
+def registration_key(value: HandleObject) -> AnyObject:
     """The getter of `Registration.key`."""
     handle = at(HandleFields, value)
     cache = at(Cache, handle.table)

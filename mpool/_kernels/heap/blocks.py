@@ -3,6 +3,8 @@
 Nothing is stored in a chunk itself, where a stray transfer could reach it.
 """
 
+from typing import Annotated
+
 from leakcheck._spi import ADDRESS_READ, BLOCK, FREED_BLOCK, KIND_MASK
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
@@ -53,6 +55,7 @@ from mpool._native.layout import (
     Cache,
     Chunk,
     Heap,
+    IntList,
     Object,
     Span,
     Totals,
@@ -343,7 +346,7 @@ def block_at(chunk: Chunk, address: int) -> int:
 
 
 @builtin
-def list_blocks(heap: Heap, chunk: Chunk, damaged_only: int, found: Object) -> None:
+def list_blocks(heap: Heap, chunk: Chunk, damaged_only: int, found: IntList) -> None:
     address = chunk.start
     while chunk.added and address < chunk.start + chunk.nbytes:
         span = span_at(load32(page_entry(chunk, address)))
@@ -380,7 +383,12 @@ def forget_slots(span: Span, live: Object, exposed: Object) -> None:
 
 
 @builtin
-def remove_chunk(heap: Heap, chunk: Chunk, live: Object, exposed: Object) -> int:
+def remove_chunk(
+    heap: Heap,
+    chunk: Chunk,
+    live: Annotated[Object, "set[int] | None"],
+    exposed: Annotated[Object, "set[int] | None"],
+) -> int:
     """Takes a chunk out of the heap: one that is empty, or any once the heap is closed.
 
     The addresses of its live blocks are added to the set `live`, and to `exposed` if the program read them.
