@@ -3,13 +3,24 @@
 import ctypes
 import mmap
 from collections.abc import MutableSequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from leakcheck._spi import FIRST_WRITER_FLAG, I32, I64, Struct, layout
 
 PAGE = mmap.PAGESIZE
 CACHE_LINE = 64
 Padding = Annotated[Any, ctypes.c_int64 * 8]
+
+
+class Distinct(NamedTuple):
+    """Marks a kind of integer that kernels cannot mix with any other. To Python it is an `int`."""
+
+    name: str
+
+
+RegionIndex = Annotated[int, ctypes.c_int64, Distinct("RegionIndex")]
+Hold = Annotated[int, ctypes.c_int64, Distinct("Hold")]
+Ticket = Annotated[int, ctypes.c_int64, Distinct("Ticket")]
 Object = Annotated[int, ctypes.c_void_p]  # A PyObject *.
 # To a kernel these are all `Object`. The text is the type that a builtin's callers see in `functions`.
 AnyObject = Annotated[Object, "Any"]

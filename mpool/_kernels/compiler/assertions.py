@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mpool._kernels.compiler.decorators import EXTERNAL_PREFIX, EXTERNALS
-from mpool._kernels.compiler.structs import WORD
+from mpool._kernels.compiler.words import WORD
 from mpool._native.target import is_checked_build
 
 CHECKED = is_checked_build()  # Put a check that calls other kernels under `if CHECKED:`.

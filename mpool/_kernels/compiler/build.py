@@ -25,7 +25,7 @@ from mpool._kernels.compiler.decorators import (
 )
 from mpool._kernels.compiler.fingerprints import fingerprints
 from mpool._kernels.compiler.intrinsics import GLOBALS
-from mpool._kernels.compiler.structs import WORD
+from mpool._kernels.compiler.words import WORD
 from mpool._native.layout import CACHE_LINE, Bindings
 from mpool._native.target import BUILTIN_PREFIX, SYMBOL_TABLE
 

@@ -7,11 +7,12 @@ That keeps the build short; LLVM inlines across them once they are linked.
 import ctypes
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_origin
 
 from numba import types
 
 from mpool._kernels.compiler.structs import StructAt
+from mpool._kernels.compiler.words import word_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 CInt = Annotated[int, ctypes.c_int32]
@@ -22,7 +23,7 @@ EXTERNAL_PREFIX = "external_"  # Numba declares some of the same functions itsel
 
 def _numba_type(hint: Any) -> Any:
     if get_origin(hint) is Annotated:
-        return types.int32 if get_args(hint)[1] is ctypes.c_int32 else types.int64
+        return types.int32 if hint == CInt else word_type(hint)
     return {int: types.int64, bool: types.int64, float: types.float64, None: types.void}.get(
         hint
     ) or StructAt(hint)

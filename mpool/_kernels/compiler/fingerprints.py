@@ -7,17 +7,19 @@ field, or a module's member, only by naming it.
 import ctypes
 import hashlib
 import importlib.util
+import inspect
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, ModuleType
-from typing import Any
+from typing import Annotated, Any, get_origin
 
 import llvmlite
 import numba
 
 from mpool._kernels.compiler import assertions, decorators, intrinsics, structs
 from mpool._kernels.compiler.decorators import KERNELS, Kernel
+from mpool._kernels.compiler.words import word_type
 
 
 def _subclasses(base: Any) -> Iterator[Any]:
@@ -32,7 +34,9 @@ def _fields() -> dict[str, list[str]]:
     for layout in _subclasses(ctypes.Structure):
         for name, kind, *_ in vars(layout).get("_fields_", ()):
             meaning = f"{layout.__name__} {getattr(layout, name).offset} {kind.__name__}"
-            fields.setdefault(name, []).append(meaning)
+            fields.setdefault(name, []).append(
+                f"{meaning} {word_type(inspect.get_annotations(layout).get(name))}"
+            )
     return fields
 
 
@@ -59,6 +63,8 @@ def _describe(value: Any, names: list[str]) -> object:
             return value.symbol, str(value.sig)
         case type() if issubclass(value, ctypes.Structure):
             return value.__name__, ctypes.sizeof(value)
+        case _ if get_origin(value) is Annotated:
+            return repr(value)
     for module in (assertions, intrinsics):
         for name, member in vars(module).items():
             if member is value:

@@ -12,7 +12,8 @@ from numba.extending import (
 )
 
 from mpool._kernels.compiler.decorators import KERNEL_PREFIX, CInt, Function, declare
-from mpool._kernels.compiler.structs import HALF_WORD, WORD, LayoutName, StructAt, pointer_to
+from mpool._kernels.compiler.structs import HALF_WORD, LayoutName, StructAt, pointer_to
+from mpool._kernels.compiler.words import WORD
 from mpool._native.layout import Bindings, ProcessTables
 
 Layout = TypeVar("Layout", bound=ctypes.Structure)

@@ -1,6 +1,7 @@
 """Teaches Numba the structs of `layout`: a value is a struct's address, and its fields are attributes."""
 
 import ctypes
+import inspect
 from typing import Any
 
 from llvmlite import ir
@@ -15,7 +16,9 @@ from numba.extending import (
     typeof_impl,
 )
 
-WORD, HALF_WORD = ir.IntType(64), ir.IntType(32)
+from mpool._kernels.compiler.words import WORD, word_type
+
+HALF_WORD = ir.IntType(32)
 ADDRESS_OF = "address_of_"
 
 
@@ -51,7 +54,7 @@ class _Fields(AttributeTemplate):  # type: ignore[misc]
             return StructAt(field)
         if issubclass(field, ctypes.Array) and name in struct.fields:
             return types.CPointer(types.int32)
-        return types.int64
+        return word_type(inspect.get_annotations(struct.layout).get(name))
 
 
 def pointer_to(builder: Any, address: Any, to: Any = WORD) -> Any:
@@ -75,9 +78,9 @@ def _get_field(context: Any, builder: Any, struct: StructAt, value: Any, name: s
 
 
 def _set_field(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
-    struct, given = signature.args
+    struct = signature.args[0]
     width = ir.IntType(8 * ctypes.sizeof(struct.fields[name]))
-    value = builder.trunc(context.cast(builder, arguments[1], given, types.int64), width)
+    value = builder.trunc(arguments[1], width)
     builder.store(value, pointer_to(builder, _field_address(builder, struct, arguments[0], name), width))
 
 
