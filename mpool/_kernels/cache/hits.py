@@ -5,7 +5,7 @@ from mpool._kernels.cache.misses import chunk_flags
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import add_hold, hint_for
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
-from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel, takes_lock
 from mpool._kernels.compiler.intrinsics import (
     load,
     load32,
@@ -117,6 +117,7 @@ def check_monitor(index: int, kinds: int, owner: OwnerFields) -> int:
     return kinds
 
 
+@takes_lock
 @kernel
 def lock_and_find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: OwnerFields) -> int:
     """Returns a region that is fresh, or 0, with the lock held."""

@@ -7,7 +7,7 @@ from mpool._kernels.cache.keys import store_key
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import add_hold, is_registering, publish_region
 from mpool._kernels.cache.watches import watch_covering
-from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.decorators import builtin, drops_lock, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, atomic_load, store, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import (
@@ -83,6 +83,7 @@ def has_room(cache: Cache, nbytes: int) -> bool:
     return cache.regions < cache.max_regions and nbytes <= cache.max_bytes - cache.nbytes
 
 
+@drops_lock
 @kernel
 def reserve_and_unlock(cache: Cache, start: int, end: int, access: int, kind: int, owner: OwnerFields) -> int:
     """Makes a region that is still to be registered. Returns a hold on it, or which limit forbids it."""

@@ -25,6 +25,7 @@ from mpool._kernels.compiler.decorators import (
 )
 from mpool._kernels.compiler.fingerprints import fingerprints
 from mpool._kernels.compiler.intrinsics import GLOBALS
+from mpool._kernels.compiler.lock_check import check_lock
 from mpool._kernels.compiler.words import WORD
 from mpool._native.layout import CACHE_LINE, Bindings
 from mpool._native.target import BUILTIN_PREFIX, SYMBOL_TABLE
@@ -232,6 +233,7 @@ def _resolve_externals(module: Any) -> None:
 
 def build(parts_file: Path) -> bytes:
     """Compiles the kernels that have been imported."""
+    check_lock()
     machine = _target_machine()
     module = _link(parts_file)
     _optimize(module, machine)

@@ -43,6 +43,7 @@ class Kernel(NamedTuple):
 
 KERNELS: dict[str, Kernel] = {}
 EXTERNALS: list[str] = []
+LOCK_CHANGES: dict[str, bool] = {}  # For the kernels that take or drop the lock, whether they return with it.
 
 
 def _register(role: str, function: Function) -> Function:
@@ -75,6 +76,18 @@ def builtin(function: Function) -> Function:
 def entry_point(function: Function) -> Function:
     """Called through its address, by C or by the interpreter."""
     return _register("entry point", function)
+
+
+def takes_lock(function: Function) -> Function:
+    """Marks a kernel that is called without the lock, and returns with it. It goes above the other decorator."""
+    LOCK_CHANGES[cast(Any, function).symbol.removeprefix(KERNEL_PREFIX)] = True
+    return function
+
+
+def drops_lock(function: Function) -> Function:
+    """The opposite. A kernel that drops the lock and takes it again needs no mark."""
+    LOCK_CHANGES[cast(Any, function).symbol.removeprefix(KERNEL_PREFIX)] = False
+    return function
 
 
 def external(function: Function) -> Function:

@@ -2,7 +2,7 @@
 
 from leakcheck._spi import RECORDS_OFFSET, Record, RecordTableHeader
 from mpool._kernels.compiler.assertions import CHECKED, require
-from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.decorators import builtin, drops_lock, inlined, kernel, takes_lock
 from mpool._kernels.compiler.intrinsics import (
     address_of,
     at,
@@ -32,6 +32,7 @@ def require_no_lock() -> None:
     )
 
 
+@takes_lock
 @inlined
 def lock() -> None:
     require_no_lock()
@@ -40,6 +41,7 @@ def lock() -> None:
         tables().lock_holder = this_thread()
 
 
+@drops_lock
 @inlined
 def unlock() -> None:
     require_lock()
