@@ -16,6 +16,7 @@ from btl._core.contract import (
 from btl._core.descriptor import DESCRIPTOR_MARK, Descriptor
 from btl._core.errors import did_you_mean
 from btl._core.fences import Fence, Fences, fences_of
+from btl._core.fork import run_each
 from btl._core.interrupts import RLock, call_into, when_dropped
 from btl._core.native_calls import RING_SLOTS, NativeCalls, native_calls_of
 from btl._core.regions import parse_memory
@@ -104,6 +105,7 @@ __all__ = [
     "offered_by",
     "parse_memory",
     "resume_deregister_of",
+    "run_each",
     "set_devices_in_use",
     "show",
     "take_close_callbacks",

@@ -5,6 +5,7 @@ way would undo the parent's work, and leaving it open would keep the parent's pa
 each such object has a method that drops the child's copies and touches nothing shared, and registers it here.
 """
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable
@@ -30,4 +31,12 @@ def _forget_all() -> None:
             method(owner)
 
 
-os.register_at_fork(after_in_child=_forget_all)
+def run_each(steps: list[Callable[[], object]]) -> None:
+    """Runs them in order, and goes on after one that fails."""
+    with contextlib.ExitStack() as stack:
+        for step in reversed(steps):
+            stack.callback(step)
+
+
+in_each_child: list[Callable[[], object]] = [_forget_all]  # A module adds what resets its own state.
+os.register_at_fork(after_in_child=lambda: run_each(in_each_child))

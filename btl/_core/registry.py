@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from btl._core.contract import Component, check_component_name
 from btl._core.errors import UnavailableError, did_you_mean
+from btl._core.fork import in_each_child
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -26,7 +27,7 @@ _load_library: Callable[[str], Component]
 # The components that `find` has made, by name or by a library's real path. Runtimes count a component's users
 # by object, so each must be made only once.
 _shared: dict[str, Component] = {}
-os.register_at_fork(after_in_child=_shared.clear)
+in_each_child.append(_shared.clear)
 
 
 def set_sources(

@@ -4,10 +4,13 @@ import os
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from btl._spi import run_each
 from mpool._base.interrupts import RLock
 from mpool._native.cpython import immortal
 
 _Value = TypeVar("_Value")
+_in_each_child: list[Callable[[], object]] = []
+os.register_at_fork(after_in_child=lambda: run_each(_in_each_child))
 
 
 class PerProcess(Generic[_Value]):
@@ -20,7 +23,7 @@ class PerProcess(Generic[_Value]):
         self._make, self._disown = make, disown
         self._value: _Value | None = None
         self._making = RLock()
-        os.register_at_fork(after_in_child=self._start_afresh)
+        _in_each_child.append(self._start_afresh)
 
     def __call__(self) -> _Value:
         if self._value is None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from btl._core.errors import UnavailableError
+from btl._core.fork import in_each_child
 from btl._core.interrupts import RLock
 
 _STANDARD_FOLDERS = ("/usr/local/lib", "/usr/lib64", "/usr/lib", "/lib64", "/lib")
@@ -54,7 +55,7 @@ class SystemLibrary:
         self._prototypes, self._environment, self._start = prototypes, environment or {}, start
         self._loaded: ctypes.CDLL | None = None
         self._renew_lock()
-        os.register_at_fork(after_in_child=self._renew_lock)
+        in_each_child.append(self._renew_lock)
 
     def _renew_lock(self) -> None:
         self._lock = RLock()

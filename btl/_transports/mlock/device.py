@@ -8,11 +8,11 @@ it spares the ones that the program has locked for itself.
 import ctypes
 import errno
 import itertools
-import os
 
 from btl._core.bits import PAGE, align_down, align_up
 from btl._core.device_state import DeviceState
 from btl._core.errors import TransportError, closed_error, describe_memlock_limit, from_errno
+from btl._core.fork import in_each_child
 from btl._core.interrupts import RLock
 from btl._core.libc import libc
 from btl._core.regions import Key, Request, check_range
@@ -163,4 +163,4 @@ def _forget_parents_locks() -> None:
     _lock, _counts, _own = RLock(), PageCounts(), OwnLocks()
 
 
-os.register_at_fork(after_in_child=_forget_parents_locks)
+in_each_child.append(_forget_parents_locks)

@@ -6,11 +6,11 @@ to die, and the files are its own: without them no new peer can connect, and on 
 
 import contextlib
 import ctypes
-import os
 import signal
 import threading
 from collections.abc import Iterator
 
+from btl._core.fork import in_each_child
 from btl._core.libc import libc
 
 _TAKEN = (signal.SIGINT, signal.SIGTERM, signal.SIGSEGV, signal.SIGBUS)
@@ -57,4 +57,4 @@ def _spare_parents_files() -> None:
             _sigaction(number, _Action(signal.SIG_DFL), None)
 
 
-os.register_at_fork(after_in_child=_spare_parents_files)
+in_each_child.append(_spare_parents_files)

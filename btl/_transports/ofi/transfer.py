@@ -8,6 +8,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from btl._core.errors import TransportError
+from btl._core.fork import in_each_child
 from btl._core.regions import Key
 from btl._transports.ofi.window import Peer, Span
 
@@ -15,7 +16,7 @@ from btl._transports.ofi.window import Peer, Span
 _GRACE_SECONDS = 1.0
 # The gets that have failed, but whose bytes a slow peer may yet send. They would land on those of a later get.
 _late_gets: set["TransferState"] = set()
-os.register_at_fork(after_in_child=_late_gets.clear)
+in_each_child.append(_late_gets.clear)
 
 
 class Piece(NamedTuple):

@@ -9,6 +9,7 @@ import weakref
 
 from btl._spi import Descriptor
 from mpool._base.errors import MpoolError
+from mpool._state.fork import PerProcess
 from mpool._tools.scenario.parse.source import MAX_FILE_BYTES
 
 _FLAGS = os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC
@@ -44,7 +45,7 @@ class RecordingFile:
             self._file: Descriptor | None = Descriptor(self._create_another() if fd is None else fd)
         except OSError as error:
             raise MpoolError(f"MPOOL_RECORD: cannot write {self._path}: {error.strerror}") from None
-        _files.add(weakref.ref(self, _files.discard))
+        _files().add(weakref.ref(self, _files().discard))
 
     def _create_another(self) -> int:
         stem, suffix = os.path.splitext(self._path)
@@ -84,11 +85,10 @@ class RecordingFile:
             file.close()
 
 
-def _close_inherited_files() -> None:
-    for reference in list(_files):
+def _close_inherited_files(files: set[weakref.ref[RecordingFile]]) -> None:
+    for reference in list(files):
         if file := reference():
             file.close()
 
 
-_files: set[weakref.ref[RecordingFile]] = set()
-os.register_at_fork(after_in_child=_close_inherited_files)
+_files = PerProcess(set[weakref.ref[RecordingFile]], _close_inherited_files)
