@@ -12,7 +12,7 @@ from mpool._base.alignment import PAGE, align_down, align_up, is_power_of_two
 from mpool._base.errors import LimitError, MpoolError, TransportGoneError
 from mpool._base.request import integer
 from mpool._cache.cache import Cache
-from mpool._heap.arena import Arena, all_chunks, growing
+from mpool._heap.arena import Arena, growing
 from mpool._heap.backing import Backing
 from mpool._heap.chunk import Chunk
 from mpool._native import layout
@@ -305,7 +305,7 @@ class Allocator(Opaque):
             if self.reserved() > self._budget:
                 raise self._no_room(arena, nbytes)
             chunk.place(self._backing.map(nbytes, alignment, skew))
-            all_chunks().add(chunk)
+            chunk.table.owner = id(chunk)
             chunk.register()
             if not native.add_chunk(arena.address, chunk.address):
                 if arena.table.open:

@@ -19,7 +19,7 @@ from mpool._base.caller import program_frame
 from mpool._base.errors import InvalidFreeError
 from mpool._base.interrupts import call_into
 from mpool._cache.cache import Cache, caches
-from mpool._heap.chunk import Chunk, ChunkIndex
+from mpool._heap.chunk import Chunk
 from mpool._heap.cooling import Cooling
 from mpool._heap.lease import AutomaticBlock, Lease
 from mpool._heap.mapping import Memory
@@ -41,7 +41,6 @@ from mpool._native.layout import (
 from mpool._native.loader import native
 from mpool._state.conditions import Condition, pending
 from mpool._state.context import SPARE_BYTES, Context
-from mpool._state.fork import PerProcess
 from mpool._state.waits import Wait, Waits, due, poller
 
 _CALLS_UNTIL_FENCE_POLL = 16
@@ -81,7 +80,7 @@ class Arena(Opaque):
         self.cap = min((cache.cap for cache in pools), default=EVERYTHING)
         self.unit = max(PAGE, unit, *(cache.alignment for cache in pools))
         self.family, self._requested = family, requested
-        self._all_chunks, self._all_caches = all_chunks(), caches().open
+        self._all_caches = caches().open
         self.table = table = Heap()
         self.address = HeapAddress(ctypes.addressof(table))
         table.ledger_owner = context.scope.owner(self.name)
@@ -130,8 +129,8 @@ class Arena(Opaque):
         return self.context.sites.of(frame, self.table.num_callers)
 
     def chunk_at(self, address: int) -> "Chunk[Arena] | None":
-        found = self._all_chunks.at(address)
-        if not self.table.open:  # Read second: a heap that closes takes its chunks off the process's list.
+        found: Chunk[Arena] | None = native.chunk_at(address)
+        if not self.table.open:  # Read second: a heap that closes takes its chunks out of the process's tree.
             return next((chunk for chunk in self.chunks[:] if chunk.start <= address < chunk.end), None)
         return found if found and found.arena is self else None
 
@@ -388,7 +387,6 @@ class Arena(Opaque):
     def _forget(self, chunk: "Chunk[Arena]") -> None:
         with contextlib.suppress(ValueError):
             self.chunks.remove(chunk)
-        self._all_chunks.discard(chunk)
         self._forget_room()
 
     def retire(self) -> None:
@@ -451,7 +449,6 @@ class Arena(Opaque):
         due.discard(self)
         for chunk in self.chunks[:]:
             self._list_survivors(chunk)
-            self._all_chunks.discard(chunk)
             self._keep_while_needed(chunk)
 
     def disown(self) -> None:
@@ -464,6 +461,3 @@ def free_automatic(block: Handle, _: int) -> None:
     """An AutomaticBlock's finalizer calls this when there is more to do than it can. It may be on any thread."""
     arena: Arena = block._parent
     arena.end_block(block, arena.site_of(sys._getframe().f_back))
-
-
-all_chunks = PerProcess(ChunkIndex[Arena])

@@ -1,6 +1,6 @@
 """A heap over the caller's own memory. It never grows, and one registration keeps that memory pinned and in place.
 
-Its chunks are the registration's segments. They are not in the process's `ChunkIndex`, because the memory may itself
+Its chunks are the registration's segments. `chunk_at` passes them by, because the memory may itself
 be a block of another heap. Nothing here keeps the registration or the public Heap alive, so that the leak check can
 tell a heap that the program has lost from one that it still has.
 """

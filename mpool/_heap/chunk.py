@@ -1,12 +1,8 @@
 """A chunk: one mapping of a heap, registered once with each of its pools."""
 
-import contextlib
 import ctypes
-from bisect import bisect_right, insort
-from operator import attrgetter
 from typing import Generic, TypeVar
 
-from leakcheck._spi import Opaque
 from mpool._base.alignment import PAGE, align_up
 from mpool._base.request import Options
 from mpool._cache.cache import Cache
@@ -18,7 +14,6 @@ from mpool._native.functions import ChunkAddress
 from mpool._native.loader import native
 
 _Arena = TypeVar("_Arena")
-_start_of = attrgetter("start")
 
 
 class Chunk(Generic[_Arena]):
@@ -68,22 +63,3 @@ class Chunk(Generic[_Arena]):
                 cache.queue.keep(self.mapping)
         for cache in self.holds:
             cache.queue.catch_up()
-
-
-class ChunkIndex(Opaque, Generic[_Arena]):
-    """The chunks of all of a process's open heaps, by address."""
-
-    def __init__(self) -> None:
-        self._chunks: list[Chunk[_Arena]] = []
-
-    def add(self, chunk: Chunk[_Arena]) -> None:
-        insort(self._chunks, chunk, key=_start_of)
-
-    def discard(self, chunk: Chunk[_Arena]) -> None:
-        with contextlib.suppress(ValueError):
-            self._chunks.remove(chunk)
-
-    def at(self, address: int) -> Chunk[_Arena] | None:
-        chunks = self._chunks[:]
-        position = bisect_right(chunks, address, key=_start_of)
-        return chunks[position - 1] if position and chunks[position - 1].end > address else None

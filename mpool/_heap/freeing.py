@@ -4,9 +4,10 @@ from types import FrameType
 
 from mpool._base.request import integer
 from mpool._heap.allocator import Allocator
-from mpool._heap.arena import Arena, all_chunks
+from mpool._heap.arena import Arena
 from mpool._heap.misuse import MISMATCHED_FREE, refuse_free
 from mpool._native.handles import Handle
+from mpool._native.loader import native
 from mpool._state.context import Context
 
 
@@ -63,7 +64,7 @@ def free(
         for arena in [arena for allocator in allocators for arena in allocator.arenas[:]]:
             if chunk := arena.chunk_at(address):
                 return arena.free_address(chunk, address, frame, after)
-        chunk = None if context.tables.inherited else all_chunks().at(address)
+        chunk = None if context.tables.inherited else native.chunk_at(address)
         arena = chunk.arena if chunk else None
     site = context.sites.of(frame, context.settings.num_callers)
     if arena is None:

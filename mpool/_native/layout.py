@@ -502,6 +502,7 @@ class Chunk(Struct):
     exposed: I64  # Some of it was registered as foreign memory.
     added: I64  # Its index in `ProcessTables.chunks`, once its spans are in the heap's lists.
     mapping: Object  # What keeps its memory in place. Its Python side owns the reference.
+    owner: Object  # Its Python side. It is 0 for a chunk of the caller's memory.
     window: I64  # Added to its addresses, this gives their place in a cache's tree. It is 0 for host memory.
     # Once a block of it has been asked for its key, if it is one region of one pool: that key, region and cache.
     key: Object

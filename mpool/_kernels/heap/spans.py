@@ -5,6 +5,7 @@ from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
     address_of,
     at,
+    bindings,
     highest_bit,
     item,
     load,
@@ -17,7 +18,8 @@ from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import lock, new_reference, region_at, unlock
 from mpool._kernels.core.bits import align_up
 from mpool._kernels.core.slots import insert_region
-from mpool._native.layout import PAGE, Cache, Chunk, Heap, Object, Span
+from mpool._kernels.core.tree import next_overlap
+from mpool._native.layout import PAGE, AnyObject, Cache, Chunk, Heap, Object, Span
 
 CANDIDATES = 32  # How far one bin is searched for a better fit.
 
@@ -209,3 +211,14 @@ def add_chunk(heap: Heap, chunk: Chunk) -> int:
     add_free_span(heap, chunk, chunk.start, chunk.nbytes)
     heap.spare_bytes += chunk.nbytes
     return 1
+
+
+@builtin
+def chunk_at(address: Object) -> AnyObject:
+    """The chunk of an open heap's own that holds this address, or None. Only a holder of the GIL changes their tree."""
+    start, root = c.PyLong_AsLongLong(address), at(Cache, tables().chunks).root
+    c.PyErr_Clear()  # An integer that is too large reads as -1, which is in no chunk.
+    index = next_overlap(root, start, start + 1, 0)
+    while index != 0 and at(Chunk, region_at(index).key_local).owner == 0:
+        index = next_overlap(root, start, start + 1, index)
+    return new_reference(at(Chunk, region_at(index).key_local).owner if index != 0 else bindings().none)

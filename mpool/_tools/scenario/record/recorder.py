@@ -17,7 +17,6 @@ from mpool._base.request import Options
 from mpool._base.settings import SETTINGS
 from mpool._cache.index import kind_mask
 from mpool._freshness.owners import ends_before_its_memory, is_known
-from mpool._heap.arena import all_chunks
 from mpool._heap.borrowed import BorrowedArena
 from mpool._native.handles import Handle, Owner
 from mpool._native.layout import AUTOMATIC_BLOCK, HOOKED, INDEX_MASK, WATCHED
@@ -129,7 +128,7 @@ class Recorder(Opaque):
         return f" label='{text}'" if "'" not in text else ' label="{}"'.format(text.replace('"', "'"))
 
     def _in_block(self, address: int, nbytes: int) -> str | None:
-        if chunk := all_chunks().at(address):
+        if chunk := native.chunk_at(address):
             index = native.block_at(chunk.address, address) if chunk.table.added else 0
             record = self._tables.records.record(index)
             if (
