@@ -7,8 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 from mpool._base.errors import MpoolError
-from mpool._freshness.foreign import read_export
-from mpool._freshness.strides import span_of
+from mpool._freshness.foreign import read_export, span_of
 from mpool._native.functions import BufferFactsAddress
 from mpool._native.handles import Handle
 from mpool._native.layout import BufferFacts

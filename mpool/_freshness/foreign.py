@@ -1,10 +1,14 @@
 """Objects of other array libraries, which describe their memory through DLPack or `__cuda_array_interface__`."""
 
 import ctypes
+from array import array
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mpool._freshness.strides import Span, span_of
 from mpool._native.cpython import capsule_pointer, interpreter_function
+from mpool._native.functions import ReachAddress
+from mpool._native.layout import DLTensor, Reach
+from mpool._native.loader import native
 
 # DLDeviceType. torch calls ROCm's devices "cuda" too.
 _HOST_DEVICES = (1, 3, 11)  # The CPU, and host memory that CUDA or ROCm has pinned.
@@ -15,21 +19,6 @@ _EXCHANGE_CAPSULE = b"dlpack_exchange_api"
 _capsule_is_named = interpreter_function("PyCapsule_IsValid", ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
 
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_size_t),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
 class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
@@ -37,7 +26,7 @@ class _DLManagedTensorVersioned(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _DLTensor),
+        ("tensor", DLTensor),
     )
 
 
@@ -60,9 +49,23 @@ def tensor_reader(cls: type) -> int:
     return api.dltensor_from_py_object_no_sync if api.major == 1 else 0
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> Reach:
+    """Strides are in bytes, and None means C's order."""
+    sizes, steps, span = array("q", shape), array("q", () if strides is None else strides), Reach()
+    if strides is not None and len(steps) != len(sizes):
+        raise ValueError("the shape and the strides differ in length")
+    first_step = steps.buffer_info()[0] if steps else 0
+    native.measure(
+        len(sizes), sizes.buffer_info()[0], first_step, 1, itemsize, ReachAddress(ctypes.addressof(span))
+    )
+    if span.nbytes < 0:
+        raise ValueError(f"no array can have the shape {tuple(shape)} and the strides {strides}")
+    return span
+
+
 class Export(NamedTuple):
     address: int  # Of the first element.
-    span: Span
+    span: Reach
     readonly: bool
     memory: str
     kept: object
@@ -94,7 +97,7 @@ def _read_dlpack(value: Any) -> Export:
             raise _refusal(value, f"it exports DLPack {managed.major}, and mpool reads version 1")
         tensor, flags = managed.tensor, managed.flags
     elif _capsule_is_named(capsule, b"dltensor"):
-        tensor = _DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
+        tensor = DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
     else:
         raise _refusal(value, "its __dlpack__ gave no unused DLPack capsule")
     if flags & _IS_COPY:
@@ -106,8 +109,11 @@ def _read_dlpack(value: Any) -> Export:
     itemsize, spare_bits = divmod(tensor.bits * tensor.lanes, 8)
     if spare_bits:
         raise _refusal(value, "its elements are not whole bytes; register a view of it as uint8")
-    strides = [stride * itemsize for stride in tensor.strides[: tensor.ndim]] if tensor.strides else None
-    span = span_of(tensor.shape[: tensor.ndim] if tensor.ndim else (), strides, itemsize)
+    shape, steps = (
+        ctypes.cast(each, ctypes.POINTER(ctypes.c_int64)) for each in (tensor.shape, tensor.strides)
+    )
+    strides = [step * itemsize for step in steps[: tensor.ndim]] if steps else None
+    span = span_of(shape[: tensor.ndim], strides, itemsize)
     memory = "host" if tensor.device_type in _HOST_DEVICES else f"cuda:{tensor.device_id}"
     return Export(tensor.data + tensor.byte_offset, span, bool(flags & _READ_ONLY), memory, capsule)
 
@@ -115,7 +121,7 @@ def _read_dlpack(value: Any) -> Export:
 def move_to_device(capsule: object, device: tuple[int, int]) -> None:
     """Makes an unused DLPack capsule say that its memory is on this type and number of device."""
     if _capsule_is_named(capsule, b"dltensor"):
-        tensor = _DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
+        tensor = DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
     else:
         tensor = _DLManagedTensorVersioned.from_address(
             capsule_pointer(capsule, b"dltensor_versioned")
@@ -131,7 +137,7 @@ def _read_cuda_interface(value: Any, interface: Any) -> Export:
         span = span_of(
             interface["shape"], interface.get("strides"), numpy.dtype(interface["typestr"]).itemsize
         )
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise _refusal(value, f"its __cuda_array_interface__ is malformed ({error!r})") from error
     # The interface names no device. Libraries that use several say it here.
     device = getattr(getattr(value, "device", None), "id", 0)

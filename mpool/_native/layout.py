@@ -724,3 +724,27 @@ class BufferFacts(Struct):
     address: I64
     nbytes: I64
     readonly: I64
+
+
+@layout
+class Reach(Struct):
+    """The range of memory that a strided array touches."""
+
+    offset: I64  # Of the lowest byte, from the first element. It is negative where a stride is.
+    nbytes: I64  # -1 if a size is negative, or no address space could hold it.
+    is_dense: I64  # The elements fill the range, in any order of dimensions, as a transposed array's do.
+    is_in_order: I64  # They fill it in C's order.
+
+
+@layout
+class DLTensor(Struct):
+    data: Annotated[int, ctypes.c_uint64]
+    device_type: I32
+    device_id: I32
+    ndim: I32
+    code: Annotated[int, ctypes.c_uint8]
+    bits: Annotated[int, ctypes.c_uint8]
+    lanes: Annotated[int, ctypes.c_uint16]
+    shape: I64
+    strides: I64
+    byte_offset: I64

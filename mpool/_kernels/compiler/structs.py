@@ -72,9 +72,8 @@ def _get_field(context: Any, builder: Any, struct: StructAt, value: Any, name: s
         return address
     if issubclass(field, ctypes.Array):
         return pointer_to(builder, address, HALF_WORD)
-    return builder.sext(
-        builder.load(pointer_to(builder, address, ir.IntType(8 * ctypes.sizeof(field)))), WORD
-    )
+    widen = builder.sext if field(-1).value < 0 else builder.zext
+    return widen(builder.load(pointer_to(builder, address, ir.IntType(8 * ctypes.sizeof(field)))), WORD)
 
 
 def _set_field(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:

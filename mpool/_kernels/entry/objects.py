@@ -5,7 +5,7 @@ could tell. Python code may run in them.
 """
 
 from btl import Access
-from leakcheck._spi import I32, I64, Struct, layout
+from leakcheck._spi import I64, Struct, layout
 from mpool._kernels.cache.owners import (
     as_owner,
     find_owner,
@@ -28,15 +28,18 @@ from mpool._native.layout import (
     STORAGE_OWNER,
     ArrayFields,
     BufferFacts,
+    DLTensor,
     HandleFields,
     Heap,
     Object,
     OwnerFields,
+    Reach,
 )
 
 READ_ACCESS = int(Access.REMOTE_READ)
 FULL_ACCESS = int(Access.ALL)
 DLPACK_CPU = 1
+LONGEST_REACH = 1 << 62
 
 
 @layout
@@ -52,16 +55,36 @@ class Target(Struct):
     owner: Object
 
 
-@layout
-class DLTensor(Struct):
-    data: I64
-    device_type: I32
-    device_id: I32
-    ndim: I32
-    dtype: I32  # From the lowest byte: the code, the bits, and two bytes of lanes.
-    shape: I64
-    strides: I64
-    byte_offset: I64
+@kernel
+def fills_its_range(ndim: int, shape: int, strides: int, unit: int, itemsize: int) -> bool:
+    """Whether each axis steps over exactly the axes whose steps are shorter."""
+    for axis in range(0, 8 * ndim, 8):
+        step, filled = abs(load(strides + axis)), itemsize
+        for other in range(0, 8 * ndim, 8):
+            if abs(load(strides + other)) < step + (other < axis):
+                filled *= load(shape + other)
+        if load(shape + axis) > 1 and step * unit != filled:
+            return False
+    return True
+
+
+@builtin
+def measure(ndim: int, shape: int, strides: int, unit: int, itemsize: int, reach: Reach) -> None:
+    """`shape` and `strides` are the addresses of arrays. A stride counts `unit` bytes. No strides mean C's order."""
+    low, high, filled, is_in_order, is_empty, is_possible = 0, itemsize, itemsize, True, False, True
+    for axis in range(ndim - 1, -1, -1):
+        size = load(shape + 8 * axis)
+        stride = load(strides + 8 * axis) * unit if strides != 0 else filled
+        if size != 1:
+            is_empty |= size == 0
+            is_in_order &= stride == filled
+            low, high = low + min((size - 1) * stride, 0), high + max((size - 1) * stride, 0)
+            is_possible &= size > 0 and max(float(size) * abs(float(stride)), high - low) < LONGEST_REACH
+            filled *= size
+    reach.offset = 0 if is_empty else low
+    reach.nbytes = 0 if is_empty else high - low if is_possible else -1
+    reach.is_in_order = is_empty or is_in_order
+    reach.is_dense = is_empty or is_in_order or fills_its_range(ndim, shape, strides, unit, itemsize)
 
 
 @inlined
@@ -92,12 +115,10 @@ def keep_strided_buffer(value: Object, facts: BufferFacts) -> Object:
     if not c.PyObject_CheckBuffer(value) or c.PyObject_GetBuffer(value, view, PYBUF_STRIDES) != 0:
         c.PyErr_Clear()
         return new_reference(bindings().none)
-    low, high = view.buf, view.buf + view.itemsize
-    for axis in range(view.ndim):
-        reach = (load(view.shape + 8 * axis) - 1) * load(view.strides + 8 * axis)
-        low, high = low + min(reach, 0), high + max(reach, 0)
-    facts.address = low
-    facts.nbytes = high - low if view.len != 0 else 0
+    reach = scratch(Reach)
+    measure(view.ndim, view.shape, view.strides, 1, view.itemsize, reach)
+    facts.address = view.buf + reach.offset
+    facts.nbytes = reach.nbytes
     return keep_exporter(value, view, facts)
 
 
@@ -142,21 +163,6 @@ def read_buffer(value: Object, is_whole: bool, needs_owner: bool, target: Target
     return is_view_of_plain_array(value, as_owner(target.owner))
 
 
-@inlined
-def elements_spanned(tensor: DLTensor, may_have_gaps: bool) -> int:
-    """From its first element to its last, since torch has no negative strides. 0 if it is empty, or if it is not in
-    C's order and may have no gaps."""
-    spanned = filled = 1
-    for axis in range(tensor.ndim - 1, -1, -1):
-        size = load(tensor.shape + 8 * axis)
-        stride = load(tensor.strides + 8 * axis) if tensor.strides != 0 else filled
-        if size == 0 or not (may_have_gaps or size == 1 or stride == filled):
-            return 0
-        spanned += (size - 1) * stride
-        filled *= size
-    return spanned
-
-
 @kernel
 def read_tensor(value: Object, is_whole: bool, target: Target) -> bool:
     """Through DLPack's exchange API, which gives in one C call what takes six of torch's methods."""
@@ -166,11 +172,16 @@ def read_tensor(value: Object, is_whole: bool, target: Target) -> bool:
         or low_half(call(bindings().read_tensor, value, address_of(tensor), 0)) != 0
     ):
         return False
-    bits = ((tensor.dtype >> 8) & 0xFF) * ((tensor.dtype >> 16) & 0xFFFF)
-    nbytes = elements_spanned(tensor, is_whole) * (bits // 8)
-    if tensor.device_type != DLPACK_CPU or bits % 8 != 0 or nbytes <= 0:
+    bits, reach = tensor.bits * tensor.lanes, scratch(Reach)
+    measure(tensor.ndim, tensor.shape, tensor.strides, bits // 8, bits // 8, reach)
+    if (
+        tensor.device_type != DLPACK_CPU
+        or bits % 8 != 0
+        or reach.nbytes <= 0
+        or not (is_whole or reach.is_dense)
+    ):
         return False
-    set_bytes(target, tensor.data + tensor.byte_offset, nbytes, FULL_ACCESS)
+    set_bytes(target, tensor.data + tensor.byte_offset + reach.offset, reach.nbytes, FULL_ACCESS)
     storage = storage_of(value)
     target.kept = c.PyTuple_New(2) if storage != 0 else 0
     if target.kept == 0:
