@@ -52,7 +52,7 @@ GPU_PYTHON_VERSION ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.vers
 gpu-kit: build
 	rm -rf $(GPU_KIT)
 	$(BIN)/pip install -q --no-compile --only-binary :all: --python-version $(GPU_PYTHON_VERSION) --target $(GPU_KIT) pytest hypothesis rich msgspec
-	tar cf $(GPU_KIT)/libraries.tar --exclude '*.parts' leakcheck/_watcher/lib mpool/_native/lib
+	tar cf $(GPU_KIT)/libraries.tar --exclude '*.parts' btl/_transports/uring/lib leakcheck/_watcher/lib mpool/_native/lib
 
 # It needs a GPU, and a $(PYTHON) that has a CUDA build of torch. It installs nothing.
 test-gpu:

@@ -13,12 +13,12 @@ from btl._core.contract import (
     set_devices_in_use,
     take_close_callbacks,
 )
-from btl._core.descriptor import DESCRIPTOR_MARK, Descriptor
+from btl._core.descriptor import Descriptor
 from btl._core.errors import did_you_mean
 from btl._core.fences import Fence, Fences, fences_of
 from btl._core.fork import run_each
 from btl._core.interrupts import RLock, call_into, when_dropped
-from btl._core.native_calls import RING_SLOTS, NativeCalls, native_calls_of
+from btl._core.native_calls import NativeCalls, native_calls_of
 from btl._core.regions import parse_memory
 from btl._core.registry import Selection, is_optional, make
 from btl._core.traits import check_traits
@@ -65,10 +65,8 @@ else:
 __all__ = [
     "BY_NAME_ONLY",
     "DEFAULTS",
-    "DESCRIPTOR_MARK",
     "NOT_READY",
     "PAGE",
-    "RING_SLOTS",
     "RULES",
     "Allocation",
     "Call",

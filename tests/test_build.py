@@ -1,4 +1,4 @@
-"""The two built libraries: when they count as out of date, building them, and loading them from awkward places."""
+"""The built libraries: when they count as out of date, building them, and loading them from awkward places."""
 
 import functools
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from btl._transports.uring.slots import LIBRARY
 from leakcheck._watcher.build import WATCHER
 from mpool._native.target import kernels_library
 from support import PAGE, ROOT, TESTS, compile_c, need_program, run
@@ -75,7 +76,7 @@ def finds_the_leak(result):
         ("leakcheck/_ledger/layout.py", "\nRUN_SLOTS = ", "\nRUN_SLOTS = 2 * "),
         ("leakcheck/_ledger/layout.py", "class Record(Struct):\n", "class Record(Struct):\n    more: I64\n"),
         ("leakcheck/_watcher/roles.py", "REGISTERS = ", "REGISTERS = 10 + "),
-        ("btl/_core/native_calls.py", "\nRING_SLOTS = ", "\nRING_SLOTS = 2 * "),
+        ("btl/_core/regions.py", "REMOTE_ATOMIC = 8", "REMOTE_ATOMIC = 16"),
     ],
 )
 def test_kernels_that_are_out_of_date_are_refused(checkout, name, old, new):
@@ -84,6 +85,16 @@ def test_kernels_that_are_out_of_date_are_refused(checkout, name, old, new):
         f"cannot load mpool's kernels: the source of {checkout.kernels} has changed since it was built."
         " Run `make build` in its checkout."
     )
+
+
+def test_uring_is_unavailable_while_its_library_is_out_of_date_or_missing(checkout):
+    program = ("-c", "import btl; btl.find('uring').open()")
+    checkout.edit("btl/_transports/uring/slots.c", "\n", "\n * A change.\n")
+    assert "has changed since it was built. Run `make build`" in checkout.python(*program).stderr
+    assert checkout.build(CC="cc -Wall -Wextra -Werror") == [Path(LIBRARY).name]
+    assert checkout.python(*program).stderr == ""
+    shutil.rmtree(checkout.path / "btl/_transports/uring/lib")
+    assert "UnavailableError: uring is unavailable" in checkout.python(*program).stderr
 
 
 def test_other_changes_need_no_build_and_no_compiler(checkout):

@@ -1,4 +1,4 @@
-"""Builds leakcheck's watcher and mpool's kernels inside the source tree, and prints the path of each library.
+"""Builds leakcheck's watcher, uring's slot table and mpool's kernels in the source tree, and prints their paths.
 
 Only a library whose source has changed is compiled. $CC names the C compiler, which also links the kernels.
 It also brings mpool/_native/functions.py up to date.
@@ -21,13 +21,15 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 runpy.run_path(str(ROOT / "tools/declare_builtins.py"))["rewrite"](ROOT / "mpool")  # mpool imports that file.
 
-from leakcheck._support.built import BuiltLibrary  # noqa: E402
+from btl._transports.uring import slots  # noqa: E402
+from leakcheck._support.built import BuiltLibrary, source_text  # noqa: E402
 from leakcheck._watcher.build import FLAGS, SOURCES, WATCHER, translation_unit  # noqa: E402
 from mpool._native.layout import PAGE  # noqa: E402
 from mpool._native.target import kernels_library  # noqa: E402
 
 # An image that was built on one Arm machine may run on another, whose Linux has pages of another size.
 PAGE_SIZES = {"aarch64": (4 << 10, 16 << 10, 64 << 10)}
+URING = BuiltLibrary(slots.LIBRARY, os.path.dirname(slots.SOURCE), lambda: [source_text(slots.SOURCE)])
 
 
 def c_compiler() -> list[str]:
@@ -48,6 +50,11 @@ def c_compiler() -> list[str]:
 def compile_watcher(output: Path) -> int:
     command = [*c_compiler(), *FLAGS, f"-I{SOURCES}", "-xc", "-", "-o", str(output), "-ldl"]
     return subprocess.run(command, input=translation_unit(), text=True, stdout=sys.stderr).returncode
+
+
+def compile_uring(output: Path) -> int:
+    flags = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-Wl,-z,now,--as-needed")
+    return subprocess.call([*c_compiler(), *flags, slots.SOURCE, "-o", str(output)], stdout=sys.stderr)
 
 
 def compile_kernels(page_bytes: int, is_checked: bool, parts_file: str, output: Path) -> int:
@@ -81,7 +88,7 @@ def main() -> None:
     kinds.add_argument("--checked", action="store_true", help="the kernels that assert their invariants")
     kinds.add_argument("--for-wheel", action="store_true", help="for every page size, and reusing nothing")
     options = parser.parse_args()
-    libraries: dict[BuiltLibrary, Callable[[Path], int]] = {WATCHER: compile_watcher}
+    libraries: dict[BuiltLibrary, Callable[[Path], int]] = {WATCHER: compile_watcher, URING: compile_uring}
     for page_bytes in PAGE_SIZES.get(os.uname().machine, [PAGE]) if options.for_wheel else [PAGE]:
         kernels = kernels_library(page_bytes, is_checked=options.checked)
         parts_file = os.devnull if options.for_wheel else f"{kernels.path}.parts"

@@ -1,4 +1,4 @@
-"""Compiles the two shared libraries whenever a wheel is built, or the checkout is installed in editable mode."""
+"""Compiles the shared libraries whenever a wheel is built, or the checkout is installed in editable mode."""
 
 import subprocess
 import sys

@@ -62,7 +62,7 @@ class _NativeDevice(Device):
         self._words = array("Q", pointers)
 
     def _native_calls(self) -> NativeCalls:
-        return NativeCalls(self._words, None, self._register_error, self._finish_deregister, *_METHODS)
+        return NativeCalls(self._words, self._register_error, self._finish_deregister, *_METHODS)
 
     @property
     def is_closed(self) -> bool:

@@ -2,23 +2,16 @@
 
 from array import array
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from btl._core.contract import Device
 from btl._core.errors import TransportError
 from btl._core.regions import Key, Request
 
-RING_SLOTS = 1 << 14  # The kernel's cap. An empty slot costs one pointer, and none of RLIMIT_MEMLOCK.
-
-
-class SlotKeeper(Protocol):
-    def use(self, fill: Callable[[int, int, list[int]], int], empty: Callable[[int, int], int]) -> None: ...
-
 
 class NativeCalls(NamedTuple):
-    # A library's `reg`, `dereg` and `context`, which are zero once it is closed; or else the words of `slots`.
+    # A library's `reg`, `dereg` and `context`, which are zero once it is closed. The uring transport has one too.
     words: "array[int]"
-    slots: SlotKeeper | None  # The uring transport's `SlotTable`.
     register_error: Callable[[Request, int], TransportError]  # What `register` raises for this errno.
     finish_deregister: Callable[
         [Key, int], None

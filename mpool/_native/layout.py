@@ -251,15 +251,6 @@ class Device(Struct):
 
 
 @layout
-class RingSlots(Struct):
-    """The words of the uring transport's `SlotTable`. A word for each slot follows: its handle, or 0 if empty."""
-
-    descriptor: I64  # The address of a word with the ring's descriptor, or with -1.
-    last_handle: I64
-    first_to_try: I64
-
-
-@layout
 class HitCounter(Struct):
     thread: I64
     hits: I64

@@ -5,18 +5,15 @@ all the runtimes that use its component, and the last of them closes it.
 """
 
 import contextlib
-import ctypes
 import errno
 import weakref
 from _thread import get_ident
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import repeat
 from typing import Any
 
 import btl
 from btl._spi import (
-    NativeCalls,
     check_traits,
     checked_devices,
     fences_of,
@@ -30,8 +27,6 @@ from mpool._base.errors import MpoolError, RegistrationError, TransportGoneError
 from mpool._base.interrupts import RLock, call_into, call_once_into, run_locked
 from mpool._native import layout
 from mpool._native.cpython import immortal
-from mpool._native.functions import RingSlotsAddress
-from mpool._native.loader import native, symbol_address
 from mpool._state.fork import PerProcess
 from mpool._transport.call_lock import CallLock
 from mpool._transport.failures import describe
@@ -60,17 +55,7 @@ class DeviceGate:
         self.drainers: set[object] = set()  # One for each thread that is waiting for the GPU.
         self.native = native_calls_of(device)  # None if only Python can call it.
         if self.native:
-            self.table.functions = self._functions_of(self.native)
-
-    def _functions_of(self, calls: NativeCalls) -> int:
-        if not calls.slots:
-            return calls.address
-        slots = RingSlotsAddress(calls.address)
-        calls.slots.use(partial(native.fill_ring_slot, slots), partial(native.empty_ring_slot, slots))
-        self._ring = layout.DeviceFunctions(
-            symbol_address("ring_register"), symbol_address("ring_deregister"), slots
-        )
-        return ctypes.addressof(self._ring)
+            self.table.functions = self.native.address
 
     def drain(self) -> None:
         """Waits for the work that may be using the device's memory, if it has fences."""

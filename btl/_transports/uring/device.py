@@ -10,16 +10,17 @@ import itertools
 import operator
 import select
 import time
+from array import array
 from collections.abc import Iterable
 
 from btl._core.descriptor import lost_error
 from btl._core.device_state import DeviceState
 from btl._core.errors import ExhaustedError, TransportError, closed_error, describe_memlock_limit, from_errno
 from btl._core.interrupts import RLock
-from btl._core.native_calls import RING_SLOTS, NativeCalls
+from btl._core.native_calls import NativeCalls
 from btl._core.regions import Key, Request, check_range
 from btl._transports.common.shipped import ShippedDevice, SingleDeviceComponent
-from btl._transports.uring.ring import MAX_SLOT_BYTES, READ_FIXED, WRITE_FIXED, Ring
+from btl._transports.uring.ring import MAX_SLOT_BYTES, READ_FIXED, RING_SLOTS, WRITE_FIXED, Ring
 from btl._transports.uring.slots import SlotTable
 
 _NAME = "uring:0"
@@ -76,7 +77,7 @@ class UringDevice(ShippedDevice[DeviceState]):
     def register(self, request: Request) -> Key:
         address, nbytes, _, _ = request
         check_range(address, nbytes)
-        made: list[int] = []
+        made = array("Q", [0, 0, 0])
         try:
             with self._lock:
                 if (
@@ -85,10 +86,10 @@ class UringDevice(ShippedDevice[DeviceState]):
                     else self._slots.fill(address, nbytes, made)
                 ):
                     raise self._register_error(request, failure)
-            return Key(made[0], 0, made[1])
+            return Key(*made)
         except BaseException:
             with self._lock:
-                if made and not self._state.is_closed and self._slots.empty(*made):
+                if made[2] and not self._state.is_closed and self._slots.empty(made[0], made[2]):
                     self._slots.forget(made[0])
             raise
 
@@ -131,9 +132,7 @@ class UringDevice(ShippedDevice[DeviceState]):
                 self.deregister(key)
 
     def _native_calls(self) -> NativeCalls:
-        return NativeCalls(
-            self._slots.words, self._slots, self._register_error, self._finish_deregister, *_METHODS
-        )
+        return NativeCalls(self._slots.functions, self._register_error, self._finish_deregister, *_METHODS)
 
     def _slot_of(self, key: Key) -> int:
         if self._state.is_closed:

@@ -10,25 +10,22 @@ from btl._core.descriptor import Descriptor
 from btl._core.errors import UnavailableError, describe_errno, describe_memlock_limit
 from btl._core.interrupts import call_into, when_dropped
 from btl._core.libc import libc
-from btl._core.native_calls import RING_SLOTS
 
+RING_SLOTS = 1 << 14  # The kernel's cap. An empty slot costs one pointer, and none of RLIMIT_MEMLOCK.
 MAX_SLOT_BYTES = 1 << 30
 READ_FIXED, WRITE_FIXED, _ASYNC_CANCEL = 4, 5, 14
 
 _ENTRIES = 16  # Few enough for one page of each queue; those pages can count against RLIMIT_MEMLOCK.
 _SETUP, _ENTER, _REGISTER = 425, 426, 427  # The same on x86_64 and aarch64.
-_UNREGISTER_BUFFERS, _REGISTER_BUFFERS2, _REGISTER_BUFFERS_UPDATE = 1, 15, 16
+_UNREGISTER_BUFFERS, _REGISTER_BUFFERS2 = 1, 15
 _SPARSE = _GETEVENTS = 1
 _OFFSET_OF_SQES = 0x10000000
 _NO_TICKET = 0
 
 _U32 = struct.Struct("=I")
 _TABLE = struct.Struct("=II24x")  # io_uring_rsrc_register: nr, flags
-_UPDATE = struct.Struct("=I4xQ8xI4xQQ")  # io_uring_rsrc_update2: offset, data, nr; then data's iovec
-_UPDATE_BYTES = _UPDATE.size - 16
 _SQE = struct.Struct("=B3xiQQI4xQH22x")  # opcode, fd, off, addr, len, user_data, buf_index
 _CQE = struct.Struct("=Qi4x")  # user_data, res
-_UpdateBuffer = ctypes.c_char * _UPDATE.size
 
 _syscall = libc.syscall
 _syscall.restype = ctypes.c_long
@@ -122,13 +119,6 @@ class Ring:
         if (fd := self.descriptor.fileno(check_inode=False)) < 0:
             return errno.EBADF
         return ctypes.get_errno() if _syscall(call, fd, first, second, third, 0, 0) < 0 else 0
-
-    def set_slot(self, slot: int, address: int, nbytes: int) -> int:
-        """Pin a range in the slot, or with two zeros empty it. Returns 0 or an errno."""
-        update = _UpdateBuffer()
-        start = ctypes.addressof(update)
-        _UPDATE.pack_into(update, 0, slot, start + _UPDATE_BYTES, 1, address, nbytes)
-        return self._call(_REGISTER, _REGISTER_BUFFERS_UPDATE, start, _UPDATE_BYTES)
 
     def _map(self, nbytes: int, offset: int) -> memoryview:
         """Map part of the ring until the view is released.

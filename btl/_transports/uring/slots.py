@@ -1,57 +1,75 @@
-"""Which slots of a ring's buffer table are in use, kept in words that compiled code can share."""
+"""Which slots of a ring's buffer table are in use. slots.c fills and empties them, so a C thread can too."""
 
+import ctypes
 import errno
+import functools
 import itertools
+import os
+import zlib
 from array import array
-from collections.abc import Callable
 
-from btl._core.native_calls import RING_SLOTS
-from btl._transports.uring.ring import Ring
+from btl._core.descriptor import DESCRIPTOR_MARK
+from btl._core.errors import UnavailableError
+from btl._transports.uring.ring import RING_SLOTS, Ring
 
-_DESCRIPTOR, _LAST_HANDLE, _FIRST_TO_TRY, _FIRST_SLOT = range(4)
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+SOURCE = os.path.join(_FOLDER, "slots.c")
+LIBRARY = os.path.join(_FOLDER, "lib", f"btl-uring-{os.uname().machine}.so")
 _HANDLES_PER_RING = 1 << 40
 _rings = itertools.count()
 
 
-class SlotTable:
-    """A slot in use has a handle that no other registration of the process has had. An empty one has 0.
+def _is_out_of_date() -> bool:
+    """A wheel has no source. In a checkout, the build leaves a stamp with the checksum of what it compiled."""
+    if not os.path.exists(SOURCE):
+        return False
+    with open(SOURCE, encoding="utf-8") as source, open(f"{LIBRARY}.stamp", "rb") as stamp:
+        return stamp.read() != b"%08x" % zlib.crc32(source.read().encode())
 
-    `fill` and `empty` return 0 or an errno, and the caller holds the device's lock. A C thread cannot take that lock.
-    So mpool replaces both with compiled functions, which any thread may call at any time.
-    """
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(LIBRARY)
+        if _is_out_of_date():
+            raise OSError(f"the source of {LIBRARY} has changed since it was built")
+    except OSError as error:
+        remedy = "Run `make build` in its checkout" if os.path.exists(SOURCE) else "Install the package again"
+        raise UnavailableError(
+            f"uring is unavailable: {error}. {remedy}, or use the mlock transport.", status=errno.ELIBACC
+        ) from None
+    library.btl_uring_fill.argtypes = [ctypes.c_size_t] * 4
+    library.btl_uring_empty.argtypes = [ctypes.c_size_t] * 3
+    return library
+
+
+def _address_of(words: "array[int]") -> int:
+    return words.buffer_info()[0]
+
+
+class SlotTable:
+    """A slot in use has a handle that no other registration of the process has had. An empty one has 0."""
 
     def __init__(self, ring: Ring) -> None:
-        self._ring = ring
-        self.words = array("q", [0]) * (_FIRST_SLOT + RING_SLOTS)
-        self.words[_DESCRIPTOR] = ring.descriptor.word.buffer_info()[0]
-        self.words[_LAST_HANDLE] = next(_rings) % (1 << 22) * _HANDLES_PER_RING
-        self.fill: Callable[[int, int, list[int]], int] = self._fill
-        self.empty: Callable[[int, int], int] = self._empty
-
-    def use(self, fill: Callable[[int, int, list[int]], int], empty: Callable[[int, int], int]) -> None:
-        self.fill, self.empty = fill, empty
+        library, first_handle = _library(), next(_rings) % (1 << 22) * _HANDLES_PER_RING
+        self._fill, self._empty = library.btl_uring_fill, library.btl_uring_empty
+        self._descriptor, self._handles = ring.descriptor.word, array("q", [0]) * RING_SLOTS
+        fields = _address_of(self._descriptor), DESCRIPTOR_MARK, _address_of(self._handles), RING_SLOTS
+        self._table = array("Q", [*fields, first_handle, 0])  # A `struct table`.
+        calls = (
+            ctypes.cast(each, ctypes.c_void_p) for each in (library.btl_uring_reg, library.btl_uring_dereg)
+        )
+        self.functions = array("Q", [*(each.value or 0 for each in calls), _address_of(self._table)])
 
     def holds(self, slot: object, handle: object) -> bool:
-        return (
-            isinstance(slot, int) and 0 <= slot < RING_SLOTS and 0 < self.words[_FIRST_SLOT + slot] == handle
-        )
+        return isinstance(slot, int) and 0 <= slot < RING_SLOTS and 0 < self._handles[slot] == handle
 
     def forget(self, slot: int) -> None:
-        self.words[_FIRST_SLOT + slot], self.words[_FIRST_TO_TRY] = 0, slot
+        self._handles[slot] = 0
 
-    def _fill(self, address: int, nbytes: int, made: list[int]) -> int:
-        """Adds a slot and its handle to the list, which the caller must empty again after any failure."""
-        words, first = self.words, self.words[_FIRST_TO_TRY]
-        for slot in itertools.chain(range(first, RING_SLOTS), range(first)):
-            if not words[_FIRST_SLOT + slot]:
-                # No other code can run between these lines, as they make no call.
-                words[_FIRST_TO_TRY] = slot
-                words[_FIRST_SLOT + slot] = words[_LAST_HANDLE] = words[_LAST_HANDLE] + 1
-                made += [slot, words[_LAST_HANDLE]]
-                return self._ring.set_slot(slot, address, nbytes)
-        return errno.ENOSPC
+    def fill(self, address: int, nbytes: int, key: "array[int]") -> int:
+        """Returns 0 or an errno. It writes a key's three words, so Ctrl-C cannot lose them. A failure has no handle."""
+        return -int(self._fill(_address_of(self._table), address, nbytes, _address_of(key)))
 
-    def _empty(self, slot: int, handle: int) -> int:
-        if not (failure := self._ring.set_slot(slot, 0, 0)):
-            self.forget(slot)
-        return failure
+    def empty(self, slot: int, handle: int) -> int:
+        return -int(self._empty(_address_of(self._table), slot, handle))

@@ -263,10 +263,6 @@ def usleep(microseconds: CInt) -> CInt: ...
 
 
 @external
-def fcntl(fd: CInt, command: CInt) -> CInt: ...
-
-
-@external
 def syscall(number: int, first: int, second: int, third: int, fourth: int) -> int: ...
 
 

@@ -12,12 +12,14 @@ import sys
 import threading
 import time
 import warnings
+from array import array
 
 from fabric_steps import MiB, address_of, fresh, until
 
 import btl
 import mpool
 from btl._transports.uring.ring import Ring
+from btl._transports.uring.slots import SlotTable
 from mpool._base.libc import memory_file
 
 NUMBERS = range(3, 40)
@@ -161,7 +163,7 @@ def own_rings():
     page, rings = fresh(4096), [Ring() for _ in range(8)]
     for ring in rings:
         ring.open()
-        assert ring.set_slot(0, address_of(page), 4096) == 0
+        assert SlotTable(ring).fill(address_of(page), 4096, array("Q", [0, 0, 0])) == 0
     yield
     for ring in rings:
         with open(f"/proc/self/fdinfo/{ring.descriptor.fileno()}") as listing:
