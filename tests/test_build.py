@@ -106,7 +106,7 @@ def test_kernels_that_are_missing_or_damaged(checkout):
 
 @pytest.mark.extended
 def test_a_watcher_that_is_out_of_date_is_refused_until_it_alone_is_built_again(checkout, leaky):
-    checkout.edit("leakcheck/_watcher/c/core/watcher.h", "\n", "\n/* A change. */\n")
+    checkout.edit(next(checkout.path.glob("leakcheck/_watcher/c/**/*.h")), "", "/* A change. */\n")
     assert f"the source of {checkout.watcher} has changed" in checkout.leakcheck(*leaky).stderr
     assert [checkout.build(), checkout.build()] == [[checkout.watcher.name], []]
     assert finds_the_leak(checkout.leakcheck(*leaky))
