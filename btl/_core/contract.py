@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from btl._core.bits import PAGE
 from btl._core.regions import Access, Request
-from btl._core.traits import Traits, check_traits, refuse_unknown_traits
+from btl._core.traits import Lock, Traits, check_traits, refuse_unknown_traits
 
 
 class Device:
@@ -25,6 +25,7 @@ class Device:
     by_address: bool = False
     keep_idle: bool = True
     needs_writable: bool = False
+    lock: Lock | None = None  # The transport's own reentrant lock. It is then held around every call.
 
     # These say what the device offers to peers. Only hints and `Endpoint` look at them.
     capabilities: tuple[str, ...] = ()

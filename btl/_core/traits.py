@@ -1,8 +1,9 @@
 """A device's traits: which values each may have, and its normal form. `Device` gives their defaults."""
 
+import _thread
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 from btl._core.bits import align_down, is_aligned, is_power_of_two
 from btl._core.errors import did_you_mean
@@ -13,6 +14,20 @@ CAPABILITIES = ("rma", "network", "transfers", "revocation")
 ADDRESSING_MODES = ("virtual", "offset")
 MODES = ("local_key", "provider_key", "mapped", "no_overlap", "by_address", "writable")
 PROGRESS_MODES = ("manual", "auto")
+
+
+class Lock(Protocol):
+    def acquire(self, blocking: bool = ..., timeout: float = ...) -> bool: ...
+    def release(self) -> None: ...
+
+
+def _lock(value: Any) -> object:
+    is_lock = (
+        hasattr(value, "acquire") and hasattr(value, "release") and not isinstance(value, _thread.LockType)
+    )
+    if not (value is None or is_lock):
+        raise ValueError("a reentrant lock, such as a threading.RLock, or None")
+    return value
 
 
 def _integer(value: Any, least: int) -> int:
@@ -108,6 +123,7 @@ _ATTRIBUTES: Mapping[str, Callable[[Any], object]] = {
     "active_ports": lambda value: _integer(value, 0),
     **TRAITS,
     **_OFFERS,
+    "lock": _lock,
 }
 
 
@@ -124,6 +140,7 @@ class Traits(TypedDict, total=False):
     by_address: bool
     keep_idle: bool
     needs_writable: bool
+    lock: Lock | None
     capabilities: str | Iterable[str]
     addressing: Literal["virtual", "offset"] | None
     modes: str | Iterable[str]
@@ -132,7 +149,7 @@ class Traits(TypedDict, total=False):
 
 
 def refuse_unknown_traits(names: Iterable[str]) -> None:
-    known = [*TRAITS, *_OFFERS]
+    known = [*TRAITS, *_OFFERS, "lock"]
     for name in names:
         if name not in known:
             raise TypeError(

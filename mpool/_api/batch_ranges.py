@@ -1,25 +1,36 @@
 """The ranges of one `register_many`, from addresses and sizes or from a list of objects."""
 
+import ctypes
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mpool._api.asked import Asked, Keywords, ask_for_object, owner_of_range
+from mpool._api.asked import Keywords, ask_for_object, owner_of_range
 from mpool._base.request import Options, checked_range
 from mpool._cache.cache import Cache
 from mpool._freshness.owners import RAW
+from mpool._native.functions import BatchTableAddress
 from mpool._native.handles import Owner
-from mpool._native.layout import HOST_LIMIT
+from mpool._native.layout import HOST_LIMIT, BatchTable
+from mpool._native.loader import native
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+_ROWS = ("starts", "sizes", "tickets", "cover_starts", "cover_ends", "accesses")
+
 
 class Ranges(NamedTuple):
-    rows: "NDArray[Any]"  # Four: where each range starts in the cache's index, its size, its hold and its ticket.
+    rows: "NDArray[Any]"  # `BatchTable`'s arrays: three for raw ranges, and six for objects.
     kept: object
-    options: Options
-    owner: Owner  # Of all the raw ranges.
-    objects: list[Asked]  # Empty for raw ranges. Each object has its own options and owner.
+    owners: list[Owner]  # One for all the raw ranges, or one for each object.
+    are_objects: bool
+
+    def table(self) -> BatchTable:
+        first, count = self.rows.__array_interface__["data"][0], self.rows.shape[1]
+        table = BatchTable(count=count, kept=id(self.kept), owners=id(self.owners) * self.are_objects)
+        for row, name in zip(range(len(self.rows)), _ROWS, strict=False):
+            setattr(table, name, first + 8 * count * row)
+        return table
 
 
 def _integers(values: Any, name: str) -> "NDArray[Any]":
@@ -44,7 +55,7 @@ def _checked_rows(cache: Cache, addresses: Any, sizes: Any, memory: str) -> "NDA
         raise ValueError(
             f"addresses and sizes must be flat and equally long, not of shapes {addresses.shape} and {sizes.shape}"
         )
-    rows = numpy.empty((4, len(addresses)), numpy.int64)
+    rows = numpy.empty((3, len(addresses)), numpy.int64)
     rows[2] = 0
     if not len(addresses):
         return rows
@@ -72,10 +83,10 @@ def of_addresses(cache: Cache, addresses: Any, sizes: Any, keeper: object, optio
     if keeper is not None and rows.shape[1]:
         start, end = int(rows[0].min()), int((rows[0] + rows[1]).max())
         owner = owner_of_range(keeper, cache.from_index(start)[0], end - start, options.memory)
-    return Ranges(rows, keeper, options, owner, [])
+    return Ranges(rows, keeper, [owner], False)
 
 
-def of_objects(cache: Cache, values: Any, whole: bool, keywords: Keywords) -> Ranges:
+def of_objects(cache: Cache, values: Any, whole: bool, keywords: Keywords, options: Options) -> Ranges:
     import numpy
 
     # One array or tensor is iterable too, and would silently become its rows.
@@ -87,21 +98,31 @@ def of_objects(cache: Cache, values: Any, whole: bool, keywords: Keywords) -> Ra
         raise TypeError(
             f"register_many takes a list of objects, or addresses and sizes, not a {type(values).__name__}"
         )
-    options, objects, starts = keywords.checked(cache, False, "host"), [], []
-    for position, value in enumerate(values):
+    values = list(values)
+    kept, owners = list[object]([None]) * len(values), [RAW] * len(values)
+    ranges = Ranges(numpy.zeros((6, len(values)), numpy.int64), kept, owners, True)
+    table, access = ranges.table(), -1 if keywords.access is None else options.access
+    while True:
+        native.read_objects(
+            cache.address, BatchTableAddress(ctypes.addressof(table)), values, bool(whole), access
+        )
+        if (position := table.next) == len(values):
+            return ranges
         try:
-            objects.append(asked := ask_for_object(cache, value, whole, keywords))
-            starts.append(cache.to_index(*asked.own_bytes, asked.options.memory))
+            own_bytes, cover, kept[position], owners[position], own = ask_for_object(
+                cache, values[position], whole, keywords
+            )
+            start = cache.to_index(*cover, own.memory)
         except (TypeError, ValueError) as error:
-            advice = " Addresses need sizes." if isinstance(value, int) else ""
+            advice = " Addresses need sizes." if isinstance(values[position], int) else ""
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"object {position}: {error}{advice and '.'}{advice}") from None
-    rows = numpy.zeros((4, len(objects)), numpy.int64)
-    rows[0], rows[1] = starts, [asked.own_bytes[1] for asked in objects]
-    return Ranges(
-        rows,
-        [asked.kept for asked in objects],
-        options,
-        RAW,
-        [asked._replace(kept=None) for asked in objects],
-    )
+        ranges.rows[:, position] = (
+            start + own_bytes[0] - cover[0],
+            own_bytes[1],
+            0,
+            start,
+            start + cover[1],
+            own.access,
+        )
+        table.next += 1

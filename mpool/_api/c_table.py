@@ -9,13 +9,11 @@ from mpool._base.alignment import align_down, align_up
 from mpool._base.errors import FinalizedError, MpoolError, RegistrationError, TransportGoneError
 from mpool._base.request import checked_access
 from mpool._cache.cache import Cache, caches
-from mpool._cache.miss import hold
-from mpool._cache.region_kinds import prepare_compiled_miss
-from mpool._cache.registering import after_failed_register
+from mpool._cache.miss import plan
+from mpool._cache.region_kinds import prepare_for_c
 from mpool._native.cpython import immortal
-from mpool._native.functions import MissRequestAddress
-from mpool._native.layout import CACHE_LINE, HIT_COUNTERS, CacheTable, HitCounter, MissRequest
-from mpool._native.loader import native, symbol_address
+from mpool._native.layout import CACHE_LINE, HIT_COUNTERS, CacheTable, HitCounter, Request
+from mpool._native.loader import symbol_address
 
 _spare_counters: list[int] = []
 
@@ -24,43 +22,27 @@ def _open_cache(address: int) -> Cache | None:
     return next((cache for cache in caches().open[:] if cache.address == address), None)
 
 
-def _serve(cache: Cache, request: MissRequest, holds: list[int]) -> None:
-    start, end = request.start, request.end
-    access = checked_access(cache.name, cache.access, request.access, False)
-    if (
-        cache.to_index(start, request.nbytes, "host") == start
-        and end - align_down(start, cache.alignment) <= cache.cap
-    ):
-        hold(cache, holds, start, end, cache.defaults._replace(access=access))
-    if len(holds) != 1:
-        raise RegistrationError("several segments", status=errno.E2BIG)
-    flags = native.raw_flags(start, end)
-    while not native.record_c_miss(
-        cache.address, MissRequestAddress(ctypes.addressof(request)), flags, holds
-    ):
-        cache.tables.grow_records()
-
-
 def serve_miss(_: None, address: int) -> None:
     """C cannot take an exception, so it gets an errno. One that is no failure of the request, such as Ctrl-C, is also
     passed on to the kernel that called, which raises it once the main thread is back in Python."""
-    request = MissRequest.from_address(address)
-    holds: list[int] = []
-    if (cache := _open_cache(request.cache)) is None:
-        request.result = -errno.ENODEV
-        return
+    request, failure = Request.from_address(address), errno.EINTR
     try:
+        if (cache := _open_cache(request.cache)) is None:
+            raise TransportGoneError
+        checked_access(cache.name, cache.access, request.access, False)
+        is_host = cache.to_index(request.start, request.nbytes, "host") == request.start
+        if not is_host or request.end - align_down(request.start, cache.alignment) > cache.cap:
+            raise RegistrationError("several segments", status=errno.E2BIG)
         try:
-            if request.failure:
-                after_failed_register(cache, address)
-            cache.operate(holds, _serve, cache, request, holds)
+            plan(cache, request, [], most_holds=1)
         finally:
             cache.queue.catch_up()
     except Exception as error:
-        if request.result < 0:
-            request.result = -_errno_of(error)
+        failure = _errno_of(error)
         if not isinstance(error, MpoolError | ValueError | Warning):
             raise
+    finally:
+        request.failure = failure
 
 
 def _errno_of(error: BaseException) -> int:
@@ -74,7 +56,8 @@ def _errno_of(error: BaseException) -> int:
 def catch_up(_: None, address: int) -> None:
     if cache := _open_cache(address):
         with contextlib.suppress(MpoolError, Warning):
-            cache.queue.catch_up(patient=cache.context.settings.cache == "off")
+            cache.queue.catch_up(patient=(revokes := cache.context.settings.cache == "off"))
+            cache.queue.await_others(None if revokes else 0)
 
 
 def _lend_counters(cache: Cache) -> int:
@@ -100,5 +83,5 @@ def table_of(cache: Cache) -> int:
         if cache.c_table is None:
             cache.table.hit_counters, cache.table.ticket_site, cache.c_table = counters, site, table
     if cache.gate.native and cache.table.open:
-        prepare_compiled_miss(cache)
+        prepare_for_c(cache)
     return ctypes.addressof(cache.c_table)

@@ -11,17 +11,15 @@ from typing import Any, NamedTuple, TypeGuard
 
 import btl
 from leakcheck._spi import role_finder
-from mpool._api import c_table
+from mpool._api import c_table, observing
 from mpool._api.allocating import Allocating
 from mpool._api.block import Block, after_free
 from mpool._api.pool import Pool
-from mpool._api.registration import Registration, abandon, after_release, complete
+from mpool._api.registration import Registration
 from mpool._base.settings import CACHE_MODES
 from mpool._cache import owner_ends
 from mpool._cache.cache import Cache
-from mpool._cache.deregister_queue import releasing
-from mpool._cache.index import HIT_KINDS
-from mpool._cache.registering import after_failed_register
+from mpool._cache.index import MODE_NUMBERS
 from mpool._freshness import owners, storages
 from mpool._heap import arrays, views
 from mpool._heap.arena import free_automatic
@@ -30,8 +28,8 @@ from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, export_buff
 from mpool._native.handles import Owner
 from mpool._native.loader import native, symbol_address
 from mpool._state.call_sites import call_sites
+from mpool._state.operations import deferred, own_threads
 from mpool._state.waits import due, poller
-from mpool._transport.call_lock import CallLock
 
 
 class Served(NamedTuple):
@@ -56,8 +54,6 @@ SERVED_METHODS = [
     Served(AutomaticBlock, "__del__", "end_automatic"),
     Served(owners.ArrayLoan, "__del__", "end_loan"),
     Served(Owner, "__call__", "owner_died"),
-    *(Served(CallLock, name, "call_lock_acquire") for name in ("acquire", "__enter__", "__neg__")),
-    *(Served(CallLock, name, "call_lock_release") for name in ("release", "__exit__")),
 ]
 # For a property, the kernel is a builtin that stands in for its getter.
 SERVED_PROPERTIES = [Served(Registration, "key", "registration_key"), Served(Block, "key", "block_key")]
@@ -73,12 +69,30 @@ _OBJECTS: dict[str, object] = {
     "block_type": Block,
     "is_tracing": _tracemalloc.is_tracing,
     "intern_site": lambda frame, depth: call_sites().intern(frame, depth),
-    "after_miss": complete,
-    "after_failed_register": after_failed_register,
-    "abandon_registration": abandon,
-    "review_native_calls": Cache.review_native_calls,
-    "after_release": after_release,
-    "releasing": releasing,
+    "review": Cache.review,
+    "request_for": Cache.request_for,
+    "after_register": Cache.after_register,
+    "before_deregister": lambda cache, index: cache.queue.before_deregister(index),
+    "catch_up": lambda cache, patient: cache.queue.catch_up(patient),
+    "refuse": Cache.refuse,
+    "window_of": Cache.window_of,
+    "may_drop_here": owner_ends.may_drop_here,
+    "owner_ended": owner_ends.owner_ended,
+    "plan": lambda handle, request: handle._plan(request),
+    "keep_for_teardown": lambda handle, _: handle._parent.queue.keep_for_teardown(
+        getattr(handle, "_kept", None)
+    ),
+    "observe_register": observing.registered,
+    "observe_release": observing.released,
+    "observe_alloc": observing.allocated,
+    "observe_free": observing.freed,
+    "deferred": deferred,
+    "own_threads": own_threads,
+    "loan_type": owners.ArrayLoan,
+    "request_type": btl.Request,
+    "accesses": tuple(map(btl.Access, range(btl.Access.ALL + 1))),
+    "host": "host",
+    "exception_type": Exception,
     "after_free": after_free,
     "due": due,
     "poll_due": lambda: poller().poll(),
@@ -96,14 +110,17 @@ _OBJECTS: dict[str, object] = {
     "wrap_array_handler": owners.wrap_array_handler,
     "adopt_owner": owners.adopt,
     "after_owner_end": owner_ends.after_owner_end,
-    **{f"name_{name}": name for name in ("obj", "nbytes", "untyped_storage")},
+    **{
+        f"name_{name}": name
+        for name in ("obj", "nbytes", "untyped_storage", "register", "deregister", "acquire", "release")
+    },
     **{
         f"name_{name}": name
         for name in ("access", "alignment", "cache", "dtype", "label", "permanent", "timeout", "whole")
     },
     "access_type": btl.Access,
     "refusal_types": (BufferError, RuntimeError, TypeError, ValueError),
-    "hit_kinds": {mode: HIT_KINDS[mode] for mode in CACHE_MODES},
+    "modes": {mode: MODE_NUMBERS[mode] for mode in CACHE_MODES},
     "false": False,
     "zero": 0,
     "float_type": float,
@@ -144,6 +161,8 @@ def install() -> None:
     bindings.tuple_hash_offset = TUPLE_HASH_OFFSET
     bindings.main_thread = threading.main_thread().ident or 0
     bindings.watcher_role = role_finder()
+    bindings.python_register = symbol_address("python_register")
+    bindings.python_deregister = symbol_address("python_deregister")
     storages.holder_checks[:] = [owner_ends.is_held]
     for name, value in _OBJECTS.items():
         if not getattr(bindings, name):

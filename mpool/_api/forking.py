@@ -35,7 +35,7 @@ def _unpin(cache: Cache, step: Callable[[], None]) -> None:
         for region in look(cache, cache.regions(0, HOST_LIMIT)):
             step()
             if native.retire_region(cache.address, region.slot, region.serial, True, FORKING):
-                cache.queue.run_alone()
+                cache.queue.run()
 
 
 @functools.cache

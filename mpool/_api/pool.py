@@ -14,11 +14,12 @@ from mpool._api.batch import Batch
 from mpool._api.batch_ranges import of_addresses, of_objects
 from mpool._api.heap import Heap, open_heap
 from mpool._api.pool_state import PoolState
-from mpool._api.registration import Registration, callers_site, complete, duplicate
+from mpool._api.registration import Registration, callers_site, duplicate
 from mpool._api.stats import Stats
 from mpool._base.request import checked_range
 from mpool._base.settings import CacheMode
 from mpool._cache.cache import Cache
+from mpool._cache.registering import address_of
 from mpool._cache.segments import Segment
 from mpool._freshness import owners
 from mpool._freshness.userfaultfd import userfaultfd_monitor
@@ -123,21 +124,12 @@ class Pool(Allocating, Opaque):
         cache = self._cache
         start = cache.to_index(*cover, options.memory)
         registration = Registration.__new__(Registration)
-        registration._address, registration._nbytes = start + own_bytes[0] - cover[0], own_bytes[1]
-        registration._parent = cache
-        registration._site = cache.context.sites.of(sys._getframe(2), cache.table.num_callers)
-        registration._flags = PERMANENT if options.permanent else 0
-        if is_raw:
-            registration._flags |= native.raw_flags(start, start + cover[1])
-        registration._revokes = options.cache == "off"
-        registration._kept, registration._owner = kept, owner
-        complete(registration, options, (start, cover[1]))
-        if options.label:
-            cache.tables.records.record(registration._ticket & INDEX_MASK).label = options.label
-        if cache.context.observer:
-            cache.context.observer.registered(
-                self.name, registration, registration._site, [cover], options, owner
-            )
+        registration._parent, registration._kept, registration._owner = cache, kept, owner
+        site = cache.context.sites.of(sys._getframe(2), cache.table.num_callers)
+        request = cache.new_request(options, site, is_raw=is_raw)
+        request.start, request.end = start, start + cover[1]
+        request.address, request.nbytes = start + own_bytes[0] - cover[0], own_bytes[1]
+        native.complete(registration, address_of(request))
         return registration
 
     def register_many(
@@ -160,17 +152,17 @@ class Pool(Allocating, Opaque):
         """
         native.count_call()
         own, keywords = self._usable(), Keywords(access, cache, permanent, granule, label)
-        if sizes is None:
-            if memory != "host" or owner is not None:
-                raise TypeError("memory= and owner= are for raw ranges, so they need sizes")
-            ranges = of_objects(own, addresses, whole, keywords)
-        elif whole:
+        if sizes is None and (memory != "host" or owner is not None):
+            raise TypeError("memory= and owner= are for raw ranges, so they need sizes")
+        if sizes is not None and whole:
             raise TypeError("whole=True is for objects, and raw ranges have no base")
-        else:
-            ranges = of_addresses(
-                own, addresses, sizes, owner, keywords.checked(own, False, parse_memory(memory))
-            )
-        return Batch(own, ranges, own.context.sites.of(sys._getframe(1), own.table.num_callers))
+        options = keywords.checked(own, False, parse_memory(memory))
+        ranges = (
+            of_objects(own, addresses, whole, keywords, options)
+            if sizes is None
+            else of_addresses(own, addresses, sizes, owner, options)
+        )
+        return Batch(own, ranges, options, own.context.sites.of(sys._getframe(1), own.table.num_callers))
 
     def invalidate(self, address: int, nbytes: int, *, memory: str = "host") -> None:
         """No region that touches the range is hit again. Idle ones go now, held ones at their last release."""
@@ -194,7 +186,7 @@ class Pool(Allocating, Opaque):
     def progress(self) -> None:
         """Does the work that waits for a call from the program, such as deregistering freed memory."""
         if self._cache.table.open:
-            self._cache.review_native_calls()
+            self._cache.review()
             native.sync_unmap_events()
             if self._cache.table.needs_owners:
                 owners.sweep()
@@ -206,6 +198,7 @@ class Pool(Allocating, Opaque):
 
     def _catch_up(self, action: str, *numbers: int) -> None:
         self._cache.queue.catch_up(patient=True)
+        self._cache.queue.await_others(self._cache.context.settings.finalize_timeout)
         if self._cache.context.observer:
             self._cache.context.observer.did(action, self.name, *numbers)
 
@@ -214,7 +207,7 @@ class Pool(Allocating, Opaque):
         if not callable(callback):
             raise TypeError(f"on_deregister needs a function, not {callback!r}")
         self._usable().queue.callbacks.append(callback)
-        self._cache.review_native_calls()
+        self._cache.review()
 
     def heap(self, obj: object, *, permanent: bool = False, label: str | None = None) -> Heap:
         """A heap over anything that `register` takes, or over a Registration, which stays the caller's to release.

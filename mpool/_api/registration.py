@@ -5,17 +5,14 @@ from functools import partial
 from typing import Any, NoReturn, Self
 
 from leakcheck._spi import PERMANENT
-from mpool._api.asked import Range
 from mpool._api.element_order import disorder_of
 from mpool._base.errors import InvalidReleaseError
-from mpool._base.request import Options
 from mpool._cache import miss
 from mpool._cache.cache import Cache
-from mpool._cache.deregister_queue import releasing
 from mpool._cache.segments import Segment, held_segments, only_key
 from mpool._native.cpython import immortal
 from mpool._native.handles import Handle, Owner
-from mpool._native.layout import AWAITED, INDEX_MASK
+from mpool._native.layout import AWAITED, INDEX_MASK, Request
 from mpool._native.loader import native
 from mpool._state.conditions import Condition, pending
 from mpool._state.waits import Wait
@@ -85,7 +82,7 @@ class Registration(Handle):
         """The regions that cover the range, in order of address."""
         cache = self._parent
         holds = getattr(self, "_parts", None)
-        if holds is None and self._ticket and cache.table.open:
+        if not holds and self._ticket and cache.table.open:
             holds = [cache.tables.records.record(self._ticket & INDEX_MASK).link]
         segments = held_segments(cache, list(holds or ())) if self._ticket else ()
         if not self._ticket:
@@ -136,9 +133,8 @@ class Registration(Handle):
         ):
             if hasattr(self, field):
                 setattr(heir, field, getattr(self, field))
-        observed = self if cache.context.observer else None  # The recorder knows it by its identity.
         wait = Wait(
-            getattr(self, "_kept", None), self._nbytes, partial(heir._release, site, observed), is_over, True
+            getattr(self, "_kept", None), self._nbytes, partial(native.release, heir, site), is_over, True
         )
         handles, was_held = cache.tables.records.handles, False
         try:
@@ -153,19 +149,17 @@ class Registration(Handle):
                     native.add_record_flags(heir._ticket, PERMANENT | AWAITED)
                 finally:
                     cache.waits.add(heir, wait, cache.waits)
+        if was_held and cache.context.observer:
+            cache.context.observer.handed_over(self, heir)
         return was_held
 
-    def _release(self, site: int, observed: object = None) -> bool:
-        cache = self._parent
-        if cache.tables.inherited:
-            was_held, self._ticket = self._ticket != 0, 0
-            return was_held
-        if not native.end_registration(self, site):
-            return False
-        if cache.context.observer:
-            cache.context.observer.released(observed or self)
-        after_release(self)
-        return True
+    def _release(self, site: int) -> bool:
+        return bool(native.release(self, site))
+
+    def _plan(self, address: int) -> None:
+        """The kernels call this with a request that they cannot serve."""
+        self._parts = holds = list[int]()
+        miss.plan(self._parent, Request.from_address(address), holds)
 
     def __enter__(self) -> Self:
         return self
@@ -182,70 +176,21 @@ class Registration(Handle):
         return f"<mpool.Registration of {self._nbytes} bytes at {self.address:#x} on {self._parent.name}, {state}>"
 
 
-def after_release(registration: Registration) -> None:
-    """Makes the deregisters that a release has brought due, and only then lets go of the memory."""
-    kept = getattr(registration, "_kept", None)
-    try:
-        registration._parent.queue.catch_up(kept, patient=bool(registration._revokes))
-    finally:
-        registration._kept = None
-        releasing.discard(registration)
-
-
-def complete(
-    registration: Registration, options: Options | None = None, cover: Range | None = None
-) -> Registration:
-    """Gives a new registration its regions, which cover its own range or the wider `cover`.
-
-    The compiled `register` calls this after a miss, with no options: the request had the defaults.
-    """
-    cache = registration._parent
-    holds: list[int] = []
-    try:
-        if not (
-            options
-            and cover
-            and native.bind_hit(registration, cache.address, *cover, options.access, cache.hit_kinds(options))
-        ):
-            cache.operate(holds, _hold, registration, holds, options, cover)
-        if cache.table.has_work or cache.context.operations.deferred:
-            cache.queue.catch_up()
-        return registration
-    except BaseException:
-        abandon(registration, 0)
-        raise
-
-
-def abandon(registration: Registration, site: int) -> None:
-    """Ends a registration that its caller will never get, however far it came."""
-    try:
-        native.end_registration(registration, site)
-        registration._parent.queue.catch_up(registration._kept)
-    finally:
-        releasing.discard(registration)
-
-
-def _hold(registration: Registration, holds: list[int], options: Options | None, cover: Range | None) -> None:
-    cache = registration._parent
-    start, nbytes = cover or (registration._address, registration._nbytes)
-    miss.hold(cache, holds, start, start + nbytes, options or cache.defaults, registration._owner)
-    while not native.bind_registration(registration, cache.address, holds):
-        cache.tables.grow_records()
-
-
 def duplicate(original: Registration, site: int, flags: int) -> Registration:
     """A second registration with the same regions and keys, which is released on its own."""
     cache, copy = original._parent, Registration.__new__(Registration)
     copy._parent, copy._address, copy._nbytes = cache, original._address, original._nbytes
     copy._kept, copy._owner = getattr(original, "_kept", None), original._owner
-    copy._site, copy._flags = site, flags
-    holds: list[int] = []
+    copy._table, copy._site, copy._parts = cache.address, site, []
+    request = Request(address=copy._address, nbytes=copy._nbytes, flags=flags, site=site, handle=id(copy))
 
     def hold() -> None:
-        native.hold_again(original, holds)
+        native.hold_again(original, copy._parts)
         _ = original.segments  # This raises if it was released or revoked, and the holds are then undone.
-        while not native.bind_registration(copy, cache.address, holds):
-            cache.tables.grow_records()
+        miss.record(cache, request, copy._parts)
 
-    cache.operate(holds, hold)
+    try:
+        cache.operate(copy._parts, hold)
+    finally:
+        copy._ticket = request.ticket
     return copy

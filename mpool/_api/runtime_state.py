@@ -69,7 +69,7 @@ class RuntimeState(Opaque):
             if not any(pool.cache.gate.component.name == name for pool in self.every_pool):
                 raise unknown_name("component", name, [each.gate.name for each in self._components])
             return False
-        if get_ident() in loaded.workers() or any(gate.is_calling() for gate in loaded.gate.devices):
+        if loaded.is_called_from_here():
             raise MpoolError(f"{name} cannot be unloaded from inside a call into it")
         await_transfers(self.context, (waits for pool in loaded.pools for waits in pool.waits()), occasion)
         self._detach(loaded, occasion)

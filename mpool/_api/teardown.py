@@ -17,7 +17,7 @@ from mpool._api.supervisor import Progress, Supervised
 from mpool._base.interrupts import RLock
 from mpool._cache.cache import Cache
 from mpool._cache.neighbours import look
-from mpool._native.layout import CHUNK, DEREGISTERING
+from mpool._native.layout import CHUNK, CLOSED_TO_CALLS, DEREGISTERING, IN_DEVICE
 from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._state.log import log
@@ -71,12 +71,10 @@ class LoadedComponent(Opaque):
                 allocator.stop_fast_path()
             pool.cache.close()
 
-    def workers(self) -> list[int]:
-        """The threads that are inside an operation on these pools."""
-        return self.context.operations.threads_in(self._caches())
-
-    def _has_native_calls(self) -> bool:
-        return any(native.count_native_calls(cache.address) for cache in self._caches())
+    def is_called_from_here(self) -> bool:
+        """Whether this thread is in the middle of an operation on these pools, or of a call into their devices."""
+        current = native.current_cache() & ~IN_DEVICE
+        return any(cache.address == current or native.is_in_device(cache.address) for cache in self._caches())
 
     def leave(self, occasion: str, exiting: bool = False) -> None:
         def leave() -> None:
@@ -107,8 +105,11 @@ class LoadedComponent(Opaque):
         for cache in self._caches():
             cache.bring_ledger_up_to_date()
         # A "caller" device is called on the program's own thread, unless that could hang the way out.
-        any_thread = all(device.allows_any_thread for device in self.gate.devices) and self.gate.devices
-        if self._helper or exiting or any_thread or self.gate.was_interrupted:
+        # So is one that names its lock, which this thread may be holding.
+        devices = self.gate.devices
+        any_thread = devices and all(device.allows_any_thread and device.lock is None for device in devices)
+        was_interrupted = self.gate.was_interrupted or any(device.table.was_interrupted for device in devices)
+        if self._helper or exiting or any_thread or was_interrupted:
             self._helper = self._helper or Supervised(
                 self._deregister_and_close, self.context.operations.own_threads
             )
@@ -131,9 +132,8 @@ class LoadedComponent(Opaque):
 
     def _wait_for_operations(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        is_inside_a_call = any(gate.is_calling() for gate in self.gate.devices)
-        while (workers := self.workers()) or self._has_native_calls():
-            if is_inside_a_call or get_ident() in workers or time.monotonic() > deadline:
+        while any(cache.table.calls & ~CLOSED_TO_CALLS for cache in self._caches()):
+            if self.is_called_from_here() or time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS)
         return True
@@ -158,9 +158,9 @@ class LoadedComponent(Opaque):
             (tables.serial(index), index, cache) for cache in self._caches() for index in cache.regions()
         ]
         regions.sort(key=lambda region: -region[0])
-        for _, index, cache in regions:
+        for serial, index, cache in regions:
             step()
-            if not cache.queue.deregister_within(timeout, index):
+            if not cache.queue.deregister_now(index, serial, timeout):
                 return self._give_up(f"another runtime's call into {cache.name} is still in flight")
         if not self.gate.is_stuck and any(map(_has_claimed_region, self._caches())):
             # Only a second Ctrl-C, during the cleanup after the first, leaves a region with no failure on record.

@@ -21,37 +21,23 @@ is waiting for something, in which case it gives up without having taken it. So:
 3. A lock that guards anything is this module's `RLock`. `with` takes it and enters the block with no such place in
    between, and its `__exit__` is C, so it has let go before any signal is looked for. (CPython 3.14 does look between
    a plain lock's `__enter__` and the block. This class closes that gap.) A wait that needs a limit uses `run_locked`.
-   A device's `CallLock` is compiled, and keeps the same rules.
-4. The native lock around the tables is taken and released within one kernel, where no handler runs.
-5. A kernel that calls a device looks for signals itself afterwards, while it can still undo the registration.
+4. A region's state changes only in kernels, where no handler runs. They take and release the lock of the tables and the
+   device's, call the device, and undo a plan that fails. They look for signals while they can still undo a request.
 
 `call_into` and `RLock` are defined in btl, whose transports need them too and cannot import mpool. leakcheck
 has its own copy of `RLock`, for the same reason. The few plain locks that remain are flags that nobody waits on without
 a limit, or are taken only by threads of our own, where no signal handler runs.
 
-What is left is an interrupt inside a transport's own Python code, which the gate notes as `was_interrupted`.
+What is left is an interrupt inside a transport's own Python code, which its trampoline notes as `was_interrupted`.
 The tests raise KeyboardInterrupt at each of these places in turn, and compare the books with Linux's own list of pins.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from operator import length_hint
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 from btl._spi import RLock, call_into
 
-__all__ = ["RLock", "call_into", "call_once_into", "run_locked", "was_consumed"]
-
-
-def call_once_into(result: list[Any], function: Callable[[Any], Any], argument: Iterable[Any]) -> None:
-    """Like `call_into`, with the one argument in an iterable.
-
-    If that is an iterator, `was_consumed` says afterwards whether the function was entered at all.
-    """
-    result.extend(map(function, argument))
-
-
-def was_consumed(argument: Iterator[Any]) -> bool:
-    return not length_hint(argument)
+__all__ = ["RLock", "call_into", "run_locked"]
 
 
 class Lock(Protocol):

@@ -3,14 +3,16 @@
 from _thread import get_ident
 from _tracemalloc import is_tracing
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 from btl._spi import charges_the_user
-from leakcheck._spi import Opaque
+from leakcheck._spi import Opaque, format_size
+from mpool._base.alignment import PAGE
 from mpool._base.errors import MpoolError
 from mpool._cache.deregister_queue import DeregisterQueue
 from mpool._cache.idle_budget import IdleBudget
-from mpool._cache.index import KEEPING_MODES, RegionIndex, region_of
+from mpool._cache.index import RegionIndex
 from mpool._cache.memlock import HugePageMeter
 from mpool._freshness.monitors import Monitor
 from mpool._native import layout
@@ -38,7 +40,7 @@ class Cache(RegionIndex):
         self.unwatched_misses = 0  # Those under "auto" whose memory no monitor could watch.
         self.charges_the_user = charges_the_user(gate.device)
         self.meter = HugePageMeter() if self.charges_the_user and context.idle_limit_is_memlocks else None
-        self._suits_native_calls = self.overlap and bool(self.table.fast_path)
+        self.plans: dict[int, list[int]] = {}  # By thread, the holds that it has yet to record.
         if self.meter:
             self.table.small_stretches = self.meter.address
 
@@ -53,26 +55,31 @@ class Cache(RegionIndex):
         self.budget.add(self, self.queue.defer)
         native.open_cache(self.address)
         for sharer in self.sharers[:]:
-            sharer.review_native_calls()
+            # Python counts the regions of another runtime, and limits the cover of a hold to whole pages.
+            shares_a_limit = bool(self.gate.device.max_regions and self.sharers[1:])
+            sharer.table.needs_plans = shares_a_limit or self.alignment > PAGE or not sharer.table.fast_path
+        self.review()
 
-    def review_native_calls(self) -> bool:
-        """Decides whether kernels may call the device by themselves. Returns whether they may on this thread, now.
+    def review(self, _: int = 0) -> None:
+        """Decides whether the device is called through the trampolines, which let Python hear of each call.
 
-        They may not while anything in Python is to hear of each call, or must count another runtime's regions too. A
-        C thread cannot ask, so it goes by the last answer.
+        A thread that has the GIL asks this before each call. A C thread cannot, so it goes by the last answer.
         """
-        gate, operations = self.gate, self.context.operations
-        is_native = (
-            self._suits_native_calls and gate.native is not None and gate.native.stand_for(gate.device)
-        )
-        is_fit, has_limit = is_native and not (is_tracing() or self.log.wants(DEBUG)), gate.device.max_regions
-        # There is no call in this statement, so no other thread can add a callback or a sharer halfway through it.
-        is_allowed = self.table.may_call_device = is_fit and not (
-            self.queue.callbacks or (has_limit and self.sharers[1:])
-        )
-        if operations.in_flight and operations.includes_this_thread():
-            return False
-        return is_allowed and (gate.allows_any_thread or get_ident() not in operations.own_threads)
+        gate, table, is_logged = self.gate, self.table, self.log.wants(DEBUG)
+        if gate.native is not None:
+            is_fit = not (is_logged or is_tracing()) and gate.native.stand_for(gate.device)
+            # There is no call in this statement, so no other thread can add a callback halfway through it.
+            table.is_native = is_fit and not self.queue.callbacks
+        table.is_overheard = True if is_logged or self.queue.callbacks or gate.fences else False  # noqa: SIM210
+
+    def refuse(self, thread: int) -> NoReturn:
+        """The kernels call this where the cache is closed, or with a thread that keeps the device for too long."""
+        raise self.gate.stall_error(thread) if thread else self.refusal()
+
+    def after_register(self, index: int) -> None:
+        if self.log.wants(DEBUG):
+            address, nbytes, *_ = self.request_for(index)
+            self.log.note(DEBUG, f"{self.name} registered {format_size(nbytes)} at {address:#x}")
 
     def close(self) -> None:
         """Refuses new work. The regions stay until teardown deregisters them."""
@@ -98,7 +105,7 @@ class Cache(RegionIndex):
         return {
             "hits": hits,
             "misses": self.misses + table.misses,
-            "uncacheable": self.uncacheable + table.shared_misses * (self.defaults.cache in KEEPING_MODES),
+            "uncacheable": self.uncacheable + table.shared_misses,
             "evictions": table.evictions,
             "invalidations": table.invalidations,
             "deregister_failures": self.queue.failures,
@@ -116,40 +123,18 @@ class Cache(RegionIndex):
             self.tables.grow_records()
 
     def operate(self, holds: list[int], work: Callable[..., Result], *arguments: Any) -> Result:
-        """Runs `work` as one operation: teardown waits for it, and if it fails, `holds` are undone.
-
-        The kernels add each hold that `work` takes to that list themselves. So however it ends, even by
-        KeyboardInterrupt, the list says what to undo.
-        """
-        in_flight, token = self.context.operations.in_flight, object()
+        """Runs `work` as one operation: teardown waits for it, and if it fails, `holds` are undone."""
+        thread = get_ident()
+        outer = self.plans.get(thread)
         try:
-            try:
-                in_flight[token] = self, get_ident()
-                if not self.table.open:
-                    raise self.refusal()
-                if self.overlap:
-                    return work(*arguments)
-                # A miss here reads the ledger to learn who holds a neighbouring region. So no other thread may be
-                # between taking a hold and recording it.
-                with self.gate.call_lock:
-                    return work(*arguments)
-            except BaseException:
-                try:
-                    self._undo(holds)
-                finally:
-                    if holds:  # Ctrl-C came while a failure was being undone.
-                        self._undo(holds)
-                raise
+            self.plans[thread] = holds
+            result: Result = native.operate(self.address, holds, partial(work, *arguments), 0)
+            return result
         finally:
-            in_flight.pop(token, None)
-
-    def _undo(self, holds: list[int]) -> None:
-        if not holds or self.tables.inherited:
-            return
-        if not self.table.open:  # Teardown may have stopped waiting for us, and would not see these.
-            self.queue.deregister_now([region_of(hold) for hold in reversed(holds) if hold & layout.FRESH])
-        native.drop_holds(self.address, holds, 0, True)
-        self.queue.defer()
+            if outer is None:
+                self.plans.pop(thread, None)
+            else:
+                self.plans[thread] = outer
 
 
 class _Caches(Opaque):

@@ -65,4 +65,5 @@ def hold_if_unchanged(
 def record_allocations(cache: Cache, new_holds: list[int], allocations: "list[Allocation]") -> None:
     for hold in new_holds:
         if hold & FRESH:
+            cache.table.has_buffer_ids = True
             cache.allocations[region_of(hold)] = cache.tables.serial(region_of(hold)), allocations

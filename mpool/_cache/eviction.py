@@ -4,12 +4,10 @@ Idle regions go first, in the order that the kernel `queue_oldest` gives, and th
 regions never go. The rule for `max_idle_bytes` is in `idle_budget`.
 """
 
-from collections.abc import Callable
-
 from leakcheck._spi import counted
 from mpool._cache.cache import Cache
 from mpool._cache.limit_errors import limit_error, over_limit
-from mpool._native.layout import DEVICE_FULL, EVERYTHING, POOL_FULL
+from mpool._native.layout import DEVICE_FULL, EVERYTHING, NO_ROOM, POOL_FULL
 from mpool._state.waits import poller
 
 # Another pool's device may be busy, with a thread that is waiting for ours.
@@ -24,19 +22,13 @@ def device_regions(cache: Cache) -> int:
 
 def _give_back(cache: Cache, other: Cache, wanted: int, reason: int = DEVICE_FULL) -> int:
     """Deregisters what is stale in `other`, or else about `wanted` idle bytes. Returns how many went."""
-    before = other.table.nbytes
-
-    def empty_queue() -> None:
-        if other is cache:
-            other.queue.run()
-        else:
-            other.queue.run_alone(_OTHER_DEVICE_SECONDS)
-
-    empty_queue()
+    before, timeout = other.table.nbytes, None if other is cache else _OTHER_DEVICE_SECONDS
+    other.queue.run(timeout)
+    other.queue.await_others(_OTHER_DEVICE_SECONDS)
     if other.table.nbytes < before:
         return before - other.table.nbytes
     freed = other.evict(wanted, reason)
-    empty_queue()
+    other.queue.run(timeout)
     return freed
 
 
@@ -51,32 +43,31 @@ def _give_back_chunks(cache: Cache, caches: list[Cache]) -> bool:
     return True
 
 
-def make_room(cache: Cache, nbytes: int, index: int, reserve: Callable[[], int]) -> None:
-    """Evicts until the region is reserved and the device's count allows it. `index` is what `reserve` gave so far."""
-    table, most = cache.table, cache.gate.device.max_regions or EVERYTHING
-    if index <= 0:  # Stale regions go first, and the reaper may have made room since.
-        cache.queue.run()
-        index = reserve()
-    lost_races = 0
-    while index <= 0:
-        if not cache.table.open:
-            raise cache.refusal()
-        registered_before = table.total_bytes
-        can_fit = nbytes <= table.max_bytes and table.max_regions > 0
-        made_room = can_fit and (_give_back(cache, cache, 1, POOL_FULL) or _give_back_chunks(cache, [cache]))
-        index = reserve()
-        if index <= 0 and not made_room:
-            # Other threads may have emptied the cache and filled it again, or left stale regions, since we looked.
-            has_changed = table.total_bytes != registered_before or table.pending_deregister.head
-            lost_races += 1
-            if not (can_fit and has_changed) or lost_races > _MOST_LOST_RACES:
-                raise over_limit(cache, nbytes, index)
-    while device_regions(cache) > most:
+def make_room(cache: Cache, nbytes: int, why: int, registered_before: int, lost_races: int) -> bool:
+    """A kernel found no room, and nothing to evict. Returns whether this made some, or raises if none can come."""
+    table = cache.table
+    can_fit = nbytes <= table.max_bytes and table.max_regions > 0
+    if can_fit and (_give_back(cache, cache, 1, POOL_FULL) or _give_back_chunks(cache, [cache])):
+        return True
+    # Other threads may have emptied the cache and filled it again, or left stale regions, since the kernel looked.
+    has_changed = table.total_bytes != registered_before or table.pending_deregister.head or table.calls > 1
+    has_room = (
+        why == NO_ROOM and table.regions < table.max_regions and nbytes <= table.max_bytes - table.nbytes
+    )
+    if not (can_fit and (has_changed or has_room)) or lost_races >= _MOST_LOST_RACES:
+        raise over_limit(cache, nbytes, why)
+    return False
+
+
+def keep_to_device_count(cache: Cache, nbytes: int) -> bool:
+    """For a region that is reserved, on a device that several runtimes use."""
+    while device_regions(cache) > (most := cache.gate.device.max_regions or EVERYTHING):
         sharers = sorted(
             (other for other in cache.sharers if other.table.open), key=lambda other: other is not cache
         )
         if not (any(_give_back(cache, other, 1) for other in sharers) or _give_back_chunks(cache, sharers)):
             raise limit_error(cache, nbytes, f"the device allows {counted(most, 'region')}", "")
+    return True
 
 
 def relieve(cache: Cache, wanted: int) -> bool:

@@ -2,30 +2,26 @@
 
 import ctypes
 import errno
-import functools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 import btl
 from btl._spi import is_charged, keeps_idle_for_owners
-from leakcheck._spi import Opaque, Record
+from leakcheck._spi import PERMANENT, Opaque, Record
 from mpool._base.alignment import PAGE
 from mpool._base.errors import LimitError, MpoolError, RegistrationError, TransportGoneError
 from mpool._base.request import Options
-from mpool._freshness.buffers import extent_kept_by
+from mpool._freshness.buffers import extent_kept_by, extents_kept_by
 from mpool._freshness.owners import memory_of
 from mpool._native import layout
 from mpool._native.functions import CacheAddress
 from mpool._native.handles import Owner
 from mpool._native.layout import (
-    CHUNK,
     EVERYTHING,
     HOLD_SHIFT,
     HOOKED,
     HOST_LIMIT,
     MANUAL,
-    OWNED,
-    SHARED,
     WATCHED,
 )
 from mpool._native.loader import native
@@ -34,23 +30,16 @@ from mpool._state.log import log
 from mpool._transport.gate import DeviceGate
 
 _MOST_WINDOWS = 127
-_access = functools.cache(btl.Access)  # Calling an enum runs two Python functions, on every miss.
 
 
 def kind_mask(*kinds: int) -> int:
     return sum(1 << kind for kind in kinds)
 
 
-# The kinds of region that a request may hit, by its `cache=` mode. "chunk" is the mode of a heap's own requests.
-_ALWAYS_FRESH = kind_mask(WATCHED, HOOKED, SHARED, CHUNK)
-HIT_KINDS = {
-    "auto": _ALWAYS_FRESH,
-    "owner": kind_mask(OWNED, SHARED, CHUNK),
-    "held": _ALWAYS_FRESH,
-    "manual": _ALWAYS_FRESH | kind_mask(MANUAL),
-    "off": 0,
-    "chunk": 0,
-}
+# By `layout`'s numbers. The last is the mode of a heap's own requests.
+MODES = ("auto", "owner", "held", "manual", "off", "chunk")
+MODE_NUMBERS = {mode: number for number, mode in enumerate(MODES)}
+HIT_KINDS = {mode: layout.HIT_KINDS_BY_MODE >> 8 * number & 0xFF for mode, number in MODE_NUMBERS.items()}
 KEEPING_MODES = ("auto", "owner", "manual")
 
 
@@ -106,9 +95,7 @@ class RegionIndex(Opaque):
         self.cap = _least(device.max_region_bytes)
         self.defaults = Options(self.access, settings.cache, False, None, "host")
         self.heaps: list[ChunkHeap] = []  # Each adds itself while it is open.
-        # By a lent region's slot, what keeps the memory that it was made for in place until it is deregistered.
-        self.loans: dict[int, list[object]] = {}
-        self.hits = self.misses = 0  # Of the Python path. The table counts those of the compiled ones.
+        self.hits = self.misses = 0  # Of the requests that Python planned. The table counts the others.
         kinds = HIT_KINDS[settings.cache]
         # A lock-free reference has no record, so it is not allowed where every holder must be known.
         needs_every_holder = not self.overlap or tables.ledger.under_command
@@ -119,15 +106,21 @@ class RegionIndex(Opaque):
         self.tallies = (layout.Tally * layout.SITE_TALLIES)()
         self.table = layout.Cache(
             number=next(tables.cache_numbers),
-            kinds=kinds,
+            python=id(self),
+            mode=MODE_NUMBERS[settings.cache],
             access=self.access,
             grain=min(self.alignment, PAGE),
             cap=self.cap,
             overlap=self.overlap,
+            by_address=self.by_address,
+            keeps_idle=self.keeps_idle,
+            keeps_idle_for_owners=self.keeps_idle_for_owners,
+            longest_stall=int(settings.finalize_timeout * 1e9),
             needs_owners=settings.cache == "owner" or not self.overlap,
             lockfree_kinds=0 if needs_every_holder else kinds & kind_mask(WATCHED, HOOKED, MANUAL),
             page_hints=tables.header.page_hints,
-            fast_path=context.observer is None and "host" in device.memory,
+            fast_path="host" in device.memory,
+            is_recorded=context.observer is not None,
             ledger_owner=context.scope.owner(self.name),
             is_fenced=gate.fences is not None,
             num_callers=settings.num_callers,
@@ -136,17 +129,30 @@ class RegionIndex(Opaque):
             max_bytes=_least(settings.max_bytes),
             tallies=ctypes.addressof(self.tallies),
             device=ctypes.addressof(gate.table),
-            miss_kind=layout.PYTHON_DECIDES,
+            monitor_kind=layout.AS_MONITORED,
         )
         self.address = CacheAddress(ctypes.addressof(self.table))
         # One tree indexes all memory. Each kind of memory, and each value of an address's top byte, has a window
         # of its own in it. Ordinary host addresses are in the first, unchanged.
         self._windows: list[tuple[str, int]] = [("host", 0)]
 
-    def hit_kinds(self, options: Options) -> int:
-        """The kinds that a kernel may hit. Once CUDA has vouched for device memory, only Python can check it."""
-        needs_ids = options.memory != "host" and options.cache != "manual" and self.allocations
-        return 0 if needs_ids else HIT_KINDS[options.cache]
+    def options_of(self, request: layout.Request) -> Options:
+        memory, is_permanent = self.from_index(request.start)[1], bool(request.flags & PERMANENT)
+        return Options(
+            request.access, MODES[request.mode], is_permanent, request.granule or None, memory, request.label
+        )
+
+    def new_request(self, options: Options, site: int, *, is_raw: bool) -> layout.Request:
+        """Its range and its owner are still to be filled in."""
+        return layout.Request(
+            cache=self.address,
+            access=options.access,
+            mode=MODE_NUMBERS[options.cache],
+            granule=min(options.granule or 0, EVERYTHING),
+            flags=PERMANENT * options.permanent | layout.ON_BLOCK * is_raw,
+            site=site,
+            label=options.label,
+        )
 
     def evict(self, wanted: int, reason: int) -> int:
         """Queues about this many idle bytes, and returns how many. During a graph capture, none can go."""
@@ -191,16 +197,24 @@ class RegionIndex(Opaque):
         memory, top = self._windows[start // HOST_LIMIT]
         return top * HOST_LIMIT + start % HOST_LIMIT, memory
 
+    def window_of(self, owner: Owner) -> int:
+        """Where an owner's kind of memory starts in the tree. Negative if none of that was ever registered here."""
+        window = memory_of(owner), 0
+        return self._windows.index(window) * HOST_LIMIT if window in self._windows else -1
+
     def range_of(self, owner: Owner) -> tuple[int, int] | None:
-        """Where an owner's memory lies in the tree. None if nothing of that kind of memory was ever registered here."""
-        if (window := (memory_of(owner), 0)) not in self._windows:
-            return None
-        base = self._windows.index(window) * HOST_LIMIT
-        return base + owner._start, base + owner._end
+        base = self.window_of(owner)
+        return (base + owner._start, base + owner._end) if base >= 0 else None
+
+    def request_for(self, index: int) -> btl.Request:
+        region = self.tables.region(index)
+        return self.request(
+            region.start, region.end, region.state >> layout.ACCESS_SHIFT & layout.ACCESS_BITS
+        )
 
     def request(self, start: int, end: int, access: int) -> btl.Request:
         address, memory = self.from_index(start)
-        return btl.Request(address, end - start, _access(access), memory)
+        return btl.Request(address, end - start, btl.Access(access), memory)
 
     def regions(self, start: int = 0, end: int = EVERYTHING) -> list[int]:
         """The slots of all regions that touch a range, in any state."""
@@ -229,4 +243,4 @@ class RegionIndex(Opaque):
                 yield record.address, record.address + record.nbytes
                 if base := extent_kept_by(getattr(handle, "_kept", None)):
                     yield base
-        yield from filter(None, map(extent_kept_by, self.loans.get(index, ())))
+        yield from extents_kept_by(native.noted_objects(index)[1])

@@ -37,10 +37,9 @@ class HugePageMeter:
         stretches = (edge // HUGE_PAGE for edge in (start, start + nbytes) if edge % HUGE_PAGE)
         return {stretch % SMALL_STRETCH_SLOTS: (stretch << SECOND_BITS) | second for stretch in stretches}
 
-    def before(self, start: int, nbytes: int) -> int | None:
-        """Call it before registering. Returns None if there is nothing to measure."""
-        is_known = all(self._small[slot] == memo for slot, memo in self._memos(start, nbytes).items())
-        return None if is_known else charged_bytes()
+    def is_known(self, start: int, nbytes: int) -> bool:
+        """Whether there is nothing to measure."""
+        return all(self._small[slot] == memo for slot, memo in self._memos(start, nbytes).items())
 
     def surcharge(self, start: int, nbytes: int, before: int) -> int:
         extra = (charged_bytes() or 0) - before - nbytes

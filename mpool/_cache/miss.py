@@ -1,48 +1,75 @@
-"""Serving any request that the kernels could not: on a transport written in Python, or with a policy to apply.
+"""Planning a request that is no hit and no ordinary miss. The kernels take each step of the plan."""
 
-Call it inside `Cache.operate`. The ordinary miss on a native transport is in `_kernels.cache.compiled_miss`.
-"""
-
+import ctypes
+import errno
 from collections.abc import Iterable
 
 from mpool._base.alignment import PAGE, aligned_range
+from mpool._base.errors import RegistrationError
 from mpool._base.request import Options
 from mpool._cache import device_memory, segments
 from mpool._cache.cache import Cache
-from mpool._cache.index import HIT_KINDS, KEEPING_MODES, kind_mask, region_of
+from mpool._cache.index import HIT_KINDS, KEEPING_MODES, MODE_NUMBERS, kind_mask, region_of
 from mpool._cache.no_overlap import hold_without_overlap
 from mpool._cache.overlap import hold_among
-from mpool._cache.region_kinds import kind_for, prepare_compiled_miss
-from mpool._cache.registering import Wanted, register
+from mpool._cache.region_kinds import kind_for
+from mpool._cache.registering import Wanted, address_of, after_refusal, register
 from mpool._freshness.owners import RAW, is_known
 from mpool._native.handles import Owner
-from mpool._native.layout import CHUNK, FRESH, HOST_LIMIT, KIND_BITS, KIND_SHIFT, OWNED, PRIVATE, SHARED
+from mpool._native.layout import (
+    CHUNK,
+    EVERYTHING,
+    FRESH,
+    HOST_LIMIT,
+    KIND_BITS,
+    KIND_SHIFT,
+    OWNED,
+    PRIVATE,
+    SHARED,
+    Request,
+)
 from mpool._native.loader import native
 
 _UNWATCHED_KINDS = kind_mask(SHARED, OWNED)  # Either may be merged with the other.
 
 
-def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options, owner: Owner = RAW) -> None:
-    """Adds holds that cover a range to the list, in order of address."""
+def plan(cache: Cache, request: Request, holds: list[int], most_holds: int = EVERYTHING) -> None:
+    """Gives the request its record. With several segments, their holds stay in the list."""
+    start, end, owner = request.start, request.end, ctypes.cast(request.owner, ctypes.py_object).value
     if cache.by_address and is_known(owner) and (owned := cache.range_of(owner)):
         start, end = min(start, owned[0]), max(end, owned[1])
-    kinds, registered, first = cache.hit_kinds(options), False, len(holds)
+
+    def work() -> None:
+        after_refusal(cache, request, *aligned_range(start, end, cache.alignment))
+        hold(cache, holds, start, end, cache.options_of(request), owner)
+        if len(holds) > most_holds:
+            raise RegistrationError("several segments", status=errno.E2BIG)
+        record(cache, request, holds)
+
+    cache.operate(holds, work)
+
+
+def record(cache: Cache, request: Request, holds: list[int]) -> None:
+    while cache.table.open and not native.record_planned(cache.address, address_of(request), holds):
+        cache.tables.grow_records()
+    if not request.ticket:
+        raise cache.refusal()
+
+
+def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options, owner: Owner = RAW) -> None:
+    """Adds holds that cover a range to the list, in order of address. Call it inside `Cache.operate`."""
+    kinds, registered, first = (
+        native.hit_kinds(cache.address, MODE_NUMBERS[options.cache], start),
+        False,
+        len(holds),
+    )
     if end - start + 2 * cache.alignment <= cache.cap:
         pieces: Iterable[tuple[int, int]] = ((start, end),)
     else:
         pieces = segments.split(cache, start, end, options.granule)
     for low, high in pieces:
-        misses = cache.misses + cache.table.misses
-        if kinds and native.hold_hit(cache.address, low, high, options.access, kinds, owner, holds):
-            continue
-        with cache.gate.miss_lock():
-            if not cache.table.open:
-                raise cache.refusal()
-            # Another thread may have registered this very range while we waited for the lock.
-            if misses == cache.misses + cache.table.misses or not native.hold_hit(
-                cache.address, low, high, options.access, kinds, owner, holds
-            ):
-                registered |= _miss(cache, holds, low, high, options, owner, start)
+        if not (kinds and native.hold_hit(cache.address, low, high, options.access, kinds, owner, holds)):
+            registered |= _miss(cache, holds, low, high, options, owner, start)
     if registered and cache.alignment > PAGE:
         native.limit_cover(cache.address, holds, start, end)
     if options.cache != "chunk":
@@ -73,13 +100,11 @@ def _miss(
     if allocations and device_memory.hold_if_unchanged(cache, holds, start, end, options, owner, allocations):
         return False
     kind = kind_for(cache, low, high, options.cache, owner, bool(allocations))
-    if kind == OWNED and not (allocations or cache.hit_kinds(options)):
+    if kind == OWNED and start >= HOST_LIMIT and cache.allocations and not allocations:
         kind = SHARED  # CUDA no longer vouches for this memory, so nothing would hit the region.
     wanted, first, registered = Wanted(options.access, kind, owner), len(holds), True
-    if cache.gate.native:
-        prepare_compiled_miss(cache)
-    if cache.table.has_work or cache.queue.callbacks or cache.tables.header.monitor_errno:
-        cache.queue.run()
+    if cache.table.has_work or cache.tables.header.monitor_errno:
+        cache.queue.run(None)
     neighbours: list[int] = []
     if cache.overlap and kind not in (PRIVATE, CHUNK):
         native.list_regions(

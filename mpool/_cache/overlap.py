@@ -3,9 +3,8 @@
 from mpool._base.alignment import align_down, align_up, aligned_range
 from mpool._cache.cache import Cache
 from mpool._cache.eviction import device_regions
-from mpool._cache.index import region_of
 from mpool._cache.neighbours import Seen, is_kept_mapped, look
-from mpool._cache.registering import Wanted, call_register, register
+from mpool._cache.registering import Wanted, register, try_to_register
 from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._native import layout
 from mpool._native.layout import HOOKED, IDENTIFIED, OWNED, SHARED, WATCHED
@@ -108,20 +107,18 @@ def _try_wider(
     pages to be in place. On any failure it returns False, and the caller asks for the plain range."""
     if device_regions(cache) >= (cache.gate.device.max_regions or layout.EVERYTHING):
         return False
-    if native.reserve_region(cache.address, start, end, *wanted, holds) <= 0:
-        return False
-    try:
-        if _is_still_vouched_for(cache, region_of(holds[-1]), wanted.kind, vouched):
-            if cache.queue.callbacks:  # They are promised a call before anything takes a region's place.
-                _replace(cache, seen, start, end, wanted.access)
-                cache.queue.run()
-            call_register(cache, holds, cache.request(start, end, wanted.access))
-            return True
-    except Exception:
-        if not cache.table.open:
-            raise
-    native.drop_holds(cache.address, holds, len(holds) - 1, True)
-    return False
+
+    def check(index: int) -> bool:
+        is_vouched_for = _is_still_vouched_for(cache, index, wanted.kind, vouched)
+        if (
+            is_vouched_for and cache.queue.callbacks
+        ):  # They are promised a call before anything takes a region's place.
+            _replace(cache, seen, start, end, wanted.access)
+            cache.queue.run(None)
+        return is_vouched_for
+
+    outcome = try_to_register(cache, holds, start, end, wanted, check, may_evict=False)
+    return isinstance(outcome, int) and outcome > 0
 
 
 def hold_among(
@@ -161,7 +158,7 @@ def hold_among(
         or table.nbytes + high - low > table.max_bytes
     ):
         _replace(cache, seen, low, high, wanted.access)
-        cache.queue.run()
+        cache.queue.run(None)
     register(cache, holds, low, high, wanted)
     _replace(cache, seen, low, high, wanted.access)
     return True

@@ -1,42 +1,37 @@
-"""What a cache does when the object that some of its regions were made for ends."""
+"""What the kernels ask of Python when an owner ends, and whether one may move."""
 
+import threading
 import time
 from typing import Any
 
 from leakcheck._spi import Record
 from mpool._cache.cache import Cache, caches
-from mpool._cache.index import kind_mask
 from mpool._cache.neighbours import look
 from mpool._native.handles import Owner
-from mpool._native.layout import AWAITED, OWNED
-from mpool._native.loader import native
+from mpool._native.layout import AWAITED
+from mpool._state.operations import own_threads
 
 _POLL_SECONDS = 0.001
 
 
-def after_owner_end(owner: Owner, number: int) -> None:
-    """Runs on the thread that frees or resizes the object, and for an array or a storage, before its memory goes.
+def may_drop_here(cache: Cache, _: int) -> bool:
+    """With one thread, nobody can be holding the transport's lock and waiting for us."""
+    return threading.active_count() <= 1 + len(own_threads)
 
-    The program may be holding a lock of its transport's there. So the device is called at once only where that was
-    asked for: by its trait `by_address`, or by cache="owner", which has no thread to do it. Otherwise the deregister is
-    the reaper's, or waits for the next call.
-    """
-    for cache in caches().open[:]:
-        if cache.context.observer:
-            cache.context.observer.owner_ended(number)
-        extent = cache.range_of(owner)
-        kinds = native.end_owned_regions(cache.address, *extent, number) if extent else 0
-        # With `kinds` and no work, another thread is deregistering them, and a by_address device must wait for it.
-        # With work and no `kinds`, an interrupted first call may have queued them already.
-        is_urgent = (
-            kinds or cache.table.has_work
-            if cache.by_address
-            else kinds & kind_mask(OWNED) and cache.gate.allows_any_thread
-        )
-        if kinds:  # Here, where no lock is held, rather than while the device is kept from other threads.
-            cache.gate.drain()
-        if is_urgent:
-            cache.queue.run_for_ending_owner()
+
+def after_owner_end(cache: Cache, is_done: int) -> None:
+    """It calls no other pool's device."""
+    if is_done and cache.table.failed.head:
+        cache.queue.run()
+    elif not is_done:
+        cache.queue.defer()
+        if cache.gate.fences:
+            cache.gate.fences.drain()
+
+
+def owner_ended(cache: Cache, number: int) -> None:
+    if cache.context.observer:
+        cache.context.observer.owner_ended(number)
 
 
 def _holders_of(cache: Cache, owner: Owner, owns_its_memory: bool) -> list[Record]:

@@ -14,7 +14,7 @@ from mpool._base.interrupts import RLock
 from mpool._base.libc import libc
 from mpool._cache.cache import Cache, caches
 from mpool._freshness.userfaultfd import userfaultfd_monitor
-from mpool._native.layout import DEREGISTERS_DUE, WORK_NOW
+from mpool._native.layout import WORK_AT_NEXT_CALL
 from mpool._native.loader import native
 from mpool._state.fork import PerProcess
 from mpool._state.log import log
@@ -27,19 +27,13 @@ _TIDY_SECONDS = 0.25
 
 
 def _caches_with_work() -> list[Cache]:
-    return [
-        cache
-        for cache in caches().open[:]
-        if cache.table.has_work & (WORK_NOW | DEREGISTERS_DUE)
-        and cache.table.open
-        and cache.gate.allows_any_thread
-    ]
+    return [cache for cache in caches().open[:] if cache.table.is_reapers and cache.gate.allows_any_thread]
 
 
 def _work_on(cache: Cache) -> None:
-    """By a kernel if possible, so that the device is not kept from C threads while the reaper waits for the GIL."""
-    if not (cache.review_native_calls() and native.deregister_queued(cache.address)):
-        cache.queue.run_alone(_PATIENCE_SECONDS)
+    cache.table.is_reapers = False
+    if cache.table.has_work & ~WORK_AT_NEXT_CALL and not cache.queue.run(_PATIENCE_SECONDS):
+        cache.table.is_reapers = True
 
 
 class Reaper(Opaque):

@@ -1,40 +1,31 @@
-"""Choosing what will keep a new region fresh, and so whether it is kept while idle. `layout` describes each kind."""
+"""Finding what can vouch for a new region's memory, where the kernel `choose_kind` leaves that open."""
 
 from mpool._base.alignment import PAGE
 from mpool._cache.cache import Cache
+from mpool._cache.index import MODE_NUMBERS
 from mpool._cache.reaper import reaper
 from mpool._freshness import monitors
 from mpool._freshness.monitors import Monitor
-from mpool._freshness.owners import RAW, ends_before_its_memory, is_known
+from mpool._freshness.owners import RAW
 from mpool._native.handles import Owner
 from mpool._native.layout import (
-    CHUNK,
+    AS_MONITORED,
     HOOKED,
     HOST_LIMIT,
     IDENTIFIED,
-    MANUAL,
-    OWNED,
-    PRIVATE,
-    PYTHON_DECIDES,
     SHARED,
     WATCHED,
 )
+from mpool._native.loader import native
 from mpool._state.log import WARNING
 
-_FIXED_KINDS = {"held": SHARED, "off": PRIVATE, "chunk": CHUNK}
 _MISSES_BEFORE_ADVICE = 32
 
 
 def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner, has_buffer_ids: bool) -> int:
     """The kind of a new region over this aligned range. A monitor is watching it, if the kind says so."""
-    if mode in _FIXED_KINDS:
-        return _FIXED_KINDS[mode]
-    if mode == "manual":
-        return MANUAL if cache.keeps_idle or start >= HOST_LIMIT else SHARED
-    if cache.by_address and not ends_before_its_memory(owner):
-        return SHARED  # The device would use an idle region for whatever is allocated there next.
-    if mode == "owner":
-        return OWNED if _can_keep_for(cache, start, end, owner) else SHARED
+    if (kind := native.choose_kind(cache.address, MODE_NUMBERS[mode], start, end, owner)) != AS_MONITORED:
+        return kind
     if has_buffer_ids:
         return IDENTIFIED
     is_watched = _watch(cache, start, end)
@@ -45,43 +36,18 @@ def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner, has_bu
     return SHARED
 
 
-def _ordinary_kind(cache: Cache) -> int:
-    """The kind for a miss in the pool's default mode, where the kernels can check all that it depends on."""
-    mode = cache.defaults.cache
-    if cache.alignment > PAGE or not cache.overlap:
-        return PYTHON_DECIDES
-    if mode in _FIXED_KINDS:
-        return _FIXED_KINDS[mode]
-    if mode == "auto":
-        return cache.monitor.kind if cache.monitor else PYTHON_DECIDES
-    if mode == "manual":
-        return MANUAL if cache.keeps_idle else SHARED
-    return OWNED if cache.keeps_idle else PYTHON_DECIDES
-
-
-def prepare_compiled_miss(cache: Cache) -> None:
-    """Tells the kernels what they need to serve the next miss by themselves.
-
-    userfaultfd is left to the first miss, which needs Python anyway, to watch its mapping.
-    """
+def prepare_for_c(cache: Cache) -> None:
+    """Hooks need no watch, so with them even a C caller's first miss can be ordinary."""
     if cache.defaults.cache == "auto" and cache.context.settings.monitor == "hooks" and cache.keeps_idle:
         _find_monitor(cache)
-    cache.table.miss_kind = _ordinary_kind(cache)
-    cache.review_native_calls()
-
-
-def _can_keep_for(cache: Cache, start: int, end: int, owner: Owner) -> bool:
-    if not (is_known(owner) and cache.keeps_idle_for_owners):
-        return False
-    # A lock on a part of an mmap would split it, and so make its `resize` fail.
-    return cache.keeps_idle or ends_before_its_memory(owner) or (start <= owner._start and owner._end <= end)
+    cache.review()
 
 
 def _find_monitor(cache: Cache) -> Monitor | None:
     if cache.monitor is None and (monitor := monitors.enlist(cache.context, cache.table)):
         if monitor.kind == WATCHED or cache.gate.allows_any_thread:
             reaper().enlist(cache)
-        cache.monitor = monitor
+        cache.monitor, cache.table.monitor_kind = monitor, monitor.kind
     return cache.monitor
 
 

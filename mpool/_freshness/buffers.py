@@ -170,6 +170,13 @@ def extent_kept_by(kept: Any) -> tuple[int, int] | None:
     return (base.address, base.address + base.nbytes) if base.memory == "host" else None
 
 
+def extents_kept_by(kept: Any) -> list[tuple[int, int]]:
+    """The same for lists of such objects, however nested."""
+    if isinstance(kept, list):
+        return [extent for each in kept for extent in extents_kept_by(each)]
+    return [extent] if kept is not None and (extent := extent_kept_by(kept)) else []
+
+
 def holds_objects(kept: Any) -> bool:
     """Whether what a registration keeps has references to Python objects in its memory."""
     if isinstance(kept, tuple):

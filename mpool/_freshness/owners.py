@@ -17,7 +17,6 @@ lookups. They call `adopt` here for an object that they have not seen.
 
 import ctypes
 import mmap
-import weakref
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -56,17 +55,14 @@ def keeper_of_memory(handle: object) -> object:
     owner = getattr(handle, "_owner", UNKNOWN)
     if owner._form != layout.ARRAY_OWNER:
         return getattr(handle, "_kept", None)
-    native.begin_loan(loan := ArrayLoan(), owner)
+    loan = ArrayLoan()
+    if is_known(owner):
+        native.begin_loan(loan, owner)
     return loan
 
 
 def is_known(owner: Owner) -> bool:
     return owner._number > 0
-
-
-def ends_before_its_memory(owner: Owner) -> bool:
-    """Whether we hear of its end in time to deregister first. An mmap, for one, can be closed unseen."""
-    return is_known(owner) and owner._form in (layout.ARRAY_OWNER, layout.STORAGE_OWNER)
 
 
 def memory_of(owner: Owner) -> str:
@@ -153,18 +149,9 @@ def _observe(value: Any, *, is_view: bool) -> Owner | None:
         memory,
     ):
         return known
-    owner = Owner()
-    owner._form, owner._key, owner._start, owner._end, owner._memory = (
-        form,
-        id(value),
-        address,
-        address + nbytes,
-        memory,
-    )
-    owner._reference = weakref.ref(value, owner)
     if form == layout.STORAGE_OWNER:
         storages.observe_moves(live_owners)
-    return native.begin_owner(owner)
+    return native.observe(value, form, address, address + nbytes, None if memory == "host" else memory)
 
 
 def adopt(root: Any, view: Any) -> Owner:

@@ -50,4 +50,4 @@ def observe_moves(owners: Mapping[int, Owner]) -> None:
             if hasattr(cls, name):
                 setattr(cls, name, _shadow(cls, name, owners))
         bindings.storage_data_ptr = immortal(cls.data_ptr)
-        bindings.storage_nbytes = immortal(cls.nbytes)
+        bindings.storage_nbytes, bindings.storage_type = immortal(cls.nbytes), immortal(cls)

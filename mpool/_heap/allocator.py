@@ -3,7 +3,7 @@
 import errno
 import time
 from _thread import get_ident
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -58,7 +58,6 @@ class Allocator(Opaque):
         """`caches` gives those that new chunks are registered with, or raises if there can be no new blocks."""
         self.context = context
         self.name = name
-        self._pool_name = None if name == RUNTIME_NAME else name
         self.arenas: list[Arena] = []
         self.requested = Totals()
         self.peak_reserved = self.total_reserved = 0
@@ -130,7 +129,6 @@ class Allocator(Opaque):
         """Gives memory to a new, empty block."""
         site = self.site_of(frame)
         self._wait_for_room([nbytes], wanted.timeout, lambda: self._bind(block, nbytes, wanted, site))
-        self._tell_observer([block], wanted)
 
     def alloc_many(
         self, kind: type[_Block], sizes: list[Any], wanted: Wanted, frame: FrameType
@@ -159,13 +157,7 @@ class Allocator(Opaque):
                 raise
 
         self._wait_for_room(sizes, timeout, attempt)
-        self._tell_observer(blocks, wanted)
         return blocks
-
-    def _tell_observer(self, blocks: Sequence[Handle], wanted: Wanted) -> None:
-        if observer := self.context.observer:
-            for block in blocks:
-                observer.allocated(self._pool_name, block, wanted.alignment, bool(wanted.flags & PERMANENT))
 
     def _wait_for_room(self, sizes: list[int], timeout: float | None, attempt: Callable[[], None]) -> None:
         deadline, pause, waits = time.monotonic() + (timeout or 0), _FIRST_PAUSE, 0

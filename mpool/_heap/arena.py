@@ -97,7 +97,7 @@ class Arena(Opaque):
         table.spare_limit = 0 if self._idle_budget else settings.pool_spare_bytes
         table.requested = ctypes.addressof(requested)
         table.largest = self.cap - 2 * PAGE if table.margin else self.cap
-        table.fast_path = context.observer is None
+        table.fast_path, table.is_recorded = True, context.observer is not None
         self.is_retired = False
         self.waits = Waits(context, name)
         fences = next(filter(None, (cache.gate.fences for cache in pools)), None)
@@ -189,8 +189,6 @@ class Arena(Opaque):
         ):  # Its heap may have closed just now, and that is no misuse.
             detail = locate(block._address, block._address, block._nbytes, True)
             refuse_free(self.context, site, detail, allocated=block._site, freed=block._end_site)
-        if self.context.observer and self.table.open:
-            self.context.observer.freed(block)
 
     def _add_waits(self, block: Handle, is_over: Condition | None) -> bool:
         """For a block that is about to be freed. Returns whether anything may rightly read or write it after that."""

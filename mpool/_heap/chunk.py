@@ -58,8 +58,9 @@ class Chunk(Generic[_Arena]):
     def deregister(self) -> None:
         """Each cache keeps the mapping until it has deregistered it."""
         for cache, holds in self.holds.items():
+            if holds and not cache.table.open:
+                cache.queue.keep_for_teardown(self.mapping)
             if holds:
-                native.drop_holds(cache.address, holds, 0, True)
-                cache.queue.keep(self.mapping)
+                native.release_holds(cache.address, holds, self.mapping, layout.UNDO)
         for cache in self.holds:
             cache.queue.catch_up()

@@ -79,15 +79,39 @@ DESCRIBED_OWNER = 4  # The same for an object that only Python can describe, suc
 POOL_FULL, OVER_IDLE_BUDGET, DEVICE_FULL = range(1, 4)
 FLUSHED, FORKING, UNMAPPED, INVALIDATED, OWNER_ENDED, UNWATCHED, REPLACED = range(4, 11)
 
-# Bits of Cache.has_work.
+# The `cache=` modes. The last is that of a heap's own requests.
+AUTO_MODE, OWNER_MODE, HELD_MODE, MANUAL_MODE, OFF_MODE, CHUNK_MODE = range(6)
+# The kinds of region that a request may hit, in a byte for each mode.
+_ALWAYS_FRESH = (1 << WATCHED) | (1 << HOOKED) | (1 << SHARED) | (1 << CHUNK)
+HIT_KINDS_BY_MODE = int.from_bytes(
+    [
+        _ALWAYS_FRESH,
+        (1 << OWNED) | (1 << SHARED) | (1 << CHUNK),
+        _ALWAYS_FRESH,
+        _ALWAYS_FRESH | (1 << MANUAL),
+    ],
+    "little",
+)
+AS_MONITORED = -1  # In place of a kind: that of whatever can vouch for the memory, or else SHARED.
+
+# Bits of Cache.has_work. Kernels can do the last three.
 WORK_NOW = 1
 WORK_AT_NEXT_CALL = 2  # A deregister that is to be tried again. The reaper leaves it alone.
-DEREGISTERS_DUE = (
-    4  # Regions are queued, or over the idle budget. On a native device, kernels can do this work.
-)
+DEREGISTERS_DUE = 4
+OVER_BUDGET = 8
+DROPS_DUE = 16  # Regions have gone, whose Python objects wait for a thread that has the GIL.
 
-CLOSED_TO_CALLS = 1 << 62  # In `Cache.native_calls`.
-PYTHON_DECIDES = -1  # In `Cache.miss_kind`.
+CLOSED_TO_CALLS = 1 << 62  # In `Cache.calls`.
+# How a call begins, as bits. Without the first two, the thread has the GIL, and lets go of it if it can.
+FROM_C, THROUGH_PYTHON, EVEN_IF_CLOSED = 1, 2, 4
+UNDO, ONE_OF_MANY = (
+    1,
+    2,
+)  # How a hold ends. To undo a request, the regions that were registered for it go too.
+FOR_EVER = -1  # As a patience, which is otherwise in nanoseconds.
+SLOWEST_REGISTER = 20  # How many times as long as a deregister it may keep another thread waiting.
+IN_DEVICE = 1  # Added to a thread's current cache while the device itself is running.
+RAISED, GIVEN_UP = -1, -2  # In `RegionNote.failure`.
 
 # A hold is a region's index, shifted, with these flags.
 HOLD_SHIFT = 2
@@ -117,10 +141,12 @@ SETTLED = FIRST_WRITER_FLAG << 13  # The program said what the freed block waits
 # What a lease adds to its block's `leases`: this if it is behind a view that the program took, and else 1.
 VIEW_LEASE = 1 << 32
 
-# Why `reserve_region` or `allocate` gave no index.
+# Why `register_region` or `allocate` gave no index.
 NO_ROOM = 0
 LEDGER_AT_LIMIT = -1
 TABLE_FULL = -2
+TRY_AGAIN = -3  # Another thread has changed what the plan rested on.
+REFUSED = -4  # By the device, or by the plan's own check.
 
 MONITOR_STOPPED, MONITOR_RUNNING, MONITOR_FAILED = range(3)
 UCM_EVENT_MADVISE, UCM_EVENT_VM_MAPPED, UCM_EVENT_VM_UNMAPPED = 1 << 6, 1 << 16, 1 << 17
@@ -188,7 +214,13 @@ class RegionNote(Struct):
 
     surcharge: I32  # The bytes that Linux charges for it beyond its size.
     reason: I32
-    failure: I32  # The errno of a deregister that a kernel made, until Python has dealt with it.
+    failure: I32  # Why its last deregister failed: an errno, RAISED or GIVEN_UP.
+    failures: I32
+    thread: I64  # That which is calling the device for it, where another may have to wait for that.
+    # These are dropped once it has been deregistered, and so never if that fails for good.
+    released: Object  # What its last holder kept.
+    loan: Object  # What keeps the memory that it was made for in place, after that object's release or end.
+    error: Object
 
 
 @layout
@@ -230,7 +262,7 @@ class IdleBudget(Struct):
 
 @layout
 class DeviceFunctions(Struct):
-    """A native device's `reg` and `dereg`, as btl.h declares them. Both are 0 once the device is closed."""
+    """A device's `reg` and `dereg`, as btl.h declares them. A library sets both to 0 once it is closed."""
 
     register: I64
     deregister: I64
@@ -239,15 +271,21 @@ class DeviceFunctions(Struct):
 
 @layout
 class Device(Struct):
-    """The lock around a device's calls, which Python and the kernels share."""
+    """One device, and the lock around its calls. See `call_lock` in the kernels."""
 
     semaphore: Padding  # A sem_t.
     holder: I64  # A thread's id, or 0.
     depth: I64
     python_waiters: I64
     caller: I64  # The thread that is inside a call which no second call may join, or 0.
+    calls: I64  # Twice the number of such calls so far, and 1 more during a deregister.
     is_concurrent: I64
-    functions: I64  # Its `DeviceFunctions`, or 0 if only Python can call it.
+    allows_any_thread: I64
+    is_closed: I64
+    was_interrupted: I64  # It may have been left holding a lock of its own.
+    functions: I64  # Its own `DeviceFunctions`, or 0 if it is written in Python.
+    python: Object  # The btl.Device.
+    lock: Object  # Its trait `lock`, or 0.
 
 
 @layout
@@ -269,30 +307,41 @@ class Cache(Struct):
     lockfree_kinds: I64  # The kinds that C may hit without the lock or a record.
     budget: I64  # An `IdleBudget`, or 0.
     hit_counters: I64
-    kinds: I64  # Bit mask of the region kinds that the pool's default mode may hit.
+    mode: I64  # The pool's default.
     access: I64
     grain: I64  # The alignment or a page, whichever is less: memory changes hands in no smaller pieces.
     cap: I64
     overlap: I64
+    by_address: I64
     needs_owners: I64  # Owners decide what is kept here, and do not merely save a system call.
-    fast_path: I64  # Python calls may be served without entering Python.
+    fast_path: I64  # It is open, and takes host memory.
+    is_recorded: I64
+    has_buffer_ids: I64  # CUDA has vouched for some of its regions, so only Python can hit device memory.
     ledger_owner: I64  # The `owner` of its records.
     is_fenced: I64  # A deregister must wait for the GPU.
     num_callers: I64
     ticket_site: I64
     records: I64  # As in `ProcessTables`. They differ in a forked child.
     device: I64  # Its `Device`.
-    may_call_device: (
-        I64  # Kernels may register and deregister by themselves. See `Cache.review_native_calls`.
-    )
-    miss_kind: I64  # The kind of region that the pool's default mode makes, or PYTHON_DECIDES.
+    python: Object  # The Cache whose table this is. Its gate keeps it for as long as a call is counted.
+    is_native: I64  # The device's own functions may be called. See `Cache.review`.
+    is_overheard: I64  # Python is to hear of each call.
+    needs_plans: I64  # No miss is ordinary.
+    keeps_idle: I64
+    keeps_idle_for_owners: I64
+    monitor_kind: I64  # The kind of region that its monitor keeps fresh, or AS_MONITORED until it has one.
+    longest_stall: I64  # How many nanoseconds a deregister may keep another thread waiting.
     small_stretches: I64  # The memo of its `HugePageMeter`, if it has one.
     padding: Padding
-    native_calls: I64  # How many kernels are using the device. Teardown waits for them.
+    calls: I64  # How many are in flight. Teardown waits for them.
     has_work: I64
+    is_reapers: I64  # No thread of the program's is about to do that work.
+    deregistering: I64  # How many regions the device is being called for.
     root: I64
     lru: Annotated[RegionList, RegionList]  # Least recently used first. Held regions leave it lazily.
     pending_deregister: Annotated[RegionList, RegionList]
+    failed: Annotated[RegionList, RegionList]  # To be tried again, or given up.
+    gone: Annotated[RegionList, RegionList]  # See DROPS_DUE.
     next_cache: I64
     max_regions: I64
     max_bytes: I64
@@ -397,23 +446,49 @@ class Bindings(Struct):
     array_handlers: Object  # A dict from each numpy allocator to our wrapper of it, and from that to itself.
     wrap_array_handler: Object
     adopt_owner: Object
-    after_owner_end: Object
+    storage_type: Object  # torch.UntypedStorage, once one has been seen.
+    loan_type: Object
+    request_type: Object
+    accesses: Object  # A tuple of every btl.Access, by its value.
+    host: Object
+    exception_type: Object
+    deferred: Object  # Of `mpool._state.operations`, as are the next two.
+    own_threads: Object
+    thread_key: I64
+    python_register: I64  # The trampolines.
+    python_deregister: I64
     name_obj: Object  # Names of attributes.
     name_nbytes: Object
     name_untyped_storage: Object
+    name_register: Object
+    name_deregister: Object
+    name_acquire: Object
+    name_release: Object
     true: Object
     key_type: Object
     registration_type: Object
     block_type: Object
     is_tracing: Object
     intern_site: Object
-    after_miss: Object
-    after_failed_register: Object
-    abandon_registration: Object
-    review_native_calls: Object
+    # Functions that take a Cache and a number. `mpool._api.compiled_methods` says which each is.
+    review: Object
+    request_for: Object
+    after_register: Object
+    before_deregister: Object
+    catch_up: Object
+    refuse: Object
+    window_of: Object
+    may_drop_here: Object
+    after_owner_end: Object
+    owner_ended: Object
+    # Functions that take a handle and a number.
+    plan: Object
+    keep_for_teardown: Object
+    observe_register: Object
+    observe_release: Object
+    observe_alloc: Object
+    observe_free: Object
     watcher_role: I64  # The function that finds a thread's marker in leakcheck's watcher, or 0.
-    after_release: Object
-    releasing: Object
     after_free: Object
     due: Object  # The set of what the next poll looks at.
     poll_due: Object
@@ -428,7 +503,7 @@ class Bindings(Struct):
     str_type: Object
     access_type: Object
     refusal_types: Object  # The exceptions with which an object says that it cannot be described.
-    hit_kinds: Object  # A dict from each `cache=` mode to its mask of region kinds.
+    modes: Object  # A dict from each `cache=` mode to its number.
     name_access: Object  # Names of keyword arguments.
     name_alignment: Object
     name_cache: Object
@@ -526,6 +601,7 @@ class Heap(Struct):
     next_heap: I64
     arena: Object
     fast_path: I64
+    is_recorded: I64
     has_work: I64
     ledger_owner: I64  # The `owner` of its records.
     num_callers: I64
@@ -573,7 +649,7 @@ class HandleFields(Struct):
     nbytes: I64
     site: I64
     end_site: I64
-    flags: I64  # For the record that a registration is about to get. Of an AutomaticBlock, its label.
+    flags: I64  # Of an AutomaticBlock, its label.
     revokes: I64  # Its regions are its own, and its release waits until they are deregistered.
     leases: I64  # Views and other claims that keep a block from reuse. Of a lease, its own share.
     freed_record: I64  # Of a freed block that waits for its leases.
@@ -676,38 +752,46 @@ class CacheTable(Struct):
 
 
 @layout
-class BatchTable(Struct):
-    """The arrays of one `register_many`, each of `count` 64-bit integers."""
-
-    count: I64
-    recorded: I64
-    flags: I64
-    starts: I64
-    sizes: I64
-    holds: I64
-    tickets: I64
-    label: I64
-
-
-@layout
-class MissRequest(Struct):
-    """A request that found no region. A kernel serves it if it can, and otherwise hands it to Python."""
+class Request(Struct):
+    """What one caller asks for. A kernel serves it if it can, and otherwise has Python plan it."""
 
     cache: I64
     start: I64  # The range to cover.
     end: I64
     access: I64
+    mode: I64
+    granule: I64
     owner: Object
-    # For its record.
+    # For its record. ON_BLOCK says that the range is raw, so that it needs that flag if it lies on a heap.
     address: I64
     nbytes: I64
     flags: I64
     site: I64
-    patience: I64  # How many nanoseconds it may wait for a busy device.
-    failure: I64  # The errno, if a kernel asked the device and was refused.
-    # For a C caller.
-    region: I64
-    result: I64
+    label: I64
+    handle: Object  # 0 for a C caller.
+    # The outcome.
+    ticket: I64
+    failure: I64  # An errno or RAISED, if the device was asked and refused.
+    error: Object  # What it raised.
+
+
+@layout
+class BatchTable(Struct):
+    """One `register_many`. Each array has `count` 64-bit integers."""
+
+    count: I64
+    next: I64  # The ranges before this one have been read, or served.
+    common: Annotated[Request, Request]  # Its fields that all the ranges share.
+    starts: I64
+    sizes: I64
+    tickets: I64
+    # Only a batch of objects has these.
+    cover_starts: I64
+    cover_ends: I64
+    accesses: I64
+    kept: Object  # A list. Of a batch of raw ranges, whatever it keeps.
+    owners: Object  # A list.
+    parts: Object  # A list that has a list of holds for each range that Python planned.
 
 
 @layout

@@ -1,4 +1,4 @@
-"""What a recorder is told. While a runtime has an observer, every call takes the Python path."""
+"""What a recorder is told. The kernels tell it of registrations and blocks."""
 
 from typing import Protocol
 
@@ -21,10 +21,13 @@ class Observer(Protocol):
     ) -> None:
         """`ranges` are the (address, nbytes) that were looked up: with `whole`, the entire base.
 
-        A batch of objects makes one call for each, with the same handle.
+        A batch makes one call for each, with the same handle.
         """
 
     def released(self, handle: object) -> None: ...
+
+    def handed_over(self, handle: object, heir: object) -> None:
+        """Another handle will end this one's registration."""
 
     def owner_ended(self, number: int) -> None:
         """Called before the object's memory goes, possibly inside the allocator, and once for each open pool.

@@ -11,7 +11,7 @@ from mpool._base.libc import libc, reserve_table
 from mpool._native import layout
 from mpool._native.cpython import immortal
 from mpool._native.layout import Node, ProcessTables, Region, RegionNote, SiteMemo, Span
-from mpool._native.loader import load_kernels, symbol_address
+from mpool._native.loader import load_kernels, native, symbol_address
 from mpool._state.fork import PerProcess
 
 _MOST_REGIONS = 1 << layout.INDEX_BITS
@@ -20,6 +20,8 @@ _MOST_SPANS = 2 << layout.INDEX_BITS  # Each large block takes one, and may leav
 
 def _add_fork_handler() -> None:
     """A native handler sees every fork, C's too, and runs before any of Python's."""
+    libc.pthread_key_create(ctypes.byref(key := ctypes.c_uint()), None)
+    native.bindings.thread_key = key.value
     # glibc has pthread_atfork only as a static wrapper of this.
     register = getattr(libc, "__register_atfork", None) or libc.pthread_atfork
     register(None, None, ctypes.c_void_p(symbol_address("after_fork_in_child")), None)

@@ -1,15 +1,14 @@
-"""The gate: the one way into a component. Nothing else calls a transport or keeps its functions.
+"""The gate: opening and closing a component, and the table through which the kernels call each of its devices.
 
-Kernels call a native device too, and `_kernels.cache.device_calls` is their half of the gate. A gate is shared by
-all the runtimes that use its component, and the last of them closes it.
+A gate is shared by all the runtimes that use its component, and the last of them closes it.
 """
 
 import contextlib
 import errno
+import threading
 import weakref
 from _thread import get_ident
-from collections.abc import Callable, Iterable
-from itertools import repeat
+from collections.abc import Callable
 from typing import Any
 
 import btl
@@ -23,12 +22,12 @@ from btl._spi import (
     take_close_callbacks,
 )
 from leakcheck._spi import Opaque, Role, in_role
-from mpool._base.errors import MpoolError, RegistrationError, TransportGoneError
-from mpool._base.interrupts import RLock, call_into, call_once_into, run_locked
+from mpool._base.errors import MpoolError, RegistrationError
+from mpool._base.interrupts import RLock, call_into, run_locked
+from mpool._base.libc import libc
 from mpool._native import layout
 from mpool._native.cpython import immortal
 from mpool._state.fork import PerProcess
-from mpool._transport.call_lock import CallLock
 from mpool._transport.failures import describe
 
 
@@ -40,32 +39,21 @@ class DeviceGate:
         self.device = device
         self.name = f"{gate.name}:{device.name}"
         self.allows_any_thread = device.threading != "caller"
-        # A by_address device is called when an object is freed, so we must know when a thread is inside it.
-        self.is_concurrent = device.threading == "concurrent" and not device.by_address
-        # Held around every deregister, and around every miss unless misses may run side by side. It comes
-        # before the monitor's lock. A thread that holds one device's lock waits only briefly for another's.
-        self.table = layout.Device(is_concurrent=self.is_concurrent)
-        self.call_lock = CallLock(self.table)
-        # Gives the lock to hold around a miss: where they may run side by side, a new one each time.
-        self.miss_lock: Callable[[], RLock | CallLock] = (
-            RLock if self.is_concurrent and device.overlap else repeat(self.call_lock).__next__
+        lock = device.lock
+        self.is_concurrent = device.threading == "concurrent" and lock is None
+        self.table = layout.Device(
+            is_concurrent=self.is_concurrent,
+            allows_any_thread=self.allows_any_thread,
+            python=id(device),
+            lock=0 if lock is None else id(lock),
         )
+        libc.sem_init(self.table.semaphore, 0, 1)
+        self.lock = lock
         self.sharers: list[Any] = []  # The caches that may have regions on it.
         self.fences = fences_of(device)
-        self.drainers: set[object] = set()  # One for each thread that is waiting for the GPU.
-        self.native = native_calls_of(device)  # None if only Python can call it.
+        self.native = native_calls_of(device) if lock is None else None  # None if it needs the GIL.
         if self.native:
             self.table.functions = self.native.address
-
-    def drain(self) -> None:
-        """Waits for the work that may be using the device's memory, if it has fences."""
-        if self.fences:
-            token = object()
-            try:
-                self.drainers.add(token)
-                self.fences.drain()
-            finally:
-                self.drainers.discard(token)
 
     def is_capturing(self) -> bool:
         """Whether a fence is impossible just now. Nothing is then deregistered that can wait."""
@@ -82,37 +70,23 @@ class DeviceGate:
                 status=errno.EDEADLK,
             )
 
+    def stall_error(self, thread: int) -> RegistrationError:
+        names = {each.ident: each.name for each in threading.enumerate()}
+        waiter, holder = (repr(names.get(each, hex(each))) for each in (get_ident(), thread))
+        return RegistrationError(
+            f"thread {waiter} has waited too long for {self.name}, whose call on thread {holder} does not return. If "
+            f"that call needs a lock of the transport's that {waiter} holds, give the lock to the device as lock=.",
+            status=errno.EDEADLK,
+        )
+
     @in_role(Role.REGISTERS)
-    def finish_interrupted_deregister(self, key: Any, result: list[Any]) -> None:
+    def finish_interrupted_deregister(self, key: Any) -> bool:
         """Only a device that can tell a second deregister from a first is asked again."""
-        resume = resume_deregister_of(self.device)
-        if resume:
-            with contextlib.suppress(Exception):
-                call_into(result, resume, key)
-
-    @in_role(Role.REGISTERS)
-    def call(self, function: str, argument: Iterable[Any], result: list[Any]) -> None:
-        """Calls `register` or `deregister` with the one item of `argument`, and appends what it returns.
-
-        However the call ends, `argument` says whether the device was entered, and `result` whether it succeeded.
-        `_base.interrupts` explains why.
-        """
-        if not self.component.is_open:
-            raise TransportGoneError(f"{self.component.name} is closed")
-        self.refuse_nested_call()
-        try:
-            self.table.caller = 0 if self.is_concurrent else get_ident()
-            call_once_into(result, getattr(self.device, function), argument)
-        except Exception:
-            raise  # No call is made here, so no Ctrl-C can take the place of the device's answer.
-        except BaseException:
-            # It may have been left holding a lock of its own, so teardown must not wait on it unguarded.
-            self.component.was_interrupted = True
-            raise
-        finally:
-            self.table.caller = 0
-        if not result:
-            raise RuntimeError(f"{function} raised StopIteration")
+        with contextlib.suppress(Exception):
+            if resume := resume_deregister_of(self.device):
+                resume(key)
+                return True
+        return False
 
 
 class Gate:
@@ -157,9 +131,11 @@ class Gate:
             self.is_open, self._is_opening = bool(opened), False
         devices = checked_devices(self._component, opened[0])
         set_devices_in_use(self._component, devices)
-        self.devices = [DeviceGate(self, device) for device in devices]
-        for device in devices:
-            check_traits(device)
+        try:
+            for device in devices:
+                check_traits(device)
+        finally:  # Even one with a bad trait has to be closed.
+            self.devices = [DeviceGate(self, device) for device in devices]
 
     @in_role(Role.OPENS_OR_CLOSES)
     def leave(self, user: object, on_step: Callable[[], object], on_failure: Callable[[str], object]) -> None:
@@ -178,6 +154,8 @@ class Gate:
                     (f"Unloading {self.name}", self._component.unload),
                 ]
                 set_devices_in_use(self._component, None)
+                for gate in self.devices:
+                    gate.table.is_closed = True
                 self._closing, self.is_open, self._close_failed, self._closer = (
                     steps[::-1],
                     False,

@@ -1,10 +1,19 @@
-"""How a region leaves: eviction queues it, one thread claims it and calls the device, and its slot is given back.
+"""How a region leaves: it is queued; then one thread claims it, calls the device, and forgets it.
 
-Python makes that call in `DeregisterQueue`. For a native device a kernel makes it, unless Python has more to do than
-that. The lock is held, except in builtins and where a docstring says otherwise.
+The lock is held, except in builtins and where a docstring says otherwise.
 """
 
-from mpool._kernels.cache.device_calls import begin_native_calls, deregister_from_device, end_native_calls
+from mpool._kernels.cache.device_calls import (
+    Call,
+    begin_call,
+    cache_of,
+    call_device,
+    current_cache,
+    drop_objects,
+    end_call,
+    is_inherited,
+    may_call_from_here,
+)
 from mpool._kernels.cache.regions import (
     change_state,
     enter_phase,
@@ -15,43 +24,56 @@ from mpool._kernels.cache.regions import (
 )
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, at, atomic_load, tables
+from mpool._kernels.compiler.intrinsics import address_of, at, atomic_load, bindings, scratch, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import (
     append_int,
-    is_tracing,
+    ask,
     lock,
+    new_reference,
+    node_at,
     note_at,
     records_header,
     region_at,
     unlock,
 )
 from mpool._kernels.core.bits import has_any, phase_of
-from mpool._kernels.core.call_lock import release_call_lock, take_call_lock
+from mpool._kernels.core.call_lock import device_of
+from mpool._kernels.core.callbacks import call_aside
+from mpool._kernels.core.clock import SECOND, monotonic_nanoseconds
 from mpool._kernels.core.lists import list_append, list_remove
 from mpool._kernels.core.slots import leave_tree, vacate_region
+from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     DEREGISTERING,
     DEREGISTERS_DUE,
     DEVICE_FULL,
+    DROPS_DUE,
+    EVEN_IF_CLOSED,
+    FOR_EVER,
+    GIVEN_UP,
+    HOLD,
     HOLDERS,
     KEY_FORM,
     LISTED,
     LIVE,
     OBJECT_KEY,
+    OVER_BUDGET,
     OVER_IDLE_BUDGET,
     PHASE,
     QUEUED,
     REFERENCED,
-    REGION_DOMAIN,
-    STRUCT_KEY,
     VALID,
     WORK_NOW,
+    AnyObject,
     Cache,
-    Device,
     IdleBudget,
     IntList,
 )
+
+# A release waits this long for a device that another thread is using, and then leaves its work for later.
+PATIENCE_NANOSECONDS = SECOND
+PAUSE_MICROSECONDS = 50
 
 
 @inlined
@@ -101,129 +123,207 @@ def evict_one(cache: Cache, reason: int) -> int:
 
 
 @kernel
-def requeue(cache: Cache, index: int) -> None:
-    """Ends a claim on a region that is still registered."""
-    require(
-        phase_of(region_at(index).state) == DEREGISTERING,
-        "only the thread that claimed a region ends its claim",
-    )
-    change_state(cache, region_at(index), PHASE, LIVE)
-    withdraw(cache, index, 0)
-
-
-@kernel
 def forget_region(cache: Cache, index: int) -> None:
     """The device has deregistered it. Its slot stays while holders of an open cache still point there."""
-    region = region_at(index)
+    region, note = region_at(index), note_at(index)
     require(phase_of(region.state) == DEREGISTERING, "only the thread that claimed a region ends its claim")
     records_header().pinned_bytes -= region.end - region.start
     leave_tree(cache, index)
-    if (change_state(cache, region, KEY_FORM, 0) & HOLDERS) == 0 or not cache.open:
+    if (region.state & KEY_FORM) == OBJECT_KEY or (note.released | note.loan | note.error) != 0:
+        change_state(cache, region, 0, HOLD)
+        list_append(cache.gone, index)
+        cache.has_work |= DROPS_DUE
+    elif (change_state(cache, region, KEY_FORM, 0) & HOLDERS) == 0 or not cache.open:
         vacate_region(index)
 
 
-@builtin
-def claim_region(cache: Cache, index: int, claimed: IntList) -> int:
-    """Makes the caller the one to deregister a region: this one, or with 0 the next in the queue."""
-    lock()
-    index = index or cache.pending_deregister.head
-    phase = phase_of(region_at(index).state)
-    if region_at(index).cache == cache.number and (phase == LIVE or phase == QUEUED):
-        enter_phase(cache, index, DEREGISTERING)
-    else:
-        index = 0
-    unlock()
-    if index != 0:
-        append_int(claimed, index)
-    return index
-
-
-@builtin
-def unclaim_region(cache: Cache, claimed: IntList) -> None:
-    """The device was never called."""
-    index = c.PyLong_AsLongLong(c.PyList_GetItem(claimed, 0))
-    lock()
-    requeue(cache, index)
-    unlock()
-    c.PyList_SetSlice(claimed, 0, 1, 0)
-
-
-@builtin
-def remove_region(cache: Cache, claimed: IntList) -> None:
-    index = c.PyLong_AsLongLong(c.PyList_GetItem(claimed, 0))
-    region = region_at(index)
-    key = region.key_local if (region.state & KEY_FORM) == OBJECT_KEY else 0
-    lock()
-    forget_region(cache, index)
-    unlock()
-    c.PyList_SetSlice(claimed, 0, 1, 0)
-    if is_tracing():
-        c.PyTraceMalloc_Untrack(REGION_DOMAIN, address_of(region))
-    c.Py_DecRef(key)
-
-
 @kernel
-def deregister_natively(cache: Cache, index: int) -> None:
-    """The device's lock is held too. The lock of the tables is dropped around the call.
+def deregister_region(this_call: Call, index: int) -> bool:
+    """The transaction: claim, call, forget. The lock is dropped around the call. Returns whether work can go on.
 
-    After a failure the region is queued again with its errno, and Python retries or reports it.
+    After a failure the region stays claimed, in the list of those that Python tries again or gives up.
     """
-    enter_phase(cache, index, DEREGISTERING)
+    cache, note = cache_of(this_call), note_at(index)
+    if this_call.is_native and not cache.is_native:  # Python has just asked to hear of each call.
+        return False
+    if note.failure != 0:
+        list_remove(cache.failed, index)
+    else:
+        enter_phase(cache, index, DEREGISTERING)
+    failure, earlier_error = note.failure, 0
+    if failure != 0 or (device_of(cache).is_concurrent and not cache.overlap):
+        note.failure, note.thread = 0, c.pthread_self()
+    cache.deregistering += 1
     unlock()
-    failure = deregister_from_device(cache, region_at(index))
+    is_overheard = cache.is_overheard and not this_call.is_native
+    is_called = not is_overheard or ask(bindings().before_deregister, cache.python, index) == 0
+    if is_called:
+        failure = call_device(this_call, index, 0)
+    if this_call.error != 0:
+        earlier_error, note.error, this_call.error = note.error, this_call.error, 0
+        c.Py_DecRef(earlier_error)
     lock()
-    if failure == 0:
+    if is_inherited(cache):  # The device forked, and this is the child.
+        return False
+    cache.deregistering -= 1
+    if failure != 0:
+        note.failure = failure
+        note.failures += is_called
+        list_append(cache.failed, index)
+        cache.has_work |= WORK_NOW
+    elif is_called:
         forget_region(cache, index)
     else:
-        note_at(index).failure = failure
-        requeue(cache, index)
-        cache.has_work |= WORK_NOW
+        change_state(cache, region_at(index), PHASE, LIVE)
+        withdraw(cache, index, 0)
+    return this_call.is_native != 0 or c.PyErr_Occurred() == 0
 
 
 @inlined
 def has_budget_to_itself(cache: Cache) -> bool:
-    """Otherwise Python chooses which pool or heap gives way."""
+    """Otherwise Python chooses which pool or heap gives way, and when."""
     budget = at(IdleBudget, cache.budget)
-    return budget.caches == 1 and budget.limit == budget.whole
+    return cache.budget != 0 and budget.caches == 1 and budget.limit == budget.whole and not cache.is_fenced
 
 
 @kernel
-def empty_queue(cache: Cache) -> bool:
-    """The device's lock is held too. Returns whether no work is left, for Python either.
-
-    `has_work` stays set until the last deregister has returned. So a release that finds it clear may let its memory go.
-    """
-    while cache.open and cache.has_work == DEREGISTERS_DUE:
-        index = cache.pending_deregister.head
-        is_plain = (region_at(index).state & KEY_FORM) == STRUCT_KEY and note_at(index).failure == 0
-        if index != 0 and is_plain and cache.may_call_device:
-            deregister_natively(cache, index)
-        elif index == 0 and not over_idle_budget(cache):
-            cache.has_work = 0
-        elif index != 0 or not (has_budget_to_itself(cache) and queue_oldest(cache, OVER_IDLE_BUDGET)):
-            cache.has_work |= WORK_NOW
-    return cache.open != 0 and cache.has_work == 0
+def empty_queue(this_call: Call) -> bool:
+    """Returns False if it was stopped. DEREGISTERS_DUE stays set until the last of its calls has returned."""
+    cache = cache_of(this_call)
+    while cache.open:
+        if cache.pending_deregister.head != 0:
+            if not deregister_region(this_call, cache.pending_deregister.head):
+                return False
+        elif not (has_any(cache.has_work, OVER_BUDGET) and has_budget_to_itself(cache)):
+            cache.has_work &= ~DEREGISTERS_DUE
+            return True
+        elif not (over_idle_budget(cache) and queue_oldest(cache, OVER_IDLE_BUDGET)):
+            cache.has_work &= ~OVER_BUDGET
+    return False
 
 
 @kernel
-def try_to_empty_queue(cache: Cache, patience: int) -> bool:
-    """The same for a caller that holds neither lock nor the GIL, and has begun its native calls."""
-    if not take_call_lock(cache, patience):
+def deregister_all(cache: Cache, how: int, patience: int) -> bool:
+    """The same as a call of its own, with no lock held."""
+    this_call = scratch(Call)
+    if device_of(cache).caller == c.pthread_self() or not begin_call(cache, this_call, how, patience):
         return False
     lock()
-    is_done = empty_queue(cache)
+    is_done = empty_queue(this_call)
     unlock()
-    release_call_lock(at(Device, cache.device))
+    end_call(this_call)
     return is_done
 
 
 @builtin
-def deregister_queued(cache: Cache) -> int:
-    """Returns whether it did all the work that was waiting. It does not wait for a busy device."""
-    if cache.has_work != DEREGISTERS_DUE or not begin_native_calls(cache):
-        return False
-    thread = c.PyEval_SaveThread()
-    is_done = try_to_empty_queue(cache, 0)
-    end_native_calls(cache)
-    c.PyEval_RestoreThread(thread)
+def deregister_queued(cache: Cache, patience: int) -> int:
+    """Returns whether it emptied the queue."""
+    is_done = deregister_all(cache, 0, patience)
+    drop_objects(cache)
     return is_done
+
+
+@inlined
+def has_failed(cache: Cache, index: int, serial: int) -> bool:
+    is_same = region_at(index).cache == cache.number and node_at(index).serial == serial
+    return is_same and note_at(index).failure != 0 and note_at(index).failure != GIVEN_UP
+
+
+@builtin
+def deregister_now(cache: Cache, index: int, serial: int, patience: int) -> int:
+    """For one region, even if it is held or has failed before. Returns False if the device stays busy."""
+    this_call, is_called = scratch(Call), False
+    while not is_called:
+        if not begin_call(cache, this_call, EVEN_IF_CLOSED, patience):
+            return False
+        lock()
+        phase = phase_of(region_at(index).state)
+        is_same = region_at(index).cache == cache.number and node_at(index).serial == serial
+        is_due = has_failed(cache, index, serial) or (is_same and (phase == LIVE or phase == QUEUED))
+        is_called = not is_due or deregister_region(this_call, index) or not this_call.is_native
+        unlock()
+        end_call(this_call)
+        this_call.thread = 0
+    drop_objects(cache)
+    return True
+
+
+@builtin
+def list_failed(cache: Cache, found: IntList) -> None:
+    """Appends the slot and the serial of each. If the list changes meanwhile, some may come twice."""
+    index = serial = 0
+    for _ in range(cache.regions):
+        lock()
+        index = (
+            region_at(index).next if index != 0 and has_failed(cache, index, serial) else cache.failed.head
+        )
+        serial = node_at(index).serial
+        unlock()
+        if index == 0:
+            return
+        append_int(found, index)
+        append_int(found, serial)
+
+
+@builtin
+def settle_failure(cache: Cache, index: int, serial: int, is_gone: int) -> int:
+    """Python has finished a deregister that had failed, or else gives it up. Returns False if another thread has."""
+    lock()
+    is_ours = has_failed(cache, index, serial)
+    if is_ours:
+        list_remove(cache.failed, index)
+        note_at(index).failure = GIVEN_UP
+        if is_gone:
+            forget_region(cache, index)
+    unlock()
+    drop_objects(cache)
+    return is_ours
+
+
+@builtin
+def noted_objects(index: int) -> AnyObject:
+    """A region's `released`, `loan` and `error`, each of which may be None."""
+    objects, note = c.PyTuple_New(3), note_at(index)
+    for position, each in enumerate((note.released, note.loan, note.error)):
+        if objects != 0:
+            c.PyTuple_SetItem(objects, position, new_reference(each or bindings().none))
+    return objects
+
+
+@builtin
+def await_deregisters(cache: Cache, start: int, end: int, patience: int) -> None:
+    """Waits while other threads are deregistering regions in this range, as they may on a concurrent device."""
+    began = monotonic_nanoseconds() if cache.deregistering != 0 else 0
+    while cache.deregistering != 0 and not is_inherited(cache) and c.PyErr_Occurred() == 0:
+        lock()
+        index = next_overlap(cache.root, start, end, 0)
+        while index != 0 and (
+            phase_of(region_at(index).state) != DEREGISTERING or note_at(index).failure != 0
+        ):
+            index = next_overlap(cache.root, start, end, index)
+        unlock()
+        if index == 0 or (patience != FOR_EVER and monotonic_nanoseconds() - began > patience):
+            return
+        thread = c.PyEval_SaveThread()
+        c.usleep(PAUSE_MICROSECONDS)
+        c.PyEval_RestoreThread(thread)
+        c.PyErr_CheckSignals()
+
+
+@kernel
+def finish_work(cache: Cache, is_patient: bool) -> None:
+    """Each public call that may have made work ends with this. It has the GIL and no lock, and may set an exception.
+
+    In the middle of another call, the work waits for the end of that one.
+    """
+    is_plain = has_any(cache.has_work, DEREGISTERS_DUE | OVER_BUDGET) and current_cache() == 0
+    if is_plain and may_call_from_here(cache):
+        deregister_all(cache, 0, FOR_EVER if is_patient else PATIENCE_NANOSECONDS)
+    drop_objects(cache)
+    if cache.has_work != 0 or c.PyDict_Size(bindings().deferred) != 0:
+        if c.PyErr_Occurred() == 0:
+            ask(bindings().catch_up, cache.python, is_patient)
+        elif (
+            cache.failed.head != 0
+        ):  # Ctrl-C came inside a deregister, which the device may be able to finish.
+            call_aside(bindings().catch_up, cache.python, False, False)

@@ -1,18 +1,18 @@
 """The hit path: finding a region that covers a range, and taking a hold on it."""
 
 from mpool._kernels.cache.hooks import check_hooks, hooks_are_intact
-from mpool._kernels.cache.misses import chunk_flags
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import add_hold, hint_for
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel, takes_lock
 from mpool._kernels.compiler.intrinsics import (
+    at,
     load,
     load32,
     store32,
     tables,
 )
-from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, region_at, unlock
+from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, record_at, region_at, unlock
 from mpool._kernels.core.bits import has_all, has_any, has_bit, kind_of
 from mpool._kernels.core.holders import next_holder
 from mpool._kernels.core.records import (
@@ -23,10 +23,16 @@ from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_SHIFT,
     CHUNK,
+    FRESH,
+    HIT_KINDS_BY_MODE,
     HOLD,
+    HOLD_SHIFT,
     HOLDERS,
     HOOKED,
+    HOST_LIMIT,
+    INDEX_MASK,
     LOCKFREE_REF,
+    MANUAL_MODE,
     ON_BLOCK,
     OWNED,
     RAW,
@@ -37,6 +43,7 @@ from mpool._native.layout import (
     IntList,
     OwnerFields,
     OwnerObject,
+    Request,
 )
 
 
@@ -128,24 +135,40 @@ def lock_and_find(cache: Cache, start: int, end: int, access: int, kinds: int, o
     return index
 
 
+@builtin
+def hit_kinds(cache: Cache, mode: int, start: int) -> int:
+    """The kinds of region that a kernel may hit. Once CUDA has vouched for device memory, only Python can check it."""
+    needs_ids = start >= HOST_LIMIT and cache.has_buffer_ids and mode != MANUAL_MODE
+    return 0 if needs_ids else (HIT_KINDS_BY_MODE >> (8 * mode)) & 0xFF
+
+
 @inlined
-def raw_range_flags(index: int) -> int:
-    region = region_at(index)
-    if index != 0 and tables().borrowed_heaps:  # A heap over the caller's memory lies in ordinary regions.
-        return chunk_flags(region.start, region.end)
-    return ON_BLOCK if kind_of(region.state) == CHUNK else 0
+def lies_on_a_heap(request: Request, hold: int) -> bool:
+    if kind_of(region_at(hold >> HOLD_SHIFT).state) == CHUNK:
+        return True
+    # A heap over the caller's memory lies in ordinary regions. So does another pool's, once a miss has exposed it.
+    may_do_so = tables().borrowed_heaps != 0 or hold == 0 or has_any(hold, FRESH)
+    return may_do_so and next_overlap(at(Cache, tables().chunks).root, request.start, request.end, 0) != 0
 
 
-@kernel
-def record_hit(
-    cache: Cache, index: int, start: int, end: int, flags: int, address: int, nbytes: int, site: int
-) -> int:
-    """Holds `start` to `end`, and records the bytes asked for. The lock is held. Returns the ticket, or 0."""
-    if index == 0 or not ledger_has_room():
-        return 0
-    cache.hits += 1
-    hold = add_hold(cache, index, start, end)
-    return open_registration_record(cache, flags, address, nbytes, site, hold)
+@inlined
+def record_request(cache: Cache, request: Request, hold: int) -> None:
+    """The lock is held, and the ledger has room."""
+    flags = request.flags
+    if has_any(flags, ON_BLOCK) and not lies_on_a_heap(request, hold):
+        flags -= ON_BLOCK
+    request.ticket = open_registration_record(
+        cache, flags, request.address, request.nbytes, request.site, hold
+    )
+    record_at(request.ticket & INDEX_MASK).label = request.label
+
+
+@inlined
+def record_hit(cache: Cache, request: Request, index: int) -> None:
+    """The lock is held. It does nothing if no region was found, or if the ledger must grow first."""
+    if index != 0 and ledger_has_room():
+        cache.hits += 1
+        record_request(cache, request, add_hold(cache, index, request.start, request.end))
 
 
 @builtin

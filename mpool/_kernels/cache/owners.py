@@ -3,19 +3,20 @@
 A returned `Object` is a new reference, or 0 with an exception set.
 """
 
+from mpool._kernels.cache.owner_ends import end_regions_of
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, scratch, tables
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import call_with_two, lock, new_reference, type_of, unlock
+from mpool._kernels.core.basics import call_method, call_with_two, lock, new_reference, type_of, unlock
 from mpool._kernels.core.bits import has_any
-from mpool._kernels.core.callbacks import call_aside
-from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, ArgumentPair, PyBuffer
+from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PyBuffer
 from mpool._kernels.core.records import damage_record, is_held
 from mpool._native.layout import (
     ARRAY_OWNER,
     ARRAY_OWNS_DATA,
     BUFFER_OWNER,
     DESCRIBED_OWNER,
+    HOST_LIMIT,
     INDEX_MASK,
     STORAGE_OWNER,
     UNKNOWN_OWNER,
@@ -50,8 +51,14 @@ def known_owner(key: int) -> Object:
 
 
 @builtin
-def end_owner(value: OwnerObject) -> None:
-    """Nothing hits through this owner again, and the regions that were kept for it go. A second call does nothing."""
+def ends_before_its_memory(value: Object) -> int:
+    """Whether we hear of its end in time to deregister first. An mmap, for one, can be closed unseen."""
+    owner = as_owner(value)
+    return owner.number > 0 and (owner.form == ARRAY_OWNER or owner.form == STORAGE_OWNER)
+
+
+@kernel
+def end_owner_of_memory(value: Object, may_lend: bool) -> None:
     owner = as_owner(value)
     number = owner.number
     if number <= 0:
@@ -65,13 +72,19 @@ def end_owner(value: OwnerObject) -> None:
         c.Py_DecRef(key)
     reference, owner.reference = owner.reference, 0
     if owner.has_regions and tables().first_cache != 0:
-        call_aside(bindings().after_owner_end, value, number, True)
+        end_regions_of(value, number, may_lend)
     c.Py_DecRef(reference)
     c.Py_DecRef(value)
 
 
 @builtin
-def begin_owner(value: OwnerObject) -> OwnerObject:
+def end_owner(value: Object) -> None:
+    """Nothing hits through this owner again, and the regions that were kept for it go. A second call does nothing."""
+    end_owner_of_memory(value, False)
+
+
+@kernel
+def begin_owner(value: Object) -> Object:
     """Numbers a new owner and lists it. If another thread has just done so for the same memory, returns that one."""
     owner = as_owner(value)
     earlier = new_reference(known_owner(owner.key))
@@ -91,18 +104,26 @@ def begin_owner(value: OwnerObject) -> OwnerObject:
     return new_reference(value) if is_listed else 0
 
 
+@builtin
+def observe(observed: Object, form: int, start: int, end: int, memory: Object) -> OwnerObject:
+    """A new owner, which ends with this object. `memory` is None for the host's."""
+    made = c.PyType_GenericAlloc(bindings().owner_type, 0)
+    if made == 0:
+        return 0
+    owner = as_owner(made)
+    owner.form, owner.key, owner.start, owner.end = form, observed, start, end
+    owner.memory = new_reference(memory) if memory != bindings().none else 0
+    owner.reference = c.PyWeakref_NewRef(observed, made)
+    listed = begin_owner(made) if owner.reference != 0 else 0
+    c.Py_DecRef(made)
+    return listed
+
+
 @entry_point
 def owner_died(value: Object, arguments: int, count: int, names: Object) -> Object:
     """An Owner's `__call__`, which makes it the callback of its own weak reference."""
     end_owner(value)
     return new_reference(bindings().none)
-
-
-@kernel
-def call_method(value: Object, name: Object) -> Object:
-    arguments = scratch(ArgumentPair)
-    arguments.first = value
-    return c.PyObject_VectorcallMethod(name, address_of(arguments), 1, 0)
 
 
 @kernel
@@ -135,7 +156,7 @@ def storage_of(tensor: Object) -> Object:
     """A subclass may have its own method."""
     if type_of(tensor) == bindings().tensor_type:
         return c.PyObject_CallOneArg(bindings().tensor_storage, tensor)
-    return call_method(tensor, bindings().name_untyped_storage)
+    return call_method(bindings().name_untyped_storage, tensor, 0, 0)
 
 
 @builtin
@@ -201,6 +222,18 @@ def owner_of_root(root: Object, view: Object) -> Object:
     return call_with_two(bindings().adopt_owner, root, view)
 
 
+@kernel
+def owner_of_host_storage(storage: Object) -> Object:
+    """The same with no Python, which a fresh tensor has no time for."""
+    if type_of(storage) != bindings().storage_type or known_owner(storage) != 0:
+        return owner_of_root(storage, bindings().none)
+    start = take_integer(c.PyObject_CallOneArg(bindings().storage_data_ptr, storage))
+    nbytes = take_integer(c.PyObject_CallOneArg(bindings().storage_nbytes, storage))
+    if start <= 0 or nbytes <= 0 or start + nbytes >= HOST_LIMIT // 2:
+        return new_reference(bindings().unknown_owner)
+    return observe(storage, STORAGE_OWNER, start, start + nbytes, bindings().none)
+
+
 @builtin
 def follow_views(value: Object, view: Object, is_needed: int) -> OwnerObject:
     """`view` is the array or memoryview that led to `value`, or None."""
@@ -248,21 +281,12 @@ def array_data_ends(inner: ArrayHandler, data: int) -> bool:
     value = new_reference(known_owner(data)) if c.Py_IsInitialized() else 0
     if value == 0:
         return False
-    end_owner(value)
+    end_owner_of_memory(value, True)
     owner = as_owner(value)
     is_lent = owner.loans != 0
     owner.allocator = address_of(inner) if is_lent else 0
     c.Py_DecRef(value)
     return is_lent
-
-
-@builtin
-def begin_loan(loan: Object, value: Object) -> None:
-    if as_owner(value).number > 0:
-        at(HandleFields, loan).owner = new_reference(value)
-        at(HandleFields, loan).address = as_owner(value).start
-        at(HandleFields, loan).nbytes = as_owner(value).end - as_owner(value).start
-        as_owner(value).loans += 1
 
 
 @entry_point
@@ -292,16 +316,17 @@ def array_calloc(inner: ArrayHandler, count: int, nbytes: int) -> int:
 
 @entry_point
 def array_realloc(inner: ArrayHandler, data: int, nbytes: int) -> int:
-    known = known_owner(data) if c.Py_IsInitialized() else 0
-    if known == 0 or as_owner(known).loans == 0:
-        array_data_ends(inner, data)
+    known = new_reference(known_owner(data)) if c.Py_IsInitialized() else 0
+    if known == 0:
         return call(inner.realloc, inner.context, data, nbytes)
-    # The old place is on loan, so the array moves out of it.
-    moved = call(inner.malloc, inner.context, nbytes, 0)
-    if moved != 0:
-        old_bytes = as_owner(known).end - data
-        c.memcpy(moved, data, min(nbytes, old_bytes))
-        array_free(inner, data, old_bytes)
+    # If the old place turns out to be on loan, the array moves out of it. That must not fail once its owner has ended.
+    owner, moved = as_owner(known), call(inner.malloc, inner.context, nbytes, 0)
+    if moved != 0 and array_data_ends(inner, data):
+        c.memcpy(moved, data, min(nbytes, owner.end - data))
+    elif moved != 0:
+        call(inner.free, inner.context, moved, nbytes)
+        moved = call(inner.realloc, inner.context, data, nbytes)
+    c.Py_DecRef(known)
     return moved
 
 

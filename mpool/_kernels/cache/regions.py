@@ -40,7 +40,6 @@ from mpool._native.layout import (
     COVERS,
     DEREGISTERS_DUE,
     EVERYTHING,
-    FRESH,
     HINT_SLOTS,
     HOLD,
     HOLD_SHIFT,
@@ -48,6 +47,7 @@ from mpool._native.layout import (
     LENT,
     LISTED,
     LIVE,
+    OVER_BUDGET,
     PHASE,
     QUEUED,
     REFERENCED,
@@ -56,6 +56,8 @@ from mpool._native.layout import (
     STALE,
     VALID,
     WATCHED,
+    WORK_AT_NEXT_CALL,
+    WORK_NOW,
     Cache,
     IdleBudget,
     IntList,
@@ -188,7 +190,8 @@ def limit_cover(cache: Cache, holds: IntList, start: int, end: int) -> None:
 
 
 @kernel
-def last_hold_gone(cache: Cache, index: int, state: int) -> None:
+def last_hold_gone(cache: Cache, index: int, state: int, is_one_of_many: bool) -> None:
+    """Apart from the lock-free release, this is where a region goes idle."""
     region = region_at(index)
     if region.cache == 0:
         vacate_region(index)
@@ -198,13 +201,14 @@ def last_hold_gone(cache: Cache, index: int, state: int) -> None:
         leave_tree(cache, index)
         vacate_region(index)
     elif has_any(state, VALID) and kind_of(state) < SHARED and load(owner_link(index)) != LENT:
-        if has_any(state, LISTED):
-            list_remove(cache.lru, index)
-        list_append(cache.lru, index)
-        if (state & (LISTED | REFERENCED)) != LISTED:
-            change_state(cache, region, LISTED | REFERENCED, LISTED)
+        if not (is_one_of_many and has_any(state, LISTED)):
+            if has_any(state, LISTED):
+                list_remove(cache.lru, index)
+            list_append(cache.lru, index)
+            if (state & (LISTED | REFERENCED)) != LISTED:
+                change_state(cache, region, LISTED | REFERENCED, LISTED)
         if over_idle_budget(cache):
-            cache.has_work |= DEREGISTERS_DUE
+            cache.has_work |= OVER_BUDGET
         if CHECKED:
             check_lists(cache)
     else:
@@ -212,7 +216,8 @@ def last_hold_gone(cache: Cache, index: int, state: int) -> None:
 
 
 @inlined
-def drop_hold(cache: Cache, hold: int) -> None:
+def drop_one_hold(cache: Cache, hold: int, is_one_of_many: bool) -> None:
+    """Moving a region in the LRU list touches two others, so a batch only marks its many as used."""
     index = hold >> HOLD_SHIFT
     require_lock()
     require((region_at(index).state & HOLDERS) >= HOLD, "a reference count never falls below zero")
@@ -220,34 +225,15 @@ def drop_hold(cache: Cache, hold: int) -> None:
         region_at(index).covering >= (hold & COVERS), "the count of covering holds never falls below zero"
     )
     region_at(index).covering -= hold & COVERS
-    state = change_state(cache, region_at(index), 0, -HOLD)
+    mark = REFERENCED * is_one_of_many
+    state = change_state(cache, region_at(index), mark, mark - HOLD)
     if not has_any(state, HOLDERS):
-        last_hold_gone(cache, index, state)
+        last_hold_gone(cache, index, state, is_one_of_many)
 
 
-@inlined
-def is_registering(index: int) -> bool:
-    return phase_of(region_at(index).state) == REGISTERING
-
-
-@builtin
-def drop_holds(cache: Cache, holds: IntList, first: int, undo: int) -> None:
-    """Takes holds off the list, from `first` on. To undo a request, the regions registered for it go too."""
-    for position in range(first, c.PyList_Size(holds)):
-        hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, position))
-        lock()
-        if cache.open:
-            if undo and has_any(hold, FRESH):
-                withdraw(cache, hold >> HOLD_SHIFT, 0)
-            drop_hold(cache, hold)
-        elif (
-            hold & FRESH
-            and region_at(hold >> HOLD_SHIFT).cache == cache.number
-            and is_registering(hold >> HOLD_SHIFT)
-        ):
-            last_hold_gone(cache, hold >> HOLD_SHIFT, REGISTERING)
-        unlock()
-    c.PyList_SetSlice(holds, first, c.PyList_Size(holds), 0)
+@kernel
+def drop_hold(cache: Cache, hold: int) -> None:
+    drop_one_hold(cache, hold, False)
 
 
 @kernel
@@ -326,7 +312,7 @@ def close_cache(cache: Cache) -> None:
     lock()
     if cache.open:
         cache.open = 0
-        atomic_add(cache.address_of_native_calls, CLOSED_TO_CALLS)
+        atomic_add(cache.address_of_calls, CLOSED_TO_CALLS)
         cache.fast_path = 0
         cache.lockfree_kinds = 0
         link = tables().address_of_first_cache
@@ -363,8 +349,8 @@ def flag_work(cache: Cache, work: int) -> None:
 
 
 @builtin
-def clear_work(cache: Cache) -> None:
-    """Under the lock, so that the caller then sees every region that was queued before."""
+def take_work(cache: Cache) -> None:
+    """Python is about to do all that is its to do."""
     lock()
-    cache.has_work = 0
+    cache.has_work &= ~(WORK_NOW | WORK_AT_NEXT_CALL | OVER_BUDGET)
     unlock()

@@ -6,7 +6,15 @@ The lock is held, except in builtins.
 from mpool._kernels.cache.regions import change_state, give_reason, stop_keeping, withdraw
 from mpool._kernels.compiler.decorators import builtin, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, item, load, store, store_release, tables
-from mpool._kernels.core.basics import lock, owner_link, region_at, unlock, wake_reaper
+from mpool._kernels.core.basics import (
+    lock,
+    new_reference,
+    note_at,
+    owner_link,
+    region_at,
+    unlock,
+    wake_reaper,
+)
 from mpool._kernels.core.bits import has_any, has_bit, is_idle, kind_of, phase_of
 from mpool._kernels.core.records import damage_holders
 from mpool._kernels.core.tree import next_overlap
@@ -21,6 +29,7 @@ from mpool._native.layout import (
     MANUAL,
     OWNED,
     OWNER_ENDED,
+    REGISTERING,
     SHARED,
     STALE,
     UNMAPPED,
@@ -29,7 +38,14 @@ from mpool._native.layout import (
     WORK_NOW,
     Cache,
     Extent,
+    Object,
 )
+
+
+@kernel
+def leave_to_reaper(cache: Cache) -> None:
+    cache.is_reapers = 1
+    wake_reaper()
 
 
 @kernel
@@ -64,7 +80,7 @@ def pages_changed(kind: int, start: int, end: int) -> None:
     cache = at(Cache, tables().first_cache)
     while address_of(cache) != 0:
         if invalidate_range(cache, start, end, 1 << kind, True):
-            wake_reaper()
+            leave_to_reaper(cache)
         cache = at(Cache, cache.next_cache)
 
 
@@ -82,30 +98,31 @@ def stop_trusting(kind: int, start: int, end: int) -> None:
                 stop_keeping(cache, index)
             index = next_overlap(cache.root, start, end, index)
         cache.has_work |= WORK_NOW
+        leave_to_reaper(cache)
         cache = at(Cache, cache.next_cache)
-    wake_reaper()
 
 
 @kernel
-def lend(cache: Cache, index: int) -> None:
+def lend(cache: Cache, index: int, loan: Object) -> None:
     store(owner_link(index), LENT)
+    if loan != 0 and note_at(index).loan == 0 and phase_of(region_at(index).state) != REGISTERING:
+        note_at(index).loan = new_reference(loan)
     stop_keeping(cache, index)
 
 
 @builtin
-def lend_region(cache: Cache, index: int) -> None:
+def lend_region(cache: Cache, index: int, loan: Object) -> None:
     """The caller holds this region for another object than the one that it was made for."""
     lock()
-    if cache.open:
-        lend(cache, index)
+    if region_at(index).cache == cache.number:
+        lend(cache, index, loan)
     unlock()
 
 
-@builtin
-def end_owned_regions(cache: Cache, start: int, end: int, number: int) -> int:
+@kernel
+def end_owned_regions(cache: Cache, start: int, end: int, number: int, loan: Object) -> int:
     """An owner of this range has ended. Returns a mask of the kinds of the regions that go with it."""
     kinds = 0
-    lock()
     index = next_overlap(cache.root, start, end, 0) if cache.open else 0
     while index != 0:
         state = region_at(index).state
@@ -113,11 +130,8 @@ def end_owned_regions(cache: Cache, start: int, end: int, number: int) -> int:
             kinds |= 1 << kind_of(state)
             cache.invalidations += is_idle(state)
             give_reason(index, OWNER_ENDED)
-            lend(cache, index)
+            lend(cache, index, loan)
         index = next_overlap(cache.root, start, end, index)
-    if kinds != 0:
-        wake_reaper()
-    unlock()
     return kinds
 
 

@@ -104,6 +104,28 @@ def call_with_two(function: Object, first: Object, second: Object) -> Object:
 
 
 @kernel
+def ask(function: Object, value: Object, number: int) -> int:
+    """Calls `function(value, number)`. Returns its integer, 0 for None, or -1 with an exception set."""
+    boxed = c.PyLong_FromLongLong(number)
+    result = call_with_two(function, value, boxed) if boxed != 0 else 0
+    answer = -1 if result == 0 else 0 if result == bindings().none else c.PyLong_AsLongLong(result)
+    c.Py_DecRef(boxed)
+    c.Py_DecRef(result)
+    return answer
+
+
+@kernel
+def call_method(name: Object, value: Object, first: Object, second: Object) -> Object:
+    """An argument that is 0 is left out."""
+    require_no_lock()
+    arguments = scratch(ArgumentPair)
+    arguments.first = value
+    arguments.second = first
+    arguments.third = second
+    return c.PyObject_VectorcallMethod(name, address_of(arguments), 1 + (first != 0) + (second != 0), 0)
+
+
+@kernel
 def is_tracing() -> bool:
     answer = c.PyObject_CallNoArgs(bindings().is_tracing)
     c.Py_DecRef(answer)

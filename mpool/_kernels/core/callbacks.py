@@ -32,6 +32,11 @@ def take_error(error: RaisedError) -> None:
 
 
 @kernel
+def restore_error(error: RaisedError) -> None:
+    c.PyErr_Restore(error.kind, error.value, error.traceback)
+
+
+@kernel
 def postpone_error(function: Object, error: RaisedError) -> None:
     """Signal handlers run on the main thread only, so on any other the error is just shown."""
     if c.pthread_self() != bindings().main_thread:

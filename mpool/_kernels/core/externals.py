@@ -17,6 +17,7 @@ class ObjectHead(Struct):
 class ArgumentPair(Struct):
     first: Object
     second: Object
+    third: Object
 
 
 @layout
@@ -211,10 +212,6 @@ def PySet_Add(items: Object, value: Object) -> CInt: ...
 
 
 @external
-def PySet_Discard(items: Object, value: Object) -> CInt: ...
-
-
-@external
 def PyTraceMalloc_Track(domain: CInt, address: int, nbytes: int) -> CInt: ...
 
 
@@ -357,10 +354,6 @@ def PyTuple_New(length: int) -> Object: ...
 
 
 @external
-def PyFloat_AsDouble(value: Object) -> float: ...
-
-
-@external
 def PyErr_CheckSignals() -> CInt: ...
 
 
@@ -382,3 +375,31 @@ def PyErr_ExceptionMatches(kinds: Object) -> CInt: ...
 
 @external
 def PyLong_AsSsize_t(value: Object) -> int: ...
+
+
+@external
+def pthread_getspecific(key: CInt) -> int: ...
+
+
+@external
+def pthread_setspecific(key: CInt, value: int) -> CInt: ...
+
+
+@external
+def PyFloat_FromDouble(value: float) -> Object: ...
+
+
+@external
+def PyDict_Size(items: Object) -> int: ...
+
+
+@external
+def PySet_Contains(items: Object, value: Object) -> CInt: ...
+
+
+@external
+def PyWeakref_NewRef(value: Object, callback: Object) -> Object: ...
+
+
+@external
+def PyException_SetTraceback(error: Object, traceback: Object) -> CInt: ...

@@ -77,10 +77,9 @@ def vacate_region(index: int) -> None:
     if load(owner_link(index)) != RAW:  # Asked first, so that raw ranges never commit a page of that table.
         store(owner_link(index), RAW)
     note = note_at(index)
-    if (note.surcharge | note.reason | note.failure) != 0:
-        note.surcharge = 0
-        note.reason = 0
-        note.failure = 0
+    require((note.released | note.loan | note.error) == 0, "a vacant slot keeps no object")
+    if (note.surcharge | note.reason | note.failures) != 0:
+        note.surcharge = note.reason = note.failure = note.failures = 0
     store_release(region.address_of_state, next_generation(region.state))
     region.next = tables().first_vacant_region
     tables().first_vacant_region = index

@@ -25,7 +25,7 @@ class Keywords(Struct):
     label: I64
     may_wait: I64
     access: I64
-    kinds: I64  # Of region, that `cache=` allows a hit on.
+    mode: I64
     whole: I64
     dtype: Object
 
@@ -95,10 +95,10 @@ def read_keyword(name: Object, value: Object, taken: int, keywords: Keywords) ->
             c.PyErr_Clear()  # One that is too large reads as -1, and goes to Python.
         return value == known.none or keywords.access != FROM_THE_POOL
     if name == known.name_cache and has_any(taken, TAKES_CACHE):
-        kinds = c.PyDict_GetItem(known.hit_kinds, value) if type_of(value) == known.str_type else 0
-        if kinds != 0:
-            keywords.kinds = c.PyLong_AsLongLong(kinds)
-        return value == known.none or kinds != 0
+        mode = c.PyDict_GetItem(known.modes, value) if type_of(value) == known.str_type else 0
+        if mode != 0:
+            keywords.mode = c.PyLong_AsLongLong(mode)
+        return value == known.none or mode != 0
     return False
 
 
@@ -106,7 +106,7 @@ def read_keyword(name: Object, value: Object, taken: int, keywords: Keywords) ->
 def read_keywords(arguments: int, count: int, names: Object, taken: int, keywords: Keywords) -> bool:
     """Returns whether all are plain, and among those that the method takes. No Python code runs."""
     keywords.alignment = MIN_ALIGNMENT
-    keywords.access = keywords.kinds = FROM_THE_POOL
+    keywords.access = keywords.mode = FROM_THE_POOL
     for position in range(c.PyTuple_Size(names) if names != 0 else 0):
         value = load(arguments + 8 * (count + position))
         if not read_keyword(c.PyTuple_GetItem(names, position), value, taken, keywords):

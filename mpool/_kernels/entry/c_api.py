@@ -8,27 +8,27 @@ check runs, get a ledger record, and the ticket carries that record's generation
 import errno
 
 from leakcheck._spi import I64, NATIVE, Struct, layout
-from mpool._kernels.cache.compiled_miss import may_be_ordinary, serve_ordinary_miss
-from mpool._kernels.cache.deregistering import try_to_empty_queue
-from mpool._kernels.cache.device_calls import begin_native_calls, end_native_calls
-from mpool._kernels.cache.hits import lock_and_find, raw_range_flags, record_hit
+from mpool._kernels.cache.deregistering import PATIENCE_NANOSECONDS, deregister_all
+from mpool._kernels.cache.device_calls import is_inherited
+from mpool._kernels.cache.hits import hit_kinds, lock_and_find, record_hit
 from mpool._kernels.cache.hooks import hooks_are_intact
 from mpool._kernels.cache.keys import describe
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import (
     drop_hold,
-    drop_holds,
     hint_for,
     last_hold_gone,
     over_idle_budget,
     try_state,
+    withdraw,
 )
+from mpool._kernels.cache.registering import serve_ordinary_miss
+from mpool._kernels.cache.staleness import leave_to_reaper
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.cache.watches import invalidate_for_caller
 from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import (
     address_of,
-    at,
     atomic_add,
     atomic_load,
     bindings,
@@ -40,10 +40,9 @@ from mpool._kernels.compiler.intrinsics import (
     this_thread,
 )
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import lock, record_at, records_header, region_at, unlock, wake_reaper
+from mpool._kernels.core.basics import lock, record_at, records_header, region_at, unlock
 from mpool._kernels.core.bits import has_any, has_bit, kind_of
 from mpool._kernels.core.callbacks import call_aside
-from mpool._kernels.core.clock import SECOND
 from mpool._kernels.core.holders import next_holder
 from mpool._kernels.core.records import (
     end_registration_record,
@@ -56,8 +55,9 @@ from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_BITS,
     ACCESS_SHIFT,
-    DEREGISTERS_DUE,
     EVERYTHING,
+    FRESH,
+    FROM_C,
     HIT_COUNTERS,
     HIT_ONLY,
     HOLD_SHIFT,
@@ -73,7 +73,9 @@ from mpool._native.layout import (
     LOCKFREE_REF,
     NO_GIL,
     OBJECT_KEY,
+    OFF_MODE,
     ON_BLOCK,
+    OVER_BUDGET,
     RECORDED,
     REFERENCED,
     REGION_GENERATION_SHIFT,
@@ -81,9 +83,8 @@ from mpool._native.layout import (
     WATCHED,
     Cache,
     HitCounter,
-    IntList,
-    MissRequest,
     RegionOut,
+    Request,
 )
 
 # A C ticket is a generation and an index, as a record's ticket is, above these two flags.
@@ -91,7 +92,6 @@ TICKET_SHIFT = 2
 IN_LEDGER = 1
 NEVER_TAKES_GIL = 2
 KNOWN_FLAGS = ACCESS_BITS | HIT_ONLY | NO_GIL
-PATIENCE_NANOSECONDS = SECOND  # For a busy device. After that Python does the waiting, which Ctrl-C can end.
 BELOW_GENERATION = (1 << REGION_GENERATION_SHIFT) - 1
 
 
@@ -149,19 +149,14 @@ def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: 
 
 
 @kernel
-def hit_with_lock(cache: Cache, start: int, end: int, flags: int, out: RegionOut) -> int:
-    """Returns the ticket, an errno, or 0 for a miss."""
-    index = lock_and_find(cache, start, end, flags & ACCESS_BITS, cache.kinds, as_owner(bindings().raw_owner))
-    state = region_at(index).state
-    ticket = -errno.ENOTSUP
-    if not has_any(state, OBJECT_KEY):
-        record_flags = NATIVE | raw_range_flags(index)
-        ticket = record_hit(cache, index, start, end, record_flags, start, end - start, cache.ticket_site)
-        if ticket != 0:
-            describe(region_at(index), out)
-            ticket = c_ticket_for(ticket, flags) | IN_LEDGER
+def hit_with_lock(cache: Cache, request: Request) -> int:
+    """Returns 0, with a ticket if it was a hit; or an errno."""
+    kinds = hit_kinds(cache, request.mode, 0)
+    index = lock_and_find(cache, request.start, request.end, request.access, kinds, as_owner(request.owner))
+    is_opaque = has_any(region_at(index).state, OBJECT_KEY)
+    record_hit(cache, request, 0 if is_opaque else index)
     unlock()
-    return ticket
+    return errno.ENOTSUP * is_opaque
 
 
 @layout
@@ -185,57 +180,63 @@ def take_gil_back(gil: SetAsideGil) -> None:
         c.PyGILState_Release(gil.state)
 
 
-@kernel
-def miss_without_python(cache: Cache, miss: MissRequest, flags: int) -> int:
-    """Returns the ticket, an errno, or 0."""
-    if not (may_be_ordinary(cache, miss.access) and begin_native_calls(cache)):
-        return 0
-    gil = scratch(SetAsideGil)
-    if not has_any(flags, NO_GIL):
-        set_gil_aside(gil)
-    ticket = serve_ordinary_miss(cache, miss)
-    end_native_calls(cache)
-    take_gil_back(gil)
-    if ticket != 0:
-        return c_ticket_for(ticket, flags) | IN_LEDGER
-    # Another thread may have registered this very range while we waited for the device.
-    return (
-        hit_with_lock(cache, miss.start, miss.end, flags, at(RegionOut, miss.region))
-        if cache.open and not miss.failure
-        else 0
-    )
-
-
 @inlined
 def is_exhaustion(failure: int) -> bool:
     return failure == errno.ENOMEM or failure == errno.EAGAIN or failure == errno.ENOSPC
 
 
 @kernel
-def acquire_by_missing(cache: Cache, start: int, end: int, flags: int, out: RegionOut) -> int:
-    miss = scratch(MissRequest)
-    miss.cache = address_of(cache)
-    miss.start = miss.address = start
-    miss.end = end
-    miss.nbytes = end - start
-    miss.access = flags & ACCESS_BITS
-    miss.owner = bindings().raw_owner
-    miss.flags = NATIVE | ON_BLOCK
-    miss.site = cache.ticket_site
-    # A caller that keeps the GIL must not wait for the device, since the thread that has the device may need the GIL.
-    keeps_gil = has_any(flags, NO_GIL) and c.PyGILState_Check() != 0
-    miss.patience = 0 if keeps_gil else PATIENCE_NANOSECONDS
-    miss.region = address_of(out)
-    ticket = miss_without_python(cache, miss, flags) if not has_any(flags, HIT_ONLY) else 0
-    if ticket != 0:
-        return ticket
-    if not cache.open:
-        return -errno.ENODEV
+def miss_for_c(cache: Cache, request: Request, flags: int) -> int:
+    """Returns an errno, which counts if the request has no ticket."""
+    if not has_any(flags, HIT_ONLY) and cache.is_native and not has_any(request.access, ~cache.access):
+        # A caller that keeps the GIL must not wait for the device, since the thread that has it may need the GIL.
+        gil, keeps_gil = scratch(SetAsideGil), has_any(flags, NO_GIL) and c.PyGILState_Check() != 0
+        if not has_any(flags, NO_GIL):
+            set_gil_aside(gil)
+        # After this long Python does the waiting, which Ctrl-C can end.
+        serve_ordinary_miss(cache, request, FROM_C, 0 if keeps_gil else PATIENCE_NANOSECONDS)
+        take_gil_back(gil)
+        if request.ticket == 0 and cache.open and request.failure == 0:
+            hit_with_lock(cache, request)  # Another thread may have registered this very range meanwhile.
+    if request.ticket != 0 or not cache.open:
+        return errno.ENODEV
     if has_any(flags, HIT_ONLY | NO_GIL):
-        return -errno.EWOULDBLOCK if miss.failure == 0 or is_exhaustion(miss.failure) else -miss.failure
-    miss.result = -errno.EINTR
-    call_aside(bindings().c_miss, bindings().none, address_of(miss), False)
-    return miss.result
+        return (
+            errno.EWOULDBLOCK if request.failure == 0 or is_exhaustion(request.failure) else request.failure
+        )
+    call_aside(bindings().c_miss, bindings().none, address_of(request), False)
+    return request.failure if request.failure > 0 else errno.EINTR
+
+
+@kernel
+def acquire_with_record(cache: Cache, start: int, nbytes: int, flags: int, out: RegionOut) -> int:
+    request = scratch(Request)
+    request.cache, request.mode, request.owner = address_of(cache), cache.mode, bindings().raw_owner
+    request.start, request.end, request.address, request.nbytes = start, start + nbytes, start, nbytes
+    request.access, request.flags, request.site = flags & ACCESS_BITS, NATIVE | ON_BLOCK, cache.ticket_site
+    failure = hit_with_lock(cache, request)
+    if failure == 0 and request.ticket == 0:
+        failure = miss_for_c(cache, request, flags)
+    if request.ticket == 0:
+        return -failure
+    ticket, hold = (
+        c_ticket_for(request.ticket, flags) | IN_LEDGER,
+        record_at(request.ticket & INDEX_MASK).link,
+    )
+    hold &= (INDEX_MASK << HOLD_SHIFT) | FRESH  # After teardown, the record may be another's.
+    is_opaque = (region_at(hold >> HOLD_SHIFT).state & KEY_FORM) == OBJECT_KEY
+    if not is_opaque:
+        describe(region_at(hold >> HOLD_SHIFT), out)
+    if (
+        atomic_load(cache.address_of_open) and not is_opaque
+    ):  # Read last, since teardown takes even held regions.
+        return ticket
+    lock()
+    if cache.open and has_any(hold, FRESH):
+        withdraw(cache, hold >> HOLD_SHIFT, 0)
+    unlock()
+    release_with_lock(cache, ticket)
+    return -errno.ENOTSUP if cache.open else -errno.ENODEV
 
 
 @inlined
@@ -256,8 +257,7 @@ def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: Regi
         ticket = take_lockfree_ref(cache, 1 << WATCHED, start, nbytes, flags, out)
         if ticket != 0:
             return ticket
-    end = start + nbytes
-    return hit_with_lock(cache, start, end, flags, out) or acquire_by_missing(cache, start, end, flags, out)
+    return acquire_with_record(cache, start, nbytes, flags, out)
 
 
 @entry_point
@@ -269,30 +269,6 @@ def c_acquire(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut
         if ticket != 0:
             return ticket
     return acquire_slowly(cache, start, nbytes, flags, out)
-
-
-@builtin
-def record_c_miss(cache: Cache, request: MissRequest, flags: int, holds: IntList) -> int:
-    """Moves the one hold in the list to a new record. Returns 0 if the ledger must grow first."""
-    hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, 0))
-    region = region_at(hold >> HOLD_SHIFT)
-    if (region.state & KEY_FORM) == OBJECT_KEY or not cache.open:
-        request.result = -errno.ENOTSUP if cache.open else -errno.ENODEV
-        drop_holds(cache, holds, 0, 1)
-        return 1
-    lock()
-    has_room = ledger_has_room()
-    if has_room:
-        state = NATIVE | flags
-        ticket = open_registration_record(
-            cache, state, request.address, request.nbytes, cache.ticket_site, hold
-        )
-        request.result = (ticket << TICKET_SHIFT) | IN_LEDGER
-        describe(region, at(RegionOut, request.region))
-    unlock()
-    if has_room:
-        c.PyList_SetSlice(holds, 0, 1, 0)
-    return has_room
 
 
 @kernel
@@ -330,30 +306,23 @@ def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
     if has_any(state, RECORDED):
         end_lockfree_record(cache, ticket, region.start, region.end)
     if cache.open and not has_any(released, HOLDERS):
-        last_hold_gone(cache, index, released)
+        last_hold_gone(cache, index, released, False)
     return True
-
-
-@kernel
-def deregister_without_python(cache: Cache) -> bool:
-    if cache.has_work != DEREGISTERS_DUE or not begin_native_calls(cache):
-        return False
-    gil = scratch(SetAsideGil)
-    set_gil_aside(gil)
-    is_done = try_to_empty_queue(cache, PATIENCE_NANOSECONDS)
-    end_native_calls(cache)
-    take_gil_back(gil)
-    return is_done
 
 
 @kernel
 def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
     lock()
-    cache.has_work |= DEREGISTERS_DUE
+    cache.has_work |= OVER_BUDGET * over_idle_budget(cache)
     if not may_take_gil:
-        wake_reaper()
+        leave_to_reaper(cache)
     unlock()
-    if may_take_gil and not deregister_without_python(cache):
+    if may_take_gil and cache.is_native:
+        gil = scratch(SetAsideGil)
+        set_gil_aside(gil)
+        deregister_all(cache, FROM_C, PATIENCE_NANOSECONDS)
+        take_gil_back(gil)
+    if may_take_gil and (cache.has_work | (cache.deregistering * (cache.mode == OFF_MODE))) != 0:
         call_aside(bindings().c_catch_up, bindings().none, address_of(cache), True)
 
 
@@ -361,7 +330,7 @@ def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
 def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
     if c_ticket <= 0:
         return -errno.EINVAL if cache.open else -errno.ENODEV
-    if cache.records != tables().records:  # A forked child's copy: the ledger and the lock are its parent's.
+    if is_inherited(cache):
         return -errno.ENODEV
     ticket = c_ticket >> TICKET_SHIFT
     index = ticket & INDEX_MASK
@@ -425,7 +394,7 @@ def c_invalidate(cache: Cache, start: int, nbytes: int) -> CInt:
     lock()
     if cache.open:
         invalidate_for_caller(cache, start, start + nbytes)
-        wake_reaper()
+        leave_to_reaper(cache)
     unlock()
     return 0
 

@@ -1,21 +1,17 @@
 """Making and ending Registration and Block objects, each in one step that no signal can split."""
 
 from leakcheck._spi import ADDRESS_READ, VIEWED
-from mpool._kernels.cache.hits import lock_and_find, record_hit
-from mpool._kernels.cache.owners import as_owner, report_if_moved
-from mpool._kernels.cache.regions import add_hold, drop_hold, drop_holds
+from mpool._kernels.cache.regions import add_hold
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import append_int, lock, new_reference, record_at, region_at, unlock
 from mpool._kernels.core.bits import has_any
+from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.polls import poll_at_next_call
 from mpool._kernels.core.records import (
-    end_registration_record,
     is_held,
-    ledger_has_room,
-    open_registration_record,
     set_handle,
 )
 from mpool._kernels.heap.blocks import allocate, chunk_of_record, end_block, poison_block, recycle_block
@@ -32,8 +28,6 @@ from mpool._native.layout import (
     Object,
 )
 
-ENDED, WORK_LEFT = 1, 2
-
 
 @inlined
 def bind(handle: HandleFields, table: int, ticket: int) -> None:
@@ -45,71 +39,6 @@ def bind(handle: HandleFields, table: int, ticket: int) -> None:
     handle.nbytes = record.nbytes
     handle.site = record.site
     set_handle(ticket & INDEX_MASK, address_of(handle))
-
-
-@builtin
-def bind_registration(value: HandleObject, cache: Cache, holds: IntList) -> int:
-    """Gives holds and a record to a Registration that has its range and site. 0: the ledger must grow first."""
-    handle = at(HandleFields, value)
-    start, nbytes, site, flags = handle.address, handle.nbytes, handle.site, handle.flags
-    is_single = c.PyList_Size(holds) == 1
-    hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, 0)) if is_single else 0
-    lock()
-    ticket = open_registration_record(cache, flags, start, nbytes, site, hold) if ledger_has_room() else 0
-    unlock()
-    if ticket == 0:
-        return 0
-    bind(handle, address_of(cache), ticket)
-    if is_single:
-        c.PyList_SetSlice(holds, 0, 1, 0)
-    else:
-        handle.parts = new_reference(holds)
-    return 1
-
-
-@builtin
-def bind_hit(value: HandleObject, cache: Cache, start: int, nbytes: int, access: int, kinds: int) -> int:
-    """The same in one step, if one region covers this range and Python has nothing to do first. Else 0."""
-    handle = at(HandleFields, value)
-    if not cache.fast_path or cache.has_work:
-        return 0
-    end = start + nbytes
-    index = lock_and_find(cache, start, end, access, kinds, as_owner(handle.owner))
-    ticket = record_hit(cache, index, start, end, handle.flags, handle.address, handle.nbytes, handle.site)
-    unlock()
-    if ticket != 0:
-        bind(handle, address_of(cache), ticket)
-    return ticket
-
-
-@builtin
-def end_registration(value: HandleObject, site: int) -> int:
-    """Returns 0 if it was released already, else ENDED, or WORK_LEFT once it has put the handle into `releasing`."""
-    handle = at(HandleFields, value)
-    cache = at(Cache, handle.table)
-    if handle.ticket != 0:
-        report_if_moved(handle.owner, cache, handle.ticket)
-    ticket = handle.ticket  # Read again, since Python code may have run.
-    if ticket == 0:
-        return 0
-    handle.ticket = 0
-    handle.end_site = site
-    if handle.parts != 0:
-        drop_holds(cache, handle.parts, 0, 0)
-    lock()
-    has_record = is_held(ticket)
-    if has_record:
-        if cache.open and handle.parts == 0:
-            drop_hold(cache, record_at(ticket & INDEX_MASK).link)
-        end_registration_record(ticket & INDEX_MASK)
-    unlock()
-    if has_record:
-        set_handle(ticket & INDEX_MASK, bindings().none)
-    if not cache.has_work:
-        return ENDED
-    if c.PySet_Add(bindings().releasing, value) != 0:
-        c.PyErr_Clear()
-    return WORK_LEFT
 
 
 @builtin
@@ -128,10 +57,9 @@ def hold_again(value: Object, holds: IntList) -> None:
     cache = at(Cache, handle.table)
     if handle.ticket == 0 or not cache.open:
         return
-    for position in range(c.PyList_Size(handle.parts) if handle.parts != 0 else 1):
-        hold = record_at(handle.ticket & INDEX_MASK).link
-        if handle.parts != 0:
-            hold = c.PyLong_AsLongLong(c.PyList_GetItem(handle.parts, position))
+    link = record_at(handle.ticket & INDEX_MASK).link
+    for position in range(c.PyList_Size(handle.parts) if link == 0 else 1):
+        hold = link or c.PyLong_AsLongLong(c.PyList_GetItem(handle.parts, position))
         lock()
         is_intact = region_at(hold >> HOLD_SHIFT).cache == cache.number
         hold = (
@@ -176,6 +104,8 @@ def bind_block(
             set_handle(index, bindings().none)
             handle.parts = new_reference(chunk_of_record(index).mapping)
             handle.flags = label
+        if heap.is_recorded:
+            call_aside(bindings().observe_alloc, value, alignment, False)
     return ticket
 
 
@@ -198,6 +128,8 @@ def free_block(value: HandleObject, site: int, poison: int) -> int:
             record_at(index).state |= VIEWED
         if poison and heap.fence_at == 0:  # Otherwise the GPU may be reading it.
             poison_block(heap, index)
+    if heap.is_recorded:
+        call_aside(bindings().observe_free, value, 0, False)
     return 1
 
 

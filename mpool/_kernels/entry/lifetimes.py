@@ -2,7 +2,7 @@
 
 from mpool._kernels.cache.userfaultfd import is_our_descriptor
 from mpool._kernels.compiler.decorators import builtin, entry_point
-from mpool._kernels.compiler.intrinsics import address_of, at, tables
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings, tables
 from mpool._kernels.core import externals as c
 from mpool._native.layout import MONITOR_RUNNING, MONITOR_STOPPED, Cache, Heap, Object
 
@@ -11,6 +11,9 @@ from mpool._native.layout import MONITOR_RUNNING, MONITOR_STOPPED, Cache, Heap, 
 def after_fork_in_child() -> None:
     """For every fork, C's too. It comes before the finalizers of the other threads' objects."""
     process = tables()
+    # The threads that had the lock, or were in a call, are not in this process.
+    c.memset(process.address_of_lock, 0, process.address_of_first_cache - process.address_of_lock)
+    c.pthread_setspecific(bindings().thread_key, 0)
     # While a child holds the userfaultfd, closing it in the parent ends no watch.
     if process.monitor_state == MONITOR_RUNNING and is_our_descriptor():
         c.close(process.userfaultfd)
@@ -20,7 +23,7 @@ def after_fork_in_child() -> None:
     while address_of(cache) != 0:
         cache.open = 0
         cache.fast_path = 0
-        cache.may_call_device = 0
+        cache.is_native = 0
         cache.lockfree_kinds = 0
         cache = at(Cache, cache.next_cache)
     heap = at(Heap, process.first_heap)

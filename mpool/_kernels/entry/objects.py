@@ -10,7 +10,7 @@ from mpool._kernels.cache.owners import (
     as_owner,
     find_owner,
     is_instance,
-    owner_of_root,
+    owner_of_host_storage,
     storage_of,
 )
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
@@ -28,6 +28,7 @@ from mpool._native.layout import (
     STORAGE_OWNER,
     ArrayFields,
     BufferFacts,
+    Cache,
     DLTensor,
     HandleFields,
     Heap,
@@ -189,7 +190,7 @@ def read_tensor(value: Object, is_whole: bool, target: Target) -> bool:
         return False
     c.PyTuple_SetItem(target.kept, 0, new_reference(value))
     c.PyTuple_SetItem(target.kept, 1, storage)  # The storage too, since `tensor.set_` would let it go.
-    target.owner = owner_of_root(storage, bindings().none)
+    target.owner = owner_of_host_storage(storage)
     owner = as_owner(target.owner)
     if (
         target.owner == 0
@@ -223,3 +224,15 @@ def read_object(value: Object, is_whole: bool, needs_owner: bool, target: Target
     if kind != bindings().array_type and is_instance(value, bindings().tensor_type):
         return read_tensor(value, is_whole, target)
     return read_buffer(value, is_whole, needs_owner, target)
+
+
+@inlined
+def read_for(cache: Cache, value: Object, is_whole: bool, has_own_mode: bool, target: Target) -> bool:
+    """The same for a request to this cache. An exception is left set only if it is not about the object."""
+    if read_object(value, is_whole, (cache.needs_owners != 0) | has_own_mode, target):
+        # A by_address device needs the whole allocation, which only Python can find where there is no owner.
+        is_block = type_of(value) == bindings().block_type
+        return not cache.by_address or is_block or as_owner(target.owner).number > 0
+    if c.PyErr_Occurred() != 0 and c.PyErr_ExceptionMatches(bindings().refusal_types):
+        c.PyErr_Clear()  # Python will say what is wrong with it, in its own words.
+    return False

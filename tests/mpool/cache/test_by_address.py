@@ -51,6 +51,10 @@ def address_of(value):
     return value.ctypes.data if isinstance(value, numpy.ndarray) else value.data_ptr()
 
 
+def loans(pool):
+    return [index for index in pool._cache.regions() if native.noted_objects(index)[1] is not None]
+
+
 def test_by_address_implies_no_overlap_and_an_alignment_of_one_unless_one_is_given():
     class Aligned(btl.Device):
         alignment = PAGE
@@ -145,7 +149,7 @@ def test_an_unrelated_neighbour_never_makes_a_request_fail(start, library, trait
     for registration in held:
         registration.release()
     runtime.pool().progress()
-    assert not runtime.pool()._cache.loans and runtime.finalize().ok
+    assert not loans(runtime.pool()) and runtime.finalize().ok
 
 
 def test_ctrl_c_at_a_free_does_not_leave_the_region(program):
@@ -193,12 +197,13 @@ def test_an_array_whose_region_a_neighbour_holds_can_be_resized_and_its_old_plac
         del first
         others = [numpy.zeros(3 * PAGE + 40, "uint8") for _ in range(50)]
         assert ctypes.string_at(place, 3 * PAGE) == bytes([number]) * 3 * PAGE
-    assert not pool._cache.loans and place not in map(address_of, others)
+    assert not loans(pool) and place not in map(address_of, others)
 
 
-def test_a_free_waits_for_a_deregister_that_another_thread_has_begun(start):
-    sim, has_begun = simulated(by_address=True), threading.Event()
-    pool, box = start(sim, cache="owner").pool(), [numpy.ones(4096, "uint8")]
+@pytest.mark.parametrize("level", ["caller", "concurrent"])
+def test_a_free_waits_for_a_deregister_that_another_thread_has_begun(start, level):
+    sim, has_begun = simulated(by_address=True, threading=level), threading.Event()
+    pool, box = start(sim, cache="owner").pool(), [ones("torch", 4096)]
     pool.register(box[0]).release()
     sim.before_call = lambda call: (has_begun.set(), time.sleep(0.1))
     flusher = threading.Thread(target=pool.flush)
@@ -229,8 +234,11 @@ def test_objects_of_one_batch_may_share_a_page(start, mode):
         assert [len(segments) for segments in batch.segments] == [1, 2]
 
 
-def test_a_neighbour_that_comes_between_a_hold_and_its_record_is_served(start):
-    pool, base, held = start(Driver().component, cache="owner").pool(), numpy.ones(8 * PAGE, "uint8"), []
+@pytest.mark.parametrize("level", ["caller", "concurrent"])
+def test_a_neighbour_that_comes_between_a_hold_and_its_record_is_served(start, level):
+    driver = Driver(threading=level)
+    pool, base, held = start(driver.component, cache="owner").pool(), numpy.ones(8 * PAGE, "uint8"), []
+    pool._cache.table.needs_plans = True  # An ordinary miss gets its record with its region.
     cut = 4 * PAGE - base.ctypes.data % PAGE + 100
     first, second = (
         numpy.from_dlpack(part) for part in (base[:cut], base[cut:])
@@ -238,7 +246,7 @@ def test_a_neighbour_that_comes_between_a_hold_and_its_record_is_served(start):
     other = threading.Thread(target=lambda: held.append(pool.register(second)))
 
     def overtake(frame, event, function):
-        if event == "c_call" and function is native.bind_registration:
+        if event == "c_call" and function is native.record_planned:
             other.start()
             other.join(0.2)
 

@@ -78,11 +78,10 @@ def test_the_least_recently_used_goes_and_python_calls_nothing(opened, level, li
     assert (stats.misses, stats.hits, stats.evictions, stats.regions) == (3, 1, 1, 2)
 
 
-def test_it_makes_the_same_calls_as_python_would(program, library):
-    compiled, python = (
-        program("calls_of_a_seeded_run", library, way).stdout for way in ("compiled", "python")
-    )
-    assert compiled.splitlines() == python.splitlines() and compiled.count("\n") > 5000
+@pytest.mark.parametrize("way", ["compiled", "python"])
+def test_seeded_runs_make_the_calls_that_were_recorded(program, library, way):
+    expected = (TESTS / "mpool/cache/seeded_calls.txt").read_text()
+    assert program("calls_of_a_seeded_run", library, way).stdout == expected
 
 
 def test_a_refusal_is_raised_after_one_call_and_leaves_nothing(opened):

@@ -1,4 +1,4 @@
-"""Prints every call that a native transport gets during seeded runs, under each mode and each sort of limit.
+"""Sums up the calls that a transport gets during seeded runs, under each mode and each sort of limit.
 
 Usage: calls_of_a_seeded_run.py TRANSPORT compiled|python
 """
@@ -6,6 +6,7 @@ Usage: calls_of_a_seeded_run.py TRANSPORT compiled|python
 import itertools
 import random
 import sys
+import zlib
 from unittest import mock
 
 import numpy
@@ -45,6 +46,7 @@ for seed, (cache, limit) in enumerate(itertools.product(["manual", "held", "off"
         with python_calls_to_the_device() as calls:
             play(pool, random.Random(seed))
         assert (len(calls) < books.attempts) == (way == "compiled")
-        print(cache, limit, pool.stats())
-    for address, nbytes in books.calls:
-        print((address - pages.ctypes.data) // PAGE, nbytes // PAGE)
+        stats = pool.stats()
+        print(cache, *limit, stats.hits, stats.misses, stats.evictions, stats.invalidations, end=": ")
+    calls = [((address - pages.ctypes.data) // PAGE, nbytes // PAGE) for address, nbytes in books.calls]
+    print(f"{len(calls)} calls, with the checksum {zlib.crc32(repr(calls).encode()):08x}")

@@ -9,7 +9,8 @@ import sys
 
 import mpool
 from interrupting import interrupted
-from memory import map_pages, pinned_slots, touch
+from memory import map_pages, pinned_slots, touch, wait_until
+from mpool._native.layout import CLOSED_TO_CALLS
 from support import PAGE
 
 sys.unraisablehook = lambda unraisable: None  # An interrupt inside a finalizer is dropped by the interpreter.
@@ -21,6 +22,7 @@ touch(witness.pool(), address, 1), witness.pool().flush()
 if sys.argv[2] == "strict":
     ring.overlap, ring.threading, ring.max_region_bytes = False, "caller", 4 * PAGE
     gate = witness.pool()._cache.gate
+    witness_table = gate.table  # The witness's cache still points to it.
     gate.__init__(gate.component, ring)
     witness.pool()._cache.sharers.clear()
 
@@ -73,8 +75,9 @@ for point in itertools.count():
         kept.append(runtime.alloc(1, permanent=True))
     was_reached = interrupted(point, globals()[sys.argv[1]])
     if pool.state == "owned":
-        with pool._cache.gate.call_lock:  # The reaper may take up what the interrupt left.
-            slots, stats = pinned_slots(ring), pool.stats()
+        pool._cache.table.is_reapers = False  # It may otherwise take up what the interrupt left.
+        wait_until(lambda: not pool._cache.table.calls)  # noqa: B023
+        slots, stats = pinned_slots(ring), pool.stats()
         assert (len(slots), sum(size for _, size in slots)) == (stats.regions, stats.registered_bytes), point
         for handle in [private, *kept]:
             handle.__exit__()
@@ -83,7 +86,7 @@ for point in itertools.count():
         assert not pinned_slots(ring) or runtime.finalize().leaks, point
     report = runtime.finalize()
     assert not pinned_slots(ring) and not report.errors, (point, str(report))
-    assert not pool._cache.context.operations.in_flight and len(pool._cache.gate.component.users) == 1, point
+    assert pool._cache.table.calls == CLOSED_TO_CALLS and len(pool._cache.gate.component.users) == 1, point
     if not was_reached:
         break
 print(point)

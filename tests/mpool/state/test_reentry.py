@@ -86,9 +86,7 @@ def test_the_reaper_comes_back_to_a_device_that_was_busy(start, pages, monitor):
     sim = simulated(threading="serialized")
     runtime, address = start(sim), pages(1)
     touch(runtime.pool(), address, 1)
-    with runtime.pool()._cache.gate.call_lock:
-        map_pages(1, at=address)
-        threading.Event().wait(0.2)
+    runtime.pool()._cache.operate([], lambda: (map_pages(1, at=address), threading.Event().wait(0.2)))
     wait_until(lambda: not sim.live)
     runtime.alloc(MiB).free()
 

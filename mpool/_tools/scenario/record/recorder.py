@@ -16,7 +16,7 @@ from mpool._base.interrupts import RLock
 from mpool._base.request import Options
 from mpool._base.settings import SETTINGS
 from mpool._cache.index import kind_mask
-from mpool._freshness.owners import ends_before_its_memory, is_known
+from mpool._freshness.owners import is_known
 from mpool._heap.borrowed import BorrowedArena
 from mpool._native.handles import Handle, Owner
 from mpool._native.layout import AUTOMATIC_BLOCK, HOOKED, INDEX_MASK, WATCHED
@@ -160,7 +160,7 @@ class Recorder(Opaque):
             name, nbytes = self._new_name("o"), owner._end - owner._start
             self._objects[owner._number] = name
             owner._has_regions = True  # So that we hear of its end.
-            like = "" if ends_before_its_memory(owner) else " like=buffer"
+            like = "" if native.ends_before_its_memory(owner) else " like=buffer"
             self._file.write(
                 f"object {name} {self._space.place(owner._start, nbytes, memory)} {nbytes}{like}"
             )
@@ -219,6 +219,11 @@ class Recorder(Opaque):
 
     def released(self, handle: object) -> None:
         self._end(handle)
+
+    def handed_over(self, handle: object, heir: object) -> None:
+        with self._lock:
+            if held := self._held.pop(id(handle), None):
+                self._held[id(heir)] = held
 
     def allocated(self, pool: str | None, block: Handle, alignment: int, permanent: bool) -> None:
         with self._lock:

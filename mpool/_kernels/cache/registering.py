@@ -1,0 +1,321 @@
+"""How a region comes: its kind is chosen; then one thread reserves it, calls the device, and publishes it."""
+
+import ctypes
+
+from leakcheck._spi import I64, Struct, layout
+from mpool._kernels.cache.deregistering import deregister_region, empty_queue, queue_oldest
+from mpool._kernels.cache.device_calls import (
+    Call,
+    begin_call,
+    cache_of,
+    drop_objects,
+    end_call,
+    is_inherited,
+    register_with_device,
+)
+from mpool._kernels.cache.hits import record_request
+from mpool._kernels.cache.hooks import hooks_are_intact
+from mpool._kernels.cache.owners import as_owner, ends_before_its_memory
+from mpool._kernels.cache.regions import add_hold, drop_hold, publish_region
+from mpool._kernels.cache.userfaultfd import sync_unmap_events
+from mpool._kernels.cache.watches import watch_covering
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.intrinsics import (
+    at,
+    atomic_load,
+    bindings,
+    load,
+    scratch,
+    store,
+    tables,
+)
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.basics import (
+    append_int,
+    ask,
+    lock,
+    new_reference,
+    note_at,
+    owner_link,
+    region_at,
+    unlock,
+)
+from mpool._kernels.core.bits import align_down, align_up, has_any, kind_of
+from mpool._kernels.core.call_lock import device_of
+from mpool._kernels.core.callbacks import call_aside
+from mpool._kernels.core.records import ledger_has_room
+from mpool._kernels.core.slots import insert_region
+from mpool._kernels.core.tree import next_overlap
+from mpool._native.layout import (
+    ACCESS_SHIFT,
+    AS_MONITORED,
+    AUTO_MODE,
+    CHUNK,
+    CHUNK_MODE,
+    DROPS_DUE,
+    FOR_EVER,
+    FRESH,
+    HELD_MODE,
+    HINT_BYTES,
+    HOLD_SHIFT,
+    HOOKED,
+    HOST_LIMIT,
+    HUGE_PAGE,
+    KIND_SHIFT,
+    LENT,
+    MANUAL,
+    MANUAL_MODE,
+    NEGLIGIBLE_SHARE,
+    NO_ROOM,
+    OFF_MODE,
+    OWNED,
+    POOL_FULL,
+    PRIVATE,
+    REFUSED,
+    SECOND_BITS,
+    SHARED,
+    SMALL_STRETCH_SLOTS,
+    STRUCT_KEY,
+    THROUGH_PYTHON,
+    TRY_AGAIN,
+    UNKNOWN_OWNER,
+    VALID,
+    WATCHED,
+    AnyObject,
+    Cache,
+    Chunk,
+    Node,
+    Object,
+    Region,
+    Request,
+)
+
+MANY_REGIONS = 1 << 14
+MADV_HUGEPAGE, MADV_COLLAPSE = 14, 25
+REGION_BYTES, NODE_BYTES = ctypes.sizeof(Region), ctypes.sizeof(Node)
+
+
+@layout
+class Wanted(Struct):
+    """The region to make for a request."""
+
+    start: I64
+    end: I64
+    access: I64
+    kind: I64
+    may_evict: I64
+    is_ordinary: (
+        I64  # Nobody has planned it, so it is made only if there is nothing to decide. It gets its record.
+    )
+    check: Object  # Or 0. Called with the region's index once events reach it, and returns whether to go on.
+
+
+@builtin
+def choose_kind(cache: Cache, mode: int, start: int, end: int, value: Object) -> int:
+    """What will keep a new region over this aligned range fresh, and so whether it is kept while idle."""
+    owner = as_owner(value)
+    if mode == HELD_MODE or mode == OFF_MODE or mode == CHUNK_MODE:
+        return SHARED if mode == HELD_MODE else PRIVATE if mode == OFF_MODE else CHUNK
+    if mode == MANUAL_MODE:
+        return MANUAL if cache.keeps_idle or start >= HOST_LIMIT else SHARED
+    if cache.by_address and not ends_before_its_memory(value):
+        return SHARED  # The device would use an idle region for whatever is allocated there next.
+    if mode == AUTO_MODE:
+        return AS_MONITORED
+    # A lock on a part of an mmap would split it, and so make its `resize` fail.
+    is_harmless = (
+        cache.keeps_idle or ends_before_its_memory(value) or (start <= owner.start and owner.end <= end)
+    )
+    return OWNED if owner.number > 0 and cache.keeps_idle_for_owners and is_harmless else SHARED
+
+
+@inlined
+def has_source(start: int, end: int, kind: int, owner_number: int) -> bool:
+    """Whether what would keep a region of this kind fresh is there. It may have ended since it was chosen."""
+    if kind == WATCHED:
+        return watch_covering(start, end) != 0
+    return hooks_are_intact() if kind == HOOKED else kind != OWNED or owner_number > 0
+
+
+@kernel
+def has_close_neighbour(cache: Cache, start: int, end: int) -> bool:
+    """Two arrays that only meet on one page are no concern of each other's."""
+    index = next_overlap(cache.root, start, end, 0)
+    while index != 0:
+        region = region_at(index)
+        shared = min(end, region.end) - max(start, region.start)
+        smaller = min(end - start, region.end - region.start)
+        if has_any(region.state, VALID) and NEGLIGIBLE_SHARE * shared >= smaller:
+            return True
+        index = next_overlap(cache.root, start, end, index)
+    return False
+
+
+@inlined
+def needs_no_metering(cache: Cache, edge: int) -> bool:
+    """Whether a region that ends here is known to be charged no more than its size. See `HugePageMeter`."""
+    stretch = edge // HUGE_PAGE
+    memo = load(cache.small_stretches + 8 * (stretch & (SMALL_STRETCH_SLOTS - 1)))
+    return edge % HUGE_PAGE == 0 or memo == (stretch << SECOND_BITS) | (c.time(0) & ((1 << SECOND_BITS) - 1))
+
+
+@kernel
+def is_ordinary(cache: Cache, wanted: Wanted, owner_number: int) -> bool:
+    start, end, kind = wanted.start, wanted.end, wanted.kind
+    is_metered = cache.small_stretches != 0 and kind < SHARED
+    return (
+        (not is_metered or (needs_no_metering(cache, start) and needs_no_metering(cache, end)))
+        and has_source(start, end, kind, owner_number)
+        and ledger_has_room()
+        and (kind == PRIVATE or not has_close_neighbour(cache, start, end))
+    )
+
+
+@kernel
+def make_room(this_call: Call, wanted: Wanted, owner: Object) -> int:
+    """The lock is held, and dropped for each deregister. Returns 1, or why the region cannot be reserved."""
+    cache, nbytes = cache_of(this_call), wanted.end - wanted.start
+    while cache.open and (not wanted.is_ordinary or is_ordinary(cache, wanted, as_owner(owner).number)):
+        if wanted.may_evict and (
+            cache.pending_deregister.head != 0 or (wanted.is_ordinary and cache.has_work & ~DROPS_DUE)
+        ):
+            if not empty_queue(this_call) or (wanted.is_ordinary and cache.has_work & ~DROPS_DUE):
+                break
+        elif not cache.overlap and next_overlap(cache.root, wanted.start, wanted.end, 0) != 0:
+            break
+        elif cache.regions < cache.max_regions and nbytes <= cache.max_bytes - cache.nbytes:
+            return 1
+        elif not (wanted.may_evict and nbytes <= cache.max_bytes and queue_oldest(cache, POOL_FULL)):
+            return NO_ROOM
+    return TRY_AGAIN
+
+
+@kernel
+def reserve_region(cache: Cache, wanted: Wanted, value: Object) -> int:
+    """The lock is held. Returns a hold on a region that is still to be registered, or TABLE_FULL."""
+    start, end, owner = wanted.start, wanted.end, as_owner(value)
+    number = atomic_load(owner.address_of_number)  # Read once, since a thread with the GIL may end the owner.
+    kind = wanted.kind if has_source(start, end, wanted.kind, number) else SHARED
+    index = insert_region(cache, start, end, (wanted.access << ACCESS_SHIFT) | (kind << KIND_SHIFT))
+    if index <= 0:
+        return index
+    if number > 0:
+        store(owner_link(index), number)
+    elif number == UNKNOWN_OWNER and kind == SHARED and not cache.overlap:
+        store(owner_link(index), LENT)
+    if device_of(cache).is_concurrent and not cache.overlap:
+        note_at(index).thread = c.pthread_self()
+    chunks = at(Cache, tables().chunks).root
+    chunk = next_overlap(chunks, start, end, 0)
+    while chunk != 0:
+        at(Chunk, region_at(chunk).key_local).exposed = 1
+        chunk = next_overlap(chunks, start, end, chunk)
+    return add_hold(cache, index, start, end) | FRESH
+
+
+@kernel
+def use_huge_pages() -> None:
+    """With this many regions, a lookup waits mostly for the TLB. With few, huge pages would only waste memory."""
+    c.madvise(tables().regions, tables().region_limit * REGION_BYTES, MADV_HUGEPAGE)
+    c.madvise(tables().regions, 2 * MANY_REGIONS * REGION_BYTES, MADV_COLLAPSE)
+    c.madvise(tables().nodes, tables().region_limit * NODE_BYTES, MADV_HUGEPAGE)
+    c.madvise(tables().page_hints, HINT_BYTES, MADV_HUGEPAGE)
+    c.madvise(tables().page_hints, HINT_BYTES, MADV_COLLAPSE)
+
+
+@kernel
+def register_region(this_call: Call, wanted: Wanted, request: Request) -> int:
+    """The transaction: reserve, call, publish. Returns a hold, or why there is none."""
+    cache, were_few = cache_of(this_call), tables().regions_used < MANY_REGIONS
+    lock()
+    hold = make_room(this_call, wanted, request.owner)
+    if hold > 0:
+        hold = reserve_region(cache, wanted, request.owner)
+    unlock()
+    if hold <= 0:
+        return hold
+    if were_few and tables().regions_used >= MANY_REGIONS:
+        use_huge_pages()
+    index, this_call.key_form = hold >> HOLD_SHIFT, STRUCT_KEY
+    is_checked = wanted.check == 0 or ask(wanted.check, cache.python, index) > 0
+    is_called = is_checked and cache.open != 0
+    request.failure = register_with_device(this_call, index, wanted.access) if is_called else 0
+    request.error, this_call.error = this_call.error, 0
+    if is_inherited(cache):  # The device forked, and this is the child.
+        return TRY_AGAIN
+    lock()
+    if request.failure != 0 or not is_called:
+        drop_hold(cache, hold)
+        unlock()
+        return REFUSED
+    publish_region(cache, index, this_call.key_form)
+    if not cache.open:  # Teardown may have stopped waiting for this call, and would not see the region.
+        deregister_region(this_call, index)
+        hold = TRY_AGAIN
+    elif wanted.is_ordinary and not ledger_has_room():
+        drop_hold(cache, hold)
+        hold = TRY_AGAIN
+    elif wanted.is_ordinary:
+        cache.misses += 1
+        is_meant_to_stay = request.mode != HELD_MODE
+        cache.shared_misses += is_meant_to_stay and kind_of(region_at(index).state) == SHARED
+        record_request(cache, request, hold)
+    unlock()
+    if hold > 0 and cache.is_overheard and not this_call.is_native:
+        call_aside(bindings().after_register, cache.python, index, False)
+    return hold
+
+
+@kernel
+def make_region(cache: Cache, wanted: Wanted, request: Request, how: int, patience: int) -> int:
+    """The same as a call of its own. An exception may be set."""
+    this_call, owner = scratch(Call), as_owner(request.owner)
+    if owner.number > 0 and (wanted.kind == OWNED or not cache.overlap):
+        owner.has_regions = 1  # Now, since the owner may end as soon as the GIL is let go.
+    if device_of(cache).caller == c.pthread_self() or not begin_call(cache, this_call, how, patience):
+        return TRY_AGAIN
+    hold = register_region(this_call, wanted, request)
+    end_call(this_call)
+    return hold
+
+
+@kernel
+def serve_ordinary_miss(cache: Cache, request: Request, how: int, patience: int) -> None:
+    """Gives the request its ticket, if it is one region of host memory and no policy has anything to decide."""
+    wanted, owner = scratch(Wanted), as_owner(request.owner)
+    start, end = request.start, request.end
+    if cache.by_address and owner.number > 0:
+        start, end = min(start, owner.start), max(end, owner.end)
+    wanted.start, wanted.end = align_down(start, cache.grain), align_up(end, cache.grain)
+    if cache.needs_plans or wanted.end > HOST_LIMIT or wanted.end - wanted.start > cache.cap:
+        return
+    kind = choose_kind(cache, request.mode, wanted.start, wanted.end, request.owner)
+    wanted.kind = cache.monitor_kind if kind == AS_MONITORED else kind
+    wanted.access, wanted.is_ordinary, wanted.may_evict = request.access, True, not cache.is_fenced
+    if wanted.kind != AS_MONITORED and (wanted.kind != WATCHED or sync_unmap_events()):
+        make_region(cache, wanted, request, how, patience)
+
+
+@builtin
+def register_planned(
+    cache: Cache, request: Request, kind: int, may_evict: int, check: Object, holds: Object
+) -> int:
+    """Makes exactly the region that `request` names, and appends its hold. Returns that, or why there is none."""
+    wanted = scratch(Wanted)
+    wanted.start, wanted.end, wanted.access = request.start, request.end, request.access
+    wanted.kind, wanted.may_evict, wanted.check = kind, may_evict, 0 if check == bindings().none else check
+    needs_gil = wanted.check != 0 or request.start >= HOST_LIMIT
+    hold = make_region(cache, wanted, request, THROUGH_PYTHON * needs_gil, FOR_EVER)
+    if hold > 0:
+        append_int(holds, hold)
+    if c.PyErr_Occurred() != 0:
+        c.Py_DecRef(take_error_of(request))
+    drop_objects(cache)
+    return hold
+
+
+@builtin
+def take_error_of(request: Request) -> AnyObject:
+    """What the device raised, or None."""
+    error, request.error = request.error, 0
+    return error or new_reference(bindings().none)

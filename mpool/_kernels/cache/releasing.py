@@ -1,0 +1,65 @@
+"""The one release. A registration has a ticket, and a batch has an array of them. The GIL is held."""
+
+from mpool._kernels.cache.deregistering import PATIENCE_NANOSECONDS, await_deregisters, finish_work
+from mpool._kernels.cache.device_calls import current_cache
+from mpool._kernels.cache.regions import drop_one_hold, withdraw
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.intrinsics import bindings
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.basics import lock, new_reference, note_at, record_at, region_at, unlock
+from mpool._kernels.core.bits import has_any, phase_of
+from mpool._kernels.core.records import end_registration_record, is_held, set_handle
+from mpool._native.layout import (
+    FOR_EVER,
+    FRESH,
+    HOLD_SHIFT,
+    INDEX_MASK,
+    ONE_OF_MANY,
+    QUEUED,
+    UNDO,
+    Cache,
+    Object,
+)
+
+
+@inlined
+def release_hold(cache: Cache, hold: int, kept: Object, how: int) -> None:
+    """The lock is held. If the region leaves now, it takes over the keeping of the memory."""
+    index = hold >> HOLD_SHIFT
+    if has_any(how, UNDO) and has_any(hold, FRESH):
+        withdraw(cache, index, 0)
+    drop_one_hold(cache, hold, has_any(how, ONE_OF_MANY))
+    is_leaving = phase_of(region_at(index).state) >= QUEUED and region_at(index).cache == cache.number
+    if is_leaving and kept != 0 and kept != bindings().none and note_at(index).released == 0:
+        note_at(index).released = new_reference(kept)
+
+
+@inlined
+def release_ticket(cache: Cache, ticket: int, kept: Object, how: int) -> None:
+    """The lock is held. The caller has a reference to the record's handle."""
+    if is_held(ticket):
+        index = ticket & INDEX_MASK
+        if cache.open and record_at(index).link != 0:
+            release_hold(cache, record_at(index).link, kept, how)
+        end_registration_record(index)
+        set_handle(index, bindings().none)
+
+
+@builtin
+def release_holds(cache: Cache, holds: Object, kept: Object, how: int) -> None:
+    """Empties a list of the holds that are in no record: a heap's, a plan's, or those of several segments."""
+    for position in range(c.PyList_Size(holds) if cache.open else 0):
+        hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, position))
+        lock()
+        release_hold(cache, hold, kept, how)
+        unlock()
+    c.PyList_SetSlice(holds, 0, c.PyList_Size(holds), 0)
+
+
+@kernel
+def finish_release(cache: Cache, start: int, end: int, revokes: bool) -> None:
+    """Makes the deregisters that a release has brought due. It may set an exception."""
+    if cache.has_work != 0:
+        finish_work(cache, revokes)
+    if cache.deregistering != 0 and (revokes or cache.by_address) and current_cache() == 0:
+        await_deregisters(cache, start, end, FOR_EVER if revokes or cache.is_fenced else PATIENCE_NANOSECONDS)
