@@ -163,7 +163,7 @@ class LoadedComponent(Opaque):
             if not cache.queue.deregister_now(index, serial, timeout):
                 return self._give_up(f"another runtime's call into {cache.name} is still in flight")
         if not self.gate.is_stuck and any(map(_has_claimed_region, self._caches())):
-            # Only a second Ctrl-C, during the cleanup after the first, leaves a region with no failure on record.
+            # No known path leaves a region with no failure on record, but this rule is worth a second guard.
             return self._give_up("a deregister was interrupted, and its result is not known")
         for cache in self._caches():
             cache.finish()

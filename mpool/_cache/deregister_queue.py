@@ -49,11 +49,15 @@ def _nanoseconds(seconds: float | None) -> int:
 class DeregisterQueue:
     def __init__(self, cache: RegionIndex, budget: IdleBudget) -> None:
         self.callbacks: list[Callable[[Segment], object]] = []
-        self.failures = 0
+        self._given_up: dict[int, int] = {}  # By a region's serial, the thread that reports it.
         self._cache, self._budget = cache, budget
         self._operations = cache.context.operations
         self._is_stuck = self._is_finished = False
         self._kept: list[object] = []  # Memory that was released during teardown.
+
+    @property
+    def failures(self) -> int:
+        return len(self._given_up)
 
     def catch_up(self, patient: int = False) -> None:
         """Does the waiting work now, or defers it if this thread is in the middle of an operation.
@@ -224,12 +228,14 @@ class DeregisterQueue:
             or any(start < address + nbytes and address < end for start, end in extents)
             else "The memory is the program's, so the device may still reach it after it is freed"
         )
-        if native.settle_failure(cache.address, index, serial, False):
+        if (
+            self._given_up.setdefault(serial, get_ident()) == get_ident()
+        ):  # After Ctrl-C, twice is better than never.
             cache.context.scope.failure(
                 f"{cache.name} could not deregister {format_size(nbytes)} at {address:#x} ({describe(error)}). "
                 f"{fate}, and {cache.gate.component.name} stays loaded."
             )
-            self.failures += 1
+        native.settle_failure(cache.address, index, serial, False)
 
     def _memory_in(self, start: int, end: int) -> list[object]:
         """The objects that keep the memory in this range in place, whether a heap's or a holder's."""

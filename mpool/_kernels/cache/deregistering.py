@@ -39,7 +39,7 @@ from mpool._kernels.core.basics import (
 )
 from mpool._kernels.core.bits import has_any, phase_of
 from mpool._kernels.core.call_lock import device_of
-from mpool._kernels.core.callbacks import call_aside
+from mpool._kernels.core.callbacks import RaisedError, restore_error, take_error
 from mpool._kernels.core.clock import SECOND, monotonic_nanoseconds
 from mpool._kernels.core.lists import list_append, list_remove
 from mpool._kernels.core.slots import leave_tree, vacate_region
@@ -266,18 +266,16 @@ def list_failed(cache: Cache, found: IntList) -> None:
 
 
 @builtin
-def settle_failure(cache: Cache, index: int, serial: int, is_gone: int) -> int:
-    """Python has finished a deregister that had failed, or else gives it up. Returns False if another thread has."""
+def settle_failure(cache: Cache, index: int, serial: int, is_gone: int) -> None:
+    """Python has finished a deregister that had failed, or else gives it up."""
     lock()
-    is_ours = has_failed(cache, index, serial)
-    if is_ours:
+    if has_failed(cache, index, serial):
         list_remove(cache.failed, index)
         note_at(index).failure = GIVEN_UP
         if is_gone:
             forget_region(cache, index)
     unlock()
     drop_objects(cache)
-    return is_ours
 
 
 @builtin
@@ -326,4 +324,7 @@ def finish_work(cache: Cache, is_patient: bool) -> None:
         elif (
             cache.failed.head != 0
         ):  # Ctrl-C came inside a deregister, which the device may be able to finish.
-            call_aside(bindings().catch_up, cache.python, False, False)
+            error = scratch(RaisedError)
+            take_error(error)
+            ask(bindings().catch_up, cache.python, False)
+            restore_error(error)

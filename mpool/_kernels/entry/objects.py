@@ -8,6 +8,7 @@ from btl import Access
 from leakcheck._spi import I64, Struct, layout
 from mpool._kernels.cache.owners import (
     as_owner,
+    ends_before_its_memory,
     find_owner,
     is_instance,
     owner_of_host_storage,
@@ -230,9 +231,9 @@ def read_object(value: Object, is_whole: bool, needs_owner: bool, target: Target
 def read_for(cache: Cache, value: Object, is_whole: bool, has_own_mode: bool, target: Target) -> bool:
     """The same for a request to this cache. An exception is left set only if it is not about the object."""
     if read_object(value, is_whole, (cache.needs_owners != 0) | has_own_mode, target):
-        # A by_address device needs the whole allocation, which only Python can find where there is no owner.
+        # A by_address device needs the whole allocation, which only Python can find for most buffers.
         is_block = type_of(value) == bindings().block_type
-        return not cache.by_address or is_block or as_owner(target.owner).number > 0
+        return not cache.by_address or is_block or ends_before_its_memory(target.owner) != 0
     if c.PyErr_Occurred() != 0 and c.PyErr_ExceptionMatches(bindings().refusal_types):
         c.PyErr_Clear()  # Python will say what is wrong with it, in its own words.
     return False

@@ -349,7 +349,12 @@ def test_a_second_ctrl_c_during_the_cleanup_does_not_let_the_transport_go(start,
         patch.setattr(runtime.pool()._cache.queue, "_settle", interrupt)
         registration.release()
     [message] = failures(runtime.finalize())
-    assert "sim stays loaded: a deregister was interrupted" in message and sim.loaded and len(sim.live) == 1
+    assert (
+        "could not deregister" in message
+        and "sim stays loaded" in message
+        and sim.loaded
+        and len(sim.live) == 1
+    )
 
 
 def test_a_runtime_that_is_never_finalized_is_finalized_at_exit(child):
