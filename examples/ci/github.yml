@@ -6,6 +6,7 @@ on:
     branches: [main]
 
 permissions:
+  actions: read  # The upload to code scanning needs it in a private repository.
   contents: read
   security-events: write  # For the upload to code scanning.
 

@@ -1,18 +1,21 @@
 """What a check found, as plain records. Every output format is rendered from a `Findings`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 from leakcheck._ledger.stacks import Stack
 from leakcheck._support.procfs import Process
 
-LEAK_KINDS = ("definite", "indirect", "possible", "reachable")
+LeakKind = Literal["definite", "indirect", "possible", "reachable"]
+LEAK_KINDS: tuple[str, ...] = get_args(LeakKind)
 # A record names a few of its holders and origins as examples, however many blocks it has.
 MAX_EXAMPLES = 5
-# After one of these errors, finding no leak does not mean that none is possible.
-BLIND_CHECKS = ("ledger-full", "ledger-damaged", "missing-report", "no-activity", "unexplained-pinning")
+# After an error or a warning of one of these kinds, finding no leak does not mean that none is possible.
+UNSEEN = ("not-watched", "unexplained-pinning")
+BLIND_CHECKS = ("ledger-full", "ledger-damaged", "missing-report", "no-activity", *UNSEEN)
+NO_SYMBOLS = "no-symbols"
 # These are about the run as a whole, and no baseline excuses them.
-FAILED_CHECKS = (*BLIND_CHECKS, "over-budget")
+FAILED_CHECKS = (*BLIND_CHECKS, "over-budget", NO_SYMBOLS)
 
 _Item = TypeVar("_Item")
 
@@ -33,6 +36,10 @@ class Standing(NamedTuple):
     present: Amount
 
 
+# A rank, or None for the processes that have none, and its part of a finding's bytes, blocks and count.
+Share = tuple[int | None, int, int, int]
+
+
 class Leak(NamedTuple):
     """A loss record: everything of one kind that was made at one stack."""
 
@@ -47,13 +54,14 @@ class Leak(NamedTuple):
     suppressed_by: str = ""
     related: tuple[tuple[str, Stack], ...] = ()  # What became of it, such as where its context was closed.
     baseline: Standing | None = None
+    by_rank: tuple[Share, ...] = ()  # Empty unless it was seen in several ranks.
 
     @property
     def is_native(self) -> bool:
         """Whether the stack starts in a native library, as each one from the watcher's judge does.
 
-        A suppression for "possible" matches such a leak even if it is "definite", since users have stored those
-        for native leaks of every sort.
+        A suppression for "possible" matches such a leak even if it is "definite", since 0.2.0 gave most native
+        leaks that kind, and users have stored those.
         """
         return bool(self.stack and (self.stack[0].library or self.stack[0].address))
 
@@ -79,6 +87,32 @@ class Error(NamedTuple):
     blocks: int = 0
     holders: tuple[str, ...] = ()
     baseline: Standing | None = None
+    by_rank: tuple[Share, ...] = ()
+
+
+def _shares(found: Leak | Error) -> tuple[Share, ...]:
+    """Returns each rank's part of a finding. A report of 0.2.0 has only totals, which are taken to be spread evenly."""
+    ranks = distinct(process.rank for process in found.processes) or (None,)
+    totals = found.nbytes, found.blocks, found.count if isinstance(found, Error) else 0
+    nbytes, blocks, count = (-(-total // len(ranks)) for total in totals)
+    return found.by_rank or tuple((rank, nbytes, blocks, count) for rank in ranks)
+
+
+def amount_of(found: Leak | Error) -> Amount:
+    """Returns the figures of the rank that has most, so that more ranks are no growth."""
+    nbytes, blocks, count = map(max, zip(*(share[1:] for share in _shares(found)), strict=True))
+    # A warning about memory repeats once for each check that finds it, so its count says nothing of its size.
+    return Amount(nbytes, blocks, 0 if blocks else count)
+
+
+def _by_rank(group: Sequence[Leak | Error]) -> tuple[Share, ...]:
+    if len(group) == 1:
+        return group[0].by_rank
+    sums: dict[int | None, Share] = {}
+    for rank, nbytes, blocks, count in (share for found in group for share in _shares(found)):
+        _, *before = sums.get(rank, (rank, 0, 0, 0))
+        sums[rank] = rank, before[0] + nbytes, before[1] + blocks, before[2] + count
+    return tuple(sums.values()) if len(sums) > 1 else ()
 
 
 def is_excused(found: Leak | Error) -> bool:
@@ -150,7 +184,7 @@ class Findings(NamedTuple):
     errors: tuple[Error, ...] = ()  # With the warnings.
     notes: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()  # Notes that are printed even under -q.
-    # What was not looked at or not explained. Each is printed as a note, and rules out "no leaks are possible".
+    # What was not looked at or not explained. Each is printed as a note, and rules out the all-clear.
     blind_spots: tuple[str, ...] = ()
     runs: tuple[Run, ...] = ()
     usage: Mapping[Process, Usage] = {}
@@ -228,6 +262,7 @@ def group_leaks(leaks: Iterable[Leak], depth: int | None = None) -> tuple[Leak, 
             holders=distinct(holder for leak in group for holder in leak.holders)[:MAX_EXAMPLES],
             related=distinct(line for leak in group for line in leak.related)[:MAX_EXAMPLES],
             processes=distinct(process for leak in group for process in leak.processes),
+            by_rank=_by_rank(group),
         )
         for group in groups.values()
     )
@@ -252,6 +287,7 @@ def group_errors(errors: Iterable[Error]) -> tuple[Error, ...]:
             blocks=sum(error.blocks for error in group),
             holders=distinct(holder for error in group for holder in error.holders)[:MAX_EXAMPLES],
             processes=distinct(process for error in group for process in error.processes),
+            by_rank=_by_rank(group),
         )
         for group in groups.values()
     )

@@ -152,7 +152,8 @@ class NativeCalls:
         for line in table.journal.read_bytes().split(b"\n")[:-1]:
             tag, *fields = json.loads(os.fsdecode(line))
             entries.setdefault(tag, []).append(fields)
-        leaks, errors, _ = Judge(entries, self._symbols).findings([Columns(ctypes.addressof(copy), used)])
+        judge = Judge(entries, self._symbols, has_ended=True)
+        leaks, errors, _ = judge.findings([Columns(ctypes.addressof(copy), used)])
         return leaks, errors
 
     def allow(self, share: NativeShare) -> None:

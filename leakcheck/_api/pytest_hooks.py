@@ -6,6 +6,7 @@ fixture is torn down, and a fixture takes over what a test has left in its keepi
 
 import os
 from collections.abc import Collection, Generator
+from functools import partial
 from typing import Any
 
 import pytest
@@ -17,11 +18,12 @@ from leakcheck._api.checks import Check
 from leakcheck._api.native_calls import NativeCalls, NativeShare
 from leakcheck._api.process_ledger import current
 from leakcheck._api.pytest_text import describe, show
-from leakcheck._api.pytest_totals import SessionTotals
+from leakcheck._api.pytest_totals import Render, SessionTotals
 from leakcheck._command import options
 from leakcheck._command.baseline import BASELINE_VARIABLE
 from leakcheck._command.pass_or_fail import PassOrFail
 from leakcheck._ledger.stacks import without_pytest
+from leakcheck._report import baseline_file, json_report
 from leakcheck._support.input import InputError
 from leakcheck._support.opaque import Opaque
 
@@ -78,8 +80,14 @@ class LeakCheckHooks(Opaque):
             self._rules = PassOrFail(chosen)
         except InputError as error:
             raise pytest.UsageError(f"leakcheck: {error}") from None
-        self._totals = SessionTotals(self._rules, json_file := config.getoption("leakcheck_json"))
-        if chosen.baseline or json_file:
+        write_baseline = partial(baseline_file.render, depth=chosen.leak_resolution)
+        wanted: dict[str, Render] = {
+            "leakcheck_json": json_report.render,
+            "leakcheck_write_baseline": write_baseline,
+        }
+        outputs = {path: render for name, render in wanted.items() if (path := config.getoption(name))}
+        self._totals = SessionTotals(self._rules, outputs)
+        if chosen.baseline or outputs:
             config.pluginmanager.register(self._totals, "leakcheck-totals")
         current().shown_frames = without_pytest
         self._native = NativeCalls()

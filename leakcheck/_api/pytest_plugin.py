@@ -11,13 +11,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--leakcheck-baseline",
         metavar="FILE",
-        help="--leakcheck, but only for what is new or has grown since this report",
+        help="--leakcheck, but only for what is new or has grown since this baseline",
     )
     group.addoption(
         "--leakcheck-json",
         metavar="FILE",
         type=lambda text: Path(text).absolute(),  # A test may change the current folder.
         help="--leakcheck, and write all tests' findings as a JSON report",
+    )
+    group.addoption(
+        "--leakcheck-write-baseline",
+        metavar="FILE",
+        type=lambda text: Path(text).absolute(),
+        help="--leakcheck, and write all tests' findings as a baseline to commit",
     )
 
 
@@ -26,7 +32,10 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "allow_leaks(max_bytes=None): let this test leak registered memory, up to max_bytes if given",
     )
-    if any(config.getoption(name) for name in ("leakcheck", "leakcheck_baseline", "leakcheck_json")):
+    if any(
+        config.getoption(name)
+        for name in ("leakcheck", "leakcheck_baseline", "leakcheck_json", "leakcheck_write_baseline")
+    ):
         from leakcheck._api.pytest_hooks import LeakCheckHooks
 
         config.pluginmanager.register(LeakCheckHooks(config), "leakcheck-gate")

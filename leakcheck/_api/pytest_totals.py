@@ -5,6 +5,7 @@ a finding, as the cases of a parametrized test do, and only their sum shows whet
 """
 
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from leakcheck._command.pass_or_fail import PassOrFail
 from leakcheck._report import json_report
 from leakcheck._report.text import Layout, baseline_lines, printable, render
 from leakcheck._support import procfs
+from leakcheck._support.input import InputError
 from leakcheck._support.opaque import Opaque
 
 _MAX_IMPROVEMENTS_LISTED = 10
+Render = Callable[[Findings], str]
 
 
 def _findings(records: list[Leak | Error]) -> Findings:
@@ -32,8 +35,8 @@ def _findings(records: list[Leak | Error]) -> Findings:
 
 
 class SessionTotals(Opaque):
-    def __init__(self, rules: PassOrFail, json_file: Path | None) -> None:
-        self._rules, self._json_file = rules, json_file
+    def __init__(self, rules: PassOrFail, outputs: Mapping[Path, Render]) -> None:
+        self._rules, self._outputs = rules, outputs
         # What was not excused has already failed its test, or the test was cut short and is not to blame.
         self._records: dict[str, list[Leak | Error]] = {"all": [], "excused": []}
         self._lines: list[str] = []
@@ -61,12 +64,13 @@ class SessionTotals(Opaque):
         if session.testscollected and not session.config.option.collectonly:
             most = None if session.config.option.verbose > 0 else _MAX_IMPROVEMENTS_LISTED
             self._lines += map(printable, baseline_lines(whole, most))
-        if self._json_file:
+        for path, render_output in self._outputs.items():
             try:
-                self._json_file.parent.mkdir(parents=True, exist_ok=True)
-                self._json_file.write_text(json_report.render(whole))
-            except OSError as error:
-                self._lines.append(f"leakcheck: cannot write a report to {self._json_file}: {error.strerror}")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(render_output(whole))
+            except (OSError, InputError) as error:
+                cause = error.strerror if isinstance(error, OSError) else error
+                self._lines.append(f"leakcheck: cannot write a report to {path}: {cause}")
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:

@@ -1,6 +1,6 @@
-"""Compares findings with those of an earlier report, so that only new and grown ones fail.
+"""Compares findings with those of an earlier run, so that only new and grown ones fail.
 
-    baseline = Baseline(path, depth)        # Raises InputError if the file is not a report.
+    baseline = Baseline(path, depth)        # Raises InputError if the file is neither a baseline nor a report.
     findings = baseline.compare(findings)   # After suppressions, and with the policy set.
 
 `PassOrFail` does both when the options name a baseline. `compare` keeps no state, so it can judge one test at a time.
@@ -12,12 +12,12 @@ Findings are matched in three steps, from the surest:
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from leakcheck._analysis.findings import (
-    FAILED_CHECKS,
+    NO_SYMBOLS,
     Amount,
     Comparison,
     Error,
@@ -26,10 +26,12 @@ from leakcheck._analysis.findings import (
     Leak,
     Policy,
     Standing,
+    amount_of,
 )
 from leakcheck._ledger.stacks import DEFAULT_CALLERS, Frame
-from leakcheck._report import json_report
-from leakcheck._report.identity import Call, Identity, identify
+from leakcheck._report import baseline_file, json_report
+from leakcheck._report.baseline_file import Entry
+from leakcheck._report.identity import Call, Identity
 from leakcheck._report.repository import Repository, Source
 
 # The command puts its baseline's path here, for `pytest --leakcheck`.
@@ -56,11 +58,9 @@ class _Key(NamedTuple):
 _Records = dict[_Key, list[Leak | Error]]
 
 
-def _amount(found: Leak | Error) -> Amount:
-    # A warning about memory repeats once for each check that finds it, so its count says nothing of its size.
-    return Amount(
-        found.nbytes, found.blocks, found.count if isinstance(found, Error) and not found.blocks else 0
-    )
+def _in_one_rank(found: Leak | Error) -> Leak | Error:
+    """Returns the record as if one process had it all, so that its totals are compared."""
+    return found._replace(processes=(), by_rank=())
 
 
 def _total(amounts: Iterable[Amount]) -> Amount:
@@ -147,7 +147,7 @@ def _with_more(side: _Records, other: _Records) -> _Records:
     theirs: dict[_Name, Amount] = defaultdict(Amount)
     for totals, records in ((mine, side), (theirs, other)):
         for key in records:
-            totals[key.name] = _total([totals[key.name], *map(_amount, records[key])])
+            totals[key.name] = _total([totals[key.name], *map(amount_of, records[key])])
     return {key: records for key, records in side.items() if _exceeds(mine[key.name], theirs[key.name])}
 
 
@@ -185,7 +185,7 @@ class _Tally:
         left_over, unmatched = dict(earlier), {}
         for key, records in present.items():
             if key in earlier and any(key.digests):
-                standing = self._judge(records, _total(map(_amount, earlier[key])))
+                standing = self._judge(records, _total(map(amount_of, earlier[key])))
                 self._used[key] = standing.present
                 if standing.state != "known" or standing.present == standing.earlier:
                     del left_over[key]
@@ -195,21 +195,21 @@ class _Tally:
             self._settle(pool)
 
     def _judge(self, records: Sequence[Leak | Error], allowed: Amount) -> Standing:
-        standing = _standing(allowed, _total(map(_amount, records)))
+        standing = _standing(allowed, _total(map(amount_of, records)))
         self.standings.update((id(record), standing) for record in records)
         return standing
 
     def _settle(self, pool: _Pool) -> None:
         # Records whose figures did not change are paired off, so that the blame falls on the others.
         old = Counter(
-            _amount(each) for key in pool.earlier if key not in self._used for each in self._earlier[key]
+            amount_of(each) for key in pool.earlier if key not in self._used for each in self._earlier[key]
         )
-        new = Counter(map(_amount, pool.present))
+        new = Counter(map(amount_of, pool.present))
         paired = Counter({amount: count for amount, count in new.items() if count <= old[amount]})
         changed = []
         for record in pool.present:
-            if _amount(record) in paired:
-                self._judge([record], _amount(record))
+            if amount_of(record) in paired:
+                self._judge([record], amount_of(record))
             else:
                 changed.append(record)
 
@@ -217,13 +217,13 @@ class _Tally:
         for key in pool.earlier:
             records = []
             for record in self._earlier[key]:
-                if key not in self._used and paired[_amount(record)]:
-                    paired[_amount(record)] -= 1
+                if key not in self._used and paired[amount_of(record)]:
+                    paired[amount_of(record)] -= 1
                 else:
                     records.append(record)
             if records:
                 rest.append(
-                    Improvement(records[0], _total(map(_amount, records)), self._used.get(key, Amount()))
+                    Improvement(records[0], _total(map(amount_of, records)), self._used.get(key, Amount()))
                 )
         if not changed:
             self.improvements += rest
@@ -236,28 +236,44 @@ class _Tally:
             self.improvements.append(Improvement(changed[0], earlier, _total([used, standing.present])))
 
 
+def _by_key(entries: Iterable[Entry], policy: Policy) -> _Records:
+    records: _Records = {}
+    for identity, digests, found in entries:
+        # 0.2.0 called most native leaks possible, and they are the same ones now that they are definite.
+        kind = "definite" if isinstance(found, Leak) and found.is_native else found.kind
+        fails = policy.fails(found._replace(kind=kind, baseline=None))
+        records.setdefault(_Key(identity, fails, digests), []).append(found)
+    return records
+
+
+def _known_by_totals(earlier: _Records, present: _Records) -> dict[int, Standing]:
+    """A report of 0.2.0 does not say how much each rank leaked, so a total that has not grown must pass too."""
+    before, now = ({key: list(map(_in_one_rank, side[key])) for key in side} for side in (earlier, present))
+    standings = _Tally(before, now).standings
+    pairs = (pair for key in present for pair in zip(present[key], now[key], strict=True))
+    return {id(found): standings[id(copy)] for found, copy in pairs if standings[id(copy)].state == "known"}
+
+
 class Baseline:
     def __init__(self, path: str, depth: int | None = None) -> None:
         """`depth` is how many frames of a leak's stack count, as --leak-resolution has it."""
         self._path, self._depth = path, depth
-        self._report, self._sources = json_report.load_with_sources(path)
         self._repository = Repository()
+        decoders = {baseline_file.FORMAT: baseline_file.decode, json_report.FORMAT: self._entries_of_report}
+        self._entries = json_report.read(path, decoders)
+        self._has_totals = any(
+            len({each.rank for each in entry.found.processes}) > 1 for entry in self._entries
+        )
         self._by_policy: dict[Policy, _Index] = {}
 
-    def _earlier_source(self, frame: Frame) -> Source:
-        # The line that is at that place now says nothing of the one that was there.
-        return self._sources.get((frame.file, frame.line)) or Source(self._repository.source(frame).path)
+    def _entries_of_report(self, document: object) -> list[Entry]:
+        report, sources = json_report.decode(document)
 
-    def _records(self, findings: Findings, policy: Policy, source_of: Callable[[Frame], Source]) -> _Records:
-        records: _Records = {}
-        for found in findings.records:
-            if not found.suppressed_by and found.kind not in FAILED_CHECKS:
-                identity, digests = identify(
-                    found, source_of, self._depth if isinstance(found, Leak) else None
-                )
-                fails = policy.fails(found._replace(baseline=None))
-                records.setdefault(_Key(identity, fails, digests), []).append(found)
-        return records
+        def earlier_source(frame: Frame) -> Source:
+            # The line that is at that place now says nothing of the one that was there.
+            return sources.get((frame.file, frame.line)) or Source(self._repository.source(frame).path)
+
+        return list(baseline_file.entries(report, earlier_source, self._depth))
 
     def compare(self, findings: Findings, *, is_whole: bool = True) -> Findings:
         """Returns the findings with each one's `baseline` set, and with what shrank or went in `comparison`.
@@ -266,13 +282,26 @@ class Baseline:
         """
         policy = findings.policy
         if policy not in self._by_policy:
-            self._by_policy[policy] = _Index(self._records(self._report, policy, self._earlier_source))
-        earlier, present = self._by_policy[policy], self._records(findings, policy, self._repository.source)
-        tally = _Tally(earlier.records if is_whole else earlier.near(present), present)
+            self._by_policy[policy] = _Index(_by_key(self._entries, policy))
+        index = self._by_policy[policy]
+        present = _by_key(baseline_file.entries(findings, self._repository.source, self._depth), policy)
+        earlier = index.records if is_whole else index.near(present)
+        if any(error.kind == NO_SYMBOLS for error in findings.errors):
+            # Native findings with no names would all seem new, and those of the baseline gone.
+            earlier, present = (
+                {
+                    key: found
+                    for key, found in side.items()
+                    if not any(frame.library for frame in found[0].stack)
+                }
+                for side in (earlier, present)
+            )
+        tally = _Tally(earlier, present)
+        standings = tally.standings
+        if self._has_totals:
+            standings = standings | _known_by_totals(earlier, present)
         return findings._replace(
-            leaks=tuple(leak._replace(baseline=tally.standings.get(id(leak))) for leak in findings.leaks),
-            errors=tuple(
-                error._replace(baseline=tally.standings.get(id(error))) for error in findings.errors
-            ),
+            leaks=tuple(leak._replace(baseline=standings.get(id(leak))) for leak in findings.leaks),
+            errors=tuple(error._replace(baseline=standings.get(id(error))) for error in findings.errors),
             comparison=Comparison(self._path, tuple(tally.improvements)) if is_whole else None,
         )

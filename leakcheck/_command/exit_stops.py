@@ -9,9 +9,7 @@ import ctypes
 import mmap
 import os
 import re
-import shutil
 import signal
-import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,15 +25,6 @@ _THREADS_END_SECONDS = 0.5
 
 def _ptrace(request: int, pid: int, data: int = 0) -> bool:
     return bool(libc.ptrace(request, pid, None, ctypes.c_void_p(data)) == 0)
-
-
-def gains_privilege(program: str) -> bool:
-    """Returns whether the program is setuid or the like, which a traced process would run without its privilege."""
-    with suppress(OSError):
-        path = shutil.which(program) or program
-        is_set_id = os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID)
-        return bool(is_set_id) or "security.capability" in os.listxattr(path)
-    return False
 
 
 def _has_leak_sanitizer(pid: int) -> bool:

@@ -96,18 +96,12 @@ class KernelCounts:
 
 
 def with_unexplained(part: Findings, count: KernelCount, kernel_check: str) -> Findings:
-    """Adds what the kernel check has to say to one process's findings. Only a count at exit can fail the gate."""
+    """Adds what the kernel check has to say to one process's findings. Only a count at exit can be an error."""
     if not count.unexplained or kernel_check == "no":
         return part
-    if count.is_final and kernel_check == "fail":
-        error = Error(
-            "unexplained-pinning", describe_unexplained(count.unexplained), processes=(part.program,)
-        )
-        return part._replace(errors=(*part.errors, error))
-    text = f"{part.program}: {describe_unexplained(count.unexplained)}"
+    message = describe_unexplained(count.unexplained)
     if not count.is_final:
-        text += " That is from its last sample, so it may have released them before it ended."
-    part = part._replace(blind_spots=(*part.blind_spots, text))
-    if count.is_final or kernel_check == "fail":
-        return part._replace(notices=(*part.notices, text))
-    return part._replace(notes=(*part.notes, text))
+        message += " That is from its last sample, so it may have released them before it ended."
+    is_warning = not (count.is_final and kernel_check == "fail")
+    error = Error("unexplained-pinning", message, processes=(part.program,), is_warning=is_warning)
+    return part._replace(errors=(*part.errors, error))

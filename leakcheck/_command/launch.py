@@ -18,6 +18,7 @@ from leakcheck._command.sampler import Sampler
 from leakcheck._ledger import journal
 from leakcheck._support.libc import libc
 from leakcheck._watcher import preload
+from leakcheck._watcher.board import Note
 
 # A terminal sends these to the whole process group, so the program has its own unless it left the group.
 _FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
@@ -115,6 +116,10 @@ def run(options: Options, folder: str, watcher: Path | None, sampler: Sampler) -
     try:
         try:
             command = _command_line(options.operands)
+            if (obstacle := preload.obstacle(command[0])) and obstacle[0] == Note.FOREIGN:
+                watcher = (
+                    None  # Its loader would complain. A static program passes the watcher on to its children.
+                )
             pid, failure = _start(command, _environment(folder, options, watcher), mask, sampler)
         except OSError as error:
             raise LaunchError(options.operands[0], error) from None

@@ -5,6 +5,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from leakcheck._analysis.findings import Findings, Run, combine, distinct
@@ -18,7 +19,7 @@ from leakcheck._ledger import journal
 from leakcheck._support import procfs
 from leakcheck._support.input import InputError
 from leakcheck._support.procfs import Process
-from leakcheck._watcher import build, preload
+from leakcheck._watcher import board, build, preload
 
 
 def _folder_prefix(command_pid: int) -> str:
@@ -68,32 +69,64 @@ def _by_process(whole: Findings, parts: list[Findings]) -> Iterator[Findings]:
             yield part._replace(runs=tuple(runs))
 
 
-def _watcher(options: Options, folder: Path) -> tuple[Path | None, tuple[str, ...]]:
-    """Returns the library to preload, or else a line that says why there is none."""
+def _make_run_folder(outer: Path) -> Path:
+    """Root's children may change their user. Its folder is then open to all, under a name that only they are told."""
+    folder = Path(
+        tempfile.mkdtemp(prefix=_folder_prefix(os.getpid()), suffix=os.urandom(16).hex(), dir=outer)
+    )
+    if not os.geteuid():
+        outer.chmod(0o711)
+        folder.chmod(0o777)
+    (folder / journal.INTACT).touch()
+    board.create(folder)
+    return folder
+
+
+def _watcher(options: Options, folder: Path) -> tuple[Path | None, str]:
+    """Returns the library to preload, or else why there is none."""
+    if not options.native:
+        return None, ""
     try:
-        return (build.library(folder) if options.native else None), ()
+        library = build.library(folder)
     except build.BuildError as error:
-        return None, (preload.not_watched(str(error)),)
+        return None, str(error)
+    if cause := preload.loader_error(library):
+        return None, cause
+    return (library if os.geteuid() else preload.readable_by_all(library, folder)), ""
 
 
 def _read_run(
-    folder: Path, ending: launch.Ending, sampler: Sampler, options: Options, *, is_watched: bool
+    folder: Path, ending: launch.Ending, sampler: Sampler, options: Options, failure: str
 ) -> tuple[Findings, list[Findings]]:
     """Returns what is known of the run as a whole, and each process's part."""
     tree = sampler.tree
-    counted = {tree.known[pid]: count for pid, count in sampler.kernel.counts.items()}
+    posted = board.Board(folder)
+    counted = {
+        tree.known[pid]: count
+        if count.is_final or not posted.was_explained_at_exit(pid)
+        else replace(count, unexplained=0)
+        for pid, count in sampler.kernel.counts.items()
+    }
     parts, errors = run_folder.read(folder, options.kernel_check, sampler.series, counted)
     tree.include(part.program for part in parts)
     parts = [part for part in parts if not tree.is_skipped(part.program.pid)]
-    unwatched = tuple(preload.obstacles(ending.program)) if is_watched else ()
-    children = preload.programs_started(folder) if options.trace_children else []
-    obstacles = preload.obstacles(*(child for child in children if not tree.skips_program(child)))
-    # These are among the notes, since ordinary programs run static helpers.
-    notes = tuple(line for line in obstacles if line not in unwatched)
+    if options.native:
+        errors += preload.not_watched(
+            posted,
+            ending.program,
+            failure,
+            lambda path: options.trace_children and not tree.skips_program(path),
+            must_watch=not options.counts_at_exit,
+        )
+    outliving = tuple(
+        f"{tree.known[pid]} outlived the program, so what it does later is not checked."
+        for pid in tree.outliving
+        if tree.is_checked(pid)
+    )
     program = procfs.this_process()._replace(pid=ending.pid, parent=os.getpid(), command=options.operands)
     run = Run(os.urandom(16).hex(), program, ending.status, round(ending.seconds, 4))
     crashes = _crash_notices(program, ending.status, parts, tree.signals)
-    return Findings(program, (), tuple(errors), notes, crashes + unwatched, unwatched + notes, (run,)), parts
+    return Findings(program, (), tuple(errors), (), crashes, outliving, (run,)), parts
 
 
 def _run(options: Options, rules: PassOrFail, outputs: Outputs) -> int:
@@ -101,20 +134,19 @@ def _run(options: Options, rules: PassOrFail, outputs: Outputs) -> int:
         temporary = tempfile.TemporaryDirectory(
             prefix=_folder_prefix(os.getpid()), ignore_cleanup_errors=True
         )
-        folder = Path(temporary.name).absolute()
-        (folder / journal.INTACT).touch()
+        outer = Path(temporary.name).absolute()
+        folder = _make_run_folder(outer)
     except OSError as error:
         raise InputError(f"cannot make a folder for the leak ledger (set TMPDIR): {error}") from None
 
     def check() -> int:
         with temporary:
-            whole, parts = _read_run(folder, ending, sampler, options, is_watched=watcher is not None)
-        whole = whole._replace(notices=whole.notices + unwatched, blind_spots=unwatched + whole.blind_spots)
+            whole, parts = _read_run(folder, ending, sampler, options, failure)
         return 0 if _report(whole, parts, options, rules, outputs).ok else options.error_exitcode
 
     with temporary:
         sampler = Sampler(str(folder), options)
-        watcher, unwatched = _watcher(options, folder)
+        watcher, failure = _watcher(options, outer)
         ending = launch.run(options, str(folder), watcher, sampler)
         run_folder.await_stragglers(folder, sampler.poll)
         sampler.finish(ending.seconds)

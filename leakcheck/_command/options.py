@@ -38,6 +38,7 @@ class Options:
     suppressions: tuple[str, ...] = ()
     gen_suppressions = False
     baseline: str | None = None
+    write_baseline: str | None = None
     trace_children = True
     trace_children_skip: tuple[str, ...] = ()
     trace_children_skip_by_arg: tuple[str, ...] = ()
@@ -181,12 +182,13 @@ _TABLE = {row.name: row for row in (
     _Row("gen-suppressions", "no|all", _one_of({"no": False, "yes": True, "all": True}),
          "print a suppression for each finding [no]"),
     _Row("baseline", "FILE", lambda text, _: text and _path(text, None),
-         "fail only on what is new or has grown since this JSON report"),
+         "fail only on what is new or has grown since this baseline or JSON report"),
+    _Row("write-baseline", "FILE", _path, "write this run's findings as a baseline to commit"),
     _Row("trace-children", "yes|no", _yes_no, "check the programs that PROGRAM starts [yes]"),
     _Row("trace-children-skip", "PATTERNS", _patterns, "but not these programs, nor what they start"),
     _Row("trace-children-skip-by-arg", "PATTERNS", _patterns, "nor those with such an argument"),
     _Row("native", "yes|no", _yes_no,
-         "watch calls to MPI, CUDA, HIP, verbs, libfabric, UCX, mlock and io_uring [yes]"),
+         "watch calls to MPI, CUDA, HIP, NCCL, verbs, libfabric, UCX, mlock and io_uring [yes]"),
     _Row("require-activity", "yes|no", _yes_no, "fail if nothing was tracked [no]"),
     _Row("max-pinned-bytes", "SIZE", _size, "fail if a process ever has more than this pinned"),
     _Row("kernel-check", "no|warn|fail", _one_of({"no": "no", "warn": "warn", "fail": "fail"}),
@@ -240,6 +242,7 @@ def usage() -> str:
         "       leakcheck [options] --snapshot=PID",
         "",
         "Runs PROGRAM, and fails if it or its children leak registered memory.",
+        "It does not check malloc, so run it beside valgrind or a sanitizer.",
         "",
     ]
     for row in _TABLE.values():
@@ -316,7 +319,7 @@ def _project_words(table: dict[str, object], folder: Path) -> Iterator[str]:
             continue
         items = value if isinstance(value, list) else [value]
         texts = [("yes" if item else "no") if isinstance(item, bool) else str(item) for item in items]
-        if name in ("suppressions", "baseline"):
+        if name in ("suppressions", "baseline", "write-baseline"):
             texts = [text and str(folder / text) for text in texts]
         for text in texts if name in _REPEATABLE else [",".join(texts) if texts else "none"]:
             yield f"--{name}={text}"

@@ -11,13 +11,13 @@ from typing import TextIO
 from leakcheck._analysis.findings import Findings
 from leakcheck._command import suppressions
 from leakcheck._command.options import Options
-from leakcheck._report import text
+from leakcheck._report import baseline_file, text
 from leakcheck._support.input import InputError
 
 _PLACEHOLDER = re.compile(r"%(q\{[^}]*\}|.?)", re.S)
 _STANDARD_OUTPUT = 1
 
-_Write = Callable[[Findings, TextIO], None]
+_Write = Callable[[Findings, TextIO], object]
 
 
 def _expand(template: str, pid: int) -> str:
@@ -97,6 +97,8 @@ class Outputs:
         self._files = [(destination, write) for destination, write in wanted if destination is not None]
         for destination, _ in self._files:
             self._check(destination)
+        if options.write_baseline:
+            self._check(options.write_baseline)
         if options.report_dir:
             self._check(os.path.join(options.report_dir, "%p.json"))
 
@@ -129,7 +131,7 @@ class Outputs:
         if self._options.log_file is None:
             self._print(findings)
         jobs = [partial(self._write_one, *file, findings, by_process) for file in self._files]
-        for job in (*jobs, partial(self._write_to_folder, findings)):
+        for job in (*jobs, partial(self._write_baseline, findings), partial(self._write_to_folder, findings)):
             try:
                 job()
             except InputError as error:
@@ -145,6 +147,12 @@ class Outputs:
     ) -> None:
         for part in by_process() if _is_per_process(destination) else [findings]:
             _write_to(destination, part, write)
+
+    def _write_baseline(self, findings: Findings) -> None:
+        if self._options.write_baseline:
+            # It is rendered first, so that a refusal leaves the old baseline whole.
+            rendered = baseline_file.render(findings, self._options.leak_resolution)
+            _write_to(self._options.write_baseline, findings, lambda _, stream: stream.write(rendered))
 
     def _write_to_folder(self, findings: Findings) -> None:
         if self._options.report_dir:

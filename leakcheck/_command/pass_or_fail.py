@@ -4,7 +4,17 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TypeVar
 
-from leakcheck._analysis.findings import Error, Findings, Leak, SuppressionUse, group_errors, group_leaks
+from leakcheck._analysis.findings import (
+    UNSEEN,
+    Error,
+    Findings,
+    Leak,
+    SuppressionUse,
+    distinct,
+    group_errors,
+    group_leaks,
+    is_excused,
+)
 from leakcheck._command import suppressions
 from leakcheck._command.baseline import Baseline
 from leakcheck._command.options import Options
@@ -28,7 +38,16 @@ class PassOrFail:
 
     def apply(self, findings: Findings, *, is_whole: bool = True) -> Findings:
         findings = self._without_baseline(findings)
-        return self._baseline.compare(findings, is_whole=is_whole) if self._baseline else findings
+        if self._baseline:
+            findings = self._baseline.compare(findings, is_whole=is_whole)
+        return self._with_advice(findings)
+
+    def _with_advice(self, findings: Findings) -> Findings:
+        """Adds a line for each of valgrind's entries that fits a finding, and yet does not hide it."""
+        shown = (found for found in findings.records if not is_excused(found))
+        entries = (self._suppressions.first_match(found, is_strict=False) for found in shown)
+        advice = (suppressions.advice(entry) for entry in entries if entry)
+        return findings._replace(notices=distinct((*findings.notices, *advice)))
 
     def apply_to_parts(self, parts: Iterable[Findings], whole: Findings) -> list[Findings]:
         """Judges each process's part of a run. The baseline has totals, so its verdicts come from `whole`."""
@@ -40,10 +59,12 @@ class PassOrFail:
 
         standings = {key(found): found.baseline for found in whole.records}
         return [
-            part._replace(
-                leaks=tuple(leak._replace(baseline=standings.get(key(leak))) for leak in part.leaks),
-                errors=tuple(error._replace(baseline=standings.get(key(error))) for error in part.errors),
-                comparison=whole.comparison if part.program == whole.program else None,
+            self._with_advice(
+                part._replace(
+                    leaks=tuple(leak._replace(baseline=standings.get(key(leak))) for leak in part.leaks),
+                    errors=tuple(error._replace(baseline=standings.get(key(error))) for error in part.errors),
+                    comparison=whole.comparison if part.program == whole.program else None,
+                )
             )
             for part in map(self._without_baseline, parts)
         ]
@@ -92,8 +113,10 @@ class PassOrFail:
 def check_activity(whole: Findings, parts: list[Findings], options: Options) -> Findings:
     """Adds a blind spot, or an error if activity is required, when the run tracked nothing and so proves nothing."""
     for part in (whole, *parts):
-        if part.leaks or part.errors or any(usage.made for usage in part.usage.values()):
+        has_errors = any(not (error.is_warning and error.kind in UNSEEN) for error in part.errors)
+        if part.leaks or has_errors or any(usage.made for usage in part.usage.values()):
             return whole
     if options.require_activity:
-        return whole._replace(errors=(Error("no-activity", f"{NOTHING_TRACKED} (--require-activity=yes)"),))
+        error = Error("no-activity", f"{NOTHING_TRACKED} (--require-activity=yes)")
+        return whole._replace(errors=(*whole.errors, error))
     return whole._replace(blind_spots=(*whole.blind_spots, NOTHING_TRACKED))

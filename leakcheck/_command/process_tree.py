@@ -31,6 +31,7 @@ class ProcessTree:
         self.known: dict[int, Process] = {}
         self.running: dict[int, None] = {}  # Parents come before their children.
         self.signals: dict[int, int] = {}  # What killed each, where the kernel says.
+        self.outliving: list[int] = []  # Those that were still running when the run was over.
         self._options = options
         self._root = 0
         self._listed = procfs.all_pids()  # None of those that are there before the run can belong to it.
@@ -92,6 +93,7 @@ class ProcessTree:
         return [pid for pid in self.running if pid not in self._new or pid in self._ran_a_program]
 
     def close(self) -> None:
+        self.outliving = [pid for pid in self.running if procfs.start_time(pid)]
         for pid in list(self.running):
             self._remove(pid)
 

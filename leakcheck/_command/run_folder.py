@@ -5,15 +5,15 @@ add up becomes an error, so that a gate which could not see never passes.
 """
 
 import ctypes
-import json
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from leakcheck._analysis.findings import LEAK_KINDS, Error, Findings, Leak, Usage, combine
+from leakcheck._analysis.findings import Error, Findings, Leak, LeakKind, Usage, combine
 from leakcheck._analysis.leak_kinds import Records, Verdict
 from leakcheck._command.kernel_counts import KernelCount, with_unexplained
 from leakcheck._ledger import layout
@@ -23,33 +23,33 @@ from leakcheck._ledger.layout import RECORD_BYTES, RECORDS_OFFSET, RecordTableHe
 from leakcheck._ledger.names import stack_of
 from leakcheck._ledger.stacks import Frame, Stack
 from leakcheck._support import procfs
-from leakcheck._support.input import Nullable, check_shape
 from leakcheck._support.procfs import Process
+from leakcheck._support.schema import Count, checked, parse
 from leakcheck._watcher.judge import Judge
 from leakcheck._watcher.symbols import Symbols
 
 _GRACE_SECONDS = 2.0
-_SHAPES: dict[str, tuple[object, ...]] = {
-    "process": (int, int, int, str, Nullable(int), [str]),
-    "book": (str,),
-    "site": (int, [(str, str, int, str, int)]),
-    "name": (int, str),
-    "leaks": ([(frozenset(LEAK_KINDS), int, int, int, int, str, [str])],),
-    "error": (int, str, str, int, int, [(str, int)]),
-    "warning": (str, str, int, int, int, [str]),
-    "note": (str,),
-    "kernel": (int,),
-    "exit": (),
-    "watcher": (int,),
-    "interface": (int, str, str, int, int),
-    "native-site": (int, str, [(str, int, int)], [(str, str, int)]),
+_SHAPES: dict[str, Any] = {
+    "process": tuple[Count, Count, Count, str, Count | None, list[str]],
+    "book": tuple[str],
+    "site": tuple[Count, list[tuple[str, str, Count, str, Count]]],
+    "name": tuple[Count, str],
+    "leaks": tuple[list[tuple[LeakKind, Count, Count, Count, Count, str, list[str]]]],
+    "error": tuple[Count, str, str, Count, Count, list[tuple[str, Count]]],
+    "warning": tuple[str, str, Count, Count, Count, list[str]],
+    "note": tuple[str],
+    "kernel": tuple[Count],
+    "exit": tuple[()],
+    "watcher": tuple[Count],
+    "interface": tuple[Count, str, str, Count, Count],
+    "native-site": tuple[Count, str, list[tuple[str, Count, Count]], list[tuple[str, str, Count]]],
 }
 
 
 def _entry(line: bytes, number: int) -> list[Any]:
     try:
-        entry: list[Any] = json.loads(os.fsdecode(line))
-        check_shape(entry, (str, *_SHAPES[entry[0]]), "entry")
+        entry: list[Any] = parse(os.fsdecode(line))
+        checked(entry[1:], _SHAPES[entry[0]])
     except (ValueError, LookupError, TypeError, RecursionError):
         raise ValueError(f"line {number} of its journal makes no sense") from None
     return entry
@@ -127,6 +127,10 @@ class _Writer:
         return {number: tuple(Frame(*frame) for frame in frames) for number, frames in sites}
 
     @property
+    def is_watcher(self) -> bool:
+        return bool(self._entries["watcher"])
+
+    @property
     def own_kernel_count(self) -> KernelCount | None:
         """What the process itself found at exit. That is exact, and takes no ptrace."""
         counts = [KernelCount(unexplained=nbytes, is_final=True) for (nbytes,) in self._entries["kernel"]]
@@ -183,7 +187,7 @@ class _Writer:
         if not self._running and not self._entries["exit"]:
             for table in self._tables:
                 table.check_none_vanished()
-        found = self._watched(symbols) if self._entries["watcher"] else self._self_reported()
+        found = self._watched(symbols) if self.is_watcher else self._self_reported()
         processes = (self._process,)
         return found._replace(
             leaks=tuple(leak._replace(processes=processes) for leak in found.leaks),
@@ -194,7 +198,8 @@ class _Writer:
 
     def _watched(self, symbols: Symbols) -> Findings:
         all_columns = [table.columns for table in self._tables]
-        leaks, errors, notes = Judge(self._entries, symbols).findings(all_columns)
+        has_exited = any(table.header.epoch for table in self._tables)
+        leaks, errors, notes = Judge(self._entries, symbols, has_ended=has_exited).findings(all_columns)
         if leaks or errors:  # The watcher's own notes are about stacks, and a clean run shows none.
             notes += [text for (text,) in self._entries["note"]]
         notices = (self._still_running(),) if self._running and leaks else ()
@@ -322,6 +327,7 @@ def read(
     processes: dict[tuple[int, int], Process] = {}
     writers: dict[Process, list[Findings]] = {}
     own_counts: dict[Process, KernelCount] = {}
+    watchers_counts: dict[Process, KernelCount] = {}  # The watcher knows of no table but its own.
     for journal, tables in _journals(folder).items():
         try:
             process, started = _identity(journal)
@@ -333,7 +339,7 @@ def read(
         else:
             writers.setdefault(process, []).append(findings)
             if own := writer.own_kernel_count:
-                own_counts[process] = own
+                (watchers_counts if writer.is_watcher else own_counts)[process] = own
     with_writers = {process.pid for process in writers}
     counts = {}
     for process, count in (counted or {}).items():
@@ -343,6 +349,8 @@ def read(
     parts = []
     for process, found in writers.items():
         count = counts.get(process.pid, KernelCount()).without_races(_ledgers_usage(found))
+        if not count.is_final and process in watchers_counts and process not in own_counts:
+            count = replace(count, unexplained=watchers_counts[process].unexplained, is_final=True)
         part = _one_process(found, series.get(process.pid, ()), count)
         parts.append(with_unexplained(part, own_counts.get(process, count), kernel_check))
     return parts, errors

@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from leakcheck._command.exit_stops import ExitStops, gains_privilege
+from leakcheck._command.exit_stops import ExitStops
 from leakcheck._command.kernel_counts import KernelCounts
 from leakcheck._command.options import Options
 from leakcheck._command.process_tree import ProcessTree
 from leakcheck._ledger.journal import RUN_VARIABLE
 from leakcheck._ledger.layout import MAGIC, RecordTableHeader
 from leakcheck._support import procfs
+from leakcheck._watcher.preload import gains_privilege
 
 _MAX_POINTS = 1000
 _LEAST_PAUSE = 0.005

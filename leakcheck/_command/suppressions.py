@@ -25,6 +25,7 @@ _KIND_OF_ERROR = {
     "invalid-write": "Addr1",
 }
 _SANITIZER_LINE = re.compile(r"(leak|race|deadlock|called_from_lib|interceptor_\w+) *:")
+_NAMES_NOTHING = re.compile(r"\w+ *:[ *?/]*(\.so[.*]*)?")  # Such as "fun:*" and "obj:*.so*".
 
 # None stands for "...": any number of frames.
 _FrameTest = Callable[[Frame], object] | None
@@ -47,25 +48,40 @@ class Suppression(NamedTuple):
     leak_kinds: frozenset[str]
     frames: tuple[_FrameTest, ...]
     lines: tuple[str, ...]  # Those that `frames` were made from.
+    is_for_the_heap: bool  # Its only tool is Memcheck, so it was probably written to hide a library's malloc.
 
-    def matches(self, found: Leak | Error) -> bool:
+    def matches(self, found: Leak | Error, is_own: Callable[[Frame], bool] | None = None) -> bool:
+        """With `is_own`, an entry for the heap must name a frame that passes that test."""
         if self.kind != _kind_of(found):
             return False
         if isinstance(found, Leak) and self.leak_kinds.isdisjoint(_leak_kinds_of(found)):
             return False
-        return self._matches_prefix(found.stack)
+        return self._matches_prefix(found.stack, is_own if self.is_for_the_heap else None)
 
-    def _matches_prefix(self, stack: Stack) -> bool:
-        # Every position that the lines so far can end at, so that several "..." never backtrack.
-        positions = [0]
-        for test in self.frames:
+    def _matches_prefix(self, stack: Stack, is_own: Callable[[Frame], bool] | None) -> bool:
+        # Every position that the lines so far can end at, so that several "..." never backtrack. With each goes
+        # whether those lines have named a frame that is the program's own, or need not.
+        positions = {0: is_own is None}
+        for test, line in zip(self.frames, self.lines, strict=True):
             if test is None:
-                positions = list(range(positions[0], len(stack) + 1))
+                first_named = min((at for at, named in positions.items() if named), default=len(stack) + 1)
+                positions = {at: at >= first_named for at in range(min(positions), len(stack) + 1)}
             else:
-                positions = [at + 1 for at in positions if at < len(stack) and test(stack[at])]
+                positions = {
+                    at + 1: named or bool(is_own and not _NAMES_NOTHING.fullmatch(line) and is_own(stack[at]))
+                    for at, named in positions.items()
+                    if at < len(stack) and test(stack[at])
+                }
             if not positions:
                 return False
-        return True
+        return any(positions.values())
+
+
+def advice(entry: Suppression) -> str:
+    return (
+        f"{entry.location}: this entry for Memcheck names no frame of the program's own, so it hides nothing here."
+        f" To suppress the finding on purpose, change its tool to Memcheck,Leakcheck."
+    )
 
 
 class _MalformedError(Exception):
@@ -139,7 +155,8 @@ def _suppression(path: str, closed: int, body: list[tuple[int, str]]) -> Suppres
         raise _MalformedError(
             number, f'expected a line such as "Leakcheck:Leak" after the name, not {line!r:.60}'
         )
-    if _OUR_TOOLS.isdisjoint(tool.strip().lower() for tool in tools.split(",")):
+    ours = _OUR_TOOLS.intersection(tool.strip().lower() for tool in tools.split(","))
+    if not ours:
         return None
     if not _KINDS.fullmatch(kind):
         raise _MalformedError(number, f"unknown kind {kind!r:.60}. Ours are Leak, Free, Addr1 and User")
@@ -158,7 +175,8 @@ def _suppression(path: str, closed: int, body: list[tuple[int, str]]) -> Suppres
         raise _MalformedError(closed, 'an entry needs at least one frame that is not "..."')
     # The ledger does not know how wide a stray write was, so any width matches.
     kind = "Addr1" if kind.startswith("Addr") else kind
-    return Suppression(name, f"{path}:{first}", kind, leak_kinds, frames, tuple(line for _, line in rest))
+    lines = tuple(line for _, line in rest)
+    return Suppression(name, f"{path}:{first}", kind, leak_kinds, frames, lines, ours == {"memcheck"})
 
 
 def parse(text: str, path: str) -> list[Suppression]:

@@ -4,12 +4,13 @@ import hashlib
 import json
 import os
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from leakcheck._analysis.findings import Error, Findings, Leak
+from leakcheck._analysis.findings import Error, Findings, Leak, distinct
 from leakcheck._ledger.stacks import Frame, Stack
-from leakcheck._report.identity import identify
-from leakcheck._report.repository import Repository
+from leakcheck._report.identity import call_of, identify
+from leakcheck._report.repository import Repository, Source
 from leakcheck._report.text import error_headline, leak_statement, printable, record_text
 
 
@@ -33,21 +34,58 @@ def _shown(findings: Findings) -> list[Leak | Error]:
     return sorted(shown, key=lambda found: not findings.policy.fails(found))
 
 
-def _fingerprints(findings: Findings, repository: Repository) -> dict[int, str]:
-    """Returns each finding's fingerprint, by its id. Those with one identity are numbered in line order."""
+def _by_line(records: Iterable[Leak | Error], repository: Repository) -> list[list[Leak | Error]]:
+    """Joins the findings that say the same of one line, as when many tests reach it."""
+    groups: dict[object, list[Leak | Error]] = {}
+    for found in records:
+        place = repository.place_of(found)
+        what = (found.kind, found.message, found.is_warning) if isinstance(found, Error) else None
+        groups.setdefault((what, place.file, place.line) if place else id(found), []).append(found)
+    return list(groups.values())
 
-    def order(found: Leak | Error) -> tuple[bool, list[int], str]:
+
+def _fingerprints(findings: Findings, repository: Repository) -> dict[int, str]:
+    """Returns each finding's fingerprint, by its id. It goes by the function that has the line, whoever calls that.
+
+    Lines of one function are numbered in their order.
+    """
+
+    def name(found: Leak | Error) -> str:
+        place = repository.place_of(found)
+        if not place:
+            return json.dumps(identify(found, repository.source)[0])
+        return json.dumps(
+            ["leak" if isinstance(found, Leak) else found.kind, call_of(place, Source(place.file))]
+        )
+
+    def order(group: list[Leak | Error]) -> tuple[bool, list[int], str]:
         # Old ones keep their numbers when a new one appears above them.
-        is_new = found.baseline is not None and found.baseline.state == "new"
-        return is_new, [frame.line for frame in found.stack[::-1]], found.kind
+        is_new = all(found.baseline and found.baseline.state == "new" for found in group)
+        place = repository.place_of(group[0])
+        return is_new, [frame.line for frame in ((place,) if place else group[0].stack[::-1])], group[0].kind
 
     seen: Counter[str] = Counter()
     fingerprints = {}
-    for found in sorted(findings.records, key=order):
-        identity = json.dumps(identify(found, repository.source)[0])
-        seen[identity] += 1
-        fingerprints[id(found)] = hashlib.sha256(f"{identity}{seen[identity]}".encode()).hexdigest()[:32]
+    for group in sorted(_by_line(findings.records, repository), key=order):
+        seen[identity := name(group[0])] += 1
+        fingerprint = hashlib.sha256(f"{identity}{seen[identity]}".encode()).hexdigest()[:32]
+        fingerprints.update({id(found): fingerprint for found in group})
     return fingerprints
+
+
+def _joined(group: list[Leak | Error]) -> Leak | Error:
+    """Returns the first finding, with the figures of all."""
+    first = group[0]
+    if len(group) == 1:
+        return first
+    if isinstance(first, Error):
+        first = first._replace(count=sum(found.count for found in group if isinstance(found, Error)))
+    return first._replace(
+        nbytes=sum(found.nbytes for found in group),
+        blocks=sum(found.blocks for found in group),
+        processes=distinct(process for found in group for process in found.processes),
+        related=(*first.related, (f"That is one of {len(group):,} stacks that reach this line", ())),
+    )
 
 
 def _program(found: Leak | Error, findings: Findings, repository: Repository) -> Frame:
@@ -59,13 +97,14 @@ def _program(found: Leak | Error, findings: Findings, repository: Repository) ->
 
 
 def alerts(findings: Findings, repository: Repository) -> list[Alert]:
-    """Returns an alert for each finding that the text report shows."""
+    """Returns an alert for each line at which the text report shows a finding."""
     fingerprints = _fingerprints(findings, repository)
 
     def relative(stack: Stack) -> Stack:
         return tuple(frame._replace(file=repository.path(frame) or frame.file) for frame in stack)
 
-    def alert(found: Leak | Error) -> Alert:
+    def alert(group: list[Leak | Error]) -> Alert:
+        found = _joined(group)
         place = repository.place_of(found)
         headline = leak_statement(found) if isinstance(found, Leak) else error_headline(found)
         related = tuple((title, relative(stack)) for title, stack in found.related)
@@ -79,8 +118,8 @@ def alerts(findings: Findings, repository: Repository) -> list[Alert]:
             record_text(headline, shown, findings),
             place or _program(found, findings, repository),
             place is not None,
-            fingerprints[id(found)],
+            fingerprints[id(group[0])],
             [(title, frames) for title, stack in stacks if (frames := repository.frames(stack))],
         )
 
-    return [alert(found) for found in _shown(findings)]
+    return [alert(group) for group in _by_line(_shown(findings), repository)]

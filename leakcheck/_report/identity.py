@@ -46,7 +46,7 @@ def _bare_name(function: str) -> str:
     return words[-1] if words else function
 
 
-def _call(frame: Frame, source: Source) -> Call:
+def call_of(frame: Frame, source: Source) -> Call:
     if frame.library and frame.function == "???":
         return Call(f"in {re.split(r'[.]|-[0-9]', os.path.basename(frame.library))[0]}", "")
     function = _bare_name(frame.function) if frame.library else frame.function
@@ -68,7 +68,7 @@ def identify(
         if not frame.function.endswith(_COMES_AND_GOES)
     ]
     own = [(frame, source) for frame, source in frames if source.path or not is_installed(frame)]
-    steps = [(_call(frame, source), source.digest) for frame, source in own or frames]
+    steps = [(call_of(frame, source), source.digest) for frame, source in own or frames]
     # A run of one call counts once: recursion varies in depth, and so do a stripped library's frames.
     steps = [next(run) for _, run in groupby(steps, lambda step: step[0])]
     return Identity(sort, tuple(call for call, _ in steps)), tuple(digest for _, digest in steps)

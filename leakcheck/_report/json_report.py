@@ -1,15 +1,20 @@
 """The JSON report, written and read. Within a version, fields are only ever added."""
 
 import json
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, astuple
 
 from leakcheck._analysis.findings import (
-    LEAK_KINDS,
+    UNSEEN,
     Comparison,
     Error,
     Findings,
     Improvement,
     Leak,
+    LeakKind,
     Run,
     Standing,
     Usage,
@@ -17,42 +22,96 @@ from leakcheck._analysis.findings import (
 )
 from leakcheck._ledger.stacks import Frame, Stack
 from leakcheck._report.repository import Repository, Source
-from leakcheck._support.input import Added, InputError, Nullable, check_shape, read_text
+from leakcheck._support.input import InputError, read_text
 from leakcheck._support.procfs import Process
+from leakcheck._support.schema import Count, Seconds, checked, parse
 
-_FORMAT = "leakcheck-report"
+FORMAT = "leakcheck-report"
 _VERSION = 1
 _MAX_BYTES = 256 << 20
-
-# The first reports of this version lack the fields that are marked `Added`.
-_STACK = [{"function": str, "file": str, "line": int, "library": str, "address": int, "mangled": Added(str)}]
-_MEMORY = {"nbytes": Added(int), "blocks": Added(int), "holders": Added([str])}
-_PROCESS = {"pid": int, "parent": int, "host": str, "rank": Nullable(int), "command": [str]}
-_USAGE = {
-    "made": int,
-    "ended": int,
-    "made_bytes": int,
-    "peak_pinned_bytes": int,
-    "pinned_over_time": [(float, int)],
-}
+_Decoded = TypeVar("_Decoded")
 
 
-def _shape(processes: int) -> dict[str, object]:
-    found = {"stack": _STACK, "processes": [range(processes)], "suppressed_by": Nullable(str)}
-    sizes = {"nbytes": int, "blocks": int, "indirect_bytes": int}
-    related = [{"title": str, "stack": _STACK}]
-    error = {"kind": str, "message": str, "count": int, "related": related, **_MEMORY, **found}
-    leak = {"kind": frozenset(LEAK_KINDS), **sizes, "origins": [str], "holders": [str], **found}
-    return {
-        "runs": [{"id": str, "program": _PROCESS, "status": Nullable(range(-128, 256)), "seconds": float}],
-        "leaks": [leak | {"related": Added(related)}],
-        "errors": [error],
-        "warning_records": Added([error]),
-        "notes": [str],
-        "warnings": [str],
-        "blind_spots": Added([str]),
-        "sources": Added([{"file": str, "line": int, "path": str, "digest": str}]),
-    }
+# What is read back. The first reports of this version lack the fields that have defaults.
+class _Frame(Struct):
+    function: str
+    file: str
+    line: Count
+    library: str
+    address: Count
+    mangled: str = ""
+
+
+class _Related(Struct):
+    title: str
+    stack: list[_Frame]
+
+
+class _Found(Struct, kw_only=True):
+    stack: list[_Frame]
+    processes: list[Count]
+    suppressed_by: str | None
+    related: tuple[_Related, ...] = ()
+    holders: tuple[str, ...] = ()
+    by_rank: tuple[tuple[Count | None, Count, Count, Count], ...] = ()
+
+
+class _Leak(_Found):
+    kind: LeakKind
+    nbytes: Count
+    blocks: Count
+    indirect_bytes: Count
+    origins: tuple[str, ...]
+
+
+class _Error(_Found):
+    kind: str
+    message: str
+    count: Count
+    nbytes: Count = 0
+    blocks: Count = 0
+
+
+class _Process(Struct):
+    pid: Count
+    parent: Count
+    host: str
+    rank: Count | None
+    command: tuple[str, ...]
+
+
+class _ProcessWithUsage(_Process):
+    made: Count
+    ended: Count
+    made_bytes: Count
+    peak_pinned_bytes: Count
+    pinned_over_time: tuple[tuple[Seconds, Count], ...]
+
+
+class _Run(Struct):
+    id: str
+    program: _Process
+    status: Annotated[int, Meta(ge=-128, lt=256)] | None
+    seconds: Seconds
+
+
+class _Source(Struct):
+    file: str
+    line: Count
+    path: str
+    digest: str
+
+
+class _Report(Struct):
+    processes: list[_ProcessWithUsage]
+    runs: list[_Run]
+    leaks: list[_Leak]
+    errors: list[_Error]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    warning_records: tuple[_Error, ...] = ()
+    blind_spots: tuple[str, ...] = ()
+    sources: tuple[_Source, ...] = ()
 
 
 def _frames(stack: Stack) -> list[dict[str, Any]]:
@@ -103,7 +162,7 @@ def render(findings: Findings) -> str:
 
     only_notes = set(findings.notes) - set(findings.notices)
     report = {
-        "format": _FORMAT,
+        "format": FORMAT,
         "version": _VERSION,
         "ok": findings.ok,
         "totals": {
@@ -116,7 +175,10 @@ def render(findings: Findings) -> str:
         "warnings": [
             text for text in distinct(findings.notices + findings.blind_spots) if text not in only_notes
         ],
-        "blind_spots": findings.blind_spots,
+        "blind_spots": [
+            *findings.blind_spots,
+            *(error.message for error in findings.errors if error.kind in UNSEEN),
+        ],
         "suppressions": [use._asdict() for use in findings.suppressions],
         "runs": [run._asdict() | {"program": run.program._asdict()} for run in findings.runs],
         "processes": [process._asdict() | usage._asdict() for process, usage in findings.usage.items()],
@@ -126,96 +188,67 @@ def render(findings: Findings) -> str:
     return json.dumps(report, indent=1) + "\n"
 
 
-def _stack(frames: list[dict[str, Any]]) -> Stack:
-    return tuple(Frame._make(frame.get(name, "") for name in Frame._fields) for frame in frames)
+def _stack(frames: list[_Frame]) -> Stack:
+    return tuple(Frame(*astuple(frame)) for frame in frames)
 
 
-def _process(fields: dict[str, Any]) -> Process:
-    return Process(fields["pid"], fields["parent"], fields["host"], fields["rank"], tuple(fields["command"]))
+def _process(row: _Process) -> Process:
+    return Process(row.pid, row.parent, row.host, row.rank, row.command)
 
 
-def _usage(fields: dict[str, Any]) -> Usage:
-    usage = Usage._make(fields[name] for name in Usage._fields)
-    return usage._replace(
-        pinned_over_time=tuple((seconds, nbytes) for seconds, nbytes in usage.pinned_over_time)
-    )
+def decode(document: object) -> tuple[Findings, dict[tuple[str, int], Source]]:
+    """Also returns what the report says of its frames' lines, by file and line number."""
+    report = checked(document, _Report)
+    if not report.runs:
+        raise ValueError("it holds no run")
+    processes = [_process(row) for row in report.processes]
 
-
-def _findings(report: dict[str, Any]) -> Findings:
-    processes = [_process(fields) for fields in report["processes"]]
-
-    def common(fields: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "kind": fields["kind"],
-            "stack": _stack(fields["stack"]),
-            "related": tuple((line["title"], _stack(line["stack"])) for line in fields.get("related", ())),
-            "processes": tuple(processes[number] for number in fields["processes"]),
-            "suppressed_by": fields["suppressed_by"] or "",
+    def fields(row: _Found) -> dict[str, Any]:
+        if max(row.processes, default=-1) >= len(processes):
+            raise ValueError("a finding names a process that is not in `$.processes`")
+        return asdict(row) | {
+            "stack": _stack(row.stack),
+            "related": tuple((line.title, _stack(line.stack)) for line in row.related),
+            "processes": tuple(processes[number] for number in row.processes),
+            "suppressed_by": row.suppressed_by or "",
         }
 
-    def leak(fields: dict[str, Any]) -> Leak:
-        sizes = {name: fields[name] for name in ("nbytes", "blocks", "indirect_bytes")}
-        return Leak(
-            origins=tuple(fields["origins"]), holders=tuple(fields["holders"]), **sizes, **common(fields)
-        )
-
-    def error(fields: dict[str, Any], *, is_warning: bool = False) -> Error:
-        return Error(
-            message=fields["message"],
-            count=fields["count"],
-            is_warning=is_warning,
-            nbytes=fields.get("nbytes", 0),
-            blocks=fields.get("blocks", 0),
-            holders=tuple(fields.get("holders", ())),
-            **common(fields),
-        )
-
-    warnings = (error(fields, is_warning=True) for fields in report.get("warning_records", ()))
-    runs = tuple(
-        Run(run["id"], _process(run["program"]), run["status"], run["seconds"]) for run in report["runs"]
+    errors = [Error(**fields(row)) for row in report.errors]
+    errors += [Error(**fields(row), is_warning=True) for row in report.warning_records]
+    messages = {error.message for error in errors}
+    usages = (Usage(*astuple(row)[len(Process._fields) :]) for row in report.processes)
+    findings = Findings(
+        _process(report.runs[0].program),
+        leaks=tuple(Leak(**fields(row)) for row in report.leaks),
+        errors=tuple(errors),
+        notes=report.notes,
+        notices=report.warnings,
+        blind_spots=tuple(text for text in report.blind_spots if text not in messages),
+        runs=tuple(Run(run.id, _process(run.program), run.status, run.seconds) for run in report.runs),
+        usage=dict(zip(processes, usages, strict=True)),
     )
-    return Findings(
-        runs[0].program,
-        leaks=tuple(map(leak, report["leaks"])),
-        errors=(*map(error, report["errors"]), *warnings),
-        notes=tuple(report["notes"]),
-        notices=tuple(report["warnings"]),
-        blind_spots=tuple(report.get("blind_spots", ())),
-        runs=runs,
-        usage=dict(zip(processes, map(_usage, report["processes"]), strict=True)),
-    )
+    return findings, {(row.file, row.line): Source(row.path, row.digest) for row in report.sources}
 
 
-def _read(path: str) -> dict[str, Any]:
+def read(path: str, decoders: Mapping[str, Callable[[object], _Decoded]]) -> _Decoded:
+    """Reads one of our JSON files, by the decoder that its "format" names."""
     try:
-        report = json.loads(read_text(path, max_bytes=_MAX_BYTES))
-        if not isinstance(report, dict) or report.get("format") != _FORMAT:
-            raise ValueError(f'it has no "format": "{_FORMAT}"')
-        if report.get("version") != _VERSION:
-            version = report.get("version")
+        document = parse(read_text(path, max_bytes=_MAX_BYTES))
+        if not isinstance(document, dict) or str(document.get("format")) not in decoders:
+            raise ValueError(f'it has no "format": {" or ".join(map(json.dumps, decoders))}')
+        if (version := document.get("version")) != _VERSION:
             raise InputError(
                 f"{path}: is a report of version {version!r:.20}, and this leakcheck reads {_VERSION}"
             )
-        check_shape(report, {"processes": [_PROCESS | _USAGE]}, "report")
-        check_shape(report, _shape(len(report["processes"])), "report")
-        if not report["runs"]:
-            raise ValueError("it holds no run")
+        return decoders[document["format"]](document)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: is not a leakcheck report: {error}") from None
-    return report
 
 
 def load(path: str) -> Findings:
-    return _findings(_read(path))
+    return read(path, {FORMAT: decode})[0]
 
 
 def loads(report: str) -> Findings:
-    """Reads, with no checks, what `render` has just written in another of our processes."""
-    return _findings(json.loads(report))
-
-
-def load_with_sources(path: str) -> tuple[Findings, dict[tuple[str, int], Source]]:
-    """Also returns what the report says of its frames' lines, by file and line number."""
-    report = _read(path)
-    rows = report.get("sources", ())
-    return _findings(report), {(row["file"], row["line"]): Source(row["path"], row["digest"]) for row in rows}
+    """Reads what `render` has just written in another of our processes."""
+    return decode(parse(report))[0]

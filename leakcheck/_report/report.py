@@ -62,7 +62,12 @@ def describe_failure(findings: Findings) -> str:
     leaks = findings.failing_leaks
     if findings.warnings and not leaks:
         return f"caused {counted(len(findings.warnings), 'warning')}"
-    return f"leaked {sum(leak.nbytes for leak in leaks):,} bytes in {sum(leak.blocks for leak in leaks):,} blocks"
+    nbytes, blocks = sum(leak.nbytes for leak in leaks), sum(leak.blocks for leak in leaks)
+    return (
+        f"leaked {nbytes:,} bytes in {blocks:,} blocks"
+        if nbytes or not blocks
+        else f"leaked {blocks:,} empty blocks"
+    )
 
 
 class LeakError(AssertionError):

@@ -25,6 +25,7 @@ _RULES = {
         "A view keeps a freed block pinned",
         "Drop the view, or copy what you need from it.",
     ),
+    "released-after-shutdown": ("Memory was released after its library shut down", "Release it earlier."),
     "teardown-failure": ("A step of teardown failed", "The message names the step and the cause."),
     "over-budget": ("Too much memory was pinned", "Pin less at once, or raise --max-pinned-bytes."),
 }
@@ -76,9 +77,8 @@ def _result(alert: Alert, repository: Repository) -> dict[str, Any]:
         "level": "error" if alert.fails else "warning" if is_warning else "note",
         "message": _message(alert.text),
         "locations": [_physical(alert.place, repository)],
-        # GitHub reads this key and no other.
-        "partialFingerprints": {"primaryLocationLineHash": f"{alert.fingerprint}:1"},
-        "fingerprints": {"leakcheck/v1": alert.fingerprint},
+        # GitHub's upload adds its own hash of the line, and warns if there is another under that key.
+        "fingerprints": {"leakcheck/v2": alert.fingerprint},
         "properties": {"kind": found.kind, "nbytes": found.nbytes, "blocks": found.blocks},
     }
     if alert.paths:

@@ -18,6 +18,7 @@ from leakcheck._analysis.findings import (
 )
 from leakcheck._ledger.stacks import Frame, Stack, call_site, without_pytest
 from leakcheck._support.procfs import Process
+from leakcheck._support.sizes import counted
 
 LEAK_PHRASES = {
     "definite": "definitely lost",
@@ -39,9 +40,7 @@ _COUNTED_BY_CTEST = (
     "Mismatched free() / delete",
     "Invalid write of size",
 )
-_NEAREST_PHRASE = (
-    "CTest has no name for this, and counts it as: Invalid free() / delete / delete[] / realloc()"
-)
+_NEAREST_PHRASE = "CTest has no name for this, and counts it as: "
 
 
 class Layout(NamedTuple):
@@ -89,7 +88,7 @@ def describe_frame(frame: Frame, fullpath_after: Sequence[str] = ()) -> str:
         if prefix and prefix in file:
             file = file.partition(prefix)[2]
             break
-    return f"{frame.function} ({file}:{frame.line})"
+    return f"{frame.function} ({file}:{frame.line})" if frame.line else f"{frame.function} ({file})"
 
 
 def describe_processes(processes: Sequence[Process]) -> str:
@@ -99,6 +98,9 @@ def describe_processes(processes: Sequence[Process]) -> str:
 
 
 def leak_statement(leak: Leak) -> str:
+    if leak.is_native and not leak.nbytes and leak.origins:  # Such as a dynamic window with nothing attached.
+        subject = counted(leak.blocks, leak.origins[0].partition(" ")[0])
+        return f"{subject} with no memory attached {'is' if leak.blocks == 1 else 'are'} {LEAK_PHRASES[leak.kind]}"
     size = f"{leak.nbytes + leak.indirect_bytes:,}"
     if leak.indirect_bytes:
         size += f" ({leak.nbytes:,} direct, {leak.indirect_bytes:,} indirect)"
@@ -122,10 +124,12 @@ def finding_name(found: Leak | Error) -> str:
     return printable(f"{what} at {describe_frame(call_site(found.stack))}" if found.stack else what)
 
 
+def describe_memory(nbytes: int, blocks: int) -> str:
+    return f"{nbytes:,} bytes in {blocks:,} blocks" if nbytes else f"{blocks:,} empty blocks"
+
+
 def _describe_amount(amount: Amount) -> str:
-    memory = (
-        [f"{amount.nbytes:,} bytes in {amount.blocks:,} blocks"] if amount.nbytes or amount.blocks else []
-    )
+    memory = [describe_memory(amount.nbytes, amount.blocks)] if amount.nbytes or amount.blocks else []
     return ", ".join(memory + [f"{amount.times:,} times"] * bool(amount.times))
 
 
@@ -150,7 +154,7 @@ def baseline_lines(findings: Findings, most: int | None = None) -> list[str]:
     if more := len(improvements) - len(improvements[:most]):
         lines.append(f"  And {more:,} more, which -v lists.")
     if improvements:
-        lines.append("To tighten the baseline, replace it with the JSON report of a whole run that passes.")
+        lines.append("To tighten the baseline, give --write-baseline to a whole run that passes.")
     return lines
 
 
@@ -209,7 +213,10 @@ def _entry_lines(headline: str, found: Leak | Error, findings: Findings, layout:
     yield from _record_lines(headline, found, findings, layout)
     is_misuse = isinstance(found, Error) and found.stack and findings.policy.fails(found)
     if layout.for_ctest and is_misuse and not headline.startswith(_COUNTED_BY_CTEST):
-        yield _Line(f" {_NEAREST_PHRASE}", "dim")
+        yield _Line(f" {_NEAREST_PHRASE}Invalid free() / delete / delete[] / realloc()", "dim")
+    if layout.for_ctest and isinstance(found, Leak) and " bytes in " not in headline:
+        record = headline[headline.rindex(" in loss record") :]
+        yield _Line(f" {_NEAREST_PHRASE}{leak_statement(found._replace(origins=()))}{record}", "dim")
     yield _BLANK
     if end:
         yield _Line(end, is_marker=True)
@@ -218,13 +225,13 @@ def _entry_lines(headline: str, found: Leak | Error, findings: Findings, layout:
             yield _Line(line, prefixed=False)
 
 
-def _heap_summary(findings: Findings, layout: Layout) -> Iterator[_Line]:
+def _usage_summary(findings: Findings, layout: Layout) -> Iterator[_Line]:
     nbytes, blocks = map(sum, zip(*findings.totals().values(), strict=True))
-    yield _Line("HEAP SUMMARY:", "bold")
+    yield _Line("REGISTERED MEMORY SUMMARY:", "bold")
     yield _Line(f"    in use at exit: {nbytes:,} bytes in {blocks:,} blocks")
     if usages := findings.usage.values():
         yield _Line(
-            f"  total heap usage: {sum(usage.made for usage in usages):,} allocs,"
+            f"       total usage: {sum(usage.made for usage in usages):,} allocs,"
             f" {sum(usage.ended for usage in usages):,} frees,"
             f" {sum(usage.made_bytes for usage in usages):,} bytes allocated"
         )
@@ -235,6 +242,7 @@ def _heap_summary(findings: Findings, layout: Layout) -> Iterator[_Line]:
                 f"  {process}: {usage.made:,} allocs, {usage.ended:,} frees,"
                 f" peak {usage.peak_pinned_bytes:,} bytes pinned: {' '.join(process.command)}"
             )
+    yield _Line("Memory from malloc was not checked. Valgrind or a sanitizer does that.")
     yield _BLANK
 
 
@@ -255,14 +263,14 @@ def _hidden_native_leaks(findings: Findings) -> tuple[str, ...]:
     nbytes, blocks = sum(leak.nbytes for leak in hidden), sum(leak.blocks for leak in hidden)
     kinds = ",".join(sorted({leak.kind for leak in hidden}))
     return (
-        f"--show-leak-kinds and --errors-for-leak-kinds hid a native leak of {nbytes:,} bytes in {blocks:,} blocks."
+        f"--show-leak-kinds and --errors-for-leak-kinds hid a native leak of {describe_memory(nbytes, blocks)}."
         f" Add {kinds} to either one to see it.",
     )
 
 
 def _leak_summary(findings: Findings) -> Iterator[_Line]:
     if not _leaks_are_possible(findings):
-        yield _Line("All heap blocks were freed -- no leaks are possible", "green")
+        yield _Line("No leak of registered memory was found", "green")
     else:
         yield _Line("LEAK SUMMARY:", "bold")
         for row, (nbytes, blocks) in findings.totals().items():
@@ -312,7 +320,7 @@ def _report_lines(findings: Findings, layout: Layout) -> Iterator[_Line]:
     for error in findings.shown_errors:
         yield from _entry_lines(error.message, error, findings, layout)
     if summaries:
-        yield from _heap_summary(findings, layout)
+        yield from _usage_summary(findings, layout)
     for headline, leak in shown_leaks(findings):
         yield from _entry_lines(headline, leak, findings, layout)
     if summaries and findings.policy.leak_check != "no":

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from leakcheck._analysis.findings import MAX_EXAMPLES, Error, Leak
+from leakcheck._analysis.findings import MAX_EXAMPLES, NO_SYMBOLS, Error, Leak
 from leakcheck._ledger import layout
 from leakcheck._ledger.columns import Columns, Runs, slots_of
 from leakcheck._ledger.stacks import Stack
@@ -14,7 +14,7 @@ from leakcheck._watcher.sites import Sites
 from leakcheck._watcher.symbols import Symbols
 
 _BAD_RELEASES = (Event.RELEASED_AGAIN, Event.RELEASED_UNKNOWN)
-_LEGAL = (Event.RELEASED_BY_CLOSING, Event.RELEASED_BY_UNMAPPING)
+_LEGAL = (Event.RELEASED_BY_CLOSING, Event.RELEASED_BY_UNMAPPING, Event.RELEASED_LATE)
 
 
 class _Interface(NamedTuple):
@@ -65,7 +65,9 @@ def _rows(columns: Columns, runs: Runs, *fields: str) -> Iterator[tuple[int, ...
 class Judge:
     """Turns what the watcher wrote about one program into findings."""
 
-    def __init__(self, entries: Mapping[str, list[list[Any]]], symbols: Symbols) -> None:
+    def __init__(self, entries: Mapping[str, list[list[Any]]], symbols: Symbols, *, has_ended: bool) -> None:
+        """`has_ended` says that the program, or the test, came to its normal end and so will release no more."""
+        self._has_ended = has_ended
         self._interfaces = {number: _Interface(*traits) for number, *traits in entries["interface"]}
         self._sites = Sites(entries["native-site"], entries["watcher"][0][0], symbols)
         self._symbols = symbols
@@ -73,8 +75,8 @@ class Judge:
     def _incidents(self, columns: Columns) -> dict[int, _Incident]:
         fields = "next", "epoch", "owner", "address", "nbytes", "site", "end_site", "link"
         return {
-            slot: _Incident(Event(event), repeats, self._interfaces[owner], *rest)
-            for slot, event, repeats, owner, *rest in _rows(
+            slot: _Incident(Event(event), repeats, self._interfaces[owner], -minus_address, *rest)
+            for slot, event, repeats, owner, minus_address, *rest in _rows(
                 columns, columns.of_kind(layout.FREED_BLOCK), *fields
             )
         }
@@ -120,6 +122,9 @@ class Judge:
                 return "unmapped-while-held", f"Memory was freed while registered ({interface.name})"
             case Event.UNMAPPED | Event.RELEASED_BY_UNMAPPING:
                 return "unmapped-while-held", f"Memory was unmapped while registered ({interface.name})"
+            case Event.RELEASED_LATE:
+                message = f"{function}() failed, because {interface.name} had already shut down"
+                return "released-after-shutdown", message
             case Event.CLOSED | Event.RELEASED_BY_CLOSING:
                 message = f"{function}() closed a context while its {interface.noun}s were alive"
                 return "closed-while-held", message
@@ -156,7 +161,7 @@ class Judge:
         related = [(self._headline(seen)[1], seen.site) for seen in group.losses]
         related += [("Memory was attached to it at", site) for site in group.attached_at]
         return Leak(
-            "definite" if origin.is_definite else "possible",
+            "definite" if origin.is_definite or self._has_ended else "possible",
             group.nbytes,
             group.blocks,
             self._sites.stack(origin.site),
@@ -187,6 +192,10 @@ class Judge:
         self._sites.expect(site for seen in alone for site in (seen.site, seen.made, seen.released))
         leaks = [self._leak(origin, group) for origin, group in unreleased.items()]
         errors = [self._error(seen) for seen in alone]
+        if self._symbols.failure and (leaks or errors):
+            # Without names, neither a suppression nor a baseline can tell which findings these are.
+            is_warning = not leaks and all(error.is_warning for error in errors)
+            errors.append(Error(NO_SYMBOLS, self._symbols.failure, is_warning=is_warning))
         notes = list(self._symbols.notes)
         if kept:
             nbytes, blocks = sum(each.nbytes for each in kept), sum(each.blocks for each in kept)

@@ -5,19 +5,33 @@ import re
 import shutil
 import stat
 import struct
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from leakcheck._analysis.findings import Error
+from leakcheck._ledger.journal import RUN_VARIABLE
+from leakcheck._watcher.board import Board, Note
 from leakcheck._watcher.build import LIBRARY_PREFIX
-from leakcheck._watcher.protocol import PROGRAM_SUFFIX
+from leakcheck._watcher.protocol import ANY_LINK_ORDER, MUSL_LOADER
 
 _PT_INTERP = 3
 _SETGID = stat.S_ISGID | stat.S_IXGRP
 _MAX_INTERPRETERS = 5  # As in the kernel.
-# ldconfig is static and pins nothing. ctypes.util.find_library runs it, so every program that imports torch does.
-_PINS_NOTHING = re.compile(r"(/usr)?/s?bin/ldconfig(\.real)?")
+_CAUSES = {
+    Note.STATIC: "is statically linked",
+    Note.FOREIGN: "is built for another architecture or C library",
+    Note.MAY_GAIN_PRIVILEGE: "is setuid, setgid or has capabilities",
+    Note.SHUT_OUT: "ran as another user or in a sandbox, and could not reach the watcher or the ledger",
+    Note.OLD_VERSION: "is bound to an old version of a watched function",
+}
+# These are static, and hide nothing. ldconfig pins nothing, and every program that imports torch runs it. The loader
+# and valgrind's tools load another program, and the watcher with it.
+_HIDES_NOTHING = re.compile(
+    r"(/usr)?/s?bin/ldconfig(\.real)?|.*/ld(64|-linux.*)?\.so[.\d]*|.*/valgrind/[\w-]+-linux"
+)
 
 
 def environment(library: Path | None) -> dict[str, str]:
@@ -28,63 +42,99 @@ def environment(library: Path | None) -> dict[str, str]:
         return {"LD_PRELOAD": ":".join(others)} if any(given) and others != given else {}
     return {
         "LD_PRELOAD": ":".join([str(library), *others]),
-        # AddressSanitizer refuses to start behind a preloaded library, although ours passes everything on to it.
-        "ASAN_OPTIONS": ":".join(filter(None, ["verify_asan_link_order=0", os.environ.get("ASAN_OPTIONS")])),
+        "ASAN_OPTIONS": ":".join(filter(None, [ANY_LINK_ORDER, os.environ.get("ASAN_OPTIONS")])),
     }
 
 
-def not_watched(cause: str) -> str:
-    return f"Native calls were not watched: {cause}."
+def loader_error(library: Path) -> str:
+    """Tries the library in a shell that does nothing, so that the loader never complains in the program's output."""
+    variables = {"LD_PRELOAD": str(library), RUN_VARIABLE: ""}
+    with suppress(OSError):
+        result = subprocess.run(["/bin/sh", "-c", ""], env=variables, capture_output=True)
+        if result.returncode or result.stderr:
+            said = os.fsdecode(result.stderr).partition("\n")[0].removesuffix(": ignored.")
+            return f"the watcher cannot be loaded: {said or f'status {result.returncode}'}"
+    return ""
 
 
-def _gains_privilege(path: str) -> bool:
-    status = os.stat(path)
-    if os.statvfs(path).f_flag & os.ST_NOSUID:
-        return False
-    return bool(
-        ((status.st_mode & stat.S_ISUID) and status.st_uid != os.getuid())
-        or ((status.st_mode & _SETGID) == _SETGID and status.st_gid != os.getgid())
-        or (os.getuid() and "security.capability" in os.listxattr(path))
-    )
+def readable_by_all(library: Path, folder: Path) -> Path:
+    """Returns the library, or a copy in `folder` if a child that changes its user could not read it."""
+    real = library.resolve()
+    parents = *library.parents, *real.parents
+    if real.stat().st_mode & stat.S_IROTH and all(each.stat().st_mode & stat.S_IXOTH for each in parents):
+        return library
+    copy = Path(shutil.copyfile(library, folder / library.name))
+    copy.chmod(0o644)
+    return library if loader_error(copy) else copy
+
+
+def gains_privilege(program: str) -> bool:
+    """Whether the program is setuid or the like. The loader then ignores LD_PRELOAD, and tracing it would disarm it."""
+    with suppress(OSError):
+        status = os.stat(path := shutil.which(program) or program)
+        return not os.statvfs(path).f_flag & os.ST_NOSUID and bool(
+            ((status.st_mode & stat.S_ISUID) and status.st_uid != os.getuid())
+            or ((status.st_mode & _SETGID) == _SETGID and status.st_gid != os.getgid())
+            or (os.getuid() and "security.capability" in os.listxattr(path))
+        )
+    return False
 
 
 def _head(path: str) -> bytes:
-    with open(path, "rb") as file:
+    with suppress(OSError), open(path, "rb") as file:
         return file.read(1 << 14)
+    return b""
 
 
 def _platform(elf: bytes) -> bytes:
     return elf[4:6] + elf[18:20]  # Word size, byte order and machine.
 
 
-def _obstacle(path: str, depth: int = 0) -> str:
-    if not os.path.isfile(path):
-        return ""
-    is_privileged = _gains_privilege(path)
-    head = _head(path) if not is_privileged or os.access(path, os.R_OK) else b""
+def obstacle(program: str, depth: int = 0) -> tuple[Note, str] | None:
+    """Returns what keeps the watcher out of a program, and the file that is to blame."""
+    if not os.path.isfile(path := shutil.which(program) or ""):
+        return None
+    head = _head(path)
     if script := re.match(rb"#![ \t]*([^\s\0]+)", head):
-        return _obstacle(os.fsdecode(script[1]), depth + 1) if depth < _MAX_INTERPRETERS else ""
-    if is_privileged:
-        return f"{path} is setuid, setgid or has capabilities"
-    if not head.startswith(b"\x7fELF"):
-        return ""
-    if _platform(head) != _platform(_head(sys.executable)):
-        return f"{path} is built for another architecture"
-    table, size, count = struct.unpack_from("=Q14xHH", head, 32)
-    kinds = [struct.unpack_from("=I", head, table + index * size)[0] for index in range(count)]
-    is_the_loader = re.match(r"ld(64|-linux.*)?\.so", os.path.basename(path))
-    return "" if _PT_INTERP in kinds or is_the_loader else f"{path} is statically linked"
+        return obstacle(os.fsdecode(script[1]), depth + 1) if depth < _MAX_INTERPRETERS else None
+    if head.startswith(b"\x7fELF"):
+        if _platform(head) != _platform(_head(sys.executable)) or MUSL_LOADER.encode() in head[:2048]:
+            return Note.FOREIGN, path
+        with suppress(struct.error, OverflowError):
+            table, size, count = struct.unpack_from("=Q14xHH", head, 32)
+            kinds = [struct.unpack_from("=I", head, table + index * size)[0] for index in range(count)]
+            if _PT_INTERP not in kinds:
+                return Note.STATIC, path
+    return (Note.MAY_GAIN_PRIVILEGE, path) if gains_privilege(path) else None
 
 
-def obstacles(*programs: str) -> Iterator[str]:
-    """Yields a line for each of these programs that the loader would not put the watcher into."""
-    for program in programs:
-        with suppress(OSError, struct.error, OverflowError):
-            if cause := _obstacle(shutil.which(program) or ""):
-                yield not_watched(cause)
+def not_watched(
+    board: Board, program: str, failure: str, is_checked: Callable[[str], bool], *, must_watch: bool
+) -> list[Error]:
+    """Returns a warning for each program that was not watched. If none was, and one must be, they are errors.
 
-
-def programs_started(folder: Path) -> list[str]:
-    """Returns the programs that the run's processes started, except those that are known to pin nothing."""
-    started = (os.readlink(link) for link in folder.glob(f"*{PROGRAM_SUFFIX}") if link.is_symlink())
-    return sorted(path for path in started if not _PINS_NOTHING.fullmatch(shutil.which(path) or path))
+    `failure` says why there was no watcher to load, and `is_checked` whether a child's path is of interest.
+    """
+    root = obstacle(program)
+    notes = [root] if root else []
+    for note, path in board.notes():
+        if is_checked(path) and (note != Note.MAY_GAIN_PRIVILEGE or obstacle(path)):
+            notes.append((note, path))
+    causes = [f"{path} {_CAUSES[note]}" for note, path in notes if not _HIDES_NOTHING.fullmatch(path)]
+    if board.is_full:
+        causes.append("there were more such programs than can be listed")
+    if not board.was_any_watched:
+        causes = [failure] if failure else causes or [f"{program} never loaded the watcher"]
+    is_warning = board.was_any_watched or not must_watch
+    advice = (
+        "Give --kernel-check=fail to go by the kernel's counts, or --native=no to do without native calls"
+    )
+    return [
+        Error(
+            "not-watched",
+            f"Native calls were not watched: {cause}.",
+            related=() if is_warning else ((advice, ()),),
+            is_warning=is_warning,
+        )
+        for cause in dict.fromkeys(causes)
+    ]

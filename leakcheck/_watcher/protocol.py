@@ -13,19 +13,24 @@ What is registered now is a NATIVE record in its table, with the interface's num
 slot of the event in which it lost its memory or its context, and its `end_site` is the slot of what it is attached
 to. An event is a FREED_BLOCK record there: `next` is the `Event`, `epoch` how often it happened, `site` where,
 `end_site` where the registration was made, and `link` where it was released. Sites that no record names may be
-dropped from the journal at any time. Each program that a process starts is the target of a link named
-`HASH.program`.
+dropped from the journal at any time. Only an event has an `address`, and that is negated, so that valgrind does not
+take it for a pointer. The table's `epoch` becomes 1 when the process exits normally. `board` has what all of a run's
+processes share.
 """
 
 import ctypes
 from enum import IntEnum
 
+from leakcheck._analysis.kernel_check import UNPIN_SECONDS
 from leakcheck._ledger import journal, layout
 from leakcheck._ledger.stacks import DEFAULT_CALLERS, MAX_CALLERS
 from leakcheck._support import procfs
+from leakcheck._watcher import board
 from leakcheck._watcher.roles import Role
 
-PROGRAM_SUFFIX = ".program"
+# AddressSanitizer refuses to start behind a preloaded library, although ours passes everything on to it.
+ANY_LINK_ORDER = "verify_asan_link_order=0"
+MUSL_LOADER = "/ld-musl-"
 # The called function of a site that an allocator's hook saw. Its stack starts inside the allocator.
 HOOKED_DELETE = "hook: operator delete"
 HOOKED_FREE = "hook: free"
@@ -42,6 +47,7 @@ class Event(IntEnum):
     MISMATCHED = 8  # A library's block was passed to free.
     RELEASED_BY_CLOSING = 9
     RELEASED_BY_UNMAPPING = 10
+    RELEASED_LATE = 11  # The library had already shut down.
 
 
 def _struct(declared: type[ctypes.Structure]) -> str:
@@ -52,7 +58,14 @@ def _struct(declared: type[ctypes.Structure]) -> str:
 def c_declarations() -> str:
     in_layout = ("MAGIC", "VERSION", "RECORDS_OFFSET", "MAX_RECORDS", "NATIVE")
     kinds = ("VACANT", "BLOCK", "REGISTRATION", "FREED_BLOCK")
-    in_journal = ("RUN_VARIABLE", "CALLERS_VARIABLE", "PARENT_VARIABLE", "INTACT", "BROKEN")
+    in_journal = (
+        "RUN_VARIABLE",
+        "CALLERS_VARIABLE",
+        "KERNEL_VARIABLE",
+        "PARENT_VARIABLE",
+        "INTACT",
+        "BROKEN",
+    )
     constants = {
         **{name: getattr(layout, name) for name in (*in_layout, *kinds)},
         **{name: f'"{getattr(journal, name)}"' for name in in_journal},
@@ -60,7 +73,12 @@ def c_declarations() -> str:
         "DEFAULT_CALLERS": DEFAULT_CALLERS,
         "MAX_CALLERS": MAX_CALLERS,
         "RANK_VARIABLES": ", ".join(f'"{name}"' for name in procfs.RANK_VARIABLES),
-        "PROGRAM_SUFFIX": f'"{PROGRAM_SUFFIX}"',
+        "ANY_LINK_ORDER": f'"{ANY_LINK_ORDER}"',
+        "MUSL_LOADER": f'"{MUSL_LOADER}"',
+        "UNPIN_MILLISECONDS": int(UNPIN_SECONDS * 1000),
+        "BOARD_NAME": f'"{board.NAME}"',
+        **{f"BOARD_{name}": getattr(board, name) for name in ("WATCHED", "USED", "EXITS", "NOTES", "BYTES")},
+        **{f"NOTE_{note.name}": f"'{note.value}'" for note in board.Note},
         "HOOKED_DELETE": f'"{HOOKED_DELETE}"',
         "HOOKED_FREE": f'"{HOOKED_FREE}"',
         **{f"ROLE_{role.name}": role.value for role in Role},

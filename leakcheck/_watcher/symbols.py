@@ -105,6 +105,7 @@ class Symbols:
 
     def __init__(self) -> None:
         self.notes: dict[str, None] = {}
+        self.failure = ""
         self._expected: dict[Library, set[int]] = {}
         self._known: dict[tuple[Library, int], Stack] = {}
 
@@ -123,16 +124,16 @@ class Symbols:
         path = library.path
         self._known.update({(library, offset): (Frame("???", "", 0, path, offset),) for offset in offsets})
         if not shutil.which("addr2line"):
-            self.notes["Native frames have no names, because addr2line (from binutils) is not on PATH."] = (
-                None
-            )
+            self.failure = "Native frames have no names, because addr2line (from binutils) is not on PATH."
         elif not self._is_unchanged(library):
             if os.path.isabs(path):
                 self.notes[f"{path} was changed or removed during the run, so its frames have no names."] = (
                     None
                 )
+        elif named := {(library, stack[0].address): stack for stack in _named(path, offsets)}:
+            self._known.update(named)
         else:
-            self._known.update({(library, stack[0].address): stack for stack in _named(path, offsets)})
+            self.failure = f"Native frames have no names, because addr2line gave no answer for {path}."
 
     @staticmethod
     def _is_unchanged(library: Library) -> bool:

@@ -112,5 +112,5 @@ def test_the_command_warns_once_and_names_more_than_the_loops_variable(project):
     (warning,) = json.loads(project.read("a.json"))["warning_records"]
     assert (result.returncode, warning["nbytes"], warning["stack"][0]["line"]) == (0, 5 * 4096, 5)
     assert sorted(warning["holders"]) == ["__main__.kept[0]", "__main__.view"]
-    assert "no leaks are possible" not in result.stderr
+    assert "No leak of registered memory" not in result.stderr
     assert project.gate(KEEPS_VIEWS, "--fail-on-warnings=yes").returncode == 23

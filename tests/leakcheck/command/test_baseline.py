@@ -173,7 +173,7 @@ def test_a_released_report_is_a_baseline(project):
         ('{"version": "2.1.0", "runs": []}', 'is not a leakcheck report: it has no "format"'),
         (
             '{"format": "leakcheck-report", "version": 1}',
-            "is not a leakcheck report: report.processes is missing",
+            "is not a leakcheck report: Object missing required field `processes`",
         ),
         ('{"format": "leakcheck-report", "version": 2}', "is a report of version 2"),
     ],

@@ -177,7 +177,7 @@ def test_a_run_that_tracked_nothing_says_so_and_can_fail(project):
     assert result.returncode == 0
     assert "ignoring --track-origins, --vgdb" in result.stderr
     assert "Nothing was tracked" in result.stderr
-    assert "no leaks are possible" not in result.stderr
+    assert "No leak of registered memory" not in result.stderr
     assert "definitely lost: 0 bytes in 0 blocks" in result.stderr
     assert project.leakcheck("--require-activity=yes", "true").returncode == 23
 

@@ -132,11 +132,11 @@ def test_a_suppression_with_a_mangled_name_matches_a_cxx_leak(project, cxx_leak,
 
 
 def test_one_line_says_that_options_hid_a_native_leak(project, cxx_leak):
-    definite = "-q", "--errors-for-leak-kinds=definite", "--show-leak-kinds=definite"
-    result = project.leakcheck(*definite, cxx_leak)
+    hiding = "-q", "--errors-for-leak-kinds=reachable", "--show-leak-kinds=reachable"
+    result = project.leakcheck(*hiding, cxx_leak)
     assert (result.returncode, result.stderr.count("hid a native leak of 4,096 bytes")) == (0, 1)
-    assert "hid" not in project.leakcheck(*definite[:2], cxx_leak).stderr
-    assert project.gate(LEAKS, *definite).stderr == ""
+    assert "hid" not in project.leakcheck(*hiding[:2], cxx_leak).stderr
+    assert project.gate(LEAKS, *hiding).stderr == ""
 
 
 def test_ctest_counts_a_misuse_that_valgrind_has_no_phrase_for(project):

@@ -38,7 +38,7 @@ def test_what_is_locked_at_exit_fails_however_brief_the_program(project, request
     assert result.returncode == 23
     assert COUNTED in result.stderr
     assert "peaked at 4,194,304 bytes" in result.stderr
-    assert "no leaks are possible" not in result.stderr
+    assert "No leak of registered memory" not in result.stderr
 
 
 @pytest.mark.parametrize("steps", ["wait unlock", "wait main-thread-ends"])
@@ -58,9 +58,9 @@ def test_a_child_is_counted_unless_it_is_left_out(project, static):
         assert project.leakcheck("--kernel-check=fail", option, *command).returncode == 0
 
 
-def test_by_default_nothing_is_traced_and_the_last_sample_is_a_note(project, dynamic):
+def test_by_default_nothing_is_traced_and_the_last_sample_is_a_warning(project, static):
     assert "TracerPid:\t0\n" in project.leakcheck("cat", "/proc/self/status").stdout
-    result = project.leakcheck(dynamic, "wait")
+    result = project.leakcheck("env", static, "wait")
     assert (result.returncode, COUNTED in result.stderr, "last sample" in result.stderr) == (0, True, True)
 
 

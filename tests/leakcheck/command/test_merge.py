@@ -89,7 +89,7 @@ def test_a_merge_that_lacks_reports_does_not_say_that_no_leak_is_possible(projec
     (project.path / "empty").mkdir()
     printed = project.leakcheck("--merge", "empty").stderr
     assert "There are no reports to merge" in printed
-    assert "no leaks are possible" not in printed
+    assert "No leak of registered memory" not in printed
 
 
 def test_a_merge_names_the_command_of_a_run_that_failed(project):

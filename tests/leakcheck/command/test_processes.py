@@ -161,7 +161,7 @@ def test_a_removed_ledger_fails_the_gate(project):
     result = project.leakcheck("sh", "-c", 'rm -r "${LEAKCHECK_RUN:?}"')
     assert result.returncode == 23
     assert "is damaged" in result.stderr
-    assert "no leaks are possible" not in result.stderr
+    assert "No leak of registered memory" not in result.stderr
 
 
 BALANCED = """

@@ -21,6 +21,7 @@ int main(int argc, char **argv) {
     if (THEN("leak")) return 0;
     if (THEN("freed")) free(memory); // @freed
     is_shut_down = THEN("late");
+    if (is_shut_down) return !cudaFreeHost(memory); // @late
     for (int round = 0; round <= THEN("twice"); round++) {
         if (IS("cudaMallocHost") || IS("cudaHostAlloc")) cudaFreeHost(memory); // @twice
         if (IS("cudaHostRegister")) cudaHostUnregister(memory);

@@ -47,9 +47,7 @@ def places(project, result):
 def fingerprints(project):
     results = json.loads(project.read("a.sarif"))["runs"][0]["results"]
     found = [issue["fingerprint"] for issue in json.loads(project.read("gl.json"))]
-    assert [each["partialFingerprints"]["primaryLocationLineHash"] for each in results] == [
-        f"{each}:1" for each in found
-    ]
+    assert [each["fingerprints"]["leakcheck/v2"] for each in results] == found
     return sorted(found)
 
 
@@ -191,7 +189,7 @@ def test_sarif_has_what_github_requires(every_sort):
             rules[result["ruleId"]][name]["text"] for name in ("shortDescription", "fullDescription", "help")
         )
         assert all(0 < len(text) <= 1024 for text in texts)
-        assert result["message"]["text"] and result["partialFingerprints"]["primaryLocationLineHash"]
+        assert result["message"]["text"] and "partialFingerprints" not in result  # The upload adds its own.
         (location,) = result["locations"]
         region = location["physicalLocation"]["region"]
         assert all(region[name] >= 1 for name in ("startLine", "startColumn", "endLine", "endColumn"))

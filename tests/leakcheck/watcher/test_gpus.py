@@ -7,6 +7,7 @@ import pytest
 from sources import PROGRAMS
 from watched import SHARED, SIZE, SOURCES, Watched, built, line, place
 
+from leakcheck._watcher.libraries import is_a_librarys_own
 from support import compile_c, cuda_headers
 
 pytestmark = pytest.mark.extended
@@ -70,8 +71,10 @@ def test_another_contexts_end_excuses_no_leak():
     cuda("cuMemHostAlloc", "other-context").assert_leak("cuda.c", "cuMemHostAlloc", mark="cuMemHostAlloc")
 
 
-def test_freeing_after_cuda_has_shut_down_is_no_leak():
-    cuda("cudaHostAlloc", "late").assert_clean(made=1)
+def test_freeing_after_cuda_has_shut_down_is_a_warning_that_names_both_calls():
+    watched = cuda("cudaHostAlloc", "late")
+    watched.assert_warning("cuda.c", "late", "released-after-shutdown")
+    assert place(watched.warnings[0]["related"][0]["stack"]) == line("cuda.c", "cudaHostAlloc")
 
 
 @pytest.mark.parametrize(
@@ -120,3 +123,54 @@ def test_a_leak_from_python_is_caught_at_its_line(library, allocate, free):
     command = sys.executable, script, library(), allocate
     run_with_driver(*command).assert_leak(script, allocate)
     run_with_driver(*command, free).assert_clean(made=1)
+
+
+def test_a_free_after_hip_has_shut_down_is_a_warning():
+    program = built("hip.c", str(hip_library()))
+    Watched(program, "hipHostMalloc", "late").assert_warning("hip.c", "released", "released-after-shutdown")
+
+
+def nccl(*arguments):
+    plug_in = built("middleware.c", *SHARED, name="libany-name.so")
+    library = built("nccl.c", "-DLIBRARY", *SHARED, str(plug_in), name="libnccl.so.2")
+    return Watched(built("nccl.c", str(library)), *arguments)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["ncclMemAlloc", "ncclCommRegister", "ncclCommWindowRegister", "ncclCommWindowRegister grouped"],
+)
+def test_what_the_program_asks_of_nccl_is_its_own_and_what_a_plug_in_pins_is_not(arguments):
+    call, *grouped = arguments.split()
+    nccl(call, "leak", *grouped).assert_leak("nccl.c", call, mark=call)
+    correct = nccl(call, "correct", *grouped)
+    correct.assert_clean(made=2)
+    assert f"kept {SIZE:,} bytes in 1 registrations of their own" in correct.text
+
+
+def test_a_communicator_releases_what_is_left_in_it():
+    nccl("ncclCommWindowRegister", "destroyed").assert_warning("nccl.c", "destroyed", "closed-while-held")
+
+
+@pytest.mark.parametrize(
+    ("path", "is_own"),
+    [
+        *(
+            (f"/opt/lib/{name}", True)
+            for name in ("nvshmem_transport_ibrc.so.3", "libnccl-net-ofi.so", "librccl-net.so")
+        ),
+        *(
+            (f"/opt/lib/{name}", True)
+            for name in ("libcufile_rdma.so.1", "libsharp_coll.so.5", "libtorch_cuda_linalg.so")
+        ),
+        ("/env/site-packages/torch/lib/libtorch_nvshmem.so", True),
+        ("/env/site-packages/nvidia/cusparselt/lib/libcusparseLt.so.0", True),
+        ("/env/site-packages/nvidia/cuda_runtime/lib/libcudart.so.12", False),
+        *(
+            (f"/work/{name}", False)
+            for name in ("libnccl_helpers.so", "libtorch_ours.so", "libsharpen.so", "app")
+        ),
+    ],
+)
+def test_whose_a_call_is(path, is_own):
+    assert is_a_librarys_own([path, "/work/app"]) == is_own

@@ -55,7 +55,7 @@ def test_what_the_kernel_cleans_up_is_a_warning(source, case, kind):
 def test_valgrind_passes_the_lock_that_we_catch():
     strictest = "--leak-check=full", "--errors-for-leak-kinds=all", "--error-exitcode=23"
     result = run([need_program("valgrind"), *strictest, program("mlock.c"), "leak"])
-    assert result.returncode == 0 and "no leaks are possible" in result.stderr
+    assert result.returncode == 0 and "No leak of registered memory" in result.stderr
     Watched(*strictest, program("mlock.c"), "leak").assert_leak("mlock.c", "mlock")
 
 

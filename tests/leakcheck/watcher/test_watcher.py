@@ -170,10 +170,10 @@ def test_options_turn_it_off_or_keep_it_from_children():
 def test_a_static_program_is_said_to_be_unwatched():
     static = built("mlock.c", "-static")
     expected = f"{NOT_WATCHED}{static} is statically linked."
-    assert expected in Watched("-q", static, "leak").text
-    assert Watched("sh", "-c", "./mlock leak", cwd=static.parent).report["notes"] == [
-        expected.replace("/mlock", "/./mlock")
-    ]
+    watched = Watched("-q", static, "leak")
+    assert (watched.status, [error["message"] for error in watched.errors]) == (23, [expected])
+    child = Watched("--kernel-check=no", "sh", "-c", "./mlock leak", cwd=static.parent)
+    assert (child.status, [warning["message"] for warning in child.warnings]) == (0, [expected])
 
 
 def test_the_systems_ldconfig_is_not_mentioned_but_another_program_of_that_name_is():
@@ -182,7 +182,7 @@ def test_the_systems_ldconfig_is_not_mentioned_but_another_program_of_that_name_
     assert (len(watched.leaks), watched.report["blind_spots"]) == (1, [])
     assert NOT_WATCHED not in watched.text
     namesake = built("mlock.c", "-static", name="ldconfig")
-    notes = Watched("sh", "-c", f"{namesake} leak; true").report["notes"]
+    notes = Watched("sh", "-c", f"{namesake} leak; true").report["blind_spots"]
     assert f"{NOT_WATCHED}{namesake} is statically linked." in notes
 
 
@@ -194,8 +194,10 @@ def test_a_setgid_program_is_said_to_be_unwatched(tmp_path):
     os.chown(program, -1, groups[0])
     program.chmod(0o2750)
     watched = Watched("-q", program, "leak")
-    watched.assert_clean(made=0)
-    assert f"{NOT_WATCHED}{program} is setuid, setgid or has capabilities." in watched.text
+    child = Watched("-q", "env", program, "leak")
+    assert (watched.status, child.status) == (23, 0)
+    for text in (watched.text, child.text):
+        assert f"{NOT_WATCHED}{program} is setuid, setgid or has capabilities." in text
 
 
 def test_the_kernel_check_knows_of_what_the_watcher_saw(project):

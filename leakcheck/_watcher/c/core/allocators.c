@@ -55,7 +55,7 @@ static OUT_OF_LINE void check_and_pass_on(void *block, word second, word third, 
 #define AS_REPLACEMENT(symbol, title)                                                                  \
     static void replace_##symbol(void *block, word second, word third) {                               \
         free_function *original = LOAD(frees[INDEX_##symbol].original);                                \
-        if (LIKELY(!LOAD(free_filter.end) || is_harmless(block))) return original(block, second, third); \
+        if (LIKELY(!held_end() || is_harmless(block))) return original(block, second, third); \
         check_and_pass_on(block, second, third, title, original);                                      \
     }
 EACH_FREE(AS_REPLACEMENT)

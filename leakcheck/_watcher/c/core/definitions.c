@@ -3,7 +3,8 @@
 #include "core/watcher.h"
 
 struct tables {
-    const uint32_t *hashes;
+    const uint32_t *hashes, *old_hashes;
+    const ElfW(Verneed) *needs;
     const ElfW(Sym) *symbols;
     const char *names;
     const ElfW(Half) *versions;
@@ -18,6 +19,8 @@ static struct tables tables_of(const struct dl_phdr_info *info) {
             word value = entry->d_un.d_ptr; /* Already relocated, unless the segment is read-only. */
             const void *table = (void *)(value < info->dlpi_addr ? value + info->dlpi_addr : value);
             if (entry->d_tag == DT_GNU_HASH) tables.hashes = table;
+            if (entry->d_tag == DT_HASH) tables.old_hashes = table;
+            if (entry->d_tag == DT_VERNEED) tables.needs = table;
             if (entry->d_tag == DT_SYMTAB) tables.symbols = table;
             if (entry->d_tag == DT_STRTAB) tables.names = table;
             if (entry->d_tag == DT_VERSYM) tables.versions = table;
@@ -30,9 +33,21 @@ static struct tables tables_of(const struct dl_phdr_info *info) {
     return tables;
 }
 
-/* The default version of `name`, through a GNU hash table. */
+enum { OLD_VERSION = 0x8000 };
+
+static bool defines(struct tables tables, uint32_t index, const char *name) {
+    bool is_old = tables.versions && tables.versions[index] & OLD_VERSION;
+    return !is_old && tables.symbols[index].st_shndx != SHN_UNDEF && is_same(tables.names + tables.symbols[index].st_name, name);
+}
+
+/* The default version of `name`. Few libraries lack a GNU hash table, and theirs are read from end to end. */
 static const ElfW(Sym) *symbol_named(struct tables tables, const char *name) {
-    enum { OLD_VERSION = 0x8000, LAST_IN_CHAIN = 1 };
+    enum { LAST_IN_CHAIN = 1 };
+    if (!tables.hashes) {
+        for (uint32_t index = 1; tables.old_hashes && index < tables.old_hashes[1]; index++)
+            if (defines(tables, index, name)) return &tables.symbols[index];
+        return NULL;
+    }
     const struct {
         uint32_t bucket_count, first_symbol, filter_words, filter_shift;
         word filter[];
@@ -42,9 +57,7 @@ static const ElfW(Sym) *symbol_named(struct tables tables, const char *name) {
     uint32_t hash = 5381;
     for (const char *at = name; *at; at++) hash = hash * 33 + (unsigned char)*at;
     for (uint32_t index = header->bucket_count ? buckets[hash % header->bucket_count] : 0; index; index++) {
-        const ElfW(Sym) *symbol = &tables.symbols[index];
-        bool is_old = tables.versions && tables.versions[index] & OLD_VERSION;
-        if (!is_old && symbol->st_shndx != SHN_UNDEF && is_same(tables.names + symbol->st_name, name)) return symbol;
+        if (defines(tables, index, name)) return &tables.symbols[index];
         if (chains[index - header->first_symbol] & LAST_IN_CHAIN) break;
     }
     return NULL;
@@ -60,7 +73,6 @@ static int look_in(struct dl_phdr_info *info, size_t size, void *context) {
     struct inquiry *inquiry = context;
     if (!*info->dlpi_name) return 0; /* The program's own definition comes before ours, not after. */
     struct tables tables = tables_of(info);
-    if (!tables.hashes) return 1;
     const ElfW(Sym) *symbol = symbol_named(tables, inquiry->name);
     void *function = symbol ? (void *)(info->dlpi_addr + symbol->st_value) : NULL;
     if (!function || is_ours(function)) return 0;
@@ -102,7 +114,6 @@ static int redirect_definitions(struct dl_phdr_info *info, size_t size, void *co
     const struct redirecting *job = context;
     if (info->dlpi_name != job->owner->l_name) return 0;
     struct tables tables = tables_of(info);
-    if (!tables.hashes) return 1;
     for (struct redirection *row = job->rows; row < job->end; row++) {
         const ElfW(Sym) *symbol = symbol_named(tables, row->name);
         if (!symbol) continue;
@@ -139,4 +150,51 @@ bool redirect(const struct link_map *owner, struct redirection *rows, size_t cou
     if (each_library(redirect_definitions, &job)) return false;
     real_dlsym(RTLD_NEXT, "free"); /* This waits out another thread's dlopen, whose pages we must not seal early. */
     return !each_library(redirect_references, &job);
+}
+
+/* Returns the version that a library asks for of one of its symbols, or NULL. */
+static const char *version_wanted(struct tables tables, size_t symbol) {
+    for (const ElfW(Verneed) *need = tables.versions ? tables.needs : NULL; need; need = need->vn_next ? (void *)need + need->vn_next : NULL) {
+        const ElfW(Vernaux) *version = (void *)need + need->vn_aux;
+        for (size_t index = 0; index < need->vn_cnt; index++, version = (void *)version + version->vna_next)
+            if (version->vna_other == (tables.versions[symbol] & ~OLD_VERSION)) return tables.names + version->vna_name;
+    }
+    return NULL;
+}
+
+static bool is_watched_outside_libc(const char *name) {
+    FOR_ROWS(row, watched_calls)
+        if (is_same(name, row->name)) return !row->interface->is_in_libc;
+    return false;
+}
+
+/* The loader binds two kinds of reference to our symbols that must not come to us. A weak one to a function that no
+ * library has must be null. One to an old version must get that version, whose structures we cannot read. */
+static int correct_references(struct dl_phdr_info *info, size_t size, void *unused) {
+    struct tables tables = tables_of(info);
+    for (size_t table = 0; table < COUNT(tables.relocations); table++) {
+        for (size_t index = 0; index < tables.relocations[table].nbytes / sizeof(ElfW(Rela)); index++) {
+            const ElfW(Rela) *reference = &tables.relocations[table].rows[index];
+            size_t number = ELF64_R_SYM(reference->r_info);
+            if (!number || tables.symbols[number].st_shndx != SHN_UNDEF) continue;
+            const char *name = tables.names + tables.symbols[number].st_name;
+            void **place = (void **)(info->dlpi_addr + reference->r_offset);
+            if (!table && !is_ours(*place)) continue; /* Only the second table's references are bound late. */
+            const char *version = version_wanted(tables, number);
+            bool is_weak = !table && ELF64_ST_BIND(tables.symbols[number].st_info) == STB_WEAK;
+            if (!(is_weak || (version && strncmp(version, "GLIBC", 5))) || !is_watched_outside_libc(name)) continue;
+            struct inquiry current = {name};
+            if (each_library(look_in, &current)) continue;
+            void *wanted = current.found && version ? dlvsym(RTLD_NEXT, name, version) : NULL;
+            if (!current.found && is_weak) overwrite(info, place, 0);
+            if (wanted && wanted != current.found && overwrite(info, place, (word)wanted))
+                post_note(NOTE_OLD_VERSION, *info->dlpi_name ? info->dlpi_name : program_invocation_name);
+        }
+    }
+    return 0;
+}
+
+__attribute__((constructor)) static void correct_all_references(void) {
+    is_watching(); /* It opens the board. */
+    each_library(correct_references, NULL);
 }

@@ -57,6 +57,28 @@ static OUT_OF_LINE word run_watched_call(SIX_WORDS, const struct watched_call *r
     return run_call(&(struct call){row->name, row->interface, target, caller, {a, b, c, d, e, f}}, row->handle);
 }
 
+void __lsan_do_leak_check(void) IF_LOADED;
+
+/* A preloaded LeakSanitizer starts at the first malloc, and crashes if one of its other functions is called before that.
+ * Starting it now also puts its check after our destructor, so that we learn of the exit. */
+__attribute__((constructor(101))) static void start_leak_sanitizer(void) {
+    void *volatile block = __lsan_do_leak_check ? malloc(1) : NULL;
+    if (block) free(block);
+}
+
+/* LeakSanitizer takes what we left in registers for pointers, and what we left on the stack once later frames have
+ * grown over it. This is reached by a jump, so it also wipes the frame that called it. */
+#if __has_attribute(zero_call_used_regs)
+__attribute__((zero_call_used_regs("all")))
+#endif
+static OUT_OF_LINE word wipe_traces(word result) {
+    volatile word below[1024];
+    for (size_t index = 0; index < COUNT(below); index++) below[index] = 0;
+    return result;
+}
+
+static inline word leaving_no_trace(word result) { return __lsan_do_leak_check ? wipe_traces(result) : result; }
+
 /* Returns the function that the caller would have been bound to without us.
  * RTLD_NEXT does not see libraries that were loaded RTLD_LOCAL. */
 static void *bound_for(const void *caller, const char *name) {
@@ -103,7 +125,7 @@ static struct destination destination_for(const struct watched_call *row, const 
 
 OUT_OF_LINE word call_by_symbol(SIX_WORDS, struct watched_call *row, void *caller) {
     struct destination destination = destination_for(row, caller);
-    return run_watched_call(a, b, c, d, e, f, destination.row, destination.target, caller);
+    return leaving_no_trace(run_watched_call(a, b, c, d, e, f, destination.row, destination.target, caller));
 }
 
 /* A process can hold several copies of a library, so each function that dlsym finds gets a relay of its own. */
@@ -116,7 +138,7 @@ OUT_OF_LINE word call_by_symbol(SIX_WORDS, struct watched_call *row, void *calle
 static _Atomic word routes[128]; /* A target, above its row's index in the low byte. */
 
 static OUT_OF_LINE word call_by_route(SIX_WORDS, word route, void *caller) {
-    return run_watched_call(a, b, c, d, e, f, &__start_watched_calls[route & 0xFF], (void *)(route >> 8), caller);
+    return leaving_no_trace(run_watched_call(a, b, c, d, e, f, &__start_watched_calls[route & 0xFF], (void *)(route >> 8), caller));
 }
 
 #define AS_RELAY(number) \

@@ -2,7 +2,7 @@
  * It is outside `state`, to save a load. What a forked child inherits only makes it look more closely. */
 #include "core/watcher.h"
 
-struct free_filter free_filter = {.smallest = SIZE_MAX, .start = UINTPTR_MAX};
+struct free_filter free_filter = {.smallest = SIZE_MAX, .minus_start = -UINTPTR_MAX};
 
 /* A library's blocks need not be malloc's, so the size in front of one means nothing. */
 static void count_start(const struct holding *holding, int change) {
@@ -15,8 +15,8 @@ static void count_start(const struct holding *holding, int change) {
 void free_filter_add(const struct holding *holding) {
     word nbytes = holding->grant.is_block ? 0 : holding->grant.nbytes;
     if (nbytes < free_filter.smallest) STORE(free_filter.smallest, nbytes);
-    if (holding->by_range.start < free_filter.start) STORE(free_filter.start, holding->by_range.start);
-    if (holding->by_range.end > free_filter.end) STORE(free_filter.end, holding->by_range.end);
+    if (holding->by_range.start < held_start()) STORE(free_filter.minus_start, -holding->by_range.start);
+    if (holding->by_range.end > held_end()) STORE(free_filter.minus_end, -holding->by_range.end);
     STORE(free_filter.safe_below, free_filter.smallest > SMALL_BLOCK ? SMALL_BLOCK : 0);
     count_start(holding, 1);
     __atomic_store_n(&free_filter.era, hash_word(free_filter.era, 1), __ATOMIC_RELEASE);
@@ -33,6 +33,6 @@ void free_filter_tighten(void) {
     if (state->by_range) return;
     STORE(free_filter.glibc_mask, 0);
     STORE(free_filter.smallest, SIZE_MAX);
-    STORE(free_filter.start, UINTPTR_MAX);
-    STORE(free_filter.end, 0);
+    STORE(free_filter.minus_start, -UINTPTR_MAX);
+    STORE(free_filter.minus_end, 0);
 }

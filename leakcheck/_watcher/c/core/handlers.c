@@ -9,8 +9,11 @@ word release(struct call *call, word handle) {
     if (!handle) return forward(call);
     uint32_t event = begin_release(call, handle);
     word result = forward(call);
-    finish_releases(call, handle, handle + 1, succeeded(call, result));
-    if (event && call->interface->checks_releases && succeeded(call, result)) {
+    /* A destructor may find that the library has shut down. The memory is gone then, so it is no leak. */
+    call->is_late = call->interface->shut_down_status && (int)result == call->interface->shut_down_status;
+    bool is_gone = call->is_late || succeeded(call, result);
+    finish_releases(call, handle, handle + 1, is_gone);
+    if (event && call->interface->checks_releases && is_gone) {
         lock();
         ledger_retract(event);
         unlock();

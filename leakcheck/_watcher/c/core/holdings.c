@@ -80,7 +80,7 @@ void move_holding(struct holding *holding, word address, word nbytes) {
     unindex_range(holding);
     holding->grant.address = address;
     holding->grant.nbytes = nbytes;
-    if (holding->slot) ledger_resize(holding->slot, address, nbytes);
+    if (holding->slot) ledger_resize(holding->slot, nbytes);
     index_range(holding);
 }
 
@@ -241,6 +241,7 @@ bool finish_releases(struct call *call, word first_handle, word end_handle, bool
         had_address |= holding->grant.address != 0;
         if (!succeeded) continue;
         reopen(holding);
+        if (call->is_late && holding->slot && !holding->loss) record_event(EVENT_RELEASED_LATE, holding, call->site);
         end_holding(holding, call->site);
     }
     unlock();

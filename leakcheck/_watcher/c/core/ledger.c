@@ -18,7 +18,8 @@ void ledger_fail(int error) {
     stpcpy(stpcpy(intact, run_folder), "/" INTACT);
     char *end = write_number(stpcpy(stpcpy(broken, run_folder), "/" BROKEN "."), getpid());
     write_number(stpcpy(end, "."), error);
-    kernel(SYS_renameat2, (long)AT_FDCWD, intact, (long)AT_FDCWD, broken, 0L);
+    if (kernel(SYS_renameat2, (long)AT_FDCWD, intact, (long)AT_FDCWD, broken, 0L) && access(run_folder, W_OK))
+        post_note(NOTE_SHUT_OUT, program_invocation_name);
 }
 
 static long open_ours(const char *suffix, long flags) {
@@ -27,6 +28,7 @@ static long open_ours(const char *suffix, long flags) {
     long file = kernel(SYS_openat, (long)AT_FDCWD, state->stem, flags | O_CREAT | O_CLOEXEC, 0600L);
     *end = 0;
     if (file < 0) ledger_fail(errno);
+    else kernel(SYS_fchmod, file, 0666L); /* The process may change its user. The folder keeps others out. */
     return file;
 }
 
@@ -241,7 +243,7 @@ static void add_pinned(int64_t nbytes) {
 uint32_t ledger_add(const struct holding *holding) {
     word nbytes = holding->grant.nbytes;
     uint32_t slot = store((Record){.state = (holding->grant.is_block ? BLOCK : REGISTRATION) | NATIVE,
-                                   .address = holding->grant.address, .nbytes = nbytes, .site = holding->site,
+                                   .nbytes = nbytes, .site = holding->site,
                                    .owner = interface_number(holding->interface), .link = holding->loss});
     if (!slot) return 0;
     state->table->total_made++;
@@ -250,10 +252,9 @@ uint32_t ledger_add(const struct holding *holding) {
     return slot;
 }
 
-void ledger_resize(uint32_t slot, word address, word nbytes) {
+void ledger_resize(uint32_t slot, word nbytes) {
     Record *record = record_at(slot);
     add_pinned(nbytes - record->nbytes);
-    record->address = address;
     record->nbytes = nbytes;
 }
 
@@ -277,7 +278,7 @@ static struct numbered *entry_for(const Record *event) {
 }
 
 uint32_t ledger_event(struct event event) {
-    Record record = {.state = FREED_BLOCK | NATIVE, .address = event.address, .nbytes = event.nbytes,
+    Record record = {.state = FREED_BLOCK | NATIVE, .address = -event.address, .nbytes = event.nbytes,
                      .site = event.site, .epoch = 1, .owner = interface_number(event.interface), .next = event.what,
                      .link = event.released_site, .end_site = event.made_site};
     struct numbered *known = entry_for(&record);

@@ -111,7 +111,7 @@ static void check(const char *name, void *target, struct loss loss) {
     if (loss.start < loss.end && loses_any(&loss)) lose_all(name, target, &loss);
 }
 
-static inline bool nothing_is_held(void) { return !LOAD(free_filter.end); }
+static inline bool nothing_is_held(void) { return !held_end(); }
 
 /* glibc keeps a block's size, and three flags, in the word before it. Its free is about to read that too. */
 static inline size_t glibc_size_word(void *block) { return ((size_t *)block)[-1]; }
@@ -127,7 +127,7 @@ static inline size_t size_of(void *block) {
 static inline bool may_cover_a_holding(word block, size_t size) {
     if (size <= SMALL_BLOCK && !LOAD(*starts_near(block))) return false;
     if (size < LOAD(free_filter.smallest) && size <= page_bytes) return false;
-    return block >= LOAD(free_filter.start) || size > LOAD(free_filter.start) - block;
+    return block >= held_start() || size > held_start() - block;
 }
 
 static inline bool may_hold(void *block) { return is_below_a_holding(block) && may_cover_a_holding((word)block, size_of(block)); }
@@ -169,8 +169,16 @@ void check_returned_block(const struct call *call, word address, word nbytes) {
     if (address) check(call->name, call->target, (struct loss){EVENT_FREED, address, address + nbytes, UINT64_MAX, true});
 }
 
+/* Valgrind replaces every exported `free` and `realloc` with its own, unless the symbol has no size. The assembler
+ * would take a plain 0 for no size given. */
+#define EXPORT_WITHOUT_SIZE(symbol) \
+    __asm__(".globl " #symbol "\n.type " #symbol ", %function\n.set " #symbol ", watched_" #symbol \
+            "\n.size " #symbol ", watched_" #symbol " - " #symbol)
+EXPORT_WITHOUT_SIZE(free);
+EXPORT_WITHOUT_SIZE(realloc);
+
 /* Each test goes the same way for nearly every block, so the processor predicts it. */
-EXPORT void free(void *block) {
+__attribute__((used)) static void watched_free(void *block) {
     if (LIKELY((word)block & LOAD(free_filter.glibc_mask)) &&
         !LIKELY(glibc_size_word(block) < LOAD(free_filter.safe_below)) &&
         !LIKELY(glibc_size_word(block) <= SMALL_BLOCK && !LOAD(*starts_near((word)block))))
@@ -187,7 +195,7 @@ static OUT_OF_LINE void *realloc_with_check(void *block, size_t nbytes) {
     return moved;
 }
 
-EXPORT void *realloc(void *block, size_t nbytes) {
+__attribute__((used)) static void *watched_realloc(void *block, size_t nbytes) {
     if (!LOAD(next_realloc)) find_memory_functions();
     if (may_hold(block)) return realloc_with_check(block, nbytes);
     return next_realloc(block, nbytes);

@@ -10,6 +10,7 @@ struct state *state;
 char run_folder[PATH_MAX - 128];
 size_t num_callers = DEFAULT_CALLERS;
 word page_bytes;
+static bool is_under_valgrind;
 
 /* We make system calls directly, here and elsewhere, because MPI and UCX patch libc's with hooks that take locks. */
 void *map_memory(size_t nbytes) {
@@ -20,15 +21,21 @@ void *map_memory(size_t nbytes) {
 
 static void wipe_state(void) { memset(state, 0, sizeof *state); }
 
+static int is_valgrinds(struct dl_phdr_info *library, size_t size, void *unused) { return !!strstr(library->dlpi_name, "/vgpreload_core-"); }
+
 static void join_run(void) {
     const char *folder = getenv(RUN_VARIABLE), *parent = getenv(PARENT_VARIABLE);
     const char *callers = getenv(CALLERS_VARIABLE);
     if (!folder || strlen(folder) >= sizeof run_folder || access(folder, W_OK)) return;
     if (parent && *parent && atol(parent) != getppid()) return;
     strcpy(run_folder, folder);
+    if (!open_board()) ledger_fail(errno);
+    remember_run_variables();
     if (callers && atol(callers) > 0 && atol(callers) <= MAX_CALLERS) num_callers = atol(callers);
     page_bytes = sysconf(_SC_PAGESIZE);
     find_memory_functions(); /* The free filter must know the heap before anything is held. */
+    is_under_valgrind = each_library(is_valgrinds, NULL);
+    if (is_under_valgrind) STORE(is_glibc_heap, false);
     state = map_memory(sizeof *state);
     if (!state)
         ledger_fail(errno);
@@ -73,7 +80,9 @@ void *allocate(size_t nbytes) {
             ledger_fail(errno);
             return NULL;
         }
-        state->spare = chunk;
+        /* Valgrind takes any aligned word for a pointer, so our copies of addresses would make lost blocks look
+         * reachable. It runs one thread at a time, so a word that is not aligned is never read half written. */
+        state->spare = chunk + (is_under_valgrind ? 4 : 0);
         state->spare_end = chunk + CHUNK_BYTES;
     }
     state->spare += nbytes;

@@ -29,6 +29,8 @@ long watched_syscall(long number, SIX_WORDS) {
         if (row->number == number) return run_system_call(row, a, b, c, d, e, f, __builtin_return_address(0));
     if (number == SYS_munmap) return watch_unmap("syscall", next_syscall(), unmap_by_system_call, (void *)a, b);
     if (number == SYS_close) before_close("syscall", next_syscall(), a);
+    if (number == SYS_execve || number == SYS_execveat) return launch_by_system_call(number, a, b, c, d, e);
+    if (number == SYS_seccomp) STORE(is_sandboxed, true);
     /* This must compile to a jump, since a child of vfork or clone cannot return through a frame of ours. */
     TAIL_CALL return ((long (*)(long, SIX_WORDS))next_syscall())(number, a, b, c, d, e, f);
 }

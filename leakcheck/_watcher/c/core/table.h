@@ -14,6 +14,7 @@ struct interface {
     bool (*succeeded)(word result); /* Reads a status. Without it, an int of 0 is success. */
     /* Where closing releases: counts the work that a handle's context has been given. It is called under the lock. */
     word (*work_done)(word handle, bool is_loss);
+    int shut_down_status; /* What a release returns once the library has shut down, or 0. */
     bool handle_is_address;
     bool allocates;         /* The handle is memory from the library, so releasing it is a kind of free. */
     bool checks_releases;   /* The library refuses a bad release, so one that it accepts is of something unwatched. */

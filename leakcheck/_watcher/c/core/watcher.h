@@ -144,6 +144,14 @@ static inline word page_ceiling(word address) { return align_up(address, page_by
 void *next_syscall(void);
 #define kernel(...) ((long (*)(long, ...))next_syscall())(__VA_ARGS__)
 
+/* board.c, programs.c and exit.c */
+bool open_board(void);
+void post_note(char letter, const char *path);
+void post_counted_exit(void);
+void remember_run_variables(void);
+long launch_by_system_call(long number, word a, word b, word c, word d, word e);
+extern bool is_sandboxed;
+
 /* text.c: a growing buffer that needs no malloc. */
 struct text {
     char *bytes;
@@ -170,7 +178,7 @@ uint32_t number_site(const struct text *frames);
 Record *record_at(uint32_t slot);
 struct holding;
 uint32_t ledger_add(const struct holding *holding);
-void ledger_resize(uint32_t slot, word address, word nbytes);
+void ledger_resize(uint32_t slot, word nbytes);
 void ledger_end(uint32_t slot);
 struct event {
     int what;
@@ -180,6 +188,7 @@ struct event {
 };
 uint32_t ledger_event(struct event event);
 void ledger_retract(uint32_t slot);
+EXPORT int64_t leakcheck_watcher_pinned_bytes(void);
 
 /* loader.c and definitions.c: the dynamic loader. Never call these under the lock. */
 struct extent {
@@ -216,6 +225,7 @@ struct call {
     bool is_excused; /* What it releases may have been acquired uncounted. */
     uint32_t site;
     uint64_t generation; /* Of the site's number. */
+    bool is_late; /* The library answered that it has already shut down. */
     int error;
     struct call *outer;
     word checksum;
@@ -303,13 +313,16 @@ void record_loss(int what, struct holding *holding, uint32_t site);
 enum { SMALL_BLOCK = 4096 };
 extern struct free_filter {
     word glibc_mask; /* All ones while something is held, if the heap is glibc's. */
-    word start, end, smallest;
+    word minus_start, minus_end; /* Negated, so that a heap checker does not take them for pointers. */
+    word smallest;
     word safe_below; /* No block below this size, wherever it lies, contains a holding. */
     /* For each stretch of SMALL_BLOCK bytes, the holdings that a small block which starts there might contain. */
     uint32_t starts[4096];
     word era;                   /* This changes with each new holding, and so empties `harmless`. */
     word harmless[1 << 13];     /* Stretches in which no block contains a holding, each added to its era. */
 } free_filter;
+static inline word held_start(void) { return -LOAD(free_filter.minus_start); }
+static inline word held_end(void) { return -LOAD(free_filter.minus_end); }
 static inline uint32_t *starts_near(word address) {
     return &free_filter.starts[(address / SMALL_BLOCK) % COUNT(free_filter.starts)];
 }
@@ -331,7 +344,7 @@ void remember_code(const void *address);
 void before_close(const char *name, void *target, int descriptor);
 
 /* memory.c and allocators.c */
-static inline bool is_below_a_holding(const void *block) { return block && (word)block < LOAD(free_filter.end); }
+static inline bool is_below_a_holding(const void *block) { return block && (word)block < held_end(); }
 void hook_allocator(void);
 void check_hooked_free(const char *name, void *target, const void *block, size_t nbytes);
 void check_returned_block(const struct call *call, word address, word nbytes);

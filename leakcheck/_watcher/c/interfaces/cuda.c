@@ -2,13 +2,7 @@
  * driver counts once, and either may release what the other made. */
 #include "core/watcher.h"
 
-/* A destructor that frees at exit may find that CUDA has already shut down. The program has still done its part. */
-static bool cuda_succeeded(word status) {
-    enum { DEINITIALIZED = 4 };
-    return (int)status == 0 || (int)status == DEINITIALIZED;
-}
-
-#define CUDA_TRAITS cuda_succeeded, .handle_is_address = true, .checks_releases = true, .closing_releases = true
+#define CUDA_TRAITS .shut_down_status = 4, .handle_is_address = true, .checks_releases = true, .closing_releases = true
 INTERFACE(cuda_memory) = {"CUDA", "block", CUDA_TRAITS, .allocates = true};
 INTERFACE(cuda_registration) = {"CUDA", "registration", CUDA_TRAITS};
 

@@ -1,7 +1,7 @@
 /* HIP's pinned host memory. */
 #include "core/watcher.h"
 
-#define HIP_TRAITS .handle_is_address = true, .checks_releases = true, .closing_releases = true
+#define HIP_TRAITS .shut_down_status = 4, .handle_is_address = true, .checks_releases = true, .closing_releases = true
 INTERFACE(hip_memory) = {"HIP", "block", HIP_TRAITS, .allocates = true};
 INTERFACE(hip_registration) = {"HIP", "registration", HIP_TRAITS};
 

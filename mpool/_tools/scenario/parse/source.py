@@ -1,11 +1,11 @@
 """From a file's bytes to lines of words, however people typed and saved it."""
 
-import codecs
 import io
 import os
 import re
 import stat
 from collections.abc import Iterator
+from json import detect_encoding
 
 from leakcheck._spi import InputError
 
@@ -46,11 +46,12 @@ def lines_of(path: str) -> Iterator[str]:
             raise InputError(
                 f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB. Use `repeat`, or split it"
             )
-        with open(path, "rb") as file:
-            is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            with io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8", "replace") as text:
-                while line := text.readline(MAX_LINE_CHARACTERS + 1):
-                    yield line
+        with (
+            open(path, "rb") as file,
+            io.TextIOWrapper(file, detect_encoding(file.peek(4)), "replace") as text,
+        ):
+            while line := text.readline(MAX_LINE_CHARACTERS + 1):
+                yield line
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
 
