@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from leakcheck._analysis.findings import Findings, Run, combine, distinct
+from leakcheck._analysis.findings import Error, Findings, Run, combine, distinct
 from leakcheck._command import launch, run_folder
 from leakcheck._command.exit_status import status_of, tell
 from leakcheck._command.options import Options, load, usage
@@ -118,6 +118,11 @@ def _read_run(
             lambda path: options.trace_children and not tree.skips_program(path),
             must_watch=not options.counts_at_exit,
         )
+    if tree.spans_hosts:
+        message = (
+            "Ranks on other hosts were not watched. Run each rank under leakcheck, and merge their reports."
+        )
+        errors.append(Error("not-watched", message, is_warning=True))
     outliving = tuple(
         f"{tree.known[pid]} outlived the program, so what it does later is not checked."
         for pid in tree.outliving

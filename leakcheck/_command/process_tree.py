@@ -16,6 +16,18 @@ from leakcheck._support.procfs import Process
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 _PIDFD_INFO = struct.Struct("=Q52xi")  # The mask of fields, and the wait status.
 _MAX_PIDFDS = 512  # Half of the usual limit on descriptors.
+# The variables in which Open MPI and MPICH give a job's number of ranks, and their number on this host.
+_JOB_SIZES = {"OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE", "PMI_SIZE": "MPI_LOCALNRANKS"}
+
+
+def _spans_hosts(variables: dict[str, str]) -> bool:
+    """Sizes that we have too belong to a job in which each rank, or each host, runs the command."""
+    return any(
+        whole not in os.environ
+        and local in variables
+        and variables.get(whole, variables[local]) != variables[local]
+        for whole, local in _JOB_SIZES.items()
+    )
 
 
 def _is_script(path: str) -> bool:
@@ -32,6 +44,7 @@ class ProcessTree:
         self.running: dict[int, None] = {}  # Parents come before their children.
         self.signals: dict[int, int] = {}  # What killed each, where the kernel says.
         self.outliving: list[int] = []  # Those that were still running when the run was over.
+        self.spans_hosts = False  # Whether the program launched a job that has ranks elsewhere too.
         self._options = options
         self._root = 0
         self._listed = procfs.all_pids()  # None of those that are there before the run can belong to it.
@@ -67,7 +80,9 @@ class ProcessTree:
         if command := procfs.command(pid):
             old = self.known[pid]
             if command != old.command:
-                self.known[pid] = old._replace(command=command, rank=procfs.rank(procfs.environment(pid)))
+                variables = procfs.environment(pid)
+                self.known[pid] = old._replace(command=command, rank=procfs.rank(variables))
+                self.spans_hosts |= _spans_hosts(variables)
             if pid != self._root and (old.parent in self._ran_a_program or not procfs.is_fork(pid)):
                 self._ran_a_program.add(pid)
         elif number := procfs.fatal_signal(pid):  # A launcher may exit without waiting for its ranks.

@@ -63,9 +63,14 @@ def readable_by_all(library: Path, folder: Path) -> Path:
     parents = *library.parents, *real.parents
     if real.stat().st_mode & stat.S_IROTH and all(each.stat().st_mode & stat.S_IXOTH for each in parents):
         return library
-    copy = Path(shutil.copyfile(library, folder / library.name))
-    copy.chmod(0o644)
-    return library if loader_error(copy) else copy
+    copy = folder / f"{LIBRARY_PREFIX}for-all.so"
+    with suppress(OSError):  # The folder may be full, or on a mount that runs no code.
+        shutil.copyfile(library, copy)
+        copy.chmod(0o644)
+        if not loader_error(copy):
+            return copy
+    copy.unlink(missing_ok=True)
+    return library
 
 
 def gains_privilege(program: str) -> bool:

@@ -53,7 +53,8 @@ def test_a_child_is_counted_unless_it_is_left_out(project, static):
     result = project.leakcheck("--kernel-check=fail", *command)
     assert (result.returncode, COUNTED in result.stderr, "Seen in: pid" in result.stderr) == (23, True, True)
     result = project.leakcheck("-q", "--kernel-check=fail", *command, "unlock")
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, COUNTED in result.stderr, result.stderr.count("Warning")) == (0, False, 1)
+    assert "is statically linked" in result.stderr
     for option in ("--trace-children=no", "--trace-children-skip=*/stat?c"):
         assert project.leakcheck("--kernel-check=fail", option, *command).returncode == 0
 

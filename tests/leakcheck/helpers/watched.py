@@ -103,12 +103,12 @@ class Watched:
         assert (self.status, self.leaks, self.errors, self.warnings) == (0, [], [], []), self.text
         assert made in (None, self.made)
 
-    def assert_leak(self, source, function, *, mark="made", nbytes=SIZE, after=()):
+    def assert_leak(self, source, function, *, mark="made", nbytes=SIZE, after=(), kind="definite"):
         """The one finding is a leak. It names the lines `after`, which took its memory or context."""
         assert (self.status, len(self.leaks), self.errors, self.warnings) == (23, 1, [], []), self.text
         (leak,) = self.leaks
         found = leak["kind"], leak["nbytes"], leak["stack"][0]["function"], place(leak["stack"])
-        assert found == ("definite", nbytes, function, line(source, mark)), self.text
+        assert found == (kind, nbytes, function, line(source, mark)), self.text
         assert [place(each["stack"]) for each in leak["related"]] == [line(source, name) for name in after]
 
     def assert_warning(self, source, mark, kind):

@@ -23,7 +23,8 @@ def program(source):
 @pytest.mark.parametrize("source", PROGRAMS)
 def test_a_leak_is_caught_at_its_line_and_its_twin_passes(source):
     leaking = Watched(program(source), "leak")
-    leaking.assert_leak(source, PROGRAMS[source][0])
+    kind = "possible" if source == "ucx.c" else "definite"  # That program ends with _exit.
+    leaking.assert_leak(source, PROGRAMS[source][0], kind=kind)
     twin = Watched(program(source), "correct")
     twin.assert_clean(made=leaking.leaks[0]["blocks"])
 
@@ -55,7 +56,7 @@ def test_what_the_kernel_cleans_up_is_a_warning(source, case, kind):
 def test_valgrind_passes_the_lock_that_we_catch():
     strictest = "--leak-check=full", "--errors-for-leak-kinds=all", "--error-exitcode=23"
     result = run([need_program("valgrind"), *strictest, program("mlock.c"), "leak"])
-    assert result.returncode == 0 and "No leak of registered memory" in result.stderr
+    assert result.returncode == 0 and "no leaks are possible" in result.stderr
     Watched(*strictest, program("mlock.c"), "leak").assert_leak("mlock.c", "mlock")
 
 

@@ -122,6 +122,13 @@ def test_a_child_that_outlives_the_program_rules_out_the_all_clear():
     )
 
 
+def test_ranks_on_other_hosts_are_a_warning_unless_each_rank_runs_the_command():
+    sizes = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+    launcher = "env", *(f"{name}={value}" for name, value in sizes.items()), "sleep", "1"
+    assert_warns(Watched(*launcher), "Ranks on other hosts")
+    Watched(*launcher, env=sizes).assert_clean()
+
+
 def static_liburing():
     return built("uring.c", run([need_program("cc"), "-print-file-name=liburing.a"]).stdout.strip())
 
