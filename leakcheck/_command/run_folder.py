@@ -246,7 +246,7 @@ def _folder_errors(folder: Path) -> list[Error]:
     for marker in folder.glob(f"{BROKEN}.*.*"):
         pid, _, number = marker.name.partition(".")[2].partition(".")
         cause = os.strerror(int(number)) if number.isdecimal() and len(number) < 5 else number
-        message = f"pid {pid} could not write its leak ledger in {folder.parent}: {cause}"
+        message = f"pid {pid} could not write its leak ledger in {folder.parent.parent}: {cause}"
         errors.append(Error("ledger-full", f"{message}. Leaks may have gone unseen."))
     if not errors and not (folder / INTACT).exists():
         errors.append(_damage("this run", ValueError(f"files were removed from {folder}")))
