@@ -23,7 +23,8 @@ def program(source):
 @pytest.mark.parametrize("source", PROGRAMS)
 def test_a_leak_is_caught_at_its_line_and_its_twin_passes(source):
     leaking = Watched(program(source), "leak")
-    leaking.assert_leak(source, PROGRAMS[source][0])
+    kind = "possible" if source == "ucx.c" else "definite"  # That program ends with _exit.
+    leaking.assert_leak(source, PROGRAMS[source][0], kind=kind)
     twin = Watched(program(source), "correct")
     twin.assert_clean(made=leaking.leaks[0]["blocks"])
 
