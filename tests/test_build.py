@@ -137,8 +137,8 @@ def fingerprints_before():
         ("_kernels/core/tree.py", "MOST_CHECKED = ", "MOST_CHECKED = 1 + ", "check_tree", "priority"),
         (
             "_kernels/core/tree.py",
-            "priority(index: int) -> int",
-            "priority(index: int) -> float",
+            "priority(index: RegionIndex) -> int",
+            "priority(index: RegionIndex) -> float",
             "tree_join",
             "precedes",
         ),

@@ -95,7 +95,8 @@ def _arrays_lie_as_declared(ndarray: Any) -> bool:
     view = array[1:]
     whole, part = ArrayFields.from_address(id(array)), ArrayFields.from_address(id(view))
     return (
-        (whole.data, part.data, whole.base, part.base) == (array.ctypes.data, view.ctypes.data, 0, id(array))
+        (whole.data, part.data, whole.base or 0, part.base)
+        == (array.ctypes.data, view.ctypes.data, 0, id(array))
         and (whole.flags, part.flags) == (array.flags.num, view.flags.num)
         and bool(whole.flags & ARRAY_OWNS_DATA and whole.mem_handler and not part.mem_handler)
     )

@@ -19,9 +19,10 @@ class Distinct(NamedTuple):
 
 
 RegionIndex = Annotated[int, ctypes.c_int64, Distinct("RegionIndex")]
+RegionIndex32 = Annotated[int, ctypes.c_int32, Distinct("RegionIndex")]
 Hold = Annotated[int, ctypes.c_int64, Distinct("Hold")]
 Ticket = Annotated[int, ctypes.c_int64, Distinct("Ticket")]
-Object = Annotated[int, ctypes.c_void_p]  # A PyObject *.
+Object = Annotated[int, ctypes.c_void_p, Distinct("Object")]  # A PyObject *.
 # To a kernel these are all `Object`. The text is the type that a builtin's callers see in `functions`.
 AnyObject = Annotated[Object, "Any"]
 IntList = Annotated[Object, "list[int]"]
@@ -194,16 +195,16 @@ class Region(Struct):
     key_handle: I64
     cache: I32  # `Cache.number`; 0 once it has left the tree.
     covering: I32  # Holds with COVERS. With none, parts of a SHARED region may have been freed unseen.
-    previous: I32
-    next: I32
+    previous: RegionIndex32
+    next: RegionIndex32
 
 
 @layout
 class Node(Struct):
     """The rest of a region, at the same index: its place in the interval tree, and in the order of registering."""
 
-    left: I32
-    right: I32
+    left: RegionIndex32
+    right: RegionIndex32
     max_end: I64
     serial: I64
 
@@ -245,8 +246,8 @@ class Discard(Struct):
 
 @layout
 class RegionList(Struct):
-    head: I32
-    tail: I32
+    head: RegionIndex32
+    tail: RegionIndex32
 
 
 @layout
@@ -337,7 +338,7 @@ class Cache(Struct):
     has_work: I64
     is_reapers: I64  # No thread of the program's is about to do that work.
     deregistering: I64  # How many regions the device is being called for.
-    root: I64
+    root: RegionIndex
     lru: Annotated[RegionList, RegionList]  # Least recently used first. Held regions leave it lazily.
     pending_deregister: Annotated[RegionList, RegionList]
     failed: Annotated[RegionList, RegionList]  # To be tried again, or given up.
@@ -372,13 +373,13 @@ class ProcessTables(Struct):
     watches: I64  # A `Cache` whose regions are the mappings known to be watched.
     chunks: I64  # A `Cache` whose regions are the heaps' chunks, each with its `Chunk` as its key.
     regions_used: I64
-    first_vacant_region: I64
+    first_vacant_region: RegionIndex
     last_serial: I64
     spans_used: I64
     first_vacant_span: I64
     block_holds: I64  # Records with ON_BLOCK.
     unreported: I64  # Records with UNREPORTED.
-    holders_root: I64
+    holders_root: RegionIndex
     first_flagged_run: I64  # Its number plus 1, or 0.
     discards: I64  # A ring of the latest `Discard`s.
     discards_seen: I64
@@ -566,13 +567,13 @@ class Chunk(Struct):
     nbytes: I64
     occupied: I64  # Slots in use, quarantined ones too.
     exposed: I64  # Some of it was registered as foreign memory.
-    added: I64  # Its index in `ProcessTables.chunks`, once its spans are in the heap's lists.
+    added: RegionIndex  # Its index in `ProcessTables.chunks`, once its spans are in the heap's lists.
     mapping: Object  # What keeps its memory in place. Its Python side owns the reference.
     owner: Object  # Its Python side. It is 0 for a chunk of the caller's memory.
     window: I64  # Added to its addresses, this gives their place in a cache's tree. It is 0 for host memory.
     # Once a block of it has been asked for its key, if it is one region of one pool: that key, region and cache.
     key: Object
-    key_region: I64
+    key_region: RegionIndex
     key_cache: I64
     page_map: I64  # A span's index for each page. Of a free span, only the first and last are kept right.
 
@@ -644,7 +645,7 @@ class HandleFields(Struct):
     refcount: I64
     type: I64
     table: I64  # Its `Cache` or `Heap`.
-    ticket: I64  # Of its ledger record; 0 once released or freed.
+    ticket: Ticket  # Of its ledger record; 0 once released or freed.
     address: I64
     nbytes: I64
     site: I64
@@ -688,13 +689,13 @@ class ArrayFields(Struct):
     ndim: I64
     dimensions: I64
     strides: I64
-    base: I64
+    base: Object
     descr: I64
     flags: I32
     padding: I32
     weak_references: I64
     buffer_info: I64
-    mem_handler: I64  # A capsule of an `ArrayHandler`.
+    mem_handler: Object  # A capsule of an `ArrayHandler`.
 
 
 ARRAY_IS_CONTIGUOUS, ARRAY_OWNS_DATA, ARRAY_IS_WRITABLE = (
@@ -770,7 +771,7 @@ class Request(Struct):
     label: I64
     handle: Object  # 0 for a C caller.
     # The outcome.
-    ticket: I64
+    ticket: Ticket
     failure: I64  # An errno or RAISED, if the device was asked and refused.
     error: Object  # What it raised.
 

@@ -42,7 +42,7 @@ from mpool._kernels.core.call_lock import device_of
 from mpool._kernels.core.callbacks import RaisedError, restore_error, take_error
 from mpool._kernels.core.clock import SECOND, monotonic_nanoseconds
 from mpool._kernels.core.lists import list_append, list_remove
-from mpool._kernels.core.slots import leave_tree, vacate_region
+from mpool._kernels.core.slots import keeps_objects, leave_tree, vacate_region
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     DEREGISTERING,
@@ -69,6 +69,7 @@ from mpool._native.layout import (
     Cache,
     IdleBudget,
     IntList,
+    RegionIndex,
 )
 
 # A release waits this long for a device that another thread is using, and then leaves its work for later.
@@ -123,13 +124,13 @@ def evict_one(cache: Cache, reason: int) -> int:
 
 
 @kernel
-def forget_region(cache: Cache, index: int) -> None:
+def forget_region(cache: Cache, index: RegionIndex) -> None:
     """The device has deregistered it. Its slot stays while holders of an open cache still point there."""
     region, note = region_at(index), note_at(index)
     require(phase_of(region.state) == DEREGISTERING, "only the thread that claimed a region ends its claim")
     records_header().pinned_bytes -= region.end - region.start
     leave_tree(cache, index)
-    if (region.state & KEY_FORM) == OBJECT_KEY or (note.released | note.loan | note.error) != 0:
+    if (region.state & KEY_FORM) == OBJECT_KEY or keeps_objects(note):
         change_state(cache, region, 0, HOLD)
         list_append(cache.gone, index)
         cache.has_work |= DROPS_DUE
@@ -138,7 +139,7 @@ def forget_region(cache: Cache, index: int) -> None:
 
 
 @kernel
-def deregister_region(this_call: Call, index: int) -> bool:
+def deregister_region(this_call: Call, index: RegionIndex) -> bool:
     """The transaction: claim, call, forget. The lock is dropped around the call. Returns whether work can go on.
 
     After a failure the region stays claimed, in the list of those that Python tries again or gives up.
@@ -156,7 +157,7 @@ def deregister_region(this_call: Call, index: int) -> bool:
     cache.deregistering += 1
     unlock()
     is_overheard = cache.is_overheard and not this_call.is_native
-    is_called = not is_overheard or ask(bindings().before_deregister, cache.python, index) == 0
+    is_called = not is_overheard or ask(bindings().before_deregister, cache.python, int(index)) == 0
     if is_called:
         failure = call_device(this_call, index, 0)
     if this_call.error != 0:
@@ -224,13 +225,13 @@ def deregister_queued(cache: Cache, patience: int) -> int:
 
 
 @inlined
-def has_failed(cache: Cache, index: int, serial: int) -> bool:
+def has_failed(cache: Cache, index: RegionIndex, serial: int) -> bool:
     is_same = region_at(index).cache == cache.number and node_at(index).serial == serial
     return is_same and note_at(index).failure != 0 and note_at(index).failure != GIVEN_UP
 
 
 @builtin
-def deregister_now(cache: Cache, index: int, serial: int, patience: int) -> int:
+def deregister_now(cache: Cache, index: RegionIndex, serial: int, patience: int) -> int:
     """For one region, even if it is held or has failed before. Returns False if the device stays busy."""
     this_call, is_called = scratch(Call), False
     while not is_called:
@@ -261,12 +262,12 @@ def list_failed(cache: Cache, found: IntList) -> None:
         unlock()
         if index == 0:
             return
-        append_int(found, index)
+        append_int(found, int(index))
         append_int(found, serial)
 
 
 @builtin
-def settle_failure(cache: Cache, index: int, serial: int, is_gone: int) -> None:
+def settle_failure(cache: Cache, index: RegionIndex, serial: int, is_gone: int) -> None:
     """Python has finished a deregister that had failed, or else gives it up."""
     lock()
     if has_failed(cache, index, serial):
@@ -279,7 +280,7 @@ def settle_failure(cache: Cache, index: int, serial: int, is_gone: int) -> None:
 
 
 @builtin
-def noted_objects(index: int) -> AnyObject:
+def noted_objects(index: RegionIndex) -> AnyObject:
     """A region's `released`, `loan` and `error`, each of which may be None."""
     objects, note = c.PyTuple_New(3), note_at(index)
     for position, each in enumerate((note.released, note.loan, note.error)):

@@ -36,12 +36,12 @@ from mpool._kernels.core.call_lock import (
 )
 from mpool._kernels.core.lists import list_remove
 from mpool._kernels.core.slots import vacate_region
+from mpool._kernels.core.tickets import hold_on
 from mpool._native.layout import (
     CLOSED_TO_CALLS,
     DROPS_DUE,
     EVEN_IF_CLOSED,
     FROM_C,
-    HOLD_SHIFT,
     IN_DEVICE,
     KEY_FORM,
     OBJECT_KEY,
@@ -49,6 +49,7 @@ from mpool._native.layout import (
     Cache,
     DeviceFunctions,
     Object,
+    RegionIndex,
 )
 
 REGISTERS = int(Role.REGISTERS)
@@ -86,7 +87,7 @@ class Call(Struct):
     outer: I64  # The cache that the thread was in before.
     is_native: I64  # It calls the device's own functions, with no GIL.
     thread: I64  # The interpreter's state for it, while that is set aside.
-    region: I64  # That which the device is being called for.
+    region: RegionIndex  # That which the device is being called for.
     key_form: I64
     error: Object  # What the device has just raised.
 
@@ -138,12 +139,12 @@ def drop_objects(cache: Cache) -> None:
         index = cache.gone.head
         list_remove(cache.gone, index)
         region, note = region_at(index), note_at(index)
-        key = region.key_local if (region.state & KEY_FORM) == OBJECT_KEY else 0
+        key = Object(region.key_local) if (region.state & KEY_FORM) == OBJECT_KEY else 0
         objects = (key, note.released, note.loan, note.error)
         region.state &= ~KEY_FORM
         note.released = note.loan = note.error = 0
         if cache.open:
-            drop_hold(cache, index << HOLD_SHIFT)
+            drop_hold(cache, hold_on(index, 0))
         else:
             vacate_region(index)
         if cache.gone.head == 0:
@@ -194,7 +195,7 @@ def begin_call(cache: Cache, this_call: Call, how: int, patience: int) -> bool:
 
 
 @kernel
-def call_device(this_call: Call, index: int, request: int) -> int:
+def call_device(this_call: Call, index: RegionIndex, request: int) -> int:
     """Registers a region, or with no request deregisters it. Returns 0 or an errno; or RAISED, with `error` set."""
     cache = cache_of(this_call)
     device, trampolines = device_of(cache), scratch(DeviceFunctions)
@@ -229,7 +230,7 @@ def call_device(this_call: Call, index: int, request: int) -> int:
 
 
 @inlined
-def register_with_device(this_call: Call, index: int, access: int) -> int:
+def register_with_device(this_call: Call, index: RegionIndex, access: int) -> int:
     region, request = region_at(index), scratch(DeviceRequest)
     region.key_local = region.key_remote = region.key_handle = 0
     request.struct_size = REQUEST_BYTES

@@ -2,23 +2,15 @@
 
 from mpool._kernels.cache.hooks import check_hooks, hooks_are_intact
 from mpool._kernels.cache.owners import as_owner
-from mpool._kernels.cache.regions import add_hold, hint_for
+from mpool._kernels.cache.regions import add_hold, hint_for, hinted
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel, takes_lock
-from mpool._kernels.compiler.intrinsics import (
-    at,
-    load,
-    load32,
-    store32,
-    tables,
-)
-from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, record_at, region_at, unlock
+from mpool._kernels.compiler.intrinsics import at, load, store32, tables
+from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, region_at, unlock
 from mpool._kernels.core.bits import has_all, has_any, has_bit, kind_of
 from mpool._kernels.core.holders import next_holder
-from mpool._kernels.core.records import (
-    ledger_has_room,
-    open_registration_record,
-)
+from mpool._kernels.core.records import ledger_has_room, open_registration_record
+from mpool._kernels.core.tickets import hold_has, record_of, region_of
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_SHIFT,
@@ -26,11 +18,9 @@ from mpool._native.layout import (
     FRESH,
     HIT_KINDS_BY_MODE,
     HOLD,
-    HOLD_SHIFT,
     HOLDERS,
     HOOKED,
     HOST_LIMIT,
-    INDEX_MASK,
     LOCKFREE_REF,
     MANUAL_MODE,
     ON_BLOCK,
@@ -40,15 +30,17 @@ from mpool._native.layout import (
     VALID,
     WATCHED,
     Cache,
+    Hold,
     IntList,
     OwnerFields,
     OwnerObject,
+    RegionIndex,
     Request,
 )
 
 
 @inlined
-def suits_owner(cache: Cache, index: int, kind: int, owner: int) -> bool:
+def suits_owner(cache: Cache, index: RegionIndex, kind: int, owner: int) -> bool:
     """Where overlap is forbidden, an object that held another's region would keep that region in the way after the
     other was freed. So Python decides those requests."""
     if kind == OWNED:
@@ -62,7 +54,9 @@ def suits_owner(cache: Cache, index: int, kind: int, owner: int) -> bool:
 
 
 @inlined
-def serves(cache: Cache, index: int, start: int, end: int, access: int, kinds: int, owner: int) -> bool:
+def serves(
+    cache: Cache, index: RegionIndex, start: int, end: int, access: int, kinds: int, owner: int
+) -> bool:
     region = region_at(index)
     state = region.state
     fits = (
@@ -77,28 +71,28 @@ def serves(cache: Cache, index: int, start: int, end: int, access: int, kinds: i
 
 
 @kernel
-def search(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> int:
+def search(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> RegionIndex:
     # Regions that start at or below `start`, and end at or above `end`.
     index = next_overlap(cache.root, end - 1, start + 1, 0) if kinds != 0 else 0
     while index != 0:
         if serves(cache, index, start, end, access, kinds, owner):
-            store32(hint_for(cache, start), index)
+            store32(hint_for(cache, start), int(index))
             break
         index = next_overlap(cache.root, end - 1, start + 1, index)
     return index
 
 
 @inlined
-def find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> int:
+def find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> RegionIndex:
     """The lock is held."""
-    index = load32(hint_for(cache, start))
+    index = hinted(cache, start)
     if serves(cache, index, start, end, access, kinds, owner):
         return index
     return search(cache, start, end, access, kinds, owner)
 
 
 @inlined
-def needs_monitor_check(index: int, owner: OwnerFields) -> bool:
+def needs_monitor_check(index: RegionIndex, owner: OwnerFields) -> bool:
     """Whether a region that was found can be believed only after asking its monitor.
 
     The wait for unmap events guards against an address that has just changed hands. That cannot be so if the region
@@ -111,7 +105,7 @@ def needs_monitor_check(index: int, owner: OwnerFields) -> bool:
 
 
 @kernel
-def check_monitor(index: int, kinds: int, owner: OwnerFields) -> int:
+def check_monitor(index: RegionIndex, kinds: int, owner: OwnerFields) -> int:
     """Drops the lock to ask the region's monitor. Returns the kinds that can be believed afterwards."""
     kind, serial = kind_of(region_at(index).state), tables().last_serial
     unlock()
@@ -126,7 +120,9 @@ def check_monitor(index: int, kinds: int, owner: OwnerFields) -> int:
 
 @takes_lock
 @kernel
-def lock_and_find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: OwnerFields) -> int:
+def lock_and_find(
+    cache: Cache, start: int, end: int, access: int, kinds: int, owner: OwnerFields
+) -> RegionIndex:
     """Returns a region that is fresh, or 0, with the lock held."""
     lock()
     index = find(cache, start, end, access, kinds, owner.number)
@@ -143,28 +139,28 @@ def hit_kinds(cache: Cache, mode: int, start: int) -> int:
 
 
 @inlined
-def lies_on_a_heap(request: Request, hold: int) -> bool:
-    if kind_of(region_at(hold >> HOLD_SHIFT).state) == CHUNK:
+def lies_on_a_heap(request: Request, hold: Hold) -> bool:
+    if kind_of(region_of(hold).state) == CHUNK:
         return True
     # A heap over the caller's memory lies in ordinary regions. So does another pool's, once a miss has exposed it.
-    may_do_so = tables().borrowed_heaps != 0 or hold == 0 or has_any(hold, FRESH)
+    may_do_so = tables().borrowed_heaps != 0 or hold == 0 or hold_has(hold, FRESH)
     return may_do_so and next_overlap(at(Cache, tables().chunks).root, request.start, request.end, 0) != 0
 
 
 @inlined
-def record_request(cache: Cache, request: Request, hold: int) -> None:
+def record_request(cache: Cache, request: Request, hold: Hold) -> None:
     """The lock is held, and the ledger has room."""
     flags = request.flags
     if has_any(flags, ON_BLOCK) and not lies_on_a_heap(request, hold):
         flags -= ON_BLOCK
     request.ticket = open_registration_record(
-        cache, flags, request.address, request.nbytes, request.site, hold
+        cache, flags, request.address, request.nbytes, request.site, int(hold)
     )
-    record_at(request.ticket & INDEX_MASK).label = request.label
+    record_of(request.ticket).label = request.label
 
 
 @inlined
-def record_hit(cache: Cache, request: Request, index: int) -> None:
+def record_hit(cache: Cache, request: Request, index: RegionIndex) -> None:
     """The lock is held. It does nothing if no region was found, or if the ledger must grow first."""
     if index != 0 and ledger_has_room():
         cache.hits += 1
@@ -174,17 +170,17 @@ def record_hit(cache: Cache, request: Request, index: int) -> None:
 @builtin
 def hold_hit(
     cache: Cache, start: int, end: int, access: int, kinds: int, owner: OwnerObject, holds: IntList
-) -> int:
+) -> RegionIndex:
     index = lock_and_find(cache, start, end, access, kinds, as_owner(owner))
     hold = add_hold(cache, index, start, end) if index != 0 else 0
     unlock()
     if hold != 0:
-        append_int(holds, hold)
+        append_int(holds, int(hold))
     return index
 
 
 @builtin
-def hold_region(cache: Cache, index: int, serial: int, start: int, end: int, holds: IntList) -> int:
+def hold_region(cache: Cache, index: RegionIndex, serial: int, start: int, end: int, holds: IntList) -> Hold:
     """Takes a hold on a region that Python chose, if it is still that one, and valid."""
     lock()
     is_same = (
@@ -195,7 +191,7 @@ def hold_region(cache: Cache, index: int, serial: int, start: int, end: int, hol
     hold = add_hold(cache, index, start, end) if is_same else 0
     unlock()
     if hold != 0:
-        append_int(holds, hold)
+        append_int(holds, int(hold))
     return hold
 
 

@@ -12,6 +12,7 @@ from mpool._native.layout import (
     AnyObject,
     Object,
     Region,
+    RegionIndex,
     RegionOut,
 )
 
@@ -27,16 +28,16 @@ def store_key(region: Region, key: Object) -> int:
             store(region.address_of_key_local + 8 * field, c.PyLong_AsUnsignedLongLong(value))
         if not is_int or c.PyErr_Occurred() != 0:
             c.PyErr_Clear()
-            region.key_local = new_reference(key)
+            region.key_local = int(new_reference(key))
             return OBJECT_KEY
     return STRUCT_KEY if is_struct else INTEGER_KEY
 
 
 @builtin
-def key_of(index: int) -> AnyObject:
+def key_of(index: RegionIndex) -> AnyObject:
     region = region_at(index)
     if (region.state & KEY_FORM) == OBJECT_KEY:
-        return new_reference(region.key_local)
+        return new_reference(Object(region.key_local))
     if (region.state & KEY_FORM) == INTEGER_KEY:
         return c.PyLong_FromUnsignedLongLong(region.key_local)
     # Read before the tuple is made: that may collect garbage, and so let another thread take the region.

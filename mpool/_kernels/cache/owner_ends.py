@@ -47,7 +47,7 @@ def deregister_for_owner(cache: Cache, start: int, end: int, can_wait: bool) -> 
         or (current_cache() != 0 and not cache.by_address)
     ):
         return False
-    may_cycle = (device.functions | device.is_concurrent | device.lock) == 0
+    may_cycle = (device.functions | device.is_concurrent | int(device.lock)) == 0
     if can_wait and may_cycle and ask(bindings().may_drop_here, cache.python, 0) <= 0:
         return False
     patience = PATIENCE_NANOSECONDS if device.lock == 0 else 0 if can_wait else cache.longest_stall

@@ -11,13 +11,13 @@ from mpool._kernels.core.basics import call_method, call_with_two, lock, new_ref
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PyBuffer
 from mpool._kernels.core.records import damage_record, is_held
+from mpool._kernels.core.tickets import slot_of
 from mpool._native.layout import (
     ARRAY_OWNER,
     ARRAY_OWNS_DATA,
     BUFFER_OWNER,
     DESCRIBED_OWNER,
     HOST_LIMIT,
-    INDEX_MASK,
     STORAGE_OWNER,
     UNKNOWN_OWNER,
     WORK_NOW,
@@ -28,6 +28,7 @@ from mpool._native.layout import (
     Object,
     OwnerFields,
     OwnerObject,
+    Ticket,
 )
 
 
@@ -111,7 +112,7 @@ def observe(observed: Object, form: int, start: int, end: int, memory: Object) -
     if made == 0:
         return 0
     owner = as_owner(made)
-    owner.form, owner.key, owner.start, owner.end = form, observed, start, end
+    owner.form, owner.key, owner.start, owner.end = form, int(observed), start, end
     owner.memory = new_reference(memory) if memory != bindings().none else 0
     owner.reference = c.PyWeakref_NewRef(observed, made)
     listed = begin_owner(made) if owner.reference != 0 else 0
@@ -215,7 +216,7 @@ def owner_of_array(value: Object) -> Object:
 def owner_of_root(root: Object, view: Object) -> Object:
     """For any other object at the root of a chain of views. `view` is the last of those views, or None."""
     for candidate in (root, view):
-        known = new_reference(known_owner(candidate))
+        known = new_reference(known_owner(int(candidate)))
         if known != 0 and as_owner(known).form != DESCRIBED_OWNER and check_owner(known):
             return known
         c.Py_DecRef(known)
@@ -225,7 +226,7 @@ def owner_of_root(root: Object, view: Object) -> Object:
 @kernel
 def owner_of_host_storage(storage: Object) -> Object:
     """The same with no Python, which a fresh tensor has no time for."""
-    if type_of(storage) != bindings().storage_type or known_owner(storage) != 0:
+    if type_of(storage) != bindings().storage_type or known_owner(int(storage)) != 0:
         return owner_of_root(storage, bindings().none)
     start = take_integer(c.PyObject_CallOneArg(bindings().storage_data_ptr, storage))
     nbytes = take_integer(c.PyObject_CallOneArg(bindings().storage_nbytes, storage))
@@ -337,12 +338,12 @@ def array_free(inner: ArrayHandler, data: int, nbytes: int) -> None:
 
 
 @builtin
-def report_if_moved(value: OwnerObject, cache: Cache, ticket: int) -> None:
+def report_if_moved(value: OwnerObject, cache: Cache, ticket: Ticket) -> None:
     """Called as a registration ends. A holder cannot stop every way of resizing an array or a storage."""
     form = as_owner(value).form
     if (form == ARRAY_OWNER or form == STORAGE_OWNER) and not check_owner(value):
         lock()
         if is_held(ticket):
-            damage_record(ticket & INDEX_MASK, True)
+            damage_record(slot_of(ticket), True)
             cache.has_work |= WORK_NOW
         unlock()

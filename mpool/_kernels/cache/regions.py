@@ -13,6 +13,7 @@ from mpool._kernels.compiler.intrinsics import (
     atomic_load,
     compare_exchange,
     load,
+    load32,
     store32,
     store_release,
     tables,
@@ -33,6 +34,7 @@ from mpool._kernels.core.basics import (
 from mpool._kernels.core.bits import has_any, has_bit, is_idle, kind_of, phase_of
 from mpool._kernels.core.lists import check_lists, list_append, list_remove
 from mpool._kernels.core.slots import leave_tree, vacate_region
+from mpool._kernels.core.tickets import hold_has, hold_in, hold_on, index_of, region_of
 from mpool._kernels.core.tree import next_overlap, overlap_after
 from mpool._native.layout import (
     CACHE_LINE,
@@ -42,7 +44,6 @@ from mpool._native.layout import (
     EVERYTHING,
     HINT_SLOTS,
     HOLD,
-    HOLD_SHIFT,
     HOLDERS,
     LENT,
     LISTED,
@@ -59,9 +60,11 @@ from mpool._native.layout import (
     WORK_AT_NEXT_CALL,
     WORK_NOW,
     Cache,
+    Hold,
     IdleBudget,
     IntList,
     Region,
+    RegionIndex,
 )
 
 
@@ -72,6 +75,11 @@ def hint_for(cache: Cache, address: int) -> int:
 
 
 @inlined
+def hinted(cache: Cache, address: int) -> RegionIndex:
+    return RegionIndex(load32(hint_for(cache, address)))
+
+
+@inlined
 def try_state(cache: Cache, region: Region, old: int, new: int) -> bool:
     """A region becomes idle, or ceases to be, only through here, so the count of idle bytes is always right."""
     require(phase_of(new) == LIVE or not has_any(new, VALID), "only a live region is valid")
@@ -79,7 +87,7 @@ def try_state(cache: Cache, region: Region, old: int, new: int) -> bool:
     start, end = region.start, region.end
     budget = at(IdleBudget, cache.budget)  # Read once, since the cache may leave it.
     if address_of(budget) != 0 and budget.has_surcharges:
-        end += note_at((address_of(region) - tables().regions) // CACHE_LINE).surcharge
+        end += note_at(RegionIndex((address_of(region) - tables().regions) // CACHE_LINE)).surcharge
     if not has_any(old, VALID):  # Then no thread changes it without the lock.
         require_lock()
         store_release(region.address_of_state, new)
@@ -108,7 +116,7 @@ def change_state(cache: Cache, region: Region, clear: int, add: int) -> int:
 
 
 @kernel
-def enter_phase(cache: Cache, index: int, phase: int) -> None:
+def enter_phase(cache: Cache, index: RegionIndex, phase: int) -> None:
     """Queues or claims a region, which no lookup will find again."""
     old = region_at(index).state
     require(LIVE <= phase_of(old) < phase, "a region goes from live to queued to deregistering")
@@ -127,21 +135,21 @@ def enter_phase(cache: Cache, index: int, phase: int) -> None:
 
 
 @inlined
-def give_reason(index: int, reason: int) -> None:
+def give_reason(index: RegionIndex, reason: int) -> None:
     """The first reason for which a region is to go is the one that counts."""
     if note_at(index).reason == 0:
         note_at(index).reason = reason
 
 
 @kernel
-def withdraw(cache: Cache, index: int, mark: int) -> None:
+def withdraw(cache: Cache, index: RegionIndex, mark: int) -> None:
     """No lookup finds it from now on. It is queued now if idle, else at its last release."""
     if (change_state(cache, region_at(index), VALID | mark, mark) & (PHASE | HOLDERS)) == LIVE:
         enter_phase(cache, index, QUEUED)
 
 
 @kernel
-def stop_keeping(cache: Cache, index: int) -> None:
+def stop_keeping(cache: Cache, index: RegionIndex) -> None:
     """The region has just become of a sort that is not kept idle. It leaves the LRU list, and goes if it is idle."""
     region = region_at(index)
     if has_any(region.state, LISTED):
@@ -157,7 +165,7 @@ def covers(cache: Cache, region: Region, start: int, end: int) -> bool:
 
 
 @inlined
-def add_hold(cache: Cache, index: int, start: int, end: int) -> int:
+def add_hold(cache: Cache, index: RegionIndex, start: int, end: int) -> Hold:
     region = region_at(index)
     require_lock()
     require(
@@ -166,31 +174,31 @@ def add_hold(cache: Cache, index: int, start: int, end: int) -> int:
     )
     if kind_of(change_state(cache, region, 0, HOLD)) == SHARED and covers(cache, region, start, end):
         region.covering += 1
-        return (index << HOLD_SHIFT) | COVERS
-    return index << HOLD_SHIFT
+        return hold_on(index, COVERS)
+    return hold_on(index, 0)
 
 
 @builtin
 def limit_cover(cache: Cache, holds: IntList, start: int, end: int) -> None:
     """A device's alignment can take a new region to pages beyond those of the range that it was made for."""
     for position in range(c.PyList_Size(holds)):
-        hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, position))
-        region = region_at(hold >> HOLD_SHIFT)
+        hold = hold_in(holds, position)
+        region = region_of(hold)
         is_of_this_range = (region.start < end) & (region.end > start)
         if (
             cache.open
-            and has_any(hold, COVERS)
+            and hold_has(hold, COVERS)
             and is_of_this_range
             and not covers(cache, region, start, end)
         ):
             lock()
             region.covering -= 1
             unlock()
-            c.PyList_SetItem(holds, position, c.PyLong_FromLongLong(hold & ~COVERS))
+            c.PyList_SetItem(holds, position, c.PyLong_FromLongLong(int(hold) & ~COVERS))
 
 
 @kernel
-def last_hold_gone(cache: Cache, index: int, state: int, is_one_of_many: bool) -> None:
+def last_hold_gone(cache: Cache, index: RegionIndex, state: int, is_one_of_many: bool) -> None:
     """Apart from the lock-free release, this is where a region goes idle."""
     region = region_at(index)
     if region.cache == 0:
@@ -216,15 +224,16 @@ def last_hold_gone(cache: Cache, index: int, state: int, is_one_of_many: bool) -
 
 
 @inlined
-def drop_one_hold(cache: Cache, hold: int, is_one_of_many: bool) -> None:
+def drop_one_hold(cache: Cache, hold: Hold, is_one_of_many: bool) -> None:
     """Moving a region in the LRU list touches two others, so a batch only marks its many as used."""
-    index = hold >> HOLD_SHIFT
+    index = index_of(hold)
     require_lock()
     require((region_at(index).state & HOLDERS) >= HOLD, "a reference count never falls below zero")
     require(
-        region_at(index).covering >= (hold & COVERS), "the count of covering holds never falls below zero"
+        region_at(index).covering >= hold_has(hold, COVERS),
+        "the count of covering holds never falls below zero",
     )
-    region_at(index).covering -= hold & COVERS
+    region_at(index).covering -= hold_has(hold, COVERS)
     mark = REFERENCED * is_one_of_many
     state = change_state(cache, region_at(index), mark, mark - HOLD)
     if not has_any(state, HOLDERS):
@@ -232,18 +241,18 @@ def drop_one_hold(cache: Cache, hold: int, is_one_of_many: bool) -> None:
 
 
 @kernel
-def drop_hold(cache: Cache, hold: int) -> None:
+def drop_hold(cache: Cache, hold: Hold) -> None:
     drop_one_hold(cache, hold, False)
 
 
 @kernel
-def publish_region(cache: Cache, index: int, form: int) -> None:
+def publish_region(cache: Cache, index: RegionIndex, form: int) -> None:
     """The region has its key, in this form."""
     region = region_at(index)
     nbytes = region.end - region.start
     usable = (not has_any(region.state, STALE)) & (cache.open != 0)
     change_state(cache, region, 0, LIVE | form | (VALID * usable))
-    store32(hint_for(cache, region.start), index)
+    store32(hint_for(cache, region.start), int(index))
     tables().last_serial += 1
     node_at(index).serial = tables().last_serial
     cache.total_bytes += nbytes
@@ -255,7 +264,7 @@ def publish_region(cache: Cache, index: int, form: int) -> None:
 
 
 @builtin
-def retire_region(cache: Cache, index: int, serial: int, if_idle: int, reason: int) -> int:
+def retire_region(cache: Cache, index: RegionIndex, serial: int, if_idle: int, reason: int) -> int:
     """Withdraws a region, if it is still the one with this serial. Returns whether it is now on its way out."""
     region = region_at(index)
     lock()
@@ -293,7 +302,7 @@ def list_regions(cache: Cache, start: int, end: int, kinds: int, found: IntList)
         if index == 0:
             return
         if is_listed:
-            append_int(found, index)
+            append_int(found, int(index))
 
 
 @builtin

@@ -20,15 +20,7 @@ from mpool._kernels.cache.regions import add_hold, drop_hold, publish_region
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.cache.watches import watch_covering
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import (
-    at,
-    atomic_load,
-    bindings,
-    load,
-    scratch,
-    store,
-    tables,
-)
+from mpool._kernels.compiler.intrinsics import at, atomic_load, bindings, load, scratch, store, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import (
     append_int,
@@ -45,6 +37,7 @@ from mpool._kernels.core.call_lock import device_of
 from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.records import ledger_has_room
 from mpool._kernels.core.slots import insert_region
+from mpool._kernels.core.tickets import index_of
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_SHIFT,
@@ -57,7 +50,6 @@ from mpool._native.layout import (
     FRESH,
     HELD_MODE,
     HINT_BYTES,
-    HOLD_SHIFT,
     HOOKED,
     HOST_LIMIT,
     HUGE_PAGE,
@@ -76,6 +68,7 @@ from mpool._native.layout import (
     SHARED,
     SMALL_STRETCH_SLOTS,
     STRUCT_KEY,
+    TABLE_FULL,
     THROUGH_PYTHON,
     TRY_AGAIN,
     UNKNOWN_OWNER,
@@ -84,6 +77,7 @@ from mpool._native.layout import (
     AnyObject,
     Cache,
     Chunk,
+    Hold,
     Node,
     Object,
     Region,
@@ -191,14 +185,14 @@ def make_room(this_call: Call, wanted: Wanted, owner: Object) -> int:
 
 
 @kernel
-def reserve_region(cache: Cache, wanted: Wanted, value: Object) -> int:
+def reserve_region(cache: Cache, wanted: Wanted, value: Object) -> Hold:
     """The lock is held. Returns a hold on a region that is still to be registered, or TABLE_FULL."""
     start, end, owner = wanted.start, wanted.end, as_owner(value)
     number = atomic_load(owner.address_of_number)  # Read once, since a thread with the GIL may end the owner.
     kind = wanted.kind if has_source(start, end, wanted.kind, number) else SHARED
     index = insert_region(cache, start, end, (wanted.access << ACCESS_SHIFT) | (kind << KIND_SHIFT))
     if index <= 0:
-        return index
+        return TABLE_FULL
     if number > 0:
         store(owner_link(index), number)
     elif number == UNKNOWN_OWNER and kind == SHARED and not cache.overlap:
@@ -210,7 +204,7 @@ def reserve_region(cache: Cache, wanted: Wanted, value: Object) -> int:
     while chunk != 0:
         at(Chunk, region_at(chunk).key_local).exposed = 1
         chunk = next_overlap(chunks, start, end, chunk)
-    return add_hold(cache, index, start, end) | FRESH
+    return Hold(int(add_hold(cache, index, start, end)) | FRESH)
 
 
 @kernel
@@ -224,20 +218,19 @@ def use_huge_pages() -> None:
 
 
 @kernel
-def register_region(this_call: Call, wanted: Wanted, request: Request) -> int:
+def register_region(this_call: Call, wanted: Wanted, request: Request) -> Hold:
     """The transaction: reserve, call, publish. Returns a hold, or why there is none."""
     cache, were_few = cache_of(this_call), tables().regions_used < MANY_REGIONS
     lock()
-    hold = make_room(this_call, wanted, request.owner)
-    if hold > 0:
-        hold = reserve_region(cache, wanted, request.owner)
+    room = make_room(this_call, wanted, request.owner)
+    hold = reserve_region(cache, wanted, request.owner) if room > 0 else Hold(room)
     unlock()
     if hold <= 0:
         return hold
     if were_few and tables().regions_used >= MANY_REGIONS:
         use_huge_pages()
-    index, this_call.key_form = hold >> HOLD_SHIFT, STRUCT_KEY
-    is_checked = wanted.check == 0 or ask(wanted.check, cache.python, index) > 0
+    index, this_call.key_form = index_of(hold), STRUCT_KEY
+    is_checked = wanted.check == 0 or ask(wanted.check, cache.python, int(index)) > 0
     is_called = is_checked and cache.open != 0
     request.failure = register_with_device(this_call, index, wanted.access) if is_called else 0
     request.error, this_call.error = this_call.error, 0
@@ -262,12 +255,12 @@ def register_region(this_call: Call, wanted: Wanted, request: Request) -> int:
         record_request(cache, request, hold)
     unlock()
     if hold > 0 and cache.is_overheard and not this_call.is_native:
-        call_aside(bindings().after_register, cache.python, index, False)
+        call_aside(bindings().after_register, cache.python, int(index), False)
     return hold
 
 
 @kernel
-def make_region(cache: Cache, wanted: Wanted, request: Request, how: int, patience: int) -> int:
+def make_region(cache: Cache, wanted: Wanted, request: Request, how: int, patience: int) -> Hold:
     """The same as a call of its own. An exception may be set."""
     this_call, owner = scratch(Call), as_owner(request.owner)
     if owner.number > 0 and (wanted.kind == OWNED or not cache.overlap):
@@ -299,7 +292,7 @@ def serve_ordinary_miss(cache: Cache, request: Request, how: int, patience: int)
 @builtin
 def register_planned(
     cache: Cache, request: Request, kind: int, may_evict: int, check: Object, holds: Object
-) -> int:
+) -> Hold:
     """Makes exactly the region that `request` names, and appends its hold. Returns that, or why there is none."""
     wanted = scratch(Wanted)
     wanted.start, wanted.end, wanted.access = request.start, request.end, request.access
@@ -307,7 +300,7 @@ def register_planned(
     needs_gil = wanted.check != 0 or request.start >= HOST_LIMIT
     hold = make_region(cache, wanted, request, THROUGH_PYTHON * needs_gil, FOR_EVER)
     if hold > 0:
-        append_int(holds, hold)
+        append_int(holds, int(hold))
     if c.PyErr_Occurred() != 0:
         c.Py_DecRef(take_error_of(request))
     drop_objects(cache)

@@ -6,27 +6,18 @@ from mpool._kernels.cache.regions import drop_one_hold, withdraw
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import bindings
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import lock, new_reference, note_at, record_at, region_at, unlock
+from mpool._kernels.core.basics import lock, new_reference, note_at, region_at, unlock
 from mpool._kernels.core.bits import has_any, phase_of
 from mpool._kernels.core.records import end_registration_record, is_held, set_handle
-from mpool._native.layout import (
-    FOR_EVER,
-    FRESH,
-    HOLD_SHIFT,
-    INDEX_MASK,
-    ONE_OF_MANY,
-    QUEUED,
-    UNDO,
-    Cache,
-    Object,
-)
+from mpool._kernels.core.tickets import hold_has, hold_in, hold_of, index_of, slot_of
+from mpool._native.layout import FOR_EVER, FRESH, ONE_OF_MANY, QUEUED, UNDO, Cache, Hold, Object, Ticket
 
 
 @inlined
-def release_hold(cache: Cache, hold: int, kept: Object, how: int) -> None:
+def release_hold(cache: Cache, hold: Hold, kept: Object, how: int) -> None:
     """The lock is held. If the region leaves now, it takes over the keeping of the memory."""
-    index = hold >> HOLD_SHIFT
-    if has_any(how, UNDO) and has_any(hold, FRESH):
+    index = index_of(hold)
+    if has_any(how, UNDO) and hold_has(hold, FRESH):
         withdraw(cache, index, 0)
     drop_one_hold(cache, hold, has_any(how, ONE_OF_MANY))
     is_leaving = phase_of(region_at(index).state) >= QUEUED and region_at(index).cache == cache.number
@@ -35,12 +26,12 @@ def release_hold(cache: Cache, hold: int, kept: Object, how: int) -> None:
 
 
 @inlined
-def release_ticket(cache: Cache, ticket: int, kept: Object, how: int) -> None:
+def release_ticket(cache: Cache, ticket: Ticket, kept: Object, how: int) -> None:
     """The lock is held. The caller has a reference to the record's handle."""
     if is_held(ticket):
-        index = ticket & INDEX_MASK
-        if cache.open and record_at(index).link != 0:
-            release_hold(cache, record_at(index).link, kept, how)
+        index = slot_of(ticket)
+        if cache.open and hold_of(ticket) != 0:
+            release_hold(cache, hold_of(ticket), kept, how)
         end_registration_record(index)
         set_handle(index, bindings().none)
 
@@ -49,7 +40,7 @@ def release_ticket(cache: Cache, ticket: int, kept: Object, how: int) -> None:
 def release_holds(cache: Cache, holds: Object, kept: Object, how: int) -> None:
     """Empties a list of the holds that are in no record: a heap's, a plan's, or those of several segments."""
     for position in range(c.PyList_Size(holds) if cache.open else 0):
-        hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, position))
+        hold = hold_in(holds, position)
         lock()
         release_hold(cache, hold, kept, how)
         unlock()

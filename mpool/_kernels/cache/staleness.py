@@ -39,6 +39,7 @@ from mpool._native.layout import (
     Cache,
     Extent,
     Object,
+    RegionIndex,
 )
 
 
@@ -103,7 +104,7 @@ def stop_trusting(kind: int, start: int, end: int) -> None:
 
 
 @kernel
-def lend(cache: Cache, index: int, loan: Object) -> None:
+def lend(cache: Cache, index: RegionIndex, loan: Object) -> None:
     store(owner_link(index), LENT)
     if loan != 0 and note_at(index).loan == 0 and phase_of(region_at(index).state) != REGISTERING:
         note_at(index).loan = new_reference(loan)
@@ -111,7 +112,7 @@ def lend(cache: Cache, index: int, loan: Object) -> None:
 
 
 @builtin
-def lend_region(cache: Cache, index: int, loan: Object) -> None:
+def lend_region(cache: Cache, index: RegionIndex, loan: Object) -> None:
     """The caller holds this region for another object than the one that it was made for."""
     lock()
     if region_at(index).cache == cache.number:

@@ -38,7 +38,7 @@ def keep_error(this_call: Call) -> CInt:
 @kernel
 def new_request(this_call: Call, request: DeviceRequest) -> Object:
     if request.address >= HOST_LIMIT:  # Only Python knows which memory a window stands for.
-        index = c.PyLong_FromLongLong(this_call.region)
+        index = c.PyLong_FromLongLong(int(this_call.region))
         asked = call_with_two(bindings().request_for, cache_of(this_call).python, index) if index != 0 else 0
         c.Py_DecRef(index)
         return asked

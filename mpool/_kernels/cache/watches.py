@@ -11,7 +11,7 @@ from mpool._kernels.core.basics import ask_for_tidying, lock, region_at, unlock,
 from mpool._kernels.core.bits import has_any, kind_of, phase_of
 from mpool._kernels.core.slots import insert_region, leave_tree, vacate_region
 from mpool._kernels.core.tree import next_overlap
-from mpool._native.layout import CHUNK, EVERYTHING, LIVE, VALID, WATCHED, Cache, Extent
+from mpool._native.layout import CHUNK, EVERYTHING, LIVE, VALID, WATCHED, Cache, Extent, RegionIndex
 
 
 @inlined
@@ -62,7 +62,7 @@ def doubt_watches(start: int, end: int) -> None:
 
 
 @kernel
-def watch_covering(start: int, end: int) -> int:
+def watch_covering(start: int, end: int) -> RegionIndex:
     index = next_overlap(watches().root, end - 1, start + 1, 0)
     return index if has_any(region_at(index).state, VALID) else 0
 
@@ -98,7 +98,7 @@ def confirm_watch(start: int, end: int) -> None:
 
 
 @builtin
-def next_watch(after: int, bounds: Extent) -> int:
+def next_watch(after: int, bounds: Extent) -> RegionIndex:
     """Finds the first watch that reaches past an address. Returns 0 if there is none."""
     lock()
     index = next_overlap(watches().root, after, EVERYTHING, 0)

@@ -13,8 +13,8 @@ from numba.extending import (
 
 from mpool._kernels.compiler.decorators import KERNEL_PREFIX, CInt, Function, declare
 from mpool._kernels.compiler.structs import HALF_WORD, LayoutName, StructAt, pointer_to
-from mpool._kernels.compiler.words import WORD
-from mpool._native.layout import Bindings, ProcessTables
+from mpool._kernels.compiler.words import WORD, word_type
+from mpool._native.layout import Bindings, Object, ProcessTables
 
 Layout = TypeVar("Layout", bound=ctypes.Structure)
 GLOBALS = {"mpool_tables": ProcessTables, "mpool_bindings": Bindings}
@@ -175,7 +175,8 @@ def _over_layout(typer: Callable[..., Any]) -> Callable[[Function], Function]:
 
 
 def _type_at(context: Any, name: LayoutName, address: Any) -> Any:
-    return StructAt(name.layout)(name, types.int64), lambda context, builder, _, arguments: arguments[1]
+    taken = address if address == word_type(Object) else types.int64
+    return StructAt(name.layout)(name, taken), lambda context, builder, _, arguments: arguments[1]
 
 
 def _type_item(context: Any, name: LayoutName, table: Any, index: Any) -> Any:

@@ -55,5 +55,5 @@ def define_word(hint: Any) -> None:
 
 register_model(Word)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, WORD))
 lower_cast(types.IntegerLiteral, Word)(lambda context, builder, literal, *_: WORD(literal.literal_value))
-for _hint in (layout.RegionIndex, layout.Hold, layout.Ticket):
+for _hint in (layout.Object, layout.RegionIndex, layout.Hold, layout.Ticket):
     define_word(_hint)

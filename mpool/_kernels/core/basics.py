@@ -8,6 +8,7 @@ from mpool._kernels.compiler.intrinsics import (
     at,
     bindings,
     item,
+    load,
     load32,
     scratch,
     store,
@@ -16,7 +17,7 @@ from mpool._kernels.compiler.intrinsics import (
 )
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.externals import ArgumentPair, ObjectHead, __errno_location
-from mpool._native.layout import Node, Object, Region, RegionNote
+from mpool._native.layout import Node, Object, Region, RegionIndex, RegionNote
 
 
 @inlined
@@ -51,18 +52,18 @@ def unlock() -> None:
 
 
 @inlined
-def region_at(index: int) -> Region:
-    return item(Region, tables().regions, index)
+def region_at(index: RegionIndex) -> Region:
+    return item(Region, tables().regions, int(index))
 
 
 @inlined
-def node_at(index: int) -> Node:
-    return item(Node, tables().nodes, index)
+def node_at(index: RegionIndex) -> Node:
+    return item(Node, tables().nodes, int(index))
 
 
 @inlined
-def note_at(index: int) -> RegionNote:
-    return item(RegionNote, tables().region_notes, index)
+def note_at(index: RegionIndex) -> RegionNote:
+    return item(RegionNote, tables().region_notes, int(index))
 
 
 @inlined
@@ -78,6 +79,11 @@ def record_at(index: int) -> Record:
 @inlined
 def type_of(value: Object) -> Object:
     return at(ObjectHead, value).type
+
+
+@inlined
+def argument(arguments: int, position: int) -> Object:
+    return Object(load(arguments + 8 * position))
 
 
 @inlined
@@ -138,7 +144,7 @@ def new_tuple(tuple_type: Object, length: int) -> Object:
     require_no_lock()
     value = c.PyType_GenericAlloc(tuple_type, length)
     if value != 0 and bindings().tuple_hash_offset != 0:
-        store(value + bindings().tuple_hash_offset, -1)
+        store(int(value) + bindings().tuple_hash_offset, -1)
     return value
 
 
@@ -148,9 +154,9 @@ def last_errno() -> int:
 
 
 @inlined
-def owner_link(index: int) -> int:
+def owner_link(index: RegionIndex) -> int:
     """The address of the word that says which owner a region was made for."""
-    return tables().region_owners + 8 * index
+    return tables().region_owners + 8 * int(index)
 
 
 @kernel

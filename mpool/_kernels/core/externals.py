@@ -10,7 +10,7 @@ PYBUF_WRITABLE, PYBUF_STRIDES, PYBUF_ANY_CONTIGUOUS = 0x1, 0x18, 0x98
 @layout
 class ObjectHead(Struct):
     refcount: I64
-    type: I64
+    type: Object
 
 
 @layout
@@ -272,7 +272,7 @@ def clock_gettime(clock: CInt, time: int) -> CInt: ...
 
 
 @external
-def Py_AddPendingCall(function: int, argument: int) -> CInt: ...
+def Py_AddPendingCall(function: int, argument: Object) -> CInt: ...
 
 
 @external

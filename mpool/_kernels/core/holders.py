@@ -19,7 +19,7 @@ from mpool._kernels.core.basics import (
 )
 from mpool._kernels.core.tallies import add_to_tally, take_from_tally
 from mpool._kernels.core.tree import next_overlap, tree_insert, tree_remove
-from mpool._native.layout import HOLDER_RUN, INDEXED, Cache
+from mpool._native.layout import HOLDER_RUN, INDEXED, Cache, RegionIndex
 
 
 @inlined
@@ -47,9 +47,14 @@ def count_holder(index: int, sign: int) -> None:
             cache.untallied -= take_from_tally(cache.tallies, index)
 
 
+@inlined
+def node_for(index: int) -> RegionIndex:
+    return RegionIndex(tables().region_limit + index)
+
+
 @kernel
 def index_holder(index: int) -> None:
-    record, node = record_at(index), tables().region_limit + index
+    record, node = record_at(index), node_for(index)
     region_at(node).start = record.address
     region_at(node).end = record.address + record.nbytes
     node_at(node).left = 0
@@ -61,7 +66,7 @@ def index_holder(index: int) -> None:
 
 @kernel
 def unindex_holder(index: int) -> None:
-    tables().holders_root = tree_remove(tables().holders_root, tables().region_limit + index)
+    tables().holders_root = tree_remove(tables().holders_root, node_for(index))
     record_at(index).state &= ~INDEXED
     count_holder(index, -1)
 
@@ -90,7 +95,7 @@ def next_holder(cache_number: int, start: int, end: int, after: int) -> int:
     """The cache's next registration that has bytes in the range. `after` is 0, or one that is still held."""
     index_new_holders()
     first = tables().region_limit
-    node = next_overlap(tables().holders_root, start, end, first + after if after != 0 else 0)
-    while node != 0 and record_at(node - first).next != cache_number:
+    node = next_overlap(tables().holders_root, start, end, node_for(after) if after != 0 else 0)
+    while node != 0 and record_at(int(node) - first).next != cache_number:
         node = next_overlap(tables().holders_root, start, end, node)
-    return node - first if node != 0 else 0
+    return int(node) - first if node != 0 else 0

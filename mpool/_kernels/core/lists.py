@@ -4,7 +4,7 @@ from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import kernel
 from mpool._kernels.core.basics import region_at, require_lock
 from mpool._kernels.core.tree import MOST_CHECKED
-from mpool._native.layout import HOLDERS, LISTED, LIVE, PHASE, QUEUED, VALID, Cache, RegionList
+from mpool._native.layout import HOLDERS, LISTED, LIVE, PHASE, QUEUED, VALID, Cache, RegionIndex, RegionList
 
 
 @kernel
@@ -25,7 +25,7 @@ def check_lists(cache: Cache) -> None:
 
 
 @kernel
-def list_append(regions: RegionList, index: int) -> None:
+def list_append(regions: RegionList, index: RegionIndex) -> None:
     require_lock()
     region_at(index).previous = regions.tail
     region_at(index).next = 0
@@ -37,7 +37,7 @@ def list_append(regions: RegionList, index: int) -> None:
 
 
 @kernel
-def list_remove(regions: RegionList, index: int) -> None:
+def list_remove(regions: RegionList, index: RegionIndex) -> None:
     require_lock()
     region = region_at(index)
     if region.previous != 0:

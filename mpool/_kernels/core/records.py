@@ -27,16 +27,17 @@ from mpool._kernels.core.basics import (
 )
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.holders import flag_new_holder, next_holder, unindex_holder
+from mpool._kernels.core.tickets import record_of, slot_of, ticket_for
 from mpool._native.layout import (
     DAMAGED,
     INDEX_BITS,
-    INDEX_MASK,
     INDEXED,
     ON_BLOCK,
     UNREPORTED,
     Cache,
     IntList,
     Object,
+    Ticket,
 )
 
 
@@ -46,7 +47,7 @@ def ledger_has_room() -> bool:
 
 
 @inlined
-def open_record(state: int, address: int, nbytes: int, site: int, owner: int, link: int) -> int:
+def open_record(state: int, address: int, nbytes: int, site: int, owner: int, link: int) -> Ticket:
     """Returns its ticket. The ledger has room."""
     require_lock()
     require(ledger_has_room(), "a record is opened only where there is room")
@@ -73,28 +74,28 @@ def open_record(state: int, address: int, nbytes: int, site: int, owner: int, li
     header.total_bytes += nbytes
     if has_any(state, ON_BLOCK):
         tables().block_holds += 1
-    return (generation << INDEX_BITS) | index
+    return ticket_for(index, generation)
 
 
 @inlined
 def open_registration_record(
     cache: Cache, flags: int, address: int, nbytes: int, site: int, link: int
-) -> int:
+) -> Ticket:
     """Its `next` names its cache, which its owner does not: a pool that is loaded again has the same one."""
     ticket = open_record(REGISTRATION | flags, address, nbytes, site, cache.ledger_owner, link)
-    record_at(ticket & INDEX_MASK).next = cache.number
-    flag_new_holder(ticket & INDEX_MASK)
+    record_of(ticket).next = cache.number
+    flag_new_holder(slot_of(ticket))
     return ticket
 
 
 @inlined
-def is_held(ticket: int) -> bool:
+def is_held(ticket: Ticket) -> bool:
     """Whether the ticket still stands for a registration."""
-    index = ticket & INDEX_MASK
+    index = slot_of(ticket)
     if index >= records_header().used:
         return False
     state = record_at(index).state
-    return (state & KIND_MASK) == REGISTRATION and (state >> GENERATION_SHIFT) == (ticket >> INDEX_BITS)
+    return (state & KIND_MASK) == REGISTRATION and (state >> GENERATION_SHIFT) == (int(ticket) >> INDEX_BITS)
 
 
 @inlined
@@ -149,18 +150,18 @@ def list_holders(cache_number: int, start: int, end: int, found: IntList) -> Non
     """Fills an empty list with tickets. If C releases the last one while the lock is dropped, it steps back."""
     while True:
         count = c.PyList_Size(found)
-        last = c.PyLong_AsLongLong(c.PyList_GetItem(found, count - 1)) if count != 0 else 0
+        last = Ticket(c.PyLong_AsLongLong(c.PyList_GetItem(found, count - 1))) if count != 0 else 0
         lock()
         is_gone = last != 0 and not is_held(last)
-        index = 0 if is_gone else next_holder(cache_number, start, end, last & INDEX_MASK)
-        ticket = ((record_at(index).state >> GENERATION_SHIFT) << INDEX_BITS) | index
+        index = 0 if is_gone else next_holder(cache_number, start, end, slot_of(last))
+        ticket = ticket_for(index, record_at(index).state >> GENERATION_SHIFT)
         unlock()
         if is_gone:
             c.PyList_SetSlice(found, count - 1, count, 0)
         elif index == 0:
             return
         else:
-            append_int(found, ticket)
+            append_int(found, int(ticket))
 
 
 @builtin

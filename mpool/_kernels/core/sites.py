@@ -16,7 +16,7 @@ def hash_frames(frame: Object, depth: int) -> int:
     c.Py_IncRef(frame)
     while frame != 0:
         code = c.PyFrame_GetCode(frame)
-        mixed = (mixed ^ code ^ (c.PyFrame_GetLasti(frame) << 44)) * 0x5851F42D4C957F2D
+        mixed = (mixed ^ int(code) ^ (c.PyFrame_GetLasti(frame) << 44)) * 0x5851F42D4C957F2D
         mixed ^= mixed >> 31
         c.Py_DecRef(code)
         depth -= 1

@@ -15,6 +15,8 @@ from mpool._native.layout import (
     REGION_GENERATION_SHIFT,
     TABLE_FULL,
     Cache,
+    RegionIndex,
+    RegionNote,
 )
 
 
@@ -24,7 +26,7 @@ def next_generation(state: int) -> int:
 
 
 @kernel
-def insert_region(cache: Cache, start: int, end: int, state: int) -> int:
+def insert_region(cache: Cache, start: int, end: int, state: int) -> RegionIndex:
     """Returns its index, or TABLE_FULL."""
     require_lock()
     require(start < end, "a region has at least one byte")
@@ -33,8 +35,8 @@ def insert_region(cache: Cache, start: int, end: int, state: int) -> int:
     if index != 0:
         process.first_vacant_region = region_at(index).next
     elif process.regions_used < process.region_limit:
-        index = process.regions_used
-        process.regions_used = index + 1
+        index = RegionIndex(process.regions_used)
+        process.regions_used += 1
     else:
         return TABLE_FULL
     region = region_at(index)
@@ -55,7 +57,7 @@ def insert_region(cache: Cache, start: int, end: int, state: int) -> int:
 
 
 @kernel
-def leave_tree(cache: Cache, index: int) -> None:
+def leave_tree(cache: Cache, index: RegionIndex) -> None:
     region = region_at(index)
     require_lock()
     require(region.cache == cache.number, "a region leaves only the tree that it is in")
@@ -67,8 +69,13 @@ def leave_tree(cache: Cache, index: int) -> None:
         check_tree(cache)
 
 
+@inlined
+def keeps_objects(note: RegionNote) -> bool:
+    return (int(note.released) | int(note.loan) | int(note.error)) != 0
+
+
 @kernel
-def vacate_region(index: int) -> None:
+def vacate_region(index: RegionIndex) -> None:
     region = region_at(index)
     require_lock()
     require(
@@ -77,7 +84,7 @@ def vacate_region(index: int) -> None:
     if load(owner_link(index)) != RAW:  # Asked first, so that raw ranges never commit a page of that table.
         store(owner_link(index), RAW)
     note = note_at(index)
-    require((note.released | note.loan | note.error) == 0, "a vacant slot keeps no object")
+    require(not keeps_objects(note), "a vacant slot keeps no object")
     if (note.surcharge | note.reason | note.failures) != 0:
         note.surcharge = note.reason = note.failure = note.failures = 0
     store_release(region.address_of_state, next_generation(region.state))

@@ -4,32 +4,32 @@ from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, load32, prefetch, store32
 from mpool._kernels.core.basics import node_at, region_at
-from mpool._native.layout import Cache
+from mpool._native.layout import Cache, RegionIndex
 
 MOST_CHECKED = 1000  # The checked build walks a whole tree or list at each change, up to this size.
 
 
 @inlined
-def priority(index: int) -> int:
-    mixed = index * 0x5851F42D4C957F2D
+def priority(index: RegionIndex) -> int:
+    mixed = int(index) * 0x5851F42D4C957F2D
     return (mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D
 
 
 @inlined
-def precedes(first: int, second: int) -> bool:
+def precedes(first: RegionIndex, second: RegionIndex) -> bool:
     difference = region_at(first).start - region_at(second).start
-    return (difference or first - second) < 0
+    return (difference or int(first) - int(second)) < 0
 
 
 @kernel
-def refreshed(index: int) -> int:
+def refreshed(index: RegionIndex) -> RegionIndex:
     node = node_at(index)
     node.max_end = max(region_at(index).end, max(node_at(node.left).max_end, node_at(node.right).max_end))
     return index
 
 
 @inlined
-def link_towards(parent: int, index: int) -> int:
+def link_towards(parent: RegionIndex, index: RegionIndex) -> int:
     """The address of the parent's left or right child, on the side where this node belongs."""
     link: int = (
         node_at(parent).address_of_left if precedes(index, parent) else node_at(parent).address_of_right
@@ -38,7 +38,7 @@ def link_towards(parent: int, index: int) -> int:
 
 
 @kernel
-def insert_at_top(root: int, index: int) -> int:
+def insert_at_top(root: RegionIndex, index: RegionIndex) -> RegionIndex:
     """The new node outranks all of this subtree, so it is rotated up to become its root."""
     if root == 0:
         return refreshed(index)
@@ -55,24 +55,24 @@ def insert_at_top(root: int, index: int) -> int:
 
 
 @kernel
-def tree_insert(root: int, index: int) -> int:
+def tree_insert(root: RegionIndex, index: RegionIndex) -> RegionIndex:
     """Returns the new root. The new node has no children."""
     link, below = 0, root
     while below != 0 and priority(below) >= priority(index):
         node_at(below).max_end = max(node_at(below).max_end, region_at(index).end)
         link = link_towards(below, index)
-        below = load32(link)
+        below = RegionIndex(load32(link))
     insert_at_top(below, index)
     if link == 0:
         return index
-    store32(link, index)
+    store32(link, int(index))
     return root
 
 
 @kernel
-def tree_join(low: int, high: int) -> int:
+def tree_join(low: RegionIndex, high: RegionIndex) -> RegionIndex:
     if low == 0 or high == 0:
-        return low | high
+        return RegionIndex(int(low) | int(high))
     if priority(low) > priority(high):
         node_at(low).right = tree_join(node_at(low).right, high)
         return refreshed(low)
@@ -81,36 +81,36 @@ def tree_join(low: int, high: int) -> int:
 
 
 @kernel
-def remove_and_refresh(root: int, index: int) -> int:
+def remove_and_refresh(root: RegionIndex, index: RegionIndex) -> RegionIndex:
     if root == index:
         return tree_join(node_at(root).left, node_at(root).right)
     link = link_towards(root, index)
-    store32(link, remove_and_refresh(load32(link), index))
+    store32(link, int(remove_and_refresh(RegionIndex(load32(link)), index)))
     return refreshed(root)
 
 
 @kernel
-def tree_remove(root: int, index: int) -> int:
+def tree_remove(root: RegionIndex, index: RegionIndex) -> RegionIndex:
     """Returns the new root. The nodes that reach further than this one need no refreshing, and most do."""
     link, below = 0, root
     while below != index and node_at(below).max_end > region_at(index).end:
         link = link_towards(below, index)
-        below = load32(link)
+        below = RegionIndex(load32(link))
     rest = remove_and_refresh(below, index)
     if link == 0:
         return rest
-    store32(link, rest)
+    store32(link, int(rest))
     return root
 
 
 @kernel
-def overlap_after(root: int, start: int, end: int, place: int, after: int) -> int:
+def overlap_after(root: RegionIndex, start: int, end: int, place: int, after: RegionIndex) -> RegionIndex:
     """Like `next_overlap`, where `after` started at `place`, and may have left the tree since."""
     while root != 0 and node_at(root).max_end > start:
         prefetch(address_of(node_at(node_at(root).right)))  # Fetched while the left child is looked at.
         prefetch(address_of(region_at(node_at(root).right)))
         prefetch(address_of(region_at(node_at(root).left)))
-        if after == 0 or ((place - region_at(root).start) or (after - root)) < 0:
+        if after == 0 or ((place - region_at(root).start) or (int(after) - int(root))) < 0:
             found = overlap_after(node_at(root).left, start, end, place, after)
             if found != 0 or region_at(root).start >= end:
                 return found
@@ -121,13 +121,13 @@ def overlap_after(root: int, start: int, end: int, place: int, after: int) -> in
 
 
 @inlined
-def next_overlap(root: int, start: int, end: int, after: int) -> int:
+def next_overlap(root: RegionIndex, start: int, end: int, after: RegionIndex) -> RegionIndex:
     """The first region after `after` (0: the first of all) that starts below `end` and ends above `start`."""
     return overlap_after(root, start, end, region_at(after).start, after)
 
 
 @kernel
-def check_subtree(cache: Cache, root: int, low: int, high: int) -> int:
+def check_subtree(cache: Cache, root: RegionIndex, low: RegionIndex, high: RegionIndex) -> int:
     """Its nodes lie between the nodes `low` and `high`, where 0 is no bound. Returns how many there are."""
     if root == 0:
         return 0

@@ -2,9 +2,9 @@
 
 from leakcheck._spi import I64, PERMANENT, Struct, layout
 from mpool._kernels.compiler.decorators import inlined, kernel
-from mpool._kernels.compiler.intrinsics import bindings, load, tables
+from mpool._kernels.compiler.intrinsics import bindings, tables
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import type_of
+from mpool._kernels.core.basics import argument, type_of
 from mpool._kernels.core.bits import has_any
 from mpool._native.layout import HOST_LIMIT, LARGEST_BLOCK, MIN_ALIGNMENT, Object
 
@@ -31,7 +31,9 @@ class Keywords(Struct):
 
 
 @kernel
-def or_python(result: int, method: Object, this: Object, arguments: int, count: int, names: Object) -> Object:
+def or_python(
+    result: Object, method: Object, this: Object, arguments: int, count: int, names: Object
+) -> Object:
     if result != DECLINED:
         return result
     bound = c.PyMethod_New(method, this)
@@ -108,7 +110,7 @@ def read_keywords(arguments: int, count: int, names: Object, taken: int, keyword
     keywords.alignment = MIN_ALIGNMENT
     keywords.access = keywords.mode = FROM_THE_POOL
     for position in range(c.PyTuple_Size(names) if names != 0 else 0):
-        value = load(arguments + 8 * (count + position))
+        value = argument(arguments, count + position)
         if not read_keyword(c.PyTuple_GetItem(names, position), value, taken, keywords):
             return False
     return True

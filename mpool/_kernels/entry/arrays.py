@@ -15,12 +15,11 @@ from mpool._kernels.compiler.intrinsics import (
     call,
     call_with_eight,
     highest_bit,
-    load,
     scratch,
     store,
 )
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import new_reference, type_of
+from mpool._kernels.core.basics import argument, new_reference, type_of
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.callbacks import RaisedError, ask_aside, postpone_error, take_error
 from mpool._kernels.core.polls import poll_if_due
@@ -113,10 +112,8 @@ def block_of_array(data: int, is_taken: bool) -> Object:
 @kernel
 def new_array(block: Object, item_type: Object, shape: Shape) -> Object:
     known, data = bindings(), at(HandleFields, block).address
-    sizes, item_type = shape.address_of_sizes, new_reference(item_type)
-    array = call_with_eight(
-        known.new_array, known.array_type, item_type, shape.ndim, sizes, 0, data, C_ARRAY, 0
-    )
+    sizes, descr, kind = shape.address_of_sizes, int(new_reference(item_type)), int(known.array_type)
+    array = Object(call_with_eight(known.new_array, kind, descr, shape.ndim, sizes, 0, data, C_ARRAY, 0))
     if array == 0 or not keep_for_array(block):
         c.Py_DecRef(array)
         return 0
@@ -141,7 +138,7 @@ class TensorArguments(Struct):
 
 
 @inlined
-def new_automatic_block(this: Object, nbytes: int, keywords: Keywords) -> int:
+def new_automatic_block(this: Object, nbytes: int, keywords: Keywords) -> Object:
     """Returns as `new_block` does."""
     keywords.flags = PERMANENT | AUTOMATIC_BLOCK
     block = new_block(this, bindings().automatic_type, nbytes, keywords, calling_site(this))
@@ -151,21 +148,21 @@ def new_automatic_block(this: Object, nbytes: int, keywords: Keywords) -> int:
 
 
 @kernel
-def serve_empty(this: Object, arguments: int, count: int, names: Object) -> int:
+def serve_empty(this: Object, arguments: int, count: int, names: Object) -> Object:
     keywords, shape = scratch(Keywords), scratch(Shape)
     taken = TAKES_ALIGNMENT | TAKES_LABEL | TAKES_TIMEOUT | (TAKES_DTYPE * (count == 1))
     if not poll_if_due():
         return 0
     if not (1 <= count <= 2 and fast_heap(this) and read_keywords(arguments, count, names, taken, keywords)):
         return DECLINED
-    dtype = load(arguments + 8) if count == 2 else keywords.dtype
+    dtype = argument(arguments, 1) if count == 2 else keywords.dtype
     facts = c.PyDict_GetItem(bindings().item_types, dtype) if dtype != 0 else 0
     if facts == 0 or not fast_heap(this) or heap_of(this).on_device:
         return DECLINED
-    nbytes = read_shape(load(arguments), c.PyLong_AsLongLong(c.PyTuple_GetItem(facts, 0)), shape)
+    nbytes = read_shape(argument(arguments, 0), c.PyLong_AsLongLong(c.PyTuple_GetItem(facts, 0)), shape)
     block = new_automatic_block(this, nbytes, keywords)
     if block <= 0:
-        return DECLINED if block != 0 else 0
+        return Object(DECLINED) if block != 0 else 0
     item_type = c.PyTuple_GetItem(facts, 1)
     if item_type != bindings().none:
         # Two dtypes can be equal and still differ, as in their metadata.
@@ -174,7 +171,7 @@ def serve_empty(this: Object, arguments: int, count: int, names: Object) -> int:
         given = scratch(TensorArguments)
         given.block = block
         given.dtype = dtype
-        given.shape = load(arguments)
+        given.shape = argument(arguments, 0)
         result = c.PyObject_Vectorcall(bindings().tensor_over, address_of(given), 3, 0)
     c.Py_DecRef(block)
     return result

@@ -5,29 +5,20 @@ from mpool._kernels.cache.device_calls import is_inherited
 from mpool._kernels.cache.hits import check_monitor, find, hit_kinds, needs_monitor_check, record_hit
 from mpool._kernels.cache.keys import key_of
 from mpool._kernels.cache.owners import as_owner, report_if_moved
-from mpool._kernels.cache.regions import hint_for
+from mpool._kernels.cache.regions import hint_for, hinted
 from mpool._kernels.cache.releasing import finish_release, release_holds, release_ticket
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import (
-    address_of,
-    bindings,
-    load,
-    load32,
-    prefetch,
-    scratch,
-    store,
-)
+from mpool._kernels.compiler.intrinsics import address_of, bindings, load, prefetch, scratch, store
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import ask, lock, new_reference, record_at, region_at, unlock
+from mpool._kernels.core.basics import ask, lock, new_reference, region_at, unlock
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.callbacks import RaisedError, call_aside, restore_error, take_error
 from mpool._kernels.core.records import set_handle
+from mpool._kernels.core.tickets import hold_of, index_of, last_hold_of, region_of, slot_of
 from mpool._kernels.entry.objects import Target, read_for
 from mpool._kernels.entry.requests import serve_request
 from mpool._native.layout import (
     EVERYTHING,
-    HOLD_SHIFT,
-    INDEX_MASK,
     OFF_MODE,
     ONE_OF_MANY,
     UNDO,
@@ -35,6 +26,7 @@ from mpool._native.layout import (
     Cache,
     Object,
     Request,
+    Ticket,
 )
 
 LOOKAHEAD = 8
@@ -65,6 +57,11 @@ def read_objects(cache: Cache, batch: BatchTable, values: Object, is_whole: int,
 
 
 @inlined
+def ticket_at(batch: BatchTable, position: int) -> Ticket:
+    return Ticket(load(batch.tickets + 8 * position))
+
+
+@inlined
 def request_at(batch: BatchTable, position: int) -> Request:
     request, offset = batch.common, 8 * position
     request.address = request.start = load(batch.starts + offset)
@@ -88,8 +85,7 @@ def serve_hits(cache: Cache, batch: BatchTable) -> int:
     for position in range(batch.count):
         if position + 2 * LOOKAHEAD < batch.count:
             prefetch(hint_for(cache, load(batch.starts + 8 * (position + 2 * LOOKAHEAD))))
-            near = hint_for(cache, load(batch.starts + 8 * (position + LOOKAHEAD)))
-            prefetch(address_of(region_at(load32(near))))
+            prefetch(address_of(region_at(hinted(cache, load(batch.starts + 8 * (position + LOOKAHEAD))))))
         request = request_at(batch, position)
         owner, kinds = as_owner(request.owner), hit_kinds(cache, request.mode, request.start)
         index = find(cache, request.start, request.end, request.access, kinds & believed, owner.number)
@@ -97,9 +93,9 @@ def serve_hits(cache: Cache, batch: BatchTable) -> int:
             has_checked, believed = True, check_monitor(index, believed, owner)
             index = find(cache, request.start, request.end, request.access, kinds & believed, owner.number)
         record_hit(cache, request, index)
-        store(batch.tickets + 8 * position, request.ticket)
+        store(batch.tickets + 8 * position, int(request.ticket))
         if request.ticket != 0:
-            set_handle(request.ticket & INDEX_MASK, request.handle)
+            set_handle(slot_of(request.ticket), request.handle)
         else:
             missed += 1
     unlock()
@@ -113,7 +109,7 @@ def end_batch(cache: Cache, batch: BatchTable, how: int) -> None:
     for position in range(batch.count if batch.owners != 0 else min(batch.count, 1)):
         owner = c.PyList_GetItem(batch.owners, position) if batch.owners != 0 else batch.common.owner
         if not is_inherited(cache):
-            report_if_moved(owner, cache, load(batch.tickets + 8 * position))
+            report_if_moved(owner, cache, ticket_at(batch, position))
     if not cache.open and not is_inherited(cache):
         call_aside(bindings().keep_for_teardown, batch.common.handle, 0, True)
     count, batch.count = 0 if is_inherited(cache) else batch.count, 0
@@ -125,9 +121,8 @@ def end_batch(cache: Cache, batch: BatchTable, how: int) -> None:
     lock()
     for position in range(count):
         if position + LOOKAHEAD < count:
-            later = record_at(load(batch.tickets + 8 * (position + LOOKAHEAD)) & INDEX_MASK)
-            prefetch(address_of(region_at((later.link >> HOLD_SHIFT) & INDEX_MASK)))
-        release_ticket(cache, load(batch.tickets + 8 * position), kept, how | ONE_OF_MANY)
+            prefetch(address_of(region_of(last_hold_of(ticket_at(batch, position + LOOKAHEAD)))))
+        release_ticket(cache, ticket_at(batch, position), kept, how | ONE_OF_MANY)
     unlock()
     for position in range(c.PyList_Size(batch.parts)):
         release_holds(cache, c.PyList_GetItem(batch.parts, position), kept, how)
@@ -147,10 +142,10 @@ def serve_many(cache: Cache, batch: BatchTable) -> None:
     """All or nothing. The tickets are zero at first."""
     missed = serve_hits(cache, batch) if cache.open else batch.count
     for position in range(batch.count if missed != 0 else 0):
-        if load(batch.tickets + 8 * position) == 0 and c.PyErr_Occurred() == 0:
+        if ticket_at(batch, position) == 0 and c.PyErr_Occurred() == 0:
             batch.next = position
             serve_request(cache, request_at(batch, position))
-            store(batch.tickets + 8 * position, batch.common.ticket)
+            store(batch.tickets + 8 * position, int(batch.common.ticket))
     for position in range(batch.count if cache.is_recorded else 0):
         if c.PyErr_Occurred() == 0:
             ask(bindings().observe_register, batch.common.handle, address_of(request_at(batch, position)))
@@ -169,7 +164,7 @@ def keys_of_many(cache: Cache, batch: BatchTable, keys: Object) -> None:
     for position in range(batch.count):
         if batch.count == 0 or not cache.open:  # Making a key may have let another thread run.
             return
-        index = record_at(load(batch.tickets + 8 * position) & INDEX_MASK).link >> HOLD_SHIFT
+        index = index_of(hold_of(ticket_at(batch, position)))
         key = key_of(index) if region_at(index).cache == cache.number else 0
         if key == 0:
             return

@@ -1,13 +1,14 @@
 """Allocating and freeing without entering Python, by the same rules as `methods`."""
 
 from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch, tables
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch, tables
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import call_with_two, new_reference, region_at
+from mpool._kernels.core.basics import argument, call_with_two, new_reference, region_at, type_of
 from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PYBUF_WRITABLE, PyBuffer
 from mpool._kernels.core.polls import poll_if_due
 from mpool._kernels.core.sites import site_of
+from mpool._kernels.core.tickets import slot_of
 from mpool._kernels.entry.arguments import (
     DECLINED,
     TAKES_ALIGNMENT,
@@ -23,7 +24,6 @@ from mpool._kernels.entry.handles import bind_block, free_block, leave_work_to_n
 from mpool._kernels.heap.blocks import chunk_of_record, is_full
 from mpool._kernels.heap.checking import first_damage
 from mpool._native.layout import (
-    INDEX_MASK,
     NO_ROOM,
     AnyObject,
     Cache,
@@ -49,12 +49,12 @@ def fast_heap(this: Object) -> bool:
 
 
 @kernel
-def new_block(this: Object, kind: Object, nbytes: int, keywords: Keywords, site: int) -> int:
+def new_block(this: Object, kind: Object, nbytes: int, keywords: Keywords, site: int) -> Object:
     """A Block or an AutomaticBlock with its memory; 0 with an exception set; DECLINED; or HEAP_IS_FULL."""
     value = c.PyType_GenericAlloc(kind, 0) if site >= 0 else 0
     if value == 0:
         return 0
-    heap, result = heap_of(this), DECLINED
+    heap, result = heap_of(this), Object(DECLINED)
     if fast_heap(this) and not heap.has_work and 0 < nbytes <= heap.largest:
         arena = at(FrontendFields, this).heap
         ticket = bind_block(
@@ -74,14 +74,14 @@ def calling_site(this: Object) -> int:
 
 
 @inlined
-def serve_alloc(this: Object, arguments: int, count: int, names: Object) -> int:
+def serve_alloc(this: Object, arguments: int, count: int, names: Object) -> Object:
     keywords = scratch(Keywords)
     if not poll_if_due():
         return 0
     if count != 1 or not fast_heap(this) or not read_keywords(arguments, 1, names, BLOCK_KEYWORDS, keywords):
         return DECLINED
     return new_block(
-        this, bindings().block_type, size_argument(load(arguments)), keywords, calling_site(this)
+        this, bindings().block_type, size_argument(argument(arguments, 0)), keywords, calling_site(this)
     )
 
 
@@ -122,8 +122,8 @@ def extend_blocks(
 @inlined
 def is_plain_to_free(handle: HandleFields) -> bool:
     """Whether it is live, and Python has no damage to report and no registration to wait for."""
-    heap, index = at(Heap, handle.table), handle.ticket & INDEX_MASK
-    is_lent_to_numpy = handle.type == bindings().block_type and handle.parts != 0
+    heap, index = at(Heap, handle.table), slot_of(handle.ticket)
+    is_lent_to_numpy = Object(handle.type) == bindings().block_type and handle.parts != 0
     if index == 0 or not heap.fast_path or is_lent_to_numpy:
         return False
     may_be_registered = (
@@ -138,7 +138,7 @@ def free_plain_blocks(this: Object, blocks: Object, site: int) -> int:
     count, marked = c.PyList_Size(blocks), 0
     while marked < count:
         handle = at(HandleFields, c.PyList_GetItem(blocks, marked))
-        is_ours = handle.type == bindings().block_type and handle.table == address_of(heap_of(this))
+        is_ours = Object(handle.type) == bindings().block_type and handle.table == address_of(heap_of(this))
         if not is_ours or handle.flags or not is_plain_to_free(handle):
             break
         handle.flags = 1  # So that a block that is listed twice is noticed.
@@ -151,7 +151,7 @@ def free_plain_blocks(this: Object, blocks: Object, site: int) -> int:
 
 
 @kernel
-def try_free(value: Object) -> int:
+def try_free(value: Object) -> Object:
     handle = at(HandleFields, value)
     heap = at(Heap, handle.table)
     if handle.ticket == 0 or not heap.fast_path:
@@ -169,7 +169,7 @@ def try_free(value: Object) -> int:
 
 @entry_point
 def block_free(value: Object, arguments: int, count: int, names: Object) -> Object:
-    result = try_free(value) if (count | names) == 0 else DECLINED
+    result = try_free(value) if (count | int(names)) == 0 else DECLINED
     return or_python(result, bindings().block_free, value, arguments, count, names)
 
 
@@ -196,7 +196,7 @@ def end_automatic(value: Object, arguments: int, count: int, names: Object) -> O
 def get_buffer(value: Object, view: PyBuffer, flags: CInt) -> int:
     """The buffer protocol of blocks and leases. A block exports through a lease, which its consumer keeps."""
     handle = at(HandleFields, value)
-    if handle.type == bindings().block_type or at(Heap, handle.table).on_device:
+    if type_of(value) == bindings().block_type or at(Heap, handle.table).on_device:
         is_ndarrays = flags == PYBUF_ANY_CONTIGUOUS | PYBUF_WRITABLE
         exporter = call_with_two(
             bindings().exporter_of, value, bindings().true if is_ndarrays else bindings().false
@@ -222,7 +222,7 @@ def block_key(value: HandleObject) -> AnyObject:
     """The getter of `Block.key`."""
     handle = at(HandleFields, value)
     if handle.ticket != 0 and at(Heap, handle.table).open:
-        chunk = chunk_of_record(handle.ticket & INDEX_MASK)
+        chunk = chunk_of_record(slot_of(handle.ticket))
         cache = at(Cache, chunk.key_cache)
         if chunk.key != 0 and cache.open and region_at(chunk.key_region).cache == cache.number:
             return new_reference(chunk.key)

@@ -16,7 +16,7 @@ from mpool._kernels.cache.keys import describe
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import (
     drop_hold,
-    hint_for,
+    hinted,
     last_hold_gone,
     over_idle_budget,
     try_state,
@@ -34,7 +34,6 @@ from mpool._kernels.compiler.intrinsics import (
     bindings,
     compare_exchange,
     item,
-    load32,
     scratch,
     tables,
     this_thread,
@@ -51,6 +50,15 @@ from mpool._kernels.core.records import (
     open_registration_record,
 )
 from mpool._kernels.core.slots import next_generation
+from mpool._kernels.core.tickets import (
+    hold_has,
+    hold_of,
+    index_of,
+    last_hold_of,
+    record_of,
+    region_of,
+    slot_of,
+)
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_BITS,
@@ -60,7 +68,6 @@ from mpool._native.layout import (
     FROM_C,
     HIT_COUNTERS,
     HIT_ONLY,
-    HOLD_SHIFT,
     HOLDERS,
     HOOKED,
     HOST_BITS,
@@ -83,8 +90,10 @@ from mpool._native.layout import (
     WATCHED,
     Cache,
     HitCounter,
+    RegionIndex,
     RegionOut,
     Request,
+    Ticket,
 )
 
 # A C ticket is a generation and an index, as a record's ticket is, above these two flags.
@@ -112,8 +121,13 @@ def count_hit(cache: Cache) -> None:
 
 
 @inlined
-def lockfree_ticket(state: int, index: int) -> int:
-    return ((state >> REGION_GENERATION_SHIFT) << INDEX_BITS) | index
+def lockfree_ticket(state: int, index: RegionIndex) -> int:
+    return ((state >> REGION_GENERATION_SHIFT) << INDEX_BITS) | int(index)
+
+
+@inlined
+def index_of_lockfree(ticket: int) -> RegionIndex:
+    return RegionIndex(ticket & INDEX_MASK)
 
 
 @inlined
@@ -128,7 +142,7 @@ def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: 
     The region's fields are read without the lock. If its slot was reused meanwhile, the generation in its state has
     changed, and so the atomic exchange fails.
     """
-    index = load32(hint_for(cache, start))
+    index = hinted(cache, start)
     region = region_at(index)
     state = atomic_load(region.address_of_state)
     must_be_set = VALID | ((flags & ACCESS_BITS) << ACCESS_SHIFT)
@@ -219,21 +233,17 @@ def acquire_with_record(cache: Cache, start: int, nbytes: int, flags: int, out: 
         failure = miss_for_c(cache, request, flags)
     if request.ticket == 0:
         return -failure
-    ticket, hold = (
-        c_ticket_for(request.ticket, flags) | IN_LEDGER,
-        record_at(request.ticket & INDEX_MASK).link,
-    )
-    hold &= (INDEX_MASK << HOLD_SHIFT) | FRESH  # After teardown, the record may be another's.
-    is_opaque = (region_at(hold >> HOLD_SHIFT).state & KEY_FORM) == OBJECT_KEY
+    ticket, hold = c_ticket_for(int(request.ticket), flags) | IN_LEDGER, last_hold_of(request.ticket)
+    is_opaque = (region_of(hold).state & KEY_FORM) == OBJECT_KEY
     if not is_opaque:
-        describe(region_at(hold >> HOLD_SHIFT), out)
+        describe(region_of(hold), out)
     if (
         atomic_load(cache.address_of_open) and not is_opaque
     ):  # Read last, since teardown takes even held regions.
         return ticket
     lock()
-    if cache.open and has_any(hold, FRESH):
-        withdraw(cache, hold >> HOLD_SHIFT, 0)
+    if cache.open and hold_has(hold, FRESH):
+        withdraw(cache, index_of(hold), 0)
     unlock()
     release_with_lock(cache, ticket)
     return -errno.ENOTSUP if cache.open else -errno.ENODEV
@@ -250,9 +260,9 @@ def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: Regi
         return -errno.ENODEV
     if not is_host_range(start, nbytes) or has_any(flags, ~KNOWN_FLAGS):
         return -errno.EINVAL
-    hinted = region_at(load32(hint_for(cache, start)))
-    is_free = (hinted.state & (VALID | LOCKFREE_REF)) == VALID and hinted.start <= start < hinted.end
-    is_watched = kind_of(hinted.state) == WATCHED and has_bit(cache.lockfree_kinds, WATCHED)
+    likely = region_at(hinted(cache, start))
+    is_free = (likely.state & (VALID | LOCKFREE_REF)) == VALID and likely.start <= start < likely.end
+    is_watched = kind_of(likely.state) == WATCHED and has_bit(cache.lockfree_kinds, WATCHED)
     if is_free and is_watched and sync_unmap_events():
         ticket = take_lockfree_ref(cache, 1 << WATCHED, start, nbytes, flags, out)
         if ticket != 0:
@@ -283,7 +293,7 @@ def end_lockfree_record(cache: Cache, ticket: int, start: int, end: int) -> None
 
 @inlined
 def holds_lockfree_ref(cache: Cache, state: int, ticket: int) -> bool:
-    index = ticket & INDEX_MASK
+    index = index_of_lockfree(ticket)
     return (
         (has_any(state, LOCKFREE_REF))
         & (lockfree_ticket(state, index) == ticket)
@@ -294,7 +304,7 @@ def holds_lockfree_ref(cache: Cache, state: int, ticket: int) -> bool:
 @kernel
 def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
     """The lock is held."""
-    index = ticket & INDEX_MASK
+    index = index_of_lockfree(ticket)
     region = region_at(index)
     while True:
         state = atomic_load(region.address_of_state)
@@ -333,19 +343,18 @@ def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
     if is_inherited(cache):
         return -errno.ENODEV
     ticket = c_ticket >> TICKET_SHIFT
-    index = ticket & INDEX_MASK
     released = False
     lock()
     last_queued = cache.pending_deregister.tail
     if has_any(c_ticket, IN_LEDGER):
-        record = record_at(index)
-        released = is_held(ticket) and record.next == cache.number
-        released = released and (record.state & (NATIVE | LOCKFREE_RECORD)) == NATIVE
+        recorded = Ticket(ticket)
+        released = is_held(recorded) and record_of(recorded).next == cache.number
+        released = released and (record_of(recorded).state & (NATIVE | LOCKFREE_RECORD)) == NATIVE
         if released:
             if cache.open:
-                drop_hold(cache, record.link)
-            end_registration_record(index)
-    elif index < tables().regions_used:
+                drop_hold(cache, hold_of(recorded))
+            end_registration_record(slot_of(recorded))
+    elif int(index_of_lockfree(ticket)) < tables().regions_used:
         released = release_lockfree_ref(cache, ticket)
         if not released and not cache.open:
             end_lockfree_record(cache, ticket, 0, EVERYTHING)
@@ -368,8 +377,8 @@ def keep_to_budget(cache: Cache, c_ticket: int) -> CInt:
 @entry_point
 def c_release(cache: Cache, c_ticket: int) -> CInt:
     """With no lock, where the region can stay at its place in the LRU list and only be marked as used."""
-    index = (c_ticket >> TICKET_SHIFT) & INDEX_MASK
-    if not has_any(c_ticket, IN_LEDGER) and cache.open and index < tables().region_limit:
+    index = index_of_lockfree(c_ticket >> TICKET_SHIFT)
+    if not has_any(c_ticket, IN_LEDGER) and cache.open and int(index) < tables().region_limit:
         region = region_at(index)
         state = atomic_load(region.address_of_state)
         stays_listed = (state & (LOCKFREE_REF | VALID | LISTED | RECORDED)) == (LOCKFREE_REF | VALID | LISTED)
@@ -415,6 +424,6 @@ def record_lockfree_refs(cache: Cache) -> int:
             ticket = open_registration_record(
                 cache, flags, region.start, nbytes, cache.ticket_site, lockfree_ticket(state, index)
             )
-            record_at(ticket & INDEX_MASK).epoch = 0  # It was taken before any check began.
+            record_of(ticket).epoch = 0  # It was taken before any check began.
     unlock()
     return index == 0

@@ -6,11 +6,21 @@ from mpool._kernels.compiler.intrinsics import load32, lowest_bit
 from mpool._kernels.core.basics import lock, node_at, record_at, region_at, unlock
 from mpool._kernels.core.bits import has_any, kind_of
 from mpool._kernels.heap.spans import page_entry, span_at
-from mpool._native.layout import AUTOMATIC_BLOCK, AWAITED, CHUNK, HOLDERS, QUARANTINED, Cache, Chunk, Sums
+from mpool._native.layout import (
+    AUTOMATIC_BLOCK,
+    AWAITED,
+    CHUNK,
+    HOLDERS,
+    QUARANTINED,
+    Cache,
+    Chunk,
+    RegionIndex,
+    Sums,
+)
 
 
 @kernel
-def add_subtree(root: int, sums: Sums) -> None:
+def add_subtree(root: RegionIndex, sums: Sums) -> None:
     while root != 0:
         region = region_at(root)
         if not has_any(region.state, HOLDERS):

@@ -6,7 +6,7 @@ from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import append_int, lock, new_reference, record_at, region_at, unlock
+from mpool._kernels.core.basics import append_int, lock, new_reference, record_at, unlock
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.polls import poll_at_next_call
@@ -14,11 +14,10 @@ from mpool._kernels.core.records import (
     is_held,
     set_handle,
 )
+from mpool._kernels.core.tickets import hold_in, hold_of, index_of, record_of, region_of, slot_of
 from mpool._kernels.heap.blocks import allocate, chunk_of_record, end_block, poison_block, recycle_block
 from mpool._native.layout import (
     AUTOMATIC_BLOCK,
-    HOLD_SHIFT,
-    INDEX_MASK,
     VIEW_LEASE,
     Cache,
     HandleFields,
@@ -26,27 +25,28 @@ from mpool._native.layout import (
     Heap,
     IntList,
     Object,
+    Ticket,
 )
 
 
 @inlined
-def bind(handle: HandleFields, table: int, ticket: int) -> None:
-    record = record_at(ticket & INDEX_MASK)
+def bind(handle: HandleFields, table: int, ticket: Ticket) -> None:
+    record = record_of(ticket)
     require(handle.ticket == 0 and handle.parent != 0, "a handle has a parent, and gets one record")
     handle.table = table
     handle.ticket = ticket
     handle.address = record.address
     handle.nbytes = record.nbytes
     handle.site = record.site
-    set_handle(ticket & INDEX_MASK, address_of(handle))
+    set_handle(slot_of(ticket), Object(address_of(handle)))
 
 
 @builtin
-def add_record_flags(ticket: int, flags: int) -> None:
+def add_record_flags(ticket: Ticket, flags: int) -> None:
     """For a registration, if it is still held."""
     lock()
     if is_held(ticket):
-        record_at(ticket & INDEX_MASK).state |= flags
+        record_of(ticket).state |= flags
     unlock()
 
 
@@ -57,19 +57,19 @@ def hold_again(value: Object, holds: IntList) -> None:
     cache = at(Cache, handle.table)
     if handle.ticket == 0 or not cache.open:
         return
-    link = record_at(handle.ticket & INDEX_MASK).link
+    link = hold_of(handle.ticket)
     for position in range(c.PyList_Size(handle.parts) if link == 0 else 1):
-        hold = link or c.PyLong_AsLongLong(c.PyList_GetItem(handle.parts, position))
+        hold = link or hold_in(handle.parts, position)
         lock()
-        is_intact = region_at(hold >> HOLD_SHIFT).cache == cache.number
+        is_intact = region_of(hold).cache == cache.number
         hold = (
-            add_hold(cache, hold >> HOLD_SHIFT, handle.address, handle.address + handle.nbytes)
+            add_hold(cache, index_of(hold), handle.address, handle.address + handle.nbytes)
             if is_intact
             else 0
         )
         unlock()
         if hold != 0:
-            append_int(holds, hold)
+            append_int(holds, int(hold))
 
 
 @builtin
@@ -77,7 +77,7 @@ def read_address(value: HandleObject) -> int:
     """A block's address, for the program: from now on C may hold it."""
     handle = at(HandleFields, value)
     if handle.ticket != 0 and at(Heap, handle.table).open:
-        record_at(handle.ticket & INDEX_MASK).state |= ADDRESS_READ
+        record_of(handle.ticket).state |= ADDRESS_READ
     return handle.address
 
 
@@ -92,11 +92,11 @@ def bind_block(
     flags: int,
     site: int,
     label: int,
-) -> int:
+) -> Ticket:
     """Allocates memory for a new Block or AutomaticBlock. Returns its ticket, or why there is none."""
     ticket = allocate(heap, nbytes, alignment, red_zone, flags, site) if heap.open else 0
     if ticket > 0:
-        handle, index = at(HandleFields, value), ticket & INDEX_MASK
+        handle, index = at(HandleFields, value), slot_of(ticket)
         handle.parent = new_reference(arena)
         bind(handle, address_of(heap), ticket)
         record_at(index).label = label
@@ -116,7 +116,7 @@ def free_block(value: HandleObject, site: int, poison: int) -> int:
     heap = at(Heap, handle.table)
     if handle.ticket == 0 or not heap.open:
         return 0
-    index = handle.ticket & INDEX_MASK
+    index = slot_of(handle.ticket)
     handle.ticket = 0
     handle.end_site = site
     end_block(heap, index, site)
@@ -152,7 +152,7 @@ def new_lease(block: Object, share: int) -> Object:
     if handle.ticket == 0 or not at(Heap, handle.table).open:
         c.Py_DecRef(lease)
         return new_reference(bindings().none)
-    at(HandleFields, lease).parts = new_reference(chunk_of_record(handle.ticket & INDEX_MASK).mapping)
+    at(HandleFields, lease).parts = new_reference(chunk_of_record(slot_of(handle.ticket)).mapping)
     at(HandleFields, lease).leases = share
     begin_lease(lease, block)
     return lease

@@ -6,12 +6,13 @@ kernels, which are in `requests`.
 
 from mpool._kernels.cache.keys import key_of
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, at, bindings, load, scratch
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import new_reference, record_at, region_at
+from mpool._kernels.core.basics import argument, new_reference, region_at
 from mpool._kernels.core.bits import has_any, kind_of
 from mpool._kernels.core.polls import poll_if_due
 from mpool._kernels.core.sites import site_of
+from mpool._kernels.core.tickets import hold_of, index_of
 from mpool._kernels.entry.arguments import (
     DECLINED,
     FROM_THE_POOL,
@@ -28,8 +29,6 @@ from mpool._kernels.entry.arguments import (
 from mpool._kernels.entry.objects import FULL_ACCESS, Target, read_for, set_bytes
 from mpool._kernels.entry.requests import complete_registration, end_registration
 from mpool._native.layout import (
-    HOLD_SHIFT,
-    INDEX_MASK,
     ON_BLOCK,
     PRIVATE,
     SHARED,
@@ -57,7 +56,7 @@ def fast_cache(pool: Object) -> bool:
 
 
 @kernel
-def register_target(pool: Object, target: Target, keywords: Keywords) -> int:
+def register_target(pool: Object, target: Target, keywords: Keywords) -> Object:
     cache, request = cache_of_pool(pool), scratch(Request)
     allowed = target.allowed & cache.access
     request.access = allowed if keywords.access == FROM_THE_POOL else keywords.access
@@ -82,12 +81,12 @@ def register_target(pool: Object, target: Target, keywords: Keywords) -> int:
 
 
 @inlined
-def serve_register(pool: Object, value: Object, keywords: Keywords) -> int:
+def serve_register(pool: Object, value: Object, keywords: Keywords) -> Object:
     cache, target = cache_of_pool(pool), scratch(Target)
     if read_for(cache, value, keywords.whole != 0, keywords.mode != FROM_THE_POOL, target):
         result = register_target(pool, target, keywords)
     else:
-        result = DECLINED if c.PyErr_Occurred() == 0 else 0
+        result = Object(DECLINED) if c.PyErr_Occurred() == 0 else 0
     c.Py_DecRef(target.owner)
     c.Py_DecRef(target.kept)
     return result
@@ -99,7 +98,9 @@ def pool_register(pool: Object, arguments: int, count: int, names: Object) -> Ob
         return 0
     keywords = scratch(Keywords)
     is_plain = count == 1 and read_keywords(arguments, count, names, RANGE_KEYWORDS | TAKES_WHOLE, keywords)
-    result = serve_register(pool, load(arguments), keywords) if is_plain and fast_cache(pool) else DECLINED
+    result = (
+        serve_register(pool, argument(arguments, 0), keywords) if is_plain and fast_cache(pool) else DECLINED
+    )
     return or_python(result, bindings().pool_register, pool, arguments, count, names)
 
 
@@ -109,7 +110,9 @@ def pool_register_range(pool: Object, arguments: int, count: int, names: Object)
         return 0
     keywords, target = scratch(Keywords), scratch(Target)
     if count == 2 and read_keywords(arguments, count, names, RANGE_KEYWORDS, keywords):
-        set_bytes(target, size_argument(load(arguments)), size_argument(load(arguments + 8)), FULL_ACCESS)
+        set_bytes(
+            target, size_argument(argument(arguments, 0)), size_argument(argument(arguments, 1)), FULL_ACCESS
+        )
         target.owner = bindings().raw_owner
     is_plain = target.address != 0 and target.nbytes != 0
     result = register_target(pool, target, keywords) if is_plain and fast_cache(pool) else DECLINED
@@ -118,13 +121,13 @@ def pool_register_range(pool: Object, arguments: int, count: int, names: Object)
 
 @kernel
 def stays_registered(handle: HandleFields) -> bool:
-    index = record_at(handle.ticket & INDEX_MASK).link >> HOLD_SHIFT  # 0 if it has several segments.
+    index = index_of(hold_of(handle.ticket))
     state = region_at(index).state
     return has_any(state, VALID) and kind_of(state) != SHARED and kind_of(state) != PRIVATE
 
 
 @kernel
-def try_release(value: Object) -> int:
+def try_release(value: Object) -> Object:
     """On a fenced device, Python asks whether a deregister would have to wait for a graph capture."""
     handle = at(HandleFields, value)
     cache = at(Cache, handle.table)
@@ -144,7 +147,7 @@ def registration_key(value: HandleObject) -> AnyObject:
     handle = at(HandleFields, value)
     cache = at(Cache, handle.table)
     if handle.ticket != 0 and cache.open:
-        index = record_at(handle.ticket & INDEX_MASK).link >> HOLD_SHIFT  # 0 if it has several segments.
+        index = index_of(hold_of(handle.ticket))
         if region_at(index).cache == cache.number:
             return key_of(index)
     return c.PyObject_CallOneArg(bindings().registration_key, value)
@@ -152,7 +155,7 @@ def registration_key(value: HandleObject) -> AnyObject:
 
 @entry_point
 def registration_release(value: Object, arguments: int, count: int, names: Object) -> Object:
-    result = try_release(value) if (count | names) == 0 else DECLINED
+    result = try_release(value) if (count | int(names)) == 0 else DECLINED
     return or_python(result, bindings().registration_release, value, arguments, count, names)
 
 

@@ -145,7 +145,7 @@ def is_view_of_plain_array(value: Object, owner: OwnerFields) -> bool:
         return False
     root = at(ArrayFields, at(ArrayFields, value).base or value)
     return (
-        root.type == bindings().plain_array_type
+        Object(root.type) == bindings().plain_array_type
         and has_all(root.flags, ARRAY_OWNS_DATA | ARRAY_IS_WRITABLE)
         and has_any(root.flags, ARRAY_IS_CONTIGUOUS)
     )
@@ -171,7 +171,7 @@ def read_tensor(value: Object, is_whole: bool, target: Target) -> bool:
     tensor = scratch(DLTensor)
     if (
         bindings().read_tensor == 0
-        or low_half(call(bindings().read_tensor, value, address_of(tensor), 0)) != 0
+        or low_half(call(bindings().read_tensor, int(value), address_of(tensor), 0)) != 0
     ):
         return False
     bits, reach = tensor.bits * tensor.lanes, scratch(Reach)

@@ -13,12 +13,12 @@ from mpool._kernels.cache.releasing import finish_release, release_holds, releas
 from mpool._kernels.compiler.decorators import builtin, inlined, outlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import ask, lock, record_at, unlock
+from mpool._kernels.core.basics import ask, lock, unlock
 from mpool._kernels.core.callbacks import RaisedError, call_aside, restore_error, take_error
 from mpool._kernels.core.records import is_held, ledger_has_room, set_handle
+from mpool._kernels.core.tickets import hold_in, record_of, slot_of
 from mpool._native.layout import (
     FOR_EVER,
-    INDEX_MASK,
     OFF_MODE,
     THROUGH_PYTHON,
     UNDO,
@@ -27,6 +27,7 @@ from mpool._native.layout import (
     HandleFields,
     Object,
     Request,
+    Ticket,
 )
 
 
@@ -52,15 +53,15 @@ def operate(cache: Cache, holds: Object, work: Object, how: int) -> AnyObject:
 
 
 @builtin
-def record_planned(cache: Cache, request: Request, holds: Object) -> int:
+def record_planned(cache: Cache, request: Request, holds: Object) -> Ticket:
     """Gives a request its record, which takes over a single hold. Returns 0 if the ledger must grow first."""
-    hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, 0)) if c.PyList_Size(holds) == 1 else 0
+    hold = hold_in(holds, 0) if c.PyList_Size(holds) == 1 else 0
     lock()
     if ledger_has_room():
         record_request(cache, request, hold)
     unlock()
     if request.ticket != 0 and request.handle != 0:
-        set_handle(request.ticket & INDEX_MASK, request.handle)
+        set_handle(slot_of(request.ticket), request.handle)
     if request.ticket != 0 and hold != 0:
         c.PyList_SetSlice(holds, 0, 1, 0)
     return request.ticket
@@ -75,9 +76,9 @@ def serve_miss(cache: Cache, request: Request) -> None:
     serve_ordinary_miss(cache, request, 0, FOR_EVER)
     request.flags &= ~borrowed_flags
     if request.ticket != 0 and not is_inherited(cache) and is_held(request.ticket):
-        set_handle(request.ticket & INDEX_MASK, request.handle)
+        set_handle(slot_of(request.ticket), request.handle)
         lock()
-        record_at(request.ticket & INDEX_MASK).state &= ~borrowed_flags
+        record_of(request.ticket).state &= ~borrowed_flags
         unlock()
     elif c.PyErr_Occurred() == 0:
         request.ticket = 0
@@ -102,7 +103,7 @@ def serve_request(cache: Cache, request: Request) -> bool:
     if request.ticket == 0:
         serve_miss(cache, request)
         return False
-    set_handle(request.ticket & INDEX_MASK, request.handle)
+    set_handle(slot_of(request.ticket), request.handle)
     return True
 
 

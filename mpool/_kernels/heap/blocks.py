@@ -23,6 +23,7 @@ from mpool._kernels.core.bits import align_down, align_up, has_any, has_bit
 from mpool._kernels.core.records import ledger_has_room, open_record, set_handle, vacate_record
 from mpool._kernels.core.slots import leave_tree, vacate_region
 from mpool._kernels.core.tallies import add_to_tally, take_from_tally
+from mpool._kernels.core.tickets import slot_of
 from mpool._kernels.heap.checking import first_damage, paint
 from mpool._kernels.heap.spans import (
     carve,
@@ -40,7 +41,6 @@ from mpool._native.layout import (
     AWAITED,
     BLOCK_DOMAIN,
     GUARDED,
-    INDEX_MASK,
     LARGEST_SMALL_BLOCK,
     LEDGER_AT_LIMIT,
     PAGE,
@@ -58,6 +58,7 @@ from mpool._native.layout import (
     IntList,
     Object,
     Span,
+    Ticket,
     Totals,
 )
 
@@ -181,12 +182,12 @@ def release_slot(heap: Heap, link: int) -> None:
 
 
 @kernel
-def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int, site: int) -> int:
+def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int, site: int) -> Ticket:
     """Returns the ticket of the block's record, or why there is none."""
     padding = -heap.skew & (min(alignment, PAGE) - 1)
     index = find_slots(heap, padding + nbytes, alignment, red_zone)
     if index <= 0:
-        return index
+        return Ticket(index)
     span = span_at(index)
     require(
         span.vacant_slots != 0 and span.slot_bytes >= nbytes, "a block goes in a vacant slot that can hold it"
@@ -210,15 +211,15 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
     if ticket == 0:
         release_slot(heap, link)
         return LEDGER_AT_LIMIT
-    span.records[slot] = ticket & INDEX_MASK
+    span.records[slot] = slot_of(ticket)
     heap.blocks += 1
-    heap.untallied += add_to_tally(heap.address_of_tallies, ticket & INDEX_MASK)
+    heap.untallied += add_to_tally(heap.address_of_tallies, slot_of(ticket))
     totals = at(Totals, heap.requested)
     totals.current += nbytes
     totals.total += nbytes
     totals.peak = max(totals.peak, totals.current)
     if heap.red_zone != 0:
-        paint(heap, ticket & INDEX_MASK)
+        paint(heap, slot_of(ticket))
     if has_any(flags, TRACED):
         c.PyTraceMalloc_Track(BLOCK_DOMAIN, address, nbytes)
     return ticket

@@ -203,7 +203,8 @@ def add_chunk(heap: Heap, chunk: Chunk) -> int:
         return 0
     lock()
     start = chunk.window + chunk.start
-    chunk.added = max(insert_region(at(Cache, tables().chunks), start, start + chunk.nbytes, 0), 0)
+    index = insert_region(at(Cache, tables().chunks), start, start + chunk.nbytes, 0)
+    chunk.added = index if index > 0 else 0
     unlock()
     if not chunk.added:
         return 0

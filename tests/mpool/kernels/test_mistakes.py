@@ -21,6 +21,8 @@ LOCK_MISTAKES = {
 }
 WORD_MISTAKES = {
     "index_as_hold": "(RegionIndex)",
+    "index_as_object": "(RegionIndex)",
+    "object_as_index": "(Object)",
     "int_as_hold": "(int64)",
     "positive_literal_as_hold": "(Literal[int](4))",
     "hold_as_int": "No conversion from Hold to int64",

@@ -11,9 +11,9 @@ from mpool._kernels.compiler import build
 from mpool._kernels.compiler.decorators import KERNELS, builtin, drops_lock, entry_point, kernel, takes_lock
 from mpool._kernels.compiler.intrinsics import at
 from mpool._kernels.compiler.lock_check import LockError, check_lock
-from mpool._kernels.core import basics
+from mpool._kernels.core import basics, externals
 from mpool._kernels.core.basics import lock, unlock
-from mpool._native.layout import Hold, RegionIndex, Ticket
+from mpool._native.layout import Hold, Object, RegionIndex, Ticket
 
 
 @takes_lock
@@ -190,6 +190,16 @@ def words_converted_directly(ticket: Ticket) -> Hold:
 @kernel
 def words_hold_as_address(hold: Hold) -> Ticket:
     return at(Pair, hold).ticket
+
+
+@kernel
+def words_index_as_object(index: RegionIndex) -> None:
+    externals.Py_DecRef(index)
+
+
+@kernel
+def words_object_as_index(value: Object) -> int:
+    return basics.region_at(value).start
 
 
 def outcome(name):
