@@ -90,7 +90,9 @@ def drops_lock(function: Function) -> Function:
     return function
 
 
-def external(function: Function) -> Function:
-    """A function of libc or of the interpreter."""
-    EXTERNALS.append(function.__name__)
-    return cast(Function, declare(EXTERNAL_PREFIX, function))
+def declare_externals(module: dict[str, Any]) -> None:
+    """Makes each function that a module defines stand for the one of that name in libc or the interpreter."""
+    for name, function in module.items():
+        if inspect.isfunction(function) and function.__globals__ is module:
+            EXTERNALS.append(name)
+            module[name] = declare(EXTERNAL_PREFIX, function)
