@@ -70,15 +70,6 @@ class DeviceRequest(Struct):
 
 
 @layout
-class DeviceKey(Struct):
-    """btl_key."""
-
-    local: I64
-    remote: I64
-    handle: I64
-
-
-@layout
 class Call(Struct):
     """One thread's stay in a cache."""
 
