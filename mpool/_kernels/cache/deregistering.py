@@ -3,6 +3,7 @@
 The lock is held, except in builtins and where a docstring says otherwise.
 """
 
+from mpool._kernels.cache import regions
 from mpool._kernels.cache.device_calls import (
     Call,
     begin_call,
@@ -13,14 +14,6 @@ from mpool._kernels.cache.device_calls import (
     end_call,
     is_inherited,
     may_call_from_here,
-)
-from mpool._kernels.cache.regions import (
-    change_state,
-    enter_phase,
-    give_reason,
-    over_idle_budget,
-    try_state,
-    withdraw,
 )
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
@@ -98,16 +91,16 @@ def queue_oldest(cache: Cache, reason: int) -> int:
         region = region_at(index)
         state = atomic_load(region.address_of_state)
         if has_any(state, HOLDERS):
-            if try_state(cache, region, state, state & ~LISTED):
+            if regions.try_state(cache, region, state, state & ~LISTED):
                 list_remove(cache.lru, index)
         elif has_any(state, REFERENCED) and chances > 0:
             chances -= 1
-            change_state(cache, region, REFERENCED, 0)
+            regions.change_state(cache, region, REFERENCED, 0)
             list_remove(cache.lru, index)
             list_append(cache.lru, index)
-        elif try_state(cache, region, state, state & ~VALID):
-            enter_phase(cache, index, QUEUED)
-            give_reason(index, reason)
+        elif regions.try_state(cache, region, state, state & ~VALID):
+            regions.enter_phase(cache, index, QUEUED)
+            regions.give_reason(index, reason)
             cache.evictions += reason <= DEVICE_FULL
             if reason == OVER_IDLE_BUDGET:
                 count_towards_advice(at(IdleBudget, cache.budget))
@@ -131,10 +124,10 @@ def forget_region(cache: Cache, index: RegionIndex) -> None:
     records_header().pinned_bytes -= region.end - region.start
     leave_tree(cache, index)
     if (region.state & KEY_FORM) == OBJECT_KEY or keeps_objects(note):
-        change_state(cache, region, 0, HOLD)
+        regions.change_state(cache, region, 0, HOLD)
         list_append(cache.gone, index)
         cache.has_work |= DROPS_DUE
-    elif (change_state(cache, region, KEY_FORM, 0) & HOLDERS) == 0 or not cache.open:
+    elif (regions.change_state(cache, region, KEY_FORM, 0) & HOLDERS) == 0 or not cache.open:
         vacate_region(index)
 
 
@@ -150,7 +143,7 @@ def deregister_region(this_call: Call, index: RegionIndex) -> bool:
     if note.failure != 0:
         list_remove(cache.failed, index)
     else:
-        enter_phase(cache, index, DEREGISTERING)
+        regions.enter_phase(cache, index, DEREGISTERING)
     failure, earlier_error = note.failure, 0
     if failure != 0 or (device_of(cache).is_concurrent and not cache.overlap):
         note.failure, note.thread = 0, c.pthread_self()
@@ -175,8 +168,8 @@ def deregister_region(this_call: Call, index: RegionIndex) -> bool:
     elif is_called:
         forget_region(cache, index)
     else:
-        change_state(cache, region_at(index), PHASE, LIVE)
-        withdraw(cache, index, 0)
+        regions.change_state(cache, region_at(index), PHASE, LIVE)
+        regions.withdraw(cache, index, 0)
     return this_call.is_native != 0 or c.PyErr_Occurred() == 0
 
 
@@ -198,7 +191,7 @@ def empty_queue(this_call: Call) -> bool:
         elif not (has_any(cache.has_work, OVER_BUDGET) and has_budget_to_itself(cache)):
             cache.has_work &= ~DEREGISTERS_DUE
             return True
-        elif not (over_idle_budget(cache) and queue_oldest(cache, OVER_IDLE_BUDGET)):
+        elif not (regions.over_idle_budget(cache) and queue_oldest(cache, OVER_IDLE_BUDGET)):
             cache.has_work &= ~OVER_BUDGET
     return False
 

@@ -12,44 +12,21 @@ from mpool._kernels.core.holders import next_holder
 from mpool._kernels.core.records import ledger_has_room, open_registration_record
 from mpool._kernels.core.tickets import hold_has, record_of, region_of
 from mpool._kernels.core.tree import next_overlap
-from mpool._native.layout import (
-    ACCESS_SHIFT,
-    CHUNK,
-    FRESH,
-    HIT_KINDS_BY_MODE,
-    HOLD,
-    HOLDERS,
-    HOOKED,
-    HOST_LIMIT,
-    LOCKFREE_REF,
-    MANUAL_MODE,
-    ON_BLOCK,
-    OWNED,
-    RAW,
-    SHARED,
-    VALID,
-    WATCHED,
-    Cache,
-    Hold,
-    IntList,
-    OwnerFields,
-    OwnerObject,
-    RegionIndex,
-    Request,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, Hold, IntList, OwnerFields, OwnerObject, RegionIndex, Request
 
 
 @inlined
 def suits_owner(cache: Cache, index: RegionIndex, kind: int, owner: int) -> bool:
     """Where overlap is forbidden, an object that held another's region would keep that region in the way after the
     other was freed. So Python decides those requests."""
-    if kind == OWNED:
+    if kind == layout.OWNED:
         return load(owner_link(index)) == owner
     return (
         cache.overlap != 0
-        or owner == RAW
+        or owner == layout.RAW
         or load(owner_link(index)) == owner
-        or load(owner_link(index)) == RAW
+        or load(owner_link(index)) == layout.RAW
     )
 
 
@@ -60,12 +37,12 @@ def serves(
     region = region_at(index)
     state = region.state
     fits = (
-        has_all(state, VALID | (access << ACCESS_SHIFT))
+        has_all(state, layout.VALID | (access << layout.ACCESS_SHIFT))
         & has_bit(kinds, kind_of(state))
         & (region.cache == cache.number)
         & (region.start <= start)
         & (region.end >= end)
-        & ((kind_of(state) != SHARED) | (region.covering != 0))
+        & ((kind_of(state) != layout.SHARED) | (region.covering != 0))
     )
     return fits and suits_owner(cache, index, kind_of(state), owner)
 
@@ -99,9 +76,9 @@ def needs_monitor_check(index: RegionIndex, owner: OwnerFields) -> bool:
     was made for this owner, or was there at an earlier wait, and the owner has had the address ever since.
     """
     kind = kind_of(region_at(index).state)
-    if kind == WATCHED and owner.number > 0:
+    if kind == layout.WATCHED and owner.number > 0:
         return node_at(index).serial > owner.synced_serial and load(owner_link(index)) != owner.number
-    return kind == WATCHED or (kind == HOOKED and not hooks_are_intact())
+    return kind == layout.WATCHED or (kind == layout.HOOKED and not hooks_are_intact())
 
 
 @kernel
@@ -109,11 +86,11 @@ def check_monitor(index: RegionIndex, kinds: int, owner: OwnerFields) -> int:
     """Drops the lock to ask the region's monitor. Returns the kinds that can be believed afterwards."""
     kind, serial = kind_of(region_at(index).state), tables().last_serial
     unlock()
-    is_sure = sync_unmap_events() if kind == WATCHED else check_hooks()
+    is_sure = sync_unmap_events() if kind == layout.WATCHED else check_hooks()
     lock()
     if not is_sure:
         return kinds & ~(1 << kind)
-    if kind == WATCHED and owner.number > 0:
+    if kind == layout.WATCHED and owner.number > 0:
         owner.synced_serial = serial
     return kinds
 
@@ -134,16 +111,16 @@ def lock_and_find(
 @builtin
 def hit_kinds(cache: Cache, mode: int, start: int) -> int:
     """The kinds of region that a kernel may hit. Once CUDA has vouched for device memory, only Python can check it."""
-    needs_ids = start >= HOST_LIMIT and cache.has_buffer_ids and mode != MANUAL_MODE
-    return 0 if needs_ids else (HIT_KINDS_BY_MODE >> (8 * mode)) & 0xFF
+    needs_ids = start >= layout.HOST_LIMIT and cache.has_buffer_ids and mode != layout.MANUAL_MODE
+    return 0 if needs_ids else (layout.HIT_KINDS_BY_MODE >> (8 * mode)) & 0xFF
 
 
 @inlined
 def lies_on_a_heap(request: Request, hold: Hold) -> bool:
-    if kind_of(region_of(hold).state) == CHUNK:
+    if kind_of(region_of(hold).state) == layout.CHUNK:
         return True
     # A heap over the caller's memory lies in ordinary regions. So does another pool's, once a miss has exposed it.
-    may_do_so = tables().borrowed_heaps != 0 or hold == 0 or hold_has(hold, FRESH)
+    may_do_so = tables().borrowed_heaps != 0 or hold == 0 or hold_has(hold, layout.FRESH)
     return may_do_so and next_overlap(at(Cache, tables().chunks).root, request.start, request.end, 0) != 0
 
 
@@ -151,8 +128,8 @@ def lies_on_a_heap(request: Request, hold: Hold) -> bool:
 def record_request(cache: Cache, request: Request, hold: Hold) -> None:
     """The lock is held, and the ledger has room."""
     flags = request.flags
-    if has_any(flags, ON_BLOCK) and not lies_on_a_heap(request, hold):
-        flags -= ON_BLOCK
+    if has_any(flags, layout.ON_BLOCK) and not lies_on_a_heap(request, hold):
+        flags -= layout.ON_BLOCK
     request.ticket = open_registration_record(
         cache, flags, request.address, request.nbytes, request.site, int(hold)
     )
@@ -184,7 +161,7 @@ def hold_region(cache: Cache, index: RegionIndex, serial: int, start: int, end: 
     """Takes a hold on a region that Python chose, if it is still that one, and valid."""
     lock()
     is_same = (
-        region_at(index).state & VALID
+        region_at(index).state & layout.VALID
         and region_at(index).cache == cache.number
         and node_at(index).serial == serial
     )
@@ -204,8 +181,8 @@ def is_registered(cache: Cache, start: int, end: int) -> int:
     index = next_overlap(cache.root, start, end, 0)
     while index != 0:
         state = region_at(index).state
-        if (state & HOLDERS) > HOLD * (kind_of(state) == CHUNK):
-            found = has_any(state, LOCKFREE_REF) or next_holder(cache.number, start, end, 0) != 0
+        if (state & layout.HOLDERS) > layout.HOLD * (kind_of(state) == layout.CHUNK):
+            found = has_any(state, layout.LOCKFREE_REF) or next_holder(cache.number, start, end, 0) != 0
             break
         index = next_overlap(cache.root, start, end, index)
     unlock()

@@ -4,17 +4,8 @@ from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, bindings, store
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import new_reference, new_tuple, region_at, type_of
-from mpool._native.layout import (
-    INTEGER_KEY,
-    KEY_FORM,
-    OBJECT_KEY,
-    STRUCT_KEY,
-    AnyObject,
-    Object,
-    Region,
-    RegionIndex,
-    RegionOut,
-)
+from mpool._native import layout
+from mpool._native.layout import AnyObject, Object, Region, RegionIndex, RegionOut
 
 
 @kernel
@@ -29,16 +20,16 @@ def store_key(region: Region, key: Object) -> int:
         if not is_int or c.PyErr_Occurred() != 0:
             c.PyErr_Clear()
             region.key_local = int(new_reference(key))
-            return OBJECT_KEY
-    return STRUCT_KEY if is_struct else INTEGER_KEY
+            return layout.OBJECT_KEY
+    return layout.STRUCT_KEY if is_struct else layout.INTEGER_KEY
 
 
 @builtin
 def key_of(index: RegionIndex) -> AnyObject:
     region = region_at(index)
-    if (region.state & KEY_FORM) == OBJECT_KEY:
+    if (region.state & layout.KEY_FORM) == layout.OBJECT_KEY:
         return new_reference(Object(region.key_local))
-    if (region.state & KEY_FORM) == INTEGER_KEY:
+    if (region.state & layout.KEY_FORM) == layout.INTEGER_KEY:
         return c.PyLong_FromUnsignedLongLong(region.key_local)
     # Read before the tuple is made: that may collect garbage, and so let another thread take the region.
     fields = (region.key_local, region.key_remote, region.key_handle)

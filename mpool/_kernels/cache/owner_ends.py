@@ -16,15 +16,7 @@ from mpool._kernels.core.basics import ask, call_with_two, lock, new_reference, 
 from mpool._kernels.core.bits import has_bit
 from mpool._kernels.core.call_lock import device_of
 from mpool._kernels.core.callbacks import RaisedError, call_aside, postpone_error, restore_error, take_error
-from mpool._native.layout import (
-    EVERYTHING,
-    FOR_EVER,
-    OWNED,
-    Cache,
-    HandleFields,
-    Object,
-    OwnerFields,
-)
+from mpool._native.layout import EVERYTHING, FOR_EVER, OWNED, Cache, HandleFields, Object, OwnerFields
 
 
 @builtin

@@ -12,15 +12,8 @@ from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PyBuffer
 from mpool._kernels.core.records import damage_record, is_held
 from mpool._kernels.core.tickets import slot_of
+from mpool._native import layout
 from mpool._native.layout import (
-    ARRAY_OWNER,
-    ARRAY_OWNS_DATA,
-    BUFFER_OWNER,
-    DESCRIBED_OWNER,
-    HOST_LIMIT,
-    STORAGE_OWNER,
-    UNKNOWN_OWNER,
-    WORK_NOW,
     ArrayFields,
     ArrayHandler,
     Cache,
@@ -55,7 +48,7 @@ def known_owner(key: int) -> Object:
 def ends_before_its_memory(value: Object) -> int:
     """Whether we hear of its end in time to deregister first. An mmap, for one, can be closed unseen."""
     owner = as_owner(value)
-    return owner.number > 0 and (owner.form == ARRAY_OWNER or owner.form == STORAGE_OWNER)
+    return owner.number > 0 and (owner.form == layout.ARRAY_OWNER or owner.form == layout.STORAGE_OWNER)
 
 
 @kernel
@@ -64,7 +57,7 @@ def end_owner_of_memory(value: Object, may_lend: bool) -> None:
     number = owner.number
     if number <= 0:
         return
-    owner.number = UNKNOWN_OWNER
+    owner.number = layout.UNKNOWN_OWNER
     c.Py_IncRef(value)
     if known_owner(owner.key) == value:
         key = c.PyLong_FromLongLong(owner.key)
@@ -139,7 +132,7 @@ def take_integer(value: Object) -> int:
 
 @kernel
 def has_same_extent(owner: OwnerFields, value: Object) -> bool:
-    if owner.form == STORAGE_OWNER:
+    if owner.form == layout.STORAGE_OWNER:
         start = take_integer(c.PyObject_CallOneArg(bindings().storage_data_ptr, value))
         nbytes = take_integer(c.PyObject_CallOneArg(bindings().storage_nbytes, value))
         return start == owner.start and nbytes == owner.end - start
@@ -165,7 +158,7 @@ def check_owner(value: OwnerObject) -> int:
     """Whether the owner's memory is still where it was. One that was moved, resized or closed unseen is ended."""
     owner = as_owner(value)
     is_same = owner.number > 0
-    if is_same and (owner.form == STORAGE_OWNER or owner.form == BUFFER_OWNER):
+    if is_same and (owner.form == layout.STORAGE_OWNER or owner.form == layout.BUFFER_OWNER):
         # Through the weak reference, which gives None while another thread is in the middle of freeing the object.
         observed = c.PyObject_CallNoArgs(owner.reference)
         is_same = observed != bindings().none and has_same_extent(owner, observed)
@@ -204,7 +197,7 @@ def owner_of_array(value: Object) -> Object:
         return 0
     owner = as_owner(made)
     nbytes = take_integer(c.PyObject_GetAttr(value, bindings().name_nbytes))
-    owner.form = ARRAY_OWNER
+    owner.form = layout.ARRAY_OWNER
     owner.key = owner.start = array.data
     owner.end = array.data + nbytes
     listed = begin_owner(made)
@@ -217,7 +210,7 @@ def owner_of_root(root: Object, view: Object) -> Object:
     """For any other object at the root of a chain of views. `view` is the last of those views, or None."""
     for candidate in (root, view):
         known = new_reference(known_owner(int(candidate)))
-        if known != 0 and as_owner(known).form != DESCRIBED_OWNER and check_owner(known):
+        if known != 0 and as_owner(known).form != layout.DESCRIBED_OWNER and check_owner(known):
             return known
         c.Py_DecRef(known)
     return call_with_two(bindings().adopt_owner, root, view)
@@ -230,9 +223,9 @@ def owner_of_host_storage(storage: Object) -> Object:
         return owner_of_root(storage, bindings().none)
     start = take_integer(c.PyObject_CallOneArg(bindings().storage_data_ptr, storage))
     nbytes = take_integer(c.PyObject_CallOneArg(bindings().storage_nbytes, storage))
-    if start <= 0 or nbytes <= 0 or start + nbytes >= HOST_LIMIT // 2:
+    if start <= 0 or nbytes <= 0 or start + nbytes >= layout.HOST_LIMIT // 2:
         return new_reference(bindings().unknown_owner)
-    return observe(storage, STORAGE_OWNER, start, start + nbytes, bindings().none)
+    return observe(storage, layout.STORAGE_OWNER, start, start + nbytes, bindings().none)
 
 
 @builtin
@@ -241,7 +234,7 @@ def follow_views(value: Object, view: Object, is_needed: int) -> OwnerObject:
     names = bindings()
     while is_instance(value, names.plain_array_type):
         array = at(ArrayFields, value)
-        if has_any(array.flags, ARRAY_OWNS_DATA) and array.mem_handler != 0:
+        if has_any(array.flags, layout.ARRAY_OWNS_DATA) and array.mem_handler != 0:
             return owner_of_array(value)
         view, value = value, array.base or names.none
     kind = type_of(value)
@@ -341,9 +334,9 @@ def array_free(inner: ArrayHandler, data: int, nbytes: int) -> None:
 def report_if_moved(value: OwnerObject, cache: Cache, ticket: Ticket) -> None:
     """Called as a registration ends. A holder cannot stop every way of resizing an array or a storage."""
     form = as_owner(value).form
-    if (form == ARRAY_OWNER or form == STORAGE_OWNER) and not check_owner(value):
+    if (form == layout.ARRAY_OWNER or form == layout.STORAGE_OWNER) and not check_owner(value):
         lock()
         if is_held(ticket):
             damage_record(slot_of(ticket), True)
-            cache.has_work |= WORK_NOW
+            cache.has_work |= layout.WORK_NOW
         unlock()

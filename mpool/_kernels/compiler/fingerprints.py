@@ -57,7 +57,10 @@ def _describe(value: Any, names: list[str]) -> object:
         case CodeType():
             return value.co_code, value.co_names, _describe(value.co_consts, names)
         case ModuleType():
-            members = (name for name in names if name in vars(value))
+            # A kernel cannot call a plain function, so one such as `layout` only shares a name with something else.
+            members = (
+                name for name in names if name in vars(value) and not inspect.isfunction(vars(value)[name])
+            )
             return {name: _describe(vars(value)[name], [n for n in names if n != name]) for name in members}
         case numba.types.ExternalFunction():
             return value.symbol, str(value.sig)

@@ -4,27 +4,18 @@ from leakcheck._spi import Record
 from mpool._kernels.compiler.decorators import inlined
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import record_at, region_at
-from mpool._native.layout import (
-    FRESH,
-    HOLD_SHIFT,
-    INDEX_BITS,
-    INDEX_MASK,
-    Hold,
-    Object,
-    Region,
-    RegionIndex,
-    Ticket,
-)
+from mpool._native import layout
+from mpool._native.layout import Hold, Object, Region, RegionIndex, Ticket
 
 
 @inlined
 def hold_on(index: RegionIndex, flags: int) -> Hold:
-    return Hold((int(index) << HOLD_SHIFT) | flags)
+    return Hold((int(index) << layout.HOLD_SHIFT) | flags)
 
 
 @inlined
 def index_of(hold: Hold) -> RegionIndex:
-    return RegionIndex(int(hold) >> HOLD_SHIFT)
+    return RegionIndex(int(hold) >> layout.HOLD_SHIFT)
 
 
 @inlined
@@ -44,12 +35,12 @@ def hold_in(holds: Object, position: int) -> Hold:
 
 @inlined
 def ticket_for(slot: int, generation: int) -> Ticket:
-    return Ticket((generation << INDEX_BITS) | slot)
+    return Ticket((generation << layout.INDEX_BITS) | slot)
 
 
 @inlined
 def slot_of(ticket: Ticket) -> int:
-    return int(ticket) & INDEX_MASK
+    return int(ticket) & layout.INDEX_MASK
 
 
 @inlined
@@ -66,4 +57,4 @@ def hold_of(ticket: Ticket) -> Hold:
 @inlined
 def last_hold_of(ticket: Ticket) -> Hold:
     """The same where the record may be another's by now, as after teardown. The index stays within the table."""
-    return Hold(record_of(ticket).link & ((INDEX_MASK << HOLD_SHIFT) | FRESH))
+    return Hold(record_of(ticket).link & ((layout.INDEX_MASK << layout.HOLD_SHIFT) | layout.FRESH))

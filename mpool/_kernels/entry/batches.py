@@ -17,17 +17,8 @@ from mpool._kernels.core.records import set_handle
 from mpool._kernels.core.tickets import hold_of, index_of, last_hold_of, region_of, slot_of
 from mpool._kernels.entry.objects import Target, read_for
 from mpool._kernels.entry.requests import serve_request
-from mpool._native.layout import (
-    EVERYTHING,
-    OFF_MODE,
-    ONE_OF_MANY,
-    UNDO,
-    BatchTable,
-    Cache,
-    Object,
-    Request,
-    Ticket,
-)
+from mpool._native import layout
+from mpool._native.layout import BatchTable, Cache, Object, Request, Ticket
 
 LOOKAHEAD = 8
 
@@ -122,13 +113,13 @@ def end_batch(cache: Cache, batch: BatchTable, how: int) -> None:
     for position in range(count):
         if position + LOOKAHEAD < count:
             prefetch(address_of(region_of(last_hold_of(ticket_at(batch, position + LOOKAHEAD)))))
-        release_ticket(cache, ticket_at(batch, position), kept, how | ONE_OF_MANY)
+        release_ticket(cache, ticket_at(batch, position), kept, how | layout.ONE_OF_MANY)
     unlock()
     for position in range(c.PyList_Size(batch.parts)):
         release_holds(cache, c.PyList_GetItem(batch.parts, position), kept, how)
     if cache.is_recorded:
         call_aside(bindings().observe_release, batch.common.handle, 0, False)
-    finish_release(cache, 0, EVERYTHING, batch.common.mode == OFF_MODE)
+    finish_release(cache, 0, layout.EVERYTHING, batch.common.mode == layout.OFF_MODE)
     c.Py_DecRef(kept)
 
 
@@ -154,7 +145,7 @@ def serve_many(cache: Cache, batch: BatchTable) -> None:
     if c.PyErr_Occurred() != 0:
         error = scratch(RaisedError)
         take_error(error)
-        end_batch(cache, batch, UNDO)
+        end_batch(cache, batch, layout.UNDO)
         restore_error(error)
 
 

@@ -8,20 +8,13 @@ check runs, get a ledger record, and the ticket carries that record's generation
 import errno
 
 from leakcheck._spi import I64, NATIVE, Struct, layout
+from mpool._kernels.cache import regions
 from mpool._kernels.cache.deregistering import PATIENCE_NANOSECONDS, deregister_all
 from mpool._kernels.cache.device_calls import is_inherited
 from mpool._kernels.cache.hits import hit_kinds, lock_and_find, record_hit
 from mpool._kernels.cache.hooks import hooks_are_intact
 from mpool._kernels.cache.keys import describe
 from mpool._kernels.cache.owners import as_owner
-from mpool._kernels.cache.regions import (
-    drop_hold,
-    hinted,
-    last_hold_gone,
-    over_idle_budget,
-    try_state,
-    withdraw,
-)
 from mpool._kernels.cache.registering import serve_ordinary_miss
 from mpool._kernels.cache.staleness import leave_to_reaper
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
@@ -39,26 +32,12 @@ from mpool._kernels.compiler.intrinsics import (
     this_thread,
 )
 from mpool._kernels.core import externals as c
+from mpool._kernels.core import records, tickets
 from mpool._kernels.core.basics import lock, record_at, records_header, region_at, unlock
 from mpool._kernels.core.bits import has_any, has_bit, kind_of
 from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.holders import next_holder
-from mpool._kernels.core.records import (
-    end_registration_record,
-    is_held,
-    ledger_has_room,
-    open_registration_record,
-)
 from mpool._kernels.core.slots import next_generation
-from mpool._kernels.core.tickets import (
-    hold_has,
-    hold_of,
-    index_of,
-    last_hold_of,
-    record_of,
-    region_of,
-    slot_of,
-)
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_BITS,
@@ -142,7 +121,7 @@ def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: 
     The region's fields are read without the lock. If its slot was reused meanwhile, the generation in its state has
     changed, and so the atomic exchange fails.
     """
-    index = hinted(cache, start)
+    index = regions.hinted(cache, start)
     region = region_at(index)
     state = atomic_load(region.address_of_state)
     must_be_set = VALID | ((flags & ACCESS_BITS) << ACCESS_SHIFT)
@@ -155,7 +134,7 @@ def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: 
     if kind_of(state) == HOOKED and not hooks_are_intact():
         return 0
     is_checking_leaks = records_header().num_callers > 1
-    if is_checking_leaks or not try_state(cache, region, state, state | LOCKFREE_REF):
+    if is_checking_leaks or not regions.try_state(cache, region, state, state | LOCKFREE_REF):
         return 0
     describe(region, out)
     count_hit(cache)
@@ -233,17 +212,17 @@ def acquire_with_record(cache: Cache, start: int, nbytes: int, flags: int, out: 
         failure = miss_for_c(cache, request, flags)
     if request.ticket == 0:
         return -failure
-    ticket, hold = c_ticket_for(int(request.ticket), flags) | IN_LEDGER, last_hold_of(request.ticket)
-    is_opaque = (region_of(hold).state & KEY_FORM) == OBJECT_KEY
+    ticket, hold = c_ticket_for(int(request.ticket), flags) | IN_LEDGER, tickets.last_hold_of(request.ticket)
+    is_opaque = (tickets.region_of(hold).state & KEY_FORM) == OBJECT_KEY
     if not is_opaque:
-        describe(region_of(hold), out)
+        describe(tickets.region_of(hold), out)
     if (
         atomic_load(cache.address_of_open) and not is_opaque
     ):  # Read last, since teardown takes even held regions.
         return ticket
     lock()
-    if cache.open and hold_has(hold, FRESH):
-        withdraw(cache, index_of(hold), 0)
+    if cache.open and tickets.hold_has(hold, FRESH):
+        regions.withdraw(cache, tickets.index_of(hold), 0)
     unlock()
     release_with_lock(cache, ticket)
     return -errno.ENOTSUP if cache.open else -errno.ENODEV
@@ -260,7 +239,7 @@ def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: Regi
         return -errno.ENODEV
     if not is_host_range(start, nbytes) or has_any(flags, ~KNOWN_FLAGS):
         return -errno.EINVAL
-    likely = region_at(hinted(cache, start))
+    likely = region_at(regions.hinted(cache, start))
     is_free = (likely.state & (VALID | LOCKFREE_REF)) == VALID and likely.start <= start < likely.end
     is_watched = kind_of(likely.state) == WATCHED and has_bit(cache.lockfree_kinds, WATCHED)
     if is_free and is_watched and sync_unmap_events():
@@ -286,7 +265,7 @@ def end_lockfree_record(cache: Cache, ticket: int, start: int, end: int) -> None
     index = next_holder(cache.number, start, end, 0)
     while index != 0:
         if has_any(record_at(index).state, LOCKFREE_RECORD) and record_at(index).link == ticket:
-            end_registration_record(index)
+            records.end_registration_record(index)
             return
         index = next_holder(cache.number, start, end, index)
 
@@ -311,19 +290,19 @@ def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
         if not holds_lockfree_ref(cache, state, ticket):
             return False
         released = (state & BELOW_GENERATION & ~(LOCKFREE_REF | RECORDED)) | next_generation(state)
-        if try_state(cache, region, state, released):
+        if regions.try_state(cache, region, state, released):
             break
     if has_any(state, RECORDED):
         end_lockfree_record(cache, ticket, region.start, region.end)
     if cache.open and not has_any(released, HOLDERS):
-        last_hold_gone(cache, index, released, False)
+        regions.last_hold_gone(cache, index, released, False)
     return True
 
 
 @kernel
 def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
     lock()
-    cache.has_work |= OVER_BUDGET * over_idle_budget(cache)
+    cache.has_work |= OVER_BUDGET * regions.over_idle_budget(cache)
     if not may_take_gil:
         leave_to_reaper(cache)
     unlock()
@@ -348,17 +327,17 @@ def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
     last_queued = cache.pending_deregister.tail
     if has_any(c_ticket, IN_LEDGER):
         recorded = Ticket(ticket)
-        released = is_held(recorded) and record_of(recorded).next == cache.number
-        released = released and (record_of(recorded).state & (NATIVE | LOCKFREE_RECORD)) == NATIVE
+        released = records.is_held(recorded) and tickets.record_of(recorded).next == cache.number
+        released = released and (tickets.record_of(recorded).state & (NATIVE | LOCKFREE_RECORD)) == NATIVE
         if released:
             if cache.open:
-                drop_hold(cache, hold_of(recorded))
-            end_registration_record(slot_of(recorded))
+                regions.drop_hold(cache, tickets.hold_of(recorded))
+            records.end_registration_record(tickets.slot_of(recorded))
     elif int(index_of_lockfree(ticket)) < tables().regions_used:
         released = release_lockfree_ref(cache, ticket)
         if not released and not cache.open:
             end_lockfree_record(cache, ticket, 0, EVERYTHING)
-    made_work = cache.pending_deregister.tail != last_queued or over_idle_budget(cache)
+    made_work = cache.pending_deregister.tail != last_queued or regions.over_idle_budget(cache)
     unlock()
     if not cache.open:
         return -errno.ENODEV
@@ -369,7 +348,7 @@ def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
 
 @outlined
 def keep_to_budget(cache: Cache, c_ticket: int) -> CInt:
-    if over_idle_budget(cache):
+    if regions.over_idle_budget(cache):
         finish_deferred_work(cache, not has_any(c_ticket, NEVER_TAKES_GIL))
     return 0
 
@@ -388,7 +367,7 @@ def c_release(cache: Cache, c_ticket: int) -> CInt:
             stays_listed
             and is_its
             and region.cache == cache.number
-            and try_state(cache, region, state, released)
+            and regions.try_state(cache, region, state, released)
         ):
             return keep_to_budget(cache, c_ticket) if cache.budget != 0 else 0
     return release_with_lock(cache, c_ticket)
@@ -413,17 +392,17 @@ def record_lockfree_refs(cache: Cache) -> int:
     """Gives each lock-free reference a record, so that it can be judged. Returns 0 if the ledger must grow first."""
     lock()
     index = next_overlap(cache.root, 0, EVERYTHING, 0)
-    while index != 0 and ledger_has_room():
+    while index != 0 and records.ledger_has_room():
         region = region_at(index)
         state = atomic_load(region.address_of_state)
         if (state & (LOCKFREE_REF | RECORDED)) != LOCKFREE_REF:
             index = next_overlap(cache.root, 0, EVERYTHING, index)
-        elif try_state(cache, region, state, state | RECORDED):
+        elif regions.try_state(cache, region, state, state | RECORDED):
             flags = NATIVE | LOCKFREE_RECORD
             nbytes = region.end - region.start
-            ticket = open_registration_record(
+            ticket = records.open_registration_record(
                 cache, flags, region.start, nbytes, cache.ticket_site, lockfree_ticket(state, index)
             )
-            record_of(ticket).epoch = 0  # It was taken before any check began.
+            tickets.record_of(ticket).epoch = 0  # It was taken before any check began.
     unlock()
     return index == 0

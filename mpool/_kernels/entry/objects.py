@@ -6,14 +6,7 @@ could tell. Python code may run in them.
 
 from btl import Access
 from leakcheck._spi import I64, Struct, layout
-from mpool._kernels.cache.owners import (
-    as_owner,
-    ends_before_its_memory,
-    find_owner,
-    is_instance,
-    owner_of_host_storage,
-    storage_of,
-)
+from mpool._kernels.cache import owners
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, load, scratch
 from mpool._kernels.core import externals as c
@@ -134,8 +127,8 @@ def set_bytes(target: Target, address: int, nbytes: int, allowed: int) -> None:
 
 @inlined
 def cover_owner(target: Target) -> None:
-    target.start = as_owner(target.owner).start
-    target.end = as_owner(target.owner).end
+    target.start = owners.as_owner(target.owner).start
+    target.end = owners.as_owner(target.owner).end
 
 
 @kernel
@@ -158,11 +151,11 @@ def read_buffer(value: Object, is_whole: bool, needs_owner: bool, target: Target
     if target.kept == 0 or facts.nbytes <= 0:
         return False
     set_bytes(target, facts.address, facts.nbytes, READ_ACCESS if facts.readonly else FULL_ACCESS)
-    target.owner = find_owner(value, target.start, target.end, needs_owner)
+    target.owner = owners.find_owner(value, target.start, target.end, needs_owner)
     if target.owner == 0 or not is_whole:
         return target.owner != 0
     cover_owner(target)
-    return is_view_of_plain_array(value, as_owner(target.owner))
+    return is_view_of_plain_array(value, owners.as_owner(target.owner))
 
 
 @kernel
@@ -184,15 +177,15 @@ def read_tensor(value: Object, is_whole: bool, target: Target) -> bool:
     ):
         return False
     set_bytes(target, tensor.data + tensor.byte_offset + reach.offset, reach.nbytes, FULL_ACCESS)
-    storage = storage_of(value)
+    storage = owners.storage_of(value)
     target.kept = c.PyTuple_New(2) if storage != 0 else 0
     if target.kept == 0:
         c.Py_DecRef(storage)
         return False
     c.PyTuple_SetItem(target.kept, 0, new_reference(value))
     c.PyTuple_SetItem(target.kept, 1, storage)  # The storage too, since `tensor.set_` would let it go.
-    target.owner = owner_of_host_storage(storage)
-    owner = as_owner(target.owner)
+    target.owner = owners.owner_of_host_storage(storage)
+    owner = owners.as_owner(target.owner)
     if (
         target.owner == 0
         or owner.form != STORAGE_OWNER
@@ -222,7 +215,7 @@ def read_object(value: Object, is_whole: bool, needs_owner: bool, target: Target
     kind = type_of(value)
     if kind == bindings().block_type:
         return read_block(value, target)
-    if kind != bindings().array_type and is_instance(value, bindings().tensor_type):
+    if kind != bindings().array_type and owners.is_instance(value, bindings().tensor_type):
         return read_tensor(value, is_whole, target)
     return read_buffer(value, is_whole, needs_owner, target)
 
@@ -233,7 +226,7 @@ def read_for(cache: Cache, value: Object, is_whole: bool, has_own_mode: bool, ta
     if read_object(value, is_whole, (cache.needs_owners != 0) | has_own_mode, target):
         # A by_address device needs the whole allocation, which only Python can find for most buffers.
         is_block = type_of(value) == bindings().block_type
-        return not cache.by_address or is_block or ends_before_its_memory(target.owner) != 0
+        return not cache.by_address or is_block or owners.ends_before_its_memory(target.owner) != 0
     if c.PyErr_Occurred() != 0 and c.PyErr_ExceptionMatches(bindings().refusal_types):
         c.PyErr_Clear()  # Python will say what is wrong with it, in its own words.
     return False

@@ -17,18 +17,8 @@ from mpool._kernels.core.basics import ask, lock, unlock
 from mpool._kernels.core.callbacks import RaisedError, call_aside, restore_error, take_error
 from mpool._kernels.core.records import is_held, ledger_has_room, set_handle
 from mpool._kernels.core.tickets import hold_in, record_of, slot_of
-from mpool._native.layout import (
-    FOR_EVER,
-    OFF_MODE,
-    THROUGH_PYTHON,
-    UNDO,
-    AnyObject,
-    Cache,
-    HandleFields,
-    Object,
-    Request,
-    Ticket,
-)
+from mpool._native import layout
+from mpool._native.layout import AnyObject, Cache, HandleFields, Object, Request, Ticket
 
 
 @builtin
@@ -39,14 +29,14 @@ def operate(cache: Cache, holds: Object, work: Object, how: int) -> AnyObject:
     the list says what to undo.
     """
     this_call, error = scratch(Call), scratch(RaisedError)
-    if not begin_call(cache, this_call, THROUGH_PYTHON | how, FOR_EVER):
+    if not begin_call(cache, this_call, layout.THROUGH_PYTHON | how, layout.FOR_EVER):
         if c.PyErr_Occurred() == 0:
             ask(bindings().refuse, cache.python, 0)
         return 0
     result = c.PyObject_CallNoArgs(work)
     if result == 0:
         take_error(error)
-        release_holds(cache, holds, 0, UNDO)
+        release_holds(cache, holds, 0, layout.UNDO)
         restore_error(error)
     end_call(this_call)
     return result
@@ -73,7 +63,7 @@ def serve_miss(cache: Cache, request: Request) -> None:
     # Until the record has its handle, a check on another thread would take it for a leak. A permanent one is none.
     borrowed_flags = PERMANENT & ~request.flags
     request.flags |= PERMANENT
-    serve_ordinary_miss(cache, request, 0, FOR_EVER)
+    serve_ordinary_miss(cache, request, 0, layout.FOR_EVER)
     request.flags &= ~borrowed_flags
     if request.ticket != 0 and not is_inherited(cache) and is_held(request.ticket):
         set_handle(slot_of(request.ticket), request.handle)
@@ -144,7 +134,7 @@ def abandon(value: Object) -> None:
     """Ends a registration that its caller will never get, however far it came. The exception stays set."""
     error, cache = scratch(RaisedError), at(Cache, at(HandleFields, value).table)
     take_error(error)
-    if not end_registration(value, 0, UNDO) and not is_inherited(cache):
+    if not end_registration(value, 0, layout.UNDO) and not is_inherited(cache):
         finish_work(cache, False)
     restore_error(error)
 
@@ -153,7 +143,7 @@ def abandon(value: Object) -> None:
 def complete_registration(value: Object, request: Request) -> bool:
     """Gives its regions and its record to a new Registration. Returns False with an exception set."""
     handle, cache = at(HandleFields, value), at(Cache, request.cache)
-    handle.table, handle.site, handle.revokes = request.cache, request.site, request.mode == OFF_MODE
+    handle.table, handle.site, handle.revokes = request.cache, request.site, request.mode == layout.OFF_MODE
     handle.address, handle.nbytes = request.address, request.nbytes
     request.handle, request.owner = value, handle.owner
     is_hit = serve_request(cache, request)

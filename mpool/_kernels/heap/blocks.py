@@ -24,18 +24,8 @@ from mpool._kernels.core.records import ledger_has_room, open_record, set_handle
 from mpool._kernels.core.slots import leave_tree, vacate_region
 from mpool._kernels.core.tallies import add_to_tally, take_from_tally
 from mpool._kernels.core.tickets import slot_of
+from mpool._kernels.heap import spans
 from mpool._kernels.heap.checking import first_damage, paint
-from mpool._kernels.heap.spans import (
-    carve,
-    give_back_span,
-    page_entry,
-    push_span,
-    span_at,
-    spans_available,
-    take_free_span,
-    unlink_span,
-    vacate_span,
-)
 from mpool._native.layout import (
     AUTOMATIC_BLOCK,
     AWAITED,
@@ -103,10 +93,10 @@ def drop_empty_slabs(heap: Heap) -> None:
         heap.empty_slabs &= heap.empty_slabs - 1
         index = load32(slab_head(heap, size_class))
         while index != 0:
-            following = span_at(index).next
-            if span_at(index).vacant_slots == span_at(index).all_slots:
-                unlink_span(slab_head(heap, size_class), index)
-                give_back_span(heap, index)
+            following = spans.span_at(index).next
+            if spans.span_at(index).vacant_slots == spans.span_at(index).all_slots:
+                spans.unlink_span(slab_head(heap, size_class), index)
+                spans.give_back_span(heap, index)
             index = following
 
 
@@ -115,17 +105,17 @@ def new_slots(
     heap: Heap, span_bytes: int, slot_bytes: int, size_class: int, alignment: int, skew: int
 ) -> int:
     skew += -heap.skew & (PAGE - 1)
-    index = carve(heap, span_bytes, alignment, skew)
+    index = spans.carve(heap, span_bytes, alignment, skew)
     if index == 0 and heap.empty_slabs != 0:
         drop_empty_slabs(heap)
-        index = carve(heap, span_bytes, alignment, skew)
+        index = spans.carve(heap, span_bytes, alignment, skew)
     if index != 0:
-        span = span_at(index)
+        span = spans.span_at(index)
         span.slot_bytes = slot_bytes
         span.size_class = size_class
         span.all_slots = span.vacant_slots = (2 << (min(span_bytes // slot_bytes, SLAB_SLOTS) - 1)) - 1
         if size_class >= 0:
-            push_span(slab_head(heap, size_class), index)
+            spans.push_span(slab_head(heap, size_class), index)
     return index
 
 
@@ -139,7 +129,7 @@ def find_slots(heap: Heap, nbytes: int, alignment: int, red_zone: int) -> int:
         size_class = 4 * (shift - 6) + (slot_bytes >> shift) - 1
         if heap.slabs[size_class] != 0:
             return heap.slabs[size_class]
-    if not spans_available():
+    if not spans.spans_available():
         return TABLE_FULL
     span_bytes = span_bytes_for(nbytes, alignment, red_zone)
     if slot_bytes != 0:
@@ -155,7 +145,7 @@ def find_slots(heap: Heap, nbytes: int, alignment: int, red_zone: int) -> int:
 @kernel
 def release_slot(heap: Heap, link: int) -> None:
     index = link // SLAB_SLOTS
-    span = span_at(index)
+    span = spans.span_at(index)
     chunk = at(Chunk, span.chunk)
     require(
         span.slot_bytes != 0 and not has_bit(span.vacant_slots, link % SLAB_SLOTS), "a slot is released once"
@@ -164,14 +154,14 @@ def release_slot(heap: Heap, link: int) -> None:
     was_full = span.vacant_slots == 0
     span.vacant_slots |= 1 << (link % SLAB_SLOTS)
     if span.size_class < 0:
-        give_back_span(heap, index)
+        spans.give_back_span(heap, index)
     else:
         if was_full:
-            push_span(slab_head(heap, span.size_class), index)
+            spans.push_span(slab_head(heap, span.size_class), index)
         # A class's last slab stays, so that one block coming and going costs no carving.
         if span.vacant_slots == span.all_slots and (span.next | span.previous) != 0:
-            unlink_span(slab_head(heap, span.size_class), index)
-            give_back_span(heap, index)
+            spans.unlink_span(slab_head(heap, span.size_class), index)
+            spans.give_back_span(heap, index)
         elif span.vacant_slots == span.all_slots:
             heap.empty_slabs |= 1 << span.size_class
     heap.occupied -= 1
@@ -188,14 +178,14 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
     index = find_slots(heap, padding + nbytes, alignment, red_zone)
     if index <= 0:
         return Ticket(index)
-    span = span_at(index)
+    span = spans.span_at(index)
     require(
         span.vacant_slots != 0 and span.slot_bytes >= nbytes, "a block goes in a vacant slot that can hold it"
     )
     slot = lowest_bit(span.vacant_slots)
     span.vacant_slots &= span.vacant_slots - 1
     if span.vacant_slots == 0 and span.size_class >= 0:
-        unlink_span(slab_head(heap, span.size_class), index)
+        spans.unlink_span(slab_head(heap, span.size_class), index)
     chunk = at(Chunk, span.chunk)
     if chunk.occupied == 0:
         heap.spare_bytes -= chunk.nbytes
@@ -235,7 +225,7 @@ def is_full(heap: Heap, nbytes: int) -> int:
 
 @inlined
 def chunk_of_record(index: int) -> Chunk:
-    return at(Chunk, span_at(record_at(index).link // SLAB_SLOTS).chunk)
+    return at(Chunk, spans.span_at(record_at(index).link // SLAB_SLOTS).chunk)
 
 
 @kernel
@@ -280,7 +270,7 @@ def shrink_quarantine(heap: Heap, limit: int) -> int:
             heap.has_work = 1
             return index
         heap.quarantine_head = record_at(index).next
-        heap.quarantine_bytes -= span_at(record_at(index).link // SLAB_SLOTS).slot_bytes
+        heap.quarantine_bytes -= spans.span_at(record_at(index).link // SLAB_SLOTS).slot_bytes
         reuse_block(heap, index)
     return 0
 
@@ -288,7 +278,7 @@ def shrink_quarantine(heap: Heap, limit: int) -> int:
 @kernel
 def quarantine_or_reuse(heap: Heap, index: int) -> None:
     record = record_at(index)
-    slot_bytes = span_at(record.link // SLAB_SLOTS).slot_bytes
+    slot_bytes = spans.span_at(record.link // SLAB_SLOTS).slot_bytes
     if not heap.checking or (slot_bytes > heap.quarantine_limit and not has_any(record.state, POISONED)):
         reuse_block(heap, index)
         return
@@ -336,7 +326,7 @@ def end_cooling(heap: Heap, mark: int) -> None:
 @builtin
 def block_at(chunk: Chunk, address: int) -> int:
     """The record of the block, live or freed, whose slot holds this address of the chunk; or 0."""
-    span = span_at(load32(page_entry(chunk, address)))
+    span = spans.span_at(load32(spans.page_entry(chunk, address)))
     offset = address - span.start
     if span.slot_bytes == 0 or span.chunk != address_of(chunk) or offset < 0 or offset >= span.nbytes:
         return 0
@@ -350,7 +340,7 @@ def block_at(chunk: Chunk, address: int) -> int:
 def list_blocks(heap: Heap, chunk: Chunk, damaged_only: int, found: IntList) -> None:
     address = chunk.start
     while chunk.added and address < chunk.start + chunk.nbytes:
-        span = span_at(load32(page_entry(chunk, address)))
+        span = spans.span_at(load32(spans.page_entry(chunk, address)))
         address += span.nbytes
         slots = span.all_slots & ~span.vacant_slots if span.slot_bytes != 0 else 0
         while slots != 0:
@@ -398,14 +388,14 @@ def remove_chunk(
         return 0
     address = chunk.start
     while chunk.added and address < chunk.start + chunk.nbytes:
-        index = load32(page_entry(chunk, address))
-        span = span_at(index)
+        index = load32(spans.page_entry(chunk, address))
+        span = spans.span_at(index)
         address += span.nbytes
-        if take_free_span(heap, index) == 0:
+        if spans.take_free_span(heap, index) == 0:
             if span.size_class >= 0 and span.vacant_slots != 0:
-                unlink_span(slab_head(heap, span.size_class), index)
+                spans.unlink_span(slab_head(heap, span.size_class), index)
             forget_slots(span, live, exposed)
-            vacate_span(heap, index)
+            spans.vacate_span(heap, index)
     if chunk.added:
         heap.spare_bytes -= chunk.nbytes * (chunk.occupied == 0)
         lock()
