@@ -16,11 +16,20 @@ from mpool._kernels.core.basics import ask, call_with_two, lock, new_reference, 
 from mpool._kernels.core.bits import has_bit
 from mpool._kernels.core.call_lock import device_of
 from mpool._kernels.core.callbacks import RaisedError, call_aside, postpone_error, restore_error, take_error
-from mpool._native.layout import EVERYTHING, FOR_EVER, OWNED, Cache, HandleFields, Object, OwnerFields
+from mpool._native.layout import (
+    EVERYTHING,
+    FOR_EVER,
+    OWNED,
+    Cache,
+    HandleFields,
+    Object,
+    OwnerFields,
+    OwnerObject,
+)
 
 
 @builtin
-def begin_loan(loan: Object, value: Object) -> None:
+def begin_loan(loan: Object, value: OwnerObject) -> None:
     """The owner is an array whose memory has not been freed yet."""
     owner = at(OwnerFields, value)
     at(HandleFields, loan).owner = new_reference(value)

@@ -45,7 +45,7 @@ def known_owner(key: int) -> Object:
 
 
 @builtin
-def ends_before_its_memory(value: Object) -> int:
+def ends_before_its_memory(value: OwnerObject) -> int:
     """Whether we hear of its end in time to deregister first. An mmap, for one, can be closed unseen."""
     owner = as_owner(value)
     return owner.number > 0 and (owner.form == layout.ARRAY_OWNER or owner.form == layout.STORAGE_OWNER)
@@ -72,7 +72,7 @@ def end_owner_of_memory(value: Object, may_lend: bool) -> None:
 
 
 @builtin
-def end_owner(value: Object) -> None:
+def end_owner(value: OwnerObject) -> None:
     """Nothing hits through this owner again, and the regions that were kept for it go. A second call does nothing."""
     end_owner_of_memory(value, False)
 

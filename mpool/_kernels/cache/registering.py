@@ -78,8 +78,10 @@ from mpool._native.layout import (
     Cache,
     Chunk,
     Hold,
+    IntList,
     Node,
     Object,
+    OwnerObject,
     Region,
     Request,
 )
@@ -105,7 +107,7 @@ class Wanted(Struct):
 
 
 @builtin
-def choose_kind(cache: Cache, mode: int, start: int, end: int, value: Object) -> int:
+def choose_kind(cache: Cache, mode: int, start: int, end: int, value: OwnerObject) -> int:
     """What will keep a new region over this aligned range fresh, and so whether it is kept while idle."""
     owner = as_owner(value)
     if mode == HELD_MODE or mode == OFF_MODE or mode == CHUNK_MODE:
@@ -291,7 +293,7 @@ def serve_ordinary_miss(cache: Cache, request: Request, how: int, patience: int)
 
 @builtin
 def register_planned(
-    cache: Cache, request: Request, kind: int, may_evict: int, check: Object, holds: Object
+    cache: Cache, request: Request, kind: int, may_evict: int, check: Object, holds: IntList
 ) -> Hold:
     """Makes exactly the region that `request` names, and appends its hold. Returns that, or why there is none."""
     wanted = scratch(Wanted)

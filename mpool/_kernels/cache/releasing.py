@@ -10,7 +10,18 @@ from mpool._kernels.core.basics import lock, new_reference, note_at, region_at, 
 from mpool._kernels.core.bits import has_any, phase_of
 from mpool._kernels.core.records import end_registration_record, is_held, set_handle
 from mpool._kernels.core.tickets import hold_has, hold_in, hold_of, index_of, slot_of
-from mpool._native.layout import FOR_EVER, FRESH, ONE_OF_MANY, QUEUED, UNDO, Cache, Hold, Object, Ticket
+from mpool._native.layout import (
+    FOR_EVER,
+    FRESH,
+    ONE_OF_MANY,
+    QUEUED,
+    UNDO,
+    Cache,
+    Hold,
+    IntList,
+    Object,
+    Ticket,
+)
 
 
 @inlined
@@ -37,7 +48,7 @@ def release_ticket(cache: Cache, ticket: Ticket, kept: Object, how: int) -> None
 
 
 @builtin
-def release_holds(cache: Cache, holds: Object, kept: Object, how: int) -> None:
+def release_holds(cache: Cache, holds: IntList, kept: Object, how: int) -> None:
     """Empties a list of the holds that are in no record: a heap's, a plan's, or those of several segments."""
     for position in range(c.PyList_Size(holds) if cache.open else 0):
         hold = hold_in(holds, position)

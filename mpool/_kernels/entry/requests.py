@@ -18,11 +18,20 @@ from mpool._kernels.core.callbacks import RaisedError, call_aside, restore_error
 from mpool._kernels.core.records import is_held, ledger_has_room, set_handle
 from mpool._kernels.core.tickets import hold_in, record_of, slot_of
 from mpool._native import layout
-from mpool._native.layout import AnyObject, Cache, HandleFields, Object, Request, Ticket
+from mpool._native.layout import (
+    AnyObject,
+    Cache,
+    HandleFields,
+    HandleObject,
+    IntList,
+    Object,
+    Request,
+    Ticket,
+)
 
 
 @builtin
-def operate(cache: Cache, holds: Object, work: Object, how: int) -> AnyObject:
+def operate(cache: Cache, holds: IntList, work: Object, how: int) -> AnyObject:
     """Calls `work()` as one call in flight, under the device's lock. If it fails, `holds` are undone.
 
     The kernels add each hold that `work` takes to that list themselves. So however it ends, even by KeyboardInterrupt,
@@ -43,7 +52,7 @@ def operate(cache: Cache, holds: Object, work: Object, how: int) -> AnyObject:
 
 
 @builtin
-def record_planned(cache: Cache, request: Request, holds: Object) -> Ticket:
+def record_planned(cache: Cache, request: Request, holds: IntList) -> Ticket:
     """Gives a request its record, which takes over a single hold. Returns 0 if the ledger must grow first."""
     hold = hold_in(holds, 0) if c.PyList_Size(holds) == 1 else 0
     lock()
@@ -125,7 +134,7 @@ def end_registration(value: Object, site: int, how: int) -> bool:
 
 
 @builtin
-def release(value: Object, site: int) -> int:
+def release(value: HandleObject, site: int) -> int:
     return end_registration(value, site, 0)
 
 
@@ -161,6 +170,6 @@ def complete_registration(value: Object, request: Request) -> bool:
 
 
 @builtin
-def complete(value: Object, request: Request) -> None:
+def complete(value: HandleObject, request: Request) -> None:
     """For a request whose arguments Python has read."""
     complete_registration(value, request)
