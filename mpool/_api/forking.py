@@ -6,6 +6,7 @@ cache still pins, that costs far more than the miss which follows.
 
 import functools
 import os
+from _thread import get_ident
 from collections.abc import Callable
 
 from mpool._api.supervisor import Supervised
@@ -16,6 +17,21 @@ from mpool._native.loader import native
 from mpool._state.operations import operations
 
 _PATIENCE_SECONDS = 1.0
+
+# Python drops what a fork handler raises, such as a Ctrl-C. So it is kept here, by thread, for the parent to raise.
+_interrupts: dict[int, BaseException] = {}
+
+
+def _before_fork() -> None:
+    try:
+        _unpin_idle_regions()
+    except BaseException as error:
+        _interrupts[get_ident()] = error
+
+
+def _raise_interrupt(*unused: object) -> None:
+    if error := _interrupts.pop(get_ident(), None):
+        raise error
 
 
 def _unpin_idle_regions() -> None:
@@ -40,4 +56,5 @@ def _unpin(cache: Cache, step: Callable[[], None]) -> None:
 
 @functools.cache
 def unpin_before_each_fork() -> None:
-    os.register_at_fork(before=_unpin_idle_regions)
+    raise_later = functools.partial(native.call_to_the_end, _raise_interrupt, None)
+    os.register_at_fork(before=_before_fork, after_in_parent=raise_later, after_in_child=_interrupts.clear)

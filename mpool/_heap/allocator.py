@@ -20,6 +20,7 @@ from mpool._native.handles import Frontend, Handle
 from mpool._native.layout import EVERYTHING, LARGEST_BLOCK, MIN_ALIGNMENT, Totals
 from mpool._native.loader import native
 from mpool._state.context import Context
+from mpool._state.waits import poller
 
 # A new chunk is this fraction of the heap, which bounds both the unused tail and the number of chunks.
 _GROWTH = 32
@@ -170,6 +171,7 @@ class Allocator(Opaque):
     def _wait_for_room(self, sizes: list[int], timeout: float | None, attempt: Callable[[], None]) -> None:
         deadline, pause, waits = time.monotonic() + (timeout or 0), _FIRST_PAUSE, 0
         while True:
+            cooled = self._cooled_bytes()
             try:
                 return attempt()
             except LimitError:
@@ -179,7 +181,10 @@ class Allocator(Opaque):
                 if sum(sizes) > self._budget:
                     raise
                 patience = None if timeout is None else max(left, 0)
-                if waits < _MOST_WAITS_FOR_GPU and self._wait_for_gpu(patience, for_all=waits > 0):
+                # Another thread may have taken the blocks back since the attempt, and left none to wait for.
+                if waits < _MOST_WAITS_FOR_GPU and (
+                    self._wait_for_gpu(patience, for_all=waits > 0) or self._cooled_bytes() != cooled
+                ):
                     waits += 1
                     continue
                 left = deadline - time.monotonic()
@@ -187,6 +192,9 @@ class Allocator(Opaque):
                     raise
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _cooled_bytes(self) -> int:
+        return sum(arena.table.cooling_out for arena in self.arenas[:])
 
     def _wait_for_gpu(self, timeout: float | None, *, for_all: bool) -> bool:
         """The limit may be the device's, which the other heaps on it share."""
@@ -246,6 +254,7 @@ class Allocator(Opaque):
 
     def _make_room(self, arena: Arena, nbytes: int, alignment: int, red_zone: int, is_oversize: bool) -> None:
         occupied = arena.table.occupied
+        poller().poll()  # A registration that was released with `after=` may be all that keeps a block.
         arena.take_back_finished()
         if arena.table.occupied < occupied:
             return

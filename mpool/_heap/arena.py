@@ -211,17 +211,19 @@ class Arena(Opaque):
         return bool(is_over or is_registered or is_lent_to_numpy or id(block) in self.waits.all)
 
     def _hold_back(self, block: Handle, is_over: Condition | None, flags: int = 0) -> None:
-        record, lease = self.tables.records.record(block._ticket & INDEX_MASK), Lease.of(block)
+        record, leases = self.tables.records.record(block._ticket & INDEX_MASK), [Lease.of(block)]
 
         def end() -> None:
-            if (
-                self.table.open and lease._leases
-            ):  # This also keeps the lease, and so the record, while it runs.
-                record.state &= ~(flags & AWAITED)
+            for lease in leases:  # It keeps the record this block's.
+                # SETTLED is set only now, so that a free which Ctrl-C cut short leaves the block its fence.
+                if self.table.open:
+                    record.state &= ~(flags & AWAITED)
+                    record.state |= 0 if lease._parent._ticket else flags & SETTLED
+            leases.clear()  # Another thread that is polling may have the wait for a while yet.
 
-        record.state |= flags
-        wait = Wait(lease, block._nbytes if flags else 0, end, is_over, bool(flags and is_over))
-        self.waits.add(lease if is_over else id(block), wait, self)
+        record.state |= flags & AWAITED
+        wait = Wait(leases, block._nbytes if flags else 0, end, is_over, bool(flags and is_over))
+        self.waits.add(end if is_over else id(block), wait, self)
         self._forget_room()
 
     def slot_at(self, chunk: "Chunk[Arena]", address: int) -> int:
@@ -299,6 +301,8 @@ class Arena(Opaque):
             self.wait_for_gpu(None, for_all=True)
         is_cooling = self._cool(fence_all=self.is_retired)
         self.do_deferred_work()
+        if self.is_retired:  # Ctrl-C may have cut short the last try to give it up.
+            self.release_spare(0)
         return len(self.waits.polled) + is_cooling or None
 
     def _cool(self, *, fence_all: bool) -> bool:
@@ -341,12 +345,14 @@ class Arena(Opaque):
                 continue
             removed: list[int] = []
             try:
-                call_into(removed, native.remove_chunk, self.address, chunk.address, None, None)
-            finally:
-                if removed == [1]:
+                if call_into(removed, native.remove_chunk, self.address, chunk.address, None, None):
                     self.discard(chunk)
                     released += 1
                     poller().ended += self.is_retired
+            except BaseException:
+                if removed == [1]:
+                    self.discard(chunk)
+                raise
         if self.is_retired and not self.chunks and native.close_heap(self.address, True):
             self._leave_caches()
             with contextlib.suppress(ValueError):

@@ -26,6 +26,7 @@ from mpool._native.handles import Frontend, Handle
 from mpool._native.layout import EVERYTHING, INDEX_MASK, MIN_ALIGNMENT, Totals
 from mpool._native.loader import native
 from mpool._state.fork import PerProcess
+from mpool._state.waits import poller
 
 
 class _CallersMemory(Opaque):
@@ -155,8 +156,10 @@ class BorrowedArena(Arena):
 
     def retire(self) -> None:
         self.table.fast_path = self.table.quarantine_limit = 0
-        self.trim(may_wait=True)
-        super().retire()
+        try:
+            self.trim(may_wait=True)
+        finally:  # Ctrl-C may end the wait for the GPU. The heap then goes at a later call.
+            super().retire()
 
 
 class _StandIn(Frontend):
@@ -212,6 +215,7 @@ class BorrowedAllocator(Allocator):
 
     def _make_room(self, arena: Arena, nbytes: int, alignment: int, red_zone: int, is_oversize: bool) -> None:
         occupied = arena.table.occupied
+        poller().poll()
         arena.trim(may_wait=False)
         if arena.table.occupied >= occupied:
             arena.note_room(0)

@@ -31,7 +31,8 @@ class Cooling:
 
     def _take_back_passed(self) -> None:
         for mark, fence in list(self._recorded.items()):
-            if mark > self._table.cooling_out and not fence.is_passed():
+            # One that a later fence has overtaken is asked too, since that gives its events back.
+            if not fence.is_passed() and mark > self._table.cooling_out:
                 break
             native.end_cooling(self._address, mark)
             self._recorded.pop(mark, None)
@@ -39,7 +40,8 @@ class Cooling:
     def poll(self, *, fence_all: bool) -> bool:
         """Returns whether any block is still behind a fence, or wants one that a capture forbids."""
         table = self._table
-        is_batch_full = table.cooling_in >= table.fence_at
+        wants_fence = self._batch_bytes == 1 and table.cooling_head != 0
+        is_batch_full = wants_fence or table.cooling_in >= table.fence_at
         if self._fences.can_be_polled and (fence_all or is_batch_full):
             self._record()
         elif is_batch_full:

@@ -40,6 +40,8 @@ class SharedBlock(NamedTuple):
             # The number may have gone to another file since, and opening that could have effects of its own.
             is_there = os.readlink(path).startswith("/memfd:mpool") and os.stat(path).st_ino == self.inode
             if is_there and (chunk := _map_chunk(path, self.inode)) is not None:
+                if not 0 <= self.offset < self.offset + self.nbytes <= len(chunk):
+                    raise MpoolError(f"cannot map {self}: its chunk has only {len(chunk)} bytes")
                 return memoryview(chunk)[self.offset : self.offset + self.nbytes]
         except OSError as error:
             raise MpoolError(

@@ -37,7 +37,8 @@ class Poller(Opaque):
     def __init__(self) -> None:
         self._header = process_tables().header
         self._operations = operations()
-        self._threads: set[int] = set()  # Those that are polling. A condition may call mpool.
+        # By thread, the waiter that it has taken out of `due`. A condition may call mpool, or let other threads run.
+        self._polling: dict[int, Waiter | None] = {}
         self._polls_in_vain = 0
         self.ended = 0  # How often a poll has let go of some memory.
 
@@ -50,16 +51,17 @@ class Poller(Opaque):
     def poll(self, is_at_limit: bool = False) -> bool:
         """Returns whether any memory was let go."""
         thread, before, waiting = get_ident(), self.ended, 0
-        if not due or thread in self._operations.own_threads:
+        if not (due or self._polling) or thread in self._operations.own_threads:
             return False
-        if thread in self._threads or (not is_at_limit and self._operations.includes_this_thread()):
+        if thread in self._polling or (not is_at_limit and self._operations.includes_this_thread()):
             self._header.calls_until_poll = 1
             return False
         try:
-            self._threads.add(thread)
-            for waiter in list(due):
+            self._polling[thread] = None
+            for waiter in filter(None, {*due, *self._polling.values()}):
                 left: int | None = 1
                 try:
+                    self._polling[thread] = waiter
                     due.discard(waiter)  # First, so that another thread's `add` is not lost.
                     left = waiter.poll(is_at_limit)
                 finally:
@@ -67,7 +69,7 @@ class Poller(Opaque):
                         waiting += left
                         due.add(waiter)
         finally:
-            self._threads.discard(thread)
+            del self._polling[thread]
             # Polls that find nothing become rare, and each call pays for about one condition however many there are.
             self._polls_in_vain = 0 if self.ended != before else self._polls_in_vain + 1
             pause = min(max(self._polls_in_vain - _EAGER_POLLS, 1) ** 2, _MOST_CALLS_BETWEEN_POLLS)

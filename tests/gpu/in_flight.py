@@ -4,6 +4,7 @@ Usage: in_flight.py CASE ARGUMENT...
 """
 
 import ctypes
+import itertools
 import random
 import signal
 import sys
@@ -15,7 +16,10 @@ import numpy
 import pytest
 from driver import NON_BLOCKING, Event, address_of, cu, flags_at, library, stand_in, use_gpu
 
+import btl
 import mpool
+from btl._spi import fences_of
+from interrupting import interrupted
 from support import KiB, MiB
 
 IS_STAND_IN = hasattr(library, "stand_in_advance")
@@ -120,8 +124,9 @@ def frees_are_fenced_in_batches_and_nothing_waits():
     assert stand_in("live_events").value == 0
 
 
-def a_heap_stays_small_while_the_gpu_keeps_up():
+def a_heap_stays_small_while_the_gpu_keeps_up(events="available"):
     gpu = Gpu()
+    stand_in("has_no_events").value = events == "refused"
     with mpool.Runtime("cuda") as runtime:
         for _ in range(200):
             array = runtime.empty(MiB, "uint8")
@@ -129,8 +134,109 @@ def a_heap_stays_small_while_the_gpu_keeps_up():
             del array
             library.stand_in_advance(1)
         is_old = not hasattr(library, "cuCtxRecordEvent")
-        assert runtime.stats().peak_reserved_bytes <= (128 if is_old else 3) * MiB
+        assert (
+            runtime.stats().peak_reserved_bytes <= (128 if is_old else 8 if events == "refused" else 3) * MiB
+        )
     gpu.check()
+
+
+def events_are_used_again():
+    gpu = Gpu()
+    with mpool.Runtime("cuda") as runtime:
+        for _ in range(20 * 3):
+            with runtime.alloc(4 * MiB) as block:
+                gpu.send(block.address, KiB)
+            if runtime.stats().set_aside_bytes == 12 * MiB:
+                runtime.trim()
+        assert stand_in("live_events").value <= 4
+    gpu.check()
+
+
+def an_event_outlives_the_wait_for_it():
+    gpu, memory, component = Gpu(), cu.cuMemHostAlloc(KiB, 0), btl.Cuda()
+    (device,) = component.open()
+    gpu.send(memory, KiB)
+    stand_in("is_stalled").value = 1
+    assert not fences_of(device).record().wait(0.01)
+    while not stand_in("waits").value:
+        time.sleep(0.01)
+    component.close()
+    assert stand_in("live_events").value == 1
+    stand_in("is_stalled").value = 0
+
+
+def on_another_thread(work):
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    thread.join(10)
+    assert not thread.is_alive()
+
+
+def blocks_that_another_thread_takes_back_are_room():
+    gpu = Gpu()
+    with mpool.Runtime("cuda") as runtime, runtime.pool().heap(numpy.zeros(MiB + 64, "uint8")) as heap:
+
+        def send():
+            with heap.alloc(MiB) as block:
+                gpu.send(block.address, KiB)
+
+        def take_back():
+            cu.cuCtxSynchronize()
+            on_another_thread(runtime.pool().progress)
+
+        send()
+        for point in itertools.count():
+            if not interrupted(point, send, ["/mpool/_heap/"], by=take_back):
+                break
+        assert point > 20
+    gpu.check()
+
+
+def a_thread_that_makes_a_fence_keeps_no_other_waiting():
+    use_gpu()
+    with mpool.Runtime("cuda") as runtime:
+        pool, array = runtime.pool(), numpy.ones(KiB)
+        for point in itertools.count():
+            held = pool.register(array, cache="off")
+            fence = fences_of(pool.device).record
+            if not interrupted(point, fence, by=lambda held=held: on_another_thread(held.release)):
+                break
+        held.release()
+        assert point > 20
+
+
+def an_interrupted_free_leaves_a_fence():
+    gpu = Gpu()
+    with mpool.Runtime("cuda", pool_max_bytes=MiB) as runtime:
+        for point in itertools.count():
+            with runtime.alloc(MiB) as block:
+                gpu.send(block.address, KiB)
+                event = Event(gpu.streams[-1])
+                was_reached = interrupted(point, lambda: block.free(after=event))  # noqa: B023
+            while not (block := runtime.try_alloc(MiB)):
+                cu.cuEventSynchronize(event.handle)
+            gpu.send(block.address, KiB)
+            block.free()
+            if not was_reached:
+                break
+        assert point > 20
+    gpu.check()
+
+
+def an_interrupted_close_still_ends_the_heap():
+    gpu = Gpu()
+    with mpool.Runtime("cuda", cache="held") as runtime:
+        heap = runtime.pool().heap(numpy.zeros(MiB, "uint8"))
+        with heap.alloc(KiB) as block:
+            gpu.send(block.address, KiB)
+        stand_in("is_stalled").value = 1
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            heap.close()
+        stand_in("is_stalled").value = 0
+        gpu.check()
+        runtime.pool().progress()
+        assert runtime.stats().registered_bytes == 0
 
 
 def a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted():
@@ -196,11 +302,17 @@ def an_event_stands_in_for_the_fence(sort):
 
 def a_capture_is_never_spoiled(sort):
     gpu = Gpu()
-    stream = gpu.streams[1 if sort == "blocking" else 2]
-    if sort == "torch":
+    stream = gpu.streams[1 if "blocking" in sort else 2]
+
+    def is_current_stream_capturing():
+        if "blocking" in sort:  # torch's current stream is the legacy one, and it raises the driver's answer.
+            raise RuntimeError("operation would make the legacy stream depend on a capturing blocking stream")
+        return False
+
+    if "torch" in sort:
         sys.modules["torch.cuda"] = types.SimpleNamespace(
             is_initialized=lambda: True,
-            is_current_stream_capturing=lambda: False,
+            is_current_stream_capturing=is_current_stream_capturing,
             graph=types.SimpleNamespace(default_capture_stream=types.SimpleNamespace(cuda_stream=stream)),
         )
     with mpool.Runtime("cuda", cache="owner") as runtime:

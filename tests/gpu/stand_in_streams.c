@@ -30,7 +30,7 @@ static struct CUstream_st streams[MOST_STREAMS];
 static int streams_used = GPUS; /* The first ones are the contexts' legacy streams. */
 
 /* What the tests read and set. While the GPUs are stalled, a wait for work that is queued does not return. */
-long stand_in_is_stalled, stand_in_waits, stand_in_fences, stand_in_unpinned_in_use, stand_in_live_events;
+long stand_in_is_stalled, stand_in_waits, stand_in_fences, stand_in_unpinned_in_use, stand_in_live_events, stand_in_has_no_events;
 
 static CUcontext current(void) { return contexts[depth - 1]; }
 
@@ -148,6 +148,7 @@ CUresult cuCtxSynchronize(void) {
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     ENTER_IN_CONTEXT();
+    if (stand_in_has_no_events) return CUDA_ERROR_OUT_OF_MEMORY;
     stand_in_live_events++;
     return *event = calloc(1, sizeof **event), (*event)->context = current(), CUDA_SUCCESS;
 }

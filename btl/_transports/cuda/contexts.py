@@ -45,6 +45,10 @@ class Contexts:
         return next(iter(self._active_gpus()), None)
 
     def primary(self, gpu: int) -> int:
+        # Fences take no lock. Its holder could drop a tensor, and so wait for a thread that is making a fence.
+        status, context = self._retained.get(gpu, ([], c_void_p()))
+        if status == [0]:
+            return context.value or 0
         with self._lock:
             status, context = self._retained.setdefault(gpu, ([], c_void_p()))
             if status != [0]:

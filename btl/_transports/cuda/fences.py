@@ -8,6 +8,7 @@ whether one is. `_is_capturing` asks about the streams that we can name.
 """
 
 import _thread
+import contextlib
 import sys
 import time
 from ctypes import byref, c_int, c_void_p
@@ -43,7 +44,7 @@ class CudaFence:
         try:
             for context, event in list(self._events.items()):
                 call = (driver.cuEventSynchronize, event) if event else (driver.cuCtxSynchronize,)
-                if driver.call(context, [], *call) not in CAPTURE_ERRORS:
+                if self._fences.call_while_open(context, *call) not in CAPTURE_ERRORS:
                     self._pass(context)
         finally:
             finished.release()
@@ -72,15 +73,24 @@ class CudaFences:
 
     def __init__(self, driver: Driver, contexts: Contexts) -> None:
         self.driver, self._contexts = driver, contexts
-        self.can_be_polled = driver.cuCtxRecordEvent is not missing
+        self.can_be_polled = self._has_events = driver.cuCtxRecordEvent is not missing
+        self._calls: set[object] = set()  # One for each call that may be using an event.
         self.is_closed = False
         self.spare_events: dict[int, list[int]] = {}  # By context.
         self._all_events: list[tuple[int, c_void_p]] = []
         self._torch_streams: set[int] = set()  # Those that were seen capturing, so that every thread can ask.
 
+    def call_while_open(self, context: int, function: Any, *arguments: object) -> int:
+        token = object()
+        try:
+            self._calls.add(token)
+            return 0 if self.is_closed else int(self.driver.call(context, [], function, *arguments))
+        finally:
+            self._calls.discard(token)
+
     def is_complete(self, event: int) -> bool:
         """Any other error means that the context has failed or ended, so its work will never run."""
-        status = self.driver.call(0, [], self.driver.cuEventQuery, event)
+        status = self.call_while_open(0, self.driver.cuEventQuery, event)
         return status != NOT_READY and status not in CAPTURE_ERRORS
 
     def _streams(self) -> list[int]:
@@ -90,11 +100,13 @@ class CudaFences:
             return [_LEGACY_STREAM]
         if default := cuda.graph.default_capture_stream:
             self._torch_streams.add(default.cuda_stream)
-        if cuda.is_current_stream_capturing():
-            current = cuda.current_stream()
-            if not current.stream_id & 1:  # It is not from torch's pool, so it may be destroyed later.
-                return [_LEGACY_STREAM, current.cuda_stream]
-            self._torch_streams.add(current.cuda_stream)
+        # torch raises if its stream is the legacy one while a blocking stream captures, and after a GPU has failed.
+        with contextlib.suppress(RuntimeError):
+            if cuda.is_current_stream_capturing():
+                current = cuda.current_stream()
+                if not current.stream_id & 1:  # It is not from torch's pool, so it may be destroyed later.
+                    return [_LEGACY_STREAM, current.cuda_stream]
+                self._torch_streams.add(current.cuda_stream)
         return [_LEGACY_STREAM, *self._torch_streams]
 
     def _is_capturing(self, context: int) -> bool:
@@ -121,12 +133,14 @@ class CudaFences:
 
     def _fence_on(self, contexts: set[int]) -> CudaFence:
         events = dict.fromkeys(contexts, 0)
-        for context in contexts if self.can_be_polled else ():
+        for context in contexts if self._has_events else ():
             event = self._event_of(context)
-            if event and self.driver.call(context, [], self.driver.cuCtxRecordEvent, context, event):
+            if event and self.call_while_open(context, self.driver.cuCtxRecordEvent, context, event):
                 self.spare_events.setdefault(context, []).append(event)
             else:
                 events[context] = event
+        # No poll would ever find a fence without its event passed, so a heap must wait for the next one.
+        self.can_be_polled = self._has_events and all(events.values())
         return CudaFence(self, events)
 
     def record(self) -> CudaFence | None:
@@ -138,7 +152,7 @@ class CudaFences:
 
     def close(self) -> None:
         self.is_closed = True
-        while self._all_events:
+        while self._all_events and not self._calls:  # Otherwise they go with their contexts.
             context, event = self._all_events.pop()
             if event.value:
                 self.driver.call(context, [], self.driver.cuEventDestroy, event)

@@ -13,6 +13,8 @@ def count_towards_poll() -> bool:
     if left > 1:
         return True
     result = c.PyObject_CallNoArgs(bindings().poll_due)
+    if result == 0:  # Ctrl-C may have come before it asked for the next poll.
+        tables().calls_until_poll = 1
     c.Py_DecRef(result)
     return result != 0
 

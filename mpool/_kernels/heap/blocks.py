@@ -225,7 +225,8 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
 def is_full(heap: Heap, nbytes: int) -> int:
     """For a block that found no room: whether it is known that Python could make none either."""
     has_tried_all = heap.frugal or nbytes > LARGEST_SMALL_BLOCK
-    may_come_back = heap.spare_bytes | heap.quarantine_bytes | heap.cooling_head
+    # Any wait may keep a block of this heap, as that of a released registration does.
+    may_come_back = heap.spare_bytes | heap.quarantine_bytes | heap.cooling_head | tables().calls_until_poll
     return has_tried_all and nbytes > heap.room and may_come_back == 0
 
 

@@ -16,6 +16,7 @@ from support import PAGE, MiB
         "dates_come_first",
         "loads_and_unloads_keep_nothing",
         "a_reader_maps_each_chunk_once",
+        "ctrl_c_before_a_fork_reaches_the_parent",
         pytest.param("call_sites_are_forgotten", marks=pytest.mark.extended),
         pytest.param("five_million_large_blocks", marks=pytest.mark.slow),
     ],

@@ -65,6 +65,9 @@ def test_another_process_maps_a_block(start, child, uring):
         """
         child(program, pickle.dumps(shared := block.share()).hex())
         assert block.view()[:4] == b"pong"
+        for wrong in ({"offset": -200}, {"nbytes": 1 << 40}, {"nbytes": -1}):
+            with pytest.raises(mpool.MpoolError, match="its chunk has only"):
+                shared._replace(**wrong).map()
     runtime.trim()
     with runtime.alloc(100), pytest.raises(mpool.MpoolError, match="cannot map the block"):
         shared.map()

@@ -3,7 +3,9 @@
 import gc
 import mmap
 import os
+import signal
 import sys
+import threading
 import tracemalloc
 import warnings
 
@@ -38,6 +40,27 @@ def a_fork_shares_a_released_array():
         with pool.register(array):
             assert copied_by_a_fork() > unpinned + 4 * MiB
         assert pool.stats().regions == 1 and copied_by_a_fork() < unpinned + 3 * MiB
+
+
+def ctrl_c_before_a_fork_reaches_the_parent():
+    warnings.simplefilter("ignore", DeprecationWarning)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    has_forked, was_interrupted = threading.Event(), False
+
+    def deregister(key):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        has_forked.wait(30)
+
+    transport = btl.from_functions("slow", lambda request: 1, deregister, threading="concurrent")
+    with mpool.Runtime([transport], cache="manual") as runtime:
+        runtime.pool().register_range(FAKE, PAGE).release()
+        try:
+            if not os.fork():
+                os._exit(7)
+        except KeyboardInterrupt:
+            was_interrupted = True
+        has_forked.set()
+        assert was_interrupted and os.waitstatus_to_exitcode(os.wait()[1]) == 7
 
 
 def hits_under_the_memlock_limit(transport):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import threading
 import weakref
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ import pytest
 
 import btl
 import mpool
+from interrupting import interrupted
 from memory import check_inventory, is_mapped, simulated
 from support import KiB, MiB
 
@@ -102,6 +104,46 @@ def test_a_limit_looks_at_conditions_however_rarely_they_are_polled(start, sim):
             pool.register(kept).release()
         finish()
         pool.register(numpy.ones(MiB)).release()
+
+
+@pytest.mark.parametrize("is_own_memory", [False, True])
+def test_a_full_heap_looks_at_the_registrations_that_keep_its_blocks(start, sim, is_own_memory):
+    pool, (after, finish) = start(sim, pool_max_bytes=MiB).pool(), a_future()
+    source = pool.heap(numpy.empty(MiB + 64, "uint8"), permanent=True) if is_own_memory else pool
+    registration = pool.register(source.empty(MiB, "uint8"))
+    assert source.try_alloc(MiB) is None
+    registration.release(after=after)
+    for _ in range(300):
+        assert source.try_alloc(MiB) is None
+    finish()
+    source.try_alloc(MiB).free()
+
+
+@pytest.mark.parametrize("kind", ["block", "region"])
+def test_a_limit_looks_at_a_condition_that_another_thread_is_asking(start, sim, kind):
+    pool = start(sim, cache="held", max_bytes=MiB).pool()
+    is_asking, may_answer = threading.Event(), threading.Event()
+    other = threading.Thread(target=pool.progress)
+
+    def is_done():
+        if threading.current_thread() is other:
+            is_asking.set()
+            may_answer.wait(30)
+        return is_asking.is_set()
+
+    def take():
+        return (
+            pool.alloc(MiB).free if kind == "block" else pool.register(numpy.ones(MiB // 2 + 1, "u1")).release
+        )
+
+    take()(after=is_done)
+    other.start()
+    try:
+        assert is_asking.wait(30)
+        take()()
+    finally:
+        may_answer.set()
+        other.join()
 
 
 def test_a_finished_transfer_is_not_in_the_way_on_a_device_without_overlap(start, pages):
@@ -208,6 +250,21 @@ def test_a_closed_heap_goes_at_the_next_call(start, sim, next_call):
     del array
     pool.alloc(64).free() if next_call == "alloc" else pool.register(other).release()
     assert pool.stats().registered_bytes < MiB
+
+
+def test_a_closed_heap_goes_even_if_ctrl_c_cuts_that_call_short(start, sim):
+    pool = start(sim, cache="held").pool()
+    kept = pool.register(other := numpy.ones(8), permanent=True)
+    for point in itertools.count():
+        with pool.heap(numpy.empty(MiB, "uint8")) as heap:
+            array = heap.empty(1000, "float32")
+        del array
+        was_reached = interrupted(point, lambda: pool.register(other).release(), ["/mpool/_"])
+        pool.register(other).release()
+        assert pool.stats().registered_bytes < MiB, point
+        if not was_reached:
+            break
+    assert point > 20 and kept.key
 
 
 def test_a_closed_heap_goes_before_a_refusal(start):
