@@ -37,7 +37,7 @@ class Poller(Opaque):
     def __init__(self) -> None:
         self._header = process_tables().header
         self._operations = operations()
-        # By thread, the waiter that it has taken out of `due`. A condition may call mpool, or let other threads run.
+        # By thread, the waiter that it has taken out of `due`. A condition may let other threads run.
         self._polling: dict[int, Waiter | None] = {}
         self._polls_in_vain = 0
         self.ended = 0  # How often a poll has let go of some memory.
@@ -97,6 +97,7 @@ class Waits(Opaque):
         self.all: dict[object, Wait] = {}
         self.polled: dict[object, Wait] = {}
         self._has_failed = False
+        self._asking: set[int] = set()  # The threads that are in a condition, which may call mpool.
 
     def add(self, key: object, wait: Wait, waiter: Waiter) -> None:
         self.all[key] = wait
@@ -127,10 +128,14 @@ class Waits(Opaque):
             return False
 
     def poll(self, is_at_limit: bool = False) -> int | None:
-        if not self._context.tables.inherited:
-            for key, wait in list(self.polled.items()):
-                if self._is_over(wait):
-                    self.end(key)
+        if self.polled and not self._context.tables.inherited and (thread := get_ident()) not in self._asking:
+            try:
+                self._asking.add(thread)
+                for key, wait in list(self.polled.items()):
+                    if self._is_over(wait):
+                        self.end(key)
+            finally:
+                self._asking.discard(thread)
         return len(self.polled) or None
 
     def for_transfers(self) -> list[Wait]:

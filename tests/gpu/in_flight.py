@@ -108,6 +108,17 @@ def closing_a_heap_or_a_runtime_waits():
 # These need the stand-in's own books.
 
 
+def await_waits(count):
+    while stand_in("waits").value < count:
+        time.sleep(0.01)
+
+
+def on_another_thread(work):
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    thread.join(10)
+    assert not thread.is_alive()
+
+
 def frees_are_fenced_in_batches_and_nothing_waits():
     gpu = Gpu()
     with mpool.Runtime("cuda") as runtime:
@@ -158,17 +169,10 @@ def an_event_outlives_the_wait_for_it():
     gpu.send(memory, KiB)
     stand_in("is_stalled").value = 1
     assert not fences_of(device).record().wait(0.01)
-    while not stand_in("waits").value:
-        time.sleep(0.01)
+    await_waits(1)
     component.close()
     assert stand_in("live_events").value == 1
     stand_in("is_stalled").value = 0
-
-
-def on_another_thread(work):
-    (thread := threading.Thread(target=work, daemon=True)).start()
-    thread.join(10)
-    assert not thread.is_alive()
 
 
 def blocks_that_another_thread_takes_back_are_room():
@@ -207,6 +211,7 @@ def a_thread_that_makes_a_fence_keeps_no_other_waiting():
 def an_interrupted_free_leaves_a_fence():
     gpu = Gpu()
     with mpool.Runtime("cuda", pool_max_bytes=MiB) as runtime:
+        runtime.alloc(MiB).free(after=Event(0))  # The first has more points than the rest.
         for point in itertools.count():
             with runtime.alloc(MiB) as block:
                 gpu.send(block.address, KiB)
@@ -246,6 +251,10 @@ def a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted():
             gpu.send(block.address, MiB)
         stand_in("is_stalled").value = 1
         assert runtime.try_alloc(MiB, timeout=0.05) is None
+        await_waits(1)
+        cu.cuStreamBeginCapture(gpu.streams[1], 0)
+        assert runtime.try_alloc(MiB, timeout=0.05) is None
+        cu.cuStreamEndCapture(gpu.streams[1], ctypes.byref(ctypes.c_size_t()))
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         with pytest.raises(KeyboardInterrupt):
@@ -262,18 +271,20 @@ def a_drop_outwaits_another_thread_that_waits_for_the_gpu():
         pool, box, other = runtime.pool(), [numpy.ones(MiB, "uint8")], numpy.ones(MiB, "uint8")
         pool.register(box[0]).release()
         address, held = address_of(box[0]), pool.register(other, cache="off")
-        gpu.send(address_of(other), MiB)
         gpu.send(address, MiB)
         stand_in("is_stalled").value = 1
-        threads = [threading.Thread(target=work) for work in (held.release, box.clear)]
-        for thread in threads:
-            thread.start()
+        (dropping := threading.Thread(target=box.clear, daemon=True)).start()
+        await_waits(1)
+        gpu.send(address_of(other), MiB)
+        (releasing := threading.Thread(target=held.release, daemon=True)).start()
+        await_waits(2)
+        library.stand_in_advance(1)
         time.sleep(1.5)
-        assert all(thread.is_alive() for thread in threads)
+        assert dropping.is_alive() and releasing.is_alive()
         stand_in("is_stalled").value = 0
-        threads[1].join()
+        dropping.join()
         assert flags_at(address) is None
-        threads[0].join()
+        releasing.join()
     gpu.check()
 
 
@@ -300,20 +311,38 @@ def an_event_stands_in_for_the_fence(sort):
     gpu.check()
 
 
+def an_event_says_nothing_of_a_view_that_outlives_it():
+    gpu = Gpu()
+    with mpool.Runtime("cuda", pool_max_bytes=MiB) as runtime:
+        block = runtime.alloc(MiB)
+        view = block.array()
+        gpu.send(block.address, KiB)
+        block.free(after=Event(gpu.streams[-1]))
+        cu.cuCtxSynchronize()
+        runtime.pool().progress()
+        gpu.send(address_of(view), KiB)
+        del view
+        with runtime.alloc(MiB) as block:
+            gpu.send(block.address, KiB)
+    gpu.check()
+
+
 def a_capture_is_never_spoiled(sort):
     gpu = Gpu()
-    stream = gpu.streams[1 if "blocking" in sort else 2]
+    stream, is_capturing = gpu.streams[1 if "blocking" in sort else 2], False
 
     def is_current_stream_capturing():
         if "blocking" in sort:  # torch's current stream is the legacy one, and it raises the driver's answer.
             raise RuntimeError("operation would make the legacy stream depend on a capturing blocking stream")
-        return False
+        return sort == "torch-current" and is_capturing
 
     if "torch" in sort:
+        torchs = types.SimpleNamespace(cuda_stream=stream, stream_id=1)
         sys.modules["torch.cuda"] = types.SimpleNamespace(
             is_initialized=lambda: True,
             is_current_stream_capturing=is_current_stream_capturing,
-            graph=types.SimpleNamespace(default_capture_stream=types.SimpleNamespace(cuda_stream=stream)),
+            current_stream=lambda: torchs,
+            graph=types.SimpleNamespace(default_capture_stream=None if sort == "torch-current" else torchs),
         )
     with mpool.Runtime("cuda", cache="owner") as runtime:
         pool, dropped, kept = runtime.pool(), numpy.ones(MiB, "uint8"), numpy.ones(MiB, "uint8")
@@ -321,8 +350,11 @@ def a_capture_is_never_spoiled(sort):
         address, held, block = address_of(dropped), pool.register(kept, cache="held"), pool.alloc(KiB)
         gpu.send(address_of(kept), MiB, 0)
         gpu.send(block.address, KiB, 0)
+        pool.register(idle := numpy.ones(MiB, "uint8")).release()
+        gpu.send(address_of(idle), MiB, 0)
         event = Event(0)
         cu.cuStreamBeginCapture(stream, 0)
+        is_capturing = True
         block.free(after=event)
         held.release()
         for _ in range(20):
@@ -335,6 +367,7 @@ def a_capture_is_never_spoiled(sort):
         pool.progress(), pool.flush(), runtime.trim()
         assert flags_at(address_of(kept)) is not None and pool.stats().reserved_bytes >= 20 * MiB
         cu.cuStreamEndCapture(stream, ctypes.byref(ctypes.c_size_t()))
+        is_capturing = False
         pool.flush()
         assert pool.stats().regions == 0
     gpu.check()

@@ -76,8 +76,10 @@ def test_closing_a_heap_or_a_runtime_waits_for_the_gpu(with_driver):
         "a_drop_outwaits_another_thread_that_waits_for_the_gpu",
         "an_event_stands_in_for_the_fence object",
         "an_event_stands_in_for_the_fence handle",
+        "an_event_says_nothing_of_a_view_that_outlives_it",
         "a_capture_is_never_spoiled blocking",
         "a_capture_is_never_spoiled torch",
+        "a_capture_is_never_spoiled torch-current",
         "a_capture_is_never_spoiled blocking-beside-torch",
     ],
 )

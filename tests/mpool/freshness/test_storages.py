@@ -47,6 +47,7 @@ def test_a_swap_counts_as_a_move(start, side):
         key = registration.key
         first._swap_data_ptr_(second)
     first._swap_data_ptr_(second)
+    assert pool.stats().invalidations == 1
     first._swap_data_ptr_(second)  # Its address is the old one again, and its pages need not be.
     with pool.register(tensor) as registration:
         assert registration.key != key

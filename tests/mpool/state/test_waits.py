@@ -196,11 +196,42 @@ def test_what_is_no_condition_is_refused_and_nothing_is_lost(start, sim, after):
 
 
 def test_a_condition_that_raises_is_reported_once_and_its_memory_is_kept(start, sim):
-    runtime, answers = start(sim, pool_max_bytes=MiB, finalize_timeout=0.01), [False]
-    runtime.alloc(MiB).free(after=answers.pop)
+    runtime, calls = start(sim, pool_max_bytes=MiB, finalize_timeout=0.01), itertools.count()
+    runtime.alloc(MiB).free(after=lambda: {0: False}[next(calls)])
     assert runtime.try_alloc(MiB) is None and runtime.try_alloc(MiB) is None
     (error,) = runtime.finalize().errors
-    assert "IndexError" in error.message
+    assert "KeyError" in error.message
+
+
+def test_a_condition_may_call_mpool(start, sim):
+    runtime, calls = start(sim), []
+
+    def is_done():
+        calls.append(runtime.pool().progress())
+        return len(calls) > 1
+
+    runtime.pool().alloc(MiB).free(after=is_done)
+    runtime.pool().progress()
+    assert len(calls) == 2 and runtime.stats().set_aside_bytes == 0 and runtime.finalize().ok
+
+
+def test_no_condition_is_asked_from_inside_a_transport(start):
+    pools, asked, (after, finish) = [], [], a_future()
+
+    def register(request):
+        before = len(asked)
+        for pool in pools:
+            pool.register(kept).release()
+        return len(asked) - before
+
+    transport = btl.from_functions("nested", register, lambda key: None, threading="concurrent")
+    pool, kept = start(transport, cache="held").pool(), numpy.ones(MiB)
+    with pool.register(kept):
+        pool.register(kept).release(after=lambda: asked.append(0) or after.done())
+        pools.append(pool)
+        with pool.register(numpy.ones(MiB)) as registration:
+            finish()
+            assert registration.key == 0
 
 
 @pytest.mark.parametrize("ending", ["finalize", "unload"])
@@ -224,6 +255,18 @@ def test_teardown_gives_up_on_a_transfer_and_keeps_its_memory(sim):
     gc.collect()
     assert not report.leaks and "2 transfers given as after= (9 MiB) had not finished" in report.notes[0]
     assert not sim.loaded and alive() is not None and is_mapped(address)
+
+
+def test_a_transfer_that_is_named_after_teardown_keeps_its_memory(sim):
+    runtime, array = mpool.Runtime([sim], report=None), numpy.ones(MiB)
+    alive, block, registration = weakref.ref(array), runtime.alloc(MiB), runtime.pool().register(array)
+    view = block.array()
+    runtime.finalize()
+    address = view.ctypes.data
+    registration.release(after=Future()), block.free(after=Future())
+    del array, block, registration, runtime, view
+    gc.collect()
+    assert alive() is not None and is_mapped(address)
 
 
 def test_an_array_that_numpy_made_over_a_block_keeps_its_bytes(start, sim):
