@@ -3,9 +3,8 @@
 import ctypes
 from typing import Any, Self
 
-from leakcheck._spi import PERMANENT
 from mpool._api.batch_ranges import Ranges
-from mpool._api.registration import callers_site, refuse_second_release, wait_for
+from mpool._api.registration import begin_wait, callers_site, refuse_second_release, wait_for
 from mpool._base.errors import InvalidReleaseError
 from mpool._base.request import Options
 from mpool._cache import miss
@@ -13,7 +12,7 @@ from mpool._cache.cache import Cache
 from mpool._cache.segments import Segment, held_segments, only_key
 from mpool._native.functions import BatchTableAddress
 from mpool._native.handles import Owner
-from mpool._native.layout import AWAITED, INDEX_MASK, Request
+from mpool._native.layout import INDEX_MASK, Request
 from mpool._native.loader import native
 from mpool._state.waits import Wait
 
@@ -100,19 +99,19 @@ class Batch:
     def _release(self, site: int, after: object = None) -> bool:
         cache = self._parent
         is_over = wait_for(cache, after, self._kept) if self._held else None
+        if is_over:
+            tickets = self._rows[2].tolist()
+            wait = Wait(self._kept, int(self._rows[1].sum()), self._end, is_over, True)
         held, self._held = self._held, False
-        if held:
-            self._end_site = site
-        if held and is_over:
-            for ticket in self._rows[2].tolist():
-                native.add_record_flags(ticket, PERMANENT | AWAITED)
-            cache.waits.add(
-                self, Wait(self._kept, int(self._rows[1].sum()), self._end, is_over, True), cache.waits
-            )
-        elif held:
-            native.release_many(cache.address, self._table_address)
-            self._kept = None
-        return held
+        if not held:
+            return False
+        self._end_site = site
+        try:
+            begin_wait(cache, self, tickets, wait) if is_over else self._end()
+        except KeyboardInterrupt:
+            begin_wait(cache, self, tickets, wait) if is_over else self._end()
+            raise
+        return True
 
     def _end(self) -> None:
         native.release_many(self._parent.address, self._table_address)

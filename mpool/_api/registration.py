@@ -17,6 +17,8 @@ from mpool._native.loader import native
 from mpool._state.conditions import Condition, pending
 from mpool._state.waits import Wait
 
+_INHERITED = ("_table", "_address", "_nbytes", "_site", "_revokes", "_kept", "_owner", "_parent", "_parts")
+
 
 def callers_site(cache: Cache) -> int:
     """The site from which the program called the method that calls this."""
@@ -56,6 +58,13 @@ def wait_for(cache: Cache, after: object, kept: object) -> Condition | None:
     if gate.fences and kept is not None and cache.table.open and gate.is_capturing():
         return lambda: not gate.is_capturing()
     return None
+
+
+def begin_wait(cache: Cache, handle: object, tickets: list[int], wait: Wait) -> None:
+    """The handle has ended, and nothing else would ever release these. So a caller repeats this after Ctrl-C."""
+    for ticket in tickets:
+        native.add_record_flags(ticket, PERMANENT | AWAITED)
+    cache.waits.add(handle, wait, cache.waits)
 
 
 class Registration(Handle):
@@ -120,38 +129,25 @@ class Registration(Handle):
         if not is_over:
             return self._release(site)
         heir = Registration.__new__(Registration)
-        for field in (
-            "_table",
-            "_address",
-            "_nbytes",
-            "_site",
-            "_revokes",
-            "_kept",
-            "_owner",
-            "_parent",
-            "_parts",
-        ):
+        for field in _INHERITED:
             if hasattr(self, field):
                 setattr(heir, field, getattr(self, field))
-        wait = Wait(
-            getattr(self, "_kept", None), self._nbytes, partial(native.release, heir, site), is_over, True
-        )
-        handles, was_held = cache.tables.records.handles, False
+        end = partial(native.release, heir, site)
+        wait = Wait(getattr(self, "_kept", None), self._nbytes, end, is_over, True)
+        handles = cache.tables.records.handles
+        # No call is made from here to the `try`, so no other thread or signal finds the ticket in both handles.
+        heir._ticket, self._ticket = self._ticket, 0
+        if not (ticket := heir._ticket):
+            return False
+        self._end_site, self._kept, handles[ticket & INDEX_MASK] = site, None, heir
         try:
-            # No call is made between these lines, so no other thread or signal finds the ticket in both handles.
-            heir._ticket, self._ticket = self._ticket, 0
-            if was_held := heir._ticket != 0:
-                self._end_site, self._kept = site, None
-                handles[heir._ticket & INDEX_MASK] = heir
-        finally:
-            if was_held:
-                try:
-                    native.add_record_flags(heir._ticket, PERMANENT | AWAITED)
-                finally:
-                    cache.waits.add(heir, wait, cache.waits)
-        if was_held and cache.context.observer:
+            begin_wait(cache, heir, [ticket], wait)
+        except KeyboardInterrupt:
+            begin_wait(cache, heir, [ticket], wait)
+            raise
+        if cache.context.observer:
             cache.context.observer.handed_over(self, heir)
-        return was_held
+        return True
 
     def _release(self, site: int) -> bool:
         return bool(native.release(self, site))

@@ -29,7 +29,7 @@ with mpool.Runtime([counting(threading="concurrent")], cache="owner") as runtime
     tensor, held = torch.ones(5000), []
 
     def overtake(frame, event, function):
-        if event == "c_call" and function is owners.native.begin_owner:
+        if event == "c_call" and function is owners.native.observe:
             other = threading.Thread(target=lambda: held.append(pool.register(tensor[:10])))
             other.start(), other.join()
 

@@ -324,3 +324,22 @@ def test_a_closed_heap_goes_before_a_refusal(start):
     with pool.heap(numpy.empty(MiB, "uint8")) as heap:
         arrays.append(heap.empty(1000, "float32"))
     pool.register(numpy.ones(MiB)).release()
+
+
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_ctrl_c_in_a_release_with_a_condition_leaves_nothing_pinned(start, is_batch):
+    pool, array = start(simulated(), cache="held").pool(), numpy.ones(1000)
+    for point in range(1000):
+        event = Event()
+        handle = pool.register_many([array]) if is_batch else pool.register(array)
+        was_reached = interrupted(point, lambda: handle.release(after=event))  # noqa: B023
+        if "held" in repr(handle):
+            handle.release(after=event)
+        pool.progress()
+        assert pool.stats().regions == 1, point
+        event.is_set = True
+        pool.progress()
+        assert pool.stats().regions == 0, point
+        if not was_reached:
+            break
+    assert point > 10
