@@ -7,6 +7,7 @@ import timeit
 
 import numpy
 import torch
+from dict_cache import DictCache
 from lean_cache import LeanCache
 from measuring import PAGE, best_of, build_library, do_nothing, every_second_page, row, timed
 
@@ -52,6 +53,17 @@ def hits(mode):
             row("pool.alloc(4096) and free: np.empty", *best_of(ours, theirs), "ns", at_most=3)
 
 
+def fresh_tensors():
+    """Making, registering, releasing and freeing. With `by_address`, both sides deregister each tensor."""
+    cache = DictCache(lambda address, nbytes: 1, lambda key: None)
+    theirs = statement("cache.key_of(empty(4096))", cache=cache, empty=torch.empty)
+    for what, traits in (("a Python transport", {}), ("one with by_address", {"by_address": True})):
+        with mpool.Runtime([do_nothing(**traits)]) as runtime:
+            code = "with pool.register(empty(4096)) as held: held.key"
+            ours = statement(code, pool=runtime.pool(), empty=torch.empty)
+            row(f"A fresh tensor on {what}: the dict", *best_of(ours, theirs), "ns", at_most=2)
+
+
 def uring_miss():
     page = numpy.frombuffer(mmap.mmap(-1, PAGE, flags=mmap.MAP_PRIVATE), "uint8")
     with tempfile.TemporaryDirectory() as folder, mpool.Runtime("uring", cache="held") as runtime:
@@ -89,6 +101,7 @@ def misses(regions):
 if __name__ == "__main__":
     hits("auto")
     hits("owner")
+    fresh_tensors()
     uring_miss()
     few, many = misses(1000), misses(1_000_000)
     row("A miss on a Python transport among 1M regions: among 1k", many / 1000, few / 1000, "us")

@@ -58,8 +58,8 @@ def every_second_page(count):
     return mapping, numpy.frombuffer(mapping, "uint8").ctypes.data + 2 * PAGE * numpy.arange(count)
 
 
-def do_nothing():
-    return btl.from_functions("nothing", lambda request: 1, lambda key: None)
+def do_nothing(**traits):
+    return btl.from_functions("nothing", lambda request: 1, lambda key: None, **traits)
 
 
 def build_library(source, folder, *flags):
