@@ -13,11 +13,14 @@ HEADER = '''\
 A struct is passed by its address, and each kind of table has its own type of address, so that mypy tells them apart.
 """
 # ruff: noqa: E501, F401
+# mypy: disable-error-code="empty-body"
 # fmt: off
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NewType, Protocol
+from typing import Any, NewType
 
 from mpool._native.handles import Handle, Owner
 from mpool._native.layout import Bindings
@@ -61,7 +64,7 @@ def declarations(package: Path) -> str:
     )
     addresses = sorted(set(re.findall(r"\w+Address\b", methods)))
     new_types = "".join(f'{name} = NewType("{name}", int)\n' for name in addresses)
-    return f"{HEADER}{new_types}\n\nclass CompiledFunctions(Protocol):\n    bindings: Bindings\n\n{methods}"
+    return f"{HEADER}{new_types}\n\nclass CompiledFunctions:\n    bindings: Bindings\n\n{methods}"
 
 
 def rewrite(package: Path) -> None:

@@ -3,11 +3,14 @@
 A struct is passed by its address, and each kind of table has its own type of address, so that mypy tells them apart.
 """
 # ruff: noqa: E501, F401
+# mypy: disable-error-code="empty-body"
 # fmt: off
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NewType, Protocol
+from typing import Any, NewType
 
 from mpool._native.handles import Handle, Owner
 from mpool._native.layout import Bindings
@@ -23,7 +26,7 @@ RequestAddress = NewType("RequestAddress", int)
 SumsAddress = NewType("SumsAddress", int)
 
 
-class CompiledFunctions(Protocol):
+class CompiledFunctions:
     bindings: Bindings
 
     def evict_one(self, cache: CacheAddress, reason: int, /) -> int: ...
