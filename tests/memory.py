@@ -91,7 +91,7 @@ def check_inventory(runtime, sims):
     live = sum(region.nbytes for sim in sims for region in sim.live)
     assert sum(row.nbytes for row in rows) == stats.registered_bytes == live
     figures = stats.held_bytes, stats.idle_bytes, stats.viewed_bytes
-    assert figures == (nbytes("held", "permanent"), nbytes("idle"), nbytes("viewed"))
+    assert figures == (nbytes("held", "permanent", "pinned"), nbytes("idle"), nbytes("viewed"))
     return {(row.state, row.label): (row.count, row.nbytes) for row in rows}
 
 

@@ -14,12 +14,14 @@ from leakcheck._spi import role_finder
 from mpool._api import c_table, observing
 from mpool._api.allocating import Allocating
 from mpool._api.block import Block, after_free
+from mpool._api.pins import Pin
 from mpool._api.pool import Pool
 from mpool._api.registration import Registration
 from mpool._base.settings import CACHE_MODES
 from mpool._cache import owner_ends
 from mpool._cache.cache import Cache
 from mpool._cache.index import MODE_NUMBERS
+from mpool._cache.segments import Segment
 from mpool._freshness import owners, storages
 from mpool._heap import arrays, views
 from mpool._heap.arena import free_automatic
@@ -44,6 +46,7 @@ SERVED_METHODS = [
     Served(Allocating, "empty", "heap_empty"),
     Served(Pool, "register", "pool_register"),
     Served(Pool, "register_range", "pool_register_range"),
+    Served(Pool, "pin", "pool_pin"),
     Served(Registration, "release", "registration_release"),
     Served(Registration, "__enter__", "handle_enter"),
     Served(Registration, "__exit__", "registration_exit"),
@@ -56,7 +59,13 @@ SERVED_METHODS = [
     Served(Owner, "__call__", "owner_died"),
 ]
 # For a property, the kernel is a builtin that stands in for its getter.
-SERVED_PROPERTIES = [Served(Registration, "key", "registration_key"), Served(Block, "key", "block_key")]
+SERVED_PROPERTIES = [
+    Served(Block, "key", "block_key"),
+    *(
+        Served(Registration, name, f"registration_{name}")
+        for name in ("address", "generation", "key", "offset", "segments")
+    ),
+]
 
 
 # By their names in `Bindings`.
@@ -66,6 +75,8 @@ _OBJECTS: dict[str, object] = {
     "int_type": int,
     "key_type": btl.Key,
     "registration_type": Registration,
+    "pin_type": Pin,
+    "segment_type": Segment,
     "block_type": Block,
     "is_tracing": _tracemalloc.is_tracing,
     "intern_site": lambda frame, depth: call_sites().intern(frame, depth),

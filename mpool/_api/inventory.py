@@ -19,11 +19,11 @@ from mpool._cache.neighbours import Seen, look
 from mpool._heap.arena import Arena
 from mpool._heap.borrowed import BorrowedArena
 from mpool._native.functions import SumsAddress
-from mpool._native.layout import AWAITED, CHUNK, INDEX_MASK, LOCKFREE_RECORD, Sums
+from mpool._native.layout import AWAITED, CHUNK, INDEX_MASK, LOCKFREE_RECORD, PINNED, Sums
 from mpool._native.loader import native
 from mpool._state.call_sites import describe_frame
 
-State = Literal["held", "permanent", "viewed", "set-aside", "idle", "spare"]
+State = Literal["held", "permanent", "pinned", "viewed", "set-aside", "idle", "spare"]
 
 
 class InventoryRow(NamedTuple):
@@ -127,7 +127,8 @@ class _Census:
                 has_one_hold = record.link and not record.state & LOCKFREE_RECORD
                 slots = [region_of(record.link)] if has_one_hold else cache.regions(start, end)
                 is_permanent = record.state & (PERMANENT | AWAITED) == PERMANENT
-                key = _Key("permanent" if is_permanent else "held", record.label, record.site)
+                state = "pinned" if record.state & PINNED else "permanent" if is_permanent else "held"
+                key = _Key(state, record.label, record.site)
                 self._claim(slots, _Claim(record.nbytes, start, end, key))
 
     def _deal(self, region: Seen) -> None:
@@ -160,7 +161,11 @@ def bytes_by_state(cache: Cache, arenas: list[Arena]) -> dict[str, int]:
     if any(start + nbytes > later for (start, nbytes), (later, _) in pairwise(extents)):
         # One heap lies in a block of another, whose state only the rows know.
         for row in rows_of(cache, arenas):
-            if (name := "held" if row.state == "permanent" else row.state) in ("held", "idle", "viewed"):
+            if (name := "held" if row.state in ("permanent", "pinned") else row.state) in (
+                "held",
+                "idle",
+                "viewed",
+            ):
                 setattr(sums, name, getattr(sums, name) + row.nbytes)
     elif cache.table.regions and not cache.tables.inherited:
         address = SumsAddress(ctypes.addressof(sums))

@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Any, cast
 import btl
 from btl._spi import parse_memory
 from leakcheck._spi import PERMANENT, Opaque
-from mpool._api import c_table
+from mpool._api import c_table, pins
 from mpool._api.allocating import Allocating
 from mpool._api.asked import Asked, Keywords, ask_for_object, ask_for_range
 from mpool._api.batch import Batch
 from mpool._api.batch_ranges import of_addresses, of_objects
 from mpool._api.heap import Heap, open_heap
 from mpool._api.pool_state import PoolState
-from mpool._api.registration import Registration, callers_site, duplicate
+from mpool._api.registration import Registration, callers_site, complete, duplicate
 from mpool._api.stats import Stats
 from mpool._base.request import checked_range
 from mpool._base.settings import CacheMode
 from mpool._cache.cache import Cache
-from mpool._cache.registering import address_of
 from mpool._cache.segments import Segment
 from mpool._freshness import owners
 from mpool._freshness.userfaultfd import userfaultfd_monitor
@@ -120,17 +119,22 @@ class Pool(Allocating, Opaque):
         )
 
     def _register(self, asked: Asked, *, is_raw: bool) -> Registration:
-        own_bytes, cover, kept, owner, options = asked
-        cache = self._cache
-        start = cache.to_index(*cover, options.memory)
-        registration = Registration.__new__(Registration)
-        registration._parent, registration._kept, registration._owner = cache, kept, owner
-        site = cache.context.sites.of(sys._getframe(2), cache.table.num_callers)
-        request = cache.new_request(options, site, is_raw=is_raw)
-        request.start, request.end = start, start + cover[1]
-        request.address, request.nbytes = start + own_bytes[0] - cover[0], own_bytes[1]
-        native.complete(registration, address_of(request))
-        return registration
+        site = self._cache.context.sites.of(sys._getframe(2), self._cache.table.num_callers)
+        return complete(Registration.__new__(Registration), self._cache, asked, site, is_raw=is_raw)
+
+    def pin(self, obj: object, *, label: str | None = None) -> Registration:
+        """Registers an object's whole allocation for as long as that lives, without keeping it alive.
+
+        The result needs no release, is no leak, and is never evicted. Calling it again is a lookup, and gives a new key
+        if the memory has changed. label: a short string that the inventory shows.
+        """
+        return pins.pin(self._usable(), obj, label)
+
+    def unpin(self, obj: object) -> None:
+        """Ends the pin of an object's allocation, if it has one."""
+        if self._cache.table.open:
+            pins.unpin(self._cache, obj)
+            self._cache.queue.catch_up(patient=True)
 
     def register_many(
         self,
@@ -217,6 +221,10 @@ class Pool(Allocating, Opaque):
         native.count_call()
         cache = self._usable()
         number = cache.tables.ledger.names.label(label)
+        if isinstance(obj, pins.Pin):
+            raise TypeError(
+                "a pin does not keep its memory, so a heap cannot lie over it. Give the object itself."
+            )
         if not isinstance(obj, Registration):
             asked = ask_for_object(cache, obj, False, Keywords(None, None, permanent, None, None))
             if asked.options.access != cache.access:

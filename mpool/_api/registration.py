@@ -2,20 +2,27 @@
 
 import sys
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from leakcheck._spi import PERMANENT
-from mpool._api.element_order import disorder_of
+from mpool._api.element_order import order_of, runs_of
 from mpool._base.errors import InvalidReleaseError
 from mpool._cache import miss
 from mpool._cache.cache import Cache
-from mpool._cache.segments import Segment, held_segments, only_key
+from mpool._cache.registering import address_of
+from mpool._cache.segments import Segment, held_segments, only_segment
 from mpool._native.cpython import immortal
 from mpool._native.handles import Handle, Owner
 from mpool._native.layout import AWAITED, INDEX_MASK, Request
 from mpool._native.loader import native
 from mpool._state.conditions import Condition, pending
 from mpool._state.waits import Wait
+
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
+    from mpool._api.asked import Asked
 
 _INHERITED = ("_table", "_address", "_nbytes", "_site", "_revokes", "_kept", "_owner", "_parent", "_parts")
 
@@ -93,20 +100,47 @@ class Registration(Handle):
         holds = getattr(self, "_parts", None)
         if not holds and self._ticket and cache.table.open:
             holds = [cache.tables.records.record(self._ticket & INDEX_MASK).link]
-        segments = held_segments(cache, list(holds or ())) if self._ticket else ()
-        if not self._ticket:
-            raise InvalidReleaseError(f"this registration with {cache.name} was released, and has no key")
+        self._check_held(holds or [])
+        segments = held_segments(cache, list(holds or ()))
+        self._check_held(holds or [])
         return segments
+
+    def _check_held(self, holds: list[int]) -> None:
+        if not self._ticket:
+            raise InvalidReleaseError(
+                f"this registration with {self._parent.name} was released, and has no key"
+            )
 
     @property
     def key(self) -> Any:
         """The transport's key. With several segments, each has its own, and this raises."""
-        return only_key(self._parent, self.segments)
+        return only_segment(self._parent, self.segments).key
+
+    @property
+    def offset(self) -> int:
+        """Where `address` lies in the one segment."""
+        return self.address - only_segment(self._parent, self.segments).address
+
+    @property
+    def generation(self) -> int:
+        """A number that no other region of the process ever has, so a peer can tell that its copy of a key is old."""
+        return only_segment(self._parent, self.segments).generation
+
+    @property
+    def runs(self) -> "NDArray[numpy.int64]":
+        """Rows of (address, nbytes) that give the object's elements in order. A contiguous object has one."""
+        kept = getattr(self, "_kept", None)
+        self._check_held([])
+        return runs_of(order_of(kept), self.address, self._nbytes)
 
     @property
     def _disorder(self) -> str | None:
         """Why its bytes are not its object's elements in order, or None if they are. `btl.Endpoint` reads this."""
-        return disorder_of(getattr(self, "_kept", None))
+        order = order_of(getattr(self, "_kept", None))
+        remedy = "Use tensor.contiguous() or numpy.ascontiguousarray"
+        return order and (
+            order.objection or f"it is transposed, in Fortran order, reversed or strided. {remedy}"
+        )
 
     def release(self, *, after: object = None) -> None:
         """Gives up the hold. A second release raises InvalidReleaseError.
@@ -170,6 +204,17 @@ class Registration(Handle):
     def __repr__(self) -> str:
         state = "held" if self._ticket else "released"
         return f"<mpool.Registration of {self._nbytes} bytes at {self.address:#x} on {self._parent.name}, {state}>"
+
+
+def complete(new: Registration, cache: Cache, asked: "Asked", site: int, *, is_raw: bool) -> Registration:
+    own_bytes, cover, kept, owner, options = asked
+    start = cache.to_index(*cover, options.memory)
+    new._parent, new._kept, new._owner = cache, kept, owner
+    request = cache.new_request(options, site, is_raw=is_raw)
+    request.start, request.end = start, start + cover[1]
+    request.address, request.nbytes = start + own_bytes[0] - cover[0], own_bytes[1]
+    native.complete(new, address_of(request))
+    return new
 
 
 def duplicate(original: Registration, site: int, flags: int) -> Registration:

@@ -219,7 +219,7 @@ class DeregisterQueue:
         """The device may still reach the memory, so the region stays in the index, claimed for ever."""
         cache, region = self._cache, self._cache.tables.region(index)
         cache.gate.component.stay_loaded()
-        address, nbytes, _ = segment_at(cache, index)
+        address, nbytes, *_ = segment_at(cache, index)
         immortal(kept := [*native.noted_objects(index)[:2], *self._memory_in(region.start, region.end)])
         extents = extents_kept_by(kept)
         fate = (

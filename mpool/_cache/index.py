@@ -12,7 +12,7 @@ from mpool._base.alignment import PAGE
 from mpool._base.errors import LimitError, MpoolError, RegistrationError, TransportGoneError
 from mpool._base.request import Options
 from mpool._freshness.buffers import extent_kept_by, extents_kept_by
-from mpool._freshness.owners import memory_of
+from mpool._freshness.owners import UNKNOWN, memory_of
 from mpool._native import layout
 from mpool._native.functions import CacheAddress
 from mpool._native.handles import Owner
@@ -239,6 +239,8 @@ class RegionIndex(Opaque):
         Then, if the region is lent, the objects that it was made for."""
         for slot in self._holder_slots(start, end):
             record, handle = self.tables.records.record(slot), self.tables.records.handles[slot]
+            if record.state & layout.PINNED and not native.check_owner(getattr(handle, "_owner", UNKNOWN)):
+                continue
             if not self.overlap or region_of(record.link) == index:
                 yield record.address, record.address + record.nbytes
                 if base := extent_kept_by(getattr(handle, "_kept", None)):

@@ -38,10 +38,7 @@ def _conflict(
     if not region.allows(options.access):
         return "is held with less access than was requested"
     if cache.by_address and not (region.start <= start and end <= region.end):
-        return (
-            "is held and covers only a part of the allocation, which this device cannot use in two parts "
-            "(a tensor made from a slice of an array counts as an allocation of its own, so register the array first)"
-        )
+        return "is held and covers only a part of the allocation, which this device cannot use in two parts"
     is_watched = region.kind in (HOOKED, CHUNK) or (region.kind == WATCHED and is_synced)
     is_trusted = is_watched or (region.kind == MANUAL and options.cache == "manual")
     if not (

@@ -8,7 +8,7 @@ from leakcheck._spi import Record
 from mpool._cache.cache import Cache, caches
 from mpool._cache.neighbours import look
 from mpool._native.handles import Owner
-from mpool._native.layout import AWAITED
+from mpool._native.layout import AWAITED, PINNED
 from mpool._state.operations import own_threads
 
 _POLL_SECONDS = 0.001
@@ -43,7 +43,8 @@ def _holders_of(cache: Cache, owner: Owner, owns_its_memory: bool) -> list[Recor
     return [
         record
         for record, handle in holders
-        if owns_its_memory or (handle is not None and handle._has_owner(owner))
+        if not record.state & PINNED
+        and (owns_its_memory or (handle is not None and handle._has_owner(owner)))
     ]
 
 

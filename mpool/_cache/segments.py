@@ -18,6 +18,7 @@ class Segment(NamedTuple):
     address: int
     nbytes: int
     key: Any
+    generation: int = 0  # No other region of the process ever has the same.
 
 
 def split(cache: RegionIndex, start: int, end: int, granule: int | None) -> Iterator[tuple[int, int]]:
@@ -54,7 +55,8 @@ def _last_boundary(cache: RegionIndex, origin: int, reach: int, granule: int) ->
 
 def segment_at(cache: RegionIndex, index: int) -> Segment:
     region = cache.tables.region(index)
-    return Segment(cache.from_index(region.start)[0], region.end - region.start, native.key_of(index))
+    address, serial = cache.from_index(region.start)[0], cache.tables.serial(index)
+    return Segment(address, region.end - region.start, native.key_of(index), serial)
 
 
 def held_segments(cache: RegionIndex, holds: list[int]) -> tuple[Segment, ...]:
@@ -74,10 +76,14 @@ def held_segments(cache: RegionIndex, holds: list[int]) -> tuple[Segment, ...]:
     return segments
 
 
-def only_key(cache: RegionIndex, segments: tuple[Segment, ...]) -> Any:
+def only_segment(cache: RegionIndex, segments: tuple[Segment, ...]) -> Segment:
     if len(segments) != 1:
         raise RegistrationError(
             f"this range is {len(segments)} segments on {cache.name}, each with its own key: use .segments",
             status=errno.E2BIG,
         )
-    return segments[0].key
+    return segments[0]
+
+
+def only_key(cache: RegionIndex, segments: tuple[Segment, ...]) -> Any:
+    return only_segment(cache, segments).key

@@ -69,6 +69,7 @@ class Export(NamedTuple):
     readonly: bool
     memory: str
     kept: object
+    steps: tuple[Sequence[int], Sequence[int], int]  # The shape, the strides if it has any, and the itemsize.
 
 
 def _refusal(value: object, reason: str) -> ValueError:
@@ -115,7 +116,14 @@ def _read_dlpack(value: Any) -> Export:
     strides = [step * itemsize for step in steps[: tensor.ndim]] if steps else None
     span = span_of(shape[: tensor.ndim], strides, itemsize)
     memory = "host" if tensor.device_type in _HOST_DEVICES else f"cuda:{tensor.device_id}"
-    return Export(tensor.data + tensor.byte_offset, span, bool(flags & _READ_ONLY), memory, capsule)
+    return Export(
+        tensor.data + tensor.byte_offset,
+        span,
+        bool(flags & _READ_ONLY),
+        memory,
+        capsule,
+        (shape[: tensor.ndim], strides or (), itemsize),
+    )
 
 
 def move_to_device(capsule: object, device: tuple[int, int]) -> None:
@@ -134,14 +142,16 @@ def _read_cuda_interface(value: Any, interface: Any) -> Export:
 
     try:
         address, readonly = interface["data"]
-        span = span_of(
-            interface["shape"], interface.get("strides"), numpy.dtype(interface["typestr"]).itemsize
-        )
+        shape, strides = interface["shape"], interface.get("strides")
+        itemsize = numpy.dtype(interface["typestr"]).itemsize
+        span = span_of(shape, strides, itemsize)
     except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise _refusal(value, f"its __cuda_array_interface__ is malformed ({error!r})") from error
     # The interface names no device. Libraries that use several say it here.
     device = getattr(getattr(value, "device", None), "id", 0)
-    return Export(int(address or 0), span, bool(readonly), f"cuda:{int(device)}", None)
+    return Export(
+        int(address or 0), span, bool(readonly), f"cuda:{int(device)}", None, (shape, strides or (), itemsize)
+    )
 
 
 def read_export(value: Any) -> Export | None:

@@ -165,6 +165,14 @@ def adopt(root: Any, view: Any) -> Owner:
     return _observe(root, is_view=False) or _observe(view, is_view=True) or UNKNOWN
 
 
+def owner_of_outermost_array(value: Any) -> Owner:
+    """For an array over a heap's block, whose memory has no owner of its own."""
+    ndarray = imported_class("numpy", "ndarray")
+    while isinstance(value, ndarray) and isinstance(value.base, ndarray):
+        value = value.base
+    return (isinstance(value, ndarray) and _observe(value, is_view=True)) or UNKNOWN
+
+
 def sweep() -> None:
     """Checks some more of the owners, in turn, and ends those that were closed or moved unseen."""
     global _unswept

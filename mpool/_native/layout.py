@@ -105,10 +105,8 @@ DROPS_DUE = 16  # Regions have gone, whose Python objects wait for a thread that
 CLOSED_TO_CALLS = 1 << 62  # In `Cache.calls`.
 # How a call begins, as bits. Without the first two, the thread has the GIL, and lets go of it if it can.
 FROM_C, THROUGH_PYTHON, EVEN_IF_CLOSED = 1, 2, 4
-UNDO, ONE_OF_MANY = (
-    1,
-    2,
-)  # How a hold ends. To undo a request, the regions that were registered for it go too.
+# How a hold ends, as bits. To undo a request, the regions that were registered for it go too.
+UNDO, ONE_OF_MANY, NOT_KEPT = 1, 2, 4
 FOR_EVER = -1  # As a patience, which is otherwise in nanoseconds.
 SLOWEST_REGISTER = 20  # How many times as long as a deregister it may keep another thread waiting.
 IN_DEVICE = 1  # Added to a thread's current cache while the device itself is running.
@@ -138,6 +136,7 @@ QUARANTINED = FIRST_WRITER_FLAG << 10
 INDEXED = FIRST_WRITER_FLAG << 11  # The registration is in the index of holders.
 AWAITED = FIRST_WRITER_FLAG << 12  # Its handle has ended, and its memory waits for a transfer or for the GPU.
 SETTLED = FIRST_WRITER_FLAG << 13  # The program said what the freed block waits for, so it needs no fence.
+PINNED = FIRST_WRITER_FLAG << 14  # The registration does not keep its memory, and ends with its owner.
 
 # What a lease adds to its block's `leases`: this if it is behind a view that the program took, and else 1.
 VIEW_LEASE = 1 << 32
@@ -448,6 +447,14 @@ class Bindings(Struct):
     wrap_array_handler: Object
     adopt_owner: Object
     storage_type: Object  # torch.UntypedStorage, once one has been seen.
+    storage_offset: I64  # Where such an object points to its `StorageFields`, or 0 if that is not known.
+    storage_deleter: I64  # The function with which torch's plain allocator frees.
+    storage_allocator: I64  # An `ArrayHandler` that calls it.
+    our_deleter: I64
+    closure_deleter: I64  # That of a storage from `torch.from_numpy`, and the code of its `ArrayClosure`.
+    array_closure: I64
+    pin_type: Object
+    segment_type: Object
     loan_type: Object
     request_type: Object
     accesses: Object  # A tuple of every btl.Access, by its value.
@@ -526,7 +533,12 @@ class Bindings(Struct):
     newest_pooled: Object  # The latest of them is here instead, since most arrays are short-lived.
     array_source: Object  # The context variable that `numpy_allocator` sets.
     make_array_room: Object
+    pool_pin: Object
     registration_key: Object
+    registration_address: Object
+    registration_segments: Object
+    registration_generation: Object
+    registration_offset: Object
     block_key: Object
     registration_release: Object
     registration_exit: Object
@@ -675,7 +687,11 @@ class OwnerFields(Struct):
     has_regions: I64  # Some region may have to go when it ends.
     loans: I64  # While there is one, an array's memory is neither freed nor reallocated.
     allocator: I64  # The `ArrayHandler` that frees it after the last loan, once the array is done with it.
+    is_examined: I64  # See `owner_for_addresses`.
+    is_guarded: I64  # It is a storage whose memory will be freed through our deleter.
+    below: Object  # Of a storage from `torch.from_numpy`, the Owner of the array.
     memory: Object  # "cuda:N", or unset for host memory.
+    pins: Object  # A dict of its Pins, by their Cache.
     reference: Object  # The weak reference whose callback it is.
 
 
@@ -698,11 +714,8 @@ class ArrayFields(Struct):
     mem_handler: Object  # A capsule of an `ArrayHandler`.
 
 
-ARRAY_IS_CONTIGUOUS, ARRAY_OWNS_DATA, ARRAY_IS_WRITABLE = (
-    3,
-    4,
-    0x400,
-)  # Either bit of the first: C's order, or Fortran's.
+ARRAY_IS_IN_ORDER, ARRAY_OWNS_DATA, ARRAY_IS_WRITABLE = 1, 4, 0x400
+ARRAY_IS_CONTIGUOUS = 3  # Either bit: C's order, or Fortran's.
 
 
 @layout
@@ -715,6 +728,30 @@ class ArrayHandler(Struct):
     calloc: I64
     realloc: I64
     free: I64
+
+
+@layout
+class StorageFields(Struct):
+    """The start of torch's StorageImpl."""
+
+    methods: I64
+    counts: I64
+    data: I64
+    deleter: I64  # It is called with `context`.
+    context: I64
+    device: I64
+    nbytes: I64
+
+
+@layout
+class ArrayClosure(Struct):
+    """The `context` of a storage from `torch.from_numpy`: a C++ function that drops the array."""
+
+    data: I64
+    array: Object
+    unused: I64
+    manager: I64
+    code: I64
 
 
 @layout

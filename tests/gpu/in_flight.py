@@ -266,25 +266,24 @@ def a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted():
 
 
 def a_drop_outwaits_another_thread_that_waits_for_the_gpu():
+    """That thread has claimed the array's region. The drop may return, but the memory must wait."""
     gpu = Gpu()
     with mpool.Runtime("cuda", cache="owner") as runtime:
-        pool, box, other = runtime.pool(), [numpy.ones(MiB, "uint8")], numpy.ones(MiB, "uint8")
+        pool, box = runtime.pool(), [numpy.ones(MiB, "uint8")]
         pool.register(box[0]).release()
-        address, held = address_of(box[0]), pool.register(other, cache="off")
+        address = address_of(box[0])
         gpu.send(address, MiB)
         stand_in("is_stalled").value = 1
-        (dropping := threading.Thread(target=box.clear, daemon=True)).start()
+        (flushing := threading.Thread(target=pool.flush, daemon=True)).start()
         await_waits(1)
-        gpu.send(address_of(other), MiB)
-        (releasing := threading.Thread(target=held.release, daemon=True)).start()
-        await_waits(2)
-        library.stand_in_advance(1)
-        time.sleep(1.5)
-        assert dropping.is_alive() and releasing.is_alive()
+        (dropping := threading.Thread(target=box.clear, daemon=True)).start()
+        dropping.join(1.5)
+        others = [numpy.full(MiB, 255, "uint8") for _ in range(4)]
+        assert flushing.is_alive() and address not in map(address_of, others)
         stand_in("is_stalled").value = 0
         dropping.join()
+        flushing.join()
         assert flags_at(address) is None
-        releasing.join()
     gpu.check()
 
 

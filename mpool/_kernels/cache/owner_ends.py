@@ -3,11 +3,12 @@
 This runs on the thread that frees or resizes the object, and for an array or a storage, before its memory goes. That
 thread did not ask to call a transport, and another may be waiting for it with the transport's lock held. So the device
 is called here only where that was asked for: by its trait `by_address`, or by cache="owner", which has no thread to do
-it. Even then, a deregister that could close a cycle waits for the next call if it can. An array's memory waits with it.
+it. Even then, a deregister that could close a cycle waits for the next call if it can. The memory waits with it.
 """
 
 from mpool._kernels.cache.deregistering import PATIENCE_NANOSECONDS, await_deregisters, deregister_all
 from mpool._kernels.cache.device_calls import current_cache, drop_objects, is_in_device, may_call_from_here
+from mpool._kernels.cache.releasing import end_pin
 from mpool._kernels.cache.staleness import end_owned_regions, leave_to_reaper
 from mpool._kernels.compiler.decorators import builtin, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch, tables
@@ -30,7 +31,7 @@ from mpool._native.layout import (
 
 @builtin
 def begin_loan(loan: Object, value: OwnerObject) -> None:
-    """The owner is an array whose memory has not been freed yet."""
+    """The owner is an array or a guarded storage, whose memory has not been freed yet."""
     owner = at(OwnerFields, value)
     at(HandleFields, loan).owner = new_reference(value)
     at(HandleFields, loan).address = owner.start
@@ -61,6 +62,7 @@ def deregister_for_owner(cache: Cache, start: int, end: int, can_wait: bool) -> 
 @kernel
 def end_regions_in(cache: Cache, value: Object, number: int, may_lend: bool) -> None:
     owner, window = at(OwnerFields, value), 0
+    was_pinned = end_pin(cache, value)
     if cache.is_recorded:
         call_aside(bindings().owner_ended, cache.python, number, True)
     if owner.memory != 0:
@@ -75,7 +77,7 @@ def end_regions_in(cache: Cache, value: Object, number: int, may_lend: bool) -> 
         if loan != 0:
             begin_loan(loan, value)
     lock()
-    kinds = end_owned_regions(cache, start, end, number, loan)
+    kinds = end_owned_regions(cache, start, end, number, loan) | (was_pinned << OWNED)
     is_urgent = kinds != 0 and (
         cache.by_address or (has_bit(kinds, OWNED) and device_of(cache).allows_any_thread)
     )
@@ -98,7 +100,7 @@ def end_regions_in(cache: Cache, value: Object, number: int, may_lend: bool) -> 
 
 @kernel
 def end_regions_of(value: Object, number: int, may_lend: bool) -> None:
-    """With `may_lend`, it is an array whose allocator has yet to free its memory."""
+    """With `may_lend`, its allocator has yet to free its memory, and will ask us first."""
     earlier, last = scratch(RaisedError), EVERYTHING
     take_error(earlier)
     while True:  # Caches may open and close during a call, so the list is searched anew for each.

@@ -5,7 +5,7 @@ A returned `Object` is a new reference, or 0 with an exception set.
 
 from mpool._kernels.cache.owner_ends import end_regions_of
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, scratch, tables
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, load, scratch, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import call_method, call_with_two, lock, new_reference, type_of, unlock
 from mpool._kernels.core.bits import has_any
@@ -17,10 +17,12 @@ from mpool._native.layout import (
     ArrayFields,
     ArrayHandler,
     Cache,
+    Extent,
     HandleFields,
     Object,
     OwnerFields,
     OwnerObject,
+    StorageFields,
     Ticket,
 )
 
@@ -44,6 +46,22 @@ def known_owner(key: int) -> Object:
     return owner
 
 
+@kernel
+def forget_owner(key: int) -> None:
+    boxed = c.PyLong_FromLongLong(key)
+    if boxed != 0:
+        c.PyDict_DelItem(bindings().owners, boxed)
+    c.Py_DecRef(boxed)
+
+
+@kernel
+def list_owner(key: int, value: Object) -> bool:
+    boxed = c.PyLong_FromLongLong(key)
+    is_listed = boxed != 0 and c.PyDict_SetItem(bindings().owners, boxed, value) == 0
+    c.Py_DecRef(boxed)
+    return is_listed
+
+
 @builtin
 def ends_before_its_memory(value: OwnerObject) -> int:
     """Whether we hear of its end in time to deregister first. An mmap, for one, can be closed unseen."""
@@ -60,13 +78,12 @@ def end_owner_of_memory(value: Object, may_lend: bool) -> None:
     owner.number = layout.UNKNOWN_OWNER
     c.Py_IncRef(value)
     if known_owner(owner.key) == value:
-        key = c.PyLong_FromLongLong(owner.key)
-        if key != 0:
-            c.PyDict_DelItem(bindings().owners, key)
-        c.Py_DecRef(key)
+        forget_owner(owner.key)
     reference, owner.reference = owner.reference, 0
     if owner.has_regions and tables().first_cache != 0:
-        end_regions_of(value, number, may_lend)
+        end_regions_of(value, number, may_lend or owner.is_guarded != 0)
+    pins, owner.pins = owner.pins, 0
+    c.Py_DecRef(pins)
     c.Py_DecRef(reference)
     c.Py_DecRef(value)
 
@@ -86,9 +103,7 @@ def begin_owner(value: Object) -> Object:
         reference, owner.reference = owner.reference, 0
         c.Py_DecRef(reference)
         return earlier
-    key = c.PyLong_FromLongLong(owner.key)
-    is_listed = key != 0 and c.PyDict_SetItem(bindings().owners, key, value) == 0
-    c.Py_DecRef(key)
+    is_listed = list_owner(owner.key, value)
     if is_listed:
         bindings().last_owner_number += 1
         owner.number = bindings().last_owner_number
@@ -130,12 +145,27 @@ def take_integer(value: Object) -> int:
     return number
 
 
+@inlined
+def fields_of(storage: int) -> StorageFields:
+    return at(StorageFields, load(storage + bindings().storage_offset))
+
+
+@inlined
+def locate_storage(storage: Object, extent: Extent) -> None:
+    if bindings().storage_offset != 0:
+        extent.start = fields_of(int(storage)).data
+        extent.end = extent.start + fields_of(int(storage)).nbytes
+    else:
+        extent.start = take_integer(c.PyObject_CallOneArg(bindings().storage_data_ptr, storage))
+        extent.end = extent.start + take_integer(c.PyObject_CallOneArg(bindings().storage_nbytes, storage))
+
+
 @kernel
 def has_same_extent(owner: OwnerFields, value: Object) -> bool:
     if owner.form == layout.STORAGE_OWNER:
-        start = take_integer(c.PyObject_CallOneArg(bindings().storage_data_ptr, value))
-        nbytes = take_integer(c.PyObject_CallOneArg(bindings().storage_nbytes, value))
-        return start == owner.start and nbytes == owner.end - start
+        extent = scratch(Extent)
+        locate_storage(value, extent)
+        return extent.start == owner.start and extent.end == owner.end
     view = scratch(PyBuffer)
     if c.PyObject_GetBuffer(value, view, PYBUF_ANY_CONTIGUOUS) != 0:
         c.PyErr_Clear()
@@ -219,13 +249,17 @@ def owner_of_root(root: Object, view: Object) -> Object:
 @kernel
 def owner_of_host_storage(storage: Object) -> Object:
     """The same with no Python, which a fresh tensor has no time for."""
-    if type_of(storage) != bindings().storage_type or known_owner(int(storage)) != 0:
+    if type_of(storage) != bindings().storage_type:
         return owner_of_root(storage, bindings().none)
-    start = take_integer(c.PyObject_CallOneArg(bindings().storage_data_ptr, storage))
-    nbytes = take_integer(c.PyObject_CallOneArg(bindings().storage_nbytes, storage))
-    if start <= 0 or nbytes <= 0 or start + nbytes >= layout.HOST_LIMIT // 2:
+    known, extent = known_owner(int(storage)), scratch(Extent)
+    locate_storage(storage, extent)
+    if known != 0 and as_owner(known).start == extent.start and as_owner(known).end == extent.end:
+        return new_reference(known)
+    if known != 0:
+        return owner_of_root(storage, bindings().none)
+    if not 0 < extent.start < extent.end < layout.HOST_LIMIT // 2:
         return new_reference(bindings().unknown_owner)
-    return observe(storage, layout.STORAGE_OWNER, start, start + nbytes, bindings().none)
+    return observe(storage, layout.STORAGE_OWNER, extent.start, extent.end, bindings().none)
 
 
 @builtin
@@ -275,8 +309,11 @@ def array_data_ends(inner: ArrayHandler, data: int) -> bool:
     value = new_reference(known_owner(data)) if c.Py_IsInitialized() else 0
     if value == 0:
         return False
-    end_owner_of_memory(value, True)
     owner = as_owner(value)
+    if owner.is_guarded:
+        forget_owner(data)
+        owner.is_guarded = 0
+    end_owner_of_memory(value, True)
     is_lent = owner.loans != 0
     owner.allocator = address_of(inner) if is_lent else 0
     c.Py_DecRef(value)

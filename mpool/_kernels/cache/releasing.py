@@ -2,24 +2,30 @@
 
 from mpool._kernels.cache.deregistering import PATIENCE_NANOSECONDS, await_deregisters, finish_work
 from mpool._kernels.cache.device_calls import current_cache
-from mpool._kernels.cache.regions import drop_one_hold, withdraw
+from mpool._kernels.cache.regions import drop_one_hold, give_reason, withdraw
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import bindings
+from mpool._kernels.compiler.intrinsics import at, bindings
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import lock, new_reference, note_at, region_at, unlock
-from mpool._kernels.core.bits import has_any, phase_of
+from mpool._kernels.core.bits import has_any, is_idle, phase_of
+from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.records import end_registration_record, is_held, set_handle
 from mpool._kernels.core.tickets import hold_has, hold_in, hold_of, index_of, slot_of
 from mpool._native.layout import (
     FOR_EVER,
     FRESH,
+    NOT_KEPT,
     ONE_OF_MANY,
+    OWNER_ENDED,
     QUEUED,
     UNDO,
     Cache,
+    HandleFields,
     Hold,
     IntList,
     Object,
+    OwnerFields,
+    OwnerObject,
     Ticket,
 )
 
@@ -31,6 +37,9 @@ def release_hold(cache: Cache, hold: Hold, kept: Object, how: int) -> None:
     if has_any(how, UNDO) and hold_has(hold, FRESH):
         withdraw(cache, index, 0)
     drop_one_hold(cache, hold, has_any(how, ONE_OF_MANY))
+    if has_any(how, NOT_KEPT) and is_idle(region_at(index).state) and region_at(index).cache == cache.number:
+        give_reason(index, OWNER_ENDED)
+        withdraw(cache, index, 0)
     is_leaving = phase_of(region_at(index).state) >= QUEUED and region_at(index).cache == cache.number
     if is_leaving and kept != 0 and kept != bindings().none and note_at(index).released == 0:
         note_at(index).released = new_reference(kept)
@@ -56,6 +65,33 @@ def release_holds(cache: Cache, holds: IntList, kept: Object, how: int) -> None:
         release_hold(cache, hold, kept, how)
         unlock()
     c.PyList_SetSlice(holds, 0, c.PyList_Size(holds), 0)
+
+
+@inlined
+def pin_of(cache: Cache, owner: Object) -> Object:
+    """A borrowed reference, or 0."""
+    pins = at(OwnerFields, owner).pins
+    return c.PyDict_GetItem(pins, cache.python) if pins != 0 else 0
+
+
+@builtin
+def end_pin(cache: Cache, owner: OwnerObject) -> int:
+    """Returns whether the owner had one. Its regions are queued, unless others hold them."""
+    value = new_reference(pin_of(cache, owner))
+    if value == 0:
+        return False
+    pin = at(HandleFields, value)
+    c.PyDict_DelItem(at(OwnerFields, owner).pins, cache.python)
+    ticket, pin.ticket = pin.ticket, 0
+    lock()
+    release_ticket(cache, ticket, 0, NOT_KEPT)
+    unlock()
+    if pin.parts != 0:
+        release_holds(cache, pin.parts, 0, NOT_KEPT)
+    if cache.is_recorded:
+        call_aside(bindings().observe_release, value, 0, True)
+    c.Py_DecRef(value)
+    return True
 
 
 @kernel

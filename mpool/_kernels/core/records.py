@@ -33,6 +33,7 @@ from mpool._native.layout import (
     INDEX_BITS,
     INDEXED,
     ON_BLOCK,
+    PINNED,
     UNREPORTED,
     Cache,
     IntList,
@@ -131,7 +132,7 @@ def set_handle(index: int, handle: Object) -> None:
 @kernel
 def damage_record(index: int, unmapped: bool) -> None:
     record = record_at(index)
-    if unmapped and not has_any(record.state, DAMAGED):
+    if unmapped and not has_any(record.state, DAMAGED | PINNED):
         record.state |= UNREPORTED
         tables().unreported += 1
     record.state |= DAMAGED

@@ -113,7 +113,9 @@ def end_batch(cache: Cache, batch: BatchTable, how: int) -> None:
     for position in range(count):
         if position + LOOKAHEAD < count:
             prefetch(address_of(region_of(last_hold_of(ticket_at(batch, position + LOOKAHEAD)))))
-        release_ticket(cache, ticket_at(batch, position), kept, how | layout.ONE_OF_MANY)
+        release_ticket(
+            cache, ticket_at(batch, position), kept, how | layout.ONE_OF_MANY * (not cache.is_recorded)
+        )
     unlock()
     for position in range(c.PyList_Size(batch.parts)):
         release_holds(cache, c.PyList_GetItem(batch.parts, position), kept, how)
@@ -131,7 +133,8 @@ def release_many(cache: Cache, batch: BatchTable) -> None:
 @builtin
 def serve_many(cache: Cache, batch: BatchTable) -> None:
     """All or nothing. The tickets are zero at first."""
-    missed = serve_hits(cache, batch) if cache.open else batch.count
+    # A recording lists the ranges one by one, and its replay must evict the same regions.
+    missed = serve_hits(cache, batch) if cache.open and not cache.is_recorded else batch.count
     for position in range(batch.count if missed != 0 else 0):
         if ticket_at(batch, position) == 0 and c.PyErr_Occurred() == 0:
             batch.next = position

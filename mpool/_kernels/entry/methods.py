@@ -4,8 +4,7 @@ That method only turns unusual arguments into plain ones, or says what is wrong 
 kernels, which are in `requests`.
 """
 
-from mpool._kernels.cache.keys import key_of
-from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
+from mpool._kernels.compiler.decorators import entry_point, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import argument, new_reference, region_at
@@ -33,11 +32,9 @@ from mpool._native.layout import (
     PRIVATE,
     SHARED,
     VALID,
-    AnyObject,
     Cache,
     FrontendFields,
     HandleFields,
-    HandleObject,
     Object,
     Request,
 )
@@ -139,18 +136,6 @@ def try_release(value: Object) -> Object:
     if not end_registration(value, site, 0):
         return DECLINED
     return new_reference(bindings().none) if c.PyErr_Occurred() == 0 else 0
-
-
-@builtin
-def registration_key(value: HandleObject) -> AnyObject:
-    """The getter of `Registration.key`."""
-    handle = at(HandleFields, value)
-    cache = at(Cache, handle.table)
-    if handle.ticket != 0 and cache.open:
-        index = index_of(hold_of(handle.ticket))
-        if region_at(index).cache == cache.number:
-            return key_of(index)
-    return c.PyObject_CallOneArg(bindings().registration_key, value)
 
 
 @entry_point

@@ -16,6 +16,7 @@ from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PYBUF_STRIDES, P
 from mpool._kernels.entry.handles import new_lease
 from mpool._native.layout import (
     ARRAY_IS_CONTIGUOUS,
+    ARRAY_IS_IN_ORDER,
     ARRAY_IS_WRITABLE,
     ARRAY_OWNER,
     ARRAY_OWNS_DATA,
@@ -33,7 +34,7 @@ from mpool._native.layout import (
 
 READ_ACCESS = int(Access.REMOTE_READ)
 FULL_ACCESS = int(Access.ALL)
-DLPACK_CPU = 1
+DLPACK_CPU, DLPACK_COMPLEX = 1, 5
 LONGEST_REACH = 1 << 62
 
 
@@ -46,6 +47,7 @@ class Target(Struct):
     start: I64  # The range to cover: the same bytes, or the entire base.
     end: I64
     allowed: I64  # The access that the memory allows.
+    is_in_order: I64  # The bytes are known to be the object's elements, from first to last.
     kept: Object  # 0 for a raw range.
     owner: Object
 
@@ -151,6 +153,8 @@ def read_buffer(value: Object, is_whole: bool, needs_owner: bool, target: Target
     if target.kept == 0 or facts.nbytes <= 0:
         return False
     set_bytes(target, facts.address, facts.nbytes, READ_ACCESS if facts.readonly else FULL_ACCESS)
+    is_array = type_of(value) == bindings().plain_array_type
+    target.is_in_order = is_array and has_any(at(ArrayFields, value).flags, ARRAY_IS_IN_ORDER)
     target.owner = owners.find_owner(value, target.start, target.end, needs_owner)
     if target.owner == 0 or not is_whole:
         return target.owner != 0
@@ -177,6 +181,7 @@ def read_tensor(value: Object, is_whole: bool, target: Target) -> bool:
     ):
         return False
     set_bytes(target, tensor.data + tensor.byte_offset + reach.offset, reach.nbytes, FULL_ACCESS)
+    target.is_in_order = reach.is_in_order and tensor.code != DLPACK_COMPLEX  # That may be a conjugate view.
     storage = owners.storage_of(value)
     target.kept = c.PyTuple_New(2) if storage != 0 else 0
     if target.kept == 0:

@@ -10,6 +10,7 @@ from mpool._kernels.cache.hits import hit_kinds, lock_and_find, record_hit, reco
 from mpool._kernels.cache.owners import as_owner, report_if_moved
 from mpool._kernels.cache.registering import serve_ordinary_miss, take_error_of
 from mpool._kernels.cache.releasing import finish_release, release_holds, release_ticket
+from mpool._kernels.cache.storages import owner_for_addresses
 from mpool._kernels.compiler.decorators import builtin, inlined, outlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch
 from mpool._kernels.core import externals as c
@@ -92,6 +93,8 @@ def serve_miss(cache: Cache, request: Request) -> None:
 @inlined
 def serve_request(cache: Cache, request: Request) -> bool:
     """Returns whether it was a hit. If not, an exception may be set."""
+    if cache.by_address:
+        request.owner = Object(owner_for_addresses(request.owner))
     kinds = hit_kinds(cache, request.mode, request.start) if cache.open else 0
     if kinds != 0:
         index = lock_and_find(

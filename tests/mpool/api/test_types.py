@@ -23,4 +23,4 @@ def test_mypy_objects_to_each_mistake_and_to_nothing_else():
 
 def test_the_types_name_every_setting_and_trait():
     assert list(settings.Settings.__annotations__) == list(settings.SETTINGS)
-    assert list(traits.Traits.__annotations__) == [*traits.TRAITS, *traits._OFFERS]
+    assert list(traits.Traits.__annotations__) == [*traits.TRAITS, "lock", *traits._OFFERS]

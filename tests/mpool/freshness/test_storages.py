@@ -1,12 +1,14 @@
 """torch's storages and subclasses."""
 
 import inspect
+import pickle
 import threading
 from concurrent.futures import Future
 
+import numpy
 import pytest
 
-from memory import counting
+from memory import counting, is_mapped, simulated
 from support import MiB
 
 torch = pytest.importorskip("torch")
@@ -107,3 +109,62 @@ def test_a_lazy_clone_is_registered_in_memory_of_its_own(start, sim):
     with pool.register(clone) as registration:
         clone += 1
         assert registration.address == clone.data_ptr() != original.data_ptr()
+
+
+@pytest.mark.parametrize("nbytes", [1000, 40 * MiB])
+@pytest.mark.parametrize("how", ["resize_", "out=", "compiled"])
+def test_a_tensor_that_torch_moves_leaves_no_region_at_its_old_address(start, how, nbytes):
+    sim = simulated(by_address=True, threading="concurrent")
+    pool, tensor = start(sim).pool(), torch.empty(nbytes, dtype=torch.uint8)
+    pool.register(tensor).release()
+    address = tensor.data_ptr()
+    if how == "resize_":
+        tensor.resize_(2 * nbytes)
+    elif how == "out=":
+        torch.zeros(2 * nbytes, dtype=torch.uint8, out=tensor.resize_(0))
+    else:
+        torch.ops.inductor.resize_storage_bytes_(tensor, 0)
+    assert sim.use("0", address, nbytes) is None and sim.deregisters == 1
+
+
+def test_a_held_tensor_that_grows_keeps_its_old_memory_until_release(start):
+    runtime = start(simulated(by_address=True))
+    tensor = torch.empty(40 * MiB, dtype=torch.uint8)
+    with runtime.pool().register(tensor) as held:
+        tensor.resize_(80 * MiB)
+        assert is_mapped(held.address)
+    assert not is_mapped(held.address)
+    assert [error.kind for error in runtime.finalize().errors] == ["unmapped-while-held"]
+
+
+def test_a_guarded_storage_behaves_as_any_other(start):
+    pool, tensor = start(counting(by_address=True)).pool(), torch.ones(40 * MiB, dtype=torch.uint8)
+    pool.register(tensor).release()
+    address, clone = tensor.data_ptr(), torch._lazy_clone(tensor)
+    assert not tensor.is_shared() and pickle.loads(pickle.dumps(tensor[:4].clone())).sum() == 4
+    del tensor
+    assert clone[-1] == 1
+    del clone
+    assert not is_mapped(address)
+
+
+@pytest.mark.parametrize("settings", [{}, {"cache": "owner"}, {"monitor": "off"}], ids=str)
+def test_windows_of_one_array_are_served_together(start, settings):
+    sim, array = simulated(by_address=True, threading="concurrent"), numpy.zeros((8, 4096))
+    pool, first, second = (
+        start(sim, **settings).pool(),
+        torch.from_numpy(array[:4]),
+        torch.from_numpy(array[2:6]),
+    )
+    with (
+        pool.register(first) as one,
+        pool.register(second) as other,
+        pool.register_many([array[5:]]) as third,
+    ):
+        assert one.key == other.key == third.keys[0] == pool.pin(second).key
+        assert (other.offset, sim.registers) == (2 * 8 * 4096, 1)
+        assert sim.use("0", other.address, other.nbytes)
+        with pytest.raises(BufferError):
+            first.share_memory_()
+    del first, second, array
+    assert not sim.live

@@ -37,6 +37,7 @@ def batch():
 
 def release():
     private.release()
+    kept[0].release()
 
 
 def alloc():
@@ -73,6 +74,8 @@ for point in itertools.count():
     private = pool.register_range(address + 40 * PAGE, 1, cache="off", permanent=True)
     if sys.argv[1] in ("unload", "finalize"):
         kept.append(runtime.alloc(1, permanent=True))
+    if sys.argv[1] == "release":
+        kept.append(pool.register_many([address + 44 * PAGE], 1, cache="off", permanent=True))
     was_reached = interrupted(point, globals()[sys.argv[1]])
     if pool.state == "owned":
         pool._cache.table.is_reapers = False  # It may otherwise take up what the interrupt left.

@@ -1,0 +1,92 @@
+"""The getters of a Registration that is one region of host memory. Each hands any other to its Python getter."""
+
+from mpool._kernels.cache.keys import key_of
+from mpool._kernels.compiler.decorators import builtin, inlined
+from mpool._kernels.compiler.intrinsics import at, bindings
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.basics import new_tuple, node_at, region_at
+from mpool._kernels.core.bits import has_any
+from mpool._kernels.core.records import is_held
+from mpool._kernels.core.tickets import hold_of, index_of, record_of
+from mpool._native.layout import (
+    HOST_LIMIT,
+    PINNED,
+    VALID,
+    AnyObject,
+    Cache,
+    HandleFields,
+    HandleObject,
+    RegionIndex,
+)
+
+
+@inlined
+def only_region(value: HandleObject) -> RegionIndex:
+    """0 if it has several, or no key."""
+    handle = at(HandleFields, value)
+    cache = at(Cache, handle.table)
+    if handle.ticket == 0 or not cache.open or not is_held(handle.ticket):
+        return 0
+    index = index_of(hold_of(handle.ticket))
+    is_stale_pin = has_any(record_of(handle.ticket).state, PINNED) and not has_any(
+        region_at(index).state, VALID
+    )
+    return index if region_at(index).cache == cache.number and not is_stale_pin else 0
+
+
+@builtin
+def registration_key(value: HandleObject) -> AnyObject:
+    index = only_region(value)
+    return key_of(index) if index != 0 else c.PyObject_CallOneArg(bindings().registration_key, value)
+
+
+@builtin
+def registration_generation(value: HandleObject) -> AnyObject:
+    index = only_region(value)
+    if index == 0:
+        return c.PyObject_CallOneArg(bindings().registration_generation, value)
+    return c.PyLong_FromLongLong(node_at(index).serial)
+
+
+@builtin
+def registration_offset(value: HandleObject) -> AnyObject:
+    index = only_region(value)
+    if index == 0:
+        return c.PyObject_CallOneArg(bindings().registration_offset, value)
+    return c.PyLong_FromLongLong(at(HandleFields, value).address - region_at(index).start)
+
+
+@builtin
+def registration_address(value: HandleObject) -> AnyObject:
+    if at(HandleFields, value).address >= HOST_LIMIT:
+        return c.PyObject_CallOneArg(bindings().registration_address, value)
+    return c.PyLong_FromLongLong(at(HandleFields, value).address)
+
+
+@builtin
+def registration_segments(value: HandleObject) -> AnyObject:
+    index = only_region(value)
+    start, end, serial = region_at(index).start, region_at(index).end, node_at(index).serial
+    if index == 0 or start >= HOST_LIMIT:
+        return c.PyObject_CallOneArg(bindings().registration_segments, value)
+    key = key_of(index)
+    segment = new_tuple(bindings().segment_type, 4) if key != 0 else 0
+    if segment == 0:
+        c.Py_DecRef(key)
+        return 0
+    c.PyTuple_SetItem(segment, 0, c.PyLong_FromLongLong(start))
+    c.PyTuple_SetItem(segment, 1, c.PyLong_FromLongLong(end - start))
+    c.PyTuple_SetItem(segment, 2, key)
+    c.PyTuple_SetItem(segment, 3, c.PyLong_FromLongLong(serial))
+    segments = c.PyTuple_New(1)
+    if segments == 0:
+        c.Py_DecRef(segment)
+    else:
+        c.PyTuple_SetItem(segments, 0, segment)
+    return segments
+
+
+@builtin
+def has_record(value: HandleObject) -> int:
+    """A part of a pin has only a copy of the ticket, so the record must be asked."""
+    return is_held(at(HandleFields, value).ticket)

@@ -1,0 +1,190 @@
+"""`pool.pin`. The bytes that io_uring moves, and its own list of slots, are the oracle."""
+
+import errno
+import gc
+import mmap
+import threading
+import weakref
+
+import numpy
+import pytest
+
+import mpool
+from interrupting import interrupted
+from memory import bytes_seen_by, check_inventory, counting, pinned_slots, private_map, simulated
+from support import PAGE, KiB, MiB
+
+SETTINGS = [{}, {"monitor": "off"}, {"cache": "owner"}, {"cache": "held"}, {"cache": "off"}]
+TRAITS = [{}, {"overlap": False}, {"by_address": True}, {"max_region_bytes": 64 * KiB}]
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_a_pin_lasts_as_long_as_its_array(start, uring, settings):
+    runtime = start("uring", **settings)
+    pool, array = runtime.pool(), numpy.full(MiB, 7, "uint8")
+    pin = pool.pin(array)
+    pool.flush()
+    assert pool.pin(array).generation == pin.generation and pool.stats().misses == 1
+    assert bytes_seen_by(pool, pin) == bytes([7]) * 64
+    watcher = weakref.ref(array)
+    del array
+    assert watcher() is None and not pinned_slots(pool.device)
+    with pytest.raises(mpool.InvalidReleaseError, match="has ended"):
+        _ = pin.key
+    assert runtime.finalize().ok
+
+
+@pytest.mark.parametrize("traits", TRAITS, ids=str)
+@pytest.mark.parametrize("settings", SETTINGS[:3], ids=str)
+def test_views_and_registrations_share_a_pin(start, traits, settings):
+    sim = simulated(threading="serialized", **traits)
+    runtime = start(sim, **settings)
+    pool, array = runtime.pool(), numpy.zeros((8, 4096))
+    row = pool.pin(array[3], label="kv")
+    registers = sim.registers
+    column = pool.pin(array[:, 8:16])
+    assert (row.address, row.nbytes) == (array[3].ctypes.data, 32 * KiB)
+    assert column.runs.tolist() == [[each[8:].ctypes.data, 64] for each in array]
+    assert row.segments == column.segments == pool.pin(array).segments and sim.registers == registers
+    assert [(each.state, each.label) for each in runtime.inventory()] == [("pinned", "kv")]
+    check_inventory(runtime, [sim])
+    with pool.register(array[1]) as held:
+        pool.unpin(array[5])
+        assert {each.key for each in held.segments} <= {each.key for each in sim.live}
+    with pytest.raises(mpool.InvalidReleaseError):
+        _ = row.segments
+    pool.unpin(array)
+    pool.flush()
+    assert not sim.live
+
+
+def test_a_pin_is_no_leak_and_needs_no_release(start, sim):
+    runtime, array = start(sim), numpy.ones(1000)
+    with runtime.pool().pin(array) as pin:
+        pin.release()
+    assert pin.key == runtime.pool().pin(array).key and isinstance(pin, mpool.Registration)
+    report = runtime.finalize()
+    assert report.ok and not report.leaks and not sim.live
+    with pytest.raises(mpool.TransportGoneError):
+        _ = pin.key
+    del array
+
+
+def test_a_pin_is_never_evicted(start, sim):
+    pool, arrays = start(sim, max_regions=1).pool(), [numpy.ones(MiB), numpy.ones(MiB)]
+    key = pool.pin(arrays[0]).key
+    with pytest.raises(mpool.LimitError):
+        pool.pin(arrays[1])
+    assert pool.pin(arrays[0]).key == key
+    del arrays[0]
+    assert pool.pin(arrays[0]).key != key
+
+
+def test_discarded_pages_give_a_new_key_and_no_error(start, uring, monitor):
+    runtime, mapping = start("uring"), private_map(4)
+    pool = runtime.pool()
+    old = pool.pin(mapping)
+    mapping.madvise(mmap.MADV_DONTNEED)
+    mapping[:64] = b"n" * 64
+    pool.progress()
+    with pytest.raises(mpool.RegistrationError, match="pin again") as caught:
+        _ = old.key
+    assert caught.value.status == errno.ESTALE
+    assert bytes_seen_by(pool, pool.pin(mapping)) == b"n" * 64 and len(pinned_slots(pool.device)) == 1
+    mapping.close()
+    assert runtime.finalize().ok
+
+
+@pytest.mark.parametrize("settings", SETTINGS[:3], ids=str)
+def test_a_pin_does_not_vouch_for_memory_that_has_gone(start, settings):
+    pool, mapping = start(counting(), **settings).pool(), private_map(4)
+    pin = pool.pin(mapping)
+    address, key = pin.address, pin.key
+    mapping.close()
+    with pool.register_range(address, 4 * PAGE) as other:
+        assert other.key != key
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("settings", SETTINGS[:3], ids=str)
+@pytest.mark.parametrize("change", ["to zero and back", "grow", "share", "compiled"])
+def test_a_pinned_tensor_may_move(start, uring, torch, settings, change):
+    runtime, tensor = start("uring", **settings), torch.full((40 * MiB,), 1, dtype=torch.uint8)
+    pool = runtime.pool()
+    generation = pool.pin(tensor).generation
+    if change == "to zero and back":
+        tensor.untyped_storage().resize_(0).resize_(40 * MiB)
+    elif change == "grow":
+        tensor.resize_(41 * MiB)
+    elif change == "share":
+        tensor.share_memory_()
+    else:
+        torch.ops.inductor.resize_storage_bytes_(tensor, 41 * MiB)
+    pin = pool.pin(tensor.fill_(2))
+    assert bytes_seen_by(pool, pin) == bytes([2]) * 64 and pin.generation > generation
+    assert len(pinned_slots(pool.device)) == 1
+    del tensor
+    assert not pinned_slots(pool.device) and runtime.finalize().ok
+
+
+def test_an_array_of_a_heap_can_be_pinned(start, sim):
+    runtime = start(sim)
+    array = runtime.pool().empty(1000, "float32")
+    assert runtime.pool().pin(array[10:]).key == runtime.pool().pin(array).key and sim.registers == 1
+    del array
+    assert runtime.stats().blocks == 0 and runtime.finalize().ok
+
+
+def test_what_cannot_be_pinned_is_refused(start, sim):
+    pool = start(sim).pool()
+    with pytest.raises(TypeError, match="would not see its end"):
+        pool.pin(bytearray(100))
+    with pool.alloc(100) as block, pytest.raises(TypeError, match="own key"):
+        pool.pin(block)
+    with pytest.raises(ValueError, match="Python objects"):
+        pool.pin(numpy.array([None]))
+    array = numpy.ones(MiB)
+    with pytest.raises(TypeError, match="does not keep its memory"):
+        pool.heap(pool.pin(array))
+
+
+def test_threads_that_pin_one_array_get_one_pin(start):
+    pool = start(counting(threading="concurrent"), monitor="off").pool()
+    for point in range(1000):
+        array, pins = numpy.ones(1000), []
+
+        def pin(array=array, pins=pins):
+            pins.append(pool.pin(array))
+
+        def on_another_thread(pin=pin):
+            (thread := threading.Thread(target=pin)).start()
+            thread.join()
+
+        was_reached = interrupted(point, pin, by=on_another_thread)
+        assert len({each.key for each in pins}) == 1 and pool.stats().regions == 1, point
+        del array, pin, on_another_thread
+        if not was_reached:
+            break
+    assert point > 20
+
+
+def test_ctrl_c_in_a_pin_keeps_nothing(start, sim, monkeypatch):
+    monkeypatch.setattr(
+        "sys.unraisablehook", lambda _: None
+    )  # pytest's would keep the frames, and so the array.
+    pool = start(sim, cache="owner").pool()
+    for point in range(1000):
+        arrays = [numpy.ones(1000)]
+        was_reached = interrupted(point, lambda: pool.pin(arrays[0]), ["/mpool/_"])  # noqa: B023
+        arrays.clear()
+        gc.collect(0)
+        pool.flush()
+        assert not sim.live, point
+        if not was_reached:
+            break
+    assert point > 20
