@@ -123,7 +123,16 @@ _OBJECTS: dict[str, object] = {
     "after_owner_end": owner_ends.after_owner_end,
     **{
         f"name_{name}": name
-        for name in ("obj", "nbytes", "untyped_storage", "register", "deregister", "acquire", "release")
+        for name in (
+            "obj",
+            "nbytes",
+            "generation",
+            "untyped_storage",
+            "register",
+            "deregister",
+            "acquire",
+            "release",
+        )
     },
     **{
         f"name_{name}": name

@@ -19,6 +19,7 @@ class Options(NamedTuple):
     granule: int | None
     memory: str
     label: int = 0  # For its records.
+    refusals: int = 0  # How often the device has refused it already.
 
 
 def integer(value: Any, name: str) -> int:

@@ -138,9 +138,8 @@ class RegionIndex(Opaque):
 
     def options_of(self, request: layout.Request) -> Options:
         memory, is_permanent = self.from_index(request.start)[1], bool(request.flags & PERMANENT)
-        return Options(
-            request.access, MODES[request.mode], is_permanent, request.granule or None, memory, request.label
-        )
+        mode, granule, refusals = MODES[request.mode], request.granule or None, int(request.failure != 0)
+        return Options(request.access, mode, is_permanent, granule, memory, request.label, refusals)
 
     def new_request(self, options: Options, site: int, *, is_raw: bool) -> layout.Request:
         """Its range and its owner are still to be filled in."""

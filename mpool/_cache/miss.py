@@ -102,7 +102,7 @@ def _miss(
     kind = kind_for(cache, low, high, options.cache, owner, bool(allocations))
     if kind == OWNED and start >= HOST_LIMIT and cache.allocations and not allocations:
         kind = SHARED  # CUDA no longer vouches for this memory, so nothing would hit the region.
-    wanted, first, registered = Wanted(options.access, kind, owner), len(holds), True
+    wanted, first, registered = Wanted(options.access, kind, owner, options.refusals), len(holds), True
     if cache.table.has_work or cache.tables.header.monitor_errno:
         cache.queue.run(None)
     neighbours: list[int] = []

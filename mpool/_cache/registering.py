@@ -27,6 +27,7 @@ class Wanted(NamedTuple):
     access: int
     kind: int
     owner: Owner
+    refusals: int = 0
 
 
 def address_of(request: Request) -> RequestAddress:
@@ -85,7 +86,7 @@ def try_to_register(
 def register(cache: Cache, holds: list[int], start: int, end: int, wanted: Wanted) -> bool:
     """Makes a region and holds it, evicting whatever that takes. Returns False if another has come in its way."""
     check = (lambda _: eviction.keep_to_device_count(cache, end - start)) if cache.sharers[1:] else None
-    refusals = lost_races = 0
+    refusals, lost_races = wanted.refusals, 0
     while True:
         registered_before, may_evict = cache.table.total_bytes, not cache.gate.is_capturing()
         outcome = try_to_register(cache, holds, start, end, wanted, check, may_evict=may_evict)

@@ -12,13 +12,16 @@ from mpool._cache.index import RegionIndex, region_of
 from mpool._native.loader import native
 
 
-class Segment(NamedTuple):
-    """One region, as it was registered with the device."""
-
+class _Fields(NamedTuple):
     address: int
     nbytes: int
     key: Any
-    generation: int = 0  # No other region of the process ever has the same.
+
+
+class Segment(_Fields):
+    """One region, as it was registered with the device. It unpacks as its address, size and key."""
+
+    generation = 0  # No other region of the process ever has the same.
 
 
 def split(cache: RegionIndex, start: int, end: int, granule: int | None) -> Iterator[tuple[int, int]]:
@@ -56,7 +59,9 @@ def _last_boundary(cache: RegionIndex, origin: int, reach: int, granule: int) ->
 def segment_at(cache: RegionIndex, index: int) -> Segment:
     region = cache.tables.region(index)
     address, serial = cache.from_index(region.start)[0], cache.tables.serial(index)
-    return Segment(address, region.end - region.start, native.key_of(index), serial)
+    segment = Segment(address, region.end - region.start, native.key_of(index))
+    segment.generation = serial
+    return segment
 
 
 def held_segments(cache: RegionIndex, holds: list[int]) -> tuple[Segment, ...]:

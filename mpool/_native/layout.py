@@ -467,6 +467,7 @@ class Bindings(Struct):
     python_deregister: I64
     name_obj: Object  # Names of attributes.
     name_nbytes: Object
+    name_generation: Object
     name_untyped_storage: Object
     name_register: Object
     name_deregister: Object

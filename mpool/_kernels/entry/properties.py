@@ -70,15 +70,17 @@ def registration_segments(value: HandleObject) -> AnyObject:
     if index == 0 or start >= HOST_LIMIT:
         return c.PyObject_CallOneArg(bindings().registration_segments, value)
     key = key_of(index)
-    segment = new_tuple(bindings().segment_type, 4) if key != 0 else 0
+    segment = new_tuple(bindings().segment_type, 3) if key != 0 else 0
     if segment == 0:
         c.Py_DecRef(key)
         return 0
     c.PyTuple_SetItem(segment, 0, c.PyLong_FromLongLong(start))
     c.PyTuple_SetItem(segment, 1, c.PyLong_FromLongLong(end - start))
     c.PyTuple_SetItem(segment, 2, key)
-    c.PyTuple_SetItem(segment, 3, c.PyLong_FromLongLong(serial))
-    segments = c.PyTuple_New(1)
+    generation = c.PyLong_FromLongLong(serial)
+    is_set = generation != 0 and c.PyObject_SetAttr(segment, bindings().name_generation, generation) == 0
+    c.Py_DecRef(generation)
+    segments = c.PyTuple_New(1) if is_set else 0
     if segments == 0:
         c.Py_DecRef(segment)
     else:

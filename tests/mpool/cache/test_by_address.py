@@ -13,7 +13,7 @@ import pytest
 
 import btl
 import mpool
-from memory import FAKE, simulated, wait_until
+from memory import FAKE, is_mapped, simulated, wait_until
 from mpool._native.loader import native
 from support import PAGE, MiB
 
@@ -201,18 +201,21 @@ def test_an_array_whose_region_a_neighbour_holds_can_be_resized_and_its_old_plac
 
 
 @pytest.mark.parametrize("level", ["caller", "concurrent"])
-def test_a_free_waits_for_a_deregister_that_another_thread_has_begun(start, level):
-    sim, has_begun = simulated(by_address=True, threading=level), threading.Event()
-    pool, box = start(sim, cache="owner").pool(), [ones("torch", 4096)]
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_memory_outlasts_a_deregister_that_another_thread_has_begun(start, level, is_shared):
+    """We free a plain storage's memory ourselves, later. For any other, the thread that drops it must wait."""
+    sim, has_begun, seen = simulated(by_address=True, threading=level), threading.Event(), []
+    pool, box = start(sim, cache="owner").pool(), [ones("torch", 64 * MiB)]
+    place = address_of(box[0].share_memory_() if is_shared else box[0])
     pool.register(box[0]).release()
-    sim.before_call = lambda call: (has_begun.set(), time.sleep(0.1))
+    sim.before_call = lambda call: (has_begun.set(), time.sleep(0.1), seen.append(is_mapped(place)))
     flusher = threading.Thread(target=pool.flush)
     flusher.start()
     assert has_begun.wait(20)
     box.clear()
-    live, sim.before_call = sim.live, None
     flusher.join()
-    assert live == []
+    sim.before_call = None
+    assert (seen, sim.live) == ([True], [])
 
 
 @pytest.mark.parametrize("traits", [{"overlap": False}, {"by_address": True}])

@@ -119,9 +119,11 @@ class ObjectModel(RuleBasedStateMachine):
             worker = threading.Thread(target=delattr, args=[thing, "value"])
             worker.start()
             worker.join()
-            if thing.kind == "array" and any(region.address == extent[0] for region in self.sim.live):
+            if thing.kind in ("array", "tensor") and any(
+                region.address == extent[0] for region in self.sim.live
+            ):
                 # Its deregister waits for our next call, so its memory must wait too.
-                assert numpy.empty(extent[1], "uint8").ctypes.data != extent[0] or self.device != "by-address"
+                assert Thing(thing.kind, extent[1]).extent[0] != extent[0] or self.device != "by-address"
                 self.pool.progress()
         else:
             del thing.value
