@@ -203,7 +203,8 @@ def test_an_array_whose_region_a_neighbour_holds_can_be_resized_and_its_old_plac
 @pytest.mark.parametrize("level", ["caller", "concurrent"])
 def test_a_free_waits_for_a_deregister_that_another_thread_has_begun(start, level):
     sim, has_begun = simulated(by_address=True, threading=level), threading.Event()
-    pool, box = start(sim, cache="owner").pool(), [ones("torch", 4096)]
+    # The memory of a plain tensor would wait instead. That of a shared one cannot.
+    pool, box = start(sim, cache="owner").pool(), [ones("torch", 4096).share_memory_()]
     pool.register(box[0]).release()
     sim.before_call = lambda call: (has_begun.set(), time.sleep(0.1))
     flusher = threading.Thread(target=pool.flush)
