@@ -86,7 +86,7 @@ _OBJECTS: dict[str, object] = {
     "before_deregister": lambda cache, index: cache.queue.before_deregister(index),
     "catch_up": lambda cache, patient: cache.queue.catch_up(patient),
     "refuse": Cache.refuse,
-    "window_of": Cache.window_of,
+    "window_of": owner_ends.window_of,
     "may_drop_here": owner_ends.may_drop_here,
     "owner_ended": owner_ends.owner_ended,
     "plan": lambda handle, request: handle._plan(request),

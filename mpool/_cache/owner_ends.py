@@ -1,5 +1,6 @@
 """What the kernels ask of Python when an owner ends, and whether one may move."""
 
+import ctypes
 import threading
 import time
 from typing import Any
@@ -15,8 +16,13 @@ _POLL_SECONDS = 0.001
 
 
 def may_drop_here(cache: Cache, _: int) -> bool:
-    """With one thread, nobody can be holding the transport's lock and waiting for us."""
-    return threading.active_count() <= 1 + len(own_threads)
+    """With one thread, nobody can be holding the transport's lock and waiting for us. A C library's is not counted."""
+    is_main = threading.get_ident() == threading.main_thread().ident
+    return is_main and threading.active_count() <= 1 + len(own_threads)
+
+
+def window_of(cache: Cache, owner: int) -> int:
+    return cache.window_of(ctypes.cast(owner, ctypes.py_object).value)
 
 
 def after_owner_end(cache: Cache, is_done: int) -> None:

@@ -13,10 +13,17 @@ from mpool._kernels.cache.staleness import end_owned_regions, leave_to_reaper
 from mpool._kernels.compiler.decorators import builtin, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch, tables
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import ask, call_with_two, lock, new_reference, unlock
+from mpool._kernels.core.basics import ask, lock, new_reference, unlock
 from mpool._kernels.core.bits import has_bit
 from mpool._kernels.core.call_lock import device_of
-from mpool._kernels.core.callbacks import RaisedError, call_aside, postpone_error, restore_error, take_error
+from mpool._kernels.core.callbacks import (
+    RaisedError,
+    ask_aside,
+    call_aside,
+    postpone_error,
+    restore_error,
+    take_error,
+)
 from mpool._native.layout import (
     EVERYTHING,
     FOR_EVER,
@@ -66,7 +73,7 @@ def end_regions_in(cache: Cache, value: Object, number: int, may_lend: bool) -> 
     if cache.is_recorded:
         call_aside(bindings().owner_ended, cache.python, number, True)
     if owner.memory != 0:
-        answer = call_with_two(bindings().window_of, cache.python, value)
+        answer = ask_aside(bindings().window_of, cache.python, int(value), True)
         window = c.PyLong_AsLongLong(answer) if answer != 0 else -1
         c.Py_DecRef(answer)
     if window < 0:
@@ -76,6 +83,7 @@ def end_regions_in(cache: Cache, value: Object, number: int, may_lend: bool) -> 
         loan = c.PyType_GenericAlloc(bindings().loan_type, 0)
         if loan != 0:
             begin_loan(loan, value)
+        c.PyErr_Clear()
     lock()
     kinds = end_owned_regions(cache, start, end, number, loan) | (was_pinned << OWNED)
     is_urgent = kinds != 0 and (
@@ -113,9 +121,5 @@ def end_regions_of(value: Object, number: int, may_lend: bool) -> None:
             break
         last, python = cache.number, new_reference(cache.python)
         end_regions_in(cache, value, number, may_lend)
-        if c.PyErr_Occurred() != 0:
-            error = scratch(RaisedError)
-            take_error(error)
-            postpone_error(value, error)
         c.Py_DecRef(python)
     restore_error(earlier)

@@ -2,8 +2,9 @@
 
 from mpool._kernels.cache import owners
 from mpool._kernels.compiler.decorators import builtin, entry_point, kernel
-from mpool._kernels.compiler.intrinsics import at, bindings, call
+from mpool._kernels.compiler.intrinsics import at, bindings, call, scratch
 from mpool._kernels.core import externals as c
+from mpool._kernels.core.callbacks import RaisedError, postpone_error, take_error
 from mpool._native.layout import STORAGE_OWNER, ArrayClosure, ArrayHandler, OwnerObject
 
 
@@ -23,7 +24,10 @@ def examine_storage(value: OwnerObject) -> None:
         and at(ArrayClosure, fields.context).code == known.array_closure
     ):
         owner.below = owners.find_owner(at(ArrayClosure, fields.context).array, owner.start, owner.end, True)
-    c.PyErr_Clear()
+    if c.PyErr_Occurred() != 0:  # Such as Ctrl-C, which must not be lost.
+        owner.is_examined, error = 0, scratch(RaisedError)
+        take_error(error)
+        postpone_error(value, error)
 
 
 @entry_point

@@ -1,14 +1,17 @@
 """torch's storages and subclasses."""
 
+import _thread
 import inspect
+import operator
 import pickle
 import threading
 from concurrent.futures import Future
+from functools import partial
 
 import numpy
 import pytest
 
-from memory import counting, is_mapped, simulated
+from memory import counting, is_mapped, private_map, simulated
 from support import MiB
 
 torch = pytest.importorskip("torch")
@@ -146,6 +149,20 @@ def test_a_guarded_storage_behaves_as_any_other(start):
     assert clone[-1] == 1
     del clone
     assert not is_mapped(address)
+
+
+def test_ctrl_c_is_not_lost_while_a_window_is_followed_to_its_array(start):
+    pool = start(counting(by_address=True)).pool()
+    pool.register(torch.ones(8)).release()
+    was_interrupted = False
+    try:
+        for first in (int, _thread.interrupt_main):  # The second time, the call site is known.
+            window = torch.from_numpy(numpy.frombuffer(private_map(1)))
+            # No signal is looked for between these two calls, and Python is first entered to observe the mapping.
+            list(map(operator.call, [first, partial(pool.register, window, permanent=True)]))
+    except KeyboardInterrupt:
+        was_interrupted = True
+    assert was_interrupted
 
 
 @pytest.mark.parametrize("settings", [{}, {"cache": "owner"}, {"monitor": "off"}], ids=str)
