@@ -96,3 +96,10 @@ def unpin(cache: Cache, obj: object) -> None:
     except ValueError:  # It has no bytes now, so its pin has ended, or ends at the next check of its owner.
         return owners.sweep()
     native.end_pin(cache.address, owner)
+
+
+def forget_pins(handles: list[object]) -> None:
+    """After finalize. Otherwise a pinned object would keep its cache, and so the transport, for as long as it lives."""
+    for handle in handles:
+        if isinstance(handle, Pin):
+            getattr(handle._owner, "_pins", {}).pop(handle._parent, None)

@@ -10,6 +10,7 @@ from btl._spi import did_you_mean
 from leakcheck import Report
 from leakcheck._spi import Findings, Opaque, counted, format_size, this_process
 from mpool._api.forking import unpin_before_each_fork
+from mpool._api.pins import forget_pins
 from mpool._api.pool import Pool
 from mpool._api.pool_state import PoolState
 from mpool._api.stats import FIGURES
@@ -222,6 +223,7 @@ class RuntimeState(Opaque):
             pool.cache.table.ledger_owner for pool in self.every_pool if pool.cache.table.total_bytes
         }:
             native.forget_registrations(owner, handles)
+        forget_pins(handles)
         if context.observer:
             self._attempt("Recording", context.observer.finalized)
         self.report = report = context.scope.close()

@@ -75,6 +75,17 @@ def test_a_pin_is_no_leak_and_needs_no_release(start, sim):
     del array
 
 
+@pytest.mark.untraced
+def test_a_pinned_array_does_not_keep_a_finalized_transport():
+    array, runtime = numpy.ones(1000), mpool.Runtime([counting()], monitor="off")
+    runtime.pool().pin(array)
+    device = weakref.ref(runtime.pool().device)
+    runtime.finalize()
+    del runtime
+    gc.collect()
+    assert device() is None
+
+
 def test_a_pin_is_never_evicted(start, sim):
     pool, arrays = start(sim, max_regions=1).pool(), [numpy.ones(MiB), numpy.ones(MiB)]
     key = pool.pin(arrays[0]).key
