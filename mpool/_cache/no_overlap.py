@@ -121,6 +121,7 @@ def _clear_the_way(cache: Cache, start: int, end: int, options: Options) -> list
                 return seen
             for region in in_the_way:
                 if region.is_held:
+                    cache.gate.refuse_nested_call()
                     cache.queue.deregister_now(region.slot, region.serial)
                 else:
                     native.retire_region(cache.address, region.slot, region.serial, True, layout.REPLACED)

@@ -51,9 +51,10 @@ class Poller(Opaque):
     def poll(self, is_at_limit: bool = False) -> bool:
         """Returns whether any memory was let go."""
         thread, before, waiting = get_ident(), self.ended, 0
-        if not (due or self._polling) or thread in self._operations.own_threads:
+        if not (due or self._polling):
             return False
-        if thread in self._polling or (not is_at_limit and self._operations.includes_this_thread()):
+        is_nested = thread in self._polling or (not is_at_limit and self._operations.includes_this_thread())
+        if is_nested or thread in self._operations.own_threads:
             self._header.calls_until_poll = 1
             return False
         try:

@@ -1,12 +1,14 @@
 """Finalizers, signal handlers, forks and other threads that arrive at the worst moment."""
 
 import threading
+from concurrent.futures import Future
 
 import pytest
 
 import mpool
 from memory import FAKE, calls_of, map_pages, simulated, touch, wait_until
 from mpool._native.loader import native
+from mpool._state.operations import operations
 from support import PAGE, MiB
 
 
@@ -93,3 +95,32 @@ def test_the_reaper_comes_back_to_a_device_that_was_busy(start, pages, monitor):
 
 def test_releasing_a_region_of_its_own_always_revokes_it_first(program):
     program("release_revokes_first")
+
+
+def test_a_nested_register_does_not_deregister_from_inside_the_device(start):
+    sim = simulated(overlap=False, threading="serialized")
+    pool = start(sim, cache="manual").pool()
+
+    def register_again(call):
+        sim.before_call = None
+        with pytest.raises(mpool.RegistrationError, match="from inside another"):
+            pool.register_range(FAKE, PAGE)
+
+    with pool.register_range(FAKE, PAGE):
+        pool.invalidate(FAKE, PAGE)
+        sim.before_call = register_again
+        touch(pool, 2 * FAKE, PAGE)
+        assert (sim.before_call, sim.deregisters) == (None, 0)
+
+
+def test_a_call_on_one_of_our_own_threads_leaves_the_poll_to_the_next_call(start, sim, monkeypatch):
+    """An on_deregister callback may register, and the reaper may be the one that runs it."""
+    pool, future = start(sim, cache="held").pool(), Future()
+    pool.register_range(FAKE, PAGE).release(after=future)
+    future.set_result(None)
+    with monkeypatch.context() as patch:
+        patch.setattr(operations(), "own_threads", {threading.get_ident()})
+        touch(pool, 2 * FAKE, PAGE)
+    assert sim.live
+    touch(pool, 2 * FAKE, PAGE)
+    assert not sim.live
