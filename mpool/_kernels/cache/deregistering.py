@@ -145,8 +145,7 @@ def deregister_region(this_call: Call, index: RegionIndex) -> bool:
     else:
         regions.enter_phase(cache, index, DEREGISTERING)
     failure, earlier_error = note.failure, 0
-    if failure != 0 or (device_of(cache).is_concurrent and not cache.overlap):
-        note.failure, note.thread = 0, c.pthread_self()
+    note.failure, note.thread = 0, c.pthread_self()
     cache.deregistering += 1
     unlock()
     is_overheard = cache.is_overheard and not this_call.is_native
@@ -282,24 +281,41 @@ def noted_objects(index: RegionIndex) -> AnyObject:
     return objects
 
 
+@kernel
+def deregistering_thread(cache: Cache, start: int, end: int, newest: int) -> int:
+    """Another thread that is calling the device for a region in this range with a serial up to `newest`, or 0."""
+    index = next_overlap(cache.root, start, end, 0)
+    while index != 0:
+        is_claimed = phase_of(region_at(index).state) == DEREGISTERING and note_at(index).failure == 0
+        if is_claimed and note_at(index).thread != c.pthread_self() and node_at(index).serial <= newest:
+            return note_at(index).thread
+        index = next_overlap(cache.root, start, end, index)
+    return 0
+
+
 @builtin
-def await_deregisters(cache: Cache, start: int, end: int, patience: int) -> None:
-    """Waits while other threads are deregistering regions in this range, as they may on a concurrent device."""
-    began = monotonic_nanoseconds() if cache.deregistering != 0 else 0
-    while cache.deregistering != 0 and not is_inherited(cache) and c.PyErr_Occurred() == 0:
+def await_deregisters(cache: Cache, start: int, end: int, patience: int) -> int:
+    """Waits for the other threads that are deregistering in this range. Returns False if it gave up.
+
+    As at the call lock, such a thread may be waiting for a lock of the transport's that this one has.
+    """
+    began, newest = monotonic_nanoseconds() if cache.deregistering != 0 else 0, tables().last_serial
+    may_cycle = device_of(cache).functions == 0 and not cache.is_fenced
+    while began != 0 and not is_inherited(cache) and c.PyErr_Occurred() == 0:
         lock()
-        index = next_overlap(cache.root, start, end, 0)
-        while index != 0 and (
-            phase_of(region_at(index).state) != DEREGISTERING or note_at(index).failure != 0
-        ):
-            index = next_overlap(cache.root, start, end, index)
+        other = deregistering_thread(cache, start, end, newest)
         unlock()
-        if index == 0 or (patience != FOR_EVER and monotonic_nanoseconds() - began > patience):
-            return
+        waited = monotonic_nanoseconds() - began
+        if other == 0 or (patience != FOR_EVER and waited > patience):
+            return other == 0
+        if patience == FOR_EVER and may_cycle and waited > cache.longest_stall:
+            ask(bindings().refuse, cache.python, other)
+            return False
         thread = c.PyEval_SaveThread()
         c.usleep(PAUSE_MICROSECONDS)
         c.PyEval_RestoreThread(thread)
         c.PyErr_CheckSignals()
+    return began == 0
 
 
 @kernel

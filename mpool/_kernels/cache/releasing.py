@@ -1,6 +1,6 @@
 """The one release. A registration has a ticket, and a batch has an array of them. The GIL is held."""
 
-from mpool._kernels.cache.deregistering import PATIENCE_NANOSECONDS, await_deregisters, finish_work
+from mpool._kernels.cache.deregistering import PATIENCE_NANOSECONDS, await_deregisters
 from mpool._kernels.cache.device_calls import current_cache
 from mpool._kernels.cache.regions import drop_one_hold, give_reason, withdraw
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
@@ -95,9 +95,9 @@ def end_pin(cache: Cache, owner: OwnerObject) -> int:
 
 
 @kernel
-def finish_release(cache: Cache, start: int, end: int, revokes: bool) -> None:
-    """Makes the deregisters that a release has brought due. It may set an exception."""
-    if cache.has_work != 0:
-        finish_work(cache, revokes)
-    if cache.deregistering != 0 and (revokes or cache.by_address) and current_cache() == 0:
-        await_deregisters(cache, start, end, FOR_EVER if revokes or cache.is_fenced else PATIENCE_NANOSECONDS)
+def await_release(cache: Cache, start: int, end: int, revokes: bool) -> bool:
+    """Another thread may have taken the deregisters that a release has brought due. Returns whether it saw them end."""
+    if not (revokes or cache.by_address) or current_cache() != 0:
+        return False
+    patience = FOR_EVER if revokes or cache.is_fenced else PATIENCE_NANOSECONDS
+    return await_deregisters(cache, start, end, patience) != 0

@@ -6,7 +6,7 @@ from mpool._kernels.cache.hits import check_monitor, find, hit_kinds, needs_moni
 from mpool._kernels.cache.keys import key_of
 from mpool._kernels.cache.owners import as_owner, report_if_moved
 from mpool._kernels.cache.regions import hint_for, hinted
-from mpool._kernels.cache.releasing import finish_release, release_holds, release_ticket
+from mpool._kernels.cache.releasing import await_release, release_holds, release_ticket
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, bindings, load, prefetch, scratch, store
 from mpool._kernels.core import externals as c
@@ -121,7 +121,13 @@ def end_batch(cache: Cache, batch: BatchTable, how: int) -> None:
         release_holds(cache, c.PyList_GetItem(batch.parts, position), kept, how)
     if cache.is_recorded:
         call_aside(bindings().observe_release, batch.common.handle, 0, False)
-    finish_release(cache, 0, layout.EVERYTHING, batch.common.mode == layout.OFF_MODE)
+    revokes = batch.common.mode == layout.OFF_MODE
+    if cache.has_work != 0:
+        finish_work(cache, revokes)
+    for offset in range(0, 8 * count if cache.deregistering != 0 else 0, 8):
+        start = load(batch.starts + offset)
+        if not await_release(cache, start, start + load(batch.sizes + offset), revokes):
+            break
     c.Py_DecRef(kept)
 
 

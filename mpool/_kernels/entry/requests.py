@@ -9,7 +9,7 @@ from mpool._kernels.cache.device_calls import Call, begin_call, end_call, is_inh
 from mpool._kernels.cache.hits import hit_kinds, lock_and_find, record_hit, record_request
 from mpool._kernels.cache.owners import as_owner, report_if_moved
 from mpool._kernels.cache.registering import serve_ordinary_miss, take_error_of
-from mpool._kernels.cache.releasing import finish_release, release_holds, release_ticket
+from mpool._kernels.cache.releasing import await_release, release_holds, release_ticket
 from mpool._kernels.cache.storages import owner_for_addresses
 from mpool._kernels.compiler.decorators import builtin, inlined, outlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch
@@ -130,8 +130,10 @@ def end_registration(value: Object, site: int, how: int) -> bool:
         release_holds(cache, handle.parts, kept, how)
     if cache.is_recorded:
         call_aside(bindings().observe_release, value, 0, False)
-    if (cache.has_work | cache.deregistering) != 0:
-        finish_release(cache, handle.address, handle.address + handle.nbytes, handle.revokes != 0)
+    if cache.has_work != 0:
+        finish_work(cache, handle.revokes != 0)
+    if cache.deregistering != 0:
+        await_release(cache, handle.address, handle.address + handle.nbytes, handle.revokes != 0)
     c.Py_DecRef(kept)
     return True
 

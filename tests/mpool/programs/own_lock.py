@@ -1,5 +1,6 @@
 """A transport whose functions take a lock of its own. Usage: own_lock.py CASE ARGUMENT..."""
 
+import _thread
 import ctypes
 import importlib
 import random
@@ -7,9 +8,13 @@ import sys
 import threading
 import time
 
+import numpy
+import pytest
+
 import btl
 import mpool
-from memory import FAKE
+from interrupting import interrupted
+from memory import FAKE, CApi, counting, wait_until
 from support import PAGE
 
 lock, live, errors = threading.RLock(), {}, []
@@ -65,6 +70,82 @@ def drop_beside_a_sender(library, level, names_its_lock):
         pool.progress()
         assert not errors and not live, errors
     assert runtime.finalize().ok
+
+
+def drop_on_a_thread_that_threading_does_not_know():
+    """Such as one of torch's own, or of a C library."""
+    with start("serialized", "no", finalize_timeout=0.3) as runtime:
+        pool, box, was_dropped = runtime.pool(), [numpy.ones(PAGE)], threading.Event()
+        pool.register(box[0]).release()
+        with lock:
+            _thread.start_new_thread(lambda: (box.clear(), was_dropped.set()), ())
+            assert was_dropped.wait(20)
+            pool.register(numpy.ones(PAGE)).release()
+    assert runtime.finalize().ok and not live
+
+
+def a_batch_waits_for_its_own_regions_only():
+    with start("concurrent", "no", finalize_timeout=600) as runtime:
+        pool, box = runtime.pool(), [numpy.ones(PAGE)]
+        pool.register(box[0]).release()
+        with lock:
+            batch = pool.register_many([FAKE], PAGE, cache="off")
+            (dropper := threading.Thread(target=box.clear)).start()
+            wait_until(lambda: pool._cache.table.deregistering)
+            batch.release()
+            assert FAKE not in live
+        dropper.join()
+    assert runtime.finalize().ok and not live
+
+
+def a_cycle_on_a_concurrent_device():
+    """Another thread takes over the deregister that a release must see done."""
+    with start("concurrent", "no", finalize_timeout=0.3) as runtime:
+        pool = runtime.pool()
+        held, helper = pool.register_range(FAKE, PAGE, cache="off"), threading.Thread(target=pool.progress)
+        helper.name = "helper"
+
+        def take_over():
+            helper.start()
+            wait_until(lambda: pool._cache.table.deregistering)
+
+        with lock, pytest.raises(mpool.RegistrationError, match=r"'MainThread'.*'helper'.*lock="):
+            interrupted(0, held.release, ["/_cache/cache.py"], by=take_over)
+        helper.join()
+    assert runtime.finalize().ok and not live
+
+
+def a_callback_does_not_wait_for_its_own_deregister():
+    with mpool.Runtime([counting()], cache="off", finalize_timeout=600) as runtime:
+        pool, api = runtime.pool(), CApi(runtime.pool())
+        tickets = [api.acquire(2 * FAKE, PAGE)]
+        pool.on_deregister(lambda _: tickets and (api.release(tickets.pop()), pool.progress()))
+        pool.register_range(FAKE, PAGE).release()
+        assert not tickets and not pool.stats().regions
+    assert runtime.finalize().ok
+
+
+def a_flush_does_not_wait_for_later_regions():
+    """Each deregister returns only once the next has begun, so there is always one."""
+    begun, is_over = [], threading.Event()
+
+    def deregister(_):
+        begun.append(mine := object())
+        wait_until(lambda: begun[-1] is not mine or is_over.is_set())
+
+    def churn(address):
+        while not is_over.is_set():
+            pool.register_range(address, PAGE).release()
+
+    transport = btl.from_functions("mine", lambda _: 1, deregister, threading="concurrent")
+    with mpool.Runtime([transport], cache="held", finalize_timeout=600) as runtime:
+        pool = runtime.pool()
+        run(
+            a=lambda: churn(FAKE),
+            b=lambda: churn(2 * FAKE),
+            c=lambda: (wait_until(lambda: begun), pool.flush(), is_over.set()),
+        )
+    assert not errors and runtime.finalize().ok
 
 
 def a_cycle():
