@@ -48,9 +48,7 @@ class RuntimeState(Opaque):
         self.context = context = Context(settings)
         self.report: Report | None = None  # Once it has finalized.
         self.pools: dict[str, Pool] = {}
-        self.every_pool: list[
-            PoolState
-        ] = []  # With those that a reload has replaced, while their blocks live on.
+        self.every_pool: list[PoolState] = []  # With those that a reload replaced, while their blocks live.
         self._past_figures: dict[str, Counter[str]] = {}  # Of the replaced pools that have gone.
         self.allocator = Allocator(context, self._backing, RUNTIME_NAME, self._usable_caches)
         self.idle_budget = IdleBudget(context)

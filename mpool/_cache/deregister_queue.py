@@ -96,9 +96,7 @@ class DeregisterQueue:
                     is_done = bool(native.deregister_queued(cache.address, _nanoseconds(timeout)))
                 self._settle()
                 if table.failed.head and not (is_ours or cache.overlap):
-                    self._retry_patiently(
-                        timeout
-                    )  # The region is in the way of the next request for its addresses.
+                    self._retry_patiently(timeout)  # It is in the way of the next request for its addresses.
                 if not table.has_work & ~WORK_AT_NEXT_CALL:
                     break
         except BaseException:
@@ -228,9 +226,8 @@ class DeregisterQueue:
             or any(start < address + nbytes and address < end for start, end in extents)
             else "The memory is the program's, so the device may still reach it after it is freed"
         )
-        if (
-            self._given_up.setdefault(serial, get_ident()) == get_ident()
-        ):  # After Ctrl-C, twice is better than never.
+        # After Ctrl-C, twice is better than never.
+        if self._given_up.setdefault(serial, get_ident()) == get_ident():
             cache.context.scope.failure(
                 f"{cache.name} could not deregister {format_size(nbytes)} at {address:#x} ({describe(error)}). "
                 f"{fate}, and {cache.gate.component.name} stays loaded."

@@ -10,6 +10,7 @@ from mpool._base.request import Options
 from mpool._cache import device_memory, segments
 from mpool._cache.cache import Cache
 from mpool._cache.index import HIT_KINDS, KEEPING_MODES, MODE_NUMBERS, kind_mask, region_of
+from mpool._cache.neighbours import look
 from mpool._cache.no_overlap import hold_without_overlap
 from mpool._cache.overlap import hold_among
 from mpool._cache.region_kinds import kind_for
@@ -21,8 +22,6 @@ from mpool._native.layout import (
     EVERYTHING,
     FRESH,
     HOST_LIMIT,
-    KIND_BITS,
-    KIND_SHIFT,
     OWNED,
     PRIVATE,
     SHARED,
@@ -76,17 +75,8 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
         cache.misses += registered
         cache.hits += not registered
         if registered and options.cache in KEEPING_MODES:
-            cache.uncacheable += _has_new_region_that_is_not_kept(cache, holds[first:])
-
-
-def _has_new_region_that_is_not_kept(cache: Cache, holds: list[int]) -> bool:
-    for hold in holds:
-        if (
-            hold & FRESH
-            and ((cache.tables.region(region_of(hold)).state >> KIND_SHIFT) & KIND_BITS) == SHARED
-        ):
-            return True
-    return False
+            made = look(cache, [region_of(each) for each in holds[first:] if each & FRESH])
+            cache.uncacheable += any(region.kind == SHARED for region in made)
 
 
 def _miss(

@@ -50,9 +50,7 @@ class Reaper(Opaque):
             self._users.add(cache.context)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="mpool-reaper", daemon=True)
-                with contextlib.suppress(
-                    RuntimeError
-                ):  # At a limit, or at exit. The work then waits for a call.
+                with contextlib.suppress(RuntimeError):  # At a limit, or at exit. Work then waits for a call.
                     self._thread.start()
 
     def dismiss(self, user: object, timeout: float) -> None:

@@ -93,9 +93,7 @@ def describe(value: Any, *, with_gaps: bool = False) -> Buffer:
     facts, ndarray = BufferFacts(), imported_class("numpy", "ndarray")
     if isinstance(value, ndarray) and type(value) is not ndarray:
         value = ndarray.view(value, ndarray)
-    kept = native.keep_buffer(value, BufferFactsAddress(ctypes.addressof(facts)))
-    if kept is None and with_gaps:
-        kept = native.keep_strided_buffer(value, BufferFactsAddress(ctypes.addressof(facts)))
+    kept = native.keep_buffer(value, bool(with_gaps), BufferFactsAddress(ctypes.addressof(facts)))
     if kept is not None:
         return tuple.__new__(Buffer, (facts.address, facts.nbytes, facts.readonly, "host", kept))
     if isinstance(value, imported_class("torch", "Tensor")):
@@ -182,7 +180,6 @@ def holds_objects(kept: Any) -> bool:
     if isinstance(kept, tuple):
         return any(map(holds_objects, kept))
     if isinstance(kept, memoryview):
-        return "O" in re.sub(":[^:]*:", "", kept.format) or holds_objects(
-            kept.obj
-        )  # Without the fields' names.
+        without_names = re.sub(":[^:]*:", "", kept.format)
+        return "O" in without_names or holds_objects(kept.obj)
     return isinstance(kept, imported_class("numpy", "ndarray")) and kept.dtype.hasobject

@@ -64,7 +64,7 @@ class DeviceGate:
         return self.table.caller == get_ident()
 
     def refuse_nested_call(self) -> None:
-        if self.table.caller and self.is_calling():
+        if self.is_calling():
             raise RegistrationError(
                 f"{self.name} allows one call at a time, and this one comes from inside another",
                 status=errno.EDEADLK,

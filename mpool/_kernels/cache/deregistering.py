@@ -331,9 +331,7 @@ def finish_work(cache: Cache, is_patient: bool) -> None:
     if cache.has_work != 0 or c.PyDict_Size(bindings().deferred) != 0:
         if c.PyErr_Occurred() == 0:
             ask(bindings().catch_up, cache.python, is_patient)
-        elif (
-            cache.failed.head != 0
-        ):  # Ctrl-C came inside a deregister, which the device may be able to finish.
+        elif cache.failed.head != 0:  # Ctrl-C came inside a deregister, which the device may yet finish.
             error = scratch(RaisedError)
             take_error(error)
             ask(bindings().catch_up, cache.python, False)

@@ -367,7 +367,7 @@ def array_free(inner: ArrayHandler, data: int, nbytes: int) -> None:
         call(inner.free, inner.context, data, nbytes)
 
 
-@builtin
+@kernel
 def report_if_moved(value: OwnerObject, cache: Cache, ticket: Ticket) -> None:
     """Called as a registration ends. A holder cannot stop every way of resizing an array or a storage."""
     form = as_owner(value).form

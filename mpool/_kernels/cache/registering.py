@@ -100,9 +100,7 @@ class Wanted(Struct):
     access: I64
     kind: I64
     may_evict: I64
-    is_ordinary: (
-        I64  # Nobody has planned it, so it is made only if there is nothing to decide. It gets its record.
-    )
+    is_ordinary: I64  # Unplanned, so it is made only if there is nothing to decide. It gets its record.
     check: Object  # Or 0. Called with the region's index once events reach it, and returns whether to go on.
 
 

@@ -1,7 +1,7 @@
 """What a device that goes by address must know of a torch storage. `mpool._freshness.storages` explains."""
 
 from mpool._kernels.cache import owners
-from mpool._kernels.compiler.decorators import builtin, entry_point, kernel
+from mpool._kernels.compiler.decorators import entry_point, kernel
 from mpool._kernels.compiler.intrinsics import at, bindings, call, scratch
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.callbacks import RaisedError, postpone_error, take_error
@@ -47,7 +47,7 @@ def free_lent_storage(unused: int, data: int, nbytes: int) -> None:
     call(bindings().storage_deleter, data, 0, 0)
 
 
-@builtin
+@kernel
 def owner_for_addresses(value: OwnerObject) -> int:
     """The identity of the owner whose whole allocation such a device is given."""
     owner = owners.as_owner(value)

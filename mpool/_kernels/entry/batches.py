@@ -106,9 +106,7 @@ def end_batch(cache: Cache, batch: BatchTable, how: int) -> None:
     count, batch.count = 0 if is_inherited(cache) else batch.count, 0
     if count == 0:
         return
-    kept = new_reference(
-        batch.kept
-    )  # Python code may run below, and another thread may then drop the batch's.
+    kept = new_reference(batch.kept)  # Python may run below, and another thread then drop the batch's.
     lock()
     for position in range(count):
         if position + LOOKAHEAD < count:

@@ -87,9 +87,7 @@ BELOW_GENERATION = (1 << REGION_GENERATION_SHIFT) - 1
 def count_hit(cache: Cache) -> None:
     """Each thread has a counter to itself if it can, so that threads share no cache line."""
     thread = this_thread()
-    slot = ((thread * 0x5851F42D4C957F2D) >> 58) & (
-        HIT_COUNTERS - 1
-    )  # The top bits of a multiplicative hash.
+    slot = ((thread * 0x5851F42D4C957F2D) >> 58) & (HIT_COUNTERS - 1)  # A multiplicative hash's top bits.
     counter = item(HitCounter, cache.hit_counters, slot)
     if counter.thread == thread or (
         counter.thread == 0 and compare_exchange(counter.address_of_thread, 0, thread)
@@ -216,9 +214,7 @@ def acquire_with_record(cache: Cache, start: int, nbytes: int, flags: int, out: 
     is_opaque = (tickets.region_of(hold).state & KEY_FORM) == OBJECT_KEY
     if not is_opaque:
         describe(tickets.region_of(hold), out)
-    if (
-        atomic_load(cache.address_of_open) and not is_opaque
-    ):  # Read last, since teardown takes even held regions.
+    if atomic_load(cache.address_of_open) and not is_opaque:  # Last, since teardown takes even held regions.
         return ticket
     lock()
     if cache.open and tickets.hold_has(hold, FRESH):

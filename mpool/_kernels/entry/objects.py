@@ -84,39 +84,25 @@ def measure(ndim: int, shape: int, strides: int, unit: int, itemsize: int, reach
     reach.is_dense = is_empty or is_in_order or fills_its_range(ndim, shape, strides, unit, itemsize)
 
 
-@inlined
-def keep_exporter(value: Object, view: PyBuffer, facts: BufferFacts) -> Object:
-    facts.readonly = view.readonly
+@builtin
+def keep_buffer(value: Object, with_gaps: int, facts: BufferFacts) -> Object:
+    """What keeps a buffer where it is: an array itself, else a memoryview. None for other objects.
+
+    With gaps, `facts` gets the range from its lowest byte to its highest.
+    """
+    view, flags = scratch(PyBuffer), PYBUF_STRIDES if with_gaps else PYBUF_ANY_CONTIGUOUS
+    if not c.PyObject_CheckBuffer(value) or c.PyObject_GetBuffer(value, view, flags) != 0:
+        c.PyErr_Clear()
+        return new_reference(bindings().none)
+    facts.address, facts.nbytes, facts.readonly = view.buf, view.len, view.readonly
+    if with_gaps:
+        reach = scratch(Reach)
+        measure(view.ndim, view.shape, view.strides, 1, view.itemsize, reach)
+        facts.address, facts.nbytes = view.buf + reach.offset, reach.nbytes
     is_array = type_of(value) == bindings().array_type
     kept = new_reference(value) if is_array else c.PyMemoryView_FromObject(value)
     c.PyBuffer_Release(view)
     return kept
-
-
-@builtin
-def keep_buffer(value: Object, facts: BufferFacts) -> Object:
-    """What keeps a contiguous buffer where it is: an array itself, else a memoryview. None for other objects."""
-    view = scratch(PyBuffer)
-    if not c.PyObject_CheckBuffer(value) or c.PyObject_GetBuffer(value, view, PYBUF_ANY_CONTIGUOUS) != 0:
-        c.PyErr_Clear()
-        return new_reference(bindings().none)
-    facts.address = view.buf
-    facts.nbytes = view.len
-    return keep_exporter(value, view, facts)
-
-
-@builtin
-def keep_strided_buffer(value: Object, facts: BufferFacts) -> Object:
-    """The same for a buffer with gaps. `facts` gets the range from its lowest byte to its highest."""
-    view = scratch(PyBuffer)
-    if not c.PyObject_CheckBuffer(value) or c.PyObject_GetBuffer(value, view, PYBUF_STRIDES) != 0:
-        c.PyErr_Clear()
-        return new_reference(bindings().none)
-    reach = scratch(Reach)
-    measure(view.ndim, view.shape, view.strides, 1, view.itemsize, reach)
-    facts.address = view.buf + reach.offset
-    facts.nbytes = reach.nbytes
-    return keep_exporter(value, view, facts)
 
 
 @inlined
@@ -149,7 +135,7 @@ def is_view_of_plain_array(value: Object, owner: OwnerFields) -> bool:
 @inlined
 def read_buffer(value: Object, is_whole: bool, needs_owner: bool, target: Target) -> bool:
     facts = scratch(BufferFacts)
-    target.kept = keep_strided_buffer(value, facts) if is_whole else keep_buffer(value, facts)
+    target.kept = keep_buffer(value, is_whole, facts)
     if target.kept == 0 or facts.nbytes <= 0:
         return False
     set_bytes(target, facts.address, facts.nbytes, READ_ACCESS if facts.readonly else FULL_ACCESS)

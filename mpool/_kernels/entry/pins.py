@@ -55,10 +55,7 @@ def without_cover(hold: Hold) -> int:
 def begin_pin(cache: Cache, value: HandleObject) -> AnyObject:
     """Turns a registration into its owner's pin, unless another thread's has come first. Returns the one that is."""
     pin = at(HandleFields, value)
-    owner, empty = (
-        as_owner(pin.owner),
-        c.PyDict_New(),
-    )  # Made first, since a collection may run other threads.
+    owner, empty = as_owner(pin.owner), c.PyDict_New()  # First, since a collection may run other threads.
     if owner.pins == 0:
         owner.pins, empty = empty, 0
     c.Py_DecRef(empty)

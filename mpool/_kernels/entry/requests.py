@@ -84,9 +84,7 @@ def serve_miss(cache: Cache, request: Request) -> None:
         request.ticket = 0
         ask(bindings().plan, request.handle, address_of(request))
     c.Py_DecRef(take_error_of(request))
-    if (
-        c.PyErr_Occurred() == 0
-    ):  # A Ctrl-C that came during the device's call is raised while it can be undone.
+    if c.PyErr_Occurred() == 0:  # A Ctrl-C from during the device's call is raised while it can be undone.
         c.PyErr_CheckSignals()
 
 
