@@ -75,7 +75,8 @@ def test_no_granule_is_split(start, overlap, offset, granule):
     with pool.register_range(FAKE + offset, 30 * granule, granule=granule) as registration:
         for first in range(FAKE + offset, FAKE + offset + 30 * granule, granule):
             assert any(
-                address <= first <= address + nbytes - granule for address, nbytes, _ in registration.segments
+                each.address <= first <= each.address + each.nbytes - granule
+                for each in registration.segments
             )
 
 
