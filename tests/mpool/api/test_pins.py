@@ -177,7 +177,7 @@ def test_threads_that_pin_one_array_get_one_pin(start):
             thread.join()
 
         was_reached = interrupted(point, pin, by=on_another_thread)
-        assert len({each.key for each in pins}) == 1 and pool.stats().regions == 1, point
+        assert pins[0] is pins[-1] and pool.stats().regions == 1, point
         del array, pin, on_another_thread
         if not was_reached:
             break

@@ -114,11 +114,12 @@ def test_a_lazy_clone_is_registered_in_memory_of_its_own(start, sim):
         assert registration.address == clone.data_ptr() != original.data_ptr()
 
 
-@pytest.mark.parametrize("nbytes", [1000, 40 * MiB])
+# A monitor would see the larger one unmapped, and so hide a deleter that does nothing.
+@pytest.mark.parametrize(("nbytes", "cache"), [(1000, "auto"), (40 * MiB, "auto"), (40 * MiB, "owner")])
 @pytest.mark.parametrize("how", ["resize_", "out=", "compiled"])
-def test_a_tensor_that_torch_moves_leaves_no_region_at_its_old_address(start, how, nbytes):
+def test_a_tensor_that_torch_moves_leaves_no_region_at_its_old_address(start, how, nbytes, cache):
     sim = simulated(by_address=True, threading="concurrent")
-    pool, tensor = start(sim).pool(), torch.empty(nbytes, dtype=torch.uint8)
+    pool, tensor = start(sim, cache=cache).pool(), torch.empty(nbytes, dtype=torch.uint8)
     pool.register(tensor).release()
     address = tensor.data_ptr()
     if how == "resize_":
