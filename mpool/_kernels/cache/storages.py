@@ -1,9 +1,10 @@
 """What a device that goes by address must know of a torch storage. `mpool._freshness.storages` explains."""
 
 from mpool._kernels.cache import owners
-from mpool._kernels.compiler.decorators import builtin, entry_point, kernel
-from mpool._kernels.compiler.intrinsics import at, bindings, call
+from mpool._kernels.compiler.decorators import entry_point, kernel
+from mpool._kernels.compiler.intrinsics import at, bindings, call, scratch
 from mpool._kernels.core import externals as c
+from mpool._kernels.core.callbacks import RaisedError, postpone_error, take_error
 from mpool._native.layout import STORAGE_OWNER, ArrayClosure, ArrayHandler, OwnerObject
 
 
@@ -23,7 +24,10 @@ def examine_storage(value: OwnerObject) -> None:
         and at(ArrayClosure, fields.context).code == known.array_closure
     ):
         owner.below = owners.find_owner(at(ArrayClosure, fields.context).array, owner.start, owner.end, True)
-    c.PyErr_Clear()
+    if c.PyErr_Occurred() != 0:  # Such as Ctrl-C, which must not be lost.
+        owner.is_examined, error = 0, scratch(RaisedError)
+        take_error(error)
+        postpone_error(value, error)
 
 
 @entry_point
@@ -43,7 +47,7 @@ def free_lent_storage(unused: int, data: int, nbytes: int) -> None:
     call(bindings().storage_deleter, data, 0, 0)
 
 
-@builtin
+@kernel
 def owner_for_addresses(value: OwnerObject) -> int:
     """The identity of the owner whose whole allocation such a device is given."""
     owner = owners.as_owner(value)

@@ -1,14 +1,17 @@
 """torch's storages and subclasses."""
 
+import _thread
 import inspect
+import operator
 import pickle
 import threading
 from concurrent.futures import Future
+from functools import partial
 
 import numpy
 import pytest
 
-from memory import counting, is_mapped, simulated
+from memory import counting, is_mapped, private_map, simulated
 from support import MiB
 
 torch = pytest.importorskip("torch")
@@ -111,11 +114,12 @@ def test_a_lazy_clone_is_registered_in_memory_of_its_own(start, sim):
         assert registration.address == clone.data_ptr() != original.data_ptr()
 
 
-@pytest.mark.parametrize("nbytes", [1000, 40 * MiB])
+# A monitor would see the larger one unmapped, and so hide a deleter that does nothing.
+@pytest.mark.parametrize(("nbytes", "cache"), [(1000, "auto"), (40 * MiB, "auto"), (40 * MiB, "owner")])
 @pytest.mark.parametrize("how", ["resize_", "out=", "compiled"])
-def test_a_tensor_that_torch_moves_leaves_no_region_at_its_old_address(start, how, nbytes):
+def test_a_tensor_that_torch_moves_leaves_no_region_at_its_old_address(start, how, nbytes, cache):
     sim = simulated(by_address=True, threading="concurrent")
-    pool, tensor = start(sim).pool(), torch.empty(nbytes, dtype=torch.uint8)
+    pool, tensor = start(sim, cache=cache).pool(), torch.empty(nbytes, dtype=torch.uint8)
     pool.register(tensor).release()
     address = tensor.data_ptr()
     if how == "resize_":
@@ -146,6 +150,20 @@ def test_a_guarded_storage_behaves_as_any_other(start):
     assert clone[-1] == 1
     del clone
     assert not is_mapped(address)
+
+
+def test_ctrl_c_is_not_lost_while_a_window_is_followed_to_its_array(start):
+    pool = start(counting(by_address=True)).pool()
+    pool.register(torch.ones(8)).release()
+    was_interrupted = False
+    try:
+        for first in (int, _thread.interrupt_main):  # The second time, the call site is known.
+            window = torch.from_numpy(numpy.frombuffer(private_map(1)))
+            # No signal is looked for between these two calls, and Python is first entered to observe the mapping.
+            list(map(operator.call, [first, partial(pool.register, window, permanent=True)]))
+    except KeyboardInterrupt:
+        was_interrupted = True
+    assert was_interrupted
 
 
 @pytest.mark.parametrize("settings", [{}, {"cache": "owner"}, {"monitor": "off"}], ids=str)
