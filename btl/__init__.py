@@ -26,10 +26,11 @@ if _typing.TYPE_CHECKING:
     from btl._core.query import Offer, query
     from btl._names.client import NameClient
     from btl._names.server import NameServer
+    from btl._transports.common.transfer import Transfer
     from btl._transports.cuda.device import Cuda
+    from btl._transports.nixl.component import Nixl
     from btl._transports.ofi.component import Ofi
     from btl._transports.ofi.endpoint import Endpoint
-    from btl._transports.ofi.transfer import Transfer
     from btl._transports.ofi.window import Window
     from btl._transports.simulated.component import Simulated
     from btl._transports.ucx import Ucx
@@ -42,10 +43,11 @@ else:
         "Hints": "_core.discovery",
         "NameClient": "_names.client",
         "NameServer": "_names.server",
+        "Nixl": "_transports.nixl.component",
         "Offer": "_core.query",
         "Ofi": "_transports.ofi.component",
         "Simulated": "_transports.simulated.component",
-        "Transfer": "_transports.ofi.transfer",
+        "Transfer": "_transports.common.transfer",
         "Ucx": "_transports.ucx",
         "Verbs": "_transports.verbs",
         "Window": "_transports.ofi.window",
@@ -76,6 +78,7 @@ __all__ = [
     "Key",
     "NameClient",
     "NameServer",
+    "Nixl",
     "Offer",
     "Ofi",
     "Request",

@@ -16,9 +16,9 @@ class Block(NamedTuple):
     language: str
     text: str
 
-    def lacks_torch(self):
-        imports_it = re.search(r"^\s*(import .*\btorch\b|from torch\b)", self.text, re.M)
-        return bool(imports_it) and not importlib.util.find_spec("torch")
+    def lacks(self, module):
+        imports_it = re.search(rf"^\s*(import .*\b{module}\b|from {module}\b)", self.text, re.M)
+        return bool(imports_it) and not importlib.util.find_spec(module)
 
 
 def blocks(page):

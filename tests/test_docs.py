@@ -1,6 +1,5 @@
 """The manual's examples run, and its links lead somewhere. test_walkthroughs.py runs its shell sessions."""
 
-import importlib.util
 import re
 import sys
 from collections import Counter
@@ -28,8 +27,8 @@ def examples(page):
     ],
 )
 def test_example(page, example, tmp_path):
-    if example.lacks_torch():
-        pytest.skip("torch is not installed")
+    for module in filter(example.lacks, ["torch", "nixl_cu12"]):
+        pytest.skip(f"{module.replace('_', '-')} is not installed")
     for other in examples(page):
         if other.name:
             (tmp_path / other.name).write_text(other.text)
@@ -70,12 +69,3 @@ def test_the_readme_lists_every_page():
 
 def test_the_own_transport_example():
     assert run([sys.executable, ROOT / "examples/own_transport.py"]).stdout == "1 miss, 99 hits\n"
-
-
-def test_the_nixl_example():
-    if not importlib.util.find_spec("nixl_cu12"):
-        pytest.skip("nixl-cu12 is not installed")
-    result = run([sys.executable, ROOT / "examples/nixl_transport.py"])
-    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "arrived: True; 1 miss, 7 hits"), (
-        result.stderr
-    )

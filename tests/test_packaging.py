@@ -43,7 +43,7 @@ def installed(request, tmp_path_factory):
 def test_the_readmes_example(installed):
     folder, check = installed
     example = next(block for block in blocks(ROOT / "README.md") if block.name == "send.py")
-    if example.lacks_torch():
+    if example.lacks("torch"):
         pytest.skip("torch is not installed")
     (folder / example.name).write_text(example.text)
     output = check(

@@ -33,7 +33,7 @@ def test_a_guides_commands_print_what_it_shows(guide, tmp_path):
     for block in blocks(ROOT / guide):
         if block.name:
             script.append(f"cat > {block.name} <<'END_OF_FILE'\n{block.text}END_OF_FILE")
-            unusable += [block.name] * block.lacks_torch()
+            unusable += [block.name] * block.lacks("torch")
         elif block.language == "console":
             commands = re.findall(r"^\$ (.*)", block.text, re.M)
             if any(name in command for name in unusable for command in commands):

@@ -9,12 +9,11 @@ from btl._core.bits import has_all
 from btl._core.errors import TransportError, checked_timeout
 from btl._core.regions import Access, Key
 from btl._transports.common.shipped import state_of
+from btl._transports.common.transfer import TIMEOUT_SECONDS, Transfer
 from btl._transports.ofi.device import OfiDevice
 from btl._transports.ofi.engine import Engine
-from btl._transports.ofi.transfer import Piece, Transfer, TransferState
+from btl._transports.ofi.transfer import Piece, TransferState
 from btl._transports.ofi.window import Peer, Span, Window, target_of
-
-TIMEOUT_SECONDS = 30.0
 
 
 def _covering(address: int, nbytes: int, segments: Sequence[Any]) -> Iterator[tuple[int, int, Any]]:

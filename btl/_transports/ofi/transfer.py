@@ -103,27 +103,3 @@ class TransferState:
         if not self._outcomes:
             return f"{self.what}, running"
         return f"{self.what}, {'failed' if self._outcomes[0] else 'complete'}"
-
-
-class Transfer:
-    """A put or get under way. It keeps its buffer alive and registered for as long as it is in use."""
-
-    def __init__(self, state: TransferState) -> None:
-        self._state = state
-
-    @property
-    def done(self) -> bool:
-        """Whether it has succeeded or failed, so that `wait` returns or raises at once."""
-        return self._state.done
-
-    @property
-    def uses_buffer(self) -> bool:
-        """After a timeout this can stay true for a while: a slow peer may yet read or write the buffer."""
-        return self._state.uses_buffer
-
-    def wait(self) -> None:
-        """Returns once the bytes have arrived. Raises `TransportError` on failure, or after the timeout."""
-        self._state.wait()
-
-    def __repr__(self) -> str:
-        return f"<btl.Transfer: {self._state.describe()}>"

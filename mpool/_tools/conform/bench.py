@@ -1,8 +1,11 @@
 """What the checks work with: the transport under test, memory to offer it, and the kernel's view of both."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import btl
@@ -29,11 +32,23 @@ class Remark(Exception):
     """The transport did something that the contract allows, but that its author should know of."""
 
 
+def _nixl() -> btl.Component:
+    """A transport over an agent of its own, which listens only on loopback unless the user has named adapters."""
+    os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+    for package in filter(find_spec, ("nixl", "nixl_cu12", "nixl_cu13")):
+        nixl = import_module(package)
+        return btl.Nixl(nixl.nixl_agent("conform", nixl.nixl_agent_config(enable_prog_thread=False)))
+    raise btl.UnavailableError("NIXL is not installed. Run `pip install nixl`.")
+
+
 def load(target: str, options: str) -> btl.Component:
     """`target` is a name, `module:object` or the path of a library."""
     refuse_python_file(target)
-    if options and target in btl.names():
+    if options and target in ("nixl", *btl.names()):
         raise btl.UnavailableError("--options is for a native transport, given as the path of a .so")
+    if target == "nixl" and target not in btl.names():
+        return _nixl()
     if options or "/" in target:
         return btl.from_library(target, options=options)
     return import_transport(target) if ":" in target else make(target)

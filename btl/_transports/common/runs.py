@@ -1,0 +1,52 @@
+"""Cutting a transfer into pieces that each lie in one region on each side, in the order of its elements."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+Here = TypeVar("Here")
+There = TypeVar("There")
+
+
+def segments_of(memory: Any, pool_name: str) -> Sequence[Any]:
+    """The regions of a registration or a block in one pool."""
+    segments = getattr(memory, "segments", None)
+    if segments is None or not hasattr(memory, "address"):
+        raise TypeError(f"this takes a registration or a block, not a {type(memory).__name__}")
+    if hasattr(segments, "keys"):
+        if pool_name not in segments:
+            raise ValueError(f"this block is not registered with {pool_name}")
+        segments = segments[pool_name]
+    return tuple(segments)
+
+
+def runs_of(memory: Any) -> list[Sequence[int]]:
+    """The address and size of each run of a registration's or a block's elements, in order."""
+    runs = getattr(memory, "runs", None)
+    return [(memory.address, memory.nbytes)] if runs is None else list(runs.tolist())
+
+
+def in_segments(runs: Iterable[Sequence[int]], segments: Sequence[Any]) -> Iterator[tuple[int, int, Any]]:
+    """Gives the address, size and segment of each part of the runs. Segments are in order, and may overlap."""
+    for address, nbytes in runs:
+        end = address + nbytes
+        for segment in segments:
+            if (stop := min(end, segment.address + segment.nbytes)) > address:
+                yield address, stop - address, segment
+                address = stop
+
+
+def paired(
+    local: Iterable[tuple[int, int, Here]], remote: Iterable[tuple[int, int, There]], cap: int | None = None
+) -> Iterator[tuple[int, Here, int, There, int]]:
+    """Cuts two lists of (address, size, region) at each other's edges. `remote` must be no shorter in bytes.
+
+    It gives the local address and region, the remote address and region, and the size of each piece.
+    """
+    parts, room = iter(remote), 0
+    for address, left, here in local:
+        while left:
+            if not room:
+                target, room, there = next(parts)
+            nbytes = min(left, room, cap or left)
+            yield address, here, target, there, nbytes
+            address, left, target, room = address + nbytes, left - nbytes, target + nbytes, room - nbytes

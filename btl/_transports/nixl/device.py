@@ -1,0 +1,103 @@
+"""Registering with an agent."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from btl._core.device_state import DeviceState
+from btl._core.errors import TransportError
+from btl._core.regions import Request, check_range, split_memory
+from btl._transports.common.shipped import ShippedDevice
+from btl._transports.nixl.bindings import LockedBindings
+from btl._transports.nixl.description import nixl_memory
+from btl._transports.nixl.transfer import NixlTransfer, wait_until
+
+_serials: Iterator[int] = count(1)
+
+
+@dataclass(slots=True, eq=False)
+class OwnRegion:
+    key: Any  # NIXL's list of this one range.
+    serial: int
+    request: Request
+    gpu: int | None
+    metadata: bytes = b""  # It is fetched when the region is first described.
+
+
+class NixlState(DeviceState):
+    def __init__(self, full_name: str) -> None:
+        super().__init__(full_name)
+        self.regions: dict[int, OwnRegion] = {}  # By the identity of the key.
+        self.running: dict[NixlTransfer, None] = {}  # Oldest first.
+
+    def region_of(self, key: Any) -> OwnRegion:
+        if (region := self.regions.get(id(key))) is None:
+            raise ValueError(f"this memory is not registered with {self.full_name}")
+        return region
+
+
+class NixlDevice(ShippedDevice[NixlState]):
+    by_address = True
+    threading = "serialized"
+
+    def __init__(self, agent: Any, bindings: LockedBindings, full_name: str) -> None:
+        self._agent, self.lock = agent, bindings.lock
+        takes_gpus = any("VRAM_SEG" in kinds for kinds in agent.backend_mems.values())
+        self.memory = ("host", "cuda") if takes_gpus else ("host",)
+        self._bindings = bindings
+        super().__init__(NixlState(full_name))
+
+    def register(self, request: Request) -> Any:
+        self._state.check_open()
+        check_range(request.address, request.nbytes)
+        kind, number = split_memory(request.memory)
+        gpu = None if kind == "host" else number
+        key = self._agent.get_reg_descs([(request.address, request.nbytes, number, "")], nixl_memory(gpu)[0])
+        try:
+            self._agent.register_memory(key)
+            self._state.regions[id(key)] = OwnRegion(key, next(_serials), request, gpu)
+        except Exception as error:
+            failure = TransportError(f"NIXL refused this {request.memory} memory: {error}", status=errno.EIO)
+            # NIXL has one status for all that its backends refuse, and the memlock limit is among that.
+            vars(failure)["may_be_exhaustion"] = True
+            raise failure from None
+        except BaseException:
+            self._state.regions.pop(id(key), None)
+            with contextlib.suppress(Exception):
+                self._agent.deregister_memory(key)
+            raise
+        return key
+
+    def deregister(self, key: Any) -> None:
+        """The memory may be freed next, so our transfers that use it end first. No other thread is needed for that."""
+        self._state.check_open()
+        self._state.region_of(key)
+        for transfer in [each for each in list(self._state.running) if id(key) in each.keys]:
+            if not wait_until(lambda: not transfer.uses_buffer, transfer.deadline):  # noqa: B023
+                raise TransportError(f"it is still in use: {transfer.describe()}", status=errno.EAGAIN)
+        try:
+            self._agent.deregister_memory(key)
+        except Exception as error:
+            raise TransportError(
+                f"{self._state.full_name} cannot deregister: {error}", status=errno.EIO
+            ) from None
+        del self._state.regions[id(key)]
+
+    def _resume_deregister(self, key: Any) -> None:
+        if id(key) in self._state.regions:
+            try:
+                self.deregister(key)
+            except TransportError as error:
+                if error.status != errno.EIO:  # That is NIXL's answer if the first call got through.
+                    raise
+                del self._state.regions[id(key)]
+
+    def close(self) -> None:
+        if not self._state.is_closed:
+            self._state.is_closed, self._bindings.is_taken = True, False
+
+    def _forget(self) -> None:
+        self._state.is_closed = True

@@ -1,0 +1,106 @@
+"""Our agent's copy of other agents' keys.
+
+NIXL can add regions to its copy of an agent, but it can neither replace nor remove one. It would go on using the old
+key, or refuse the new one and drop the whole agent. So the agent is removed and loaded anew, which is a reload. That
+also closes the connection, and would fail every transfer that is in flight with it.
+"""
+
+import contextlib
+import errno
+from bisect import bisect_left, bisect_right
+from operator import attrgetter
+from typing import Any
+
+from btl._core.errors import TransportError
+from btl._transports.nixl.bindings import LockedBindings
+from btl._transports.nixl.description import Description, Region, check_connection, check_region
+
+_START, _END = attrgetter("address"), attrgetter("end")
+
+
+class _Peer:
+    def __init__(self, connection: bytes) -> None:
+        self.connection = connection
+        # By GPU, the newest region that was described at each address, in order. It outlasts reloads, so that a
+        # description which arrives late is still known to be old.
+        self.newest: dict[int | None, list[Region]] = {}
+        self.loaded: set[Region] = set()
+        self.must_reload = True  # NIXL may have a copy that the caller loaded, or one of an earlier process.
+
+    def _overlapping(self, gpu: int | None, region: Region) -> slice:
+        known = self.newest.setdefault(gpu, [])
+        return slice(
+            bisect_right(known, region.address, key=_END), bisect_left(known, region.end, key=_START)
+        )
+
+    def learn(self, description: Description, region: Region) -> None:
+        place, known = self._overlapping(description.gpu, region), self.newest[description.gpu]
+        if known[place] == [region]:
+            return
+        if any(other.serial >= region.serial for other in known[place]):
+            raise stale(description)
+        self.must_reload |= not self.loaded.isdisjoint(known[place])
+        known[place] = [region]
+
+
+def stale(description: Description) -> TransportError:
+    return TransportError(
+        f"this description is out of date: {description.agent!r} has freed or deregistered its memory. "
+        "Ask for a new one.",
+        status=errno.ESTALE,
+    )
+
+
+class Peers:
+    """Its callers hold the agent's lock."""
+
+    def __init__(self, agent: Any, bindings: LockedBindings) -> None:
+        self._agent, self._bindings = agent, bindings
+        self._peers: dict[str, _Peer] = {}
+        self.loads = self.reloads = 0
+
+    def load(self, description: Description) -> bool:
+        """Returns False if it must be asked again, once the transfers with that agent have ended."""
+        name = description.agent
+        peer = self._peers.get(name)
+        if peer is None or peer.connection != description.connection:
+            check_connection(description)
+            peer = _Peer(description.connection)
+        unloaded = [region for region in description.regions if region not in peer.loaded]
+        for region in unloaded:
+            check_region(description, region)
+        self._peers[name] = peer
+        for region in description.regions:
+            peer.learn(description, region)
+        # NIXL drops an agent by itself when its connection fails, and the caller may remove one too.
+        is_there = self._agent.check_remote_metadata(name)
+        if peer.must_reload or not is_there:
+            if is_there and self._bindings.count_transfers_with(name):
+                return False
+            self.reloads += is_there
+            self._connect(name, peer)
+            unloaded = description.regions
+        for region in unloaded:
+            self._add(name, peer, region.metadata)
+            peer.loaded.add(region)
+            peer.must_reload = False
+            self.loads += 1
+        return True
+
+    def _connect(self, name: str, peer: _Peer) -> None:
+        peer.must_reload = True
+        peer.loaded.clear()
+        with contextlib.suppress(Exception):  # It has nothing to remove.
+            if self._agent.check_remote_metadata(name):
+                self._agent.remove_remote_agent(name)
+        self._add(name, peer, peer.connection)
+
+    def _add(self, name: str, peer: _Peer, metadata: bytes) -> None:
+        peer.must_reload = True  # If this fails or is interrupted, nobody knows what NIXL has.
+        try:
+            self._agent.add_remote_agent(metadata)
+        except Exception as error:
+            raise TransportError(
+                f"NIXL cannot load the description from {name!r}: {error}. That agent may be gone or out of reach.",
+                status=errno.EHOSTUNREACH,
+            ) from None

@@ -1,0 +1,363 @@
+"""Steps for the tests of `btl.Nixl`, on real NIXL.
+
+The agents have no progress thread. So over TCP, a transfer stays in flight until a test lets its peer be served.
+"""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import os
+import pickle
+import random
+import threading
+import time
+
+os.environ.update(UCX_MODULES="^ib", NIXL_LOG_LEVEL="FATAL")
+
+import msgspec
+import numpy
+from nixl_cu12 import nixl_agent, nixl_agent_config
+
+import btl
+import mpool
+from btl._transports.nixl.description import decode, encode
+
+_numbers = itertools.count()
+
+
+class Side:
+    def __init__(self, name=None):
+        name = name or f"agent{next(_numbers)}"
+        self.agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False))
+        self.nixl = btl.Nixl(self.agent)
+        self.runtime = mpool.Runtime([self.nixl])
+        self.pool, self.notifications = self.runtime.pool(), []
+
+    def describe(self, array):
+        return self.nixl.describe(self.pool.pin(array))
+
+    def replace(self, array):
+        """Registers it anew at the same address, and describes that."""
+        self.pool.unpin(array)
+        self.pool.flush()
+        return self.describe(array)
+
+    def serve(self):
+        self.notifications += itertools.chain(*self.agent.get_new_notifs().values())
+
+    @contextlib.contextmanager
+    def served(self, after=0.0):
+        stop = threading.Event()
+
+        def serve():
+            stop.wait(after)
+            while not stop.wait(0.0002):
+                self.serve()
+
+        (thread := threading.Thread(target=serve)).start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+
+@contextlib.contextmanager
+def two_sides():
+    owner, peer = Side(), Side()
+    with owner.runtime, peer.runtime:
+        yield owner, peer
+    assert owner.runtime.finalize().ok and peer.runtime.finalize().ok
+
+
+def grid(seed=0):
+    return numpy.arange(24 * 40, dtype="int32").reshape(24, 40) + seed
+
+
+def failure(call, *arguments, **keywords):
+    try:
+        call(*arguments, **keywords)
+    except Exception as error:
+        return type(error).__name__, getattr(error, "status", None), str(error)
+
+
+def moves_in_order(source_view, target_view):
+    source, target, back = source_view(grid(1)), target_view(base := grid() * 0), source_view(grid() * 0)
+    with two_sides() as (owner, peer), owner.served():
+        peer.nixl.put(peer.pool.pin(source), owner.describe(target))
+        peer.nixl.get(peer.pool.pin(back), owner.describe(target))
+    return (source.ravel() == target.ravel()).all() and (back == source).all() and base.sum() == source.sum()
+
+
+def moves_lists_and_blocks():
+    first, second = grid(1), grid(2)[::2]
+    with (
+        two_sides() as (owner, peer),
+        owner.served(),
+        owner.pool.alloc(first.nbytes + second.nbytes) as block,
+    ):
+        with peer.pool.register(second) as registration:
+            peer.nixl.put([peer.pool.pin(first), registration], owner.nixl.describe(block), notify=b"landed")
+        while not owner.notifications:
+            time.sleep(0.001)
+        return block.array().tobytes() == first.tobytes() + second.tobytes(), owner.notifications
+
+
+def counts_after_each_change():
+    """The peer's loads and reloads, after each get."""
+    one, two, target, counts = grid(1), grid(2), grid(), []
+    with two_sides() as (owner, peer), owner.served():
+
+        def fetch(array, description):
+            peer.nixl.get(peer.pool.pin(target), description)
+            assert (target == array).all()
+            counts.append((peer.nixl.loads, peer.nixl.reloads))
+
+        fetch(one, owner.describe(one))
+        fetch(one, owner.describe(one))
+        fetch(two, owner.describe(two))
+        fetch(one, owner.replace(one))
+        fetch(two, owner.replace(two))  # The reload has dropped the old one already.
+        peer.agent.remove_remote_agent(owner.agent.name)
+        fetch(two, owner.describe(two))
+    return counts
+
+
+def use_an_old_description():
+    one, two = grid(1), grid(2)
+    with two_sides() as (owner, peer):
+        old = owner.describe(one)
+        peer.nixl.load(owner.replace(one))
+        peer.nixl.load(owner.describe(two))
+        peer.nixl.load(owner.replace(two))
+        return failure(peer.nixl.load, old)[:2], failure(owner.nixl.load, old)[:2]
+
+
+def replace_by_other_extents():
+    """One region gives way to two that are nested in it, and those to one again."""
+    array, target = grid(1), numpy.zeros(10, "int32")
+    with two_sides() as (owner, peer), owner.served():
+        for rows in ([(0, 24)], [(2, 1), (5, 3)], [(1, 20)]):
+            for row, count in rows:
+                with owner.pool.register_range(array[row].ctypes.data, count * 160) as held:
+                    descriptors, name = peer.nixl.load(owner.nixl.describe(held))
+                    assert descriptors[0] == (held.address, held.nbytes, 0)
+                    with peer.pool.register(target := numpy.zeros((count, 40), "int32")):
+                        finish(peer, start_own(peer, "plain", target, descriptors, name))
+                assert (target == array[row : row + count]).all()
+        return peer.nixl.loads, peer.nixl.reloads
+
+
+def start_own(side, how, target, remote, name):
+    agent = side.agent
+    local = agent.get_xfer_descs([(target.ctypes.data, target.nbytes, 0)], "DRAM")
+    if how == "prepared":
+        lists = agent.prep_xfer_dlist("", local), agent.prep_xfer_dlist(name.encode(), remote)
+        handle = agent.make_prepped_xfer("READ", lists[0], [0], lists[1], [0])
+    else:
+        handle = agent.initialize_xfer("READ", local, remote, name)
+    agent.transfer(handle)
+    return handle
+
+
+def finish(side, handle):
+    while (state := side.agent.check_xfer_state(handle)) == "PROC":
+        time.sleep(0.0002)
+    handle.release()
+    assert state == "DONE"
+
+
+def reload_under_a_transfer(how):
+    source, other, target = grid(1), grid(2), grid()
+    bystander = Side()
+    with two_sides() as (owner, peer), bystander.runtime:
+        peer.nixl.load(owner.describe(other))
+        peer.nixl.load(bystander.describe(other))
+        if how == "ours":
+            end = peer.nixl.start_get(peer.pool.pin(target), owner.describe(source)).wait
+        else:
+            peer.pool.pin(target)
+            handle = start_own(peer, how, target, *peer.nixl.load(owner.describe(source)))
+            end = lambda: finish(peer, handle)  # noqa: E731
+        old, replaced = owner.describe(other), owner.replace(other)
+        refused = failure(peer.nixl.load, replaced, timeout=0.05)
+        assert failure(peer.nixl.load, old, timeout=0.05)[1] == errno.ESTALE
+        peer.nixl.load(bystander.replace(other), timeout=0.05)
+        with owner.served():
+            peer.nixl.load(replaced)
+        end()
+        return refused and refused[1], peer.nixl.reloads, bool((target == source).all())
+
+
+def reload_under_the_other_sides_transfer():
+    source, other, target = grid(1), grid(2), grid()
+    with two_sides() as (owner, peer):
+        with owner.served():
+            peer.nixl.get(peer.pool.pin(target), owner.describe(other))
+        with peer.served():
+            owner.nixl.get(owner.pool.pin(other), peer.describe(target))
+        transfer = peer.nixl.start_get(peer.pool.pin(target), owner.describe(source))
+        spare = grid()
+        owner.nixl.load(peer.describe(spare))
+        owner.nixl.load(peer.replace(spare))
+        with owner.served():
+            transfer.wait()
+        return owner.nixl.reloads, bool((target == source).all())
+
+
+def restart_the_owner():
+    target, peer = grid(), Side()
+    with peer.runtime:
+        sources = [grid(1), grid(2)]
+        for source in sources:
+            owner = Side("restarted")
+            with owner.runtime, owner.served():
+                peer.nixl.get(peer.pool.pin(target), owner.describe(source))
+            assert (target == source).all()
+        return peer.nixl.reloads
+
+
+def drop_the_source_in_flight():
+    source, target = numpy.full(1 << 20, 7), numpy.zeros(1 << 20, "int64")
+    with two_sides() as (owner, peer), owner.served(after=0.1):
+        transfer = peer.nixl.start_put(peer.pool.pin(source), owner.describe(target))
+        del source
+        was_used = transfer.uses_buffer
+        numpy.full(1 << 20, 9)
+        transfer.wait()
+        return was_used, peer.pool.stats().regions, bool((target == 7).all())
+
+
+def time_out():
+    source, target = grid(1), grid()
+    with two_sides() as (owner, peer):
+        registration = peer.pool.register(target)
+        transfer = peer.nixl.start_get(registration, owner.describe(source), timeout=0.05)
+        status = failure(transfer.wait)[1]
+        registration.release(after=transfer)
+        before = transfer.done, transfer.uses_buffer, peer.pool.stats().held_bytes
+        with owner.served():
+            while transfer.uses_buffer:
+                time.sleep(0.001)
+        peer.pool.progress()
+        return status, before, peer.pool.stats().held_bytes
+
+
+def await_a_get():
+    """The peer is served by another task, so the transfer ends only if awaiting lets that run."""
+    source, target = grid(1), grid()
+
+    async def serve(side):
+        while True:
+            await asyncio.sleep(0)
+            side.serve()
+
+    async def main(owner, peer):
+        task = asyncio.create_task(serve(owner))
+        await peer.nixl.start_get(peer.pool.pin(target), owner.describe(source), timeout=10)
+        task.cancel()
+
+    with two_sides() as sides:
+        asyncio.run(main(*sides))
+    return bool((source == target).all())
+
+
+def overlapping_calls():
+    """How often two threads were inside NIXL at once, while one makes its own calls and the other drops arrays."""
+    side, inside, overlaps = Side(), [], []
+    native = side.agent.agent._native
+
+    class Slow:
+        def __getattr__(self, name):
+            def call(*arguments):
+                inside.append(name)
+                time.sleep(0.0002)
+                overlaps.extend(inside[1:])
+                try:
+                    return getattr(native, name)(*arguments)
+                finally:
+                    inside.pop()
+
+            return call
+
+    side.agent.agent._native = Slow()
+    with side.runtime, side.served():
+        for _ in range(100):
+            side.pool.pin(array := grid())
+            del array
+    return len(overlaps)
+
+
+def drop_while_another_thread_has_the_lock():
+    """That thread waits for this one, so a deregister that waited for the lock would never end."""
+    side, has_lock, is_dropped = Side(), threading.Event(), threading.Event()
+
+    def hold():
+        with side.nixl.lock:
+            has_lock.set()
+            is_dropped.wait()
+
+    with side.runtime:
+        side.pool.pin(array := grid())
+        (thread := threading.Thread(target=hold)).start()
+        has_lock.wait()
+        del array
+        is_dropped.set()
+        thread.join()
+        side.pool.progress()
+        return side.pool.stats().regions
+
+
+def misuse(call):
+    array, frozen = grid(), numpy.frombuffer(bytes(grid().nbytes), "int32")
+    with two_sides() as (owner, peer):
+        return failure(call, owner, peer, array, frozen)
+
+
+def damaged_descriptions():
+    """Gives the kinds of error for bytes that were damaged by chance, and for ones that were made to mislead."""
+    rng, source, other, target = random.Random(0), grid(1), grid(2), grid()
+    with two_sides() as (owner, peer), owner.served():
+        good = owner.describe(source)
+        flipped = [
+            good[:at] + bytes([good[at] ^ 1 << rng.randrange(8)]) + good[at + 1 :] for at in range(len(good))
+        ]
+        bad = [*flipped, *(good[:size] for size in range(len(good))), good + b"\0", pickle.dumps(good)]
+        real, replace = decode(good), msgspec.structs.replace
+        (region,), (run,) = real.regions, real.runs
+        kind_at = region.metadata.index(b"nixlSDList|t") + 20
+        forged_regions = [
+            replace(region, metadata=decode(owner.describe(other)).regions[0].metadata),
+            replace(region, metadata=region.metadata[:kind_at] + b"\x77" + region.metadata[kind_at + 1 :]),
+            replace(region, nbytes=region.nbytes + 1),
+            replace(region, access=99),
+            *(replace(region, metadata=region.metadata[:size]) for size in range(len(region.metadata))),
+        ]
+        forged = [
+            *(replace(real, regions=[each]) for each in forged_regions),
+            *(replace(real, connection=real.connection[:size]) for size in range(len(real.connection))),
+            replace(real, connection=owner.agent.get_agent_metadata()),
+            replace(real, agent="another"),
+            replace(real, gpu=0),
+            replace(real, regions=[region, region]),
+            replace(real, runs=[]),
+            replace(real, runs=[(run[0] + 1, *run[1:])]),
+            replace(real, runs=[(run[0] - 1, *run[1:])]),
+            replace(real, runs=[(run[0], -1, 0)]),
+            replace(real, runs=[(*run[:2], 1)]),
+        ]
+        kinds = {(failure(peer.nixl.load, each) or ["none"])[0] for each in [*bad, *map(encode, forged)]}
+        loads = peer.nixl.loads
+        peer.nixl.get(peer.pool.pin(target), good)
+        return kinds, loads, bool((target == source).all())
+
+
+def device_memory():
+    """With no GPU, UCX refuses the memory. So this gives what NIXL was asked, and what came of it."""
+    side, array, asked = Side(), grid(), []
+    register = side.agent.register_memory
+    side.agent.register_memory = lambda key: asked.append((key.getType().name, key[0][1:3])) or register(key)
+    with side.runtime:
+        outcome = failure(lambda: side.pool.register_range(array.ctypes.data, 64, memory="cuda:1").release())
+    return asked[0], outcome
