@@ -22,7 +22,7 @@ libc.mmap.argtypes = [ctypes.c_size_t, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 libc.mremap.restype = ctypes.c_ssize_t
 libc.mremap.argtypes = [*[ctypes.c_size_t] * 3, ctypes.c_int]
 libc.munmap.argtypes = libc.munlock.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
-libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+libc.madvise.argtypes = libc.mprotect.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 
 
 def checked(result: int) -> int:

@@ -14,7 +14,6 @@ from mpool._cache.deregister_queue import DeregisterQueue
 from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.index import RegionIndex
 from mpool._cache.memlock import HugePageMeter
-from mpool._freshness.monitors import Monitor
 from mpool._native import layout
 from mpool._native.loader import native
 from mpool._state.context import Context
@@ -35,7 +34,6 @@ class Cache(RegionIndex):
         self.sharers: list[Cache] = gate.sharers
         self.c_table: layout.CacheTable | None = None
         self.waits = Waits(context, self.name)
-        self.monitor: Monitor | None = None  # Found at the first miss that needs one.
         self.uncacheable = 0  # Misses whose region goes at its last release, though the mode would keep it.
         self.unwatched_misses = 0  # Those under "auto" whose memory no monitor could watch.
         self.charges_the_user = charges_the_user(gate.device)

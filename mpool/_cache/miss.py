@@ -20,17 +20,23 @@ from mpool._native.layout import (
     CHUNK,
     EVERYTHING,
     FRESH,
+    HOOKED,
+    HOOKED_KINDS,
     HOST_LIMIT,
     KIND_BITS,
     KIND_SHIFT,
     OWNED,
     PRIVATE,
     SHARED,
+    WATCHED,
     Request,
 )
 from mpool._native.loader import native
 
-_UNWATCHED_KINDS = kind_mask(SHARED, OWNED)  # Either may be merged with the other.
+# The kinds of region that one of each kind may be merged with, where that is more than its own.
+_KINDRED = dict.fromkeys((SHARED, OWNED), kind_mask(SHARED, OWNED)) | dict.fromkeys(
+    (WATCHED, HOOKED), HOOKED_KINDS
+)
 
 
 def plan(cache: Cache, request: Request, holds: list[int], most_holds: int = EVERYTHING) -> None:
@@ -107,9 +113,7 @@ def _miss(
         cache.queue.run(None)
     neighbours: list[int] = []
     if cache.overlap and kind not in (PRIVATE, CHUNK):
-        native.list_regions(
-            cache.address, low, high, _UNWATCHED_KINDS if kind in (SHARED, OWNED) else 1 << kind, neighbours
-        )
+        native.list_regions(cache.address, low, high, _KINDRED.get(kind, 1 << kind), neighbours)
     if not cache.overlap:
         registered = hold_without_overlap(cache, holds, start, end, options, wanted, origin)
     elif neighbours:

@@ -39,7 +39,9 @@ def _conflict(
         return "is held with less access than was requested"
     if cache.by_address and not (region.start <= start and end <= region.end):
         return "is held and covers only a part of the allocation, which this device cannot use in two parts"
-    is_watched = region.kind in (HOOKED, CHUNK) or (region.kind == WATCHED and is_synced)
+    is_watched = region.kind == CHUNK or (
+        is_synced if region.kind == WATCHED else region.kind == HOOKED and native.check_hooks()
+    )
     is_trusted = is_watched or (region.kind == MANUAL and options.cache == "manual")
     if not (
         is_trusted or cache.tables.region(region.slot).covering or is_kept_mapped(cache, region, start, end)

@@ -5,6 +5,7 @@ from mpool._cache.cache import Cache
 from mpool._cache.eviction import device_regions
 from mpool._cache.neighbours import Seen, is_kept_mapped, look
 from mpool._cache.registering import Wanted, register, try_to_register
+from mpool._freshness.owners import is_known
 from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._native import layout
 from mpool._native.layout import HOOKED, IDENTIFIED, OWNED, SHARED, WATCHED
@@ -35,7 +36,9 @@ def _room_to_grow(cache: Cache, low: int, high: int, wanted: Wanted) -> tuple[in
     extent = None
     if wanted.kind == WATCHED:
         extent = userfaultfd_monitor().covered_extent(low, high)
-    elif wanted.kind == OWNED and (owned := cache.range_of(wanted.owner)):
+    elif (
+        wanted.kind in (OWNED, HOOKED) and is_known(wanted.owner) and (owned := cache.range_of(wanted.owner))
+    ):
         extent = aligned_range(*owned, cache.table.grain)
     floor, ceiling = extent or (low, high)
     return align_up(floor, cache.alignment), align_down(ceiling, cache.alignment)
@@ -136,10 +139,9 @@ def hold_among(
             for region in seen
             if wanted.kind == region.kind == OWNED and region.owner == wanted.owner._number
         ]
-    # A hook's event comes before the unmap, so pages beyond the request could be about to go, with no event to follow.
-    # And the ids of device memory vouch for the request alone.
+    # The ids of device memory vouch for the request alone.
     wide_start, wide_end, merged = (
-        (low, high, []) if wanted.kind in (HOOKED, IDENTIFIED) else _widen(cache, low, high, wanted, seen)
+        (low, high, []) if wanted.kind == IDENTIFIED else _widen(cache, low, high, wanted, seen)
     )
     wide = wanted
     if (wide_start, wide_end) == (low, high):

@@ -1,12 +1,12 @@
 """Finding what can vouch for a new region's memory, where the kernel `choose_kind` leaves that open."""
 
-from mpool._base.alignment import PAGE
 from mpool._cache.cache import Cache
 from mpool._cache.index import MODE_NUMBERS
 from mpool._cache.reaper import reaper
-from mpool._freshness import monitors
-from mpool._freshness.monitors import Monitor
+from mpool._freshness.hooks import hooks_monitor, is_private
+from mpool._freshness.monitors import WITH_HOOKS, WITH_USERFAULTFD
 from mpool._freshness.owners import RAW
+from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._native.handles import Owner
 from mpool._native.layout import (
     AS_MONITORED,
@@ -28,52 +28,56 @@ def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner, has_bu
         return kind
     if has_buffer_ids:
         return IDENTIFIED
-    is_watched = _watch(cache, start, end)
-    if is_watched and cache.monitor:
-        return cache.monitor.kind
-    if is_watched is False and cache.keeps_idle_for_owners:
+    watched_as = _watch(cache, start, end, owner)
+    if watched_as == SHARED and cache.keeps_idle_for_owners:
         _count_unwatched(cache, start, owner)
-    return SHARED
+    return SHARED if watched_as is None else watched_as
 
 
 def prepare_for_c(cache: Cache) -> None:
-    """Hooks need no watch, so with them even a C caller's first miss can be ordinary."""
+    """Hooks need no watch, so with them alone even a C caller's first miss can be ordinary."""
     if cache.defaults.cache == "auto" and cache.context.settings.monitor == "hooks" and cache.keeps_idle:
-        _find_monitor(cache)
+        _choose_monitor(cache, RAW)
     cache.review()
 
 
-def _find_monitor(cache: Cache) -> Monitor | None:
-    if cache.monitor is None and (monitor := monitors.enlist(cache.context, cache.table)):
-        if monitor.kind == WATCHED or cache.gate.allows_any_thread:
-            reaper().enlist(cache)
-        cache.monitor, cache.table.monitor_kind = monitor, monitor.kind
-    return cache.monitor
+def _choose_monitor(cache: Cache, owner: Owner) -> int:
+    """Starts what this request needs. Returns the kind of the regions that rely on that, or else SHARED."""
+    context, table = cache.context, cache.table
+    choice, kind = context.settings.monitor, SHARED
+    if choice in WITH_HOOKS and hooks_monitor().enlist(context, table):
+        table.is_hooked, kind = True, HOOKED
+    # A bare address may come from code that makes its own system calls, which only userfaultfd sees.
+    if owner is RAW or kind != HOOKED:
+        if choice in WITH_USERFAULTFD and userfaultfd_monitor().enlist(context, table):
+            kind = WATCHED
+        table.monitor_kind = AS_MONITORED if kind == SHARED else kind
+    if kind == WATCHED or (kind == HOOKED and cache.gate.allows_any_thread):
+        reaper().enlist(cache)
+    return kind
 
 
-def _watch(cache: Cache, start: int, end: int) -> bool | None:
-    if start >= HOST_LIMIT or not cache.keeps_idle or (monitor := _find_monitor(cache)) is None:
-        return False
-    if monitor.kind == HOOKED and cache.alignment > PAGE:
-        return False  # The region would reach pages beyond the request, whose event may have come already.
-    return monitor.watch(cache.context, start, end)
+def _watch(cache: Cache, start: int, end: int, owner: Owner) -> int | None:
+    """Returns the kind, or None if the monitor is too busy to tell just now."""
+    kind = _choose_monitor(cache, owner) if start < HOST_LIMIT and cache.keeps_idle else SHARED
+    if kind == WATCHED:
+        is_watched = userfaultfd_monitor().watch(cache.context, start, end)
+        return WATCHED if is_watched else None if is_watched is None else SHARED
+    return HOOKED if kind == HOOKED and is_private(start, end) else SHARED
 
 
 def _why_unwatched(cache: Cache, start: int) -> tuple[str, list[str]]:
     """The reason, and the remedies that need no owner."""
-    hooks, manual = (
-        'monitor="hooks" to watch any host memory through UCX',
-        'cache="manual" with pool.invalidate',
-    )
+    manual = ['cache="manual" with pool.invalidate']
     if start >= HOST_LIMIT:
-        return "no CUDA driver vouches for this device memory", [manual]
+        return "no CUDA driver vouches for this device memory", manual
     if not cache.keeps_idle:
         return "its registrations do not outlast changes to a mapping", []
-    if cache.monitor is None:
-        return "userfaultfd is blocked or turned off here, as in most containers", [hooks, manual]
-    if cache.monitor.kind == HOOKED:
-        return "UCX's hooks cannot be relied on for it", [manual]
-    return "it is shared or file-backed, or max_watched_mappings is used up", [hooks, manual]
+    if cache.table.monitor_kind == WATCHED:
+        return "it is shared or file-backed, or max_watched_mappings is used up", manual
+    if cache.table.is_hooked and native.check_hooks():
+        return "it is shared or file-backed", manual
+    return "no monitor runs here (`mpool info` says why)", manual
 
 
 def _count_unwatched(cache: Cache, start: int, owner: Owner) -> None:

@@ -1,22 +1,24 @@
-"""The monitor that sees unmaps made through libc, by the patches of UCX's libucm.
+"""The monitor that sees the system calls of libc and of the dynamic loader: when it is trusted, and for what memory.
 
-Any library can patch over them at any time, and nothing reports that. So the hooks are trusted only for the exact
-bytes of libc's munmap with which a probe succeeded, and every hit compares those. When they change, the regions are
-given up, and the next miss subscribes to whoever patched and probes again.
+Any library can patch over the hooks. So they are trusted only from a test in this process until libc's code next
+changes. Their regions are then given up, and the next miss patches what needs it and tests again. The handler itself is
+in `_kernels.cache.hooks`.
 """
 
 import ctypes
 import mmap
 from collections.abc import Callable
 
-from btl import UnavailableError
 from leakcheck._spi import Opaque
 from mpool._base.alignment import PAGE
 from mpool._base.caller import warn
 from mpool._base.interrupts import RLock
-from mpool._base.libc import ANONYMOUS, READ_WRITE, libc
-from mpool._freshness import patchers
+from mpool._base.libc import ANONYMOUS, NO_ACCESS, READ_WRITE, checked, libc
+from mpool._freshness import patches
+from mpool._freshness.mappings import Mappings
+from mpool._freshness.userfaultfd import OUT_OF_DESCRIPTORS
 from mpool._native import layout
+from mpool._native.functions import ExtentAddress
 from mpool._native.loader import native
 from mpool._state.context import Context
 from mpool._state.fork import PerProcess
@@ -26,133 +28,143 @@ _MAP_FIXED = 0x10
 _OWN_MAPPING_BYTES = 33 << 20  # glibc's threshold for giving a block its own mapping rises to 32 MiB at most.
 _malloc = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(("malloc", libc))
 _free = ctypes.CFUNCTYPE(None, ctypes.c_size_t)(("free", libc))
+_Call = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * 6)
 
 
-def why_unavailable() -> str | None:
-    """None where monitor="hooks" has a library to use. It loads and patches nothing, so it cannot probe."""
-    problem = patchers.why_ucx_cannot_patch()
-    return problem and f"hooks: {problem}"
+def _is_resident(page: int) -> bool:
+    status = ctypes.c_uint8()
+    return libc.mincore(ctypes.c_size_t(page), ctypes.c_size_t(PAGE), ctypes.byref(status)) == 0 and bool(
+        status.value & 1
+    )
 
 
 class HooksMonitor(Opaque):
-    kind = layout.HOOKED
-
     def __init__(self) -> None:
         self._header = process_tables().header
-        self._lock = RLock()  # Guards subscribing, probing, starting and stopping.
+        self._lock = RLock()  # Guards patching, testing, starting and stopping.
         self._users: set[Context] = set()
-        self._code = patchers.munmap_code()
-        self._useless_code = b""  # What munmap began with when a look last found no working hooks.
-        self._has_worked = self._has_warned = False
+        self._is_starting = self._has_worked = self._has_warned = False
+        self._problem: str | None = None
+        self._tried: tuple[int, bytes] | None = None  # The state of libc in which that problem was found.
 
     def install(self) -> str | None:
-        """Patches libc if nothing has. Returns why the hooks cannot be had, or None."""
-        with self._lock:
-            if native.check_hooks():
-                return None
-            # Patching over another library would leave that library's own cache blind.
-            was_patched = patchers.is_libc_patched()
-            if not was_patched:
-                if problem := why_unavailable():
-                    return problem
-                try:
-                    patchers.patch_with_ucx()
-                except UnavailableError as error:
-                    return f"hooks: {error}"
-            if unseen := self._subscribe_and_probe(with_open_mpi=True):
-                remedy = (
-                    "Another library has patched libc. Turn its memory hooks off"
-                    if was_patched
-                    else "Leave UCX_MEM_EVENTS and UCX_MEM_MMAP_HOOK_MODE unset, and preload nothing that replaces "
-                    "munmap, as tcmalloc does"
-                )
-                return f"hooks: no event came for {unseen}. {remedy}, or use cache='owner'"
-            self._useless_code = b""
+        """Patches libc and tests the hooks, unless they are trusted already. Returns why they cannot be had."""
+        if native.check_hooks():
             return None
+        with self._lock:
+            # A finalizer or a signal handler that registers memory may bring this thread back here.
+            if self._is_starting:
+                return "hooks: they are being installed"
+            if not native.check_hooks() and (self._problem is None or self._tried != self._state_of_libc()):
+                try:
+                    self._is_starting = True
+                    self._start()
+                finally:
+                    self._is_starting = False
+            return self._problem and f"hooks: {self._problem}"
 
     def enlist(self, user: Context, table: layout.Cache) -> bool:
-        if self._code.raw == self._useless_code:  # Every miss on unwatched memory comes here.
-            return False
+        """Starts them at first need, unless the user's cache has closed. Returns whether they are trusted."""
+        if user in self._users and native.check_hooks():
+            return True
         with self._lock:
-            if not (table.open and self._start()):
+            if not table.open:
                 return False
             self._users.add(user)
-            return True
-
-    def watch(self, user: Context, start: int, end: int) -> bool:
-        if native.check_hooks():
-            return True
-        with self._lock:
-            return user in self._users and self._start()
+            problem = self.install()
+        if problem and self._tried and self._has_worked and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"mpool's memory hooks have stopped working, because another library changed libc ({self._problem}). "
+                "While that lasts, idle regions are kept only where userfaultfd is allowed, or with cache='owner'."
+            )
+        return problem is None
 
     def dismiss(self, user: Context) -> None:
+        """With the last user gone, a hook only passes its call on. That user's caches are closed already."""
         with self._lock:
             self._users.discard(user)
             if not self._users:
-                native.leave_hooks(layout.MONITOR_STOPPED)
+                native.leave_hooks()
 
-    def _start(self) -> bool:
-        """Trusts the hooks that are there now, if they work. It patches nothing."""
-        header, code = self._header, self._code.raw
-        if native.check_hooks():
-            return True
-        if code == self._useless_code:
-            return False
-        if self._subscribe_and_probe(with_open_mpi=self._has_worked):
-            self._useless_code = code
-            if self._has_worked and not self._has_warned:
-                self._has_warned = True
-                warn(
-                    "mpool's memory hooks have stopped working, because another library changed libc's munmap. "
-                    "Idle regions are not kept while that lasts, except with cache='owner'."
-                )
-            return False
-        header.hooked_function = ctypes.addressof(self._code)
-        header.hooked_word, header.hooked_next_word = memoryview(code).cast("q")
-        header.hooks_state = layout.MONITOR_RUNNING
-        self._useless_code = b""
-        return bool(native.check_hooks())
+    def _state_of_libc(self) -> tuple[int, bytes]:
+        code = self._header.hooked_function
+        return self._header.hook_lapses, ctypes.string_at(code, 16) if code else b""
 
-    def _subscribe_and_probe(self, *, with_open_mpi: bool) -> str | None:
-        """Returns a call for which no event came, or None."""
-        patchers.subscribe_to_ucx()
-        self._header.hooks_alive = ctypes.addressof(self._code)  # Its first bytes are never all zero.
-        if open_mpi := patchers.patching_open_mpi():
-            path, library, initialized = open_mpi
-            self._header.hooks_alive = ctypes.addressof(initialized)
-            if with_open_mpi:
-                patchers.subscribe_to_open_mpi(path, library)
-        unseen = self._probe()
-        self._has_worked |= not unseen
-        return unseen
+    def _start(self) -> None:
+        header = self._header
+        self._problem, self._tried, lapses = None, None, header.hook_lapses
+        try:
+            code = patches.patch()
+            header.libc_code = layout.Extent(code.start, code.end)
+            header.hooked_function = patches.libc_address("munmap")
+            words = memoryview(self._state_of_libc()[1]).cast("q")
+            if unseen := self._test():
+                raise patches.PatchError(f"{unseen} does not reach them")
+        except (OSError, patches.PatchError) as error:
+            self._problem = getattr(error, "strerror", None) or str(error)
+            if getattr(error, "errno", None) not in OUT_OF_DESCRIPTORS:
+                self._tried = lapses, self._state_of_libc()[1]
+            return
+        header.hooked_word, header.hooked_next_word = words
+        native.doubt_everything()
+        header.hooks_trusted_until = lapses + 1
+        self._has_worked = True
+        is_private(0, PAGE)  # This settles every doubt, so that even a C caller's first miss can be ordinary.
 
-    def _is_reported(self, address: int, call: Callable[[], object]) -> bool:
+    def _is_reported(self, address: int, call: Callable[..., object], *arguments: int) -> bool:
         self._header.hooks_probe = address
-        call()
+        call(*arguments)
         is_reported, self._header.hooks_probe = self._header.hooks_probe == 0, 0
         return is_reported
 
-    def _probe(self) -> str | None:
-        if (page := libc.mmap(0, PAGE, READ_WRITE, ANONYMOUS, -1, 0)) == -1:
-            return "mmap"
-        # It is called by the address of libc's own code, as `free` calls it. Hooks in import tables see neither.
-        munmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t)(
-            ctypes.addressof(self._code)
-        )
-        calls = {
-            "madvise": lambda: libc.madvise(page, PAGE, mmap.MADV_DONTNEED),
-            "mmap with MAP_FIXED": lambda: libc.mmap(page, PAGE, READ_WRITE, ANONYMOUS | _MAP_FIXED, -1, 0),
-            "munmap": lambda: munmap(page, PAGE),
-        }
-        if unseen := [name for name, call in calls.items() if not self._is_reported(page, call)]:
-            return unseen[-1]
+    def _test(self) -> str | None:
+        """Returns a call that the hooks do not see. Each is made by its plain name, and as libc itself makes it."""
+        for find in (lambda name: ctypes.cast(libc[name], ctypes.c_void_p).value or 0, patches.libc_address):
+            first = checked(libc.mmap(0, 4 * PAGE, READ_WRITE, ANONYMOUS, -1, 0))
+            second, third, fourth = range(first + PAGE, first + 4 * PAGE, PAGE)
+            calls = {
+                "madvise": (first, first, PAGE, mmap.MADV_DONTNEED),
+                "mprotect": (first, first, PAGE, NO_ACCESS),
+                "mmap": (first, first, PAGE, READ_WRITE, ANONYMOUS | _MAP_FIXED, -1),
+                "mremap": (fourth, third, 2 * PAGE, PAGE),
+                "syscall": (third, layout.SYSTEM_CALLS.munmap, third, PAGE),
+                "munmap": (second, first, 2 * PAGE),
+            }
+            unseen = [
+                name
+                for name, (page, *arguments) in calls.items()
+                if not self._is_reported(page, _Call(find(name)), *[*arguments, 0, 0, 0, 0][:6])
+            ]
+            if unseen:
+                return unseen[-1]
         if block := _malloc(_OWN_MAPPING_BYTES):
             middle = (block + _OWN_MAPPING_BYTES // 2) & -PAGE
-            is_reported = self._is_reported(middle, lambda: _free(block))
+            ctypes.memset(middle, 1, 1)
             # An allocator may keep the block's pages, and then it has nothing to report.
-            if not is_reported and libc.madvise(middle, PAGE, mmap.MADV_NORMAL) != 0:
+            if not (self._is_reported(middle, _free, block) or _is_resident(middle)):
                 return "free"
         return None
+
+
+def is_private(start: int, end: int) -> bool:
+    """Whether no page of this range is shared or file-backed. It holds only while the hooks are trusted."""
+    bounds = layout.Extent()
+    if not (stamp := native.find_doubts(start, end, ExtentAddress(ctypes.addressof(bounds)))):
+        return True
+    try:
+        with Mappings() as mappings:
+            others = [
+                area for area in mappings.areas(bounds.start, bounds.end) if not area.is_private_anonymous
+            ]
+    except OSError:
+        return False
+    low = bounds.start
+    for high, next_low, _ in [*others, (bounds.end, 0, False)]:
+        if low < high:
+            native.clear_doubt(low, high, stamp)
+        low = next_low
+    return not any(area.start < end and area.end > start for area in others)
 
 
 hooks_monitor = PerProcess(HooksMonitor)

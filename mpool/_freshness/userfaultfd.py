@@ -35,7 +35,7 @@ _USER_MODE_ONLY = 1
 _API, _REGISTER, _UNREGISTER = 0xC018AA3F, 0xC020AA00, 0x8010AA01
 _FEATURES = (1 << 0) | (1 << 2) | (1 << 3) | (1 << 6)  # Write-protect mode; remap, remove and unmap events.
 _WRITE_PROTECT_MODE = 2
-_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 _JOIN_SECONDS = 5
 
 
@@ -58,7 +58,7 @@ def _explain(error: OSError) -> str:
     remedy = "It needs Linux 5.11 or later (6.10 on Arm), built with CONFIG_USERFAULTFD"
     if error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
         remedy += ", and a seccomp profile that allows the system calls userfaultfd and close_range"
-    elif error.errno in _OUT_OF_DESCRIPTORS:
+    elif error.errno in OUT_OF_DESCRIPTORS:
         remedy = "Close some files, or raise `ulimit -n`"
     return f"userfaultfd: {error.strerror}. {remedy}"
 
@@ -80,8 +80,6 @@ def _watches() -> list[tuple[int, int]]:
 
 
 class UserfaultfdMonitor(Opaque):
-    kind = layout.WATCHED
-
     def __init__(self) -> None:
         self._header = process_tables().header
         # Guards starting and stopping, and beginning and ending watches. It is taken inside a device's lock, and
@@ -94,6 +92,7 @@ class UserfaultfdMonitor(Opaque):
         self._is_blocked = self._has_warned = False
 
     def enlist(self, user: Context, table: layout.Cache) -> bool:
+        """Starts it at first need, unless the user's cache has closed. Returns whether it runs."""
         if self._is_blocked:
             return False
         with self._lock:
@@ -117,7 +116,7 @@ class UserfaultfdMonitor(Opaque):
             if status := native.start_monitor(fd, ctypes.addressof(self._thread)):
                 raise OSError(status, os.strerror(status))
         except OSError as error:
-            self._is_blocked = error.errno not in _OUT_OF_DESCRIPTORS
+            self._is_blocked = error.errno not in OUT_OF_DESCRIPTORS
         finally:
             if header.monitor_state != MONITOR_RUNNING:
                 if fd >= 0:
@@ -142,6 +141,7 @@ class UserfaultfdMonitor(Opaque):
         return None
 
     def watch(self, user: Context, start: int, end: int) -> bool | None:
+        """Whether it will report changes to this range from now on. None if it is too busy to tell just now."""
         if not native.sync_unmap_events():
             return None if self._header.monitor_state == MONITOR_RUNNING else False
         bounds = Extent()
@@ -234,11 +234,12 @@ class UserfaultfdMonitor(Opaque):
             self._has_warned = True
             self._stop()
         warn(
-            "mpool's memory monitor failed, because the program closed its descriptor. Idle regions are not kept from "
-            "now on, except with cache='owner'.",
+            "mpool's userfaultfd monitor failed, because the program closed its descriptor. Idle regions are not kept "
+            "from now on, except where the hooks see their memory, or with cache='owner'.",
         )
 
     def dismiss(self, user: Context) -> None:
+        """The last user stops it. That user's caches are closed already."""
         with self._lock:
             self._users.discard(user)
             if not self._users:

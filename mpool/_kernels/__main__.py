@@ -28,7 +28,8 @@ def main(page_bytes: str, parts_file: str, output: str, *compiler: str) -> int:
         code.write(build(Path(parts_file)))
         # Binding every function at load time keeps the loader out of the monitor's thread and of signal handlers.
         flags = ("-shared", "-pthread", "-Wl,-z,now,-z,noexecstack,--as-needed")
-        return subprocess.call([*compiler, *flags, code.name, "-o", output])
+        hook_entry = Path(__file__).parent / "cache/hooks.S"
+        return subprocess.call([*compiler, *flags, code.name, hook_entry, "-o", output])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 from collections.abc import MutableSequence
 from typing import Annotated, Any, NamedTuple
 
@@ -56,14 +57,15 @@ REGION_GENERATION_SHIFT = 41
 REGION_GENERATION_BITS = (1 << 22) - 1
 
 # What keeps a region from going stale. The kinds below SHARED are kept while idle.
-WATCHED = 0  # The userfaultfd monitor.
-HOOKED = 1  # UCX's or Open MPI's hooks in libc.
+WATCHED = 0  # The userfaultfd monitor, and the hooks too if they run.
+HOOKED = 1  # The hooks in libc and the dynamic loader.
 MANUAL = 2  # The caller, who invalidates.
 OWNED = 3  # The object that it was made for, whose requests alone hit it.
 IDENTIFIED = 4  # CUDA's ids of the device memory under it. Only Python can check them, so no kernel hits it.
 SHARED = 5  # Its holders: it goes at the last release.
 PRIVATE = 6  # Its one holder; no lookup finds it.
 CHUNK = 7  # The heap that mapped it.
+HOOKED_KINDS = (1 << WATCHED) | (1 << HOOKED)  # Those that a hook marks as stale.
 
 # An owner's number is positive, and is never used again. These stand in for one.
 RAW = 0  # A request by address, or a region that is tied to no object.
@@ -78,7 +80,7 @@ DESCRIBED_OWNER = 4  # The same for an object that only Python can describe, suc
 
 # Why a region is leaving, for the log. 0 is its last release, or teardown. Those up to DEVICE_FULL are evictions.
 POOL_FULL, OVER_IDLE_BUDGET, DEVICE_FULL = range(1, 4)
-FLUSHED, FORKING, UNMAPPED, INVALIDATED, OWNER_ENDED, UNWATCHED, REPLACED = range(4, 11)
+FLUSHED, FORKING, UNMAPPED, INVALIDATED, OWNER_ENDED, UNWATCHED, REPLACED, AT_RISK = range(4, 12)
 
 # The `cache=` modes. The last is that of a heap's own requests.
 AUTO_MODE, OWNER_MODE, HELD_MODE, MANUAL_MODE, OFF_MODE, CHUNK_MODE = range(6)
@@ -149,7 +151,32 @@ TRY_AGAIN = -3  # Another thread has changed what the plan rested on.
 REFUSED = -4  # By the device, or by the plan's own check.
 
 MONITOR_STOPPED, MONITOR_RUNNING, MONITOR_FAILED = range(3)
-UCM_EVENT_MADVISE, UCM_EVENT_VM_MAPPED, UCM_EVENT_VM_UNMAPPED = 1 << 6, 1 << 16, 1 << 17
+
+
+class SystemCalls(NamedTuple):
+    """The numbers of those that are hooked, and of two that a hook makes."""
+
+    mmap: int
+    munmap: int
+    mremap: int
+    madvise: int
+    mprotect: int
+    brk: int
+    shmat: int
+    remap_file_pages: int
+    pkey_mprotect: int
+    process_madvise: int
+    shmctl: int
+    gettid: int
+
+
+SYSTEM_CALLS = (
+    SystemCalls(9, 11, 25, 28, 10, 12, 30, 216, 329, 440, 31, 186)
+    if os.uname().machine == "x86_64"
+    else SystemCalls(222, 215, 216, 233, 226, 214, 196, 234, 288, 440, 195, 178)
+)
+HOOKED_CALLS = SYSTEM_CALLS[:-2]
+ROOT_SLOTS, DOUBT_SLOTS = 1 << 10, 1 << 8
 
 EVERYTHING = (1 << 63) - 1
 HOST_BITS = 56
@@ -305,6 +332,7 @@ class Cache(Struct):
     number: I64  # Never reused.
     page_hints: I64  # Its part of `ProcessTables.page_hints`.
     lockfree_kinds: I64  # The kinds that C may hit without the lock or a record.
+    is_hooked: I64  # Its runtime relies on the hooks, whenever they are trusted.
     budget: I64  # An `IdleBudget`, or 0.
     hit_counters: I64
     mode: I64  # The pool's default.
@@ -329,7 +357,7 @@ class Cache(Struct):
     needs_plans: I64  # No miss is ordinary.
     keeps_idle: I64
     keeps_idle_for_owners: I64
-    monitor_kind: I64  # The kind of region that its monitor keeps fresh, or AS_MONITORED until it has one.
+    monitor_kind: I64  # That of a region for a bare address, or AS_MONITORED until Python has found it.
     longest_stall: I64  # How many nanoseconds a deregister may keep another thread waiting.
     small_stretches: I64  # The memo of its `HugePageMeter`, if it has one.
     padding: Padding
@@ -338,6 +366,7 @@ class Cache(Struct):
     is_reapers: I64  # No thread of the program's is about to do that work.
     deregistering: I64  # How many regions the device is being called for.
     root: RegionIndex
+    root_word: I64  # The address of its word in `ProcessTables.roots`, or 0.
     lru: Annotated[RegionList, RegionList]  # Least recently used first. Held regions leave it lazily.
     pending_deregister: Annotated[RegionList, RegionList]
     failed: Annotated[RegionList, RegionList]  # To be tried again, or given up.
@@ -371,6 +400,8 @@ class ProcessTables(Struct):
     first_heap: I64  # Of those that are open.
     watches: I64  # A `Cache` whose regions are the mappings known to be watched.
     chunks: I64  # A `Cache` whose regions are the heaps' chunks, each with its `Chunk` as its key.
+    doubts: I64  # A `Cache` whose regions may be shared or file-backed. See `doubts` in the kernels.
+    doubts_added: I64
     regions_used: I64
     first_vacant_region: RegionIndex
     last_serial: I64
@@ -394,6 +425,16 @@ class ProcessTables(Struct):
     reaper_semaphore: Padding  # A sem_t.
     event_log: I64  # While recording, a ring of the `Extent`s that events touched.
     events_logged: I64
+    # The hooks use these without the lock.
+    doubt_reports: Annotated[Any, Extent * DOUBT_SLOTS]
+    doubts_reported: I64
+    doubts_waiting: I64
+    doubts_lost: I64  # While it is not 0, every range is in doubt.
+    changes_listed: I64  # A bit for each of `changes` that is the range of a hooked call in flight.
+    changes_unlisted: I64
+    changes: Annotated[Any, Extent * 64]
+    roots_used: I64
+    roots: Annotated[Any, ctypes.c_int64 * ROOT_SLOTS]  # See `roots` in the kernels.
     padding: Padding
     # Read by every hit, and seldom written.
     calls_until_poll: I64  # See `mpool._state.waits`. 0 while nothing waits.
@@ -414,12 +455,14 @@ class ProcessTables(Struct):
     monitor_state: I64
     monitor_busy: I64
     userfaultfd: I64
-    hooks_state: I64
-    hooked_function: I64  # The address of libc's munmap, whose first two words UCX has patched.
+    hook_lapses: I64  # How often libc's code may have changed, or a hook could not mark its regions.
+    hooks_trusted_until: I64  # The number of lapses at which they are trusted no longer, or 0.
+    hooked_function: I64  # The address of libc's munmap, and its first two words when the hooks were tested.
     hooked_word: I64
     hooked_next_word: I64
-    hooks_alive: I64  # The address of 32 bits that become zero if the patcher stops reporting.
-    hooks_probe: I64  # An event that covers this address sets it to zero.
+    hooks_missed_a_change: I64  # userfaultfd saw it, so some code makes its own system calls.
+    hooks_probe: I64  # A hooked call that takes this page away sets it to zero.
+    libc_code: Annotated[Extent, Extent]
 
 
 @layout

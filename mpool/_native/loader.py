@@ -1,6 +1,7 @@
 """Loads the kernels' shared library, which was compiled when the package was built."""
 
 import ctypes
+import functools
 from types import ModuleType
 from typing import cast
 
@@ -20,7 +21,8 @@ def symbol_address(name: str) -> int:
     return _addresses[f"mpool_{name}"]
 
 
-def _open_library() -> ctypes.CDLL:
+@functools.cache
+def kernels_handle() -> ctypes.CDLL:
     is_checked = is_checked_build()
     library = kernels_library(PAGE, is_checked=is_checked)
     if not (problem := library.problem("build-checked" if is_checked else "build")):
@@ -37,7 +39,7 @@ def load_kernels() -> bool:
     if hasattr(native, "bindings"):
         return False
     check_interpreter()
-    table = ctypes.pointer(ctypes.c_size_t.in_dll(_open_library(), SYMBOL_TABLE))
+    table = ctypes.pointer(ctypes.c_size_t.in_dll(kernels_handle(), SYMBOL_TABLE))
     place = 0
     while table[place]:
         symbol, address = ctypes.string_at(table[place]).decode(), table[place + 1]

@@ -9,7 +9,7 @@ from enum import EnumType
 from leakcheck._spi import BuiltLibrary, layout, source_files, source_text
 
 BUILTIN_PREFIX = "builtin_"
-# The library's one exported symbol. It is a table of rows of a name and an address, which ends with a null name.
+# The one symbol that the kernels export. It is a table of rows of a name and an address, which ends with a null name.
 SYMBOL_TABLE = "mpool_symbols"
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
@@ -34,7 +34,7 @@ def _as_compiled(value: object) -> str:
 def _inputs() -> Iterator[str]:
     """The kernels' source, and the value of each name that it imports from btl or leakcheck."""
     yield source_text(str(sys.modules[layout.__module__].__file__))
-    for path in (*source_files(_KERNELS, ".py"), os.path.join(_FOLDER, "layout.py"), __file__):
+    for path in (*source_files(_KERNELS, ".py", ".S"), os.path.join(_FOLDER, "layout.py"), __file__):
         yield (text := source_text(path))
         for module, names in re.findall(_IMPORT_FROM_OUTSIDE, text):
             for name in re.findall(r"\w+", names):

@@ -12,7 +12,9 @@ from mpool._api.pool import Pool
 from mpool._api.runtime import Runtime
 from mpool._base.libc import memlock_limit
 from mpool._base.settings import SETTINGS, read_settings
-from mpool._freshness import hooks, userfaultfd
+from mpool._freshness import userfaultfd
+from mpool._freshness.hooks import hooks_monitor
+from mpool._freshness.monitors import WITH_HOOKS
 from mpool._transport.failures import describe
 
 
@@ -102,17 +104,18 @@ def _describe_limits() -> Iterator[str]:
         yield f"  memlock limit: {format_size(limit)} (raise it with `ulimit -l`)"
 
 
-def _describe_monitors() -> Iterator[str]:
-    blocked, no_hooks = userfaultfd.why_unavailable(), hooks.why_unavailable()
-    if blocked:
-        remedies = "cache='owner'" if no_hooks else "cache='owner' or monitor='hooks'"
-        yield f"  monitor: unavailable: {blocked}. Idle regions are not kept, except with {remedies}"
-    else:
-        yield "  monitor: available (userfaultfd)"
+def _describe_monitors(choice: str) -> Iterator[str]:
+    no_hooks = hooks_monitor().install() if choice in WITH_HOOKS else f"monitor={choice!r} patches nothing"
     if no_hooks:
         yield f"  hooks: unavailable: {no_hooks.removeprefix('hooks: ')}"
     else:
-        yield "  hooks: available (UCX is installed; monitor='hooks' patches libc with it, and tests the patches)"
+        yield "  hooks: available (libc and the dynamic loader were patched here, and the patches passed their test)"
+    if blocked := userfaultfd.why_unavailable():
+        yield f"  userfaultfd: unavailable: {blocked.removeprefix('userfaultfd: ')}"
+    else:
+        yield "  userfaultfd: available"
+    if no_hooks and blocked:
+        yield "  With no monitor, idle regions are not kept, except with cache='owner'"
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -127,7 +130,7 @@ def run(arguments: argparse.Namespace) -> int:
         lines, matches = _describe_transport(transport, hints)
         print(*map(printable, lines), sep="\n")
         has_match |= matches
-    print("", "Limits", *_describe_limits(), *_describe_monitors(), sep="\n")
+    print("", "Limits", *_describe_limits(), *_describe_monitors(settings["monitor"]), sep="\n")
     print("\nSettings (an argument of Runtime, or MPOOL_<NAME> in the environment)")
     for name, setting in SETTINGS.items():
         value = settings[name]

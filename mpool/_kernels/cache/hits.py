@@ -1,6 +1,6 @@
 """The hit path: finding a region that covers a range, and taking a hold on it."""
 
-from mpool._kernels.cache.hooks import check_hooks, hooks_are_intact
+from mpool._kernels.cache.hooks import check_hooks, kinds_in_doubt
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import add_hold, hint_for, hinted
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
@@ -69,16 +69,18 @@ def find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int
 
 
 @inlined
-def needs_monitor_check(index: RegionIndex, owner: OwnerFields) -> bool:
+def needs_monitor_check(cache: Cache, index: RegionIndex, owner: OwnerFields) -> bool:
     """Whether a region that was found can be believed only after asking its monitor.
 
     The wait for unmap events guards against an address that has just changed hands. That cannot be so if the region
     was made for this owner, or was there at an earlier wait, and the owner has had the address ever since.
     """
     kind = kind_of(region_at(index).state)
+    if not has_bit(kinds_in_doubt(cache), kind):
+        return False
     if kind == layout.WATCHED and owner.number > 0:
         return node_at(index).serial > owner.synced_serial and load(owner_link(index)) != owner.number
-    return kind == layout.WATCHED or (kind == layout.HOOKED and not hooks_are_intact())
+    return True
 
 
 @kernel
@@ -103,7 +105,7 @@ def lock_and_find(
     """Returns a region that is fresh, or 0, with the lock held."""
     lock()
     index = find(cache, start, end, access, kinds, owner.number)
-    if index != 0 and needs_monitor_check(index, owner):
+    if index != 0 and needs_monitor_check(cache, index, owner):
         index = find(cache, start, end, access, check_monitor(index, kinds, owner), owner.number)
     return index
 

@@ -1,71 +1,331 @@
-"""The handlers for libraries that patch libc. They run on the calling thread, and possibly inside `free`."""
+"""What a hooked system call does. It runs on the calling thread, possibly inside `free` or a signal handler.
 
+A call that takes pages away announces its range, marks the regions there as stale, is made, and ends its announcement.
+So the regions are stale before the address can be mapped again. A miss takes the opposite order: it puts its region in
+the tree, and then waits for the announced calls in its range. Whichever comes second sees the other, so no region is
+made for pages that are about to go.
+"""
+
+import ctypes
+import mmap
+from typing import Annotated, Any
+
+from leakcheck._spi import I64, Struct, layout
+from mpool._kernels.cache.doubts import report_doubt
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
-from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined, kernel
-from mpool._kernels.compiler.intrinsics import load, load32, tables
+from mpool._kernels.compiler.assertions import CHECKED
+from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel, outlined
+from mpool._kernels.compiler.intrinsics import (
+    address_of,
+    atomic_add,
+    atomic_load,
+    call,
+    compare_exchange,
+    fence,
+    item,
+    load,
+    load32,
+    lowest_bit,
+    scratch,
+    tables,
+    this_thread,
+)
+from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import lock, unlock
-from mpool._kernels.core.bits import align_up
-from mpool._native import layout
+from mpool._kernels.core.bits import align_up, has_all, has_any
+from mpool._kernels.core.clock import Timespec, monotonic_nanoseconds, set_deadline
+from mpool._kernels.core.roots import may_touch_a_region
+from mpool._native.layout import (
+    AT_RISK,
+    EVERYTHING,
+    HOOKED,
+    HOOKED_KINDS,
+    HOST_LIMIT,
+    PAGE,
+    SYSTEM_CALLS,
+    UNMAPPED,
+    WATCHED,
+    Cache,
+    Extent,
+)
 
-MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL = 24, 102
-
-
-@kernel
-def hooked_pages_changed(start: int, end: int) -> None:
-    if start <= tables().hooks_probe < end:
-        tables().hooks_probe = 0
-    if tables().hooks_state == layout.MONITOR_RUNNING and start < end:
-        lock()
-        pages_changed(layout.HOOKED, start, align_up(end, layout.PAGE))
-        unlock()
-
-
-@entry_point
-def on_ucm_event(event_type: CInt, event: int, unused: int) -> None:
-    """A `ucm_event_callback_t`. The event is an address and a size, or for madvise a result, those, and the advice."""
-    if event_type == layout.UCM_EVENT_MADVISE:
-        # UCX reports the other advices that discard pages as unmaps.
-        advice = load32(event + 24)
-        if advice == MADV_DONTNEED_LOCKED or advice == MADV_GUARD_INSTALL:
-            hooked_pages_changed(load(event + 8), load(event + 8) + load(event + 16))
-    elif event_type == layout.UCM_EVENT_VM_MAPPED:
-        # Whatever was here is gone, even if it went unreported. But a growing heap keeps the page that it ended in.
-        hooked_pages_changed(align_up(load(event), layout.PAGE), load(event) + load(event + 8))
-    else:
-        hooked_pages_changed(load(event), load(event) + load(event + 8))
+MMAP, MUNMAP, MREMAP, MADVISE, MPROTECT, BRK, SHMAT = SYSTEM_CALLS[:7]
+REMAP_FILE_PAGES, PKEY_MPROTECT, PROCESS_MADVISE, SHMCTL, GETTID = SYSTEM_CALLS[7:]
+MAP_TYPE, MAP_FIXED, MAP_HUGETLB, MAP_FIXED_NOREPLACE = 0xF, 0x10, 0x40000, 0x100000
+MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
+SHM_REMAP, IPC_STAT = 0o40000, 2
+MUTEX_OWNER = 8  # Where glibc's pthread_mutex_t has the id of the thread that holds it.
+MOST_LOCK_NANOSECONDS = 500_000_000
+MOST_CHANGE_NANOSECONDS = 2_000_000
+UNLISTED = 64  # In place of an announcement's slot.
 
 
-@entry_point
-def on_open_mpi_release(address: int, nbytes: int, unused: int, is_from_malloc: CInt) -> None:
-    """An `opal_mem_hooks_callback_fn_t`."""
-    hooked_pages_changed(address, address + nbytes)
+@layout
+class SystemCall(Struct):
+    """hooks.S fills it in, and restores the registers from it."""
+
+    number: I64
+    first: I64
+    second: I64
+    third: I64
+    fourth: I64
+    fifth: I64
+    sixth: I64
+    make: I64
 
 
-@builtin
-def leave_hooks(state: int) -> None:
-    lock()
-    if tables().hooks_state == layout.MONITOR_RUNNING:
-        tables().hooks_state = state
-        stop_trusting(layout.HOOKED, 0, layout.EVERYTHING)
-    unlock()
+@layout
+class SegmentStatus(Struct):
+    """struct shmid_ds."""
+
+    permissions: Annotated[Any, ctypes.c_int64 * 6]
+    nbytes: I64
+    rest: Annotated[Any, ctypes.c_int64 * 9]
 
 
 @inlined
 def hooks_are_intact() -> bool:
-    """Another library can patch libc over UCX's hooks at any time, and nothing reports that. So each hit looks."""
+    """Another library can patch libc over the hooks at any time, so each hit looks.
+
+    To write there it normally calls mprotect, which counts as a lapse. munmap's code is compared in case it did not.
+    """
     code = tables().hooked_function
     return (
-        tables().hooks_state == layout.MONITOR_RUNNING
+        tables().hook_lapses < tables().hooks_trusted_until
         and load(code) == tables().hooked_word
         and load(code + 8) == tables().hooked_next_word
-        and load32(tables().hooks_alive) != 0
     )
+
+
+@inlined
+def kinds_in_doubt(cache: Cache) -> int:
+    """A mask of the kinds of region that can be hit only after asking their monitor."""
+    if not (cache.is_hooked and hooks_are_intact()):
+        return (1 << HOOKED) | (1 << WATCHED)
+    is_reading_an_event = atomic_load(tables().address_of_monitor_busy)
+    return (1 << WATCHED) * ((is_reading_an_event | tables().hooks_missed_a_change) != 0)
+
+
+@builtin
+def leave_hooks() -> None:
+    lock()
+    if tables().hooks_trusted_until != 0:
+        tables().hooks_trusted_until = 0
+        stop_trusting(HOOKED, 0, EVERYTHING)
+    unlock()
 
 
 @builtin
 def check_hooks() -> int:
-    """Whether the hooks can be relied on. If they were overwritten, their regions are given up."""
+    """Whether the hooks can be relied on. If not, their regions are given up."""
     if hooks_are_intact():
         return 1
-    leave_hooks(layout.MONITOR_FAILED)
+    leave_hooks()
     return 0
+
+
+@kernel
+def ask_linux(hooked: SystemCall, number: int, first: int, second: int, third: int) -> int:
+    question = scratch(SystemCall)
+    question.number, question.first, question.second, question.third = number, first, second, third
+    return call(hooked.make, address_of(question), 0, 0)
+
+
+@kernel
+def wait_for_lock(hooked: SystemCall) -> bool:
+    """The holder may be this very thread, under a signal handler. It may also have been stopped, or left behind by a
+    fork that ran no handlers."""
+    mutex, deadline = tables().address_of_lock, scratch(Timespec)
+    if load32(mutex + MUTEX_OWNER) == ask_linux(hooked, GETTID, 0, 0, 0):
+        return False
+    set_deadline(deadline, MOST_LOCK_NANOSECONDS)
+    return c.pthread_mutex_timedlock(mutex, address_of(deadline)) == 0
+
+
+@outlined
+def mark_regions(hooked: SystemCall, start: int, end: int, reason: int) -> None:
+    """If the lock cannot be had, that is a lapse: the next lookup gives up every region that relies on the hooks."""
+    process = tables()
+    if c.pthread_mutex_trylock(process.address_of_lock) != 0 and not wait_for_lock(hooked):
+        atomic_add(process.address_of_hook_lapses, 1)
+        return
+    if CHECKED:
+        process.lock_holder = this_thread()
+    pages_changed(HOOKED_KINDS, start, end, reason)
+    if CHECKED:
+        process.lock_holder = 0
+    c.pthread_mutex_unlock(process.address_of_lock)
+
+
+@inlined
+def end_of(start: int, nbytes: int) -> int:
+    """The end of a range of pages. One that Linux would refuse comes out empty."""
+    is_valid = start % PAGE == 0 and 0 <= start < HOST_LIMIT and 0 < nbytes < HOST_LIMIT
+    return min(start + align_up(nbytes, PAGE), HOST_LIMIT) if is_valid else start
+
+
+@kernel
+def report_change(hooked: SystemCall, start: int, end: int, reason: int) -> None:
+    process = tables()
+    if start <= process.hooks_probe < end and reason != 0:
+        process.hooks_probe = 0
+    is_trusted = process.hook_lapses < process.hooks_trusted_until
+    if start < end and is_trusted and may_touch_a_region(start, end):
+        mark_regions(hooked, start, end, reason or UNMAPPED)
+
+
+@kernel
+def announce(start: int, end: int) -> int:
+    """Returns its slot. With all the slots taken it is only counted, and stands for every address."""
+    process = tables()
+    while True:
+        taken = atomic_load(process.address_of_changes_listed)
+        if taken == -1:
+            atomic_add(process.address_of_changes_unlisted, 1)
+            return UNLISTED
+        slot = lowest_bit(~taken)
+        if compare_exchange(process.address_of_changes_listed, taken, taken | (1 << slot)):
+            change = item(Extent, process.address_of_changes, slot)
+            change.start, change.end = start, end
+            return slot
+
+
+@kernel
+def end_announcement(slot: int) -> None:
+    word = tables().address_of_changes_unlisted if slot == UNLISTED else tables().address_of_changes_listed
+    while (
+        True
+    ):  # In a forked child the word may have been cleared meanwhile, so nothing is simply subtracted.
+        old = atomic_load(word)
+        if compare_exchange(word, old, max(old - 1, 0) if slot == UNLISTED else old & ~(1 << slot)):
+            return
+
+
+@kernel
+def is_changing(start: int, end: int) -> bool:
+    """Whether a hooked call that takes pages of this range away may be in flight."""
+    taken = atomic_load(tables().address_of_changes_listed)
+    while taken != 0:
+        change = item(Extent, tables().address_of_changes, lowest_bit(taken))
+        if atomic_load(change.address_of_start) < end and atomic_load(change.address_of_end) > start:
+            return True
+        taken &= taken - 1
+    return atomic_load(tables().address_of_changes_unlisted) != 0
+
+
+@kernel
+def outlast_changes(start: int, end: int) -> bool:
+    """Returns False if it gave up. Usually the call has ended, and its thread has yet to say so."""
+    deadline = 0
+    while is_changing(start, end):
+        deadline = deadline or monotonic_nanoseconds() + MOST_CHANGE_NANOSECONDS
+        if monotonic_nanoseconds() > deadline:
+            return False
+        c.sched_yield()
+    return True
+
+
+@kernel
+def take_pages(hooked: SystemCall, start: int, end: int, reason: int) -> int:
+    """Makes a call that takes the pages of this range away, and returns its result."""
+    if start >= end:
+        return call(hooked.make, address_of(hooked), 0, 0)
+    slot = announce(start, end)
+    fence()
+    report_change(hooked, start, end, reason)
+    result = call(hooked.make, address_of(hooked), 0, 0)
+    end_announcement(slot)
+    return result
+
+
+@kernel
+def note_mapping(hooked: SystemCall, start: int, nbytes: int, is_private: bool) -> None:
+    """`start` is a call's result. A region that is found here has lost its pages in some way that no hook saw."""
+    end = end_of(start, nbytes)
+    if start < end and not is_private:
+        report_doubt(start, end)
+        fence()
+    report_change(hooked, start, end, 0)
+
+
+@kernel
+def on_mmap(hooked: SystemCall) -> int:
+    start, nbytes, flags = hooked.first, hooked.second, hooked.fourth
+    replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED
+    result = take_pages(hooked, start, end_of(start, nbytes * replaces), UNMAPPED)
+    sort = flags & (MAP_TYPE | mmap.MAP_ANONYMOUS | MAP_HUGETLB)
+    note_mapping(hooked, result, nbytes, sort == mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return result
+
+
+@kernel
+def on_mremap(hooked: SystemCall) -> int:
+    start, old_bytes, new_bytes = hooked.first, hooked.second, hooked.third
+    flags, old_end, new_end = hooked.fourth & 0xFFFFFFFF, end_of(start, old_bytes), end_of(start, new_bytes)
+    may_move = flags > MREMAP_MAYMOVE or (flags == MREMAP_MAYMOVE and new_end > old_end)
+    # Growing in place keeps every page, and Linux would try that first too.
+    keeps_regions = flags == MREMAP_MAYMOVE and may_move and may_touch_a_region(start, old_end)
+    if keeps_regions and ask_linux(hooked, MREMAP, start, old_bytes, new_bytes) == start:
+        result = start
+    elif has_any(flags, MREMAP_FIXED):
+        target_end = end_of(hooked.fifth, new_bytes)
+        slot = announce(hooked.fifth, target_end)
+        fence()
+        report_change(hooked, hooked.fifth, target_end, UNMAPPED)
+        result = take_pages(hooked, start, old_end, UNMAPPED)
+        end_announcement(slot)
+    else:
+        result = take_pages(hooked, start if may_move else new_end, old_end * (new_end > start), UNMAPPED)
+    if result == start:
+        note_mapping(hooked, old_end, new_end - old_end, False)
+    else:
+        note_mapping(hooked, result, new_bytes, False)
+    return result
+
+
+@kernel
+def on_brk(hooked: SystemCall) -> int:
+    old_end, new_end = align_up(ask_linux(hooked, BRK, 0, 0, 0), PAGE), align_up(hooked.first, PAGE)
+    result = take_pages(hooked, new_end, old_end * (new_end > 0), UNMAPPED)
+    note_mapping(hooked, old_end, align_up(result, PAGE) - old_end, True)
+    return result
+
+
+@kernel
+def on_shmat(hooked: SystemCall) -> int:
+    status, start = scratch(SegmentStatus), hooked.second & -PAGE
+    ask_linux(hooked, SHMCTL, hooked.first, IPC_STAT, address_of(status))
+    nbytes = max(status.nbytes, 1)
+    result = take_pages(hooked, start, end_of(start, nbytes * has_any(hooked.third, SHM_REMAP)), UNMAPPED)
+    note_mapping(hooked, result, nbytes, False)
+    return result
+
+
+@inlined
+def discards_pages(advice: int) -> bool:
+    """MADV_DONTNEED, FREE, REMOVE, DONTNEED_LOCKED, HWPOISON and GUARD_INSTALL."""
+    return (advice & 0xFFFFFFFF) in (4, 8, 9, 24, 100, 102)
+
+
+@entry_point
+def on_system_call(hooked: SystemCall) -> int:
+    number, start, end = hooked.number, hooked.first, end_of(hooked.first, hooked.second)
+    if number == MMAP:
+        return on_mmap(hooked)
+    if number == MREMAP:
+        return on_mremap(hooked)
+    if number == BRK and start != 0:
+        return on_brk(hooked)
+    if number == SHMAT:
+        return on_shmat(hooked)
+    if number == PROCESS_MADVISE:  # Its ranges are in memory that may not be readable.
+        return take_pages(hooked, 0, HOST_LIMIT * discards_pages(hooked.fourth), AT_RISK)
+    if number == MPROTECT or number == PKEY_MPROTECT:
+        if start < tables().libc_code.end and end > tables().libc_code.start:
+            atomic_add(tables().address_of_hook_lapses, 1)
+        keeps_access = has_all(hooked.third, mmap.PROT_READ | mmap.PROT_WRITE)
+        return take_pages(hooked, start, start if keeps_access else end, AT_RISK)
+    loses = (
+        number == MUNMAP or number == REMAP_FILE_PAGES or (number == MADVISE and discards_pages(hooked.third))
+    )
+    return take_pages(hooked, start, end if loses else start, UNMAPPED)

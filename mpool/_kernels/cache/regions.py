@@ -33,6 +33,7 @@ from mpool._kernels.core.basics import (
 )
 from mpool._kernels.core.bits import has_any, has_bit, is_idle, kind_of, phase_of
 from mpool._kernels.core.lists import check_lists, list_append, list_remove
+from mpool._kernels.core.roots import list_root, unlist_root
 from mpool._kernels.core.slots import leave_tree, vacate_region
 from mpool._kernels.core.tickets import hold_has, hold_in, hold_on, index_of, region_of
 from mpool._kernels.core.tree import next_overlap, overlap_after
@@ -312,6 +313,7 @@ def open_cache(cache: Cache) -> None:
     cache.next_cache = tables().first_cache
     tables().first_cache = address_of(cache)
     cache.open = 1
+    list_root(cache)
     unlock()
 
 
@@ -324,6 +326,7 @@ def close_cache(cache: Cache) -> None:
         atomic_add(cache.address_of_calls, CLOSED_TO_CALLS)
         cache.fast_path = 0
         cache.lockfree_kinds = 0
+        unlist_root(cache)
         link = tables().address_of_first_cache
         while atomic_load(link) != address_of(cache):
             link = at(Cache, atomic_load(link)).address_of_next_cache

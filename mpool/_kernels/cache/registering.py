@@ -13,10 +13,12 @@ from mpool._kernels.cache.device_calls import (
     is_inherited,
     register_with_device,
 )
+from mpool._kernels.cache.doubts import is_in_doubt
 from mpool._kernels.cache.hits import record_request
-from mpool._kernels.cache.hooks import hooks_are_intact
+from mpool._kernels.cache.hooks import hooks_are_intact, outlast_changes
 from mpool._kernels.cache.owners import as_owner, ends_before_its_memory
 from mpool._kernels.cache.regions import add_hold, drop_hold, publish_region
+from mpool._kernels.cache.staleness import count_as_unwatched
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.cache.watches import watch_covering
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
@@ -32,7 +34,7 @@ from mpool._kernels.core.basics import (
     region_at,
     unlock,
 )
-from mpool._kernels.core.bits import align_down, align_up, has_any, kind_of
+from mpool._kernels.core.bits import align_down, align_up, has_any, has_bit, kind_of
 from mpool._kernels.core.call_lock import device_of
 from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.records import ledger_has_room
@@ -51,6 +53,7 @@ from mpool._native.layout import (
     HELD_MODE,
     HINT_BYTES,
     HOOKED,
+    HOOKED_KINDS,
     HOST_LIMIT,
     HUGE_PAGE,
     KIND_SHIFT,
@@ -63,6 +66,7 @@ from mpool._native.layout import (
     OWNED,
     POOL_FULL,
     PRIVATE,
+    RAW,
     REFUSED,
     SECOND_BITS,
     SHARED,
@@ -130,7 +134,9 @@ def has_source(start: int, end: int, kind: int, owner_number: int) -> bool:
     """Whether what would keep a region of this kind fresh is there. It may have ended since it was chosen."""
     if kind == WATCHED:
         return watch_covering(start, end) != 0
-    return hooks_are_intact() if kind == HOOKED else kind != OWNED or owner_number > 0
+    if kind == HOOKED:
+        return hooks_are_intact() and not is_in_doubt(start, end)
+    return kind != OWNED or owner_number > 0
 
 
 @kernel
@@ -232,6 +238,10 @@ def register_region(this_call: Call, wanted: Wanted, request: Request) -> Hold:
     if were_few and tables().regions_used >= MANY_REGIONS:
         use_huge_pages()
     index, this_call.key_form = index_of(hold), STRUCT_KEY
+    if has_bit(HOOKED_KINDS, wanted.kind) and not outlast_changes(wanted.start, wanted.end):
+        lock()
+        count_as_unwatched(cache, index)
+        unlock()
     is_checked = wanted.check == 0 or ask(wanted.check, cache.python, int(index)) > 0
     is_called = is_checked and cache.open != 0
     request.failure = register_with_device(this_call, index, wanted.access) if is_called else 0
@@ -285,7 +295,10 @@ def serve_ordinary_miss(cache: Cache, request: Request, how: int, patience: int)
     if cache.needs_plans or wanted.end > HOST_LIMIT or wanted.end - wanted.start > cache.cap:
         return
     kind = choose_kind(cache, request.mode, wanted.start, wanted.end, request.owner)
-    wanted.kind = cache.monitor_kind if kind == AS_MONITORED else kind
+    if kind == AS_MONITORED:
+        is_for_hooks = cache.is_hooked and owner.number != RAW and hooks_are_intact()
+        kind = HOOKED if is_for_hooks else cache.monitor_kind
+    wanted.kind = kind
     wanted.access, wanted.is_ordinary, wanted.may_evict = request.access, True, not cache.is_fenced
     if wanted.kind != AS_MONITORED and (wanted.kind != WATCHED or sync_unmap_events()):
         make_region(cache, wanted, request, how, patience)

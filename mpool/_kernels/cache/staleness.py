@@ -50,7 +50,7 @@ def leave_to_reaper(cache: Cache) -> None:
 
 
 @kernel
-def invalidate_range(cache: Cache, start: int, end: int, kinds: int, unmapped: bool) -> bool:
+def invalidate_range(cache: Cache, start: int, end: int, kinds: int, reason: int) -> bool:
     """Marks the regions of these kinds that touch a range as stale. Returns whether there were any."""
     any_held = False
     any_touched = False
@@ -59,30 +59,41 @@ def invalidate_range(cache: Cache, start: int, end: int, kinds: int, unmapped: b
         state = region_at(index).state
         if has_bit(kinds, kind_of(state)):
             cache.invalidations += has_any(state, VALID)
-            give_reason(index, UNMAPPED if unmapped else INVALIDATED)
+            give_reason(index, reason)
             withdraw(cache, index, STALE)
             any_touched = True
             any_held |= has_any(region_at(index).state, HOLDERS)
         index = next_overlap(cache.root, start, end, index)
-    if any_held and (unmapped or not cache.overlap):
-        damage_holders(cache.number, start, end, unmapped)
+    if any_held and (reason == UNMAPPED or (reason == INVALIDATED and not cache.overlap)):
+        damage_holders(cache.number, start, end, reason == UNMAPPED)
         cache.has_work |= tables().unreported != 0
     return any_touched
 
 
 @kernel
-def pages_changed(kind: int, start: int, end: int) -> None:
-    """A monitor saw this. It concerns the regions that rely on that monitor, in every cache."""
-    if tables().event_log != 0:
+def pages_changed(kinds: int, start: int, end: int, reason: int) -> bool:
+    """A monitor saw this. It concerns these kinds of region, in every cache. Returns whether any of them was valid."""
+    was_valid = False
+    if tables().event_log != 0 and reason == UNMAPPED:
         entry = item(Extent, tables().event_log, tables().events_logged % EVENT_LOG_SLOTS)
         entry.start = start
         entry.end = end
         store_release(tables().address_of_events_logged, tables().events_logged + 1)
     cache = at(Cache, tables().first_cache)
     while address_of(cache) != 0:
-        if invalidate_range(cache, start, end, 1 << kind, True):
+        invalidations = cache.invalidations
+        if invalidate_range(cache, start, end, kinds, reason):
             leave_to_reaper(cache)
+        was_valid |= cache.invalidations != invalidations
         cache = at(Cache, cache.next_cache)
+    return was_valid
+
+
+@kernel
+def count_as_unwatched(cache: Cache, index: RegionIndex) -> None:
+    change_state(cache, region_at(index), KIND_BITS << KIND_SHIFT, SHARED << KIND_SHIFT)
+    give_reason(index, UNWATCHED)
+    stop_keeping(cache, index)
 
 
 @kernel
@@ -94,9 +105,7 @@ def stop_trusting(kind: int, start: int, end: int) -> None:
         while index != 0:
             state = region_at(index).state
             if kind_of(state) == kind and phase_of(state) <= LIVE:
-                change_state(cache, region_at(index), KIND_BITS << KIND_SHIFT, SHARED << KIND_SHIFT)
-                give_reason(index, UNWATCHED)
-                stop_keeping(cache, index)
+                count_as_unwatched(cache, index)
             index = next_overlap(cache.root, start, end, index)
         cache.has_work |= WORK_NOW
         leave_to_reaper(cache)
@@ -140,5 +149,5 @@ def end_owned_regions(cache: Cache, start: int, end: int, number: int, loan: Obj
 def device_memory_changed(cache: Cache, start: int, end: int) -> None:
     """The driver says that this range belongs to another allocation now."""
     lock()
-    invalidate_range(cache, start, end, ~(1 << MANUAL), True)
+    invalidate_range(cache, start, end, ~(1 << MANUAL), UNMAPPED)
     unlock()

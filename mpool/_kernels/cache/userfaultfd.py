@@ -13,6 +13,7 @@ import select
 from typing import Annotated, Any
 
 from leakcheck._spi import I32, I64, Struct, layout
+from mpool._kernels.cache.hooks import hooks_are_intact, is_changing
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
 from mpool._kernels.cache.watches import add_unconfirmed_watch, doubt_watches, note_watch_edges, trim_watches
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel, outlined
@@ -37,6 +38,7 @@ from mpool._native.layout import (
     MONITOR_RUNNING,
     MONITOR_STOPPED,
     PAGE,
+    UNMAPPED,
     WATCHED,
     Discard,
 )
@@ -81,7 +83,7 @@ class FileStatus(Struct):
 
 
 @kernel
-def apply_event(event: Event) -> None:
+def apply_event(event: Event, may_be_hooked: bool) -> None:
     code = event.code & 0xFF
     end = event.start + event.length if code == EVENT_REMAP else event.end
     if code == EVENT_REMOVE:
@@ -98,7 +100,10 @@ def apply_event(event: Event) -> None:
         doubt_watches(event.start, end)
         add_unconfirmed_watch(event.end, event.end + event.length)
         note_watch_edges(2)
-    pages_changed(WATCHED, event.start, end)
+    # A hook would have left no region valid.
+    is_missed = pages_changed(1 << WATCHED, event.start, end, UNMAPPED) or not may_be_hooked
+    if is_missed and end > event.start and hooks_are_intact():
+        tables().hooks_missed_a_change = 1
 
 
 @kernel
@@ -108,10 +113,11 @@ def read_event(fd: int) -> bool:
     lock()
     # Raised before read(): munmap returns as soon as the event is read, and a lookup must not slip in between.
     atomic_add(tables().address_of_monitor_busy, 1)
+    may_be_hooked = is_changing(0, EVERYTHING)  # Asked first, while the call still waits for us.
     is_event = c.read(fd, address_of(event), EVENT_BYTES) == EVENT_BYTES
     is_last = is_event and event.start == tables().stop_page and tables().monitor_state != MONITOR_RUNNING
     if is_event and not is_last and EVENT_REMAP <= (event.code & 0xFF) <= EVENT_UNMAP:
-        apply_event(event)
+        apply_event(event, may_be_hooked)
     store_release(tables().address_of_monitor_busy, 0)
     unlock()
     return not is_last

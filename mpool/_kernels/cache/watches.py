@@ -9,9 +9,19 @@ from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, tables
 from mpool._kernels.core.basics import ask_for_tidying, lock, region_at, unlock, wake_reaper
 from mpool._kernels.core.bits import has_any, kind_of, phase_of
-from mpool._kernels.core.slots import insert_region, leave_tree, vacate_region
+from mpool._kernels.core.slots import cut_out, insert_region
 from mpool._kernels.core.tree import next_overlap
-from mpool._native.layout import CHUNK, EVERYTHING, LIVE, VALID, WATCHED, Cache, Extent, RegionIndex
+from mpool._native.layout import (
+    CHUNK,
+    EVERYTHING,
+    INVALIDATED,
+    LIVE,
+    VALID,
+    WATCHED,
+    Cache,
+    Extent,
+    RegionIndex,
+)
 
 
 @inlined
@@ -29,20 +39,8 @@ def note_watch_edges(count: int) -> None:
 
 @kernel
 def trim_watches(start: int, end: int) -> None:
-    """Takes a range out of the tree, and keeps what lies on either side of it."""
-    index = next_overlap(watches().root, start, end, 0)
-    while index != 0:
-        region = region_at(index)
-        low, high, belief = region.start, region.end, region.state & VALID
-        leave_tree(watches(), index)
-        vacate_region(index)
-        if low < start:
-            insert_region(watches(), low, start, belief)
-        if high > end:
-            insert_region(watches(), end, high, belief)
-        if low < start and high > end:
-            note_watch_edges(2)
-        index = next_overlap(watches().root, start, end, 0)
+    if cut_out(watches(), start, end):
+        note_watch_edges(2)
 
 
 @kernel
@@ -146,7 +144,7 @@ def forget_watch(start: int, end: int) -> None:
 def invalidate_for_caller(cache: Cache, start: int, end: int) -> None:
     """The caller's word concerns every kind of region but a heap's. It may know of a change that sent no event and
     ended the watch, so the watch is doubted too."""
-    invalidate_range(cache, start, end, ~(1 << CHUNK), False)
+    invalidate_range(cache, start, end, ~(1 << CHUNK), INVALIDATED)
     doubt_watches(start, end)
 
 

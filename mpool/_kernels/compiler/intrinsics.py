@@ -142,6 +142,21 @@ def atomic_add(address: int, value: int) -> int: ...
 def compare_exchange(address: int, old: int, new: int) -> bool: ...
 
 
+@_instruction(lambda builder: builder.fence("seq_cst"))
+def fence() -> None:
+    """No load or store passes it in either direction."""
+
+
+@_instruction(lambda builder: builder.fence("acquire"))
+def load_fence() -> None:
+    """Earlier loads come before whatever follows."""
+
+
+@_instruction(lambda builder: builder.fence("release"))
+def store_fence() -> None:
+    """Whatever came before precedes later stores."""
+
+
 @_instruction(_prefetch)
 def prefetch(address: int) -> None: ...
 

@@ -29,9 +29,15 @@ def monotonic_nanoseconds() -> int:
 
 
 @kernel
-def wait_for_semaphore(semaphore: int, nanoseconds: int) -> bool:
-    """Returns whether it took the semaphore. A signal ends the wait early."""
-    deadline, until = scratch(Timespec), nanoseconds_on(time.CLOCK_REALTIME) + nanoseconds
+def set_deadline(deadline: Timespec, nanoseconds: int) -> None:
+    until = nanoseconds_on(time.CLOCK_REALTIME) + nanoseconds
     deadline.seconds = until // SECOND
     deadline.nanoseconds = until % SECOND
+
+
+@kernel
+def wait_for_semaphore(semaphore: int, nanoseconds: int) -> bool:
+    """Returns whether it took the semaphore. A signal ends the wait early."""
+    deadline = scratch(Timespec)
+    set_deadline(deadline, nanoseconds)
     return c.sem_timedwait(semaphore, address_of(deadline)) == 0

@@ -1,12 +1,13 @@
-"""Slots of the region table, and their place in a tree. Caches, watches and chunks each have a tree. The lock is
-held."""
+"""Slots of the region table, and their place in a tree. Caches, watches, doubts and chunks each have a tree. The
+lock is held."""
 
 from mpool._kernels.compiler.assertions import CHECKED, require
 from mpool._kernels.compiler.decorators import inlined, kernel
 from mpool._kernels.compiler.intrinsics import load, store, store_release, tables
 from mpool._kernels.core.basics import node_at, note_at, owner_link, region_at, require_lock
 from mpool._kernels.core.bits import has_any
-from mpool._kernels.core.tree import check_tree, tree_insert, tree_remove
+from mpool._kernels.core.roots import begin_tree_change, end_tree_change
+from mpool._kernels.core.tree import check_tree, next_overlap, tree_insert, tree_remove
 from mpool._native.layout import (
     HOLDERS,
     LISTED,
@@ -14,6 +15,7 @@ from mpool._native.layout import (
     REGION_GENERATION_BITS,
     REGION_GENERATION_SHIFT,
     TABLE_FULL,
+    VALID,
     Cache,
     RegionIndex,
     RegionNote,
@@ -48,7 +50,8 @@ def insert_region(cache: Cache, start: int, end: int, state: int) -> RegionIndex
     store_release(region.address_of_state, region.state | state)
     node_at(index).left = 0
     node_at(index).right = 0
-    cache.root = tree_insert(cache.root, index)
+    begin_tree_change(cache)
+    end_tree_change(cache, tree_insert(cache.root, index))
     cache.regions += 1
     cache.nbytes += end - start
     if CHECKED:
@@ -61,7 +64,8 @@ def leave_tree(cache: Cache, index: RegionIndex) -> None:
     region = region_at(index)
     require_lock()
     require(region.cache == cache.number, "a region leaves only the tree that it is in")
-    cache.root = tree_remove(cache.root, index)
+    begin_tree_change(cache)
+    end_tree_change(cache, tree_remove(cache.root, index))
     cache.regions -= 1
     cache.nbytes -= region.end - region.start
     region.cache = 0
@@ -90,3 +94,22 @@ def vacate_region(index: RegionIndex) -> None:
     store_release(region.address_of_state, next_generation(region.state))
     region.next = tables().first_vacant_region
     tables().first_vacant_region = index
+
+
+@kernel
+def cut_out(tree: Cache, start: int, end: int) -> bool:
+    """Takes a range out of a tree of plain ranges, and keeps what lies on either side. Returns whether it split one."""
+    has_split = False
+    index = next_overlap(tree.root, start, end, 0)
+    while index != 0:
+        region = region_at(index)
+        low, high, belief = region.start, region.end, region.state & VALID
+        leave_tree(tree, index)
+        vacate_region(index)
+        if low < start:
+            insert_region(tree, low, start, belief)
+        if high > end:
+            insert_region(tree, end, high, belief)
+        has_split |= low < start and high > end
+        index = next_overlap(tree.root, start, end, 0)
+    return has_split

@@ -80,7 +80,7 @@ def serve_hits(cache: Cache, batch: BatchTable) -> int:
         request = request_at(batch, position)
         owner, kinds = as_owner(request.owner), hit_kinds(cache, request.mode, request.start)
         index = find(cache, request.start, request.end, request.access, kinds & believed, owner.number)
-        if index != 0 and not has_checked and needs_monitor_check(index, owner):
+        if index != 0 and not has_checked and needs_monitor_check(cache, index, owner):
             has_checked, believed = True, check_monitor(index, believed, owner)
             index = find(cache, request.start, request.end, request.access, kinds & believed, owner.number)
         record_hit(cache, request, index)

@@ -12,7 +12,7 @@ from mpool._kernels.cache import regions
 from mpool._kernels.cache.deregistering import PATIENCE_NANOSECONDS, deregister_all
 from mpool._kernels.cache.device_calls import is_inherited
 from mpool._kernels.cache.hits import hit_kinds, lock_and_find, record_hit
-from mpool._kernels.cache.hooks import hooks_are_intact
+from mpool._kernels.cache.hooks import kinds_in_doubt
 from mpool._kernels.cache.keys import describe
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.registering import serve_ordinary_miss
@@ -48,7 +48,6 @@ from mpool._native.layout import (
     HIT_COUNTERS,
     HIT_ONLY,
     HOLDERS,
-    HOOKED,
     HOST_BITS,
     HOST_LIMIT,
     INDEX_BITS,
@@ -130,8 +129,6 @@ def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: 
     ):
         return 0
     if region.cache != cache.number or region.start > start or region.end - start < nbytes:
-        return 0
-    if kind_of(state) == HOOKED and not hooks_are_intact():
         return 0
     is_checking_leaks = records_header().num_callers > 1
     if is_checking_leaks or not regions.try_state(cache, region, state, state | LOCKFREE_REF):
@@ -241,7 +238,9 @@ def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: Regi
         return -errno.EINVAL
     likely = region_at(regions.hinted(cache, start))
     is_free = (likely.state & (VALID | LOCKFREE_REF)) == VALID and likely.start <= start < likely.end
-    is_watched = kind_of(likely.state) == WATCHED and has_bit(cache.lockfree_kinds, WATCHED)
+    is_watched = kind_of(likely.state) == WATCHED and has_bit(
+        cache.lockfree_kinds & kinds_in_doubt(cache), WATCHED
+    )
     if is_free and is_watched and sync_unmap_events():
         ticket = take_lockfree_ref(cache, 1 << WATCHED, start, nbytes, flags, out)
         if ticket != 0:
@@ -252,7 +251,7 @@ def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: Regi
 @entry_point
 def c_acquire(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut) -> int:
     is_in_range = ((start | (nbytes - 1)) >> HOST_BITS) == 0
-    kinds = cache.lockfree_kinds & ~(1 << WATCHED)
+    kinds = cache.lockfree_kinds & ~kinds_in_doubt(cache)
     if is_in_range & (not has_any(flags, ~KNOWN_FLAGS)) and kinds != 0:
         ticket = take_lockfree_ref(cache, kinds, start, nbytes, flags, out)
         if ticket != 0:

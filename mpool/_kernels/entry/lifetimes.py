@@ -18,13 +18,14 @@ def after_fork_in_child() -> None:
     if process.monitor_state == MONITOR_RUNNING and is_our_descriptor():
         c.close(process.userfaultfd)
     process.monitor_state = MONITOR_STOPPED
-    process.hooks_state = MONITOR_STOPPED
+    process.hooks_trusted_until = process.roots_used = 0
     cache = at(Cache, process.first_cache)
     while address_of(cache) != 0:
         cache.open = 0
         cache.fast_path = 0
         cache.is_native = 0
         cache.lockfree_kinds = 0
+        cache.root_word = 0
         cache = at(Cache, cache.next_cache)
     heap = at(Heap, process.first_heap)
     while address_of(heap) != 0:

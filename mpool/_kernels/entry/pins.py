@@ -22,7 +22,8 @@ from mpool._native.layout import AnyObject, Cache, HandleFields, HandleObject, H
 def serves_pin(cache: Cache, hold: Hold, access: int, owner: Object) -> bool:
     region, index = region_of(hold), index_of(hold)
     lock()
-    kinds = check_monitor(index, -1, as_owner(owner)) if needs_monitor_check(index, as_owner(owner)) else -1
+    needs_check = needs_monitor_check(cache, index, as_owner(owner))
+    kinds = check_monitor(index, -1, as_owner(owner)) if needs_check else -1
     is_fresh = has_all(region.state, layout.VALID | (access << layout.ACCESS_SHIFT))
     is_fresh &= has_bit(kinds, kind_of(region.state)) & (region.cache == cache.number)
     unlock()

@@ -39,11 +39,11 @@ def test_a_container_that_blocks_io_uring_and_userfaultfd(output):
         from mpool._tools.command import main
         main(["info", "uring,mlock"])
     """)
-    assert text.startswith("uring:0 0\nmlock:0 0\nUnavailableError")
+    assert text.startswith("uring:0 1\nmlock:0 0\nUnavailableError")
     for words in [
         "uring: unavailable: io_uring_setup: ",
         "mlock: available",
-        "Idle regions are not kept",
+        "hooks: available",
         "seccomp profile that allows",
     ]:
         assert words in text

@@ -1,10 +1,6 @@
-"""The cache against a model that knows only pages and when each was last replaced.
-
-`python test_cache_model.py EXAMPLES` runs it under hooks, which patch libc for good and so need a process of their own.
-"""
+"""The cache against a model that knows only pages and when each was last replaced."""
 
 import errno
-import sys
 
 import pytest
 from churn import malloc_churn
@@ -22,8 +18,7 @@ from hypothesis.stateful import (
 import btl
 import mpool
 from memory import CApi, libc, map_pages
-from mpool._freshness import hooks
-from support import PAGE, run
+from support import PAGE
 
 PAGES = 12
 ranges = st.tuples(st.integers(0, PAGES * 2 - 1), st.integers(1, 10)).map(
@@ -203,18 +198,7 @@ def compare_with_the_model(monitor, examples):
         run_state_machine_as_test(lambda: CacheModel(monitor), settings=options)
 
 
-@pytest.mark.parametrize("examples", [80, pytest.param(3000, marks=pytest.mark.slow)])
-def test_the_cache_agrees_with_the_model(monitor, examples):
-    compare_with_the_model("userfaultfd", examples)
-
-
-@pytest.mark.parametrize("examples", [40, pytest.param(3000, marks=pytest.mark.slow)])
-def test_it_agrees_under_hooks(examples):
-    if reason := hooks.why_unavailable():
-        pytest.skip(reason)
-    result = run([sys.executable, __file__, examples], timeout=1200)
-    assert result.returncode == 0, result.stdout + result.stderr
-
-
-if __name__ == "__main__":
-    compare_with_the_model("hooks", int(sys.argv[1]))
+@pytest.mark.parametrize("examples", [50, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("choice", ["auto", "hooks", "userfaultfd"])
+def test_the_cache_agrees_with_the_model(monitor, choice, examples):
+    compare_with_the_model(choice, examples)

@@ -220,8 +220,6 @@ def test_a_c_thread_misses_while_the_main_thread_holds_the_gil(
 ):
     if monitor_name == "userfaultfd":
         request.getfixturevalue("monitor")
-    if monitor_name == "hooks" and (reason := mpool._freshness.hooks.why_unavailable()):
-        pytest.skip(reason)
     result = program("miss_without_the_gil", request.getfixturevalue(transport), threads, monitor_name, cache)
     assert result.stdout == f"24 24 {regions}\n"
 

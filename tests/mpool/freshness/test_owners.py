@@ -259,7 +259,7 @@ def test_auto_advises_once_when_it_keeps_missing_on_memory_that_it_cannot_watch(
         assert caplog.records == []
         assert hits_in(pool, *[shared] * 100) == 0
     [record] = caplog.records
-    assert all(remedy in record.message for remedy in ('cache="owner"', 'monitor="hooks"', 'cache="manual"'))
+    assert all(remedy in record.message for remedy in ('cache="owner"', 'cache="manual"'))
 
 
 def test_monitor_off_keeps_nothing(start, sim):

@@ -13,7 +13,10 @@ from memory import counting, private_map
 
 folder, then = sys.argv[1:]
 with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
-    runtime, mapping = mpool.Runtime([counting(threading="concurrent")]), private_map(256)
+    runtime, mapping = (
+        mpool.Runtime([counting(threading="concurrent")], monitor="userfaultfd"),
+        private_map(256),
+    )
     runtime.pool().register(mapping).release()
     os.closerange(3, 1024)
     descriptors = [os.open(f"{folder}/{number}", os.O_RDWR | os.O_CREAT) for number in range(8)]

@@ -8,7 +8,7 @@ import mpool
 from memory import counting, map_pages, touch
 from support import PAGE
 
-with mpool.Runtime([counting()]) as runtime:
+with mpool.Runtime([counting()], monitor="userfaultfd") as runtime:
     pool, address = runtime.pool(), map_pages(1)
     assert [touch(pool, address, PAGE) for _ in range(2)] == [False, True]
     os.dup2(os.open("/dev/null", os.O_RDONLY), runtime._context.tables.header.userfaultfd)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import mpool
 from memory import counting, libc, map_pages, touch, wait_until
+from mpool._freshness.userfaultfd import userfaultfd_monitor
 from support import PAGE
 
 
@@ -35,7 +36,7 @@ with mpool.Runtime([counting()], max_watched_mappings=int(sys.argv[2]), max_idle
             libc.munmap(hole, PAGE)
         header = pool._cache.tables.header
         wait_until(lambda: header.new_watch_edges <= max(header.spare_watch_edges, 0))
-        with pool._cache.monitor._lock:  # The reaper has finished.
+        with userfaultfd_monitor()._lock:  # The reaper has finished.
             for hole in holes:
                 used(map_pages(1, at=hole))
     print(mappings() - before)

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from mpool._freshness import hooks
 from support import TESTS, compile_c, run
 
 COMMANDS = ["replay s.scn", "explore s.scn", "conform mlock", "info mlock"]
@@ -54,10 +53,8 @@ def test_info_says_which_monitors_there_are_and_which_devices_go_by_address(mpoo
     }
     flags = [f"-D{name}={value}" for name, value in macros.items()]
     library = compile_c(TESTS / "btl/native/tiny.c", tmp_path / "tiny.so", "-shared", "-fPIC", *flags)
-    printed = mpool("info", library, env={"UCX_MEM_EVENTS": "no"}).stdout
-    assert "(by_address)" in printed and "  hooks: unavailable: UCX_MEM_EVENTS=no" in printed
-    if reason := hooks.why_unavailable():
-        pytest.skip(reason)
+    printed = mpool("info", library, env={"MPOOL_MONITOR": "off"}).stdout
+    assert "(by_address)" in printed and "  hooks: unavailable: monitor='off' patches nothing" in printed
     assert "  hooks: available" in mpool("info").stdout  # Trying the `ucx` transport must not hide them.
 
 

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from mpool._freshness import hooks
 from support import ROOT, TESTS, run, run_python
 
 pytestmark = pytest.mark.extended
@@ -77,8 +76,6 @@ def slow(*values):
     ],
 )
 def test_a_program_with_owners_replays_to_the_same_statistics(mpool, device, setting, lines):
-    if setting == "monitor=hooks" and (reason := hooks.why_unavailable()):
-        pytest.skip(reason)
     printed, recording = record(mpool, OWNING, device, setting)
     stats = json.loads(printed)
     assert min(stats["hits"], stats["misses"], stats["invalidations"]) > 10

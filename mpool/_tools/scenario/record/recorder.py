@@ -92,19 +92,11 @@ class Recorder(Opaque):
             if value != SETTINGS[name].default and name != "num_callers":
                 self._file.write(f"set {name} {value}")
 
-    def _choose_monitor(self) -> None:
-        """Where "auto" has fallen back on hooks, the replay must ask for them, since it may have userfaultfd."""
-        monitors = [pool._cache.monitor for pool in self._runtime.pools.values()]
-        if not self._uses_hooks and any(monitor and monitor.kind == HOOKED for monitor in monitors):
-            self._uses_hooks = True
-            self._file.write("set monitor hooks")
-        if self._uses_hooks or self._context.settings.monitor == "userfaultfd":
-            self._file.write("require hooks" if self._uses_hooks else "require monitor")
-
     def _start(self) -> None:
         if not self._has_started:
             self._has_started = True
-            self._choose_monitor()
+            if self._uses_hooks or self._context.settings.monitor == "userfaultfd":
+                self._file.write("require hooks" if self._uses_hooks else "require monitor")
             self._file.write("init" if self._declared else "init transports=none")
         while self._ended_owners:
             if name := self._objects.pop(self._ended_owners.popleft(), None):

@@ -3,7 +3,8 @@
 import atexit
 
 import btl
-from mpool._freshness import hooks, userfaultfd
+from mpool._base.settings import read_settings
+from mpool._freshness import monitors
 from mpool._tools.scenario.parse.language import Step, as_keywords
 from mpool._tools.scenario.parse.lint import MAIN, setting
 from mpool._tools.scenario.parse.values import FEATURES
@@ -28,9 +29,10 @@ def _hints(cursor: Cursor, step: Step) -> None:
 
 def _require(cursor: Cursor, step: Step) -> None:
     feature, backend = step.arguments[0], cursor.machine.conditions.backend
-    if feature == "monitor" and (reason := userfaultfd.why_unavailable()):
+    choice = str(cursor.machine.settings.get("monitor") or read_settings({}).monitor)
+    if feature == "monitor" and (reason := monitors.why_unavailable(choice)):
         raise Skip(f"it requires the monitor. {reason}")
-    if feature == "hooks" and (reason := hooks.hooks_monitor().install()):
+    if feature == "hooks" and (reason := monitors.why_unavailable("hooks")):
         raise Skip(f"it requires hooks. {reason}")
     try:
         if feature not in FEATURES:
