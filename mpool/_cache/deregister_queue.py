@@ -38,6 +38,7 @@ _REASONS = {
     layout.INVALIDATED: "invalidated by the program",
     layout.OWNER_ENDED: "invalidated because its owner ended or moved",
     layout.UNWATCHED: "its memory is no longer watched",
+    layout.FILE_CHANGED: "invalidated because its file has changed",
     layout.AT_RISK: "invalidated because its pages may have changed, or lost their access",
     layout.REPLACED: "replaced by a region that overlaps it",
 }

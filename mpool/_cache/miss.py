@@ -22,7 +22,6 @@ from mpool._native.layout import (
     EVERYTHING,
     FRESH,
     HOOKED,
-    HOOKED_KINDS,
     HOST_LIMIT,
     OWNED,
     PRIVATE,
@@ -34,7 +33,7 @@ from mpool._native.loader import native
 
 # The kinds of region that one of each kind may be merged with, where that is more than its own.
 _KINDRED = dict.fromkeys((SHARED, OWNED), kind_mask(SHARED, OWNED)) | dict.fromkeys(
-    (WATCHED, HOOKED), HOOKED_KINDS
+    (WATCHED, HOOKED), kind_mask(WATCHED, HOOKED)
 )
 
 
@@ -95,7 +94,7 @@ def _miss(
         allocations = device_memory.allocations_under(cache, start, end)
     if allocations and device_memory.hold_if_unchanged(cache, holds, start, end, options, owner, allocations):
         return False
-    kind = kind_for(cache, low, high, options.cache, owner, bool(allocations))
+    kind, stamp = kind_for(cache, low, high, options.cache, owner, bool(allocations))
     if kind == OWNED and start >= HOST_LIMIT and cache.allocations and not allocations:
         kind = SHARED  # CUDA no longer vouches for this memory, so nothing would hit the region.
     wanted, first, registered = Wanted(options.access, kind, owner, options.refusals), len(holds), True
@@ -110,6 +109,9 @@ def _miss(
         registered = hold_among(cache, holds, start, end, wanted, neighbours)
     else:
         register(cache, holds, low, high, wanted)
+    for new in holds[first:]:
+        if stamp and new & FRESH:
+            native.stamp_region(cache.address, region_of(new), stamp, ctypes.addressof(stamp))
     if allocations:
         device_memory.record_allocations(cache, holds[first:], allocations)
     return registered

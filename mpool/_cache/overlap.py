@@ -139,7 +139,7 @@ def hold_among(
             for region in seen
             if wanted.kind == region.kind == OWNED and region.owner == wanted.owner._number
         ]
-    # The ids of device memory vouch for the request alone.
+    # The ids of device memory, and a file's change time, vouch for the request alone.
     wide_start, wide_end, merged = (
         (low, high, []) if wanted.kind == IDENTIFIED else _widen(cache, low, high, wanted, seen)
     )

@@ -3,7 +3,8 @@
 from mpool._cache.cache import Cache
 from mpool._cache.index import MODE_NUMBERS
 from mpool._cache.reaper import reaper
-from mpool._freshness.hooks import hooks_monitor, is_private
+from mpool._freshness.files import Stamp, files
+from mpool._freshness.hooks import files_under, hooks_monitor
 from mpool._freshness.monitors import WITH_HOOKS, WITH_USERFAULTFD
 from mpool._freshness.owners import RAW
 from mpool._freshness.userfaultfd import userfaultfd_monitor
@@ -22,21 +23,43 @@ from mpool._state.log import WARNING
 _MISSES_BEFORE_ADVICE = 32
 
 
-def kind_for(cache: Cache, start: int, end: int, mode: str, owner: Owner, has_buffer_ids: bool) -> int:
-    """The kind of a new region over this aligned range. A monitor is watching it, if the kind says so."""
+def kind_for(
+    cache: Cache, start: int, end: int, mode: str, owner: Owner, has_buffer_ids: bool
+) -> tuple[int, Stamp | None]:
+    """The kind of a new region over this aligned range, and the stamp of its file if it goes by that.
+
+    A monitor is watching it, if the kind says so.
+    """
     if (kind := native.choose_kind(cache.address, MODE_NUMBERS[mode], start, end, owner)) != AS_MONITORED:
-        return kind
+        return kind, None
     if has_buffer_ids:
-        return IDENTIFIED
-    watched_as = _watch(cache, start, end, owner)
-    if watched_as == SHARED and cache.keeps_idle_for_owners:
+        return IDENTIFIED, None
+    kind = _choose_monitor(cache, owner) if start < HOST_LIMIT and cache.keeps_idle_for_owners else SHARED
+    areas = (
+        files_under(start, end) if kind != SHARED and cache.table.is_hooked and native.check_hooks() else None
+    )
+    if areas:
+        if len({area.file for area in areas}) == 1 and (stamp := files().stamp(areas[0])):
+            return IDENTIFIED, stamp
+    elif kind == HOOKED and areas is not None:
+        return HOOKED, None
+    elif (
+        kind == WATCHED
+        and (is_watched := userfaultfd_monitor().watch(cache.context, start, end)) is not False
+    ):
+        return WATCHED if is_watched else SHARED, None  # None says that the monitor is too busy to tell.
+    if cache.keeps_idle_for_owners:
         _count_unwatched(cache, start, owner)
-    return SHARED if watched_as is None else watched_as
+    return SHARED, None
 
 
 def prepare_for_c(cache: Cache) -> None:
     """Hooks need no watch, so with them alone even a C caller's first miss can be ordinary."""
-    if cache.defaults.cache == "auto" and cache.context.settings.monitor == "hooks" and cache.keeps_idle:
+    if (
+        cache.defaults.cache == "auto"
+        and cache.context.settings.monitor == "hooks"
+        and cache.keeps_idle_for_owners
+    ):
         _choose_monitor(cache, RAW)
     cache.review()
 
@@ -47,6 +70,8 @@ def _choose_monitor(cache: Cache, owner: Owner) -> int:
     choice, kind = context.settings.monitor, SHARED
     if choice in WITH_HOOKS and hooks_monitor().enlist(context, table):
         table.is_hooked, kind = True, HOOKED
+    elif not cache.keeps_idle:  # Only hooks can keep its locks out of the way of madvise and mremap.
+        return SHARED
     # A bare address may come from code that makes its own system calls, which only userfaultfd sees.
     if owner is RAW or kind != HOOKED:
         if choice in WITH_USERFAULTFD and userfaultfd_monitor().enlist(context, table):
@@ -57,26 +82,18 @@ def _choose_monitor(cache: Cache, owner: Owner) -> int:
     return kind
 
 
-def _watch(cache: Cache, start: int, end: int, owner: Owner) -> int | None:
-    """Returns the kind, or None if the monitor is too busy to tell just now."""
-    kind = _choose_monitor(cache, owner) if start < HOST_LIMIT and cache.keeps_idle else SHARED
-    if kind == WATCHED:
-        is_watched = userfaultfd_monitor().watch(cache.context, start, end)
-        return WATCHED if is_watched else None if is_watched is None else SHARED
-    return HOOKED if kind == HOOKED and is_private(start, end) else SHARED
-
-
 def _why_unwatched(cache: Cache, start: int) -> tuple[str, list[str]]:
     """The reason, and the remedies that need no owner."""
     manual = ['cache="manual" with pool.invalidate']
     if start >= HOST_LIMIT:
         return "no CUDA driver vouches for this device memory", manual
+    if cache.table.is_hooked and native.check_hooks():
+        reason = "its file cannot be opened or keeps changing, or too many files are open"
+        return reason + ", or max_watched_mappings is used up" * (cache.table.monitor_kind == WATCHED), manual
     if not cache.keeps_idle:
-        return "its registrations do not outlast changes to a mapping", []
+        return "its locks need hooks, which do not run here (`mpool info` says why)", []
     if cache.table.monitor_kind == WATCHED:
         return "it is shared or file-backed, or max_watched_mappings is used up", manual
-    if cache.table.is_hooked and native.check_hooks():
-        return "it is shared or file-backed", manual
     return "no monitor runs here (`mpool info` says why)", manual
 
 

@@ -15,7 +15,7 @@ from mpool._base.caller import warn
 from mpool._base.interrupts import RLock
 from mpool._base.libc import ANONYMOUS, NO_ACCESS, READ_WRITE, checked, libc
 from mpool._freshness import patches
-from mpool._freshness.mappings import Mappings
+from mpool._freshness.mappings import Area, Mappings
 from mpool._freshness.userfaultfd import OUT_OF_DESCRIPTORS
 from mpool._native import layout
 from mpool._native.functions import ExtentAddress
@@ -110,7 +110,9 @@ class HooksMonitor(Opaque):
         native.doubt_everything()
         header.hooks_trusted_until = lapses + 1
         self._has_worked = True
-        is_private(0, PAGE)  # This settles every doubt, so that even a C caller's first miss can be ordinary.
+        files_under(
+            0, PAGE
+        )  # This settles every doubt, so that even a C caller's first miss can be ordinary.
 
     def _is_reported(self, address: int, call: Callable[..., object], *arguments: int) -> bool:
         self._header.hooks_probe = address
@@ -147,24 +149,24 @@ class HooksMonitor(Opaque):
         return None
 
 
-def is_private(start: int, end: int) -> bool:
-    """Whether no page of this range is shared or file-backed. It holds only while the hooks are trusted."""
+def files_under(start: int, end: int) -> list[Area] | None:
+    """The shared and file-backed mappings in this range, or None if Linux does not say. The hooks must be trusted."""
     bounds = layout.Extent()
     if not (stamp := native.find_doubts(start, end, ExtentAddress(ctypes.addressof(bounds)))):
-        return True
+        return []
     try:
         with Mappings() as mappings:
             others = [
                 area for area in mappings.areas(bounds.start, bounds.end) if not area.is_private_anonymous
             ]
     except OSError:
-        return False
+        return None
     low = bounds.start
-    for high, next_low, _ in [*others, (bounds.end, 0, False)]:
+    for high, next_low in [*(area[:2] for area in others), (bounds.end, 0)]:
         if low < high:
             native.clear_doubt(low, high, stamp)
         low = next_low
-    return not any(area.start < end and area.end > start for area in others)
+    return [area for area in others if area.start < end and area.end > start]
 
 
 hooks_monitor = PerProcess(HooksMonitor)

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import os
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -18,14 +19,14 @@ class Area(NamedTuple):
     start: int
     end: int
     is_private_anonymous: bool
+    file: tuple[int, int, int]  # The major and minor numbers of its device, and its inode.
 
 
 def _parse(line: bytes) -> Area:
     bounds, permissions, _, device, inode = line.split(maxsplit=5)[:5]
-    low, high = bounds.split(b"-")
-    return Area(
-        int(low, 16), int(high, 16), permissions.endswith(b"p") and (device, inode) == (b"00:00", b"0")
-    )
+    (low, high), (major, minor) = bounds.split(b"-"), device.split(b":")
+    file = int(major, 16), int(minor, 16), int(inode)
+    return Area(int(low, 16), int(high, 16), permissions.endswith(b"p") and not any(file), file)
 
 
 class Mappings:
@@ -55,7 +56,9 @@ class Mappings:
                 break
             low, start, flags, _, _, inode, major, minor = _QUERY.unpack(query)[3:11]
             if low < end:
-                yield Area(low, start, not (flags & _SHARED or inode or major or minor))
+                yield Area(
+                    low, start, not (flags & _SHARED or inode or major or minor), (major, minor, inode)
+                )
         if start < end:
             yield from self._read_areas(start, end)
 
@@ -73,3 +76,13 @@ class Mappings:
                 return None
             low, high = area.start if low is None else low, area.end
         return None if low is None or high < end else (low, high)
+
+
+def file_name_of(area: Area) -> bytes:
+    """As Linux words it, with " (deleted)" after the name of a file that has been unlinked."""
+    try:
+        return os.readlink(b"/proc/self/map_files/%x-%x" % area[:2])
+    except OSError:  # The mapping has been split or merged since, or this is gVisor.
+        with open("/proc/self/maps", "rb") as maps:
+            lines = (line for line in maps if _parse(line).file == area.file)
+            return b"".join(next(lines, b"").rstrip(b"\n").split(maxsplit=5)[5:])

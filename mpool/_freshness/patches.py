@@ -31,6 +31,7 @@ _MOVE_ONTO = 3  # MREMAP_MAYMOVE and MREMAP_FIXED.
 _CALLS = layout.SYSTEM_CALLS
 _IN_LOADER = frozenset({_CALLS.mmap, _CALLS.munmap, _CALLS.mprotect})
 _IN_LIBC = _IN_LOADER | {_CALLS.mremap, _CALLS.madvise, _CALLS.brk, _CALLS.shmat, ANY_NUMBER}
+_IN_LIBC |= {_CALLS.mlock, _CALLS.munlock}
 _mremap = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_size_t] * 5)(("mremap", libc))
 
 

@@ -190,8 +190,8 @@ class UserfaultfdMonitor(Opaque):
         if not native.give_up_watch(start, end, by_force):
             return
         areas = list(mappings.areas(start, end))
-        if all(native.give_up_watch(low, high, by_force) for low, high, _ in areas):
-            for low, high, _ in areas:
+        if all(native.give_up_watch(low, high, by_force) for low, high, *_ in areas):
+            for low, high, *_ in areas:
                 # Registering first tells ours from another userfaultfd's, which older kernels would let us remove.
                 with contextlib.suppress(OSError):
                     register(self._header.userfaultfd, low, high)

@@ -46,4 +46,4 @@ class WatchBudget:
         self._counted_at = time.monotonic()
         if self._edges:
             areas = mappings.areas(min(self._edges) - 1, max(self._edges) + 1)
-            self._edges &= {edge for start, end, is_ours in areas if is_ours for edge in (start, end)}
+            self._edges &= {edge for area in areas if area.is_private_anonymous for edge in area[:2]}

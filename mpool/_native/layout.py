@@ -61,11 +61,11 @@ WATCHED = 0  # The userfaultfd monitor, and the hooks too if they run.
 HOOKED = 1  # The hooks in libc and the dynamic loader.
 MANUAL = 2  # The caller, who invalidates.
 OWNED = 3  # The object that it was made for, whose requests alone hit it.
-IDENTIFIED = 4  # CUDA's ids of the device memory under it. Only Python can check them, so no kernel hits it.
+IDENTIFIED = 4  # The hooks and the change time of its file; or, checked by Python, CUDA's ids of its memory.
 SHARED = 5  # Its holders: it goes at the last release.
 PRIVATE = 6  # Its one holder; no lookup finds it.
 CHUNK = 7  # The heap that mapped it.
-HOOKED_KINDS = (1 << WATCHED) | (1 << HOOKED)  # Those that a hook marks as stale.
+HOOKED_KINDS = (1 << WATCHED) | (1 << HOOKED) | (1 << IDENTIFIED)  # Those that a hook marks as stale.
 
 # An owner's number is positive, and is never used again. These stand in for one.
 RAW = 0  # A request by address, or a region that is tied to no object.
@@ -80,12 +80,14 @@ DESCRIBED_OWNER = 4  # The same for an object that only Python can describe, suc
 
 # Why a region is leaving, for the log. 0 is its last release, or teardown. Those up to DEVICE_FULL are evictions.
 POOL_FULL, OVER_IDLE_BUDGET, DEVICE_FULL = range(1, 4)
-FLUSHED, FORKING, UNMAPPED, INVALIDATED, OWNER_ENDED, UNWATCHED, REPLACED, AT_RISK = range(4, 12)
+FLUSHED, FORKING, UNMAPPED, INVALIDATED, OWNER_ENDED, UNWATCHED, REPLACED, AT_RISK, FILE_CHANGED = range(
+    4, 13
+)
 
 # The `cache=` modes. The last is that of a heap's own requests.
 AUTO_MODE, OWNER_MODE, HELD_MODE, MANUAL_MODE, OFF_MODE, CHUNK_MODE = range(6)
 # The kinds of region that a request may hit, in a byte for each mode.
-_ALWAYS_FRESH = (1 << WATCHED) | (1 << HOOKED) | (1 << SHARED) | (1 << CHUNK)
+_ALWAYS_FRESH = HOOKED_KINDS | (1 << SHARED) | (1 << CHUNK)
 HIT_KINDS_BY_MODE = int.from_bytes(
     [
         _ALWAYS_FRESH,
@@ -166,14 +168,19 @@ class SystemCalls(NamedTuple):
     remap_file_pages: int
     pkey_mprotect: int
     process_madvise: int
+    mlock: int
+    mlock2: int
+    munlock: int
+    mlockall: int
+    munlockall: int
     shmctl: int
     gettid: int
 
 
 SYSTEM_CALLS = (
-    SystemCalls(9, 11, 25, 28, 10, 12, 30, 216, 329, 440, 31, 186)
+    SystemCalls(9, 11, 25, 28, 10, 12, 30, 216, 329, 440, 149, 325, 150, 151, 152, 31, 186)
     if os.uname().machine == "x86_64"
-    else SystemCalls(222, 215, 216, 233, 226, 214, 196, 234, 288, 440, 195, 178)
+    else SystemCalls(222, 215, 216, 233, 226, 214, 196, 234, 288, 440, 228, 284, 229, 230, 231, 195, 178)
 )
 HOOKED_CALLS = SYSTEM_CALLS[:-2]
 ROOT_SLOTS, DOUBT_SLOTS = 1 << 10, 1 << 8
@@ -248,6 +255,17 @@ class RegionNote(Struct):
     released: Object  # What its last holder kept.
     loan: Object  # What keeps the memory that it was made for in place, after that object's release or end.
     error: Object
+    file: Object  # What keeps `file_stamp`, and its descriptor.
+    file_stamp: I64
+
+
+@layout
+class FileStamp(Struct):
+    """The file under a region, as it was before the region was registered."""
+
+    descriptor: I64
+    inode: I64
+    changed: I64  # In nanoseconds.
 
 
 @layout
@@ -402,6 +420,7 @@ class ProcessTables(Struct):
     chunks: I64  # A `Cache` whose regions are the heaps' chunks, each with its `Chunk` as its key.
     doubts: I64  # A `Cache` whose regions may be shared or file-backed. See `doubts` in the kernels.
     doubts_added: I64
+    locks: I64  # A `Cache` whose regions are the pages that `mlock` devices have locked.
     regions_used: I64
     first_vacant_region: RegionIndex
     last_serial: I64

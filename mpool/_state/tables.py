@@ -78,8 +78,9 @@ class Tables(Opaque):
         self.header.labels = immortal(self.ledger.names.label_numbers)
         libc.sem_init(self.header.reaper_semaphore, 0, 0)
         self.cache_numbers = count(1)
-        self._trees = [layout.Cache(number=next(self.cache_numbers)) for _ in range(3)]
-        self.header.chunks, self.header.watches, self.header.doubts = map(ctypes.addressof, self._trees)
+        self._trees = [layout.Cache(number=next(self.cache_numbers)) for _ in range(4)]
+        header = self.header
+        header.chunks, header.watches, header.doubts, header.locks = map(ctypes.addressof, self._trees)
 
     @property
     def inherited(self) -> bool:

@@ -59,7 +59,9 @@ def _describe_pool(pool: Pool) -> Iterator[str]:
     if device.by_address:
         traits.append("finds regions by address (by_address)")
     if not device.keep_idle:
-        traits.append("keeps no idle regions" + ", except with cache='owner'" * keeps_idle_for_owners(device))
+        traits.append(
+            "keeps no idle regions" + " without hooks or cache='owner'" * keeps_idle_for_owners(device)
+        )
     yield f"      {', '.join(traits)}"
 
 

@@ -90,7 +90,8 @@ class MlockDevice(ShippedDevice[DeviceState]):
     threading = "concurrent"
     keep_idle = False  # A lock dies with munmap and follows mremap.
     _is_charged = True
-    _keeps_idle_for_owners = True  # Neither happens to the memory of an object that lives unchanged.
+    # Neither happens to the memory of an object that lives unchanged, and mpool's hooks see both.
+    _keeps_idle_for_owners = True
 
     def __init__(self) -> None:
         self._regions: dict[int, Pages] = {}

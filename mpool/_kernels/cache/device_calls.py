@@ -131,9 +131,10 @@ def drop_objects(cache: Cache) -> None:
         list_remove(cache.gone, index)
         region, note = region_at(index), note_at(index)
         key = Object(region.key_local) if (region.state & KEY_FORM) == OBJECT_KEY else 0
-        objects = (key, note.released, note.loan, note.error)
+        objects = (key, note.released, note.loan, note.error, note.file)
         region.state &= ~KEY_FORM
-        note.released = note.loan = note.error = 0
+        note.released = note.loan = note.error = note.file = 0
+        note.file_stamp = 0
         if cache.open:
             drop_hold(cache, hold_on(index, 0))
         else:

@@ -1,5 +1,6 @@
 """The hit path: finding a region that covers a range, and taking a hold on it."""
 
+from mpool._kernels.cache.files import if_file_is_unchanged
 from mpool._kernels.cache.hooks import check_hooks, kinds_in_doubt
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.regions import add_hold, hint_for, hinted
@@ -63,9 +64,11 @@ def search(cache: Cache, start: int, end: int, access: int, kinds: int, owner: i
 def find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> RegionIndex:
     """The lock is held."""
     index = hinted(cache, start)
-    if serves(cache, index, start, end, access, kinds, owner):
-        return index
-    return search(cache, start, end, access, kinds, owner)
+    if not serves(cache, index, start, end, access, kinds, owner):
+        index = search(cache, start, end, access, kinds, owner)
+    return (
+        if_file_is_unchanged(cache, index) if kind_of(region_at(index).state) == layout.IDENTIFIED else index
+    )
 
 
 @inlined

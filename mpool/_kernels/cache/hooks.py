@@ -12,35 +12,34 @@ from typing import Annotated, Any
 
 from leakcheck._spi import I64, Struct, layout
 from mpool._kernels.cache.doubts import report_doubt
+from mpool._kernels.cache.locks import OURS, hand_over, is_lock_call, lift_our_locks, on_lock_call
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
-from mpool._kernels.compiler.assertions import CHECKED
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import (
     address_of,
     atomic_add,
     atomic_load,
-    call,
     compare_exchange,
     fence,
     item,
     load,
-    load32,
     lowest_bit,
     scratch,
     tables,
-    this_thread,
 )
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import lock, unlock
 from mpool._kernels.core.bits import align_up, has_all, has_any
-from mpool._kernels.core.clock import Timespec, monotonic_nanoseconds, set_deadline
+from mpool._kernels.core.clock import monotonic_nanoseconds
 from mpool._kernels.core.roots import may_touch_a_region
+from mpool._kernels.core.system_calls import SystemCall, ask_linux, lock_in_hook, make, unlock_in_hook
 from mpool._native.layout import (
     AT_RISK,
     EVERYTHING,
     HOOKED,
     HOOKED_KINDS,
     HOST_LIMIT,
+    IDENTIFIED,
     PAGE,
     SYSTEM_CALLS,
     UNMAPPED,
@@ -50,28 +49,13 @@ from mpool._native.layout import (
 )
 
 MMAP, MUNMAP, MREMAP, MADVISE, MPROTECT, BRK, SHMAT = SYSTEM_CALLS[:7]
-REMAP_FILE_PAGES, PKEY_MPROTECT, PROCESS_MADVISE, SHMCTL, GETTID = SYSTEM_CALLS[7:]
+REMAP_FILE_PAGES, PKEY_MPROTECT, PROCESS_MADVISE = SYSTEM_CALLS[7:10]
+SHMCTL = SYSTEM_CALLS.shmctl
 MAP_TYPE, MAP_FIXED, MAP_HUGETLB, MAP_FIXED_NOREPLACE = 0xF, 0x10, 0x40000, 0x100000
 MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
 SHM_REMAP, IPC_STAT = 0o40000, 2
-MUTEX_OWNER = 8  # Where glibc's pthread_mutex_t has the id of the thread that holds it.
-MOST_LOCK_NANOSECONDS = 500_000_000
 MOST_CHANGE_NANOSECONDS = 2_000_000
 UNLISTED = 64  # In place of an announcement's slot.
-
-
-@layout
-class SystemCall(Struct):
-    """hooks.S fills it in, and restores the registers from it."""
-
-    number: I64
-    first: I64
-    second: I64
-    third: I64
-    fourth: I64
-    fifth: I64
-    sixth: I64
-    make: I64
 
 
 @layout
@@ -112,6 +96,7 @@ def leave_hooks() -> None:
     if tables().hooks_trusted_until != 0:
         tables().hooks_trusted_until = 0
         stop_trusting(HOOKED, 0, EVERYTHING)
+        stop_trusting(IDENTIFIED, 0, HOST_LIMIT)
     unlock()
 
 
@@ -124,37 +109,14 @@ def check_hooks() -> int:
     return 0
 
 
-@kernel
-def ask_linux(hooked: SystemCall, number: int, first: int, second: int, third: int) -> int:
-    question = scratch(SystemCall)
-    question.number, question.first, question.second, question.third = number, first, second, third
-    return call(hooked.make, address_of(question), 0, 0)
-
-
-@kernel
-def wait_for_lock(hooked: SystemCall) -> bool:
-    """The holder may be this very thread, under a signal handler. It may also have been stopped, or left behind by a
-    fork that ran no handlers."""
-    mutex, deadline = tables().address_of_lock, scratch(Timespec)
-    if load32(mutex + MUTEX_OWNER) == ask_linux(hooked, GETTID, 0, 0, 0):
-        return False
-    set_deadline(deadline, MOST_LOCK_NANOSECONDS)
-    return c.pthread_mutex_timedlock(mutex, address_of(deadline)) == 0
-
-
 @outlined
 def mark_regions(hooked: SystemCall, start: int, end: int, reason: int) -> None:
-    """If the lock cannot be had, that is a lapse: the next lookup gives up every region that relies on the hooks."""
-    process = tables()
-    if c.pthread_mutex_trylock(process.address_of_lock) != 0 and not wait_for_lock(hooked):
-        atomic_add(process.address_of_hook_lapses, 1)
-        return
-    if CHECKED:
-        process.lock_holder = this_thread()
-    pages_changed(HOOKED_KINDS, start, end, reason)
-    if CHECKED:
-        process.lock_holder = 0
-    c.pthread_mutex_unlock(process.address_of_lock)
+    """The reason is 0 for a mapping that has just been made there."""
+    if lock_in_hook(hooked):
+        pages_changed(HOOKED_KINDS, start, end, reason or UNMAPPED)
+        if reason == 0:
+            hand_over(start, end, OURS)
+        unlock_in_hook()
 
 
 @inlined
@@ -171,7 +133,7 @@ def report_change(hooked: SystemCall, start: int, end: int, reason: int) -> None
         process.hooks_probe = 0
     is_trusted = process.hook_lapses < process.hooks_trusted_until
     if start < end and is_trusted and may_touch_a_region(start, end):
-        mark_regions(hooked, start, end, reason or UNMAPPED)
+        mark_regions(hooked, start, end, reason)
 
 
 @kernel
@@ -229,11 +191,11 @@ def outlast_changes(start: int, end: int) -> bool:
 def take_pages(hooked: SystemCall, start: int, end: int, reason: int) -> int:
     """Makes a call that takes the pages of this range away, and returns its result."""
     if start >= end:
-        return call(hooked.make, address_of(hooked), 0, 0)
+        return make(hooked)
     slot = announce(start, end)
     fence()
     report_change(hooked, start, end, reason)
-    result = call(hooked.make, address_of(hooked), 0, 0)
+    result = make(hooked)
     end_announcement(slot)
     return result
 
@@ -307,11 +269,21 @@ def discards_pages(advice: int) -> bool:
     return (advice & 0xFFFFFFFF) in (4, 8, 9, 24, 100, 102)
 
 
+@inlined
+def is_refused_if_locked(advice: int) -> bool:
+    """Most of those, and MADV_COLD and PAGEOUT."""
+    return (advice & 0xFFFFFFFF) in (4, 8, 9, 20, 21, 102)
+
+
 @entry_point
 def on_system_call(hooked: SystemCall) -> int:
     number, start, end = hooked.number, hooked.first, end_of(hooked.first, hooked.second)
     if number == MMAP:
         return on_mmap(hooked)
+    if is_lock_call(number):
+        return on_lock_call(hooked)
+    if number == MREMAP or (number == MADVISE and is_refused_if_locked(hooked.third)):
+        lift_our_locks(hooked, start, end)
     if number == MREMAP:
         return on_mremap(hooked)
     if number == BRK and start != 0:

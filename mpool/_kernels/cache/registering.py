@@ -56,6 +56,7 @@ from mpool._native.layout import (
     HOOKED_KINDS,
     HOST_LIMIT,
     HUGE_PAGE,
+    IDENTIFIED,
     KIND_SHIFT,
     LENT,
     MANUAL,
@@ -134,6 +135,8 @@ def has_source(start: int, end: int, kind: int, owner_number: int) -> bool:
         return watch_covering(start, end) != 0
     if kind == HOOKED:
         return hooks_are_intact() and not is_in_doubt(start, end)
+    if kind == IDENTIFIED:
+        return start >= HOST_LIMIT or hooks_are_intact()
     return kind != OWNED or owner_number > 0
 
 

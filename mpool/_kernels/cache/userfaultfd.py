@@ -7,10 +7,8 @@ A daemon may close every descriptor and open its own files under the same number
 descriptors to itself, and goes on reading whatever the program does to its copy. That copy is used only for ioctls.
 """
 
-import ctypes
 import errno
 import select
-from typing import Annotated, Any
 
 from leakcheck._spi import I32, I64, Struct, layout
 from mpool._kernels.cache.hooks import hooks_are_intact, is_changing
@@ -31,6 +29,7 @@ from mpool._kernels.compiler.intrinsics import (
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import last_errno, lock, unlock
 from mpool._kernels.core.clock import monotonic_nanoseconds
+from mpool._kernels.core.file_status import FileStatus, identify
 from mpool._native.layout import (
     DISCARD_SLOTS,
     EVERYTHING,
@@ -49,7 +48,6 @@ EVENT_BYTES = 32
 DISCARD_SECONDS = 2
 MOST_WAIT_NANOSECONDS = 1_000_000
 CLOSE_RANGE, CLOSE_RANGE_UNSHARE, LAST_DESCRIPTOR = 436, 2, 0xFFFFFFFF  # The same on every architecture.
-AT_EMPTY_PATH, STATX_INO = 0x1000, 0x100
 
 
 @layout
@@ -68,18 +66,6 @@ class PollRequest(Struct):
 
     fd: I32
     events: I32
-
-
-@layout
-class FileStatus(Struct):
-    """struct statx, and an empty path to ask with."""
-
-    before_inode: Annotated[Any, ctypes.c_int64 * 4]
-    inode: I64
-    before_device: Annotated[Any, ctypes.c_int64 * 12]
-    device: I64
-    after_device: Annotated[Any, ctypes.c_int64 * 14]
-    empty_path: I64
 
 
 @kernel
@@ -139,11 +125,6 @@ def monitor_main(fd: int) -> int:
             break
     c.close(fd)  # Now, since the thread can be joined before Linux has closed its descriptors.
     return 0
-
-
-@kernel
-def identify(fd: int, status: FileStatus) -> bool:
-    return c.statx(fd, status.address_of_empty_path, AT_EMPTY_PATH, STATX_INO, address_of(status)) == 0
 
 
 @kernel

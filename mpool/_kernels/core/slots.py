@@ -75,7 +75,7 @@ def leave_tree(cache: Cache, index: RegionIndex) -> None:
 
 @inlined
 def keeps_objects(note: RegionNote) -> bool:
-    return (int(note.released) | int(note.loan) | int(note.error)) != 0
+    return (int(note.released) | int(note.loan) | int(note.error) | int(note.file)) != 0
 
 
 @kernel

@@ -1,5 +1,6 @@
 """`Pool.pin`: a permanent registration of an owner's whole allocation, which keeps nothing and ends with that owner."""
 
+from mpool._kernels.cache.files import has_file_changed
 from mpool._kernels.cache.hits import check_monitor, needs_monitor_check
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.releasing import end_pin, pin_of
@@ -26,6 +27,7 @@ def serves_pin(cache: Cache, hold: Hold, access: int, owner: Object) -> bool:
     kinds = check_monitor(index, -1, as_owner(owner)) if needs_check else -1
     is_fresh = has_all(region.state, layout.VALID | (access << layout.ACCESS_SHIFT))
     is_fresh &= has_bit(kinds, kind_of(region.state)) & (region.cache == cache.number)
+    is_fresh = is_fresh and (kind_of(region.state) < layout.IDENTIFIED or not has_file_changed(index))
     unlock()
     return is_fresh
 

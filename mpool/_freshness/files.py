@@ -1,0 +1,129 @@
+"""The files under shared and file-backed memory: one descriptor for each, and its change time before a register."""
+
+import ctypes
+import fcntl
+import math
+import os
+import resource
+import stat
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from btl._spi import call_into, when_dropped
+from leakcheck._spi import Opaque
+from mpool._base.libc import libc
+from mpool._freshness.mappings import Area, file_name_of
+from mpool._native.layout import FileStamp
+from mpool._native.loader import native
+from mpool._state.fork import PerProcess
+
+_SECOND = 10**9
+_CLOCK_REALTIME_COARSE = 5  # File systems take their times from it.
+_MOST_FILES, _SHARE_OF_DESCRIPTORS = 4096, 4
+_LONGEST_WAIT, _SHARE_OF_TIME, _SAVED_TIME = _SECOND // 40, 100, 5 * _SECOND
+_HUGETLBFS = 0x958458F6  # It punches holes without moving the change time.
+_NEVER_OPEN = (b"/dev/zero ", b"/SYSV", b"/anon_hugepage ", b"[")  # Mappings that no descriptor leads to.
+
+
+def _close(opened: list[int], inode: int, _: int = 0) -> None:
+    """The program may have closed every descriptor, and given the number to a file of its own."""
+    with suppress(OSError, IndexError):
+        number = opened.pop()
+        if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_PATH and os.fstat(number).st_ino == inode:
+            os.close(number)
+
+
+class _File(Opaque):
+    """It is closed with the last region over it, so that it keeps no unlinked file's memory."""
+
+    def __init__(self, path: bytes, inode: int) -> None:
+        """Closing an O_PATH descriptor leaves the program's fcntl locks alone, and opening one has no effect."""
+        self.opened: list[int] = []
+        when_dropped(self, native.call_to_the_end, partial(_close, self.opened), inode)
+        number, system = call_into(self.opened, os.open, path, os.O_PATH), (ctypes.c_uint32 * 32)()
+        self.inode, status = inode, os.fstat(number)
+        libc.fstatfs(number, system)
+        # The device's number is no help: on overlayfs and btrfs, a mapping shows another than its file does.
+        if status.st_ino != inode or not stat.S_ISREG(status.st_mode) or system[0] == _HUGETLBFS:
+            os.close(self.opened.pop())
+            raise FileNotFoundError
+
+
+class Stamp(FileStamp):
+    file: _File
+
+
+class Files(Opaque):
+    def __init__(self) -> None:
+        self._open: dict[tuple[int, int, int], weakref.ref[_File]] = {}
+        self._last_number = self._waited_until = 0
+
+    def stamp(self, area: Area) -> Stamp | None:
+        """None if the file cannot be reached, or if a further change might leave its time as it is."""
+        with suppress(OSError, IndexError):
+            file = self._open.get(area.file, lambda: None)()
+            if not (file and self._is_still_open(file)) and not (file := self._reach(area)):
+                return None
+            if self._outlast_tick(changed := os.fstat(file.opened[0]).st_ctime_ns):
+                stamp = Stamp(descriptor=file.opened[0], inode=file.inode, changed=changed)
+                stamp.file = file
+                return stamp
+        return None
+
+    def _is_still_open(self, file: _File) -> bool:
+        with suppress(OSError):
+            if os.fstat(file.opened[0]).st_ino == file.inode:
+                return True
+        file.opened.clear()
+        return False
+
+    def _reach(self, area: Area) -> _File | None:
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _SHARE_OF_DESCRIPTORS
+        if len(self._open) < min(allowed, _MOST_FILES):
+            for path in self._paths_to(area):
+                with suppress(OSError):
+                    file = _File(path, area.file[2])
+                    self._open[area.file] = weakref.ref(file, partial(self._open.pop, area.file))
+                    return file
+        return None
+
+    def _paths_to(self, area: Area) -> Iterator[bytes]:
+        yield b"/proc/self/map_files/%x-%x" % area[:2]  # Only a privileged process may follow this.
+        if (name := file_name_of(area)).startswith(_NEVER_OPEN):
+            return
+        yield name
+        # The file has been unlinked, but the program may have it open, and probably opened it beside the last one.
+        for number in sorted(map(int, os.listdir("/proc/self/fd")), key=lambda n: abs(n - self._last_number)):
+            with suppress(OSError):
+                if os.readlink(path := b"/proc/self/fd/%d" % number) == name:
+                    self._last_number = number
+                    yield path
+
+    def _outlast_tick(self, changed: int) -> bool:
+        """Change times move in ticks, so a second change in the same tick would not show.
+
+        Waiting out a tick takes milliseconds, and so is allowed only a small share of the time.
+        """
+        settled = changed + 2 * math.gcd(changed, _SECOND)  # Some file systems round it, even to two seconds.
+        left = settled - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+        if not 0 < left < 4 * _SECOND:  # A time far ahead is as good as an old one.
+            return True
+        began = time.monotonic_ns()
+        if left > _LONGEST_WAIT or began < self._waited_until:
+            return False
+        while 0 < settled - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) <= left:
+            time.sleep(0.0005)
+        spent = min(time.monotonic_ns() - began, _LONGEST_WAIT)
+        self._waited_until = max(self._waited_until, began - _SAVED_TIME) + _SHARE_OF_TIME * spent
+        return True
+
+    def disown(self) -> None:
+        for reference in list(self._open.values()):
+            if file := reference():
+                _close(file.opened, file.inode)
+
+
+files = PerProcess(Files, Files.disown)

@@ -1,0 +1,205 @@
+"""Shared and file-backed memory, which the cache keeps by its file's change time."""
+
+import fcntl
+import mmap
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from memory import CApi, address_of, bytes_seen_by, counting, libc, simulated, wait_until
+from mpool._base.libc import memory_file
+from mpool._freshness import files
+from support import PAGE, run
+
+PUNCH = ["fallocate", "--punch-hole", "--offset", "0", "--length", str(PAGE)]
+
+
+@pytest.fixture(autouse=True)
+def time_to_wait():
+    files.files()._waited_until = 0
+
+
+@pytest.fixture
+def shared():
+    """Returns a filled mapping of a new memfd, and the path by which another process reaches that."""
+    numbers = []
+
+    def shared(pages=4):
+        numbers.append(memory_file("shared"))
+        os.ftruncate(numbers[-1], pages * PAGE)
+        memory = mmap.mmap(numbers[-1], pages * PAGE)
+        memory[:] = b"a" * len(memory)
+        return memory, f"/proc/{os.getpid()}/fd/{numbers[-1]}"
+
+    yield shared
+    for number in numbers:
+        os.close(number)
+
+
+def our_descriptors():
+    found = []
+    for number in map(int, os.listdir("/proc/self/fd")):
+        if os.path.exists(f"/proc/self/fd/{number}") and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_PATH:
+            found.append(number)
+    return found
+
+
+def from_another_process(change, path):
+    commands = [[*PUNCH, path]]
+    if change == "truncate":
+        commands = [["truncate", "-s", size, path] for size in (0, os.path.getsize(path))]
+    for command in commands:
+        assert run(command).returncode == 0
+
+
+ASKERS = {
+    "object": lambda pool, memory: pool.register(memory),
+    "address": lambda pool, memory: pool.register_range(address_of(memory), len(memory)),
+    "pin": lambda pool, memory: pool.pin(memory),
+}
+
+
+@pytest.mark.parametrize("ask", ASKERS.values(), ids=ASKERS)
+@pytest.mark.parametrize("change", ["punch", "truncate"])
+def test_the_bytes_are_right_after_another_process_takes_the_pages(start, uring, shared, change, ask):
+    pool, (memory, path) = start(uring).pool(), shared()
+    for _ in range(10):
+        with ask(pool, memory) as registration:
+            assert bytes_seen_by(pool, registration) == b"a" * 64
+    assert pool.stats().misses == 1
+    from_another_process(change, path)
+    memory[:64] = b"b" * 64
+    with ask(pool, memory) as registration:
+        assert bytes_seen_by(pool, registration) == b"b" * 64
+
+
+def test_a_batch_and_a_c_caller_see_the_change_too(start, uring, shared):
+    pool, (memory, path) = start(uring).pool(), shared()
+    api = CApi(pool)
+    for ask in (
+        lambda: pool.register_many([memory]).release(),
+        lambda: api.release(api.acquire(address_of(memory), PAGE)),
+    ):
+        ask()
+        before = pool.stats().misses
+        ask()
+        assert pool.stats().misses == before
+        from_another_process("punch", path)
+        ask()
+        assert pool.stats().misses == before + 1
+
+
+def test_a_change_in_the_same_tick_as_the_last_is_not_missed(start, uring, shared):
+    pool, (memory, path) = start(uring).pool(), shared()
+    for number in range(100):
+        os.truncate(path, 0)
+        os.truncate(path, len(memory))
+        memory[:] = bytes([number]) * len(memory)
+        with pool.register(memory) as registration:
+            assert bytes_seen_by(pool, registration) == bytes([number]) * 64
+
+
+def test_a_recent_change_time_is_waited_out_but_only_for_a_share_of_the_time(monkeypatch):
+    now = [10**18 + 1]
+    monkeypatch.setattr(time, "clock_gettime_ns", lambda clock: now[0] - now[0] % 4_000_000)
+    monkeypatch.setattr(time, "monotonic_ns", lambda: now[0])
+    monkeypatch.setattr(time, "sleep", lambda seconds: now.__setitem__(0, now[0] + int(seconds * 1e9)))
+    table, waited = files.Files(), 0
+    for _ in range(100_000):
+        now[0] += 1_000_000
+        changed = now[0]
+        if table._outlast_tick(changed):
+            assert time.clock_gettime_ns(0) > changed
+        waited += now[0] - changed
+    assert 0.5e9 < waited < 1.1e9
+    assert not files.Files()._outlast_tick(now[0] - now[0] % 10**9), "it may be rounded to seconds"
+    assert table._outlast_tick(now[0] + 10**12)
+
+
+@pytest.mark.parametrize("traits", [{}, {"overlap": False}])
+def test_a_holder_keeps_its_key_when_a_peer_only_writes(start, shared, traits):
+    runtime, (memory, path) = start(simulated(**traits)), shared()
+    with runtime.pool().register(memory) as first:
+        key = first.key
+        with open(path, "r+b") as file:
+            file.write(b"c")
+        with runtime.pool().register(memory) as second:
+            assert first.key == key and (second.key == key) == bool(traits)
+    assert runtime.finalize().errors == []
+
+
+def test_a_file_has_one_descriptor_which_goes_with_its_last_region(start, shared):
+    pool, (memory, _), before = start(counting()).pool(), shared(64), our_descriptors()
+    for page in range(0, 64, 2):
+        pool.register_range(address_of(memory) + page * PAGE, PAGE).release()
+    assert (pool.stats().regions, len(our_descriptors())) == (32, len(before) + 1)
+    if not (child := os.fork()):
+        os._exit(our_descriptors() != [])
+    assert os.waitpid(child, 0)[1] == 0
+    pool.register(memory).release()
+    memory.close()
+    pool.progress()
+    wait_until(lambda: our_descriptors() == before)
+
+
+def test_the_descriptors_are_bounded(start, shared, monkeypatch):
+    monkeypatch.setattr(files, "_MOST_FILES", len(files.files()._open) + 3)
+    pool, before, mappings = start(counting()).pool(), our_descriptors(), [shared()[0] for _ in range(8)]
+    for memory in mappings:
+        pool.register(memory).release()
+    assert (pool.stats().regions, pool.stats().uncacheable, len(our_descriptors()) - len(before)) == (3, 5, 3)
+
+
+def test_a_number_that_the_program_has_reused_is_neither_believed_nor_closed(start, shared):
+    runtime, (memory, path), before = start(counting()), shared(), our_descriptors()
+    runtime.pool().register(memory).release()
+    (number,) = set(our_descriptors()) - set(before)
+    with open(__file__) as other:
+        os.dup2(other.fileno(), number)
+    from_another_process("punch", path)
+    for _ in range(3):
+        runtime.pool().register(memory).release()
+    assert runtime.stats().misses == 2
+    runtime.finalize()
+    os.close(number)
+
+
+def test_the_programs_record_locks_survive(start, tmp_path):
+    with open(tmp_path / "locked", "w+b") as file:
+        file.truncate(PAGE)
+        memory, runtime = mmap.mmap(file.fileno(), PAGE), start(counting())
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        runtime.pool().register(memory).release()
+        assert runtime.stats().regions == 1
+        runtime.finalize()
+        assert "POSIX" in Path(f"/proc/self/fdinfo/{file.fileno()}").read_text()
+
+
+def test_a_range_over_two_files_is_not_kept(start, shared, pages):
+    pool, address = start(counting()).pool(), pages(2)
+    for page in range(2):
+        with open(shared()[1], "r+b") as file:
+            libc.mmap(address + page * PAGE, PAGE, 3, mmap.MAP_SHARED | 0x10, file.fileno(), 0)
+    pool.register_range(address, 2 * PAGE).release()
+    assert pool.stats().regions == 0
+
+
+def test_a_new_mapping_at_the_same_address_is_a_miss(start, uring, shared):
+    pool, (memory, _), (other, path) = start(uring).pool(), shared(), shared()
+    other[:64] = b"o" * 64
+    pool.register(memory).release()
+    with open(path, "r+b") as file:
+        libc.mmap(address_of(memory), len(memory), 3, mmap.MAP_SHARED | 0x10, file.fileno(), 0)
+    with pool.register(memory) as registration:
+        assert bytes_seen_by(pool, registration) == b"o" * 64
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("where", ["plainly", "in-a-container"])
+def test_every_sort_of_tensor_hits_with_nothing_set(program, tmp_path, where):
+    pytest.importorskip("torch")
+    pytest.importorskip("safetensors")
+    lines = program("default_hits", where, tmp_path).stdout.splitlines()
+    assert len(lines) == 14 and all(line.endswith(" 99") for line in lines), lines
