@@ -25,7 +25,7 @@ _CLOCK_REALTIME_COARSE = 5  # File systems take their times from it.
 _MOST_FILES, _SHARE_OF_DESCRIPTORS = 4096, 4
 _LONGEST_WAIT, _SHARE_OF_TIME, _SAVED_TIME = _SECOND // 40, 100, 5 * _SECOND
 _HUGETLBFS = 0x958458F6  # It punches holes without moving the change time.
-_NEVER_OPEN = (b"/dev/zero ", b"/SYSV", b"/anon_hugepage ", b"[")  # Mappings that no descriptor leads to.
+_NEVER_OPEN = (b"/dev/zero ", b"/anon_hugepage ", b"[")  # Mappings that no descriptor leads to.
 
 
 def _close(opened: list[int], inode: int, _: int = 0) -> None:
@@ -91,8 +91,10 @@ class Files(Opaque):
         return None
 
     def _paths_to(self, area: Area) -> Iterator[bytes]:
+        if (name := file_name_of(area)).startswith(b"/SYSV"):  # No hook sees shmdt.
+            return
         yield b"/proc/self/map_files/%x-%x" % area[:2]  # Only a privileged process may follow this.
-        if (name := file_name_of(area)).startswith(_NEVER_OPEN):
+        if name.startswith(_NEVER_OPEN):
             return
         yield name
         # The file has been unlinked, but the program may have it open, and probably opened it beside the last one.

@@ -1,5 +1,6 @@
 """Shared and file-backed memory, which the cache keeps by its file's change time."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -184,6 +185,14 @@ def test_a_range_over_two_files_is_not_kept(start, shared, pages):
             libc.mmap(address + page * PAGE, PAGE, 3, mmap.MAP_SHARED | 0x10, file.fileno(), 0)
     pool.register_range(address, 2 * PAGE).release()
     assert pool.stats().regions == 0
+
+
+def test_a_system_v_segment_is_not_kept(start):
+    pool, segment = start(counting()).pool(), libc.shmget(0, PAGE, 0o600)
+    address = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_long] * 3)(("shmat", libc))(segment, 0, 0)
+    libc.shmctl(segment, 0, None)
+    pool.register_range(address, PAGE).release()
+    assert (pool.stats().regions, libc.shmdt(ctypes.c_void_p(address))) == (0, 0)
 
 
 def test_a_new_mapping_at_the_same_address_is_a_miss(start, uring, shared):
