@@ -50,7 +50,9 @@ class KernelCounts:
         self._with_rings: set[int] = set()
 
     def pinned_bytes(self, pid: int) -> int | None:
-        """Returns the kernel's count, or None if the process's memory has gone."""
+        """Returns the kernel's count, or None if the process has no memory of its own."""
+        if procfs.has_its_parents_memory(pid):
+            return None
         rings = procfs.ring_buffers(pid)
         status = procfs.read(f"{pid}/status")
         if b"\nVmLck:" not in status:

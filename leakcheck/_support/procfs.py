@@ -1,5 +1,6 @@
 """What the kernel and the launcher say about a process."""
 
+import ctypes
 import os
 import re
 import sys
@@ -18,6 +19,7 @@ RANK_VARIABLES = (
     "SLURM_PROCID",
 )
 _FORKED_WITHOUT_EXEC = 0x40
+_KCMP, _KCMP_VM, _system_call = {"x86_64": 312, "aarch64": 272}, 1, ctypes.CDLL(None).syscall
 # Fields of /proc/PID/stat, counted from after the name.
 _STATE, _PARENT, _FLAGS, _STARTED, _WAIT_STATUS = 0, 1, 6, 19, 49
 
@@ -84,6 +86,13 @@ def is_fork(pid: int) -> bool:
     """Returns whether a process has run no program of its own."""
     fields = _stat(pid)
     return not fields or bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC)
+
+
+def has_its_parents_memory(pid: int) -> bool:
+    """As a child of vfork has, and the tracer that LeakSanitizer starts. The kernel's counts are then the parent's."""
+    if not is_fork(pid) or not (number := _KCMP.get(os.uname().machine)):
+        return False
+    return bool(_system_call(*map(ctypes.c_long, (number, pid, parent(pid), _KCMP_VM, 0, 0))) == 0)
 
 
 def command(pid: int) -> tuple[str, ...]:

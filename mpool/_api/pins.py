@@ -65,6 +65,7 @@ def pin(cache: Cache, obj: object, label: str | None) -> Pin:
     found = native.current_pin(cache.address, owner, options.access)
     if options.memory != "host":  # Only a request has the driver check it.
         found = None
+    is_first = True
     while found is None:
         new, site = Pin.__new__(Pin), callers_site(cache)
         try:
@@ -79,8 +80,9 @@ def pin(cache: Cache, obj: object, label: str | None) -> Pin:
                 if not cache.table.open
                 else ValueError("this object moved while it was being pinned")
             )
-        if found is not new:
-            found = native.current_pin(cache.address, owner, options.access)
+        # A device's first pin of a file's pages may move its change time, and the key must not change at the next call.
+        if found is not new or (is_first and options.memory == "host"):
+            found, is_first = native.current_pin(cache.address, owner, options.access), False
     if cache.table.has_work:
         cache.queue.catch_up()
     order, (address, nbytes) = order_of(asked.kept), asked.own_bytes

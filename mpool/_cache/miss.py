@@ -94,7 +94,7 @@ def _miss(
         allocations = device_memory.allocations_under(cache, start, end)
     if allocations and device_memory.hold_if_unchanged(cache, holds, start, end, options, owner, allocations):
         return False
-    kind, stamp = kind_for(cache, low, high, options.cache, owner, bool(allocations))
+    kind, stamp = kind_for(cache, low, high, options, owner, bool(allocations))
     if kind == OWNED and start >= HOST_LIMIT and cache.allocations and not allocations:
         kind = SHARED  # CUDA no longer vouches for this memory, so nothing would hit the region.
     wanted, first, registered = Wanted(options.access, kind, owner, options.refusals), len(holds), True

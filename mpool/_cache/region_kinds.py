@@ -1,5 +1,7 @@
 """Finding what can vouch for a new region's memory, where the kernel `choose_kind` leaves that open."""
 
+from btl import Access
+from mpool._base.request import Options
 from mpool._cache.cache import Cache
 from mpool._cache.index import MODE_NUMBERS
 from mpool._cache.reaper import reaper
@@ -24,13 +26,15 @@ _MISSES_BEFORE_ADVICE = 32
 
 
 def kind_for(
-    cache: Cache, start: int, end: int, mode: str, owner: Owner, has_buffer_ids: bool
+    cache: Cache, start: int, end: int, options: Options, owner: Owner, has_buffer_ids: bool
 ) -> tuple[int, Stamp | None]:
     """The kind of a new region over this aligned range, and the stamp of its file if it goes by that.
 
     A monitor is watching it, if the kind says so.
     """
-    if (kind := native.choose_kind(cache.address, MODE_NUMBERS[mode], start, end, owner)) != AS_MONITORED:
+    if (
+        kind := native.choose_kind(cache.address, MODE_NUMBERS[options.cache], start, end, owner)
+    ) != AS_MONITORED:
         return kind, None
     if has_buffer_ids:
         return IDENTIFIED, None
@@ -39,7 +43,9 @@ def kind_for(
         files_under(start, end) if kind != SHARED and cache.table.is_hooked and native.check_hooks() else None
     )
     if areas:
-        if len({area.file for area in areas}) == 1 and (stamp := files().stamp(areas[0])):
+        will_write = options.access & ~Access.REMOTE_READ and cache.is_charged and cache.keeps_idle
+        written = (start, end - start) if will_write else None
+        if len({area.file for area in areas}) == 1 and (stamp := files().stamp(areas[0], written)):
             return IDENTIFIED, stamp
     elif kind == HOOKED and areas is not None:
         return HOOKED, None
@@ -91,7 +97,7 @@ def _why_unwatched(cache: Cache, start: int) -> tuple[str, list[str]]:
         reason = "its file cannot be opened or keeps changing, or too many files are open"
         return reason + ", or max_watched_mappings is used up" * (cache.table.monitor_kind == WATCHED), manual
     if not cache.keeps_idle:
-        return "its locks need hooks, which do not run here (`mpool info` says why)", []
+        return "its locks need hooks, which do not run here (see `mpool info`, and the setting `monitor`)", []
     if cache.table.monitor_kind == WATCHED:
         return "it is shared or file-backed, or max_watched_mappings is used up", manual
     return "no monitor runs here (`mpool info` says why)", manual

@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import functools
 import math
 import os
 import resource
@@ -14,18 +15,29 @@ from functools import partial
 
 from btl._spi import call_into, when_dropped
 from leakcheck._spi import Opaque
-from mpool._base.libc import libc
+from mpool._base.libc import libc, memory_file
 from mpool._freshness.mappings import Area, file_name_of
 from mpool._native.layout import FileStamp
 from mpool._native.loader import native
 from mpool._state.fork import PerProcess
 
 _SECOND = 10**9
+_MADV_POPULATE_WRITE = 23
 _CLOCK_REALTIME_COARSE = 5  # File systems take their times from it.
 _MOST_FILES, _SHARE_OF_DESCRIPTORS = 4096, 4
 _LONGEST_WAIT, _SHARE_OF_TIME, _SAVED_TIME = _SECOND // 40, 100, 5 * _SECOND
 _HUGETLBFS = 0x958458F6  # It punches holes without moving the change time.
-_NEVER_OPEN = (b"/dev/zero ", b"/anon_hugepage ", b"[")  # Mappings that no descriptor leads to.
+_FINE_GRAINED = (0x01021994, 0xEF53, 0x58465342, 0x9123683E)  # tmpfs, ext4, XFS and Btrfs, from Linux 6.13.
+# Shared memory that never had a file of the program's. No hook sees shmdt, and the rest is kept for no user, since only
+# a privileged one could reach it.
+_NAMELESS = (b"/SYSV", b"/dev/zero ", b"/anon_hugepage ", b"[")
+
+
+@functools.cache
+def _has_fine_times() -> bool:
+    """Whether this Linux gives a file a new time at each change that follows a look at it, even within a tick."""
+    with open(memory_file("times"), "wb", buffering=0) as probe:
+        return len({(probe.write(b"1"), os.fstat(probe.fileno()).st_ctime_ns) for _ in range(16)}) == 16
 
 
 def _close(opened: list[int], inode: int, _: int = 0) -> None:
@@ -46,6 +58,7 @@ class _File(Opaque):
         number, system = call_into(self.opened, os.open, path, os.O_PATH), (ctypes.c_uint32 * 32)()
         self.inode, status = inode, os.fstat(number)
         libc.fstatfs(number, system)
+        self.is_fine_grained = system[0] in _FINE_GRAINED and _has_fine_times()
         # The device's number is no help: on overlayfs and btrfs, a mapping shows another than its file does.
         if status.st_ino != inode or not stat.S_ISREG(status.st_mode) or system[0] == _HUGETLBFS:
             os.close(self.opened.pop())
@@ -61,13 +74,19 @@ class Files(Opaque):
         self._open: dict[tuple[int, int, int], weakref.ref[_File]] = {}
         self._last_number = self._waited_until = 0
 
-    def stamp(self, area: Area) -> Stamp | None:
-        """None if the file cannot be reached, or if a further change might leave its time as it is."""
+    def stamp(self, area: Area, to_be_written: tuple[int, int] | None) -> Stamp | None:
+        """None if the file cannot be reached, or if a further change might leave its time as it is.
+
+        Pinning a page for writing moves the time as a first write does, so such a range is faulted in beforehand.
+        """
         with suppress(OSError, IndexError):
             file = self._open.get(area.file, lambda: None)()
             if not (file and self._is_still_open(file)) and not (file := self._reach(area)):
                 return None
-            if self._outlast_tick(changed := os.fstat(file.opened[0]).st_ctime_ns):
+            if to_be_written:
+                libc.madvise(*to_be_written, _MADV_POPULATE_WRITE)
+            changed = os.fstat(file.opened[0]).st_ctime_ns
+            if (file.is_fine_grained and changed % _SECOND) or self._outlast_tick(changed):
                 stamp = Stamp(descriptor=file.opened[0], inode=file.inode, changed=changed)
                 stamp.file = file
                 return stamp
@@ -91,11 +110,9 @@ class Files(Opaque):
         return None
 
     def _paths_to(self, area: Area) -> Iterator[bytes]:
-        if (name := file_name_of(area)).startswith(b"/SYSV"):  # No hook sees shmdt.
+        if (name := file_name_of(area)).startswith(_NAMELESS):
             return
         yield b"/proc/self/map_files/%x-%x" % area[:2]  # Only a privileged process may follow this.
-        if name.startswith(_NEVER_OPEN):
-            return
         yield name
         # The file has been unlinked, but the program may have it open, and probably opened it beside the last one.
         for number in sorted(map(int, os.listdir("/proc/self/fd")), key=lambda n: abs(n - self._last_number)):

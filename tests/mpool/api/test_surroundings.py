@@ -25,7 +25,7 @@ def output(child, uring, monitor):
 
 @pytest.mark.parametrize("limit", [8 * MiB, 64 * KiB])
 def test_an_ordinary_users_memlock_limit(output, limit):
-    assert output(f"become_unprivileged({limit}); work(); work('mlock')") == "uring:0 1\nmlock:0 0\n"
+    assert output(f"become_unprivileged({limit}); work(); work('mlock')") == "uring:0 1\nmlock:0 1\n"
 
 
 def test_a_memlock_limit_of_zero(output):
@@ -39,7 +39,7 @@ def test_a_container_that_blocks_io_uring_and_userfaultfd(output):
         from mpool._tools.command import main
         main(["info", "uring,mlock"])
     """)
-    assert text.startswith("uring:0 1\nmlock:0 0\nUnavailableError")
+    assert text.startswith("uring:0 1\nmlock:0 1\nUnavailableError")
     for words in [
         "uring: unavailable: io_uring_setup: ",
         "mlock: available",

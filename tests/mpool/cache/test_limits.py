@@ -109,10 +109,8 @@ def test_a_request_larger_than_the_whole_limit_is_not_told_to_release_some(start
 
 
 def test_the_advice_on_mlock_names_only_what_helps_there(start, pages, caplog):
-    pool, address = start("mlock").pool(), pages(1)
+    pool, address = start("mlock", monitor="off").pool(), pages(1)
     for _ in range(40):
         pool.register_range(address, 1).release()
     (advice,) = caplog.messages
-    assert (
-        'cache="owner"' in advice and "owner=" in advice and "manual" not in advice and "hooks" not in advice
-    )
+    assert 'cache="owner"' in advice and "owner=" in advice and "manual" not in advice

@@ -76,6 +76,27 @@ def test_the_bytes_are_right_after_another_process_takes_the_pages(start, uring,
         assert bytes_seen_by(pool, registration) == b"b" * 64
 
 
+def untouched():
+    with open(memory_file("untouched"), "r+b") as file:
+        file.truncate(4 * PAGE)
+        return mmap.mmap(file.fileno(), 4 * PAGE)
+
+
+def test_pinning_untouched_pages_does_not_count_as_a_change(start, uring):
+    pool, memory = start(uring).pool(), untouched()
+    for _ in range(3):
+        pool.register(memory).release()
+    assert pool.stats().misses == 1
+
+
+def test_a_pin_keeps_its_key_on_any_device_that_faults_its_pages_in(start):
+    sim, memory = simulated(), untouched()
+    sim.before_call = lambda call: call.name == "register" and memory.__setitem__(0, 1)
+    pool = start(sim).pool()
+    key = pool.pin(memory).key
+    assert pool.pin(memory).key == key and len(sim.live) == 1
+
+
 def test_a_batch_and_a_c_caller_see_the_change_too(start, uring, shared):
     pool, (memory, path) = start(uring).pool(), shared()
     api = CApi(pool)
@@ -92,7 +113,9 @@ def test_a_batch_and_a_c_caller_see_the_change_too(start, uring, shared):
         assert pool.stats().misses == before + 1
 
 
-def test_a_change_in_the_same_tick_as_the_last_is_not_missed(start, uring, shared):
+@pytest.mark.parametrize("kinds", [files._FINE_GRAINED, ()])
+def test_a_change_in_the_same_tick_as_the_last_is_not_missed(start, uring, shared, monkeypatch, kinds):
+    monkeypatch.setattr(files, "_FINE_GRAINED", kinds)
     pool, (memory, path) = start(uring).pool(), shared()
     for number in range(100):
         os.truncate(path, 0)

@@ -82,9 +82,11 @@ def test_unmapping_held_bytes_is_an_error_and_unmapping_beside_them_is_not(start
     assert (error.kind, error.count, error.stack[0].file) == ("unmapped-while-held", 1, __file__)
 
 
-@pytest.mark.parametrize("kind", ["shared", "file", "mlock"])
-def test_what_cannot_be_watched_is_only_shared_while_held(start, sim, kind, tmp_path):
-    pool = start("mlock" if kind == "mlock" else sim).pool()
+@pytest.mark.parametrize(
+    ("kind", "way"), [("shared", "auto"), ("file", "userfaultfd"), ("mlock", "userfaultfd")]
+)
+def test_what_cannot_be_watched_is_only_shared_while_held(start, sim, kind, way, tmp_path):
+    pool = start("mlock" if kind == "mlock" else sim, monitor=way).pool()
     with open(tmp_path / "file", "w+b") as file:
         file.truncate(PAGE)
         buffer = {
