@@ -133,15 +133,6 @@ class Registration(Handle):
         self._check_held([])
         return runs_of(order_of(kept), self.address, self._nbytes)
 
-    @property
-    def _disorder(self) -> str | None:
-        """Why its bytes are not its object's elements in order, or None if they are. `btl.Endpoint` reads this."""
-        order = order_of(getattr(self, "_kept", None))
-        remedy = "Use tensor.contiguous() or numpy.ascontiguousarray"
-        return order and (
-            order.objection or f"it is transposed, in Fortran order, reversed or strided. {remedy}"
-        )
-
     def release(self, *, after: object = None) -> None:
         """Gives up the hold. A second release raises InvalidReleaseError.
 

@@ -1,10 +1,13 @@
 """Cutting a transfer into pieces that each lie in one region on each side, in the order of its elements."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 Here = TypeVar("Here")
 There = TypeVar("There")
+
+_BATCH = 1024
 
 
 def segments_of(memory: Any, pool_name: str) -> Sequence[Any]:
@@ -19,10 +22,18 @@ def segments_of(memory: Any, pool_name: str) -> Sequence[Any]:
     return tuple(segments)
 
 
-def runs_of(memory: Any) -> list[Sequence[int]]:
-    """The address and size of each run of a registration's or a block's elements, in order."""
+def runs_of(memory: Any, *, is_target: bool = False) -> tuple[int, Iterable[Sequence[int]]]:
+    """The total size of a registration's or a block's elements, and the address and size of each run of them."""
     runs = getattr(memory, "runs", None)
-    return [(memory.address, memory.nbytes)] if runs is None else list(runs.tolist())
+    if runs is None or len(runs) == 1:
+        return memory.nbytes, [(memory.address, memory.nbytes)]
+    if is_target:
+        ascending = runs[runs[:, 0].argsort()]
+        if (ascending[:-1].sum(1) > ascending[1:, 0]).any():
+            raise ValueError("cannot get into this object: its elements share memory, as after expand()")
+    # A transposed matrix has a run for each element, and as Python objects those would take ten times the room.
+    batches = (runs[start : start + _BATCH].tolist() for start in range(0, len(runs), _BATCH))
+    return int(runs[:, 1].sum()), chain.from_iterable(batches)
 
 
 def in_segments(runs: Iterable[Sequence[int]], segments: Sequence[Any]) -> Iterator[tuple[int, int, Any]]:

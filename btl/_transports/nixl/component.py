@@ -65,13 +65,13 @@ class Nixl(SingleDeviceComponent):
             raise closed_error(f"{self.name}:0")
         return state_of(self._device)
 
-    def _parts(self, memory: Any) -> list[_Part]:
+    def _parts(self, memory: Any, *, is_target: bool = False) -> list[_Part]:
         state = self._open_state()
         parts = [
             (address, nbytes, state.region_of(segment.key))
             for each in (memory if isinstance(memory, list | tuple) else [memory])
             for segments in [segments_of(each, state.full_name)]
-            for address, nbytes, segment in in_segments(runs_of(each), segments)
+            for address, nbytes, segment in in_segments(runs_of(each, is_target=is_target)[1], segments)
         ]
         if len({region.gpu for *_, region in parts}) != 1:
             raise ValueError("give at least one registration or block, all in host memory or all on one GPU")
@@ -146,7 +146,7 @@ class Nixl(SingleDeviceComponent):
         state, remote, timeout = self._open_state(), decode(description), checked_timeout(timeout)
         if not isinstance(notify, bytes):
             raise TypeError(f"notify must be bytes, not {notify!r:.80}")
-        parts = self._parts(memory)
+        parts = self._parts(memory, is_target=not is_put)
         regions = {region for *_, region in parts}
         if (nbytes := sum(part[1] for part in parts)) != (theirs := sum(run[1] for run in remote.runs)):
             raise ValueError(f"this memory has {nbytes} bytes of elements, and the peer's has {theirs}")

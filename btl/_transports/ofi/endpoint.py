@@ -1,36 +1,24 @@
 """Put and get between processes, on the registrations and blocks of an ofi pool."""
 
+import contextlib
 import errno
 import os
-from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from btl._core.bits import has_all
 from btl._core.errors import TransportError, checked_timeout
-from btl._core.regions import Access, Key
+from btl._core.regions import Access
+from btl._transports.common.runs import in_segments, paired, runs_of, segments_of
 from btl._transports.common.shipped import state_of
 from btl._transports.common.transfer import TIMEOUT_SECONDS, Transfer
 from btl._transports.ofi.device import OfiDevice
 from btl._transports.ofi.engine import Engine
-from btl._transports.ofi.transfer import Piece, TransferState
+from btl._transports.ofi.transfer import Piece, Pieces, TransferState
 from btl._transports.ofi.window import Peer, Span, Window, target_of
 
 
-def _covering(address: int, nbytes: int, segments: Sequence[Any]) -> Iterator[tuple[int, int, Any]]:
-    """Gives the start, size and segment of each part of a range. Segments are in order, and may overlap."""
-    end = address + nbytes
-    for segment in segments:
-        if (stop := min(end, segment.address + segment.nbytes)) > address:
-            yield address, stop - address, segment
-            address = stop
-
-
-def _check_order(memory: Any, action: str) -> None:
-    """A fabric moves bytes in order of address. Only the elements of a contiguous object lie that way."""
-    if reason := getattr(memory, "_disorder", None):
-        raise ValueError(
-            f"cannot {action} this object, since its bytes are not its elements in order: {reason}."
-        )
+def _is_registration(memory: Any) -> bool:
+    return hasattr(memory, "segments") and hasattr(memory, "release") and hasattr(memory, "address")
 
 
 class Endpoint:
@@ -56,25 +44,21 @@ class Endpoint:
     def expose(self, memory: Any) -> Window:
         """Returns the window through which a peer reaches a registration or block. Keep that held meanwhile."""
         self._engine.check_open()
-        segments = getattr(memory, "segments", None)
-        if segments is None or not hasattr(memory, "address"):
-            raise TypeError(f"expose takes a registration or a block, not a {type(memory).__name__}")
-        _check_order(memory, "expose")
-        if hasattr(segments, "keys"):
-            if self._pool.name not in segments:
-                raise ValueError(f"this block is not registered with {self._pool.name}")
-            segments = segments[self._pool.name]
-        spans, access = [], Access.ALL
-        for address, nbytes, segment in _covering(memory.address, memory.nbytes, segments):
+        segments, (_, runs) = segments_of(memory, self._pool.name), runs_of(memory)
+        origins, access = {}, Access.ALL
+        for segment in segments:
             region = self._domain.region_of(segment.key)
-            origin = 0 if self._device.addressing == "virtual" else region.address
-            spans.append(Span(address - origin, nbytes, segment.key.remote))
+            origins[segment.key] = 0 if self._device.addressing == "virtual" else region.address
             access &= region.access
             self._engine.expose(segment.key)
+        spans = (
+            Span(address - origins[segment.key], nbytes, segment.key.remote)
+            for address, nbytes, segment in in_segments(runs, segments)
+        )
         return Window(self._self, access, tuple(spans))
 
     def put(self, source: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> None:
-        """Copies a buffer, registration or block to the start of the window. Returns once it has landed."""
+        """Copies the elements of a buffer, registration or block to the window's start. Returns once they land."""
         self.start_put(source, window, timeout=timeout).wait()
 
     def get(self, target: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> None:
@@ -105,8 +89,8 @@ class Endpoint:
 
         The new one is permanent, so that it is not reported as a leak if a dead peer strands it.
         """
-        if hasattr(memory, "segments") and hasattr(memory, "release") and hasattr(memory, "address"):
-            # This is a registration. The transfer must keep its owner alive too.
+        if _is_registration(memory):
+            # The transfer must keep its owner alive too.
             owner = getattr(memory, "_kept", None)
             regions = [self._domain.region_of(segment.key) for segment in memory.segments]
             if any(not has_all(region.access, access) for region in regions):
@@ -114,20 +98,24 @@ class Endpoint:
             return self._pool.register_range(
                 memory.address, memory.nbytes, owner=owner, access=access, permanent=True
             )
-        return self._pool.register(memory, access=access, permanent=True)
+        with contextlib.suppress(ValueError):
+            return self._pool.register(memory, access=access, permanent=True)
+        # A view with gaps is taken only with its base. Any other refusal comes again here.
+        return self._pool.register(memory, access=access, permanent=True, whole=True)
 
-    def _pieces(self, hold: Any, window: Window) -> Iterator[Piece]:
-        """Cuts a transfer at the edges of local and remote regions, and at the provider's size cap."""
-        if hold.nbytes > window.nbytes:
-            raise ValueError(f"{hold.nbytes} bytes do not fit a window of {window.nbytes} bytes")
-        cap, start = self._device.max_transfer_bytes or hold.nbytes, hold.address
-        for address, nbytes, segment in _covering(start, hold.nbytes, hold.segments):
-            key: Key = segment.key
-            for span in target_of(window).spans_between(address - start, address - start + nbytes):
-                for done in range(0, span.nbytes, cap):
-                    remote = Span(span.address + done, min(cap, span.nbytes - done), span.key)
-                    yield Piece(address + done, key, remote)
-                address += span.nbytes
+    def _pieces(self, is_put: bool, memory: Any, hold: Any, window: Window) -> Pieces:
+        """Cuts a transfer at the edges of runs and regions on both sides, and at the provider's size cap."""
+        nbytes, runs = runs_of(memory if _is_registration(memory) else hold, is_target=not is_put)
+        if nbytes > window.nbytes:
+            raise ValueError(f"{nbytes} bytes do not fit a window of {window.nbytes} bytes")
+        segments, spans = hold.segments, list(target_of(window).spans_between(0, nbytes))
+        pairs = paired(in_segments(runs, segments), spans, self._device.max_transfer_bytes)
+        return Pieces(
+            nbytes,
+            frozenset(segment.key for segment in segments),
+            frozenset(span.key for span in spans),
+            (Piece(here, segment.key, Span(there, size, key)) for here, segment, there, key, size in pairs),
+        )
 
     def _start(self, is_put: bool, memory: Any, window: Window, timeout: float) -> Transfer:
         self._engine.check_open()
@@ -135,11 +123,10 @@ class Endpoint:
         timeout, peer, transfer = checked_timeout(timeout), target_of(window).peer, None
         hold = self._hold(memory, Access.NONE if is_put else Access.LOCAL_WRITE)
         try:
-            for registration in (memory, hold):
-                _check_order(registration, "put" if is_put else "get into")
-            action = f"put of {hold.nbytes} bytes to" if is_put else f"get of {hold.nbytes} bytes from"
+            pieces = self._pieces(is_put, memory, hold, window)
+            action = f"put of {pieces.nbytes} bytes to" if is_put else f"get of {pieces.nbytes} bytes from"
             what = f"the {action} process {peer.pid} on {self._pool.name}"
-            transfer = TransferState(what, is_put, peer, hold, list(self._pieces(hold, window)), timeout)
+            transfer = TransferState(what, is_put, peer, hold, pieces, timeout)
             self._engine.submit(transfer)
         except BaseException:
             if transfer is None or not self._engine.has(transfer):

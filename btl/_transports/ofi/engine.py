@@ -299,8 +299,9 @@ class Engine:
         if self._outgoing is None:
             self._outgoing = Lane(self._domain)
             self._lanes.append(self._outgoing)
-        if is_posted := self._outgoing.post(transfer, transfer.unposted[0]):
-            transfer.unposted.popleft()
+        assert transfer.unposted.first
+        if is_posted := self._outgoing.post(transfer, transfer.unposted.first):
+            transfer.unposted.drop_first()
             transfer.in_flight += 1
         return is_posted
 

@@ -4,7 +4,7 @@ import errno
 import os
 import threading
 import time
-from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from btl._core.errors import TransportError
@@ -27,14 +27,32 @@ class Piece(NamedTuple):
     remote: Span
 
 
+class Pieces:
+    """A transfer's pieces. Each is made when its turn comes, since a strided view can have millions."""
+
+    def __init__(
+        self, nbytes: int, keys: frozenset[Key], remote_keys: frozenset[int], pieces: Iterator[Piece]
+    ):
+        self.nbytes, self.keys, self.remote_keys, self._rest = nbytes, keys, remote_keys, pieces
+        self.first = next(pieces, None)
+
+    def __bool__(self) -> bool:
+        return self.first is not None
+
+    def drop_first(self) -> None:
+        self.first = next(self._rest, None)
+
+    def clear(self) -> None:
+        self.first, self._rest = None, iter(())
+
+
 class TransferState:
     """`what` describes the transfer in errors. `hold` is the registration that keeps its local buffer pinned."""
 
-    def __init__(self, what: str, is_put: bool, peer: Peer, hold: Any, pieces: list[Piece], timeout: float):
+    def __init__(self, what: str, is_put: bool, peer: Peer, hold: Any, pieces: Pieces, timeout: float):
         self.what, self.is_put, self.peer, self._timeout = what, is_put, peer, timeout
         self.deadline = time.monotonic() + timeout
-        self.keys = frozenset(piece.key for piece in pieces)
-        self.remote_keys = frozenset(piece.remote.key for piece in pieces)
+        self.keys, self.remote_keys = pieces.keys, pieces.remote_keys
         self.start, self.end = hold.address, hold.address + hold.nbytes
         self._pid = os.getpid()
         # The first entry is the outcome: None for success. Appending is atomic, so any thread may decide it.
@@ -43,13 +61,19 @@ class TransferState:
         self._running.acquire()
         # The rest belongs to the engine, once it is submitted.
         self.hold = hold
-        self.unposted = deque(pieces)  # The pieces that libfabric has not accepted yet.
+        self.unposted = pieces  # Those that libfabric has not accepted yet.
         self.in_flight = 0  # How many pieces it has accepted and not completed.
         self.failure: TransportError | None = None
         self.is_decided = False
 
     @property
     def done(self) -> bool:
+        if not self._outcomes and self._pid != os.getpid():
+            self._outcomes.append(
+                TransportError(f"{self.what} belongs to the parent process", status=errno.ENODEV)
+            )
+        if not self._outcomes and time.monotonic() > self.deadline + _GRACE_SECONDS:
+            self._end_with(self.timed_out())
         return bool(self._outcomes)
 
     @property
@@ -57,14 +81,9 @@ class TransferState:
         return self.hold is not None
 
     def wait(self) -> None:
-        if not self._outcomes and self._pid != os.getpid():
-            raise TransportError(f"{self.what} belongs to the parent process", status=errno.ENODEV)
-        while not self._outcomes:
-            left = self.deadline + _GRACE_SECONDS - time.monotonic()
-            if left <= 0:
-                self._end_with(self.timed_out())
+        while not self.done:
             # The wait is short, since a waiter that Ctrl-C stops between these two lines never releases the lock.
-            elif self._running.acquire(timeout=min(left, 0.25)):
+            if self._running.acquire(timeout=0.25):
                 self._running.release()
         if (failure := self._outcomes[0]) is not None:
             # A copy is raised, since a raised error keeps its caller's frames, and their buffers, alive.
