@@ -16,6 +16,7 @@ ROWS = [
     "allocating",
     "uring_transfers",
     "kv_throughput",
+    "nixl_throughput",
 ]
 TABLES = ["fabric_transfers", "leak_report", "scenarios", "native_watcher"]
 

@@ -107,6 +107,8 @@ class Batch:
             return False
         self._end_site = site
         try:
+            if is_over and cache.context.observer:
+                cache.context.observer.handed_over(self, self)
             begin_wait(cache, self, tickets, wait) if is_over else self._end()
         except KeyboardInterrupt:
             begin_wait(cache, self, tickets, wait) if is_over else self._end()

@@ -27,7 +27,7 @@ class Observer(Protocol):
     def released(self, handle: object) -> None: ...
 
     def handed_over(self, handle: object, heir: object) -> None:
-        """Another handle will end this one's registration."""
+        """It was released with `after=`. The release of `heir` will end its registration."""
 
     def owner_ended(self, number: int) -> None:
         """Called before the object's memory goes, possibly inside the allocator, and once for each open pool.

@@ -42,6 +42,33 @@ def pins_and_leaves_the_context_alone():
     assert runtime.finalize().ok and flags_at(block.address) is None
 
 
+def pin_pins_a_tensor_in_place():
+    import torch
+
+    use_gpu()
+    tensor, back, device = torch.arange(1 << 16), torch.zeros(1 << 16, dtype=torch.int64), cu.cuMemAlloc(MiB)
+    address, nbytes = tensor.data_ptr(), tensor.nbytes
+    with mpool.Runtime("cuda") as runtime:
+        pool = runtime.pool()
+        assert flags_at(address) is None
+        generation = pool.pin(tensor[5:9]).generation
+        pool.flush()
+        assert tensor.data_ptr() == address and flags_at(address) & flags_at(address + nbytes - 1) & PORTABLE
+        assert pool.pin(tensor.view(256, 256).t()).generation == generation
+        cu.cuMemcpyHtoD(device, address, nbytes)
+        cu.cuMemcpyDtoH(pool.pin(back).address, device, nbytes)
+        assert torch.equal(back, torch.arange(1 << 16))
+        tensor.untyped_storage().resize_(0)
+        assert flags_at(address) is None
+        tensor.untyped_storage().resize_(nbytes)
+        address = tensor.data_ptr()
+        assert pool.pin(tensor).generation != generation and flags_at(address) & PORTABLE
+        pool.unpin(back)
+        del tensor
+        assert flags_at(address) is None and flags_at(back.data_ptr()) is None
+    assert runtime.finalize().ok
+
+
 def an_interrupted_release_unpins():
     use_gpu()
     array = numpy.ones(MiB, "uint8")

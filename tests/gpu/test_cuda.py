@@ -43,6 +43,11 @@ def test_case(with_driver, case):
     with_driver(sys.executable, CASES, *case.split())
 
 
+def test_pin_pins_a_tensor_in_place(with_driver):
+    pytest.importorskip("torch")
+    with_driver(sys.executable, CASES, "pin_pins_a_tensor_in_place")
+
+
 @pytest.mark.parametrize("settings", ["auto auto", "auto off", "owner off"])
 def test_every_live_object_can_be_copied_whole_after_every_step(with_driver, settings):
     pytest.importorskip("torch")

@@ -5,6 +5,7 @@
 
 import errno
 import sys
+from concurrent.futures import Future
 
 import pytest
 from churn import malloc_churn
@@ -57,6 +58,18 @@ class Device:
             raise OSError(number, "injected")
         self.retried.discard(key)
         del self.live[key]
+
+
+class Waiting:
+    """Stands for a registration that was released with `after=`. Its regions must stay as if it were still held."""
+
+    def __init__(self, pool, registration):
+        self.pool, self.segments, self.transfer = pool, registration.segments, Future()
+        registration.release(after=self.transfer)
+
+    def release(self):
+        self.transfer.set_result(None)
+        self.pool.progress()
 
 
 class CacheModel(RuleBasedStateMachine):
@@ -143,6 +156,13 @@ class CacheModel(RuleBasedStateMachine):
         assert mode != "off" or not set(keys) & set(self.device.live) - self.device.stuck
         self.last = None
 
+    @precondition(lambda self: self.held)
+    @rule(index=st.integers(0, 9))
+    def release_after_a_transfer(self, index):
+        registration, *rest = self.held[index := index % len(self.held)]
+        if not isinstance(registration, Waiting):
+            self.held[index] = Waiting(self.pool, registration), *rest
+
     @rule(page=st.integers(0, PAGES - 1))
     def remap(self, page):
         # A correct program leaves held bytes alone. Unwatched regions around them are the hard case.
@@ -184,10 +204,13 @@ class CacheModel(RuleBasedStateMachine):
 
     def teardown(self):
         if hasattr(self, "runtime"):
+            waiting = [each for each, *_ in self.held if isinstance(each, Waiting)]
+            for each in waiting:
+                each.transfer.set_result(None)
             report = self.runtime.finalize()
             libc.munmap(self.mapping, (PAGES + 2) * PAGE)
             assert set(self.device.live) == self.device.stuck and not self.faults
-            assert sum(leak.blocks for leak in report.leaks) == len(self.held)
+            assert sum(leak.blocks for leak in report.leaks) == len(self.held) - len(waiting)
             assert sum(error.count for error in report.errors) == len(self.device.stuck)
 
 

@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import traceback
+from concurrent.futures import Future
 
 import numpy
 import pytest
@@ -40,7 +41,7 @@ class Thing:
     """One object. Only `value` refers to it, apart from the cache."""
 
     def __init__(self, kind, nbytes):
-        self.kind, self.holds = kind, 0
+        self.kind, self.holds, self.pin = kind, 0, None
         if kind == "tensor":
             import torch
 
@@ -69,6 +70,7 @@ class ObjectModel(RuleBasedStateMachine):
         super().__init__()
         self.monitor, self.kinds, self.things, self.held = monitor, kinds, {}, []
         self.runtime = None
+        self.waiting = []  # The segments, extent, object and future of each release that waits.
 
     @initialize(
         device=st.sampled_from(sorted(DEVICES)),
@@ -126,7 +128,14 @@ class ObjectModel(RuleBasedStateMachine):
         else:
             del thing.value
         self.sim.note_freed(*extent)
+        self.assert_pin_has_ended(thing)
         self.use_by_address(*extent)
+
+    def assert_pin_has_ended(self, thing):
+        if thing.pin:
+            with pytest.raises((mpool.InvalidReleaseError, mpool.RegistrationError)):
+                _ = thing.pin.segments
+        thing.pin = None
 
     def use_by_address(self, address, nbytes):
         if self.device == "by-address":
@@ -154,7 +163,7 @@ class ObjectModel(RuleBasedStateMachine):
             thing.value.resize(nbytes, refcheck=False)
         elif how == "set" or thing.value.is_shared():
             thing.value.set_(thing.value.new_empty(nbytes))
-        elif self.device == "no-overlap" and self.held:
+        elif self.device == "no-overlap" and self.segments_in_use():
             return  # A neighbour may hold the page that they share.
         elif how == "share":
             thing.value.share_memory_()
@@ -166,6 +175,7 @@ class ObjectModel(RuleBasedStateMachine):
             for _ in range(2):
                 self.pool.progress()  # torch moves it unseen, and the cache finds that out here.
         self.sim.note_freed(address, before)
+        self.assert_pin_has_ended(thing)
 
     @rule(
         slot=slots,
@@ -193,7 +203,7 @@ class ObjectModel(RuleBasedStateMachine):
             self.pool.register(thing.value, cache="owner").release()
             registers = self.sim.registers
             self.pool.register(thing.view("tail"), cache="owner").release()
-            assert self.sim.registers == registers or self.held
+            assert self.sim.registers == registers or self.segments_in_use()
 
     @rule(chosen=st.lists(slots, min_size=1, max_size=3))
     def register_many(self, chosen):
@@ -209,6 +219,46 @@ class ObjectModel(RuleBasedStateMachine):
             thing.holds -= 1
             self.free_if_unused(thing)
 
+    @rule(slot=slots, part=st.sampled_from(["all", "head", "tail"]))
+    def pin(self, slot, part):
+        thing, registers = self.things[slot], self.sim.registers
+        was_pinned, thing.pin = thing.pin, self.pool.pin(thing.view(part))
+        assert not was_pinned or self.sim.registers == registers
+
+    @rule(slot=slots)
+    def unpin(self, slot):
+        self.pool.unpin(self.things[slot].value)
+        self.assert_pin_has_ended(self.things[slot])
+
+    @rule(index=st.integers(0, 9))
+    def release_after_a_transfer(self, index):
+        if self.held:
+            registration, thing = self.held.pop(index % len(self.held))
+            extent, future = (registration.address, registration.nbytes), Future()
+            self.waiting.append((registration.segments, extent, thing, future))
+            registration.release(after=future)
+
+    @rule(index=st.integers(0, 9))
+    def finish_a_transfer(self, index):
+        if self.waiting:
+            *_, thing, future = self.waiting.pop(index % len(self.waiting))
+            future.set_result(None)
+            self.pool.progress()
+            thing.holds -= 1
+            self.free_if_unused(thing)
+
+    def segments_in_use(self):
+        """With the address and size that they must reach, for each registration, pin and release that waits."""
+        things = {
+            *self.things.values(),
+            *(each[1] for each in self.held),
+            *(each[2] for each in self.waiting),
+        }
+        handles = [registration for registration, _ in self.held] + [each.pin for each in things if each.pin]
+        return [(each.segments, (each.address, each.nbytes)) for each in handles] + [
+            each[:2] for each in self.waiting
+        ]
+
     @rule(number=st.sampled_from(["EAGAIN", "EINTR"]), nth=st.integers(1, 2))
     def fail_in_passing(self, number, nth):
         if self.failures_planned - self.sim.failures["deregister"] < 2:
@@ -218,13 +268,13 @@ class ObjectModel(RuleBasedStateMachine):
     @rule()
     def flush(self):
         self.pool.flush()
-        held = {segment.key for registration, _ in self.held for segment in registration.segments}
+        held = {segment.key for segments, _ in self.segments_in_use() for segment in segments}
         assert {region.key for region in self.sim.live} == held
 
     @invariant()
     def every_key_and_address_is_good(self):
-        for registration, _ in self.held:
-            self.assert_reaches(registration.segments, registration.address, registration.nbytes)
+        for segments, extent in self.segments_in_use():
+            self.assert_reaches(segments, *extent)
         for thing in self.things.values():
             self.use_by_address(*thing.extent)
         assert self.sim.violations == []
@@ -232,6 +282,8 @@ class ObjectModel(RuleBasedStateMachine):
     def teardown(self):
         if isinstance(sys.exception(), Exception):
             traceback.print_exc()  # Where a failure does not recur, Hypothesis may say only that it is flaky.
+        for *_, future in self.waiting:
+            future.set_result(None)
         if self.runtime:
             report = self.runtime.finalize()
             os.close(self.wire)

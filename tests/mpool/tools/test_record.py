@@ -12,6 +12,7 @@ pytestmark = pytest.mark.extended
 
 BUSY = TESTS / "mpool/tools/helpers/busy_program.py"
 OWNING = TESTS / "mpool/tools/helpers/owning_program.py"
+PINNING = TESTS / "mpool/tools/helpers/pinning_program.py"
 SMALL = """
     import mpool, os
     runtime = mpool.Runtime("mlock")
@@ -85,6 +86,19 @@ def test_a_program_with_owners_replays_to_the_same_statistics(mpool, device, set
     expected = [f"expect stat {figure} {stats[figure]}\n" for figure in ("hits", "misses", "invalidations")]
     assert [line for line in [*lines, *expected, "expect leak reachable 50 "] if line not in recording] == []
     assert mpool.replay("run.scn")["run"][:2] == ("passed", "")
+
+
+@pytest.mark.parametrize("device", ["plain", "by-address", slow("no-overlap"), slow("mlock")])
+def test_pins_and_releases_that_wait_replay_to_the_same_statistics(mpool, device):
+    printed, recording = record(mpool, PINNING, device)
+    stats = json.loads(printed)
+    assert min(stats["hits"], stats["misses"]) > 10
+    expected = [
+        f"expect stat {figure} {stats[figure]}\n" for figure in ("hits", "misses", "peak_registered_bytes")
+    ]
+    lines = ["\npin pinned o", "label='kv'", "\nunpin o", " after=h1_done\n", "\nsignal h1_done\n", *expected]
+    assert [line for line in lines if line not in recording] == []
+    assert "expect leak" not in recording and mpool.replay("run.scn")["run"][:2] == ("passed", "")
 
 
 def test_other_limits_give_a_table_to_size_the_cache_by(shared_mpool, busy):

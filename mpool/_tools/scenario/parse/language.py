@@ -66,6 +66,7 @@ OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "count": values.number("a count", 0, MAX_RANGES),
     "stride": values.size,
     "hit-only": values.flag,
+    "after": values.identifier,
     "byte": _byte,
     "label": str,
     "heap": values.identifier,
@@ -96,6 +97,7 @@ HINT_OPTIONS = {values.keyword(name): values.hint(name) for name in RULES}
 
 MEMORY, OBJECT, BLOCK, VIEW, HOLD = "memory", "object", "block", "view", "registration"
 HEAP = "heap"
+PIN = "pin"
 _BYTES = (MEMORY, OBJECT, BLOCK, VIEW)
 
 
@@ -151,7 +153,7 @@ FORMS: Mapping[str, Form] = {
     "view": Form("NEW VAR", makes=VIEW, takes=(BLOCK,)),
     "share": Form("NEW VAR", makes=VIEW, takes=(BLOCK,)),
     "address": Form("VAR", takes=(BLOCK,)),
-    "drop": Form("VAR", takes=(*_BYTES, HOLD, HEAP), ends=True),
+    "drop": Form("VAR", takes=(*_BYTES, HOLD, HEAP, PIN), ends=True),
     "reserve": _on_runtime("SIZE", "pool"),
     "trim": _on_runtime(),
     "check": _on_runtime(),
@@ -171,12 +173,14 @@ FORMS: Mapping[str, Form] = {
     "register": _on_runtime("NEW PLACE [SIZE]", f"{_REGISTERING} whole", makes=HOLD, takes=_BYTES),
     "register-many": _on_runtime("NEW PLACE SIZE", f"{_REGISTERING} count stride", makes=HOLD, takes=_BYTES),
     "acquire": _on_runtime("NEW PLACE [SIZE]", "pool access hit-only", makes=HOLD, takes=_BYTES),
-    "release": Form("VAR", takes=(HOLD,), ends=True),
+    "release": Form("VAR", "after", takes=(HOLD,), ends=True),
+    "pin": _on_runtime("NEW PLACE [SIZE]", "pool label", makes=PIN, takes=(MEMORY, OBJECT)),
+    "unpin": _on_runtime("VAR", "pool", takes=(MEMORY, OBJECT)),
     "invalidate": _on_runtime("PLACE [SIZE]", "pool", takes=_BYTES),
     "flush": _on_runtime("", "pool"),
     "progress": _on_runtime("", "pool"),
-    "send": Form("VAR", "pool", takes=(BLOCK, HOLD)),
-    "receive": Form("VAR", "pool byte", takes=(BLOCK, HOLD)),
+    "send": Form("VAR", "pool", takes=(BLOCK, HOLD, PIN)),
+    "receive": Form("VAR", "pool byte", takes=(BLOCK, HOLD, PIN)),
     "use": _on_runtime("PLACE [SIZE]", "pool", takes=_BYTES),
     # Control
     "repeat": Form("COUNT [as] [COUNTER]", "until", has_body=True),
@@ -204,7 +208,7 @@ FORMS: Mapping[str, Form] = {
     "expect live": Form("TARGET AMOUNT", "within"),
     "expect loaded": Form("TRANSPORT"),
     "expect unloaded": Form("TRANSPORT"),
-    "expect segments": Form("VAR AMOUNT", "pool", takes=(BLOCK, HOLD)),
+    "expect segments": Form("VAR AMOUNT", "pool", takes=(BLOCK, HOLD, PIN)),
     "expect data": Form("PLACE SIZE BYTE", takes=_BYTES),
     "expect apart": Form("VAR VAR", takes=_BYTES),
     "expect overlap": Form("VAR VAR", takes=_BYTES),

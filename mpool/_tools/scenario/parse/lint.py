@@ -15,6 +15,7 @@ from mpool._tools.scenario.parse.language import (
     HOLD,
     MEMORY,
     OBJECT,
+    PIN,
     PLACEHOLDERS,
     VIEW,
     Step,
@@ -28,10 +29,11 @@ MAX_TRANSPORTS = 64
 MAIN = "main"
 
 _OUTERMOST = ("transport", "require", "tolerate", "exit")
-_LOOKUPS = ("register", "register-many", "acquire", "alloc", "try-alloc", "alloc-many", "empty")
+_LOOKUPS = ("register", "register-many", "acquire", "alloc", "try-alloc", "alloc-many", "empty", "pin")
 _TARGETS = {"POOL", "TRANSPORT", "TARGET"}
 _NAME_TARGETS = {name for name, placeholders in PLACEHOLDERS.items() if _TARGETS.intersection(placeholders)}
 _ENDED_BY = {MEMORY: "unmap", OBJECT: "destroy", BLOCK: "free", VIEW: "drop", HOLD: "release", HEAP: "close"}
+_ENDED_BY[PIN] = "drop"
 _ON_AN_EVENT = ("wait", "expect signals")
 _OF_THE_STEP_BEFORE = ("expect hit", "expect miss", "expect error", "expect calls")
 
@@ -159,6 +161,8 @@ class Outline:
                 self._unsignalled.pop((name, step.arguments[0]), None)
         elif step.name in _ON_AN_EVENT and step.arguments[0] not in self._signalled:
             self._unsignalled.setdefault((step.name, step.arguments[0]), step.line)
+        elif (event := step.options.get("after")) and event not in self._signalled:
+            self._unsignalled.setdefault(("wait", event), step.line)
 
     def _check_runtime(self, step: Step) -> None:
         name = step.options.get("runtime", MAIN)

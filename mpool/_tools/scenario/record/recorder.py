@@ -9,6 +9,7 @@ from typing import NamedTuple
 import btl
 from btl._spi import keeps_idle_for_owners
 from leakcheck._spi import ADDRESS_READ, Opaque, analyse, printable
+from mpool._api.pins import Pin
 from mpool._api.pool import Pool
 from mpool._api.registration import Registration
 from mpool._api.runtime_state import RuntimeState
@@ -84,6 +85,7 @@ class Recorder(Opaque):
         self._objects: dict[int, str] = {}  # By the number of each one's owner.
         self._ended_owners: deque[int] = deque()  # Added to without the lock, and written at the next step.
         self._held: dict[int, _Held] = {}
+        self._pins: dict[int, tuple[int, str]] = {}  # The number of each one's owner, and its `pool=`.
         self._blocks: dict[int, str] = {}  # By each one's place in the ledger.
         self._spare_names: dict[str, list[str]] = {"b": [], "h": [], "o": [], "p": []}
         self._names_made = Counter[str]()
@@ -184,6 +186,8 @@ class Recorder(Opaque):
             pool = self._runtime.pools[name]
             self._start()
             common = _pool_option(pool.name) * (len(self._runtime.pools) > 1)
+            if isinstance(handle, Pin) and self._pinned(handle, site, options, owner, common):
+                return
             common += f" access={_access(options.access)}" * (options.access != pool.device.access)
             common += f" granule={options.granule}" * bool(options.granule)
             common += " permanent=yes" * options.permanent + self._label(options.label)
@@ -208,13 +212,33 @@ class Recorder(Opaque):
                     f"register {held.names[-1]} {place} {nbytes}{common}{cache}{self._comment(site)}"
                 )
 
+    def _pinned(self, pin: Pin, site: int, options: Options, owner: Owner, pool: str) -> bool:
+        """False for a pin that no `pin` step can repeat. It is then written as a permanent registration."""
+        if (
+            options.memory != "host"
+            or options.access != pin._parent.access
+            or self._in_block(pin._address, pin._nbytes)
+            or (owner._number, pool) in self._pins.values()
+        ):
+            return False
+        place = self._in_object(owner, pin._address, "host")
+        self._pins[id(pin)] = owner._number, pool
+        self._file.write(f"pin pinned {place}{pool}{self._label(options.label)}{self._comment(site)}")
+        return True
+
     def _end(self, handle: object) -> None:
         with self._lock:
-            if held := self._held.pop(id(handle), None):
+            if pin := self._pins.pop(id(handle), None):
+                self._start()
+                if name := self._objects.get(pin[0]):
+                    self._file.write(f"unpin {name}{pin[1]}")
+            elif held := self._held.pop(id(handle), None):
                 self._start()
                 self._blocks.pop(held.record, None)
                 for name in held.names:
-                    self._file.write(f"{held.ending} {name}")
+                    self._file.write(
+                        f"signal {name}_done" if held.ending == "signal" else f"{held.ending} {name}"
+                    )
                     self._spare_names[name[0]].append(name)
 
     def released(self, handle: object) -> None:
@@ -223,7 +247,10 @@ class Recorder(Opaque):
     def handed_over(self, handle: object, heir: object) -> None:
         with self._lock:
             if held := self._held.pop(id(handle), None):
-                self._held[id(heir)] = held
+                self._start()
+                for name in held.names:
+                    self._file.write(f"release {name} after={name}_done")
+                self._held[id(heir)] = held._replace(ending="signal")
 
     def allocated(self, pool: str | None, block: Handle, alignment: int, permanent: bool) -> None:
         with self._lock:
@@ -314,6 +341,9 @@ class Recorder(Opaque):
         with self._lock:
             self._start()
             self._write_figures()
+            for key in [key for key, held in self._held.items() if held.ending == "signal"]:
+                for name in self._held.pop(key).names:  # Teardown waits for these, and they are no leaks.
+                    self._file.write(f"signal {name}_done")
             if self._held:
                 self._write_losses()
             self._file.write("finalize")
@@ -328,3 +358,4 @@ class Recorder(Opaque):
                 self._file.write("expect error unmapped-while-held")
             self._file.close()
             self._held.clear()
+            self._pins.clear()

@@ -16,6 +16,7 @@ MAX_STEPS = 1000
 TEARDOWN = (
     "free",
     "release",
+    "unpin",
     "drop",
     "unmap",
     "destroy",

@@ -10,7 +10,8 @@ from mpool._api.pool import Pool
 from mpool._base.errors import InvalidReleaseError, RegistrationError, TransportGoneError
 from mpool._cache.segments import Segment
 from mpool._native.layout import HIT_ONLY
-from mpool._tools.scenario.parse.language import BLOCK, HOLD, VIEW, Step
+from mpool._tools.scenario.parse.language import BLOCK, HOLD, PIN, VIEW, Step
+from mpool._tools.scenario.parse.source import Mistake
 from mpool._tools.scenario.steps.cursor import Cursor, Handler
 from mpool._tools.scenario.steps.machine import Machine, Variable
 from mpool._tools.scenario.steps.memory import Pages, buffer_at
@@ -53,7 +54,9 @@ class Ticket:
         )
         self.segments = (Segment(region[0], region[1], btl.Key(*region[2:])),)
 
-    def release(self) -> None:
+    def release(self, after: object = None) -> None:
+        if after:
+            raise Mistake("a ticket from `acquire` cannot wait for an event. Use `register`")
         _checked("release", self._table.release(self._table.cache, self._ticket))
         self._kept = None
 
@@ -67,9 +70,9 @@ def _options(step: Step) -> dict[str, Any]:
 
 
 def _hold(cursor: Cursor, step: Step, pool: Pool, ranges: list[tuple[int, int]], handle: object) -> None:
-    variable = Variable(HOLD, ranges, cursor.machine.session(step))
+    variable = Variable(PIN if step.name == "pin" else HOLD, ranges, cursor.machine.session(step))
     variable.pool, variable.base = pool, cursor.variable(step.arguments[1])
-    variable.is_permanent = step.options.get("permanent", False)
+    variable.is_permanent = step.options.get("permanent", step.name == "pin")
     cursor.machine.define(cursor.name(step.arguments[0]), variable, handle)
 
 
@@ -137,10 +140,37 @@ def _acquire(cursor: Cursor, step: Step) -> None:
 
 
 def _release(cursor: Cursor, step: Step) -> None:
-    name = cursor.name(step.arguments[0])
-    cursor.machine.handle(name).release()
+    name, signals, event = (
+        cursor.name(step.arguments[0]),
+        cursor.machine.signals,
+        step.options.get("after", ""),
+    )
+    so_far = signals[event]
+    cursor.machine.handle(name).release(after=(lambda: signals[event] > so_far) if event else None)
     cursor.machine.variable(name).count(-1)
     cursor.machine.end(name)
+
+
+def _owned_bytes(cursor: Cursor, step: Step, target: Any) -> memoryview:
+    source = present(cursor, target)
+    if not isinstance(source, Owned | PlacedObject) or cursor.variable(target).memory != "host":
+        raise Mistake(
+            f"`{step.name}` takes host memory with an owner. Use an `object`, or map it with kind=array"
+        )
+    return memoryview(source.exporter)
+
+
+def _pin(cursor: Cursor, step: Step) -> None:
+    _, place, size = step.arguments
+    whole, (address, nbytes) = _owned_bytes(cursor, step, place), cursor.span(place, size)
+    pool, offset = cursor.machine.pool(step), address - cursor.variable(place).address
+    _hold(
+        cursor, step, pool, [(address, nbytes)], pool.pin(whole[offset : offset + nbytes], **_options(step))
+    )
+
+
+def _unpin(cursor: Cursor, step: Step) -> None:
+    cursor.machine.pool(step).unpin(_owned_bytes(cursor, step, step.arguments[0]))
 
 
 def _invalidate(cursor: Cursor, step: Step) -> None:
@@ -162,6 +192,8 @@ HANDLERS: dict[str, Handler] = {
     "register-many": _register_many,
     "acquire": _acquire,
     "release": _release,
+    "pin": _pin,
+    "unpin": _unpin,
     "invalidate": _invalidate,
     "flush": _flush,
     "progress": _progress,

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from itertools import count
 
+from mpool._state.waits import poller
 from mpool._tools.common.isolation import Died, run_isolated
 from mpool._tools.scenario.parse.language import MAX_THREADS, Step
 from mpool._tools.scenario.parse.source import Mistake
@@ -130,6 +131,7 @@ def _on_deregister(cursor: Cursor, step: Step) -> None:
 
 def _signal(cursor: Cursor, step: Step) -> None:
     cursor.machine.signals[step.arguments[0]] += 1
+    poller().poll()  # A release that waited for this ends here, and not at some later step.
 
 
 def _wait(cursor: Cursor, step: Step) -> None:

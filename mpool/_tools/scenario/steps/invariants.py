@@ -25,6 +25,7 @@ _ASK_A_DEVICE: tuple[str, ...] = (
     "register",
     "register-many",
     "acquire",
+    "pin",
 )
 _ASK_A_DEVICE += ("try-alloc", "alloc-many", "empty", "heap")
 
