@@ -75,6 +75,8 @@ def runs_of(order: Order | None, address: int, nbytes: int) -> "NDArray[Any]":
             f"this object lies in {count:,} runs, and the most is {MOST_RUNS:,}. Use a contiguous copy."
         )
     runs = numpy.empty((count, 2), "int64")
-    starts = numpy.ix_(*(numpy.arange(size, dtype="int64") * step for size, step in axes))
-    runs[:, 0], runs[:, 1] = numpy.ravel(sum(starts, address - span.offset)), length
+    starts = numpy.array([address - span.offset], "int64")
+    for size, step in axes:
+        starts = (starts[:, None] + numpy.arange(size) * step).ravel()
+    runs[:, 0], runs[:, 1] = starts, length
     return runs

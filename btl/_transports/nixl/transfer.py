@@ -9,6 +9,9 @@ from typing import Any
 
 from btl._core.errors import TransportError
 
+_EAGER_SECONDS = (
+    0.002  # Over TCP, it is the polls that move the bytes, and the shortest sleep slows a small transfer.
+)
 _MAX_NAP_SECONDS = 0.001
 
 
@@ -18,7 +21,8 @@ def wait_until(is_over: Callable[[], object], deadline: float) -> bool:
     while not is_over():
         if (now := time.monotonic()) > deadline:
             return False
-        time.sleep(min((now - started) / 8, _MAX_NAP_SECONDS))
+        if now - started > _EAGER_SECONDS:
+            time.sleep(min((now - started) / 16, _MAX_NAP_SECONDS))
     return True
 
 
