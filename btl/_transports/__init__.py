@@ -1,5 +1,7 @@
 """The shipped transports, with one module or folder each. No transport imports another.
 
+nixl/ and simulated/ cannot be selected by name, since they are made from the caller's arguments.
+
 To add one:
 
 1. Write a device and a component in a new module here. verbs.py is an example that drives a C library, with

@@ -38,32 +38,36 @@ class LockedBindings:
 
         return locked if callable(method) else method
 
-    def createXferReq(self, operation: Any, local: Any, remote: Any, peer: Any, *rest: Any) -> Any:
+    def createXferReq(
+        self, operation: Any, local: Any, remote: Any, peer: Any, *rest: Any, **keywords: Any
+    ) -> Any:
         with self.lock:
-            handle = self._native.createXferReq(operation, local, remote, peer, *rest)
+            handle = self._native.createXferReq(operation, local, remote, peer, *rest, **keywords)
             self._peers[handle] = _encoded(peer)
             return handle
 
-    def prepXferDlist(self, peer: Any, *rest: Any) -> Any:
+    def prepXferDlist(self, peer: Any, *rest: Any, **keywords: Any) -> Any:
         with self.lock:
-            handle = self._native.prepXferDlist(peer, *rest)
+            handle = self._native.prepXferDlist(peer, *rest, **keywords)
             self._peers[handle] = _encoded(peer)
             return handle
 
-    def makeXferReq(self, operation: Any, local: int, indices: Any, remote: int, *rest: Any) -> Any:
+    def makeXferReq(
+        self, operation: Any, local: int, indices: Any, remote: int, *rest: Any, **keywords: Any
+    ) -> Any:
         with self.lock:
-            handle = self._native.makeXferReq(operation, local, indices, remote, *rest)
+            handle = self._native.makeXferReq(operation, local, indices, remote, *rest, **keywords)
             if remote in self._peers:
                 self._peers[handle] = self._peers[remote]
             return handle
 
-    def postXferReq(self, handle: int, *rest: Any) -> Any:
+    def postXferReq(self, handle: int, *rest: Any, **keywords: Any) -> Any:
         with self.lock:
             if (
                 handle in self._peers
             ):  # The release of one that was made before we stood in would not be seen.
                 self._posted[handle] = None
-            return self._native.postXferReq(handle, *rest)
+            return self._native.postXferReq(handle, *rest, **keywords)
 
     def releaseXferReq(self, handle: int) -> Any:
         with self.lock:

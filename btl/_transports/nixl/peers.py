@@ -62,7 +62,7 @@ class Peers:
     def load(self, description: Description) -> bool:
         """Returns False if it must be asked again, once the transfers with that agent have ended."""
         name = description.agent
-        peer = self._peers.get(name)
+        peer = earlier = self._peers.get(name)
         if peer is None or peer.connection != description.connection:
             check_connection(description)
             peer = _Peer(description.connection)
@@ -78,7 +78,14 @@ class Peers:
             if is_there and self._bindings.count_transfers_with(name):
                 return False
             self.reloads += is_there
-            self._connect(name, peer)
+            peer.must_reload = True
+            peer.loaded.clear()
+            if (
+                is_there or earlier
+            ):  # After a load that failed, NIXL keeps the connection but denies having the agent.
+                with contextlib.suppress(Exception):
+                    self._agent.remove_remote_agent(name)
+            self._add(name, peer, peer.connection)
             unloaded = description.regions
         for region in unloaded:
             self._add(name, peer, region.metadata)
@@ -86,14 +93,6 @@ class Peers:
             peer.must_reload = False
             self.loads += 1
         return True
-
-    def _connect(self, name: str, peer: _Peer) -> None:
-        peer.must_reload = True
-        peer.loaded.clear()
-        with contextlib.suppress(Exception):  # It has nothing to remove.
-            if self._agent.check_remote_metadata(name):
-                self._agent.remove_remote_agent(name)
-        self._add(name, peer, peer.connection)
 
     def _add(self, name: str, peer: _Peer, metadata: bytes) -> None:
         peer.must_reload = True  # If this fails or is interrupted, nobody knows what NIXL has.

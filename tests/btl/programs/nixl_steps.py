@@ -218,6 +218,13 @@ def restart_the_owner():
         return peer.nixl.reloads
 
 
+def moves_within_one_agent():
+    side, source, target = Side(), grid(1), grid()
+    with side.runtime:
+        side.nixl.get(side.pool.pin(target), side.describe(source))
+    return bool((source == target).all())
+
+
 def drop_the_source_in_flight():
     source, target = numpy.full(1 << 20, 7), numpy.zeros(1 << 20, "int64")
     with two_sides() as (owner, peer), owner.served(after=0.1):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from driven import Driven, run_program
-from support import ROOT, run
+from support import ROOT, TESTS, run
 
 pytestmark = [
     pytest.mark.extended,
@@ -58,6 +58,32 @@ def test_a_reload_does_not_break_a_transfer_in_the_other_direction(step):
 
 def test_an_agent_that_starts_again_under_its_name_is_reloaded(step):
     assert step("restart_the_owner()") == 1
+
+
+def test_a_transfer_with_a_killed_agent_fails_and_its_successor_is_reached(step):
+    step("peer, target = Side(), grid()")
+    for seed in (1, 2):
+        with Driven() as owner:
+            description = owner(
+                """
+                from nixl_steps import *
+                owner, source = Side("mortal"), grid(seed)
+                serving = owner.served()
+                serving.__enter__()
+                owner.describe(source)
+                """,
+                seed=seed,
+            )
+            get = "failure(peer.nixl.get, peer.pool.pin(target), description)"
+            assert step(f"{get}, int(target[0, 0])", description=description) == (None, seed)
+            owner.kill()
+        for _ in range(2):
+            assert step(get)[:2] in [("TransportError", status) for status in (errno.EIO, errno.EHOSTUNREACH)]
+    assert step("peer.runtime.finalize().ok")
+
+
+def test_an_agent_reaches_its_own_memory(step):
+    assert step("moves_within_one_agent()")
 
 
 def test_memory_that_is_dropped_in_flight_is_not_freed_until_the_transfer_ends(step):
@@ -116,9 +142,12 @@ def test_it_conforms():
     assert result.returncode == 0 and "nixl conforms: 15 checks passed" in result.stdout, result.stdout
 
 
-def test_the_example_is_clean_under_leakcheck():
+def test_the_example_is_clean_under_leakcheck_in_a_container():
     pytest.importorskip("torch")
-    result = run(["leakcheck", "-q", "--require-activity=yes", ROOT / "examples/nixl_transfer.py"])
+    contained = [sys.executable, TESTS / "mpool/programs/in_a_container.py", sys.executable]
+    result = run(
+        [*contained, "-m", "leakcheck", "-q", "--require-activity=yes", ROOT / "examples/nixl_transfer.py"]
+    )
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.splitlines()[-1] == "3 steps arrived both ways; 5 regions loaded, 0 reloads"
 
