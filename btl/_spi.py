@@ -25,6 +25,7 @@ from btl._core.traits import check_traits
 from btl._transports import BY_NAME_ONLY, DEFAULTS
 from btl._transports.common.cuda_driver import NOT_READY, Allocation, Driver, driver_in_use
 from btl._transports.common.system_library import SystemLibrary
+from btl._transports.cuda.fences import StandaloneFences
 
 if _typing.TYPE_CHECKING:
     from btl._adapters.native import library_path
@@ -78,6 +79,7 @@ __all__ = [
     "RLock",
     "Region",
     "Selection",
+    "StandaloneFences",
     "SystemLibrary",
     "as_hints",
     "call_into",

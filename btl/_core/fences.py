@@ -26,6 +26,9 @@ class Fences(Protocol):
     def drain(self) -> None:
         """Waits for the work that is queued now, as far as a capture allows."""
 
+    def close(self) -> None:
+        """From now on every fence counts as passed."""
+
 
 def fences_of(device: Device) -> Fences | None:
     return vars(device).get("_fences")

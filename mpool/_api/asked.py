@@ -52,10 +52,14 @@ class Asked(NamedTuple):
     options: Options
 
 
-def ask_for_object(cache: Cache, value: object, whole: bool, keywords: Keywords) -> Asked:
+def exporter_of(value: object) -> object:
     exporter = Lease.of(value) if isinstance(value, Block) else buffers.as_exporter(value)
-    whole = whole or cache.by_address
     owners.learn_type_of(exporter)
+    return exporter
+
+
+def ask_for_object(cache: Cache, value: object, whole: bool, keywords: Keywords) -> Asked:
+    exporter, whole = exporter_of(value), whole or cache.by_address
     view = buffers.describe(exporter, with_gaps=whole)
     if not view.nbytes:
         raise ValueError(f"cannot register an empty {type(value).__name__}")

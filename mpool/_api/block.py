@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Self
 from leakcheck._spi import counted
 from mpool._base.errors import MpoolError, RegistrationError
 from mpool._cache.cache import Cache
-from mpool._cache.index import region_of
 from mpool._cache.segments import Segment, held_segments, only_key
 from mpool._heap import views
 from mpool._heap.arena import Arena
@@ -35,14 +34,7 @@ class _ByPool(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         cache, block = self._caches[name], self._block
-        holds = block._parent.chunk_of(block).holds[cache]
-        if len(holds) > 1 and cache.table.open:
-            start, end, region = block._address, block._address + block._nbytes, cache.tables.region
-            holds = [
-                hold
-                for hold in holds
-                if region(region_of(hold)).start < end and region(region_of(hold)).end > start
-            ]
+        holds = block._parent.chunk_of(block).holds_under(cache, block._address, block._nbytes)
         segments = held_segments(cache, holds)
         return only_key(cache, segments) if self._keys else segments
 
@@ -108,12 +100,12 @@ class Block(Handle):
 
     @property
     def offset(self) -> int:
-        """For a block of a `Heap`: how many bytes it lies past the start of the heap's memory."""
+        """For a block of a `Heap`: how far it lies into the heap's memory, with each extension after the last."""
         if not isinstance(self._parent, BorrowedArena):
             raise AttributeError(
-                f"only a block of `pool.heap(obj)` has an offset, and this is of {self._parent.name}"
+                f"only a block of a heap over your own memory has an offset, and this is of {self._parent.name}"
             )
-        return self._address - self._parent.start
+        return self._parent.offset_of(self._address)
 
     def view(self) -> memoryview:
         return memoryview(self)

@@ -23,6 +23,7 @@ from mpool._cache.index import MODE_NUMBERS
 from mpool._freshness import owners, storages
 from mpool._heap import arrays, views
 from mpool._heap.arena import free_automatic
+from mpool._heap.borrowed import lies_under_a_heap
 from mpool._heap.lease import AutomaticBlock, Lease
 from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, export_buffers, immortal
 from mpool._native.handles import Owner
@@ -163,7 +164,7 @@ def install() -> None:
     bindings.watcher_role = role_finder()
     bindings.python_register = symbol_address("python_register")
     bindings.python_deregister = symbol_address("python_deregister")
-    storages.holder_checks[:] = [owner_ends.is_held]
+    storages.holder_checks[:] = [lies_under_a_heap, owner_ends.is_held]
     for name, value in _OBJECTS.items():
         if not getattr(bindings, name):
             setattr(bindings, name, immortal(value))

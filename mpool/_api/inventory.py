@@ -17,9 +17,10 @@ from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
 from mpool._cache.neighbours import Seen, look
 from mpool._heap.arena import Arena
-from mpool._heap.borrowed import BorrowedArena
+from mpool._heap.borrowed import BorrowedArena, BorrowedChunk
+from mpool._heap.chunk import Chunk
 from mpool._native.functions import SumsAddress
-from mpool._native.layout import AWAITED, CHUNK, INDEX_MASK, LOCKFREE_RECORD, Sums
+from mpool._native.layout import AWAITED, CHUNK, LOCKFREE_RECORD, Sums
 from mpool._native.loader import native
 from mpool._state.call_sites import describe_frame
 
@@ -79,16 +80,20 @@ def _shares(start: int, end: int, claims: list[_Claim], rest: _Key) -> Iterator[
         start = stop
 
 
+def _chunks_in(cache: Cache, arena: Arena) -> list[Chunk[Arena]]:
+    return [chunk for chunk in arena.chunks[:] if chunk.table.added and chunk.holds[cache]]
+
+
 class _Census:
-    """Of one pool. `arenas` are those with chunks in it, each before any in whose block it may lie."""
+    """Of one pool. `arenas` are those with chunks in it."""
 
     def __init__(self, cache: Cache, arenas: list[Arena]) -> None:
         self.counts, self.nbytes = Counter[_Key](), Counter[_Key]()
         self._cache = cache
         self._claims = defaultdict[int, list[_Claim]](list)  # By the region's slot.
         regions = look(cache, cache.regions())
-        for depth, arena in enumerate(arenas, -len(arenas)):
-            self._add_heap(arena, 2 * depth)
+        for arena in arenas:
+            self._add_heap(arena)
         self._add_registrations()
         for region in regions:
             self._deal(region)
@@ -98,23 +103,21 @@ class _Census:
         for slot in slots:
             self._claims[slot].append(claim)
 
-    def _add_heap(self, arena: Arena, rank: int) -> None:
-        spare = _Key("spare")
-        if isinstance(arena, BorrowedArena):
-            record = arena.tables.records.record(arena.registration._ticket & INDEX_MASK)
-            spare = _Key("spare", record.label, record.site)
-        chunks = sorted(
-            (chunk for chunk in arena.chunks[:] if chunk.table.added), key=lambda each: each.start
-        )
+    def _add_heap(self, arena: Arena) -> None:
+        cache = self._cache
+        chunks = sorted(_chunks_in(cache, arena), key=lambda each: each.start)
         starts = [chunk.start for chunk in chunks]
-        slots = [list(map(region_of, chunk.holds[self._cache])) for chunk in chunks]
-        window = chunks[0].table.window if chunks else 0
+        slots = [list(map(region_of, chunk.holds[cache])) for chunk in chunks]
+        window = chunks[0].windows[cache] if chunks else 0
         for chunk, own in zip(chunks, slots, strict=True):
-            self._claim(own, _Claim(rank + 1, chunk.start + window, chunk.end + window, spare))
+            spare = _Key("spare")
+            if isinstance(arena, BorrowedArena) and isinstance(chunk, BorrowedChunk):
+                spare = _Key("spare", arena.terms.label, sum(each._site for each in chunk.registrations[:1]))
+            self._claim(own, _Claim(1 - 2 * chunk.serial, chunk.start + window, chunk.end + window, spare))
         for state, record in arena.contents() if chunks else ():
             start, key = record.address + window, _Key(state, record.label, record.site)
-            own = slots[bisect_right(starts, record.address) - 1]
-            self._claim(own, _Claim(rank, start, start + record.nbytes, key))
+            place = bisect_right(starts, record.address) - 1
+            self._claim(slots[place], _Claim(-2 * chunks[place].serial, start, start + record.nbytes, key))
 
     def _add_registrations(self) -> None:
         cache, records = self._cache, self._cache.tables.records
@@ -155,8 +158,8 @@ def bytes_by_state(cache: Cache, arenas: list[Arena]) -> dict[str, int]:
     """The inventory's sums that are also figures. The kernels work them out far faster than rows can be made."""
     sums = Sums()
     borrowed = [arena for arena in arenas if isinstance(arena, BorrowedArena)]
-    chunks = [chunk for arena in arenas for chunk in arena.chunks[:] if chunk.table.added] if borrowed else []
-    extents = sorted((chunk.start + chunk.table.window, chunk.nbytes) for chunk in chunks)
+    chunks = [chunk for arena in arenas for chunk in _chunks_in(cache, arena)] if borrowed else []
+    extents = sorted((chunk.start + chunk.windows[cache], chunk.nbytes) for chunk in chunks)
     if any(start + nbytes > later for (start, nbytes), (later, _) in pairwise(extents)):
         # One heap lies in a block of another, whose state only the rows know.
         for row in rows_of(cache, arenas):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import btl
 from btl._spi import parse_memory
-from leakcheck._spi import PERMANENT, Opaque
+from leakcheck._spi import Opaque
 from mpool._api import c_table
 from mpool._api.allocating import Allocating
 from mpool._api.asked import Asked, Keywords, ask_for_object, ask_for_range
@@ -14,17 +14,16 @@ from mpool._api.batch import Batch
 from mpool._api.batch_ranges import of_addresses, of_objects
 from mpool._api.heap import Heap, open_heap
 from mpool._api.pool_state import PoolState
-from mpool._api.registration import Registration, callers_site, duplicate
+from mpool._api.registration import Registration, complete
 from mpool._api.stats import Stats
 from mpool._base.request import checked_range
 from mpool._base.settings import CacheMode
 from mpool._cache.cache import Cache
-from mpool._cache.registering import address_of
 from mpool._cache.segments import Segment
 from mpool._freshness import owners
 from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._heap.allocator import Allocator
-from mpool._native.layout import EVERYTHING, FLUSHED, INDEX_MASK
+from mpool._native.layout import EVERYTHING, FLUSHED
 from mpool._native.loader import native
 from mpool._state.waits import poller
 
@@ -120,17 +119,8 @@ class Pool(Allocating, Opaque):
         )
 
     def _register(self, asked: Asked, *, is_raw: bool) -> Registration:
-        own_bytes, cover, kept, owner, options = asked
-        cache = self._cache
-        start = cache.to_index(*cover, options.memory)
-        registration = Registration.__new__(Registration)
-        registration._parent, registration._kept, registration._owner = cache, kept, owner
-        site = cache.context.sites.of(sys._getframe(2), cache.table.num_callers)
-        request = cache.new_request(options, site, is_raw=is_raw)
-        request.start, request.end = start, start + cover[1]
-        request.address, request.nbytes = start + own_bytes[0] - cover[0], own_bytes[1]
-        native.complete(registration, address_of(request))
-        return registration
+        site = self._cache.context.sites.of(sys._getframe(2), self._cache.table.num_callers)
+        return complete(Registration.__new__(Registration), self._cache, asked, site, is_raw=is_raw)
 
     def register_many(
         self,
@@ -209,30 +199,16 @@ class Pool(Allocating, Opaque):
         self._usable().queue.callbacks.append(callback)
         self._cache.review()
 
-    def heap(self, obj: object, *, permanent: bool = False, label: str | None = None) -> Heap:
+    def heap(
+        self, obj: object, *, permanent: bool = False, label: str | None = None, align_offsets: bool = False
+    ) -> Heap:
         """A heap over anything that `register` takes, or over a Registration, which stays the caller's to release.
 
         permanent: it is meant to last until finalize, and is no leak. Its blocks still can be.
+        align_offsets: a block's `alignment` is that of its offset, and not of its address.
         """
-        native.count_call()
-        cache = self._usable()
-        number = cache.tables.ledger.names.label(label)
-        if not isinstance(obj, Registration):
-            asked = ask_for_object(cache, obj, False, Keywords(None, None, permanent, None, None))
-            if asked.options.access != cache.access:
-                raise ValueError(f"this {type(obj).__name__} is read-only, so a heap cannot lie over it")
-            registration = self._register(asked, is_raw=False)
-        elif obj._parent is cache:
-            registration = duplicate(obj, callers_site(cache), PERMANENT if permanent else 0)
-        else:
-            raise ValueError(f"this registration is with {obj._parent.name}, and not with this {self.name}")
-        cache.tables.records.record(registration._ticket & INDEX_MASK).label = number
-        heap = open_heap(self._state, registration)
-        if observer := cache.context.observer:
-            observer.heap_opened(
-                registration, obj if isinstance(obj, Registration) else registration, permanent, number
-            )
-        return heap
+        context, state = self._usable().context, self._state
+        return open_heap(context, state.backing, [state], None, obj, (permanent, label, align_offsets))
 
     def _freeable(self) -> tuple[str, list[Allocator]]:
         return self.name, self._state.allocators()

@@ -5,6 +5,7 @@ from collections import Counter
 
 from leakcheck._spi import Opaque
 from mpool._api.inventory import bytes_by_state
+from mpool._api.stats import combined
 from mpool._base.errors import RegistrationError
 from mpool._cache.cache import Cache
 from mpool._heap.allocator import Allocator
@@ -20,14 +21,14 @@ class PoolState(Opaque):
         self.ports = set(range(1, cache.gate.device.active_ports + 1))  # One for each open module.
         self.allocator = Allocator(cache.context, backing, cache.name, self._caches_for_blocks)
         self.backing = backing
-        self.heaps: list[Allocator] = []  # Over the caller's own memory, the newest first.
+        self.heaps: list[Allocator] = []  # Over the caller's own memory, the runtime's too.
 
     def allocators(self) -> list[Allocator]:
-        """A heap comes before any in whose block it may lie."""
-        return [*self.heaps, self.allocator]
+        own = [heap for heap in self.heaps[:] if not heap.is_runtimes]
+        return [*own, self.allocator]
 
     def arenas(self) -> list[Arena]:
-        """All that have chunks in this pool, the runtime's too, in the same order."""
+        """All that have chunks in this pool, the runtime's too."""
         borrowed = [arena for heap in self.heaps[:] for arena in heap.arenas[:] if arena.table.open]
         return [*borrowed, *(heap for heap in self.cache.heaps[:] if isinstance(heap, Arena))]
 
@@ -36,10 +37,7 @@ class PoolState(Opaque):
 
     def all_figures(self) -> Counter[str]:
         """With those of its heaps."""
-        totals = Counter(self.figures())
-        for allocator in self.allocators():
-            totals.update(allocator.figures())
-        return totals
+        return combined([self.figures(), *(allocator.figures() for allocator in self.allocators())])
 
     def waits(self) -> list[Waits]:
         return [self.cache.waits, *(arena.waits for arena in self.arenas())]

@@ -2,13 +2,14 @@
 
 import sys
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from leakcheck._spi import PERMANENT
 from mpool._api.element_order import disorder_of
 from mpool._base.errors import InvalidReleaseError
 from mpool._cache import miss
 from mpool._cache.cache import Cache
+from mpool._cache.registering import address_of
 from mpool._cache.segments import Segment, held_segments, only_key
 from mpool._native.cpython import immortal
 from mpool._native.handles import Handle, Owner
@@ -16,6 +17,9 @@ from mpool._native.layout import AWAITED, INDEX_MASK, Request
 from mpool._native.loader import native
 from mpool._state.conditions import Condition, pending
 from mpool._state.waits import Wait
+
+if TYPE_CHECKING:
+    from mpool._api.asked import Asked
 
 _INHERITED = ("_table", "_address", "_nbytes", "_site", "_revokes", "_kept", "_owner", "_parent", "_parts")
 
@@ -170,6 +174,17 @@ class Registration(Handle):
     def __repr__(self) -> str:
         state = "held" if self._ticket else "released"
         return f"<mpool.Registration of {self._nbytes} bytes at {self.address:#x} on {self._parent.name}, {state}>"
+
+
+def complete(new: Registration, cache: Cache, asked: "Asked", site: int, *, is_raw: bool) -> Registration:
+    own_bytes, cover, kept, owner, options = asked
+    start = cache.to_index(*cover, options.memory)
+    new._parent, new._kept, new._owner = cache, kept, owner
+    request = cache.new_request(options, site, is_raw=is_raw)
+    request.start, request.end = start, start + cover[1]
+    request.address, request.nbytes = start + own_bytes[0] - cover[0], own_bytes[1]
+    native.complete(new, address_of(request))
+    return new
 
 
 def duplicate(original: Registration, site: int, flags: int) -> Registration:

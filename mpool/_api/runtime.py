@@ -12,6 +12,7 @@ from leakcheck import Report, _spi
 from leakcheck._spi import Opaque, current_ledger
 from mpool._api import compiled_methods
 from mpool._api.allocating import Allocating
+from mpool._api.heap import Heap, open_heap
 from mpool._api.inventory import Inventory, rows_of
 from mpool._api.pool import Pool
 from mpool._api.runtime_state import RuntimeState, open_runtimes, unknown_name
@@ -98,6 +99,14 @@ class Runtime(Allocating, Opaque):
             "this runtime has no usable pool: no transport with an active port is loaded"
         )
 
+    def heap(
+        self, obj: object, *, permanent: bool = False, label: str | None = None, align_offsets: bool = False
+    ) -> Heap:
+        """As `Pool.heap`, but registered with every usable pool that takes this kind of memory, which may be none."""
+        state, options = self._state, (permanent, label, align_offsets)
+        state.check_open()
+        return open_heap(self._context, state.backing, state.every_pool[:], state.heaps, obj, options)
+
     def _freeable(self) -> tuple[str, list[Allocator]]:
         return "this runtime", self._state.allocators()
 
@@ -120,7 +129,10 @@ class Runtime(Allocating, Opaque):
         return self._state.check_blocks()
 
     def stats(self) -> Stats:
-        """The sums over all pools, and over their heaps and the runtime's. A peak is the sum of their peaks."""
+        """The sums over all pools, and over their heaps and the runtime's. A peak is the sum of their peaks.
+
+        `largest_free_bytes` is for the runtime's own `alloc`.
+        """
         return Stats(self._state.figures())
 
     def inventory(self) -> Inventory:

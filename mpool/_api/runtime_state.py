@@ -12,7 +12,7 @@ from leakcheck._spi import Findings, Opaque, counted, format_size, this_process
 from mpool._api.forking import unpin_before_each_fork
 from mpool._api.pool import Pool
 from mpool._api.pool_state import PoolState
-from mpool._api.stats import FIGURES
+from mpool._api.stats import FIGURES, LARGEST_FREE, combined
 from mpool._api.supervisor import Progress
 from mpool._api.teardown import LoadedComponent
 from mpool._base.caller import warn
@@ -42,7 +42,7 @@ def unknown_name(what: str, name: object, known: list[str]) -> UnknownNameError:
 
 class RuntimeState(Opaque):
     def __init__(self, settings: SimpleNamespace, on_report: Callable[[Report], object] | None) -> None:
-        self._backing = Backing(settings)
+        self.backing = Backing(settings)
         monitors.require_chosen_monitor(settings.monitor)
         self.context = context = Context(settings)
         self.report: Report | None = None  # Once it has finalized.
@@ -51,7 +51,8 @@ class RuntimeState(Opaque):
             PoolState
         ] = []  # With those that a reload has replaced, while their blocks live on.
         self._past_figures: dict[str, Counter[str]] = {}  # Of the replaced pools that have gone.
-        self.allocator = Allocator(context, self._backing, RUNTIME_NAME, self._usable_caches)
+        self.allocator = Allocator(context, self.backing, RUNTIME_NAME, self._usable_caches)
+        self.heaps: list[Allocator] = []  # Those of `Runtime.heap`.
         self.idle_budget = IdleBudget(context)
         self._on_report = on_report
         self._components: list[LoadedComponent] = []
@@ -60,7 +61,7 @@ class RuntimeState(Opaque):
         self._finalizer = 0  # The thread that holds that lock.
 
     def _make_pool(self, gate: DeviceGate) -> PoolState:
-        return PoolState(Cache(self.context, gate, self.idle_budget), self._backing)
+        return PoolState(Cache(self.context, gate, self.idle_budget), self.backing)
 
     def unload(self, name: str, occasion: str) -> bool:
         """Returns False if the component was unloaded already."""
@@ -134,21 +135,22 @@ class RuntimeState(Opaque):
 
     def allocators(self) -> list[Allocator]:
         return [
+            *self.heaps,
             *(allocator for pool in self.every_pool[:] for allocator in pool.allocators()),
             self.allocator,
         ]
 
     def figures(self) -> dict[str, int]:
         parts = self.figures_by_pool().values()
-        return {name: sum(figures[name] for figures in parts) for name in FIGURES}
+        sums = {name: sum(figures[name] for figures in parts) for name in FIGURES}
+        return sums | {LARGEST_FREE: self.allocator.figures()[LARGEST_FREE]}
 
     def figures_by_pool(self) -> dict[str, Counter[str]]:
-        """The runtime's own heap goes under "runtime", which is no pool's name since it has no colon."""
-        by_pool = {"runtime": Counter(self.allocator.figures())}
+        """The runtime's own heaps go under "runtime", which is no pool's name since it has no colon."""
+        by_pool = {"runtime": combined(each.figures() for each in (*self.heaps, self.allocator))}
         for pool in self.every_pool[:]:
-            by_pool.setdefault(pool.name, Counter(self._past_figures.get(pool.name))).update(
-                pool.all_figures()
-            )
+            earlier = by_pool.get(pool.name) or self._past_figures.get(pool.name, {})
+            by_pool[pool.name] = combined([earlier, pool.all_figures()])
         return by_pool
 
     def check_blocks(self, since: int = 0) -> int:
@@ -188,7 +190,8 @@ class RuntimeState(Opaque):
         if context.observer and not context.is_finalized:
             self._attempt("Recording", context.observer.finalizing)
         context.is_finalized = True
-        self.allocator.stop_fast_path()
+        for allocator in (*self.heaps, self.allocator):
+            allocator.stop_fast_path()
         native.sync_unmap_events()
         for loaded in self._components[:]:
             loaded.refuse_new_work()

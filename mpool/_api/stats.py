@@ -1,6 +1,7 @@
 """Figures, by name."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 
@@ -29,13 +30,14 @@ class Stats(Mapping[str, int]):
     total_registered_bytes: Annotated[int, Figure("Bytes ever registered", True)]
     blocks: Annotated[int, Figure("Live blocks")]
     chunks: Annotated[int, Figure("The mappings that blocks come from")]
-    spans: Annotated[int, Figure("Runs of pages in the chunks")]
+    spans: Annotated[int, Figure("Blocks and free runs in the chunks")]
     requested_bytes: Annotated[int, Figure("Bytes in live blocks, as asked for")]
     peak_requested_bytes: Annotated[int, Figure("The most bytes in live blocks at once")]
     total_requested_bytes: Annotated[int, Figure("Bytes ever allocated", True)]
     reserved_bytes: Annotated[int, Figure("Bytes in chunks")]
     peak_reserved_bytes: Annotated[int, Figure("The most bytes in chunks at once")]
     total_reserved_bytes: Annotated[int, Figure("Bytes ever mapped for chunks", True)]
+    largest_free_bytes: Annotated[int, Figure("The largest block that fits without growing")]
     quarantined_bytes: Annotated[int, Figure("Bytes of freed blocks that checking keeps from reuse")]
     set_aside_bytes: Annotated[
         int, Figure("Bytes of freed blocks that are set aside, or wait for a transfer")
@@ -67,3 +69,13 @@ class Stats(Mapping[str, int]):
 
 
 FIGURES: Mapping[str, Figure] = {name: hint.__metadata__[0] for name, hint in Stats.__annotations__.items()}
+LARGEST_FREE = "largest_free_bytes"
+
+
+def combined(parts: Iterable[Mapping[str, int]]) -> Counter[str]:
+    """The sums of the figures, but the most of `largest_free_bytes`."""
+    totals = Counter[str]()
+    for figures in parts:
+        for name, value in figures.items():
+            totals[name] = max(totals[name], value) if name == LARGEST_FREE else totals[name] + value
+    return totals

@@ -1,13 +1,13 @@
 """CUDA's buffer ids, which tell one allocation of device memory from a later one at the same address."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from btl import _spi
 from leakcheck._spi import Opaque
 from mpool._state.fork import PerProcess
 
 if TYPE_CHECKING:
-    from btl._spi import Allocation
+    from btl._spi import Allocation, Driver
 
 
 class BufferIds(Opaque):
@@ -17,13 +17,17 @@ class BufferIds(Opaque):
     was_used_by_parent = False
 
     def __init__(self) -> None:
-        self._driver: Any = None
+        self._driver: Driver | None = None
+
+    def driver(self) -> "Driver | None":
+        if self._driver is None and not self.was_used_by_parent:
+            self._driver = _spi.driver_in_use()
+        return self._driver
 
     def under(self, address: int, nbytes: int) -> "list[Allocation] | None":
         """The allocations that hold a range now. None if there is no driver, or it cannot vouch for all of it."""
-        if self._driver is None and not self.was_used_by_parent:
-            self._driver = _spi.driver_in_use()
-        found = self._driver and self._driver.allocations_under(address, address + nbytes)
+        driver = self.driver()
+        found = driver.allocations_under(address, address + nbytes) if driver else None
         return found if found and all(allocation.identity[0] for allocation in found) else None
 
     def disown(self) -> None:

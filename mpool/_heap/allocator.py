@@ -25,6 +25,7 @@ from mpool._state.waits import poller
 # A new chunk is this fraction of the heap, which bounds both the unused tail and the number of chunks.
 _GROWTH = 32
 _LARGEST_STEP = 256 << 20
+_SMALL_STEP = 64 << 10  # Near a limit, so that small blocks do not get a chunk each.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
 _MOST_WAITS_FOR_GPU = 16  # Other threads may take what each wait brings back.
 
@@ -52,6 +53,7 @@ class Allocator(Opaque):
     """It has no lock: each native step is atomic, and threads that grow at once add a chunk each."""
 
     memory = "host"
+    is_runtimes = False  # Whether it is behind a `Runtime.heap`.
 
     def __init__(
         self, context: Context, backing: Backing, name: str, caches: Callable[[], tuple[Cache, ...]]
@@ -98,9 +100,9 @@ class Allocator(Opaque):
                     arena.retire()
         return arena
 
-    def check_usable(self) -> None:
-        """Raises if there can be no new blocks."""
-        self._caches()
+    def check_usable(self) -> tuple[Cache, ...]:
+        """Raises if there can be no new blocks. Returns the caches that new memory is registered with."""
+        return self._caches()
 
     def stop_fast_path(self) -> None:
         self.frontend._heap_table = 0
@@ -225,8 +227,7 @@ class Allocator(Opaque):
                     self.context.tables.grow_records()
                 elif outcome == layout.TABLE_FULL:
                     raise LimitError(
-                        "this process's heaps have as many slabs and large blocks as they can",
-                        status=errno.ENOSPC,
+                        "this process's heaps have as many blocks as they can", status=errno.ENOSPC
                     )
                 elif native.is_full(arena.address, nbytes):
                     raise self._no_room(arena, nbytes)
@@ -251,33 +252,27 @@ class Allocator(Opaque):
         if arena.table.occupied < occupied:
             return
         arena.release_spare(0)  # None of them fitted, and one larger chunk serves better than several small.
-        needed = native.span_bytes_for(nbytes, alignment, red_zone)
-        least = align_up(nbytes + red_zone + align_up(red_zone, min(alignment, PAGE)), PAGE)
+        needed = native.span_bytes_for(arena.address, nbytes, alignment, red_zone)
         skew = PAGE if red_zone and alignment >= PAGE else 0
         if skew and arena.unit > PAGE:
-            needed, least, skew = needed + alignment - PAGE, least + alignment - PAGE, 0
+            needed, skew = needed + alignment - PAGE, 0
+        left = self._budget - self.reserved()
         step = max(self.context.settings.pool_chunk_bytes, min(self.reserved() // _GROWTH, _LARGEST_STEP))
-        step = 0 if is_oversize else min(step, arena.cap, (self._budget - self.reserved()) // 2)
-        # A tail that is too short for one more such block would be lost to the budget.
-        if arena.has_budget:
-            step = align_down(step, needed)
-        sizes = {
-            align_up(size, arena.unit) for size in (max(needed, align_down(step, arena.unit)), needed, least)
-        }
+        step = 0 if is_oversize else min(step, arena.cap, left, max(left // 2, _SMALL_STEP))
+        steps = [align_down(each, arena.unit) for each in (step, min(step, _SMALL_STEP), 0)]
+        if arena.has_budget:  # A tail that is too short for one more such block would be lost to the budget.
+            steps = [each - each % needed for each in steps]
+        sizes = {align_up(max(each, needed), arena.unit) for each in steps}
         allowed = [size for size in sorted(sizes, reverse=True) if size <= arena.cap] or [min(sizes)]
         for size in allowed:
             try:
                 self._add_chunk(arena, size, max(alignment, arena.unit), skew, is_needed=size == allowed[-1])
-                arena.table.frugal |= size < needed
                 return
             except LimitError:
                 if size != allowed[-1]:
                     continue
                 quarantined = sum(each.table.quarantine_bytes for each in self.arenas)
                 if self.trim(may_wait=False) or quarantined or arena.table.occupied < occupied:
-                    return
-                if least < needed and not arena.table.frugal:
-                    arena.table.frugal = 1
                     return
                 if self._give_up_reserve(size):
                     return
@@ -306,7 +301,7 @@ class Allocator(Opaque):
             if self.reserved() > self._budget:
                 raise self._no_room(arena, nbytes)
             chunk.place(self._backing.map(nbytes, alignment, skew))
-            chunk.table.owner = id(chunk)
+            chunk.table.owner, chunk.table.is_checked = id(chunk), arena.table.checking
             chunk.register()
             if not native.add_chunk(arena.address, chunk.address):
                 if arena.table.open:
@@ -355,7 +350,9 @@ class Allocator(Opaque):
 
     def figures(self) -> dict[str, int]:
         arenas = [arena for arena in self.arenas if arena.table.open]
+        current = self._current
         return {
+            "largest_free_bytes": native.largest_fit(current.address) if current else 0,
             "blocks": sum(arena.table.blocks for arena in self.arenas),
             "chunks": sum(len(arena.chunks) for arena in self.arenas),
             "spans": sum(arena.table.spans for arena in self.arenas),

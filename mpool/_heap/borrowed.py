@@ -1,32 +1,51 @@
-"""A heap over the caller's own memory. It never grows, and one registration keeps that memory pinned and in place.
+"""A heap over the caller's own memory. It grows only when it is given more.
 
-Its chunks are the registration's segments. `chunk_at` passes them by, because the memory may itself
-be a block of another heap. Nothing here keeps the registration or the public Heap alive, so that the leak check can
-tell a heap that the program has lost from one that it still has.
+Each piece of that memory is one chunk, which a registration with each of the heap's pools keeps pinned. `chunk_at`
+passes these chunks by, because a piece may itself be a block of another heap. Nothing here keeps a registration or the
+public Heap alive, so that the leak check can tell a heap that the program has lost from one that it still has.
 """
 
 import contextlib
+import ctypes
 import errno
 import weakref
-from collections.abc import Callable, Iterator
+from bisect import bisect_right, insort
+from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
-from btl._spi import Descriptor
+from btl._spi import Descriptor, Fences
 from leakcheck._spi import Opaque, format_size
-from mpool._base.alignment import PAGE, align_down, align_up
+from mpool._base.alignment import PAGE, align_up
 from mpool._base.errors import LimitError, MpoolError
+from mpool._base.interrupts import RLock
 from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
-from mpool._freshness.buffers import extent_kept_by, holds_objects
+from mpool._freshness.buffers import Buffer, extent_kept_by
 from mpool._heap.allocator import Allocator
 from mpool._heap.arena import Arena
 from mpool._heap.backing import Backing
 from mpool._heap.chunk import Chunk
-from mpool._native.handles import Frontend, Handle
-from mpool._native.layout import EVERYTHING, INDEX_MASK, MIN_ALIGNMENT, Totals
+from mpool._heap.cooling import Cooling, fences_for
+from mpool._native.handles import Frontend, Handle, Owner
+from mpool._native.layout import EVERYTHING, HOST_LIMIT, INDEX_MASK, MIN_ALIGNMENT, Totals
 from mpool._native.loader import native
+from mpool._state.context import Context
 from mpool._state.fork import PerProcess
 from mpool._state.waits import poller
+
+_LAST_WINDOW = EVERYTHING + 1 - HOST_LIMIT  # No cache gives it to any kind of memory.
+
+
+class Terms(NamedTuple):
+    """What holds for all the memory of one heap."""
+
+    caches: tuple[Cache, ...]
+    is_runtimes: bool  # It outlives its pools, and may have none.
+    memory: str
+    permanent: bool
+    label: int
+    align_offsets: bool
 
 
 class _CallersMemory(Opaque):
@@ -39,96 +58,135 @@ class _CallersMemory(Opaque):
         pass
 
 
-class _BorrowedChunk(Chunk[Arena]):
-    """Its holds are the registration's."""
+def _holds_of(registration: Handle) -> list[int]:
+    cache: Cache = registration._parent
+    holds = getattr(registration, "_parts", None)
+    return list(holds or [cache.tables.records.record(registration._ticket & INDEX_MASK).link])
+
+
+class BorrowedChunk(Chunk[Arena]):
+    """The part of a piece from its first aligned byte on. Its holds are those of the piece's registrations."""
+
+    def __init__(self, arena: Arena, piece: Buffer, owner: Owner, origin: int) -> None:
+        """Alignment is counted from `origin`."""
+        self.extent, self.owner = range(piece.address, piece.address + piece.nbytes), owner
+        start = origin + align_up(piece.address - origin, MIN_ALIGNMENT)
+        if start >= self.extent.stop:
+            raise ValueError(
+                f"a block starts at a multiple of {MIN_ALIGNMENT}, and these {piece.nbytes} bytes have none"
+            )
+        super().__init__(arena, arena.caches, self.extent.stop - start)
+        self.place(_CallersMemory(start, piece.kept))
+        self.is_reserved, self.table.origin = True, origin
+        self._references: list[weakref.ref[Handle]] = []
+        # A bare address may be anything, such as a device's window, so only an object's memory is painted.
+        low, high = extent_kept_by(piece.kept) or (0, 0)
+        if piece.memory == "host" and low <= self.start < self.end <= high:
+            self.table.is_checked = arena.table.checking
+
+    def lie_on(self, registrations: list[Handle]) -> None:
+        cuts = set()
+        for registration in registrations:
+            cache, holds = registration._parent, _holds_of(registration)
+            window = self.windows[cache] = registration._address - self.extent.start
+            self.holds[cache] = holds
+            self._references.append(weakref.ref(registration))
+            cuts |= {cache.tables.region(region_of(hold)).end - window for hold in holds}
+        inner = sorted(cut for cut in cuts if self.start < cut < self.end)
+        table, self._cuts = self.table, (ctypes.c_int64 * len(inner))(*inner)
+        table.cuts, table.cut_count = ctypes.addressof(self._cuts), len(inner)
+        table.widest = max(high - low for low, high in pairwise([self.start, *inner, self.end]))
+        if self.arena.table.on_device:
+            # Each cache has device memory in a place of its own, and the kernels can look in only one.
+            table.window = self.windows[registrations[0]._parent] if registrations else _LAST_WINDOW
+            table.exposed = len(registrations) > 1
+
+    @property
+    def registrations(self) -> list[Handle]:
+        """The ledger keeps them for as long as they are held."""
+        return [registration for reference in self._references if (registration := reference())]
 
     def deregister(self) -> None:
-        pass
-
-
-def _pieces(cache: Cache, registration: Handle) -> Iterator[tuple[int, int, int]]:
-    """Each usable part of a registration that lies in one region: its hold, its place in the tree, and its size."""
-    holds = getattr(registration, "_parts", None)
-    holds = holds or [cache.tables.records.record(registration._ticket & INDEX_MASK).link]
-    holds = sorted(holds, key=lambda hold: cache.tables.region(region_of(hold)).start)
-    start, end = registration._address, registration._address + registration._nbytes
-    ends = [min(max(cache.tables.region(region_of(hold)).end, start), end) for hold in holds]
-    for hold, (low, high) in zip(holds, pairwise([start, *ends]), strict=True):
-        # A tensor seldom starts on a page, and should lose none for that. But all chunks must start alike.
-        first = align_up(low, MIN_ALIGNMENT if len(holds) == 1 else PAGE)
-        if high - first >= PAGE:
-            yield hold, first, align_down(high - first, PAGE)
+        for registration in self.registrations:
+            native.release(registration, 0)
 
 
 class BorrowedArena(Arena):
-    """It is not among its cache's `heaps`: there its registration stands for it."""
+    """It is not among its caches' `heaps`: there its registrations stand for it."""
 
     def __init__(
         self,
+        context: Context,
         name: str,
-        registration: Handle,
+        terms: Terms,
         family: list[Arena],
         requested: Totals,
         on_end: Callable[[], None],
     ) -> None:
-        cache: Cache = registration._parent
-        super().__init__(cache.context, name, (cache,), PAGE, family, requested)
-        self._registration, self._on_end = weakref.ref(registration), on_end
-        self.start, self.memory = cache.from_index(registration._address)
-        self.end = self.start + registration._nbytes
+        super().__init__(context, name, terms.caches, PAGE, family, requested)
+        self.terms, self.memory, self._on_end = terms, terms.memory, on_end
+        self.nbytes = 0  # Of all that it was given.
+        self._offsets: list[tuple[int, int]] = []  # Each piece's address and offset, by address.
+        self._adding = RLock()
+        self._fences: Fences | None = None  # Its own, which outlast any pool's.
         self._is_counted = False
-        self._window = registration._address - self.start
         self.cap, self.unit = EVERYTHING, PAGE
         table = self.table
-        table.on_device = self.memory != "host"
-        # A bare address may be anything, such as a device's window, so only an object's memory is painted.
-        low, high = extent_kept_by(registration._kept) or (0, 0)
-        if table.on_device or not low <= self.start < self.end <= high:
-            table.checking = table.red_zone = 0
-        table.margin, table.frugal, table.largest, table.spare_limit = 0, 1, EVERYTHING, EVERYTHING
+        table.is_borrowed, table.on_device = True, self.memory != "host"
+        table.margin, table.largest, table.spare_limit = 0, EVERYTHING, EVERYTHING
 
-    @property
-    def registration(self) -> Handle:
-        """The ledger keeps it for as long as the arena is open."""
-        return self._registration() or Handle()
+    def pieces(self) -> list[BorrowedChunk]:
+        return [chunk for chunk in self.chunks[:] if isinstance(chunk, BorrowedChunk)]
 
-    def _shares_bytes_with(self, other: "BorrowedArena") -> bool:
-        if other.memory != self.memory or other.end <= self.start or self.end <= other.start:
-            return False
-        chunk = other.chunk_at(self.start)
-        block = self.tables.records.record(other.slot_at(chunk, self.start) if chunk else 0)
-        return not block.address <= self.start < self.end <= block.address + block.nbytes
+    def offset_of(self, address: int) -> int:
+        start, offset = self._offsets[bisect_right(self._offsets, (address, EVERYTHING)) - 1]
+        return offset + address - start
 
     def open(self) -> None:
-        (cache,) = self.caches
-        if holds_objects(self.registration._kept):
-            raise ValueError("this memory holds references to Python objects, so a heap cannot lie over it")
         self.family.append(self)
         native.open_heap(self.address, self)
         _open_arenas().append(self)
         self._set_counted(True)
-        if any(other is not self and self._shares_bytes_with(other) for other in _open_arenas()[:]):
-            raise ValueError(
-                "another heap lies over some of this memory, and both would hand out the same bytes"
-            )
-        for hold, place, nbytes in _pieces(cache, self.registration):
-            chunk = _BorrowedChunk(self, self.caches, nbytes)
-            chunk.place(_CallersMemory(place - self._window, self.registration._kept))
-            chunk.holds[cache].append(hold)
-            chunk.is_reserved, chunk.table.window, self.table.skew = True, self._window, chunk.start % PAGE
-            self.chunks.append(chunk)
-            if not native.add_chunk(self.address, chunk.address):
-                self.chunks.remove(chunk)
-                if not self.table.open:
-                    raise cache.refusal()
-                raise LimitError("this process's heaps have as many chunks as they can")
-        if not cache.table.open:  # Its regions are gone, so they gave no pieces.
-            raise cache.refusal()
-        if not self.chunks:
-            raise ValueError(
-                f"a heap needs {format_size(PAGE)} in one region, from an address that is a multiple of "
-                f"{MIN_ALIGNMENT}, and these {self.end - self.start} bytes have less"
-            )
+
+    def hands_out(self, new: BorrowedChunk) -> bool:
+        """Whether it could give out bytes of a new chunk. It cannot if that lies within a block of another heap."""
+        low, high = new.extent.start, new.extent.stop
+        for chunk in self.pieces() if self.memory == new.arena.memory else ():
+            if chunk is not new and chunk.extent.start < high and low < chunk.extent.stop:
+                is_inside = self is not new.arena and chunk.start <= low < chunk.end
+                block = self.tables.records.record(self.slot_at(chunk, low) if is_inside else 0)
+                if not block.address <= low < high <= block.address + block.nbytes:
+                    return True
+        return False
+
+    def add(self, piece: Buffer, owner: Owner, registrations: list[Handle]) -> None:
+        """It adds nothing to a heap that is closed. The new chunk ends the registrations when it goes."""
+        with self._adding:
+            origin = piece.address - self.nbytes if self.terms.align_offsets else 0
+            chunk = BorrowedChunk(self, piece, owner, origin)
+            chunk.lie_on(registrations)
+            if not self._fences and (fences := fences_for(chunk.start, chunk.end)):
+                self._fences, self._cooling = fences, Cooling(self.table, self.address, fences)
+            entry = piece.address, self.nbytes
+            try:
+                self.chunks.append(
+                    chunk
+                )  # First, so that of two threads with the same bytes, one sees the other.
+                if any(arena.hands_out(chunk) for arena in _open_arenas()[:]):
+                    raise ValueError(
+                        "this or another heap lies over some of this memory, and would hand out the same bytes"
+                    )
+                insort(self._offsets, entry)
+                if not (self.is_retired or native.add_chunk(self.address, chunk.address)) and self.table.open:
+                    raise LimitError("this process's heaps have as many chunks as they can")
+            finally:
+                if chunk.table.added:
+                    self.nbytes += piece.nbytes
+                else:
+                    self._offsets = [each for each in self._offsets if each is not entry]
+                    self._forget(chunk)
+        if self.is_retired:  # Another thread has closed it meanwhile.
+            self.retire()
 
     def _set_counted(self, is_counted: bool) -> None:
         if not self.tables.inherited:  # What follows has no call, so no other thread can come in between.
@@ -139,6 +197,8 @@ class BorrowedArena(Arena):
         with contextlib.suppress(ValueError):
             _open_arenas().remove(self)
         self._set_counted(False)
+        if self._fences and not self.tables.inherited:
+            self._fences.close()
         if not self.context.is_finalized:
             self._on_end()
 
@@ -146,12 +206,14 @@ class BorrowedArena(Arena):
         return next((chunk for chunk in self.chunks[:] if chunk.start <= address < chunk.end), None)
 
     def _is_registered(self, start: int, nbytes: int) -> bool:
-        """Registrations of the whole memory, such as the heap's own, are of no one block."""
-        start += self._window
+        """Registrations of a whole piece, such as the heap's own, are of no one block."""
+        if not isinstance(chunk := self.chunk_at(start), BorrowedChunk):
+            return False
+        windows = chunk.windows if self.table.on_device else dict.fromkeys(self._all_caches[:], 0)
         return any(
-            record.nbytes < self.end - self.start
-            for cache in (self.caches if self.table.on_device else self._all_caches[:])
-            for record in cache.holders(start, start + nbytes)
+            record.nbytes < len(chunk.extent)
+            for cache, window in windows.items()
+            for record in cache.holders(window + start, window + start + nbytes)
         )
 
     def retire(self) -> None:
@@ -160,6 +222,12 @@ class BorrowedArena(Arena):
             self.trim(may_wait=True)
         finally:  # Ctrl-C may end the wait for the GPU. The heap then goes at a later call.
             super().retire()
+
+    def close(self) -> None:
+        """The caller may reuse the memory once this has returned, and no pool need have waited for the GPU."""
+        if self.table.cooling_head:
+            self.wait_for_gpu(self.context.settings.finalize_timeout, for_all=True)
+        super().close()
 
 
 class _StandIn(Frontend):
@@ -170,20 +238,25 @@ class _StandIn(Frontend):
 
 
 class BorrowedAllocator(Allocator):
-    def __init__(self, registration: Handle, backing: Backing, on_end: Callable[[], None]) -> None:
+    def __init__(self, context: Context, backing: Backing, terms: Terms, on_end: Callable[[], None]) -> None:
         """`on_end` is called once the heap is closed and its last block has gone."""
-        self._cache: Cache = registration._parent
-        super().__init__(self._cache.context, backing, f"a heap of {self._cache.name}", self._usable_cache)
-        self.arena = BorrowedArena(self.name, registration, self.arenas, self.requested, on_end)
-        self.memory = self.arena.memory
-        self._budget, self.frontend = registration._nbytes, _StandIn(self)
+        name = f"a heap of {'the runtime' if terms.is_runtimes else terms.caches[0].name}"
+        super().__init__(context, backing, name, self._usable_caches)
+        self.arena = BorrowedArena(context, name, terms, self.arenas, self.requested, on_end)
+        self.terms, self.memory, self.is_runtimes = terms, terms.memory, terms.is_runtimes
+        self._budget, self.frontend = 0, _StandIn(self)
 
     def open(self, heap: Frontend) -> None:
         arena = self._current = self.arena
         arena.open()
-        self._budget = self.peak_reserved = self.total_reserved = self.reserved()
         for frontend in (heap, self.frontend):
             frontend._heap, frontend._heap_table = arena, arena.address
+
+    def add(self, piece: Buffer, owner: Owner, registrations: list[Handle]) -> None:
+        try:
+            self.arena.add(piece, owner, registrations)
+        finally:
+            self._budget = self.peak_reserved = self.total_reserved = max(self._budget, self.reserved())
         self.check_usable()
 
     def retire(self) -> None:
@@ -194,13 +267,15 @@ class BorrowedAllocator(Allocator):
     def stop_fast_path(self) -> None:
         self.arena.table.fast_path = 0
 
-    def _usable_cache(self) -> tuple[Cache]:
-        if not self._cache.table.open:
+    def _usable_caches(self) -> tuple[Cache, ...]:
+        caches = tuple(cache for cache in self.terms.caches if cache.table.open)
+        is_usable = caches or self.terms.is_runtimes
+        if refusal := self.context.refusal(self.name) if is_usable else self.terms.caches[0].refusal():
             self.stop_fast_path()
-            raise self._cache.refusal()
+            raise refusal
         if self.arena.is_retired or not self.arena.table.open:
-            raise MpoolError(f"this heap of {self._cache.name} is closed")
-        return (self._cache,)
+            raise MpoolError(f"this {self.name.removeprefix('a ')} is closed")
+        return caches
 
     def _arena(self) -> Arena:
         self.check_usable()
@@ -209,7 +284,7 @@ class BorrowedAllocator(Allocator):
     def _no_room(self, arena: Arena, nbytes: int) -> LimitError:
         return LimitError(
             f"{self.name} has no room for {format_size(nbytes)}: it lies over {format_size(self._budget)}"
-            f"{arena.describe_blocks()}. Free some, or make a heap over more memory.",
+            f"{arena.describe_blocks()}. Free some, or give it more memory with extend.",
             status=errno.ENOSPC,
         )
 
@@ -220,6 +295,11 @@ class BorrowedAllocator(Allocator):
         if arena.table.occupied >= occupied:
             arena.note_room(0)
             raise self._no_room(arena, nbytes)
+
+
+def lies_under_a_heap(owner: Owner, _: bool) -> bool:
+    """A heap with no pool has no registration to keep a storage from moving."""
+    return any(chunk.owner is owner for arena in _open_arenas()[:] for chunk in arena.pieces())
 
 
 _open_arenas = PerProcess(list[BorrowedArena])

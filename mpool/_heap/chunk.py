@@ -1,6 +1,7 @@
 """A chunk: one mapping of a heap, registered once with each of its pools."""
 
 import ctypes
+from itertools import count
 from typing import Generic, TypeVar
 
 from mpool._base.alignment import PAGE, align_up
@@ -14,13 +15,20 @@ from mpool._native.functions import ChunkAddress
 from mpool._native.loader import native
 
 _Arena = TypeVar("_Arena")
+_serials = count(1)
 
 
 class Chunk(Generic[_Arena]):
     def __init__(self, arena: _Arena, caches: tuple[Cache, ...], nbytes: int) -> None:
         self.arena = arena
         self.nbytes = nbytes
+        self.serial = next(
+            _serials
+        )  # Where one chunk lies in a block of another, the inner one is the later.
         self.start = self.end = 0
+        self.windows = dict.fromkeys(
+            caches, 0
+        )  # Added to an address, each gives its place in that cache's tree.
         self.is_reserved = False
         self.holds: dict[Cache, list[int]] = {cache: [] for cache in caches}
         # Once the heap is closed: the addresses of the blocks not yet freed, and those that C may hold.
@@ -32,7 +40,7 @@ class Chunk(Generic[_Arena]):
 
     def place(self, mapping: Memory) -> None:
         self.mapping = mapping
-        self._page_map = Mapping(align_up(4 * (self.nbytes // PAGE), PAGE))
+        self._page_map = Mapping(align_up(4 * (self.nbytes // PAGE + 2), PAGE))
         self.start, self.end = mapping.start, mapping.start + self.nbytes
         table = self.table
         table.start, table.nbytes = self.start, self.nbytes
@@ -46,6 +54,17 @@ class Chunk(Generic[_Arena]):
         native.sync_unmap_events()
         native.invalidate(cache.address, self.start, self.end)  # The pages are new, whatever was cached here.
         hold(cache, holds, self.start, self.end, Options(cache.access, "chunk", False, None, "host"))
+
+    def holds_under(self, cache: Cache, start: int, nbytes: int) -> list[int]:
+        """Those that a block needs: one, if any region has all of it."""
+        holds, start = self.holds[cache][:], start + self.windows[cache]
+        if len(holds) < 2 or not cache.table.open:
+            return holds
+        end, regions = start + nbytes, {hold: cache.tables.region(region_of(hold)) for hold in holds}
+        covering = [hold for hold, region in regions.items() if region.start <= start and end <= region.end]
+        return covering[:1] or [
+            hold for hold, region in regions.items() if region.start < end and start < region.end
+        ]
 
     def remember_key(self, key: object) -> None:
         """Lets the compiled `Block.key` answer from now on, if every block of this chunk has this key."""

@@ -1,16 +1,25 @@
-"""Cooling: on a heap that CUDA has pinned, a freed block is reused only after the GPU has passed a fence.
+"""Cooling: in memory that CUDA can reach by itself, a freed block is reused only after the GPU has passed a fence.
 
 A free only puts its block at the end of a list. One fence is recorded for many blocks: when they add up to a few MiB,
 or when the heap has no room. The heap grows rather than wait for a fence, until it meets a limit.
 """
 
-from btl._spi import Fence, Fences
+from btl._spi import Fence, Fences, StandaloneFences
+from mpool._freshness.buffer_ids import buffer_ids
 from mpool._native.functions import HeapAddress
 from mpool._native.layout import Heap
 from mpool._native.loader import native
 
 _BATCH_BYTES = 4 << 20
 _BATCH_BYTES_IF_WAITING = 64 << 20  # For an old driver, whose fences can only be waited for.
+
+
+def fences_for(start: int, end: int) -> Fences | None:
+    """New ones if this is device memory, or anyone has pinned it for CUDA. It neither loads nor starts the driver."""
+    driver = buffer_ids().driver()
+    if driver and (driver.allocation_at(start) or driver.allocation_at(end - 1)):
+        return StandaloneFences(driver)
+    return None
 
 
 class Cooling:

@@ -5,10 +5,16 @@ from types import FrameType
 from mpool._base.request import integer
 from mpool._heap.allocator import Allocator
 from mpool._heap.arena import Arena
+from mpool._heap.chunk import Chunk
 from mpool._heap.misuse import MISMATCHED_FREE, refuse_free
 from mpool._native.handles import Handle
 from mpool._native.loader import native
 from mpool._state.context import Context
+
+
+def _innermost_chunk(allocators: list[Allocator], address: int) -> Chunk[Arena] | None:
+    chunks = (arena.chunk_at(address) for allocator in allocators for arena in allocator.arenas[:])
+    return max(filter(None, chunks), key=lambda chunk: chunk.serial, default=None)
 
 
 def _identify(allocators: list[Allocator], target: object) -> tuple[Arena, int] | None:
@@ -18,10 +24,8 @@ def _identify(allocators: list[Allocator], target: object) -> tuple[Arena, int] 
         is_ours = any(arena.family is allocator.arenas for allocator in allocators)
         return (arena, target._address) if is_ours and arena.is_live(target) else None
     address = integer(target, "a block or its address")
-    for arena in [arena for allocator in allocators for arena in allocator.arenas[:]]:
-        if chunk := arena.chunk_at(address):
-            return (arena, address) if arena.can_free(chunk, address) else None
-    return None
+    chunk = _innermost_chunk(allocators, address)
+    return (chunk.arena, address) if chunk and chunk.arena.can_free(chunk, address) else None
 
 
 def free_many(
@@ -61,9 +65,8 @@ def free(
         address, allocated = target._address, target._site
     else:
         address, allocated = integer(target, "a block or its address"), 0
-        for arena in [arena for allocator in allocators for arena in allocator.arenas[:]]:
-            if chunk := arena.chunk_at(address):
-                return arena.free_address(chunk, address, frame, after)
+        if chunk := _innermost_chunk(allocators, address):
+            return chunk.arena.free_address(chunk, address, frame, after)
         chunk = None if context.tables.inherited else native.chunk_at(address)
         arena = chunk.arena if chunk else None
     site = context.sites.of(frame, context.settings.num_callers)

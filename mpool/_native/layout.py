@@ -131,7 +131,7 @@ GUARDED = FIRST_WRITER_FLAG << 3  # The block has red zones.
 POISONED = FIRST_WRITER_FLAG << 4
 TRACED = FIRST_WRITER_FLAG << 5  # tracemalloc knows the block.
 LOCKFREE_RECORD = FIRST_WRITER_FLAG << 6  # `link` is a C ticket, not a hold.
-TAIL_GUARDED = FIRST_WRITER_FLAG << 7  # The block's only red zone is in what it leaves of its slot.
+TAIL_GUARDED = FIRST_WRITER_FLAG << 7  # The block's only red zone is in what it leaves of its span.
 AUTOMATIC_BLOCK = FIRST_WRITER_FLAG << 8  # The block has no handle, and goes back with its last view.
 TALLIED = FIRST_WRITER_FLAG << 9  # It is counted in its heap's or its cache's `Tally` for its site.
 QUARANTINED = FIRST_WRITER_FLAG << 10
@@ -172,10 +172,7 @@ SECOND_BITS = 20
 
 MIN_ALIGNMENT = 64
 LARGEST_SMALL_BLOCK = 16 << 10
-SIZE_CLASSES = 28
-SLAB_BYTES = 32 << 10
-SLAB_SLOTS = 64
-SPAN_BINS = 320
+SPAN_BINS = 384
 SITE_TALLIES = 256
 HOLDER_RUN = 32  # Slots of the ledger that are flagged together.
 LARGEST_BLOCK = 1 << 47
@@ -547,25 +544,30 @@ class SiteMemo(Struct):
 
 @layout
 class Span(Struct):
-    """A run of pages in a chunk: free, one large block, or a slab of small ones."""
+    """A run of bytes in a chunk: free, or one block's."""
 
     start: I64
     nbytes: I64
-    chunk: I64
-    slot_bytes: I64  # 0 if the span is free.
-    vacant_slots: I64
-    all_slots: I64
-    size_class: I64  # -1 for a large block.
-    previous: I32
+    chunk: I64  # 0 while this entry of the table is vacant.
+    record: I32  # Of its block, live or freed. 0 if the span is free.
+    is_returning: I32  # Only the quarantine or a fence keeps its block from reuse.
+    previous: I32  # In its bin.
     next: I32
-    records: Annotated[MutableSequence[int], ctypes.c_int32 * SLAB_SLOTS]
+    before: I32  # Its neighbours in the chunk.
+    after: I32
 
 
 @layout
 class Chunk(Struct):
     start: I64
     nbytes: I64
-    occupied: I64  # Slots in use, quarantined ones too.
+    origin: I64  # The address from which alignment is counted.
+    first_span: I64
+    occupied: I64  # Spans in use, quarantined ones too.
+    is_checked: I64  # Checking mode paints its blocks.
+    cuts: I64  # An ascending array of the addresses in it at which a region ends.
+    cut_count: I64
+    widest: I64  # The most bytes with no cut in them. Only a larger block may lie across one.
     exposed: I64  # Some of it was registered as foreign memory.
     added: RegionIndex  # Its index in `ProcessTables.chunks`, once its spans are in the heap's lists.
     mapping: Object  # What keeps its memory in place. Its Python side owns the reference.
@@ -575,7 +577,7 @@ class Chunk(Struct):
     key: Object
     key_region: RegionIndex
     key_cache: I64
-    page_map: I64  # A span's index for each page. Of a free span, only the first and last are kept right.
+    page_map: I64  # For each page, a span that touches it. It may be wrong for a page with no block in it.
 
 
 @layout
@@ -596,7 +598,7 @@ class Tally(Struct):
 
 @layout
 class Heap(Struct):
-    """One arena's lists of spans and slabs, its quarantine, and its counts."""
+    """One arena's lists of spans, its quarantine, and its counts."""
 
     open: I64
     next_heap: I64
@@ -610,12 +612,10 @@ class Heap(Struct):
     red_zone: I64
     margin: I64  # The room that a block is given for each red zone. It is 0 where room is bounded.
     on_device: I64
-    skew: I64  # How far past a page's start its chunks begin.
+    is_borrowed: I64  # It lies over the caller's memory.
     room: I64  # No chunk larger than this can be added. It is EVERYTHING until a refusal shows otherwise.
-    occupied: I64  # Slots in use.
+    occupied: I64  # Spans in use.
     untallied: I64  # Those of them that no `Tally` counts.
-    empty_slabs: I64  # A bit for each size class that may have an empty slab.
-    top_bin: I64  # The bins above this one are empty.
     quarantine_limit: I64
     quarantine_bytes: I64
     quarantine_head: I64
@@ -630,10 +630,9 @@ class Heap(Struct):
     spare_limit: I64
     blocks: I64
     requested: I64  # A `Totals`.
-    frugal: I64  # A slab could not be had, so small blocks may take pages of their own.
     spans: I64
     largest: I64  # The most that the fast path may allocate.
-    slabs: Annotated[MutableSequence[int], ctypes.c_int32 * SIZE_CLASSES]  # Those with a vacant slot.
+    filled_bins: Annotated[MutableSequence[int], ctypes.c_int64 * (SPAN_BINS // 64)]  # A bit for each.
     bins: Annotated[MutableSequence[int], ctypes.c_int32 * SPAN_BINS]  # Free spans, by size.
     tallies: Annotated[Any, Tally * SITE_TALLIES]
 
@@ -650,7 +649,7 @@ class HandleFields(Struct):
     nbytes: I64
     site: I64
     end_site: I64
-    flags: I64  # Of an AutomaticBlock, its label.
+    flags: I64  # Of an AutomaticBlock, its label. Of a Registration, whether a recording leaves it out.
     revokes: I64  # Its regions are its own, and its release waits until they are deregistered.
     leases: I64  # Views and other claims that keep a block from reuse. Of a lease, its own share.
     freed_record: I64  # Of a freed block that waits for its leases.

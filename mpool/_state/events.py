@@ -1,6 +1,6 @@
 """What a recorder is told. The kernels tell it of registrations and blocks."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from mpool._base.request import Options
 from mpool._native.handles import Handle, Owner
@@ -37,8 +37,13 @@ class Observer(Protocol):
 
     def allocated(self, pool: str | None, block: Handle, alignment: int, permanent: bool) -> None: ...
 
-    def heap_opened(self, registration: Handle, original: Handle, permanent: bool, label: int) -> None:
-        """`original` was given to `Pool.heap`, or is the heap's own. The heap's closing is a `released`."""
+    def lent(
+        self, arena: Any, address: int, nbytes: int, original: Handle | None, own: list[Handle], site: int
+    ) -> None:
+        """A heap was opened over this memory, or extended with it. Its closing is a `released` of the arena.
+
+        `own` are the heap's registrations of it. `original` is the one that the caller gave, or else their first.
+        """
 
     def freed(self, block: Handle) -> None: ...
 

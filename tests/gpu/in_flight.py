@@ -105,7 +105,56 @@ def closing_a_heap_or_a_runtime_waits():
     gpu.check()
 
 
+def memory_that_cuda_reaches_is_fenced_with_any_pools(sort, transports):
+    gpu = Gpu()
+    pinned = numpy.ctypeslib.as_array((ctypes.c_uint8 * MiB).from_address(cu.cuMemHostAlloc(MiB, 0)))
+    pools = {"none": [], "other": [btl.Simulated()], "unloaded": ["cuda"]}[transports]
+    with mpool.Runtime(pools) as runtime:
+        heap = runtime.heap(bytearray(100) if sort == "extended" else pinned, permanent=True)
+        if sort == "extended":
+            heap.extend(pinned)
+        if transports == "unloaded":
+            runtime.unload("cuda")
+        for _ in range(50):
+            array = heap.empty(300 * KiB, "uint8")
+            gpu.send(address_of(array), array.nbytes)
+            del array
+        assert heap.stats().largest_free_bytes == MiB
+        if sort == "closed":
+            heap.close()
+            pinned[:] = 0
+    pinned[:] = 0
+    gpu.check()
+    assert not IS_STAND_IN or (stand_in("live_events").value, contexts_retained()) == (0, [1, 0])
+
+
+def device_memory_is_fenced():
+    gpu, source = Gpu(), cu.cuMemHostAlloc(KiB, 0)
+    with mpool.Runtime([btl.Simulated(memory=("host", "cuda"))]) as runtime:
+        pool, address = runtime.pool(), cu.cuMemAlloc(KiB)
+        with pool.register_range(address, KiB, memory="cuda:0") as whole, pool.heap(whole) as heap:
+            with heap.alloc(KiB):
+                cu.cuMemcpyHtoDAsync(address, source, KiB, gpu.streams[-1])
+                copied = Event(gpu.streams[-1])
+            with heap.alloc(KiB):
+                assert copied.query()
+
+
 # These need the stand-in's own books.
+
+
+def contexts_retained():
+    return list((ctypes.c_long * 2).in_dll(library, "stand_in_retained"))
+
+
+def ordinary_memory_starts_nothing_and_is_not_fenced():
+    for step in (int, lambda: cu.cuInit(0), use_gpu):
+        step()
+        before = contexts_retained()
+        with mpool.Runtime([]) as runtime, runtime.heap(numpy.empty(MiB, "uint8")) as heap:
+            heap.alloc(KiB).free()
+            assert heap.stats().set_aside_bytes == 0 and contexts_retained() == before
+        assert step is not int or library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != 0
 
 
 def await_waits(count):

@@ -59,10 +59,20 @@ def test_closing_a_heap_or_a_runtime_waits_for_the_gpu(with_driver):
     with_driver(sys.executable, IN_FLIGHT, "closing_a_heap_or_a_runtime_waits")
 
 
+@pytest.mark.parametrize("case", ["closed none", "open none", "extended other", "open unloaded"])
+def test_a_heap_over_memory_that_the_program_pinned_is_fenced(with_driver, case):
+    with_driver(sys.executable, IN_FLIGHT, "memory_that_cuda_reaches_is_fenced_with_any_pools", *case.split())
+
+
+def test_a_heap_over_device_memory_is_fenced(with_driver):
+    with_driver(sys.executable, IN_FLIGHT, "device_memory_is_fenced")
+
+
 @pytest.mark.stand_in_only
 @pytest.mark.parametrize(
     "case",
     [
+        "ordinary_memory_starts_nothing_and_is_not_fenced",
         "frees_are_fenced_in_batches_and_nothing_waits",
         "a_heap_stays_small_while_the_gpu_keeps_up",
         "a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted",

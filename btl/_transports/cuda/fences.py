@@ -156,3 +156,14 @@ class CudaFences:
             context, event = self._all_events.pop()
             if event.value:
                 self.driver.call(context, [], self.driver.cuEventDestroy, event)
+
+
+class StandaloneFences(CudaFences):
+    """For memory that the program has pinned or allocated with CUDA itself. They use only the contexts that exist."""
+
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver, Contexts(driver))
+
+    def close(self) -> None:
+        super().close()
+        self._contexts.close()

@@ -21,8 +21,9 @@ from mpool._kernels.entry.arguments import (
     size_argument,
 )
 from mpool._kernels.entry.handles import bind_block, free_block, leave_work_to_next_call
-from mpool._kernels.heap.blocks import chunk_of_record, is_full
+from mpool._kernels.heap.blocks import is_full
 from mpool._kernels.heap.checking import first_damage
+from mpool._kernels.heap.spans import chunk_of_record
 from mpool._native.layout import (
     NO_ROOM,
     AnyObject,

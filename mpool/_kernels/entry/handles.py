@@ -12,7 +12,8 @@ from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.polls import poll_at_next_call
 from mpool._kernels.core.records import is_held, set_handle
 from mpool._kernels.core.tickets import hold_in, hold_of, index_of, record_of, region_of, slot_of
-from mpool._kernels.heap.blocks import allocate, chunk_of_record, end_block, poison_block, recycle_block
+from mpool._kernels.heap.blocks import allocate, end_block, poison_block, recycle_block
+from mpool._kernels.heap.spans import chunk_of_record
 from mpool._native.layout import (
     AUTOMATIC_BLOCK,
     VIEW_LEASE,

@@ -1,4 +1,4 @@
-"""Blocks: size classes in slabs for small ones, a span each for large ones. The GIL is held.
+"""A block's life: allocated, freed, cooling, in quarantine, and reused. The GIL is held.
 
 Nothing is stored in a chunk itself, where a stray transfer could reach it.
 """
@@ -8,37 +8,27 @@ from typing import Annotated
 from leakcheck._spi import ADDRESS_READ, BLOCK, FREED_BLOCK, KIND_MASK
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import (
-    address_of,
-    at,
-    bindings,
-    highest_bit,
-    load32,
-    lowest_bit,
-    tables,
-)
+from mpool._kernels.compiler.intrinsics import at, bindings, scratch, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import append_int, is_tracing, lock, record_at, records_header, unlock
-from mpool._kernels.core.bits import align_down, align_up, has_any, has_bit
+from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.records import ledger_has_room, open_record, set_handle, vacate_record
 from mpool._kernels.core.slots import leave_tree, vacate_region
 from mpool._kernels.core.tallies import add_to_tally, take_from_tally
 from mpool._kernels.core.tickets import slot_of
 from mpool._kernels.heap import spans
 from mpool._kernels.heap.checking import first_damage, paint
+from mpool._kernels.heap.fitting import Fit, best_fit, measure_block
 from mpool._native.layout import (
     AUTOMATIC_BLOCK,
     AWAITED,
     BLOCK_DOMAIN,
     GUARDED,
-    LARGEST_SMALL_BLOCK,
     LEDGER_AT_LIMIT,
-    PAGE,
+    NO_ROOM,
     POISONED,
     QUARANTINED,
     SETTLED,
-    SLAB_BYTES,
-    SLAB_SLOTS,
     TABLE_FULL,
     TAIL_GUARDED,
     TRACED,
@@ -47,123 +37,16 @@ from mpool._native.layout import (
     Heap,
     IntList,
     Object,
-    Span,
     Ticket,
     Totals,
 )
 
 
 @inlined
-def front_bytes(red_zone: int, alignment: int) -> int:
-    return align_up(red_zone, min(alignment, PAGE))
-
-
-@inlined
-def class_shift(nbytes: int) -> int:
-    """Size classes step by 64 bytes up to 512, and then four to each doubling."""
-    return max(highest_bit(nbytes - 1) - 2, 6)
-
-
-@inlined
-def slot_bytes_for(nbytes: int, alignment: int, red_zone: int) -> int:
-    """What a small block takes, or 0 for a large one."""
-    needed = align_up(front_bytes(red_zone, alignment) + nbytes + red_zone, alignment)
-    if needed > LARGEST_SMALL_BLOCK or alignment > PAGE:
-        return 0
-    return align_up(needed, 1 << class_shift(needed))
-
-
-@builtin
-def span_bytes_for(nbytes: int, alignment: int, red_zone: int) -> int:
-    slot_bytes = slot_bytes_for(nbytes, alignment, red_zone)
-    if slot_bytes != 0:
-        return align_up(min(SLAB_SLOTS, SLAB_BYTES // slot_bytes) * slot_bytes, PAGE)
-    return align_up(front_bytes(red_zone, alignment) + nbytes + red_zone, PAGE)
-
-
-@inlined
-def slab_head(heap: Heap, size_class: int) -> int:
-    return int(heap.address_of_slabs) + 4 * size_class
-
-
-@kernel
-def drop_empty_slabs(heap: Heap) -> None:
-    while heap.empty_slabs != 0:
-        size_class = lowest_bit(heap.empty_slabs)
-        heap.empty_slabs &= heap.empty_slabs - 1
-        index = load32(slab_head(heap, size_class))
-        while index != 0:
-            following = spans.span_at(index).next
-            if spans.span_at(index).vacant_slots == spans.span_at(index).all_slots:
-                spans.unlink_span(slab_head(heap, size_class), index)
-                spans.give_back_span(heap, index)
-            index = following
-
-
-@kernel
-def new_slots(
-    heap: Heap, span_bytes: int, slot_bytes: int, size_class: int, alignment: int, skew: int
-) -> int:
-    skew += -heap.skew & (PAGE - 1)
-    index = spans.carve(heap, span_bytes, alignment, skew)
-    if index == 0 and heap.empty_slabs != 0:
-        drop_empty_slabs(heap)
-        index = spans.carve(heap, span_bytes, alignment, skew)
-    if index != 0:
-        span = spans.span_at(index)
-        span.slot_bytes = slot_bytes
-        span.size_class = size_class
-        span.all_slots = span.vacant_slots = (2 << (min(span_bytes // slot_bytes, SLAB_SLOTS) - 1)) - 1
-        if size_class >= 0:
-            spans.push_span(slab_head(heap, size_class), index)
-    return index
-
-
-@kernel
-def find_slots(heap: Heap, nbytes: int, alignment: int, red_zone: int) -> int:
-    """A span with a vacant slot that suits."""
-    slot_bytes = slot_bytes_for(nbytes, alignment, red_zone)
-    size_class = -1
-    if slot_bytes != 0:
-        shift = class_shift(slot_bytes)
-        size_class = 4 * (shift - 6) + (slot_bytes >> shift) - 1
-        if heap.slabs[size_class] != 0:
-            return heap.slabs[size_class]
-    if not spans.spans_available():
-        return TABLE_FULL
-    span_bytes = span_bytes_for(nbytes, alignment, red_zone)
-    if slot_bytes != 0:
-        # Where not even a slab can be had, as under a tiny budget, the block gets pages of its own.
-        index = new_slots(heap, span_bytes, slot_bytes, size_class, PAGE, 0)
-        if index != 0 or not heap.frugal:
-            return index
-        span_bytes = align_up(slot_bytes, PAGE)
-    skew = align_down(front_bytes(red_zone, alignment), PAGE)
-    return new_slots(heap, span_bytes, span_bytes, -1, max(alignment, PAGE), skew)
-
-
-@kernel
-def release_slot(heap: Heap, link: int) -> None:
-    index = link // SLAB_SLOTS
-    span = spans.span_at(index)
-    chunk = at(Chunk, span.chunk)
-    require(
-        span.slot_bytes != 0 and not has_bit(span.vacant_slots, link % SLAB_SLOTS), "a slot is released once"
-    )
-    require(chunk.occupied > 0, "a chunk's count of occupied slots never falls below zero")
-    was_full = span.vacant_slots == 0
-    span.vacant_slots |= 1 << (link % SLAB_SLOTS)
-    if span.size_class < 0:
-        spans.give_back_span(heap, index)
-    else:
-        if was_full:
-            spans.push_span(slab_head(heap, span.size_class), index)
-        # A class's last slab stays, so that one block coming and going costs no carving.
-        if span.vacant_slots == span.all_slots and (span.next | span.previous) != 0:
-            spans.unlink_span(slab_head(heap, span.size_class), index)
-            spans.give_back_span(heap, index)
-        elif span.vacant_slots == span.all_slots:
-            heap.empty_slabs |= 1 << span.size_class
+def release_span(heap: Heap, index: int) -> None:
+    chunk = at(Chunk, spans.span_at(index).chunk)
+    require(chunk.occupied > 0, "a chunk's count of occupied spans never falls below zero")
+    spans.give_back_span(heap, index)
     heap.occupied -= 1
     chunk.occupied -= 1
     if chunk.occupied == 0:
@@ -174,41 +57,38 @@ def release_slot(heap: Heap, link: int) -> None:
 @kernel
 def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int, site: int) -> Ticket:
     """Returns the ticket of the block's record, or why there is none."""
-    padding = -heap.skew & (min(alignment, PAGE) - 1)
-    index = find_slots(heap, padding + nbytes, alignment, red_zone)
-    if index <= 0:
-        return Ticket(index)
+    if not spans.spans_available():
+        return TABLE_FULL
+    fit = scratch(Fit)
+    measure_block(heap, nbytes, alignment, red_zone, fit)
+    index = best_fit(heap, fit)
+    if index == 0:
+        return NO_ROOM
+    index = spans.carve(heap, index, fit.start, fit.start + fit.nbytes)
     span = spans.span_at(index)
-    require(
-        span.vacant_slots != 0 and span.slot_bytes >= nbytes, "a block goes in a vacant slot that can hold it"
-    )
-    slot = lowest_bit(span.vacant_slots)
-    span.vacant_slots &= span.vacant_slots - 1
-    if span.vacant_slots == 0 and span.size_class >= 0:
-        spans.unlink_span(slab_head(heap, span.size_class), index)
+    require(span.nbytes >= fit.front + nbytes + red_zone, "a block goes in a span that can hold it")
     chunk = at(Chunk, span.chunk)
     if chunk.occupied == 0:
         heap.spare_bytes -= chunk.nbytes
     chunk.occupied += 1
     heap.occupied += 1
-    address = span.start + slot * span.slot_bytes + padding + front_bytes(red_zone, alignment)
-    link = index * SLAB_SLOTS + slot
+    address, is_painted = span.start + fit.front, chunk.is_checked != 0 and heap.red_zone != 0
     flags |= BLOCK | (GUARDED * (red_zone != 0)) | (TRACED * is_tracing())
-    flags |= TAIL_GUARDED * (red_zone == 0 and heap.red_zone != 0 and span.slot_bytes > padding + nbytes)
+    flags |= TAIL_GUARDED * (is_painted and red_zone == 0 and span.nbytes > nbytes)
     lock()
-    ticket = open_record(flags, address, nbytes, site, heap.ledger_owner, link) if ledger_has_room() else 0
+    ticket = open_record(flags, address, nbytes, site, heap.ledger_owner, index) if ledger_has_room() else 0
     unlock()
     if ticket == 0:
-        release_slot(heap, link)
+        release_span(heap, index)
         return LEDGER_AT_LIMIT
-    span.records[slot] = slot_of(ticket)
+    span.record = slot_of(ticket)
     heap.blocks += 1
     heap.untallied += add_to_tally(heap.address_of_tallies, slot_of(ticket))
     totals = at(Totals, heap.requested)
     totals.current += nbytes
     totals.total += nbytes
     totals.peak = max(totals.peak, totals.current)
-    if heap.red_zone != 0:
+    if is_painted:
         paint(heap, slot_of(ticket))
     if has_any(flags, TRACED):
         c.PyTraceMalloc_Track(BLOCK_DOMAIN, address, nbytes)
@@ -218,15 +98,10 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
 @builtin
 def is_full(heap: Heap, nbytes: int) -> int:
     """For a block that found no room: whether it is known that Python could make none either."""
-    has_tried_all = heap.frugal or nbytes > LARGEST_SMALL_BLOCK
+    spare_bytes = 0 if heap.is_borrowed else heap.spare_bytes
     # Any wait may keep a block of this heap, as that of a released registration does.
-    may_come_back = heap.spare_bytes | heap.quarantine_bytes | heap.cooling_head | tables().calls_until_poll
-    return has_tried_all and nbytes > heap.room and may_come_back == 0
-
-
-@inlined
-def chunk_of_record(index: int) -> Chunk:
-    return at(Chunk, spans.span_at(record_at(index).link // SLAB_SLOTS).chunk)
+    may_come_back = spare_bytes | heap.quarantine_bytes | heap.cooling_head | tables().calls_until_poll
+    return nbytes > heap.room and may_come_back == 0
 
 
 @kernel
@@ -249,7 +124,8 @@ def end_block(heap: Heap, index: int, site: int) -> None:
 @kernel
 def reuse_block(heap: Heap, index: int) -> None:
     heap.untallied -= take_from_tally(heap.address_of_tallies, index)
-    release_slot(heap, record_at(index).link)
+    require(spans.span_of_record(index).record == index, "a span is released once")
+    release_span(heap, record_at(index).link)
     lock()
     vacate_record(index)
     unlock()
@@ -257,7 +133,7 @@ def reuse_block(heap: Heap, index: int) -> None:
 
 @kernel
 def poison_block(heap: Heap, index: int) -> None:
-    if heap.checking and not has_any(record_at(index).state, POISONED):
+    if spans.chunk_of_record(index).is_checked and not has_any(record_at(index).state, POISONED):
         record_at(index).state |= POISONED
         paint(heap, index)
 
@@ -271,16 +147,16 @@ def shrink_quarantine(heap: Heap, limit: int) -> int:
             heap.has_work = 1
             return index
         heap.quarantine_head = record_at(index).next
-        heap.quarantine_bytes -= spans.span_at(record_at(index).link // SLAB_SLOTS).slot_bytes
+        heap.quarantine_bytes -= spans.span_of_record(index).nbytes
         reuse_block(heap, index)
     return 0
 
 
 @kernel
 def quarantine_or_reuse(heap: Heap, index: int) -> None:
-    record = record_at(index)
-    slot_bytes = spans.span_at(record.link // SLAB_SLOTS).slot_bytes
-    if not heap.checking or (slot_bytes > heap.quarantine_limit and not has_any(record.state, POISONED)):
+    record, span = record_at(index), spans.span_of_record(index)
+    is_too_large = span.nbytes > heap.quarantine_limit and not has_any(record.state, POISONED)
+    if is_too_large or not at(Chunk, span.chunk).is_checked:
         reuse_block(heap, index)
         return
     poison_block(heap, index)
@@ -291,7 +167,7 @@ def quarantine_or_reuse(heap: Heap, index: int) -> None:
     else:
         record_at(heap.quarantine_tail).next = index
     heap.quarantine_tail = index
-    heap.quarantine_bytes += slot_bytes
+    heap.quarantine_bytes += span.nbytes
     shrink_quarantine(heap, heap.quarantine_limit)
 
 
@@ -299,6 +175,7 @@ def quarantine_or_reuse(heap: Heap, index: int) -> None:
 def recycle_block(heap: Heap, index: int) -> None:
     """Nothing that we can see refers to this freed block any more. The GPU still may."""
     record = record_at(index)
+    spans.span_of_record(index).is_returning = 1
     if heap.fence_at == 0 or has_any(record.state, SETTLED):
         quarantine_or_reuse(heap, index)
         return
@@ -325,53 +202,32 @@ def end_cooling(heap: Heap, mark: int) -> None:
 
 
 @builtin
-def block_at(chunk: Chunk, address: int) -> int:
-    """The record of the block, live or freed, whose slot holds this address of the chunk; or 0."""
-    span = spans.span_at(load32(spans.page_entry(chunk, address)))
-    offset = address - span.start
-    if span.slot_bytes == 0 or span.chunk != address_of(chunk) or offset < 0 or offset >= span.nbytes:
-        return 0
-    slot = offset // span.slot_bytes
-    if slot >= SLAB_SLOTS or not has_bit(span.all_slots & ~span.vacant_slots, slot):
-        return 0
-    return span.records[slot]
-
-
-@builtin
 def list_blocks(heap: Heap, chunk: Chunk, damaged_only: int, found: IntList) -> None:
-    address = chunk.start
-    while chunk.added and address < chunk.start + chunk.nbytes:
-        span = spans.span_at(load32(spans.page_entry(chunk, address)))
-        address += span.nbytes
-        slots = span.all_slots & ~span.vacant_slots if span.slot_bytes != 0 else 0
-        while slots != 0:
-            index = span.records[lowest_bit(slots)]
-            slots &= slots - 1
-            if not damaged_only or first_damage(heap, index) != 0:
-                append_int(found, index)
+    index = chunk.first_span
+    while index != 0:
+        span = spans.span_at(index)
+        if span.record != 0 and (not damaged_only or first_damage(heap, span.record) != 0):
+            append_int(found, span.record)
+        index = span.after
 
 
 @kernel
-def forget_slots(span: Span, live: Object, exposed: Object) -> None:
-    slots = span.all_slots & ~span.vacant_slots
-    while slots != 0:
-        index = span.records[lowest_bit(slots)]
-        slots &= slots - 1
-        record = record_at(index)
-        is_live = (record.state & KIND_MASK) == BLOCK
-        if is_live and not has_any(record.state, AUTOMATIC_BLOCK):
-            address = c.PyLong_FromLongLong(record.address)
-            c.PySet_Add(live, address)
-            if has_any(record.state, ADDRESS_READ):
-                c.PySet_Add(exposed, address)
-            c.Py_DecRef(address)
-        if is_live:
-            set_handle(index, bindings().none)
-            if has_any(record.state, TRACED) and is_tracing():
-                c.PyTraceMalloc_Untrack(BLOCK_DOMAIN, record.address)
-        lock()
-        vacate_record(index)
-        unlock()
+def forget_block(index: int, live: Object, exposed: Object) -> None:
+    record = record_at(index)
+    is_live = (record.state & KIND_MASK) == BLOCK
+    if is_live and not has_any(record.state, AUTOMATIC_BLOCK):
+        address = c.PyLong_FromLongLong(record.address)
+        c.PySet_Add(live, address)
+        if has_any(record.state, ADDRESS_READ):
+            c.PySet_Add(exposed, address)
+        c.Py_DecRef(address)
+    if is_live:
+        set_handle(index, bindings().none)
+        if has_any(record.state, TRACED) and is_tracing():
+            c.PyTraceMalloc_Untrack(BLOCK_DOMAIN, record.address)
+    lock()
+    vacate_record(index)
+    unlock()
 
 
 @builtin
@@ -387,16 +243,14 @@ def remove_chunk(
     """
     if heap.open and (chunk.occupied or not chunk.added):
         return 0
-    address = chunk.start
-    while chunk.added and address < chunk.start + chunk.nbytes:
-        index = load32(spans.page_entry(chunk, address))
-        span = spans.span_at(index)
-        address += span.nbytes
-        if spans.take_free_span(heap, index) == 0:
-            if span.size_class >= 0 and span.vacant_slots != 0:
-                spans.unlink_span(slab_head(heap, span.size_class), index)
-            forget_slots(span, live, exposed)
-            spans.vacate_span(heap, index)
+    while chunk.first_span != 0:
+        index = chunk.first_span
+        record, chunk.first_span = spans.span_at(index).record, spans.span_at(index).after
+        if record == 0:
+            spans.take_from_bin(heap, index)
+        spans.vacate_span(heap, index)
+        if record != 0:
+            forget_block(record, live, exposed)
     if chunk.added:
         heap.spare_bytes -= chunk.nbytes * (chunk.occupied == 0)
         lock()

@@ -5,8 +5,8 @@ from mpool._kernels.compiler.intrinsics import load_byte
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import record_at
 from mpool._kernels.core.bits import has_any
-from mpool._kernels.heap.spans import span_at
-from mpool._native.layout import GUARDED, POISON_BYTE, POISONED, RED_ZONE_BYTE, SLAB_SLOTS, TAIL_GUARDED, Heap
+from mpool._kernels.heap.spans import span_of_record
+from mpool._native.layout import GUARDED, POISON_BYTE, POISONED, RED_ZONE_BYTE, TAIL_GUARDED, Heap
 
 
 @builtin
@@ -14,9 +14,8 @@ def rear_zone_bytes(heap: Heap, index: int) -> int:
     record = record_at(index)
     if not has_any(record.state, TAIL_GUARDED):
         return heap.red_zone * has_any(record.state, GUARDED)
-    span = span_at(record.link // SLAB_SLOTS)
-    slot_end = span.start + (record.link % SLAB_SLOTS + 1) * span.slot_bytes
-    return min(heap.red_zone, slot_end - record.address - record.nbytes)
+    span = span_of_record(index)
+    return min(heap.red_zone, span.start + span.nbytes - record.address - record.nbytes)
 
 
 @builtin

@@ -1,4 +1,7 @@
-"""Runs of pages within a heap's chunks: best fit from size bins, and coalescing. The GIL is held."""
+"""Spans, the runs of bytes within a heap's chunks: splitting them, merging them, and the bins of the free ones.
+
+The GIL is held.
+"""
 
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
@@ -10,18 +13,18 @@ from mpool._kernels.compiler.intrinsics import (
     item,
     load,
     load32,
+    lowest_bit,
     store,
     store32,
     tables,
 )
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import lock, new_reference, region_at, unlock
-from mpool._kernels.core.bits import align_up
+from mpool._kernels.core.basics import lock, new_reference, record_at, region_at, unlock
 from mpool._kernels.core.slots import insert_region
 from mpool._kernels.core.tree import next_overlap
-from mpool._native.layout import PAGE, AnyObject, Cache, Chunk, Heap, Object, Span
+from mpool._native.layout import MIN_ALIGNMENT, PAGE, SPAN_BINS, AnyObject, Cache, Chunk, Heap, Object, Span
 
-CANDIDATES = 32  # How far one bin is searched for a better fit.
+PAGE_SHIFT, GRAIN_SHIFT = PAGE.bit_length() - 1, MIN_ALIGNMENT.bit_length() - 1
 
 
 @inlined
@@ -30,53 +33,81 @@ def span_at(index: int) -> Span:
 
 
 @inlined
+def span_of_record(index: int) -> Span:
+    return span_at(record_at(index).link)
+
+
+@inlined
+def chunk_of_record(index: int) -> Chunk:
+    return at(Chunk, span_of_record(index).chunk)
+
+
+@inlined
+def page_number(chunk: Chunk, address: int) -> int:
+    return (address >> PAGE_SHIFT) - (chunk.start >> PAGE_SHIFT)
+
+
+@inlined
 def page_entry(chunk: Chunk, address: int) -> int:
-    return chunk.page_map + 4 * ((address - chunk.start) // PAGE)
+    return chunk.page_map + 4 * page_number(chunk, address)
 
 
 @inlined
 def bin_number(nbytes: int) -> int:
     """Eight bins to each doubling."""
-    pages = nbytes // PAGE
-    shift = max(highest_bit(pages) - 3, 0)
-    return 8 * shift + (pages >> shift)
+    grains = nbytes >> GRAIN_SHIFT
+    shift = max(highest_bit(grains | 1) - 3, 0)
+    return 8 * shift + (grains >> shift)
 
 
-@kernel
-def push_span(head: int, index: int) -> None:
-    """`head` is the address of a list's first index."""
-    first = load32(head)
-    span_at(index).previous = 0
-    span_at(index).next = first
-    span_at(first).previous = index
-    store32(head, index)
+@inlined
+def next_filled_bin(heap: Heap, number: int) -> int:
+    """This one or a later one, or else SPAN_BINS."""
+    while number < SPAN_BINS:
+        bits = heap.filled_bins[number >> 6] & (-1 << (number & 63))
+        if bits != 0:
+            return (number & ~63) + lowest_bit(bits)
+        number = (number | 63) + 1
+    return SPAN_BINS
 
 
-@kernel
-def unlink_span(head: int, index: int) -> None:
+@inlined
+def add_to_bin(heap: Heap, index: int) -> None:
     span = span_at(index)
-    before = span_at(span.previous).next if span.previous != 0 else load32(head)
-    require(before == index, "a span leaves only the list that it is in")
+    chunk, number = at(Chunk, span.chunk), bin_number(span.nbytes)
+    store32(page_entry(chunk, span.start), index)
+    store32(page_entry(chunk, span.start + span.nbytes - 1), index)
+    span.record = span.is_returning = span.previous = 0
+    span.next = heap.bins[number]
+    span_at(span.next).previous = index
+    heap.bins[number] = index
+    heap.filled_bins[number >> 6] |= 1 << (number & 63)
+
+
+@inlined
+def take_from_bin(heap: Heap, index: int) -> None:
+    span = span_at(index)
+    number = bin_number(span.nbytes)
+    earlier = span_at(span.previous).next if span.previous != 0 else heap.bins[number]
+    require(earlier == index, "a span leaves only the bin that it is in")
     span_at(span.next).previous = span.previous
     if span.previous != 0:
         span_at(span.previous).next = span.next
     else:
-        store32(head, span.next)
-
-
-@inlined
-def bin_head(heap: Heap, nbytes: int) -> int:
-    return int(heap.address_of_bins) + 4 * bin_number(nbytes)
+        heap.bins[number] = span.next
+        if span.next == 0:
+            heap.filled_bins[number >> 6] &= ~(1 << (number & 63))
 
 
 @inlined
 def spans_available() -> bool:
     """Carving takes at most two more."""
-    return tables().spans_used + 2 <= tables().span_limit or span_at(tables().first_vacant_span).next != 0
+    first = tables().first_vacant_span
+    return tables().spans_used + 2 <= tables().span_limit or (first != 0 and span_at(first).next != 0)
 
 
-@kernel
-def new_span(heap: Heap, chunk: Chunk, start: int, nbytes: int) -> int:
+@inlined
+def new_span(heap: Heap, chunk: int, start: int, nbytes: int) -> int:
     index = tables().first_vacant_span
     if index != 0:
         tables().first_vacant_span = span_at(index).next
@@ -84,94 +115,89 @@ def new_span(heap: Heap, chunk: Chunk, start: int, nbytes: int) -> int:
         index = tables().spans_used
         tables().spans_used = index + 1
     span = span_at(index)
-    span.start = start
-    span.nbytes = nbytes
-    span.chunk = address_of(chunk)
-    span.slot_bytes = 0
+    span.start, span.nbytes, span.chunk = start, nbytes, chunk
+    span.before = span.after = span.is_returning = 0
     heap.spans += 1
     return index
 
 
-@kernel
+@inlined
 def vacate_span(heap: Heap, index: int) -> None:
-    span_at(index).slot_bytes = 0
+    span_at(index).chunk = 0
     span_at(index).next = tables().first_vacant_span
     tables().first_vacant_span = index
     heap.spans -= 1
 
 
-@kernel
-def add_free_span(heap: Heap, chunk: Chunk, start: int, nbytes: int) -> None:
-    if nbytes > 0:
-        index = new_span(heap, chunk, start, nbytes)
-        store32(page_entry(chunk, start), index)
-        store32(page_entry(chunk, start + nbytes - 1), index)
-        push_span(bin_head(heap, nbytes), index)
-        heap.top_bin = max(heap.top_bin, bin_number(nbytes))
-
-
-@kernel
-def take_free_span(heap: Heap, index: int) -> int:
-    """Removes the span if it is free, and returns its size."""
+@inlined
+def split(heap: Heap, index: int, address: int) -> int:
+    """Returns the upper part. The lower keeps its index, as in a merge, so a chunk's first span never changes."""
     span = span_at(index)
-    if span.slot_bytes != 0:
-        return 0
-    unlink_span(bin_head(heap, span.nbytes), index)
-    vacate_span(heap, index)
-    return span.nbytes
+    upper = new_span(heap, span.chunk, address, span.start + span.nbytes - address)
+    span.nbytes = address - span.start
+    span_at(upper).before, span_at(upper).after = index, span.after
+    span_at(span.after).before = upper
+    span.after = upper
+    return upper
 
 
-@kernel
-def best_fit(heap: Heap, nbytes: int, alignment: int, skew: int) -> int:
-    for number in range(bin_number(nbytes), heap.top_bin + 1):
-        best = 0
-        index = load32(int(heap.address_of_bins) + 4 * number)
-        seen = 0
-        while index != 0 and (seen < CANDIDATES or best == 0):
-            span = span_at(index)
-            fits = align_up(span.start + skew, alignment) - skew + nbytes <= span.start + span.nbytes
-            if fits and (best == 0 or span.nbytes < span_at(best).nbytes):
-                best = index
-            index = span.next
-            seen += 1
-        if best != 0:
-            return best
-    while heap.top_bin > 0 and heap.bins[heap.top_bin] == 0:  # So that a full heap says no at once.
-        heap.top_bin -= 1
-    return 0
+@inlined
+def merge_with_next(heap: Heap, index: int) -> None:
+    span = span_at(index)
+    upper = span.after
+    span.nbytes += span_at(upper).nbytes
+    span.after = span_at(upper).after
+    span_at(span.after).before = index
+    vacate_span(heap, upper)
 
 
-@kernel
-def carve(heap: Heap, nbytes: int, alignment: int, skew: int) -> int:
-    """A span of `nbytes` whose start plus `skew` is aligned, or 0."""
-    free = best_fit(heap, nbytes, alignment, skew)
-    if free == 0:
-        return 0
-    chunk = at(Chunk, span_at(free).chunk)
-    low = span_at(free).start
-    high = low + take_free_span(heap, free)
-    start = align_up(low + skew, alignment) - skew
-    index = new_span(heap, chunk, start, nbytes)
-    span_at(index).slot_bytes = nbytes
-    for entry in range(page_entry(chunk, start), page_entry(chunk, start + nbytes), 4):
-        store32(entry, index)
-    add_free_span(heap, chunk, low, start - low)
-    add_free_span(heap, chunk, start + nbytes, high - start - nbytes)
+@inlined
+def carve(heap: Heap, index: int, start: int, end: int) -> int:
+    """Takes a range out of a free span, as far as that reaches. Returns the range's span."""
+    take_from_bin(heap, index)
+    if start > span_at(index).start:
+        lower, index = index, split(heap, index, start)
+        add_to_bin(heap, lower)
+    span = span_at(index)
+    if end < start + span.nbytes:
+        add_to_bin(heap, split(heap, index, end))
+    chunk = at(Chunk, span.chunk)
+    entry, last = page_entry(chunk, start), page_entry(chunk, start + span.nbytes - 1)
+    for page in range(((last - entry) >> 2) + 1):
+        store32(entry + 4 * page, index)
     return index
+
+
+@inlined
+def is_free(index: int) -> bool:
+    return index != 0 and span_at(index).record == 0
 
 
 @kernel
 def give_back_span(heap: Heap, index: int) -> None:
-    span = span_at(index)
-    chunk = at(Chunk, span.chunk)
-    start = span.start
-    end = start + span.nbytes
-    if start > chunk.start:
-        start -= take_free_span(heap, load32(page_entry(chunk, start - 1)))
-    if end < chunk.start + chunk.nbytes:
-        end += take_free_span(heap, load32(page_entry(chunk, end)))
-    vacate_span(heap, index)
-    add_free_span(heap, chunk, start, end - start)
+    before, after = span_at(index).before, span_at(index).after
+    if is_free(after):
+        take_from_bin(heap, after)
+        merge_with_next(heap, index)
+    if is_free(before):
+        take_from_bin(heap, before)
+        merge_with_next(heap, before)
+        index = before
+    add_to_bin(heap, index)
+
+
+@builtin
+def block_at(chunk: Chunk, address: int) -> int:
+    """The record of the block, live or freed, whose span holds this address of the chunk; or 0."""
+    span = span_at(load32(page_entry(chunk, address)))
+    is_near = span.start - PAGE < address < span.start + span.nbytes + PAGE
+    if span.chunk != address_of(chunk) or not is_near:
+        return 0
+    while address < span.start:
+        span = span_at(span.before)
+    while address >= span.start + span.nbytes:
+        span = span_at(span.after)
+    return span.record
 
 
 @builtin
@@ -209,7 +235,8 @@ def add_chunk(heap: Heap, chunk: Chunk) -> int:
     if not chunk.added:
         return 0
     region_at(chunk.added).key_local = address_of(chunk)
-    add_free_span(heap, chunk, chunk.start, chunk.nbytes)
+    chunk.first_span = new_span(heap, address_of(chunk), chunk.start, chunk.nbytes)
+    add_to_bin(heap, chunk.first_span)
     heap.spare_bytes += chunk.nbytes
     return 1
 

@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import ctypes
 import itertools
 import mmap
 import random
 import sys
 import threading
+from concurrent.futures import Future
 
 import numpy
 import pytest
@@ -16,10 +18,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import mpool
 from memory import check_inventory, simulated
-from support import KiB, MiB
+from support import PAGE, KiB, MiB
 
 sizes = st.integers(1, 600) | st.integers(600, 20 * KiB) | st.integers(20 * KiB, 300 * KiB)
-sources = st.sampled_from(["runtime", "pool", "heap"])
+sources = st.sampled_from(["runtime", "pool", "heap", "runtime's heap"])
 
 
 class HeapModel(RuleBasedStateMachine):
@@ -29,12 +31,44 @@ class HeapModel(RuleBasedStateMachine):
     def start(self, checking, budget, cap):
         self.sims = [simulated("a", max_region_bytes=cap), simulated("b", overlap=False)]
         options = {"pool_max_bytes": budget, "pool_spare_bytes": 256 * KiB, "quarantine_bytes": 64 * KiB}
-        self.runtime = mpool.Runtime(self.sims, report=None, checking=checking, **options)
+        self.runtime = mpool.Runtime(self.sims, report=None, cache="held", checking=checking, **options)
         self.live, self.views, self.fills = [], [], itertools.cycle(range(1, 200))
         self.checking, self.budget = checking, budget
         self.heap = self.runtime.pool().heap(mmap.mmap(-1, MiB), label="own memory")
         self.sources = {"runtime": self.runtime, "pool": self.runtime.pool(), "heap": self.heap}
-        self.automatic, self.set_aside = [], []
+        self.sources["runtime's heap"] = self.runtime.heap(mmap.mmap(-1, 64 * KiB))
+        self.lent_bytes = MiB + 64 * KiB
+        self.automatic, self.set_aside, self.awaited = [], [], []
+
+    @rule(source=st.sampled_from(["heap", "runtime's heap"]), nbytes=sizes)
+    def extend(self, source, nbytes):
+        with contextlib.suppress(mpool.RegistrationError):
+            self.sources[source].extend(mmap.mmap(-1, nbytes))
+            self.lent_bytes += nbytes
+
+    @rule(source=sources)
+    def the_largest_free_block_fits_without_growing(self, source):
+        before = self.sources[source].stats()
+        if before.largest_free_bytes:
+            self.live.append(self.filled(self.sources[source].alloc(before.largest_free_bytes)))
+            assert self.sources[source].stats().total_reserved_bytes == before.total_reserved_bytes
+
+    @precondition(lambda self: self.live)
+    @rule(index=st.integers(0, 99), how=st.sampled_from(["free", "free_many"]))
+    def free_under_a_transfer(self, index, how):
+        (block, fill), transfer = self.live.pop(index % len(self.live)), Future()
+        raw = numpy.ctypeslib.as_array((ctypes.c_uint8 * block.nbytes).from_address(block.address))
+        self.awaited.append((raw, fill, transfer))
+        if how == "free":
+            block.free(after=transfer)
+        else:
+            self.runtime.free_many([block.address], after=transfer)
+
+    @precondition(lambda self: self.awaited)
+    @rule(index=st.integers(0, 99))
+    def end_a_transfer(self, index):
+        self.awaited.pop(index % len(self.awaited))[2].set_result(None)
+        self.runtime.pool().progress()
 
     def allocate(self, nbytes, power, source, method="alloc"):
         try:
@@ -136,6 +170,7 @@ class HeapModel(RuleBasedStateMachine):
     @invariant()
     def blocks_are_apart_intact_and_registered(self):
         arrays = [(block.array(), fill) for block, fill in self.live] + self.views + self.automatic
+        arrays += [(raw, fill) for raw, fill, _ in self.awaited]
         spans = sorted((array.ctypes.data, array.ctypes.data + array.nbytes) for array, _ in arrays)
         assert all(low[1] <= high[0] for low, high in itertools.pairwise(spans))
         assert all(array.min() == fill == array.max() for array, fill in arrays)
@@ -144,11 +179,11 @@ class HeapModel(RuleBasedStateMachine):
             len(self.live + self.automatic),
             sum(block.nbytes for block, _ in self.live + self.automatic),
         )
-        assert (
-            stats.reserved_bytes
-            == sum(region.nbytes for region in self.sims[0].live)
-            <= MiB + 2 * (self.budget or 1 << 40)
-        )
+        in_chunks = stats.reserved_bytes - self.lent_bytes
+        assert 0 <= in_chunks <= 2 * (self.budget or 1 << 40)
+        heaps = [self.sources[name].stats() for name in ("heap", "runtime's heap")]
+        rounding = sum(region.nbytes for region in self.sims[0].live) - stats.reserved_bytes
+        assert 0 <= rounding < PAGE * sum(heap.chunks for heap in heaps)
 
     @invariant()
     def the_inventory_adds_up(self):
@@ -162,14 +197,19 @@ class HeapModel(RuleBasedStateMachine):
                 by_state[row.state] += row.nbytes
         assert by_state["held"] == sum(block.nbytes for block, _ in self.live)
         assert by_state["viewed"] == sum(array.nbytes for array, _ in self.views + self.automatic)
-        assert by_state["set-aside"] == sum(block.nbytes for block in self.set_aside)
+        assert by_state["set-aside"] == sum(
+            each.nbytes for each in self.set_aside + [raw for raw, *_ in self.awaited]
+        )
 
     def teardown(self):
         if hasattr(self, "runtime"):
             for block, _ in self.live:
                 block.free()
             self.automatic.clear()
+            while self.awaited:
+                self.end_a_transfer(0)
             self.heap.close()
+            self.sources["runtime's heap"].close()
             self.trim()
             self.runtime.pool().flush()
             assert self.runtime.stats().spans == 0 and self.runtime.finalize().ok

@@ -20,6 +20,7 @@ _byte = values.number("a byte", 0, 255)
 ARGUMENTS: Mapping[str, Callable[[str], Any]] = {
     "NEW": values.name,
     "VAR": values.name,
+    "HEAP": values.identifier,
     "PLACE": values.place,
     "SIZE": values.size,
     "AMOUNT": values.amount,
@@ -69,6 +70,7 @@ OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "byte": _byte,
     "label": str,
     "heap": values.identifier,
+    "align-offsets": values.flag,
     "nth": values.number("nth", 1, 1 << 40),
     "until": values.error_names,
     "status": values.error_number,
@@ -142,7 +144,11 @@ FORMS: Mapping[str, Form] = {
     "alloc-many": _on_runtime("NEW SIZE", f"{_ALLOCATING} permanent count", makes=BLOCK),
     "empty": _on_runtime("NEW SIZE", _ALLOCATING, makes=VIEW),
     "numpy-array": _on_runtime("NEW SIZE", "pool heap label", makes=VIEW),
-    "heap": _on_runtime("NEW VAR", "pool permanent label", makes=HEAP, takes=(MEMORY, BLOCK, VIEW, HOLD)),
+    "heap": _on_runtime("NEW VAR", "pool permanent label align-offsets", makes=HEAP, takes=(*_BYTES, HOLD)),
+    "runtime-heap": _on_runtime(
+        "NEW VAR", "permanent label align-offsets", makes=HEAP, takes=(*_BYTES, HOLD)
+    ),
+    "extend": Form("HEAP VAR", takes=(*_BYTES, HOLD)),
     "close": Form("VAR", takes=(HEAP,), ends=True),
     "free-many": _on_runtime("VAR...", "pool heap", takes=(BLOCK,), ends=True),
     "free": _on_runtime("PLACE", "pool heap", takes=(BLOCK, MEMORY), ends=True),
@@ -200,7 +206,7 @@ FORMS: Mapping[str, Form] = {
     "expect calls": Form("CALLS..."),
     # Of the present
     "expect pool": _on_runtime("POOL STATE"),
-    "expect stat": _on_runtime("NAME AMOUNT", "pool"),
+    "expect stat": _on_runtime("NAME AMOUNT", "pool heap"),
     "expect live": Form("TARGET AMOUNT", "within"),
     "expect loaded": Form("TRANSPORT"),
     "expect unloaded": Form("TRANSPORT"),

@@ -243,7 +243,7 @@ class Outline:
                     raise Mistake(f"unknown counter {values.shown(counter)}.{hint}")
             if position or not form.makes:
                 self._check_use(step, name)
-        if heap := step.options.get("heap"):
+        if heap := step.arguments[0] if step.name == "extend" else step.options.get("heap"):
             heaps = [name for name, (kind, _) in self._variables.values.items() if kind == HEAP]
             if heap not in heaps:
                 raise values.unknown("heap", heap, heaps)

@@ -32,6 +32,7 @@ class _Held(NamedTuple):
     names: list[str]  # A batch has one for each range.
     ending: str = "release"  # The step that ends it.
     record: int = 0  # A block's place in the ledger.
+    proxy: int = 0  # Of a heap, the `id` of a registration that is lost when it is.
 
 
 def _word(name: str) -> str:
@@ -234,7 +235,7 @@ class Recorder(Opaque):
             step, ending = ("empty", "drop") if record.state & AUTOMATIC_BLOCK else ("alloc", "free")
             self._held[id(block)], self._blocks[index] = _Held([name], ending, index), name
             if isinstance(arena := block._parent, BorrowedArena):
-                heap = self._held.get(id(arena.registration))  # None if another thread has just closed it.
+                heap = self._held.get(id(arena))  # None if another thread has just closed it.
                 options = f" heap={heap.names[0]}" if heap else ""
             else:
                 options = _pool_option(pool) if pool else ""
@@ -242,14 +243,34 @@ class Recorder(Opaque):
             options += " permanent=yes" * (permanent and step == "alloc")
             self._file.write(f"{step} {name} {block._nbytes}{options}{self._comment(block._site)}")
 
-    def heap_opened(self, registration: Handle, original: Handle, permanent: bool, label: int) -> None:
+    def lent(
+        self,
+        arena: BorrowedArena,
+        address: int,
+        nbytes: int,
+        original: Handle | None,
+        own: list[Handle],
+        site: int,
+    ) -> None:
         with self._lock:
+            self._start()
             if held := self._held.get(id(original)):
-                name, options = self._new_name("p"), " permanent=yes" * bool(permanent) + self._label(label)
-                self._file.write(f"heap {name} {held.names[0]}{options}{self._comment(registration._site)}")
-                if original is registration:  # In the replay, the heap has a registration of its own.
-                    self._end(original)
-                self._held[id(registration)] = _Held([name], "close")
+                source = held.names[0]
+            else:  # No pool has this memory, so its kind changes no figure.
+                source, place = self._new_name("o"), self._space.place(address, nbytes, "host")
+                self._file.write(f"object {source} {place} {nbytes} like=buffer")
+            terms = arena.terms
+            if heap := self._held.get(id(arena)):
+                self._file.write(f"extend {heap.names[0]} {source}{self._comment(site)}")
+            else:
+                name, step = self._new_name("p"), "runtime-heap" if terms.is_runtimes else "heap"
+                options = " permanent=yes" * terms.permanent + " align-offsets=yes" * terms.align_offsets
+                self._file.write(
+                    f"{step} {name} {source}{options}{self._label(terms.label)}{self._comment(site)}"
+                )
+                self._held[id(arena)] = _Held([name], "close", proxy=sum(map(id, own[:1])))
+            if original in own:  # In the replay, the heap has a registration of its own.
+                self._end(original)
 
     def freed(self, block: Handle) -> None:
         self._end(block)
@@ -294,7 +315,7 @@ class Recorder(Opaque):
                 continue  # An array is no leak, and has no handle.
             if held.record and records.record(held.record).state & ADDRESS_READ:
                 self._file.write(f"address {held.names[0]}")
-            for name in held.names * (key not in reachable):
+            for name in held.names * ((held.proxy or key) not in reachable):
                 self._file.write(f"drop {name}")
 
     def _write_figures(self) -> None:

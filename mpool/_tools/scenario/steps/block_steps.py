@@ -5,10 +5,12 @@ from typing import Any
 
 from mpool._api.allocating import Allocating
 from mpool._api.block import Block
+from mpool._api.heap import Heap
 from mpool._api.registration import Registration
 from mpool._base.errors import LimitError
 from mpool._tools.scenario.parse.language import BLOCK, HEAP, HOLD, VIEW, Step
 from mpool._tools.scenario.parse.source import Mistake
+from mpool._tools.scenario.parse.values import Name
 from mpool._tools.scenario.steps.cache_steps import as_buffer
 from mpool._tools.scenario.steps.cursor import Cursor, Handler
 from mpool._tools.scenario.steps.machine import Variable
@@ -22,9 +24,8 @@ def _heap(cursor: Cursor, step: Step) -> Allocating:
 
 
 def _options(step: Step) -> dict[str, Any]:
-    return {
-        key: value for key, value in step.options.items() if key not in ("pool", "heap", "runtime", "count")
-    }
+    ours = ("pool", "heap", "runtime", "count")
+    return {key.replace("-", "_"): value for key, value in step.options.items() if key not in ours}
 
 
 def _define_block(cursor: Cursor, step: Step, name: str, block: Block) -> None:
@@ -72,20 +73,41 @@ def _empty(cursor: Cursor, step: Step) -> None:
     cursor.machine.define(cursor.name(name), Variable(VIEW, [(array.ctypes.data, nbytes)]), array.data)
 
 
+def _memory_for_heap(cursor: Cursor, over: Name) -> object:
+    base, source = cursor.variable(over), present(cursor, over)
+    if isinstance(source, Registration | Block):
+        return source
+    if base.kind == HOLD or base.memory != "host":
+        raise Mistake(f"a heap cannot lie over {cursor.name(over)}. Give it a registration from `register`")
+    return as_buffer(cursor.machine, cursor.name(over), source)
+
+
+def _ranges_of(heap: Heap) -> list[tuple[int, int]]:
+    """One for each registration that would leak with it."""
+    return [(each._address, each._nbytes) for each in heap._state if each._ticket]
+
+
 def _open_heap(cursor: Cursor, step: Step) -> None:
     name, over = step.arguments
-    machine, base, source = cursor.machine, cursor.variable(over), present(cursor, over)
-    if not isinstance(source, Registration | Block):
-        if base.kind == HOLD or base.memory != "host":
-            raise Mistake(
-                f"a heap cannot lie over {cursor.name(over)}. Give it a registration from `register`"
-            )
-        source = as_buffer(machine, cursor.name(over), source)
-    pool = base.pool if base.pool and "pool" not in step.options else machine.pool(step)
-    heap = pool.heap(source, **_options(step))
-    variable = Variable(HEAP, base.ranges[:1], base.session if base.pool else machine.session(step))
+    machine, base, source = cursor.machine, cursor.variable(over), _memory_for_heap(cursor, over)
+    session = base.session if base.pool and base.session else machine.session(step)
+    if step.name == "runtime-heap":
+        heap = session.runtime.heap(source, **_options(step))
+    else:
+        pool = base.pool if base.pool and "pool" not in step.options else machine.pool(step)
+        heap = pool.heap(source, **_options(step))
+    variable = Variable(HEAP, _ranges_of(heap), session)
     variable.memory, variable.is_permanent = (base.base or base).memory, step.options.get("permanent", False)
     machine.define(cursor.name(name), variable, heap)
+
+
+def _extend(cursor: Cursor, step: Step) -> None:
+    name, over = step.arguments
+    heap, variable = cursor.machine.handle(name), cursor.machine.variable(name)
+    heap.extend(_memory_for_heap(cursor, over))
+    variable.count(-1)
+    variable.ranges = _ranges_of(heap)
+    variable.count(+1)
 
 
 def _close(cursor: Cursor, step: Step) -> None:
@@ -166,6 +188,8 @@ HANDLERS: dict[str, Handler] = {
     "empty": _empty,
     "numpy-array": _empty,
     "heap": _open_heap,
+    "runtime-heap": _open_heap,
+    "extend": _extend,
     "close": _close,
     "free": _free,
     "free-many": _free_many,

@@ -111,7 +111,8 @@ def _stat(cursor: Cursor, step: Step) -> None:
     runtime, pool = cursor.machine.session(step).runtime, step.options.get("pool")
     if pool and pool not in runtime.pools:
         raise Failure(f"the runtime has no pool {pool}")
-    stats = (runtime.pools[pool] if pool else runtime).stats()
+    heap = step.options.get("heap")
+    stats = (cursor.machine.handle(heap) if heap else runtime.pools[pool] if pool else runtime).stats()
     if not amount.admits(stats[name]):
         raise Failure(f"{name} is {stats[name]:,}")
 

@@ -26,7 +26,7 @@ _ASK_A_DEVICE: tuple[str, ...] = (
     "register-many",
     "acquire",
 )
-_ASK_A_DEVICE += ("try-alloc", "alloc-many", "empty", "heap")
+_ASK_A_DEVICE += ("try-alloc", "alloc-many", "empty", "heap", "runtime-heap", "extend")
 
 
 def describe_leaks(leaks: Sequence[Leak]) -> str:

@@ -23,3 +23,6 @@ with mpool.Runtime([btl.from_functions("nic", id, id)], report=None) as runtime:
         pool.register(kept).release()
     with pool.alloc(1 << 16) as block, pool.heap(block) as inner:
         inner.alloc(100).free()
+    with runtime.heap(numpy.empty(1000, "u1"), align_offsets=True) as growing:
+        growing.extend(mmap.mmap(-1, 1 << 16))
+        growing.free_many(growing.alloc_many([1000, 60_000]))
