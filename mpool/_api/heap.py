@@ -9,6 +9,7 @@ from typing import Self
 from leakcheck._spi import PERMANENT, format_size
 from mpool._api.allocating import Allocating
 from mpool._api.asked import Keywords, ask_for_object, ask_for_range, exporter_of
+from mpool._api.pins import Pin
 from mpool._api.pool_state import PoolState
 from mpool._api.registration import Registration, complete, duplicate
 from mpool._api.stats import Stats
@@ -28,9 +29,8 @@ class Heap(Allocating):
     """Blocks in memory that the caller has. Dropping it without `close` is a leak. A context manager."""
 
     _allocator: BorrowedAllocator
-    _state: list[
-        Handle
-    ]  # Its registrations. They are held here, so that they are lost exactly when the heap is.
+    # Its registrations. They are held here, so that they are lost exactly when the heap is.
+    _state: list[Handle]
 
     def __init__(self) -> None:
         raise TypeError("a Heap comes from Pool.heap or Runtime.heap")
@@ -69,6 +69,10 @@ class Heap(Allocating):
 
 
 def _piece_of(obj: object) -> tuple[Buffer, Owner]:
+    if isinstance(obj, Pin):
+        raise TypeError(
+            "a pin does not keep its memory, so a heap cannot lie over it. Give the object itself."
+        )
     if isinstance(obj, Registration):
         address, memory = obj._parent.from_index(obj._address)
         piece, owner = Buffer(address, obj.nbytes, False, memory, getattr(obj, "_kept", None)), obj._owner

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import btl
 from btl._spi import parse_memory
 from leakcheck._spi import Opaque
-from mpool._api import c_table
+from mpool._api import c_table, pins
 from mpool._api.allocating import Allocating
 from mpool._api.asked import Asked, Keywords, ask_for_object, ask_for_range
 from mpool._api.batch import Batch
@@ -121,6 +121,20 @@ class Pool(Allocating, Opaque):
     def _register(self, asked: Asked, *, is_raw: bool) -> Registration:
         site = self._cache.context.sites.of(sys._getframe(2), self._cache.table.num_callers)
         return complete(Registration.__new__(Registration), self._cache, asked, site, is_raw=is_raw)
+
+    def pin(self, obj: object, *, label: str | None = None) -> Registration:
+        """Registers an object's whole allocation for as long as that lives, without keeping it alive.
+
+        The result needs no release, is no leak, and is never evicted. Calling it again is a lookup, and gives a new key
+        if the memory has changed. label: a short string that the inventory shows.
+        """
+        return pins.pin(self._usable(), obj, label)
+
+    def unpin(self, obj: object) -> None:
+        """Ends the pin of an object's allocation, if it has one."""
+        if self._cache.table.open:
+            pins.unpin(self._cache, obj)
+            self._cache.queue.catch_up(patient=True)
 
     def register_many(
         self,

@@ -169,9 +169,8 @@ class BorrowedArena(Arena):
                 self._fences, self._cooling = fences, Cooling(self.table, self.address, fences)
             entry = piece.address, self.nbytes
             try:
-                self.chunks.append(
-                    chunk
-                )  # First, so that of two threads with the same bytes, one sees the other.
+                # This comes first, so that of two threads with the same bytes, one sees the other.
+                self.chunks.append(chunk)
                 if any(arena.hands_out(chunk) for arena in _open_arenas()[:]):
                     raise ValueError(
                         "this or another heap lies over some of this memory, and would hand out the same bytes"

@@ -22,13 +22,11 @@ class Chunk(Generic[_Arena]):
     def __init__(self, arena: _Arena, caches: tuple[Cache, ...], nbytes: int) -> None:
         self.arena = arena
         self.nbytes = nbytes
-        self.serial = next(
-            _serials
-        )  # Where one chunk lies in a block of another, the inner one is the later.
+        # Where one chunk lies in a block of another, the inner one is the later.
+        self.serial = next(_serials)
         self.start = self.end = 0
-        self.windows = dict.fromkeys(
-            caches, 0
-        )  # Added to an address, each gives its place in that cache's tree.
+        # Added to an address, each gives its place in that cache's tree.
+        self.windows = dict.fromkeys(caches, 0)
         self.is_reserved = False
         self.holds: dict[Cache, list[int]] = {cache: [] for cache in caches}
         # Once the heap is closed: the addresses of the blocks not yet freed, and those that C may hold.

@@ -124,9 +124,8 @@ def largest_from(heap: Heap, index: int, best: int) -> int:
     while counts_as_room(heap, span.after):
         span = span_at(span.after)
     high = span.start + span.nbytes
-    nbytes = most = (
-        high - low
-    )  # All of it is tried first, since that may lie across a cut where less may not.
+    # All of it is tried first, since that may lie across a cut where less may not.
+    nbytes = most = high - low
     while best < most:
         measure_block(heap, nbytes, MIN_ALIGNMENT, heap.margin if nbytes <= heap.largest else 0, fit)
         if place(at(Chunk, span.chunk), low, high, fit) != NOWHERE:

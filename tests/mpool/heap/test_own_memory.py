@@ -392,11 +392,11 @@ def test_a_refused_extension_changes_nothing(start):
 
 def test_an_address_is_freed_in_the_innermost_heap(start, sim):
     runtime = start(sim)
-    with runtime.pool().heap(bytearray(100)) as inner, runtime.heap(mmap.mmap(-1, PAGE)) as outer:
-        with outer.alloc(PAGE) as lent:
-            inner.extend(lent)
-            runtime.free(inner.alloc(PAGE).address)
-            assert (inner.stats().blocks, outer.stats().blocks) == (0, 1)
+    inner, outer = runtime.pool().heap(bytearray(100)), runtime.heap(mmap.mmap(-1, PAGE))
+    with inner, outer, outer.alloc(PAGE) as lent:
+        inner.extend(lent)
+        runtime.free(inner.alloc(PAGE).address)
+        assert (inner.stats().blocks, outer.stats().blocks) == (0, 1)
 
 
 @pytest.mark.parametrize("checking", [False, True])
