@@ -1,4 +1,4 @@
-"""What a refusal, `empty`, a tensor view and an option cost."""
+"""What a block, a refusal, `empty`, a tensor view and an option cost."""
 
 import timeit
 
@@ -52,6 +52,18 @@ def running_full(pool):
         )
 
 
+def turnover(pool):
+    """A cache that is full evicts one block for each that it takes in."""
+    with pool.heap(numpy.empty(BLOCKS * BLOCK_BYTES + 64, numpy.uint8)) as heap:
+        blocks = heap.alloc_many([BLOCK_BYTES] * BLOCKS)
+        assert heap.try_alloc(BLOCK_BYTES) is None
+        blocks.pop(BLOCKS // 2).free()
+        ours, theirs = "heap.alloc(BLOCK_BYTES).free()", "empty(BLOCK_BYTES, uint8)"
+        names = {"heap": heap, "empty": numpy.empty, "uint8": numpy.uint8}
+        compare("alloc and free of 64 KiB in a full heap: numpy.empty", ours, theirs, at_most=1, **names)
+        heap.free_many(blocks)
+
+
 def arrays(pool):
     for shape in ((16,), SHAPE):
         ours, theirs = (f"{maker}.empty({shape}, numpy.float32)" for maker in ("pool", "numpy"))
@@ -89,5 +101,5 @@ def options(pool):
 if __name__ == "__main__":
     with mpool.Runtime([do_nothing()]) as runtime:
         runtime.pool().reserve(16 << 20)
-        for part in (running_full, arrays, options):
+        for part in (running_full, turnover, arrays, options):
             part(runtime.pool())

@@ -65,7 +65,8 @@ class Heap(Allocating):
         arena = self._allocator.arena
         state = ", closed" if arena.is_retired or not arena.table.open else ""
         pools = ", ".join(cache.name for cache in arena.caches) or "no pool"
-        return f"<mpool.Heap over {format_size(arena.nbytes)} of {arena.memory} memory on {pools}{state}>"
+        where = f"{format_size(arena.nbytes)} of {arena.memory} memory at {arena.start:#x}"
+        return f"<mpool.Heap over {where} on {pools}{state}>"
 
 
 def _piece_of(obj: object) -> tuple[Buffer, Owner]:

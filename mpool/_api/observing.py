@@ -10,7 +10,7 @@ from mpool._native.layout import INDEX_MASK, Request
 
 def registered(handle: Any, address: int) -> None:
     cache, request = handle._parent, Request.from_address(address)
-    if (observer := cache.context.observer) and not handle._flags:
+    if (observer := cache.context.observer) and not getattr(handle, "_flags", False):
         cover = cache.from_index(request.start)[0], request.end - request.start
         owner = ctypes.cast(request.owner, ctypes.py_object).value
         observer.registered(cache.name, handle, request.site, [cover], cache.options_of(request), owner)

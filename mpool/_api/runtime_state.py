@@ -149,7 +149,7 @@ class RuntimeState(Opaque):
         """The runtime's own heaps go under "runtime", which is no pool's name since it has no colon."""
         by_pool = {"runtime": combined(each.figures() for each in (*self.heaps, self.allocator))}
         for pool in self.every_pool[:]:
-            earlier = by_pool.get(pool.name) or self._past_figures.get(pool.name, {})
+            earlier = by_pool.get(pool.name) or self._past_figures.get(pool.name, Counter())
             by_pool[pool.name] = combined([earlier, pool.all_figures()])
         return by_pool
 

@@ -125,6 +125,7 @@ class BorrowedArena(Arena):
     ) -> None:
         super().__init__(context, name, terms.caches, PAGE, family, requested)
         self.terms, self.memory, self._on_end = terms, terms.memory, on_end
+        self.start = 0  # Of its first piece.
         self.nbytes = 0  # Of all that it was given.
         self._offsets: list[tuple[int, int]] = []  # Each piece's address and offset, by address.
         self._adding = RLock()
@@ -180,7 +181,7 @@ class BorrowedArena(Arena):
                     raise LimitError("this process's heaps have as many chunks as they can")
             finally:
                 if chunk.table.added:
-                    self.nbytes += piece.nbytes
+                    self.start, self.nbytes = self.start or piece.address, self.nbytes + piece.nbytes
                 else:
                     self._offsets = [each for each in self._offsets if each is not entry]
                     self._forget(chunk)
@@ -202,7 +203,7 @@ class BorrowedArena(Arena):
             self._on_end()
 
     def chunk_at(self, address: int) -> Chunk[Arena] | None:
-        return next((chunk for chunk in self.chunks[:] if chunk.start <= address < chunk.end), None)
+        return next(iter([chunk for chunk in self.chunks[:] if chunk.start <= address < chunk.end]), None)
 
     def _is_registered(self, start: int, nbytes: int) -> bool:
         """Registrations of a whole piece, such as the heap's own, are of no one block."""

@@ -108,7 +108,7 @@ def closing_a_heap_or_a_runtime_waits():
 def memory_that_cuda_reaches_is_fenced_with_any_pools(sort, transports):
     gpu = Gpu()
     pinned = numpy.ctypeslib.as_array((ctypes.c_uint8 * MiB).from_address(cu.cuMemHostAlloc(MiB, 0)))
-    pools = {"none": [], "other": [btl.Simulated()], "unloaded": ["cuda"]}[transports]
+    pools = {"none": [], "other": [btl.Simulated("sim")], "unloaded": ["cuda"]}[transports]
     with mpool.Runtime(pools) as runtime:
         heap = runtime.heap(bytearray(100) if sort == "extended" else pinned, permanent=True)
         if sort == "extended":
@@ -130,7 +130,7 @@ def memory_that_cuda_reaches_is_fenced_with_any_pools(sort, transports):
 
 def device_memory_is_fenced():
     gpu, source = Gpu(), cu.cuMemHostAlloc(KiB, 0)
-    with mpool.Runtime([btl.Simulated(memory=("host", "cuda"))]) as runtime:
+    with mpool.Runtime([btl.Simulated("sim", memory=("host", "cuda"))]) as runtime:
         pool, address = runtime.pool(), cu.cuMemAlloc(KiB)
         with pool.register_range(address, KiB, memory="cuda:0") as whole, pool.heap(whole) as heap:
             with heap.alloc(KiB):
@@ -154,7 +154,8 @@ def ordinary_memory_starts_nothing_and_is_not_fenced():
         with mpool.Runtime([]) as runtime, runtime.heap(numpy.empty(MiB, "uint8")) as heap:
             heap.alloc(KiB).free()
             assert heap.stats().set_aside_bytes == 0 and contexts_retained() == before
-        assert step is not int or library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != 0
+        is_started = library.cuDevicePrimaryCtxGetState(0, *[ctypes.byref(ctypes.c_int())] * 2) == 0
+        assert is_started == (step is not int)
 
 
 def await_waits(count):

@@ -42,6 +42,10 @@ register_model(StructAt)(lambda manager, numba_type: models.PrimitiveModel(manag
 typeof_impl.register(type(ctypes.Structure))(lambda layout, context: LayoutName(layout))
 
 
+def _item_bits(array: Any) -> int:
+    return 8 * ctypes.sizeof(array) // len(array())
+
+
 @infer_getattr
 class _Fields(AttributeTemplate):  # type: ignore[misc]
     key = StructAt
@@ -53,7 +57,7 @@ class _Fields(AttributeTemplate):  # type: ignore[misc]
         if issubclass(field, ctypes.Structure):
             return StructAt(field)
         if issubclass(field, ctypes.Array) and name in struct.fields:
-            return types.CPointer(types.int32)
+            return types.CPointer(types.Integer.from_bitwidth(_item_bits(field)))
         return word_type(inspect.get_annotations(struct.layout).get(name))
 
 
@@ -71,7 +75,7 @@ def _get_field(context: Any, builder: Any, struct: StructAt, value: Any, name: s
     if field is None or issubclass(field, ctypes.Structure):
         return address
     if issubclass(field, ctypes.Array):
-        return pointer_to(builder, address, HALF_WORD)
+        return pointer_to(builder, address, ir.IntType(_item_bits(field)))
     widen = builder.sext if field(-1).value < 0 else builder.zext
     return widen(builder.load(pointer_to(builder, address, ir.IntType(8 * ctypes.sizeof(field)))), WORD)
 

@@ -1,1 +1,1 @@
-"""The heap's mechanism: spans of pages, slabs of small blocks, and the checking mode's patterns."""
+"""The heap's mechanism: spans, where a block fits, its life, and the checking mode's patterns."""

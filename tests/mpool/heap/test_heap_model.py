@@ -195,7 +195,9 @@ class HeapModel(RuleBasedStateMachine):
         for row in self.runtime.inventory():
             if row.pool == "a:0":  # Every heap is registered with this pool.
                 by_state[row.state] += row.nbytes
-        assert by_state["held"] == sum(block.nbytes for block, _ in self.live)
+        # The rest of the last page of a heap's memory is held by the heap's registration.
+        rounding = sum(region.nbytes for region in self.sims[0].live) - self.runtime.stats().reserved_bytes
+        assert by_state["held"] == rounding + sum(block.nbytes for block, _ in self.live)
         assert by_state["viewed"] == sum(array.nbytes for array, _ in self.views + self.automatic)
         assert by_state["set-aside"] == sum(
             each.nbytes for each in self.set_aside + [raw for raw, *_ in self.awaited]
