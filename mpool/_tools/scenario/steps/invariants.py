@@ -27,7 +27,7 @@ _ASK_A_DEVICE: tuple[str, ...] = (
     "acquire",
     "pin",
 )
-_ASK_A_DEVICE += ("try-alloc", "alloc-many", "empty", "heap")
+_ASK_A_DEVICE += ("try-alloc", "alloc-many", "empty", "heap", "runtime-heap", "extend")
 
 
 def describe_leaks(leaks: Sequence[Leak]) -> str:
