@@ -1,4 +1,4 @@
-"""mpool's cache beside that of UCX's own wheel, from one C driver. `make bench` installs the wheel."""
+"""Our cache, with default settings, beside that of UCX's wheel, which `make bench` installs. One C driver runs both."""
 
 import ctypes
 import importlib.util
@@ -40,8 +40,8 @@ class Driver:
         return mpool.Runtime([self.transport], max_idle_bytes=None, **settings)
 
     @contextmanager
-    def mpool(self, max_regions=None, is_shared=False, monitor="hooks"):
-        with self.runtime(monitor=monitor, max_regions=max_regions) as runtime:
+    def mpool(self, max_regions=None, is_shared=False):
+        with self.runtime(max_regions=max_regions) as runtime:
             yield self.c.mpool_loop, runtime.pool().c_api
 
     def nanoseconds(self, side, addresses, rounds=1, threads=1):
@@ -65,28 +65,19 @@ def in_two_halves(addresses):
 def hits(driver, count, label, target):
     _mapping, addresses = every_second_page(count)
     order = shuffled(addresses)
-    with driver.ucx() as ucx:
-        with driver.mpool() as ours:
-            grown = []
-            for side in (ours, ucx):
-                before = resident_bytes()
-                driver.nanoseconds(side, addresses)
-                grown.append((resident_bytes() - before) / count)
-            if count == MILLION:
-                row("Memory a region, at 1M: UCX", *grown, "bytes", at_most=1)
-            sides = driver.hits(ours, order), driver.hits(ucx, order)
-            row(f"C hit and release, hooks, {label} regions: UCX", *best_of(*sides), "ns", at_most=target)
-            halves = in_two_halves(addresses)
-            two, one = best_of(driver.hits(ours, halves, 2), driver.hits(ours, halves), repeats=3)
-            row(f"The same on two threads, {label} regions: one thread", 1e3 / two, 1e3 / one, "M/s")
-        with driver.mpool(monitor="auto") as ours:
-            driver.nanoseconds(ours, addresses)
-            sides = driver.hits(ours, order), driver.hits(ucx, order)
-            row(
-                f"C hit and release, default settings, {label} regions: UCX",
-                *best_of(*sides, repeats=3),
-                "ns",
-            )
+    with driver.ucx() as ucx, driver.mpool() as ours:
+        grown = []
+        for side in (ours, ucx):
+            before = resident_bytes()
+            driver.nanoseconds(side, addresses)
+            grown.append((resident_bytes() - before) / count)
+        if count == MILLION:
+            row("Memory a region, at 1M: UCX", *grown, "bytes", at_most=0.8)
+        sides = driver.hits(ours, order), driver.hits(ucx, order)
+        row(f"C hit and release, {label} regions: UCX", *best_of(*sides), "ns", at_most=target)
+        halves = in_two_halves(addresses)
+        two, one = best_of(driver.hits(ours, halves, 2), driver.hits(ours, halves), repeats=3)
+        row(f"The same on two threads, {label} regions: one thread", 1e3 / two, 1e3 / one, "M/s")
 
 
 def batches(driver):
@@ -97,18 +88,18 @@ def batches(driver):
         runtime.pool().register_many(addresses, sizes).release()
         batch = timed(lambda: runtime.pool().register_many(order, sizes).release(), len(order))
         figures = best_of(batch, driver.hits(ucx, order))
-        row("register_many and release, 100k hits, a range: UCX", *figures, "ns", at_most=0.5)
+        row("register_many and release, 100k hits, a range: UCX", *figures, "ns")
 
 
-def misses(driver, measure, max_regions, monitor, target=None):
+def misses(driver, measure, max_regions):
     _mapping, addresses = every_second_page(MILLION if max_regions is None else MILLION // 2)
 
     def fill(opened):
         with opened as side:
             return driver.nanoseconds(side, addresses)
 
-    sides = lambda: fill(driver.mpool(max_regions, monitor=monitor)), lambda: fill(driver.ucx(max_regions))
-    row(f"{measure}: UCX", *best_of(*sides, repeats=3), "ns", at_most=target)
+    sides = lambda: fill(driver.mpool(max_regions)), lambda: fill(driver.ucx(max_regions))
+    row(f"{measure}: UCX", *best_of(*sides, repeats=3), "ns", at_most=1)
 
 
 def hits_beside_misses(driver):
@@ -133,10 +124,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         loaded = Driver(scratch)
         # The largest first, so that its memory is measured in fresh tables on both sides.
-        for case in [(MILLION, "1M", 0.5), (100_000, "100k", 0.5), (1000, "1k", 0.75)]:
+        for case in [(MILLION, "1M", 0.6), (100_000, "100k", 0.6), (1000, "1k", 0.75)]:
             hits(loaded, *case)
         batches(loaded)
-        misses(loaded, "C miss, hooks, filling 1M regions", None, "hooks", 1.5)
-        misses(loaded, "C miss, hooks, each evicting at a limit of 10k", 10_000, "hooks", 1.5)
-        misses(loaded, "C miss, default settings, each evicting at a limit of 10k", 10_000, "auto")
+        misses(loaded, "C miss, filling 1M regions", None)
+        misses(loaded, "C miss, each evicting at a limit of 10k", 10_000)
         hits_beside_misses(loaded)

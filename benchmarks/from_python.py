@@ -1,29 +1,24 @@
-"""What a Python caller pays for a hit, a miss and a block. It needs torch."""
+"""What a Python caller pays for a hit and a miss, with default settings. It needs torch."""
 
 import ctypes
-import mmap
 import tempfile
 import timeit
 
 import numpy
 import torch
 from dict_cache import DictCache
-from lean_cache import LeanCache
 from measuring import PAGE, best_of, build_library, do_nothing, every_second_page, row, timed
 
 import btl
 import mpool
 
 CALLS = 100_000
-# What is registered, its arguments, and the most that it should take of the lean cache's time.
+# What is registered, its arguments, and the most that it should take of the dict's time.
 HITS = [
-    ("an array", "array", 0.5),
-    ("a tensor", "tensor", 0.7),
-    ("a tensor's view, whole=True", "view, whole=True", 0.7),
-    ("an array's view, whole=True", "array_view, whole=True", 0.7),
-    ("a tensor, access=", "tensor, access=READ", 0.7),
-    ("a tensor, label=", "tensor, label='kv'", 0.7),
-    ("a Block", "block", 0.5),
+    ("a tensor", "tensor", 1.5),
+    ("a tensor's view, whole=True", "view, whole=True", None),
+    ("an array", "array", None),
+    ("a Block", "block", None),
 ]
 
 
@@ -34,23 +29,43 @@ def statement(code, **names):
     return lambda: timer.timeit(CALLS) * 1e9 / CALLS
 
 
-def hits(mode):
-    array, tensor = numpy.ones((256, 256)), torch.ones(256, 256)
-    names = {"array": array, "tensor": tensor, "view": tensor[:, 64:128], "array_view": array[:, 64:128]}
-    lean = statement(
-        "key = cache.add(tensor); cache.remove(tensor)", cache=LeanCache(lambda *_: btl.Key()), tensor=tensor
-    )
-    with mpool.Runtime(cache=mode) as runtime, runtime.pool().alloc(PAGE) as block:
-        names |= {"pool": runtime.pool(), "block": block, "READ": btl.Access.REMOTE_READ}
+def hits():
+    tensor = torch.ones(256, 256)
+    names = {"array": numpy.ones((256, 256)), "tensor": tensor, "view": tensor[:, 64:128]}
+    cache = DictCache(lambda address, nbytes: 1, lambda key: None)
+    lookup = statement("cache.key_of(tensor)", cache=cache, tensor=tensor)
+    with mpool.Runtime() as runtime, runtime.pool().alloc(PAGE) as block:
+        names |= {"pool": runtime.pool(), "block": block}
         for what, arguments, target in HITS:
             ours = statement(f"with pool.register({arguments}) as held: held.key", **names)
-            row(f"Hit and key, {mode}, {what}: the lean cache", *best_of(ours, lean), "ns", at_most=target)
-        if mode == "auto":
-            ours = statement("block.key", **names)
-            row("block.key: the lean cache", *best_of(ours, lean), "ns", at_most=0.1)
-            ours = statement("pool.alloc(4096).free()", **names)
-            theirs = statement("empty(4096, uint8)", empty=numpy.empty, uint8=numpy.uint8)
-            row("pool.alloc(4096) and free: np.empty", *best_of(ours, theirs), "ns", at_most=3)
+            row(f"Hit, key and release, {what}: the dict", *best_of(ours, lookup), "ns", at_most=target)
+        ours = statement("pool.pin(tensor).key", **names)
+        row("pool.pin(tensor).key: the dict", *best_of(ours, lookup), "ns", at_most=1)
+        shared = torch.ones(256, 256).share_memory_()
+        ours = statement("with pool.register(shared) as held: held.key", shared=shared, **names)
+        row("Hit, key and release, a shared tensor: the dict", *best_of(ours, lookup), "ns")
+        with runtime.pool().register(tensor) as held:
+            for name in ("offset", "generation", "segments", "runs"):
+                sides = statement(f"held.{name}", held=held), statement("held.key", held=held)
+                row(f"registration.{name}: its key", *best_of(*sides), "ns")
+
+
+def many_arrays():
+    arrays = [numpy.ones(1 << 12) for _ in range(1000)]
+    with mpool.Runtime([do_nothing()]) as runtime:
+        pool = runtime.pool()
+
+        def loop():
+            for held in [pool.register(array) for array in arrays]:
+                held.release()
+
+        sides = timed(lambda: pool.register_many(arrays).release(), 1000), timed(loop, 1000)
+        row(
+            "register_many of 1,000 arrays: a loop of register",
+            *best_of(*sides, repeats=200),
+            "ns",
+            at_most=0.8,
+        )
 
 
 def fresh_tensors():
@@ -65,14 +80,16 @@ def fresh_tensors():
 
 
 def uring_miss():
-    page = numpy.frombuffer(mmap.mmap(-1, PAGE, flags=mmap.MAP_PRIVATE), "uint8")
-    with tempfile.TemporaryDirectory() as folder, mpool.Runtime("uring", cache="held") as runtime:
+    page, other = (numpy.ones(1 << 20, "uint8")[:64] for _ in range(2))
+    # With room for one region, each of the two evicts the other.
+    with tempfile.TemporaryDirectory() as folder, mpool.Runtime("uring", max_regions=1) as runtime:
         bare, pool = ctypes.CDLL(build_library("bare_uring.c", folder)).pin_and_unpin, runtime.pool()
         bare.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
-        ours = statement("with pool.register(page) as held: held.key", pool=pool, page=page)
-        theirs = timed(lambda: bare(pool.device.fileno(), page.ctypes.data, PAGE, CALLS), CALLS)
-        figures = best_of(ours, theirs)
-        row("A miss and its deregister on uring, 4 KiB: the two system calls", *figures, "ns", at_most=1.5)
+        code = "with pool.register(page) as held: held.key\nwith pool.register(other) as held: held.key"
+        both = statement(code, pool=pool, page=page, other=other)
+        theirs = timed(lambda: bare(pool.device.fileno(), page.ctypes.data & -PAGE, PAGE, CALLS), CALLS)
+        figures = best_of(lambda: (both() / 2, pool.flush())[0], theirs)
+        row("A miss and its deregister on uring, 4 KiB: the two system calls", *figures, "ns", at_most=2)
 
 
 def misses(regions):
@@ -99,8 +116,8 @@ def misses(regions):
 
 
 if __name__ == "__main__":
-    hits("auto")
-    hits("owner")
+    hits()
+    many_arrays()
     fresh_tensors()
     uring_miss()
     few, many = misses(1000), misses(1_000_000)

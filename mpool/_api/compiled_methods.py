@@ -63,7 +63,7 @@ SERVED_PROPERTIES = [
     Served(Block, "key", "block_key"),
     *(
         Served(Registration, name, f"registration_{name}")
-        for name in ("address", "generation", "key", "offset", "segments")
+        for name in ("address", "generation", "key", "offset", "runs", "segments")
     ),
 ]
 
@@ -127,6 +127,8 @@ _OBJECTS: dict[str, object] = {
             "obj",
             "nbytes",
             "generation",
+            "copy",
+            "is_neg",
             "untyped_storage",
             "register",
             "deregister",

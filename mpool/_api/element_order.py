@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpool._freshness.buffers import OwnMemory, holds_objects, imported_class
 from mpool._freshness.foreign import read_export, span_of
+from mpool._native.cpython import immortal
+from mpool._native.loader import native
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -60,6 +62,8 @@ def runs_of(order: Order | None, address: int, nbytes: int) -> "NDArray[Any]":
     import numpy
 
     if order is None:
+        if not native.bindings.one_run and native.bindings.plain_array_type:
+            native.bindings.one_run = immortal(numpy.zeros((1, 2), "int64"))  # The compiled getter copies it.
         return numpy.array(((address, nbytes),), "int64")
     if order.objection:
         raise ValueError(f"this object's bytes are not its elements: {order.objection}.")

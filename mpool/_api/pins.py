@@ -85,7 +85,7 @@ def pin(cache: Cache, obj: object, label: str | None) -> Pin:
         cache.queue.catch_up()
     order, (address, nbytes) = order_of(asked.kept), asked.own_bytes
     if order is not None or nbytes != whole[1]:
-        found = native.part_of_pin(found, found._address + address - whole[0], nbytes)
+        found = native.part_of_pin(found, found._address + address - whole[0], nbytes, order is None)
         found._kept = order
     return found  # type: ignore[no-any-return]
 

@@ -191,6 +191,7 @@ HOST_LIMIT = 1 << HOST_BITS  # Host addresses lie below; other memory is in wind
 HINT_SLOTS = 1 << 22
 HINT_BYTES = 8 * HINT_SLOTS  # Twice a cache's part: caches start at different places, so as not to collide.
 SITE_MEMO_SLOTS = 1 << 14
+KEY_MEMO_SLOTS = 1 << 8
 DISCARD_SLOTS = 1 << 12
 EVENT_LOG_SLOTS = 1 << 16
 HIT_COUNTERS = 64
@@ -485,6 +486,15 @@ class ProcessTables(Struct):
 
 
 @layout
+class KeyMemo(Struct):
+    """The objects that were last made for a region whose key is numbers. Making them again is much of a hit's time."""
+
+    serial: I64
+    key: Object
+    segments: Object
+
+
+@layout
 class Bindings(Struct):
     """The Python objects and callbacks that the kernels use."""
 
@@ -530,6 +540,8 @@ class Bindings(Struct):
     name_obj: Object  # Names of attributes.
     name_nbytes: Object
     name_generation: Object
+    name_copy: Object
+    name_is_neg: Object
     name_untyped_storage: Object
     name_register: Object
     name_deregister: Object
@@ -602,6 +614,7 @@ class Bindings(Struct):
     registration_segments: Object
     registration_generation: Object
     registration_offset: Object
+    registration_runs: Object
     block_key: Object
     registration_release: Object
     registration_exit: Object
@@ -611,6 +624,8 @@ class Bindings(Struct):
     c_miss: Object
     c_catch_up: Object
     main_thread: I64
+    one_run: Object  # An array of one row of `runs`, once numpy is in use.
+    key_memos: Annotated[Any, KeyMemo * KEY_MEMO_SLOTS]  # By the low bits of the serial.
     last_owner_number: I64  # Here and not in the tables, because owners outlive a fork.
 
 
@@ -725,7 +740,7 @@ class HandleFields(Struct):
     nbytes: I64
     site: I64
     end_site: I64
-    flags: I64  # Of an AutomaticBlock, its label.
+    flags: I64  # Of an AutomaticBlock, its label. Of a registration, whether it is known to be one run.
     revokes: I64  # Its regions are its own, and its release waits until they are deregistered.
     leases: I64  # Views and other claims that keep a block from reuse. Of a lease, its own share.
     freed_record: I64  # Of a freed block that waits for its leases.

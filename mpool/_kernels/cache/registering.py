@@ -15,7 +15,7 @@ from mpool._kernels.cache.device_calls import (
 )
 from mpool._kernels.cache.doubts import is_in_doubt
 from mpool._kernels.cache.hits import record_request
-from mpool._kernels.cache.hooks import hooks_are_intact, outlast_changes
+from mpool._kernels.cache.hooks import hooks_are_intact, is_changing, kinds_in_doubt, outlast_changes
 from mpool._kernels.cache.owners import as_owner, ends_before_its_memory
 from mpool._kernels.cache.regions import add_hold, drop_hold, publish_region
 from mpool._kernels.cache.staleness import count_as_unwatched
@@ -285,6 +285,14 @@ def make_region(cache: Cache, wanted: Wanted, request: Request, how: int, patien
     return hold
 
 
+@inlined
+def are_events_applied(cache: Cache, wanted: Wanted) -> bool:
+    """A hooked call returns only once the monitor has begun on its event. So Linux is asked only if one is in flight,
+    or if some code is known to bypass the hooks."""
+    is_quiet = not is_changing(wanted.start, wanted.end) and not has_bit(kinds_in_doubt(cache), WATCHED)
+    return is_quiet or sync_unmap_events() != 0
+
+
 @kernel
 def serve_ordinary_miss(cache: Cache, request: Request, how: int, patience: int) -> None:
     """Gives the request its ticket, if it is one region of host memory and no policy has anything to decide."""
@@ -301,7 +309,7 @@ def serve_ordinary_miss(cache: Cache, request: Request, how: int, patience: int)
         kind = HOOKED if is_for_hooks else cache.monitor_kind
     wanted.kind = kind
     wanted.access, wanted.is_ordinary, wanted.may_evict = request.access, True, not cache.is_fenced
-    if wanted.kind != AS_MONITORED and (wanted.kind != WATCHED or sync_unmap_events()):
+    if wanted.kind != AS_MONITORED and (wanted.kind != WATCHED or are_events_applied(cache, wanted)):
         make_region(cache, wanted, request, how, patience)
 
 

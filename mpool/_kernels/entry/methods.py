@@ -69,7 +69,7 @@ def register_target(pool: Object, target: Target, keywords: Keywords) -> Object:
         return 0
     handle = at(HandleFields, value)
     handle.kept = new_reference(target.kept or bindings().none)
-    handle.owner = new_reference(target.owner)
+    handle.owner, handle.flags = new_reference(target.owner), target.is_in_order or target.kept == 0
     handle.parent = new_reference(at(FrontendFields, pool).cache)
     if complete_registration(value, request):
         return value

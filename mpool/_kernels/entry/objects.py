@@ -35,6 +35,8 @@ from mpool._native.layout import (
 READ_ACCESS = int(Access.REMOTE_READ)
 FULL_ACCESS = int(Access.ALL)
 DLPACK_CPU, DLPACK_COMPLEX = 1, 5
+DTYPE_KIND = 24
+BOOLEAN, INTEGER, UNSIGNED, FLOAT, COMPLEX = b"biufc"
 LONGEST_REACH = 1 << 62
 
 
@@ -133,6 +135,18 @@ def is_view_of_plain_array(value: Object, owner: OwnerFields) -> bool:
 
 
 @inlined
+def holds_numbers(array: Object) -> bool:
+    """By its dtype's `kind`. Any other array may hold pointers to Python objects."""
+    return load(at(ArrayFields, array).descr + DTYPE_KIND) & 0xFF in (
+        BOOLEAN,
+        INTEGER,
+        UNSIGNED,
+        FLOAT,
+        COMPLEX,
+    )
+
+
+@inlined
 def read_buffer(value: Object, is_whole: bool, needs_owner: bool, target: Target) -> bool:
     facts = scratch(BufferFacts)
     target.kept = keep_buffer(value, is_whole, facts)
@@ -140,7 +154,9 @@ def read_buffer(value: Object, is_whole: bool, needs_owner: bool, target: Target
         return False
     set_bytes(target, facts.address, facts.nbytes, READ_ACCESS if facts.readonly else FULL_ACCESS)
     is_array = type_of(value) == bindings().plain_array_type
-    target.is_in_order = is_array and has_any(at(ArrayFields, value).flags, ARRAY_IS_IN_ORDER)
+    target.is_in_order = (
+        is_array and has_any(at(ArrayFields, value).flags, ARRAY_IS_IN_ORDER) and holds_numbers(value)
+    )
     target.owner = owners.find_owner(value, target.start, target.end, needs_owner)
     if target.owner == 0 or not is_whole:
         return target.owner != 0

@@ -79,20 +79,20 @@ def begin_pin(cache: Cache, value: HandleObject) -> AnyObject:
         bare = without_cover(hold)
         unlock()
         c.PyList_SetItem(pin.parts, position, c.PyLong_FromLongLong(bare))
-    kept, pin.kept = pin.kept, 0
+    kept, pin.kept, pin.flags = pin.kept, 0, True
     c.Py_DecRef(kept)
     return new_reference(value)
 
 
 @builtin
-def part_of_pin(value: HandleObject, address: int, nbytes: int) -> AnyObject:
+def part_of_pin(value: HandleObject, address: int, nbytes: int, is_one_run: int) -> AnyObject:
     """A handle for some of a pin's bytes. It has a copy of the ticket, which nothing releases through it."""
     made = c.PyType_GenericAlloc(bindings().pin_type, 0)
     if made != 0:
         pin, part = at(HandleFields, value), at(HandleFields, made)
         part.table, part.ticket, part.address, part.nbytes = pin.table, pin.ticket, address, nbytes
         part.owner, part.parent = new_reference(pin.owner), new_reference(pin.parent)
-        part.parts = new_reference(pin.parts)
+        part.parts, part.flags = new_reference(pin.parts), is_one_run
     return made
 
 
@@ -104,7 +104,7 @@ def look_up_pin(cache: Cache, target: Target) -> Object:
         return DECLINED
     if at(HandleFields, value).nbytes == target.nbytes:
         return value
-    part = part_of_pin(value, target.address, target.nbytes)
+    part = part_of_pin(value, target.address, target.nbytes, True)
     c.Py_DecRef(value)
     return part
 

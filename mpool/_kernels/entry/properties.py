@@ -1,23 +1,29 @@
 """The getters of a Registration that is one region of host memory. Each hands any other to its Python getter."""
 
-from mpool._kernels.cache.keys import key_of
+from mpool._kernels.cache.keys import key_of, memo_for, remember
 from mpool._kernels.compiler.decorators import builtin, inlined
-from mpool._kernels.compiler.intrinsics import at, bindings
+from mpool._kernels.compiler.intrinsics import at, bindings, store
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import new_tuple, node_at, region_at
+from mpool._kernels.core.basics import call_method, new_reference, new_tuple, node_at, region_at, type_of
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.records import is_held
 from mpool._kernels.core.tickets import hold_of, index_of, record_of
 from mpool._native.layout import (
     HOST_LIMIT,
+    KEY_FORM,
+    OBJECT_KEY,
     PINNED,
     VALID,
     AnyObject,
+    ArrayFields,
     Cache,
     HandleFields,
     HandleObject,
+    Object,
     RegionIndex,
 )
+
+IS_TUPLE = 1 << 26
 
 
 @inlined
@@ -69,6 +75,9 @@ def registration_segments(value: HandleObject) -> AnyObject:
     start, end, serial = region_at(index).start, region_at(index).end, node_at(index).serial
     if index == 0 or start >= HOST_LIMIT:
         return c.PyObject_CallOneArg(bindings().registration_segments, value)
+    if memo_for(serial).serial == serial and memo_for(serial).segments != 0:
+        return new_reference(memo_for(serial).segments)
+    is_numbers = (region_at(index).state & KEY_FORM) != OBJECT_KEY
     key = key_of(index)
     segment = new_tuple(bindings().segment_type, 3) if key != 0 else 0
     if segment == 0:
@@ -85,7 +94,33 @@ def registration_segments(value: HandleObject) -> AnyObject:
         c.Py_DecRef(segment)
     else:
         c.PyTuple_SetItem(segments, 0, segment)
+        if is_numbers:
+            remember(serial, key, segments)
     return segments
+
+
+@inlined
+def is_negative_view(kept: Object) -> bool:
+    """DLPack does not say. `kept` is a tensor and its storage, if it is a tuple. A failure counts as yes."""
+    if kept == 0 or not has_any(c.PyType_GetFlags(type_of(kept)), IS_TUPLE):
+        return False
+    answer = call_method(bindings().name_is_neg, c.PyTuple_GetItem(kept, 0), 0, 0)
+    c.Py_DecRef(answer)
+    c.PyErr_Clear()
+    return answer != bindings().false
+
+
+@builtin
+def registration_runs(value: HandleObject) -> AnyObject:
+    handle = at(HandleFields, value)
+    is_plain = handle.flags != 0 and bindings().one_run != 0 and handle.address < HOST_LIMIT
+    if not is_plain or only_region(value) == 0 or is_negative_view(handle.kept):
+        return c.PyObject_CallOneArg(bindings().registration_runs, value)
+    runs = call_method(bindings().name_copy, bindings().one_run, 0, 0)
+    if runs != 0:
+        store(at(ArrayFields, runs).data, handle.address)
+        store(at(ArrayFields, runs).data + 8, handle.nbytes)
+    return runs
 
 
 @builtin
