@@ -23,7 +23,7 @@ def transport_of(agent):
 def main():
     sender, receiver = nixl_agent("sender"), nixl_agent("receiver")
     source, target = numpy.random.default_rng(0).random((8, 4096)), numpy.zeros((8, 4096))
-    with mpool.Runtime([transport_of(sender), transport_of(receiver)], cache="owner") as runtime:
+    with mpool.Runtime([transport_of(sender), transport_of(receiver)]) as runtime:
         sending, receiving = runtime.pool("sender:0"), runtime.pool("receiver:0")
         with receiving.register(target) as there:
             peer = sender.add_remote_agent(receiver.get_agent_metadata())

@@ -5,10 +5,12 @@ it in the original's place, so each thread sees either all of the old page or al
 mapping of the same file, so debuggers and profilers still know whose code it is. Patches are never removed.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
 import re
+from collections.abc import Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -31,7 +33,8 @@ _MOVE_ONTO = 3  # MREMAP_MAYMOVE and MREMAP_FIXED.
 _CALLS = layout.SYSTEM_CALLS
 _IN_LOADER = frozenset({_CALLS.mmap, _CALLS.munmap, _CALLS.mprotect})
 _IN_LIBC = _IN_LOADER | {_CALLS.mremap, _CALLS.madvise, _CALLS.brk, _CALLS.shmat, ANY_NUMBER}
-_mremap = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_size_t] * 5)(("mremap", libc))
+_UCX_HOOKS = re.compile(rb"/libucm[-.][^/]*\Z")
+_system_call = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_size_t] * 6)(("syscall", libc))
 
 
 class PatchError(Exception):
@@ -81,8 +84,9 @@ _patched: set[Code] = set()
 
 
 def libc_address(name: str) -> int:
-    """A plain lookup may lead to a preloaded wrapper."""
-    return ctypes.cast(ctypes.CDLL("libc.so.6", os.RTLD_NOLOAD)[name], ctypes.c_void_p).value or 0
+    """A plain lookup may lead to a preloaded wrapper. Under leakcheck so does this, unless libc has an inner name."""
+    own = ctypes.CDLL("libc.so.6", os.RTLD_NOLOAD)
+    return ctypes.cast(getattr(own, f"__{name}", own[name]), ctypes.c_void_p).value or 0
 
 
 def _read_maps() -> list[_Line]:
@@ -110,6 +114,14 @@ def _find_libraries(lines: list[_Line]) -> list[Code]:
     # That is the loader's own, even where the program was started through it, and so has no AT_BASE.
     loader = ctypes.cast(libc["__tls_get_addr"], ctypes.c_void_p).value or 0
     return [_code_of(lines, libc_address("munmap"), _IN_LIBC), _code_of(lines, loader, _IN_LOADER)]
+
+
+def _find_ucx(lines: list[_Line]) -> Iterator[Code]:
+    """UCX 1.13 diverts libc's brk to a system call of its own, so malloc's heap would shrink unseen."""
+    for path, address in {line.path: line.start for line in lines if _UCX_HOOKS.search(line.path)}.items():
+        with contextlib.suppress(OSError):  # It has been unloaded since.
+            ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD)  # This keeps it loaded.
+            yield _code_of(lines, address, frozenset())
 
 
 def _map_near(code: Code, nbytes: int, reach: int, lines: list[_Line]) -> int:
@@ -170,7 +182,8 @@ def _replace_pages(code: Code, scanned: bytes, jumps: dict[int, bytes], lines: l
             checked(libc.mprotect(copy, nbytes, _READ_EXECUTE | mmap.PROT_WRITE * is_writable))
             if code.read(start, start + nbytes) != before:
                 raise PatchError("another library is patching libc at this moment")
-            if _mremap(copy, nbytes, nbytes, _MOVE_ONTO, start) != start:
+            # UCX 1.13 replaces libc's mremap with one that drops the last argument.
+            if _system_call(_CALLS.mremap, copy, nbytes, nbytes, _MOVE_ONTO, start) != start:
                 raise PatchError("this system forbids replacing a page of libc")
         except (OSError, PatchError):
             libc.munmap(copy, nbytes)
@@ -195,7 +208,7 @@ def patch() -> Code:
     lines = _read_maps()
     _libraries[:] = _libraries or _find_libraries(lines)
     plans = []
-    for code in _libraries:
+    for code in [*_libraries, *_find_ucx(lines)]:
         sites = list(machine.sites(scanned := code.read(code.start, code.end), code.start))
         is_complete = code in _patched or code.expected <= {site.number for site in sites}
         if not is_complete and scanned.startswith(code.in_file(code.start, code.end)):

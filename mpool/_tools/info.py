@@ -115,7 +115,9 @@ def _describe_monitors(choice: str) -> Iterator[str]:
     else:
         yield "  userfaultfd: available"
     if no_hooks and blocked:
-        yield "  With no monitor, idle regions are not kept, except with cache='owner'"
+        yield "  monitor: unavailable, so idle regions are not kept, except with cache='owner'"
+    else:
+        yield "  monitor: available"
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,135 +1,99 @@
-"""Takes steps that load libraries which patch libc, and prints what the cache does in between.
+"""Takes steps that load libraries which patch libc too, with default settings and with userfaultfd blocked.
 
 Usage: beside_patchers.py STEP...
 
-userfaultfd is blocked. `check` prints whether an idle region was hit. It fails if io_uring moves old bytes, also
-through a region that was made before the steps since the last check.
+`ours` fails if io_uring moves old bytes, also through a region from before the last step. It prints whether idle
+regions are hit. `theirs` prints whether the other library still hears of an unmap.
 """
 
 import ctypes
-import mmap
 import os
+import re
+import subprocess
 import sys
-import threading
-import warnings
+from pathlib import Path
 
-from surroundings import block_system_call
+import replacing
+from replacing import count_of, helper, is_fresh
 
 import mpool
-from memory import bytes_seen_by, libc, map_pages, touch
-from mpool._freshness.hooks import why_unavailable
-from mpool._freshness.userfaultfd import _USERFAULTFD
+from memory import libc, map_pages
 from support import PAGE
 
-MUNMAP = ctypes.cast(getattr(libc, "__munmap"), ctypes.c_void_p).value
-PRISTINE = ctypes.string_at(MUNMAP, 16)
-ADDRESS = map_pages(1, at=1 << 44)
-kept = {}
+ADDRESS = replacing.middle_page()
+UCM_EVENT_VM_UNMAPPED = 1 << 17
+kept = {"news": lambda: count_of("events"), "but": []}
 
 
-def start(monitor):
-    try:
-        kept["runtime"] = mpool.Runtime("uring", monitor=monitor)
-    except mpool.MpoolError as error:
-        print(error)
+def ours():
+    pool = (kept.get("runtime") or kept.setdefault("runtime", mpool.Runtime("uring"))).pool()
+    libc.munmap(ADDRESS, PAGE)
+    assert is_fresh(pool, replacing.refill(ADDRESS))
+    outcome = replacing.try_every_way(pool, but=kept["but"])
+    replacing.try_every_way(pool, [replacing.by_syscall])
+    assert is_fresh(pool, ADDRESS)
+    print(f"ours: {outcome}")
 
 
-def hooks():
-    start("hooks")
+def theirs():
+    page, before = map_pages(1), kept["news"]()
+    libc.munmap(page, PAGE)
+    print("theirs:", "deaf" if kept["news"]() == before else "heard")
 
 
-def auto():
-    start("auto")
-
-
-def finalize():
-    assert kept.pop("runtime").finalize().ok
-
-
-def check():
-    pool = kept["runtime"].pool()
-    for _ in range(2):
-        libc.munmap(ADDRESS, PAGE)
-        ctypes.memmove(map_pages(1, at=ADDRESS), text := os.urandom(8), 8)
-        with pool.register_range(ADDRESS, PAGE) as registration:
-            assert bytes_seen_by(pool, registration, 8) == text
-    print("hit" if touch(pool, ADDRESS, PAGE) else "miss")
-
-
-def is_patched():
-    print("pristine" if ctypes.string_at(MUNMAP, 16) == PRISTINE else "patched")
-
-
-def ask():
-    print(why_unavailable())
-
-
-def versions():
-    with open("/proc/self/maps") as maps:
-        print(*{"wheel" if "/libucx/" in line else "system" for line in maps if "/libuc" in line})
+def listen_to_ucx():
+    """Its registration cache subscribes in the same way."""
+    [path] = set(re.findall(r"/\S*/libucm[-.]\S*", Path("/proc/self/maps").read_text()))
+    assert ctypes.CDLL(path).ucm_set_event_handler(UCM_EVENT_VM_UNMAPPED, 0, helper.count_event, None) == 0
+    kept["but"] = replacing.TO_A_FIXED_ADDRESS  # Some versions' hooks drop the last argument of mremap.
 
 
 def ucx():
-    kept["ucx"] = ctypes.CDLL("libucs.so.0")
-
-
-def dlclose():
-    libc.dlclose(ctypes.c_void_p(kept.pop("ucx")._handle))
-
-
-def transport():
-    with mpool.Runtime("ucx", cache="held") as runtime:
-        runtime.pool().register(bytearray(PAGE)).release()
+    ctypes.CDLL(os.environ.get("UCS_LIBRARY", "libucs.so.0"))
+    listen_to_ucx()
 
 
 def nixl():
     from nixl_cu12 import nixl_agent
 
     kept["nixl"] = nixl_agent("agent")
+    listen_to_ucx()
 
 
-def mpi():
+def start_mpi():
     from mpi4py import MPI
 
     kept["mpi"] = MPI
-    assert ctypes.CDLL("libopen-pal.so.40", os.RTLD_NOLOAD).opal_mem_hooks_support_level(), "it did not patch"
+
+
+def mpich():
+    start_mpi()
+    listen_to_ucx()
+
+
+def openmpi():
+    start_mpi()
+    opal = ctypes.CDLL("libopen-pal.so.40", os.RTLD_NOLOAD)
+    assert opal.opal_mem_hooks_register_release(helper.count_event, None) == 0
 
 
 def mpi_finalize():
     kept["mpi"].Finalize()
 
 
-def overwrite(code):
-    assert libc.mprotect(MUNMAP & -PAGE, 2 * PAGE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC) == 0
-    ctypes.memmove(MUNMAP, code, len(code))
-
-
-def unpatch():
-    kept["patch"] = ctypes.string_at(MUNMAP, 16)
-    overwrite(PRISTINE)
-
-
-def repatch():
-    overwrite(kept["patch"])
-
-
-def stranger():
-    """A patch that nobody reports for: `push 11; pop rax` in place of `mov eax, 11`."""
-    overwrite(bytes.fromhex("6a0b589090") + PRISTINE[5:])
-
-
-def thread_in_a_hook():
-    thread = threading.Thread(target=ctypes.CDLL("libucm.so.0").ucm_event_enter)
-    thread.start(), thread.join()
-
-
-def fork():
-    """The child takes the remaining steps, and then the parent does."""
-    if child := os.fork():
-        assert os.waitpid(child, 0)[1] == 0
-    elif "runtime" in kept:
-        libc.munmap(ADDRESS, PAGE)
-        auto()
+def libfabric():
+    """Only the providers for RDMA adapters start its hooks. So this makes a cache as they do."""
+    library = ctypes.CDLL(path := os.environ["FABRIC_LIBRARY"])
+    symbols = subprocess.check_output(["nm", "--defined-only", path], text=True).splitlines()
+    offsets = {name.partition("@")[0]: int(offset, 16) for offset, _, name in map(str.split, symbols)}
+    base = ctypes.cast(library.fi_version, ctypes.c_void_p).value - offsets["fi_version"]
+    library.fi_getparams(ctypes.byref(ctypes.c_void_p()), ctypes.byref(ctypes.c_int()))  # This starts it.
+    monitors = (ctypes.c_size_t * 32)(base + offsets["memhooks"])
+    cache = (ctypes.c_char * PAGE).from_address(map_pages(1))
+    make_cache = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(base + offsets["ofi_mr_cache_init"])
+    assert make_cache(None, monitors, cache) == 0
+    kept["news"] = lambda: cache.raw  # It counts what it is told.
+    kept["but"] = replacing.TO_A_FIXED_ADDRESS
 
 
 def exit_at_once():
@@ -137,20 +101,7 @@ def exit_at_once():
     os._exit(0)
 
 
-def churn():
-    """Threads go on unmapping while Python ends."""
-
-    def work():
-        while True:
-            libc.free(libc.malloc(40 << 20))
-
-    for _ in range(2):
-        threading.Thread(target=work, daemon=True).start()
-
-
 sys.stdout.reconfigure(line_buffering=True)
-warnings.simplefilter("always", RuntimeWarning)
-warnings.showwarning = lambda message, *_: "hooks have stopped" in str(message) and print("warning")
-block_system_call(_USERFAULTFD[os.uname().machine])
+replacing.block_userfaultfd()
 for step in sys.argv[1:]:
     globals()[step]()

@@ -1,119 +1,198 @@
-"""What the cache does under monitor="hooks", with userfaultfd blocked.
+"""What the cache does with default settings, where userfaultfd is blocked. Each case prints what it found.
 
-Usage: under_hooks.py CASE
+Usage: under_hooks.py CASE...
 """
 
 import ctypes
 import mmap
 import os
+import signal
 import sys
-import tempfile
 
+import replacing
+from replacing import count_of, helper, is_fresh, try_every_way
 from surroundings import block_system_call
 
 import mpool
-from memory import (
-    MREMAP_FIXED,
-    MREMAP_MAYMOVE,
-    address_of,
-    bytes_seen_by,
-    counting,
-    libc,
-    map_pages,
-    pinned_slots,
-    touch,
-)
-from mpool._freshness.userfaultfd import _USERFAULTFD
+from memory import MREMAP_MAYMOVE, libc, map_pages, touch, wait_until
+from mpool._freshness import machine_code, patches
+from mpool._freshness.hooks import hooks_monitor
+from mpool._native import layout
+from mpool._state.tables import process_tables
 from support import PAGE
 
-MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL, MADV_GUARD_REMOVE = 24, 102, 103
-SHM_REMAP = 0o40000
-libc.shmat.restype = ctypes.c_size_t
+MUNMAP, PR_SET_MDWE = patches.libc_address("munmap"), 65
+HEADER = process_tables().header
+LOCK = ctypes.c_size_t(ctypes.addressof(HEADER) + layout.ProcessTables.lock.offset)
 
 
-def hits(pool):
-    """The two writes mark the hits in a trace."""
-    address = map_pages(4)
-    pool.register_range(address, PAGE).release()
-    os.write(1, b"from ")
-    for _ in range(99):
-        pool.register_range(address, PAGE).release()
-    os.write(1, b"to ")
-    print(pool.stats().hits)
+def cached_page(pool):
+    address = replacing.middle_page()
+    assert is_fresh(pool, address) and touch(pool, address, PAGE)
+    return address
 
 
-def only_the_request(pool):
-    address = map_pages(64)
-    for page in range(32):  # A pattern that invites registering ahead.
-        touch(pool, address + page * PAGE, PAGE)
-        assert (
-            max(start + nbytes for start, nbytes in pinned_slots(pool.device)) == address + (page + 1) * PAGE
-        )
+def every_way(pool):
+    print(try_every_way(pool))
 
 
-def shared_and_file_mappings(_):
-    with tempfile.TemporaryFile() as file, mpool.Runtime([counting()], monitor="hooks") as runtime:
-        file.truncate(PAGE)
-        pool = runtime.pool()
-        for descriptor, flags in (
-            (-1, mmap.MAP_SHARED),
-            (file.fileno(), mmap.MAP_SHARED),
-            (file.fileno(), mmap.MAP_PRIVATE),
-        ):
-            with mmap.mmap(descriptor, PAGE, flags) as mapping:
-                address = address_of(mapping)
-                assert [touch(pool, address, PAGE) for _ in range(2)] == [False, True]
-            pool.progress()
-            assert pool.stats().regions == 0
+def every_way_that_valgrind_knows(pool):
+    unknown = [replacing.process_madvise, replacing.remap_file_pages, replacing.mremap_leaves_it_empty]
+    print(try_every_way(pool, but=[*unknown, replacing.brk]))
 
 
-def raw_munmap(address):
-    assert (
-        libc.syscall({"x86_64": 11}.get(os.uname().machine, 215), *map(ctypes.c_long, (address, PAGE))) == 0
+def why_not(_):
+    print(hooks_monitor().install())
+
+
+def mprotect(pool):
+    for call in (replacing.by_wrapper, replacing.by_syscall):
+        address = cached_page(pool)
+        call("mprotect", address, PAGE, replacing.READ_WRITE)
+        assert touch(pool, address, PAGE)
+        with pool.register_range(address, PAGE):  # Its holder is not at fault, since the pages stay.
+            call("mprotect", address, PAGE, mmap.PROT_READ)
+        try:
+            print(touch(pool, address, PAGE))
+        except mpool.RegistrationError:
+            print("refused")
+
+
+def growing_in_place(pool):
+    """The last page of a mapping, and that of the heap, is held while it grows."""
+    address = replacing.middle_page()
+    libc.munmap(address + PAGE, PAGE)
+    with pool.register_range(address, PAGE):
+        assert libc.mremap(address, PAGE, 2 * PAGE, MREMAP_MAYMOVE, 0) == address
+        print(touch(pool, address, PAGE))
+    with pool.register_range(address := replacing.by_wrapper("sbrk", 100), 100):
+        replacing.by_wrapper("sbrk", PAGE)
+        print(touch(pool, address, 100))
+
+
+def with_the_lock_held(pool):
+    """A hook that wanted the lock could not have it, and would give up every region."""
+    address, other = cached_page(pool), cached_page(pool)
+    helper.discard_holding(LOCK, ctypes.c_size_t(address + PAGE))
+    print(touch(pool, other, PAGE))
+    helper.discard_holding(LOCK, ctypes.c_size_t(address))
+    print(is_fresh(pool, address), touch(pool, address, PAGE))
+
+
+def in_signal_handlers(pool):
+    address, checked = cached_page(pool), 0
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    helper.discard_on_a_timer(
+        ctypes.c_size_t(address), ctypes.c_long(300 * int(os.getenv("TESTS_TIME_SCALE", 1)))
     )
-    assert libc.mmap(address, PAGE, 3, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0) == address
+    while count_of("events") < 500 or checked < 500:
+        before, was_fresh = count_of("events"), is_fresh(pool, address)
+        if count_of("events") == before:
+            assert was_fresh
+            checked += 1
+    helper.discard_on_a_timer(ctypes.c_size_t(address), ctypes.c_long(0))
+    print(is_fresh(pool, address), touch(pool, address, PAGE), flush=True)
+    os._exit(0)  # The report would blame the handler, which also discarded the page while it was held.
 
 
-def dontneed_locked(address):
-    libc.madvise(address, PAGE, MADV_DONTNEED_LOCKED)  # An older kernel refuses it, and the pages stay.
+def in_children(pool):
+    address = cached_page(pool)
+    assert helper.discard_in_a_child(LOCK, ctypes.c_size_t(address), False) == 0
+    print(touch(pool, address, PAGE))
+    assert helper.discard_in_a_child(LOCK, ctypes.c_size_t(address), True) == 0
+    print(is_fresh(pool, address), flush=True)
+    if (child := os.fork()) == 0:
+        libc.munmap(address, PAGE)
+        with mpool.Runtime("uring") as own:
+            print(try_every_way(own.pool()), flush=True)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
 
 
-def guard(address):
-    libc.madvise(address, PAGE, MADV_GUARD_INSTALL)
-    libc.madvise(address, PAGE, MADV_GUARD_REMOVE)
+def after_finalize(pool):
+    address = cached_page(pool)
+    assert runtime.finalize().ok
+    map_pages(1, at=address)
+    libc.munmap(address, PAGE)
+    assert (
+        libc.mmap(address, PAGE, replacing.READ_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS, -1, 0) == address
+    )
+    with mpool.Runtime("uring") as second:
+        print(is_fresh(second.pool(), address), touch(second.pool(), address, PAGE))
+        print(try_every_way(second.pool()))
 
 
-def shm_remap(address):
-    segment = libc.shmget(0, PAGE, 0o1600)
-    attached = libc.shmat(segment, ctypes.c_size_t(address), SHM_REMAP)
-    libc.shmctl(segment, 0, None)
-    assert attached == address
+def at_exit(pool):
+    """Threads go on mapping while Python ends, with regions in the cache."""
+    cached_page(pool)
+    helper.start_mapping(2)
+    wait_until(lambda: count_of("rounds") > 100)
+    print(count_of("failures"))
+    sys.exit()
 
 
-def mremap_onto(address):
-    assert libc.mremap(map_pages(1), PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, address) == address
+def forbid_new_code(_):
+    assert libc.prctl(PR_SET_MDWE, 1, 0, 0, 0) == 0
 
 
-def replaced_by(pool):
-    address = map_pages(1)
-    ctypes.memmove(address, b"old!", 4)
-    assert [touch(pool, address, PAGE) for _ in range(2)] == [False, True]
-    globals()[sys.argv[2]](address)
-    ctypes.memmove(address, b"new!", 4)
-    with pool.register_range(address, PAGE) as registration:
-        print(bytes_seen_by(pool, registration, 4).decode())
+def forbid_mremap(_):
+    block_system_call(layout.SYSTEM_CALLS.mremap)
+    replacing.IN_PRIVATE_MEMORY[:] = [
+        way for way in replacing.IN_PRIVATE_MEMORY if "mremap" not in way.__name__
+    ]
 
 
-def a_growing_heap(pool):
-    """The last page of the heap is held while the heap grows from the middle of it."""
-    libc.sbrk.restype = ctypes.c_size_t
-    address = libc.sbrk(100)
-    with pool.register_range(address, 100):
-        libc.sbrk(PAGE)
-        assert touch(pool, address, 100)
+def hide_a_site(_):
+    machine = machine_code.ARCHITECTURES[os.uname().machine]
+    sites = machine.sites
+    machine.sites = lambda *code: (site for site in sites(*code) if site.number != layout.SYSTEM_CALLS.brk)
 
 
-block_system_call(_USERFAULTFD[os.uname().machine])
-with mpool.Runtime("uring", monitor="hooks") as runtime:
-    globals()[sys.argv[1]](runtime.pool())
+def is_patched(_):
+    code = patches._code_of(patches._read_maps(), MUNMAP, frozenset())
+    print(
+        "pristine"
+        if code.read(code.start, code.end).startswith(code.in_file(code.start, code.end))
+        else "patched"
+    )
+
+
+def overwrite(code):
+    """As a debugger does, with no call that a hook could see."""
+    with open("/proc/self/mem", "r+b", buffering=0) as memory:
+        os.pwrite(memory.fileno(), code, MUNMAP)
+
+
+def remove_the_patch(_):
+    overwrite(PRISTINE)
+
+
+def patch_as_a_stranger(_):
+    """`push 11; pop rax` takes the place of `mov eax, 11`, so the call is made, and cannot be recognized."""
+    overwrite(PRISTINE.replace(b"\xb8\x0b\0\0\0", b"\x6a\x0b\x58\x90\x90"))
+
+
+def patch_as_gvisor(_):
+    table = map_pages(1, at=0x60000)
+    place = MUNMAP + PRISTINE.index(original := b"\xb8\x0b\0\0\0\x0f\x05")
+    back = b"\x48\xb9" + (place + 7).to_bytes(8, "little") + b"\xff\xe1"  # Through rcx.
+    ctypes.memmove(table, trap := (table + 8).to_bytes(8, "little") + original + back, len(trap))
+    libc.mprotect(table, PAGE, mmap.PROT_READ | mmap.PROT_EXEC)
+    overwrite(PRISTINE.replace(original, b"\xff\x24\x25" + table.to_bytes(4, "little")))
+
+
+def keep_a_page(pool):
+    kept.append(cached_page(pool))
+
+
+def replace_that_page(pool):
+    libc.munmap(address := kept.pop(), PAGE)
+    print(is_fresh(pool, replacing.refill(address)))
+
+
+PRISTINE, kept = ctypes.string_at(MUNMAP, 16), []
+replacing.block_userfaultfd()
+runtime = mpool.Runtime("uring")
+for case in sys.argv[1:]:
+    globals()[case](runtime.pool())
 assert runtime.finalize().ok
