@@ -10,6 +10,7 @@ from mpool._base.request import Options
 from mpool._cache import device_memory, segments
 from mpool._cache.cache import Cache
 from mpool._cache.index import HIT_KINDS, KEEPING_MODES, MODE_NUMBERS, kind_mask, region_of
+from mpool._cache.neighbours import look
 from mpool._cache.no_overlap import hold_without_overlap
 from mpool._cache.overlap import hold_among
 from mpool._cache.region_kinds import kind_for
@@ -21,10 +22,7 @@ from mpool._native.layout import (
     EVERYTHING,
     FRESH,
     HOOKED,
-    HOOKED_KINDS,
     HOST_LIMIT,
-    KIND_BITS,
-    KIND_SHIFT,
     OWNED,
     PRIVATE,
     SHARED,
@@ -35,7 +33,7 @@ from mpool._native.loader import native
 
 # The kinds of region that one of each kind may be merged with, where that is more than its own.
 _KINDRED = dict.fromkeys((SHARED, OWNED), kind_mask(SHARED, OWNED)) | dict.fromkeys(
-    (WATCHED, HOOKED), HOOKED_KINDS
+    (WATCHED, HOOKED), kind_mask(WATCHED, HOOKED)
 )
 
 
@@ -82,17 +80,8 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
         cache.misses += registered
         cache.hits += not registered
         if registered and options.cache in KEEPING_MODES:
-            cache.uncacheable += _has_new_region_that_is_not_kept(cache, holds[first:])
-
-
-def _has_new_region_that_is_not_kept(cache: Cache, holds: list[int]) -> bool:
-    for hold in holds:
-        if (
-            hold & FRESH
-            and ((cache.tables.region(region_of(hold)).state >> KIND_SHIFT) & KIND_BITS) == SHARED
-        ):
-            return True
-    return False
+            made = look(cache, [region_of(each) for each in holds[first:] if each & FRESH])
+            cache.uncacheable += any(region.kind == SHARED for region in made)
 
 
 def _miss(
@@ -105,10 +94,10 @@ def _miss(
         allocations = device_memory.allocations_under(cache, start, end)
     if allocations and device_memory.hold_if_unchanged(cache, holds, start, end, options, owner, allocations):
         return False
-    kind = kind_for(cache, low, high, options.cache, owner, bool(allocations))
+    kind, stamp = kind_for(cache, low, high, options.cache, owner, bool(allocations))
     if kind == OWNED and start >= HOST_LIMIT and cache.allocations and not allocations:
         kind = SHARED  # CUDA no longer vouches for this memory, so nothing would hit the region.
-    wanted, first, registered = Wanted(options.access, kind, owner), len(holds), True
+    wanted, first, registered = Wanted(options.access, kind, owner, options.refusals), len(holds), True
     if cache.table.has_work or cache.tables.header.monitor_errno:
         cache.queue.run(None)
     neighbours: list[int] = []
@@ -120,6 +109,9 @@ def _miss(
         registered = hold_among(cache, holds, start, end, wanted, neighbours)
     else:
         register(cache, holds, low, high, wanted)
+    for new in holds[first:]:
+        if stamp and new & FRESH:
+            native.stamp_region(cache.address, region_of(new), stamp, ctypes.addressof(stamp))
     if allocations:
         device_memory.record_allocations(cache, holds[first:], allocations)
     return registered

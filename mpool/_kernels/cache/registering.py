@@ -56,6 +56,7 @@ from mpool._native.layout import (
     HOOKED_KINDS,
     HOST_LIMIT,
     HUGE_PAGE,
+    IDENTIFIED,
     KIND_SHIFT,
     LENT,
     MANUAL,
@@ -104,9 +105,7 @@ class Wanted(Struct):
     access: I64
     kind: I64
     may_evict: I64
-    is_ordinary: (
-        I64  # Nobody has planned it, so it is made only if there is nothing to decide. It gets its record.
-    )
+    is_ordinary: I64  # Unplanned, so it is made only if there is nothing to decide. It gets its record.
     check: Object  # Or 0. Called with the region's index once events reach it, and returns whether to go on.
 
 
@@ -136,6 +135,8 @@ def has_source(start: int, end: int, kind: int, owner_number: int) -> bool:
         return watch_covering(start, end) != 0
     if kind == HOOKED:
         return hooks_are_intact() and not is_in_doubt(start, end)
+    if kind == IDENTIFIED:
+        return start >= HOST_LIMIT or hooks_are_intact()
     return kind != OWNED or owner_number > 0
 
 
