@@ -8,6 +8,7 @@ from measuring import heading
 
 ROWS = [
     "against_ucx",
+    "hooks",
     "from_python",
     "tracking",
     "checks",

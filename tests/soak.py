@@ -2,7 +2,7 @@
 
     python tests/soak.py [SECONDS [MONITOR]]
 
-Native threads churn malloc beside them. Without MONITOR, one process soaks userfaultfd while another soaks hooks.
+Native threads churn malloc beside them. Without MONITOR, one process soaks each: both, hooks and userfaultfd.
 It fails on a call after unload, a stale byte, a by_address region that outlives its memory, a hang,
 or growth in memory, descriptors, threads or mappings.
 """
@@ -13,6 +13,7 @@ import ctypes
 import faulthandler
 import gc
 import itertools
+import mmap
 import os
 import random
 import signal
@@ -31,7 +32,8 @@ from churn import malloc_churn
 import btl
 import mpool
 from btl._spi import live_region
-from memory import CApi, bytes_seen_by, libc, map_pages, pinned_slots
+from memory import MREMAP_FIXED, MREMAP_MAYMOVE, CApi, bytes_seen_by, libc, map_pages, pinned_slots
+from mpool._freshness.patches import libc_address
 from support import PAGE, MiB, status_bytes
 
 counts = collections.Counter()
@@ -56,7 +58,14 @@ def remap(runtime, chance, address):
         ) as registration:
             check_moves(pool, registration)
     page = address + chance.randrange(16) * PAGE
-    map_pages(1, at=page) if chance.random() < 0.5 else libc.madvise(page, PAGE, 4)
+    chance.choice(
+        [
+            lambda: map_pages(1, at=page),
+            lambda: libc.madvise(page, PAGE, mmap.MADV_DONTNEED),
+            lambda: libc.mremap(map_pages(1), PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, page),
+            lambda: [libc.mprotect(page, PAGE, access) for access in (0, mmap.PROT_READ | mmap.PROT_WRITE)],
+        ]
+    )()
 
 
 def arrays(runtime, chance, address):
@@ -207,6 +216,10 @@ def cycle(seed, ring, interrupts, monitor):
             sim.fail(chance.choice(["hca0", "hca1"]), "register", chance.choice(["EIO", "ENOMEM"]))
         elif action < 0.32:
             fork(runtime, monitor)
+        elif action < 0.34:
+            # As another patcher begins. The hooks are given up and tested again, while the other threads go on.
+            assert libc.mprotect(libc_address("munmap") & -PAGE, PAGE, mmap.PROT_READ | mmap.PROT_EXEC) == 0
+            counts["lapses of the hooks"] += 1
         else:
             # An interrupt between `register` and `with` leaks, as it would for any program.
             pool = runtime.pool("uring:0")
@@ -274,7 +287,8 @@ def main(seconds="600", monitor=None):
     if monitor:
         return soak(float(seconds), monitor)
     children = [
-        subprocess.Popen([sys.executable, __file__, seconds, each]) for each in ("userfaultfd", "hooks")
+        subprocess.Popen([sys.executable, __file__, seconds, each])
+        for each in ("auto", "hooks", "userfaultfd")
     ]
     statuses = [child.wait() for child in children]
     return any(statuses)

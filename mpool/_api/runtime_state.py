@@ -23,6 +23,7 @@ from mpool._cache.cache import Cache
 from mpool._cache.idle_budget import IdleBudget
 from mpool._cache.reaper import reaper
 from mpool._freshness import monitors
+from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._heap.allocator import RUNTIME_NAME, Allocator
 from mpool._heap.backing import Backing
 from mpool._native.loader import native
@@ -200,7 +201,7 @@ class RuntimeState(Opaque):
         arenas = [arena for allocator in self.allocators() for arena in allocator.arenas[:]]
         every_waits = [arena.waits for arena in arenas] + [pool.cache.waits for pool in self.every_pool]
         self._attempt("Waiting for transfers", await_transfers, context, every_waits, occasion)
-        self._attempt("Stopping the monitor", monitors.dismiss, context)
+        self._attempt("Stopping the monitor", userfaultfd_monitor().dismiss, context)
         self._attempt("Stopping the reaper", reaper().dismiss, context, context.settings.finalize_timeout)
         for loaded in self._components[::-1]:
             self._attempt(f"Unloading {loaded.gate.name}", loaded.leave, occasion, exiting)

@@ -68,7 +68,7 @@ def _choose_monitor(cache: Cache, owner: Owner) -> int:
     """Starts what this request needs. Returns the kind of the regions that rely on that, or else SHARED."""
     context, table = cache.context, cache.table
     choice, kind = context.settings.monitor, SHARED
-    if choice in WITH_HOOKS and hooks_monitor().enlist(context, table):
+    if choice in WITH_HOOKS and hooks_monitor().start():
         table.is_hooked, kind = True, HOOKED
     elif not cache.keeps_idle:  # Only hooks can keep its locks out of the way of madvise and mremap.
         return SHARED

@@ -20,7 +20,6 @@ from mpool._freshness.userfaultfd import OUT_OF_DESCRIPTORS
 from mpool._native import layout
 from mpool._native.functions import ExtentAddress
 from mpool._native.loader import native
-from mpool._state.context import Context
 from mpool._state.fork import PerProcess
 from mpool._state.tables import process_tables
 
@@ -41,8 +40,7 @@ def _is_resident(page: int) -> bool:
 class HooksMonitor(Opaque):
     def __init__(self) -> None:
         self._header = process_tables().header
-        self._lock = RLock()  # Guards patching, testing, starting and stopping.
-        self._users: set[Context] = set()
+        self._lock = RLock()  # Guards patching and testing.
         self._is_starting = self._has_worked = self._has_warned = False
         self._problem: str | None = None
         self._tried: tuple[int, bytes] | None = None  # The state of libc in which that problem was found.
@@ -58,20 +56,14 @@ class HooksMonitor(Opaque):
             if not native.check_hooks() and (self._problem is None or self._tried != self._state_of_libc()):
                 try:
                     self._is_starting = True
-                    self._start()
+                    self._patch_and_test()
                 finally:
                     self._is_starting = False
             return self._problem and f"hooks: {self._problem}"
 
-    def enlist(self, user: Context, table: layout.Cache) -> bool:
-        """Starts them at first need, unless the user's cache has closed. Returns whether they are trusted."""
-        if user in self._users and native.check_hooks():
-            return True
-        with self._lock:
-            if not table.open:
-                return False
-            self._users.add(user)
-            problem = self.install()
+    def start(self) -> bool:
+        """Returns whether they are trusted. They are never stopped: with no cache open, a hook finds no region."""
+        problem = self.install()
         if problem and self._tried and self._has_worked and not self._has_warned:
             self._has_warned = True
             warn(
@@ -80,18 +72,11 @@ class HooksMonitor(Opaque):
             )
         return problem is None
 
-    def dismiss(self, user: Context) -> None:
-        """With the last user gone, a hook only passes its call on. That user's caches are closed already."""
-        with self._lock:
-            self._users.discard(user)
-            if not self._users:
-                native.leave_hooks()
-
     def _state_of_libc(self) -> tuple[int, bytes]:
         code = self._header.hooked_function
         return self._header.hook_lapses, ctypes.string_at(code, 16) if code else b""
 
-    def _start(self) -> None:
+    def _patch_and_test(self) -> None:
         header = self._header
         self._problem, self._tried, lapses = None, None, header.hook_lapses
         try:
@@ -110,9 +95,8 @@ class HooksMonitor(Opaque):
         native.doubt_everything()
         header.hooks_trusted_until = lapses + 1
         self._has_worked = True
-        files_under(
-            0, PAGE
-        )  # This settles every doubt, so that even a C caller's first miss can be ordinary.
+        # This settles every doubt, so that even a C caller's first miss can be ordinary.
+        files_under(0, PAGE)
 
     def _is_reported(self, address: int, call: Callable[..., object], *arguments: int) -> bool:
         self._header.hooks_probe = address

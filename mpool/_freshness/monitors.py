@@ -3,8 +3,6 @@
 from mpool._base.errors import MpoolError
 from mpool._freshness import userfaultfd
 from mpool._freshness.hooks import hooks_monitor
-from mpool._freshness.userfaultfd import userfaultfd_monitor
-from mpool._state.context import Context
 
 WITH_HOOKS, WITH_USERFAULTFD = ("auto", "hooks"), ("auto", "userfaultfd")
 
@@ -23,8 +21,3 @@ def require_chosen_monitor(choice: str) -> None:
     """A monitor that was asked for by name must be there."""
     if choice in ("hooks", "userfaultfd") and (problem := why_unavailable(choice)):
         raise MpoolError(f"monitor={choice!r} is not available. {problem}.")
-
-
-def dismiss(user: Context) -> None:
-    userfaultfd_monitor().dismiss(user)
-    hooks_monitor().dismiss(user)

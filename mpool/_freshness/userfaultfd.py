@@ -32,11 +32,13 @@ from mpool._state.tables import process_tables
 
 _USERFAULTFD = {"x86_64": 323, "aarch64": 282, "riscv64": 282}
 _USER_MODE_ONLY = 1
-_API, _REGISTER, _UNREGISTER = 0xC018AA3F, 0xC020AA00, 0x8010AA01
+_API, _REGISTER = 0xC018AA3F, 0xC020AA00
 _FEATURES = (1 << 0) | (1 << 2) | (1 << 3) | (1 << 6)  # Write-protect mode; remap, remove and unmap events.
 _WRITE_PROTECT_MODE = 2
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 _JOIN_SECONDS = 5
+_LOOKS = 4  # At mappings that other threads keep changing.
+_AT_RANDOM = 25  # Its bytes lie at the top of the main thread's stack.
 
 
 def open_userfaultfd() -> int:
@@ -90,6 +92,8 @@ class UserfaultfdMonitor(Opaque):
         self._thread = ctypes.c_size_t()
         self._budget = WatchBudget(self._header)
         self._is_blocked = self._has_warned = False
+        stack = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(("getauxval", libc))(_AT_RANDOM)
+        self._header.impossible_bytes = (1 << stack.bit_length()) - 2 * PAGE
 
     def enlist(self, user: Context, table: layout.Cache) -> bool:
         """Starts it at first need, unless the user's cache has closed. Returns whether it runs."""
@@ -167,17 +171,21 @@ class UserfaultfdMonitor(Opaque):
 
     def _begin_watch(self, start: int, end: int, limit: int) -> bool:
         """Watches the whole mappings that hold a range: a part would split one, and break its mremap."""
-        with Mappings() as mappings:
-            if (extent := mappings.private_anonymous_extent(start, end)) is None:
-                return False
-            if not self._budget.admit(extent, limit):
-                if not self._budget.is_recount_due():
+        for _ in range(_LOOKS):
+            with Mappings() as mappings:
+                if (extent := mappings.private_anonymous_extent(start, end)) is None:
                     return False
-                self._recount(mappings)
                 if not self._budget.admit(extent, limit):
-                    return False
-        native.begin_watch(*extent)
-        register(self._header.userfaultfd, *extent)
+                    if not self._budget.is_recount_due():
+                        return False
+                    self._recount(mappings)
+                    if not self._budget.admit(extent, limit):
+                        return False
+            native.begin_watch(*extent)
+            if (failure := native.set_watch(*extent, True)) != errno.EAGAIN:
+                break
+        if failure:
+            return False
         # The caller's pages stood still meanwhile. The rest of the extent is believed only as far as it did too.
         with Mappings() as mappings:
             if (now := mappings.private_anonymous_extent(start, end)) is None:
@@ -191,12 +199,11 @@ class UserfaultfdMonitor(Opaque):
             return
         areas = list(mappings.areas(start, end))
         if all(native.give_up_watch(low, high, by_force) for low, high, *_ in areas):
-            for low, high, *_ in areas:
-                # Registering first tells ours from another userfaultfd's, which older kernels would let us remove.
-                with contextlib.suppress(OSError):
-                    register(self._header.userfaultfd, low, high)
-                    fcntl.ioctl(self._header.userfaultfd, _UNREGISTER, struct.pack("2Q", low, high - low))
-            native.forget_watch(start, end)
+            failures = [native.set_watch(low, high, False) for low, high, *_ in areas]
+            if errno.EAGAIN in failures:
+                self._header.watches_need_tidying = 1
+            else:
+                native.forget_watch(start, end)
 
     def _end_watches(self, *, by_force: bool) -> None:
         if watches := _watches():

@@ -444,6 +444,7 @@ class ProcessTables(Struct):
     reaper_semaphore: Padding  # A sem_t.
     event_log: I64  # While recording, a ring of the `Extent`s that events touched.
     events_logged: I64
+    impossible_bytes: I64  # No mapping can grow to this size, though Linux takes it for a valid one.
     # The hooks use these without the lock.
     doubt_reports: Annotated[Any, Extent * DOUBT_SLOTS]
     doubts_reported: I64

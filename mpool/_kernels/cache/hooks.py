@@ -7,6 +7,7 @@ made for pages that are about to go.
 """
 
 import ctypes
+import errno
 import mmap
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from leakcheck._spi import I64, Struct, layout
 from mpool._kernels.cache.doubts import report_doubt
 from mpool._kernels.cache.locks import OURS, hand_over, is_lock_call, lift_our_locks, on_lock_call
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
+from mpool._kernels.cache.watches import lift_watches
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import (
     address_of,
@@ -39,7 +41,6 @@ from mpool._native.layout import (
     HOOKED,
     HOOKED_KINDS,
     HOST_LIMIT,
-    IDENTIFIED,
     PAGE,
     SYSTEM_CALLS,
     UNMAPPED,
@@ -91,21 +92,15 @@ def kinds_in_doubt(cache: Cache) -> int:
 
 
 @builtin
-def leave_hooks() -> None:
-    lock()
-    if tables().hooks_trusted_until != 0:
-        tables().hooks_trusted_until = 0
-        stop_trusting(HOOKED, 0, EVERYTHING)
-        stop_trusting(IDENTIFIED, 0, HOST_LIMIT)
-    unlock()
-
-
-@builtin
 def check_hooks() -> int:
     """Whether the hooks can be relied on. If not, their regions are given up."""
     if hooks_are_intact():
         return 1
-    leave_hooks()
+    lock()
+    if tables().hooks_trusted_until != 0 and not hooks_are_intact():
+        tables().hooks_trusted_until = 0
+        stop_trusting(HOOKED, 0, EVERYTHING)
+    unlock()
     return 0
 
 
@@ -155,9 +150,8 @@ def announce(start: int, end: int) -> int:
 @kernel
 def end_announcement(slot: int) -> None:
     word = tables().address_of_changes_unlisted if slot == UNLISTED else tables().address_of_changes_listed
-    while (
-        True
-    ):  # In a forked child the word may have been cleared meanwhile, so nothing is simply subtracted.
+    # In a forked child the word may have been cleared meanwhile, so nothing is simply subtracted.
+    while True:
         old = atomic_load(word)
         if compare_exchange(word, old, max(old - 1, 0) if slot == UNLISTED else old & ~(1 << slot)):
             return
@@ -187,7 +181,7 @@ def outlast_changes(start: int, end: int) -> bool:
     return True
 
 
-@kernel
+@inlined
 def take_pages(hooked: SystemCall, start: int, end: int, reason: int) -> int:
     """Makes a call that takes the pages of this range away, and returns its result."""
     if start >= end:
@@ -280,12 +274,15 @@ def on_system_call(hooked: SystemCall) -> int:
     number, start, end = hooked.number, hooked.first, end_of(hooked.first, hooked.second)
     if number == MMAP:
         return on_mmap(hooked)
+    if number == MREMAP and hooked.third == tables().impossible_bytes:  # See `is_edge_of_mapping`.
+        return make(hooked)
     if is_lock_call(number):
         return on_lock_call(hooked)
     if number == MREMAP or (number == MADVISE and is_refused_if_locked(hooked.third)):
         lift_our_locks(hooked, start, end)
     if number == MREMAP:
-        return on_mremap(hooked)
+        result = on_mremap(hooked)
+        return on_mremap(hooked) if result == -errno.EFAULT and lift_watches(hooked, start, end) else result
     if number == BRK and start != 0:
         return on_brk(hooked)
     if number == SHMAT:

@@ -1,27 +1,48 @@
-"""The tree of the mappings that are registered with userfaultfd. The lock is held, except in builtins.
+"""The tree of the mappings that are registered with userfaultfd. The lock is held, except in builtins and hooks.
 
 An entry with VALID is believed, so new regions may rely on it. One without may still be registered with Linux, and
 stays in the tree so that Python can end it.
 """
 
+import errno
+
+from leakcheck._spi import I64, Struct, layout
 from mpool._kernels.cache.staleness import invalidate_range, stop_trusting
-from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, at, tables
-from mpool._kernels.core.basics import ask_for_tidying, lock, region_at, unlock, wake_reaper
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel, outlined
+from mpool._kernels.compiler.intrinsics import address_of, at, scratch, tables
+from mpool._kernels.core import externals as c
+from mpool._kernels.core.basics import ask_for_tidying, last_errno, lock, region_at, unlock, wake_reaper
 from mpool._kernels.core.bits import has_any, kind_of, phase_of
 from mpool._kernels.core.slots import cut_out, insert_region
+from mpool._kernels.core.system_calls import SystemCall, lock_in_hook, unlock_in_hook
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     CHUNK,
     EVERYTHING,
     INVALIDATED,
     LIVE,
+    MONITOR_RUNNING,
+    PAGE,
+    SYSTEM_CALLS,
     VALID,
     WATCHED,
     Cache,
     Extent,
     RegionIndex,
 )
+
+UFFDIO_REGISTER, UFFDIO_UNREGISTER, WRITE_PROTECT_MODE = 0xC020AA00, 0x8010AA01, 2
+MREMAP, MS_ASYNC = SYSTEM_CALLS.mremap, 1
+
+
+@layout
+class WatchRequest(Struct):
+    """struct uffdio_register. It begins with all that unregistering needs."""
+
+    start: I64
+    nbytes: I64
+    mode: I64
+    allowed_ioctls: I64
 
 
 @inlined
@@ -82,6 +103,49 @@ def begin_watch(start: int, end: int) -> None:
     lock()
     add_unconfirmed_watch(start, end)
     unlock()
+
+
+@kernel
+def tell_linux(command: int, start: int, end: int) -> int:
+    """Returns 0 or an errno."""
+    request = scratch(WatchRequest)
+    request.start, request.nbytes, request.mode = start, end - start, WRITE_PROTECT_MODE
+    return last_errno() if c.ioctl(tables().userfaultfd, command, address_of(request)) else 0
+
+
+@kernel
+def is_edge_of_mapping(edge: int) -> bool:
+    """Asks to grow the two pages at the edge past every address. That always fails, and the errno tells."""
+    result = c.syscall(MREMAP, edge - PAGE, 2 * PAGE, tables().impossible_bytes, 0)
+    return result != -1 or last_errno() != errno.ENOMEM
+
+
+@builtin
+def set_watch(start: int, end: int, is_wanted: int) -> int:
+    """Returns 0 or an errno, which is EAGAIN if the range is no longer whole mappings.
+
+    A watch that ended inside a mapping would split it, and its mremap would fail. The GIL is held from the check to the
+    change, so no Python thread resizes a neighbour in between. For other threads there is `lift_watches`.
+    """
+    is_whole = is_edge_of_mapping(start) and is_edge_of_mapping(end)
+    if not is_whole or c.msync(start, end - start, MS_ASYNC) != 0:  # That fails if there is a hole.
+        return errno.EAGAIN
+    # Registering first tells ours from another userfaultfd's, which older kernels would let us remove.
+    failure = tell_linux(UFFDIO_REGISTER, start, end)
+    return failure if failure != 0 or is_wanted else tell_linux(UFFDIO_UNREGISTER, start, end)
+
+
+@outlined
+def lift_watches(hooked: SystemCall, start: int, end: int) -> bool:
+    """The edge of a watch may have made the program's mremap fail. Returns whether to try it again."""
+    if tables().monitor_state != MONITOR_RUNNING or not lock_in_hook(hooked):
+        return False
+    if next_overlap(watches().root, start, end, 0) != 0:
+        stop_trusting(WATCHED, start, end)
+        doubt_watches(start, end)
+        tell_linux(UFFDIO_UNREGISTER, start, end)
+    unlock_in_hook()
+    return True
 
 
 @builtin

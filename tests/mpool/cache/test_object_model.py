@@ -1,7 +1,7 @@
 """The cache against real arrays, tensors and mmaps that are freed, resized and reused. The bytes that io_uring reads
 through each key are the oracle.
 
-`python test_object_model.py MONITOR EXAMPLES KIND...` runs it in a process of its own, which hooks need.
+`python test_object_model.py MONITOR EXAMPLES KIND...` runs it in a process of its own.
 """
 
 import ctypes

@@ -57,6 +57,7 @@ static void *signalled_page;
 static void on_signal(int number) {
     events++;
     discard(signalled_page);
+    rounds++;
 }
 
 void discard_on_a_timer(void *page, long microseconds) {

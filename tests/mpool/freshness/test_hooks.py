@@ -58,8 +58,9 @@ def test_default_hits_make_no_system_call_and_only_bare_addresses_get_a_userfaul
         ("with_the_lock_held", "True True True"),
         ("in_signal_handlers", "True True"),
         ("in_children", "True True hits"),
-        ("after_finalize", "True False hits"),
+        ("after_finalize", "True hits"),
         ("at_exit", "0"),
+        ("interrupt_the_installing every_way", "True hits"),
         ("keep_a_page remove_the_patch replace_that_page every_way", "True hits"),
         pytest.param("patch_as_gvisor every_way", "hits", marks=on_x86),
     ],
@@ -149,7 +150,7 @@ def test_under_leakcheck():
         "in_children",
         "after_finalize",
     ]
-    assert output_of(*command) == "hits True True hits True False hits"
+    assert output_of(*command) == "hits True True hits True hits"
 
 
 @slow

@@ -41,8 +41,9 @@ def test_the_bytes_that_move_after_pages_change_hands(program, uring, change, mo
 
 
 @pytest.mark.parametrize("rounds", [20_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
-def test_the_remap_race(program, rounds):
-    assert program("remap_race", rounds, timeout=1500).stdout == f"0 stale of {rounds}\n"
+@pytest.mark.parametrize("choice", ["auto", "hooks", "userfaultfd"])
+def test_the_remap_race(program, choice, rounds):
+    assert program("remap_race", rounds, choice, timeout=1500).stdout == f"0 stale of {rounds}\n"
 
 
 def test_an_idle_region_is_hit_and_does_not_keep_its_array(start, uring):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from memory import MREMAP_FIXED, MREMAP_MAYMOVE, bytes_seen_by, counting, libc, map_pages, touch, wait_until
+from mpool._freshness.mappings import Mappings
 from support import PAGE, TESTS, compile_c
 
 pytestmark = pytest.mark.usefixtures("monitor")
@@ -104,6 +105,36 @@ def test_a_change_that_sends_no_event_does_not_blind_the_monitor_for_good(start,
         ctypes.memset(map_pages(16, at=address), letter, 1)
         with pool.register_range(address, 16 * PAGE) as registration:
             assert bytes_seen_by(pool, registration, 1)[0] == letter
+
+
+@pytest.mark.parametrize("moment", ["begins", "ends"])
+def test_a_neighbour_that_grows_as_a_watch_begins_or_ends_is_not_split(start, apart, monkeypatch, moment):
+    pool, address = start(counting(), monitor="userfaultfd").pool(), apart(8)
+    neighbour, look = address + 4 * PAGE, Mappings.areas
+
+    def look_and_then_grow(*arguments):
+        areas = list(look(*arguments))
+        monkeypatch.undo()
+        libc.munmap(address + 8 * PAGE, 2 * PAGE)
+        assert libc.mremap(neighbour, 4 * PAGE, 6 * PAGE, 0, 0) == neighbour
+        return areas
+
+    if moment == "ends":
+        touch(pool, address, PAGE)
+    monkeypatch.setattr(Mappings, "areas", look_and_then_grow)
+    touch(pool, address, PAGE) if moment == "begins" else pool.flush()
+    assert Mappings.areas is look and is_watched(neighbour) == is_watched(neighbour + 5 * PAGE)
+    assert touch(pool, address, PAGE) == (moment == "begins")
+
+
+def test_with_hooks_a_watch_never_makes_mremap_fail(start, apart):
+    pool, address = start(counting()).pool(), apart(4)
+    touch(pool, address, PAGE)
+    map_pages(2, at=address + 4 * PAGE)  # But for the watch, the two would be one mapping.
+    moved = libc.mremap(address + 2 * PAGE, 4 * PAGE, 64 * PAGE, MREMAP_MAYMOVE, 0)
+    assert moved != -1 and libc.munmap(moved, 64 * PAGE) == 0
+    map_pages(4, at=address + 2 * PAGE)
+    assert touch(pool, address, PAGE) and is_watched(address)
 
 
 def test_the_manual_names_the_changes_that_send_no_event():

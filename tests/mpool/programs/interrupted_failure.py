@@ -17,6 +17,7 @@ from support import PAGE
 sys.unraisablehook = lambda unraisable: None  # An interrupt inside a finalizer is dropped by the interpreter.
 operation, error, library, caller = sys.argv[1:]
 address = map_pages(8)
+mpool.Runtime([], monitor="hooks").finalize()  # Installing them has a test of its own.
 # Not the adapter's own `deregister`: an interrupt there hides the device's answer, and is reported as a failure.
 OURS = ["/mpool/_"]
 

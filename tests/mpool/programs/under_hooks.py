@@ -6,7 +6,6 @@ Usage: under_hooks.py CASE...
 import ctypes
 import mmap
 import os
-import signal
 import sys
 
 import replacing
@@ -14,6 +13,7 @@ from replacing import count_of, helper, is_fresh, try_every_way
 from surroundings import block_system_call
 
 import mpool
+from interrupting import interrupted
 from memory import MREMAP_MAYMOVE, libc, map_pages, touch, wait_until
 from mpool._freshness import machine_code, patches
 from mpool._freshness.hooks import hooks_monitor
@@ -81,16 +81,16 @@ def with_the_lock_held(pool):
 
 def in_signal_handlers(pool):
     address, checked = cached_page(pool), 0
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     helper.discard_on_a_timer(
         ctypes.c_size_t(address), ctypes.c_long(300 * int(os.getenv("TESTS_TIME_SCALE", 1)))
     )
     while count_of("events") < 500 or checked < 500:
-        before, was_fresh = count_of("events"), is_fresh(pool, address)
-        if count_of("events") == before:
+        before, was_fresh = count_of("rounds"), is_fresh(pool, address)
+        if count_of("events") == before:  # No handler was running, on any thread.
             assert was_fresh
             checked += 1
     helper.discard_on_a_timer(ctypes.c_size_t(address), ctypes.c_long(0))
+    wait_until(lambda: count_of("events") == count_of("rounds"))
     print(is_fresh(pool, address), touch(pool, address, PAGE), flush=True)
     os._exit(0)  # The report would blame the handler, which also discarded the page while it was held.
 
@@ -113,12 +113,8 @@ def after_finalize(pool):
     address = cached_page(pool)
     assert runtime.finalize().ok
     map_pages(1, at=address)
-    libc.munmap(address, PAGE)
-    assert (
-        libc.mmap(address, PAGE, replacing.READ_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS, -1, 0) == address
-    )
     with mpool.Runtime("uring") as second:
-        print(is_fresh(second.pool(), address), touch(second.pool(), address, PAGE))
+        print(is_fresh(second.pool(), address))
         print(try_every_way(second.pool()))
 
 
@@ -129,6 +125,13 @@ def at_exit(pool):
     wait_until(lambda: count_of("rounds") > 100)
     print(count_of("failures"))
     sys.exit()
+
+
+def interrupt_the_installing(_):
+    point = 0
+    while interrupted(point, hooks_monitor().install):
+        point += 1 + point // 30
+    print(point > 100)
 
 
 def forbid_new_code(_):
