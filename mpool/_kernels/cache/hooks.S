@@ -3,10 +3,7 @@
  * A stub, which mpool/_freshness/machine_code.py writes, calls mpool_hook_entry with the registers set for the system
  * call. If the call's number is in mpool_hook_numbers, the handler makes the call, and its result is returned as Linux
  * would return it. Otherwise nothing is changed, and the stub goes back to libc's own instruction. The compiler relies
- * on a system call to keep almost every register, so all of those are saved here.
- *
- * The handler is given a `SystemCall`: the number, six arguments, and the address of `make_system_call`, by which it
- * reaches Linux without passing a hook or changing errno. That function takes the address of a `SystemCall` too.
+ * on a system call to keep almost every register, so all of those are saved here. The handler is given a `SystemCall`.
  */
 #define NUMBERS 512
 
@@ -24,7 +21,6 @@ handler:
     .balign 16
     .globl mpool_hook_entry
     .type mpool_hook_entry, %function
-    .type make_system_call, %function
 
 #if defined(__x86_64__)
 
@@ -50,7 +46,6 @@ mpool_hook_entry:
     .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
     movaps %xmm\n, 16 * \n(%rsp)
     .endr
-    lea make_system_call(%rip), %r11
     .irp register, r11, r9, r8, r10, rdx, rsi, rdi, rcx
     push %\register
     .endr
@@ -68,20 +63,6 @@ mpool_hook_entry:
     ret
     .cfi_endproc
     .size mpool_hook_entry, . - mpool_hook_entry
-
-make_system_call:
-    .cfi_startproc
-    endbr64
-    mov 0(%rdi), %rax
-    mov 16(%rdi), %rsi
-    mov 24(%rdi), %rdx
-    mov 32(%rdi), %r10
-    mov 40(%rdi), %r8
-    mov 48(%rdi), %r9
-    mov 8(%rdi), %rdi
-    syscall
-    ret
-    .cfi_endproc
 
 #elif defined(__aarch64__)
 
@@ -113,11 +94,10 @@ mpool_hook_entry:
     str q\n, [sp, 8 * 28 + 16 * \n]
     .endr
     mov w8, w8
-    adr x16, make_system_call
     stp x8, x0, [sp]
     stp x1, x2, [sp, 16]
     stp x3, x4, [sp, 32]
-    stp x5, x16, [sp, 48]
+    str x5, [sp, 48]
     mov x0, sp
     adrp x16, handler
     ldr x16, [x16, :lo12:handler]
@@ -140,20 +120,7 @@ mpool_hook_entry:
     .cfi_endproc
     .size mpool_hook_entry, . - mpool_hook_entry
 
-make_system_call:
-    .cfi_startproc
-    hint 34
-    ldp x1, x2, [x0, 16]
-    ldp x3, x4, [x0, 32]
-    ldr x5, [x0, 48]
-    ldp x8, x0, [x0]
-    svc 0
-    ret
-    .cfi_endproc
-
 #else
 mpool_hook_entry:
-make_system_call:
 #endif
-    .size make_system_call, . - make_system_call
     .section .note.GNU-stack, "", %progbits

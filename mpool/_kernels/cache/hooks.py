@@ -105,9 +105,9 @@ def check_hooks() -> int:
 
 
 @outlined
-def mark_regions(hooked: SystemCall, start: int, end: int, reason: int) -> None:
+def mark_regions(start: int, end: int, reason: int) -> None:
     """The reason is 0 for a mapping that has just been made there."""
-    if lock_in_hook(hooked):
+    if lock_in_hook():
         pages_changed(HOOKED_KINDS, start, end, reason or UNMAPPED)
         if reason == 0:
             hand_over(start, end, OURS)
@@ -122,13 +122,13 @@ def end_of(start: int, nbytes: int) -> int:
 
 
 @kernel
-def report_change(hooked: SystemCall, start: int, end: int, reason: int) -> None:
+def report_change(start: int, end: int, reason: int) -> None:
     process = tables()
     if start <= process.hooks_probe < end and reason != 0:
         process.hooks_probe = 0
     is_trusted = process.hook_lapses < process.hooks_trusted_until
     if start < end and is_trusted and may_touch_a_region(start, end):
-        mark_regions(hooked, start, end, reason)
+        mark_regions(start, end, reason)
 
 
 @kernel
@@ -188,29 +188,29 @@ def take_pages(hooked: SystemCall, start: int, end: int, reason: int) -> int:
         return make(hooked)
     slot = announce(start, end)
     fence()
-    report_change(hooked, start, end, reason)
+    report_change(start, end, reason)
     result = make(hooked)
     end_announcement(slot)
     return result
 
 
 @kernel
-def note_mapping(hooked: SystemCall, start: int, nbytes: int, is_private: bool) -> None:
+def note_mapping(start: int, nbytes: int, is_private: bool) -> None:
     """`start` is a call's result. A region that is found here has lost its pages in some way that no hook saw."""
     end = end_of(start, nbytes)
     if start < end and not is_private:
         report_doubt(start, end)
         fence()
-    report_change(hooked, start, end, 0)
+    report_change(start, end, 0)
 
 
-@kernel
+@inlined
 def on_mmap(hooked: SystemCall) -> int:
     start, nbytes, flags = hooked.first, hooked.second, hooked.fourth
     replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED
     result = take_pages(hooked, start, end_of(start, nbytes * replaces), UNMAPPED)
     sort = flags & (MAP_TYPE | mmap.MAP_ANONYMOUS | MAP_HUGETLB)
-    note_mapping(hooked, result, nbytes, sort == mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    note_mapping(result, nbytes, sort == mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return result
 
 
@@ -221,39 +221,39 @@ def on_mremap(hooked: SystemCall) -> int:
     may_move = flags > MREMAP_MAYMOVE or (flags == MREMAP_MAYMOVE and new_end > old_end)
     # Growing in place keeps every page, and Linux would try that first too.
     keeps_regions = flags == MREMAP_MAYMOVE and may_move and may_touch_a_region(start, old_end)
-    if keeps_regions and ask_linux(hooked, MREMAP, start, old_bytes, new_bytes) == start:
+    if keeps_regions and ask_linux(MREMAP, start, old_bytes, new_bytes) == start:
         result = start
     elif has_any(flags, MREMAP_FIXED):
         target_end = end_of(hooked.fifth, new_bytes)
         slot = announce(hooked.fifth, target_end)
         fence()
-        report_change(hooked, hooked.fifth, target_end, UNMAPPED)
+        report_change(hooked.fifth, target_end, UNMAPPED)
         result = take_pages(hooked, start, old_end, UNMAPPED)
         end_announcement(slot)
     else:
         result = take_pages(hooked, start if may_move else new_end, old_end * (new_end > start), UNMAPPED)
     if result == start:
-        note_mapping(hooked, old_end, new_end - old_end, False)
+        note_mapping(old_end, new_end - old_end, False)
     else:
-        note_mapping(hooked, result, new_bytes, False)
+        note_mapping(result, new_bytes, False)
     return result
 
 
 @kernel
 def on_brk(hooked: SystemCall) -> int:
-    old_end, new_end = align_up(ask_linux(hooked, BRK, 0, 0, 0), PAGE), align_up(hooked.first, PAGE)
+    old_end, new_end = align_up(ask_linux(BRK, 0, 0, 0), PAGE), align_up(hooked.first, PAGE)
     result = take_pages(hooked, new_end, old_end * (new_end > 0), UNMAPPED)
-    note_mapping(hooked, old_end, align_up(result, PAGE) - old_end, True)
+    note_mapping(old_end, align_up(result, PAGE) - old_end, True)
     return result
 
 
 @kernel
 def on_shmat(hooked: SystemCall) -> int:
     status, start = scratch(SegmentStatus), hooked.second & -PAGE
-    ask_linux(hooked, SHMCTL, hooked.first, IPC_STAT, address_of(status))
+    ask_linux(SHMCTL, hooked.first, IPC_STAT, address_of(status))
     nbytes = max(status.nbytes, 1)
     result = take_pages(hooked, start, end_of(start, nbytes * has_any(hooked.third, SHM_REMAP)), UNMAPPED)
-    note_mapping(hooked, result, nbytes, False)
+    note_mapping(result, nbytes, False)
     return result
 
 
@@ -274,15 +274,13 @@ def on_system_call(hooked: SystemCall) -> int:
     number, start, end = hooked.number, hooked.first, end_of(hooked.first, hooked.second)
     if number == MMAP:
         return on_mmap(hooked)
-    if number == MREMAP and hooked.third == tables().impossible_bytes:  # See `is_edge_of_mapping`.
-        return make(hooked)
     if is_lock_call(number):
         return on_lock_call(hooked)
     if number == MREMAP or (number == MADVISE and is_refused_if_locked(hooked.third)):
-        lift_our_locks(hooked, start, end)
+        lift_our_locks(start, end)
     if number == MREMAP:
         result = on_mremap(hooked)
-        return on_mremap(hooked) if result == -errno.EFAULT and lift_watches(hooked, start, end) else result
+        return on_mremap(hooked) if result == -errno.EFAULT and lift_watches(start, end) else result
     if number == BRK and start != 0:
         return on_brk(hooked)
     if number == SHMAT:

@@ -92,14 +92,14 @@ def forget_locks(start: int, end: int) -> None:
 
 
 @kernel
-def unlock_for_device(hooked: SystemCall, start: int, end: int) -> int:
+def unlock_for_device(start: int, end: int) -> int:
     """Spares the program's pages. After a failure they stay listed, since the device goes on with smaller pieces."""
     spared, position = scratch(Extent), start
     while position < end:
         find_part(spared, position, end, THE_PROGRAMS)
         if position < spared.start:
             forget_locks(position, spared.start)
-            result = ask_linux(hooked, MUNLOCK, position, spared.start - position, 0)
+            result = ask_linux(MUNLOCK, position, spared.start - position, 0)
             if result != 0:
                 return result
         position = spared.end
@@ -118,12 +118,12 @@ def give_up_regions(start: int, end: int) -> None:
 
 
 @outlined
-def lift_our_locks(hooked: SystemCall, start: int, end: int) -> None:
+def lift_our_locks(start: int, end: int) -> None:
     """Before a call that they would make fail, or that would carry them to another address."""
-    if start < end and may_touch_a_region(start, end) and locks().root != 0 and lock_in_hook(hooked):
+    if start < end and may_touch_a_region(start, end) and locks().root != 0 and lock_in_hook():
         part, position = scratch(Extent), start
         while find_part(part, position, end, OURS):
-            ask_linux(hooked, MUNLOCK, part.start, part.end - part.start, 0)
+            ask_linux(MUNLOCK, part.start, part.end - part.start, 0)
             give_up_regions(part.start, part.end)
             position = part.end
         unlock_in_hook()
@@ -142,10 +142,10 @@ def on_lock_call(hooked: SystemCall) -> int:
     result = 0 if is_devices and number == MUNLOCK else make(hooked)
     if result != 0 and not is_unlock:
         return result
-    if not lock_in_hook(hooked):
+    if not lock_in_hook():
         return make(hooked)
     if is_devices and number == MUNLOCK:
-        result = unlock_for_device(hooked, start, end)
+        result = unlock_for_device(start, end)
     elif number == MLOCKALL:  # The device sees that for itself, and then unlocks nothing.
         give_up_regions(start, end)
         forget_locks(start, end)

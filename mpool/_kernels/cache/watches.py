@@ -14,7 +14,7 @@ from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import ask_for_tidying, last_errno, lock, region_at, unlock, wake_reaper
 from mpool._kernels.core.bits import has_any, kind_of, phase_of
 from mpool._kernels.core.slots import cut_out, insert_region
-from mpool._kernels.core.system_calls import SystemCall, lock_in_hook, unlock_in_hook
+from mpool._kernels.core.system_calls import ask_linux, lock_in_hook, unlock_in_hook
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     CHUNK,
@@ -116,8 +116,7 @@ def tell_linux(command: int, start: int, end: int) -> int:
 @kernel
 def is_edge_of_mapping(edge: int) -> bool:
     """Asks to grow the two pages at the edge past every address. That always fails, and the errno tells."""
-    result = c.syscall(MREMAP, edge - PAGE, 2 * PAGE, tables().impossible_bytes, 0)
-    return result != -1 or last_errno() != errno.ENOMEM
+    return ask_linux(MREMAP, edge - PAGE, 2 * PAGE, tables().impossible_bytes) != -errno.ENOMEM
 
 
 @builtin
@@ -136,9 +135,9 @@ def set_watch(start: int, end: int, is_wanted: int) -> int:
 
 
 @outlined
-def lift_watches(hooked: SystemCall, start: int, end: int) -> bool:
+def lift_watches(start: int, end: int) -> bool:
     """The edge of a watch may have made the program's mremap fail. Returns whether to try it again."""
-    if tables().monitor_state != MONITOR_RUNNING or not lock_in_hook(hooked):
+    if tables().monitor_state != MONITOR_RUNNING or not lock_in_hook():
         return False
     if next_overlap(watches().root, start, end, 0) != 0:
         stop_trusting(WATCHED, start, end)

@@ -1,9 +1,11 @@
 """What the kernels need beyond plain Numba: the globals, raw loads and stores, atomics, and structs at an address."""
 
 import ctypes
+import errno
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -18,6 +20,11 @@ from mpool._native.layout import Bindings, Object, ProcessTables
 
 Layout = TypeVar("Layout", bound=ctypes.Structure)
 GLOBALS = {"mpool_tables": ProcessTables, "mpool_bindings": Bindings}
+# The instruction, and the registers of its result, of its number and arguments, and those that it destroys.
+_SYSTEM_CALL_CODE = {
+    "x86_64": ("syscall", "={rax},0,{rdi},{rsi},{rdx},{r10},{r8},{r9},~{rcx},~{r11},~{memory}"),
+    "aarch64": ("svc 0", "={x0},{x8},0,{x1},{x2},{x3},{x4},{x5},~{memory}"),
+}
 
 
 def _instruction(emit: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -36,6 +43,7 @@ def _instruction(emit: Callable[..., Any]) -> Callable[[Function], Function]:
             lambda context, a, b: (signature, generate),
             lambda context, a, b, c: (signature, generate),
             lambda context, a, b, c, d: (signature, generate),
+            lambda context, a, b, c, d, e, f, g: (signature, generate),
             lambda context, a, b, c, d, e, f, g, h, i: (signature, generate),
         ]
         (typer,) = (each for each in typers if each.__code__.co_argcount == len(signature.args) + 1)
@@ -82,6 +90,13 @@ def _thread_pointer(builder: Any) -> Any:
     shape = ir.FunctionType(ir.IntType(8).as_pointer(), [])
     function = cgutils.get_or_insert_function(builder.module, shape, "llvm.thread.pointer")
     return builder.ptrtoint(builder.call(function, []), WORD)
+
+
+def _system_call(builder: Any, *words: Any) -> Any:
+    if (code := _SYSTEM_CALL_CODE.get(llvm.get_process_triple().partition("-")[0])) is None:
+        return WORD(-errno.ENOSYS)
+    llvm.initialize_native_asmparser()
+    return builder.asm(ir.FunctionType(WORD, [WORD] * len(words)), *code, words, side_effect=True)
 
 
 def _call(builder: Any, function: Any, *arguments: Any) -> Any:
@@ -171,6 +186,11 @@ def highest_bit(value: int) -> int: ...
 
 @_instruction(_thread_pointer)
 def this_thread() -> int: ...
+
+
+@_instruction(_system_call)
+def system_call(number: int, a: int, b: int, c: int, d: int, e: int, f: int) -> int:
+    """It passes no hook, and leaves errno alone. A failure is a negative errno."""
 
 
 @_instruction(_call)

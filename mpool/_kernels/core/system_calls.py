@@ -6,9 +6,9 @@ from mpool._kernels.compiler.decorators import inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
     address_of,
     atomic_add,
-    call,
     load32,
     scratch,
+    system_call,
     tables,
     this_thread,
 )
@@ -32,36 +32,36 @@ class SystemCall(Struct):
     fourth: I64
     fifth: I64
     sixth: I64
-    make: I64
 
 
 @inlined
 def make(hooked: SystemCall) -> int:
-    return call(hooked.make, address_of(hooked), 0, 0)
+    """Each return costs a wrong prediction after a system call, so a hook makes its call from one frame."""
+    return system_call(
+        hooked.number, hooked.first, hooked.second, hooked.third, hooked.fourth, hooked.fifth, hooked.sixth
+    )
 
 
 @kernel
-def ask_linux(hooked: SystemCall, number: int, first: int, second: int, third: int) -> int:
-    question = scratch(SystemCall)
-    question.number, question.first, question.second, question.third = number, first, second, third
-    return call(hooked.make, address_of(question), 0, 0)
+def ask_linux(number: int, first: int, second: int, third: int) -> int:
+    return system_call(number, first, second, third, 0, 0, 0)
 
 
 @kernel
-def wait_for_lock(hooked: SystemCall) -> bool:
+def wait_for_lock() -> bool:
     """The holder may be this very thread, under a signal handler. It may also have been stopped, or left behind by a
     fork that ran no handlers."""
     mutex, deadline = tables().address_of_lock, scratch(Timespec)
-    if load32(mutex + MUTEX_OWNER) == ask_linux(hooked, GETTID, 0, 0, 0):
+    if load32(mutex + MUTEX_OWNER) == ask_linux(GETTID, 0, 0, 0):
         return False
     set_deadline(deadline, MOST_LOCK_NANOSECONDS)
     return c.pthread_mutex_timedlock(mutex, address_of(deadline)) == 0
 
 
 @kernel
-def lock_in_hook(hooked: SystemCall) -> bool:
+def lock_in_hook() -> bool:
     """If the lock cannot be had, that is a lapse: the next lookup gives up every region that relies on the hooks."""
-    if c.pthread_mutex_trylock(tables().address_of_lock) != 0 and not wait_for_lock(hooked):
+    if c.pthread_mutex_trylock(tables().address_of_lock) != 0 and not wait_for_lock():
         atomic_add(tables().address_of_hook_lapses, 1)
         return False
     if CHECKED:

@@ -23,9 +23,10 @@ def found(folder, pattern):
     return next(folder.glob(pattern))
 
 
-def assert_every_way_is_seen(glibc, python, **options):
+def assert_every_way_is_seen(glibc, **options):
     loader = found(glibc, "*/sysroot/lib64/ld-linux-*")
-    command = [loader, "--library-path", loader.parent, python, TESTS / "mpool/programs/under_hooks.py"]
+    libraries = f"{loader.parent}:{PYTHON.resolve().parent.parent / 'lib'}"
+    command = [loader, "--library-path", libraries, PYTHON, TESTS / "mpool/programs/under_hooks.py"]
     result = run([*command, "every_way", "mprotect", "in_children"], **options)
     assert result.stdout.split() == ["hits", "refused", "refused", "True", "True", "hits"], result.stderr
 
@@ -42,8 +43,10 @@ def test_the_oldest(tmp_path):
     ):
         result = run(command, cwd=tmp_path, env=env, timeout=900)
         assert result.returncode == 0, result.stderr
-    assert_every_way_is_seen(glibc, PYTHON, env=env)
+    assert_every_way_is_seen(glibc, env=env)
 
 
 def test_the_newest(hooked):
-    assert_every_way_is_seen(installed("new-glibc", "sysroot_linux-64=2.39"), PYTHON)
+    assert_every_way_is_seen(
+        installed("new-glibc", "sysroot_linux-64=2.39"), env={"PYTHONPATH": f"{ROOT}:{TESTS}"}
+    )
