@@ -195,8 +195,9 @@ def install() -> None:
                 setattr(bindings, served.kernel, immortal(function))
         elif function is not None:
             continue
-        setattr(
-            served.cls,
-            served.method,
-            builtin_method(served.cls, served.method, symbol_address(served.kernel), doc),
-        )
+        # The interpreter has a short cut for a method that belongs to the object's very class, so each gets its own.
+        heirs = Allocating.__subclasses__() if served.cls is Allocating else []
+        for cls in [served.cls, *(heir for heir in heirs if served.method not in vars(heir))]:
+            setattr(
+                cls, served.method, builtin_method(cls, served.method, symbol_address(served.kernel), doc)
+            )

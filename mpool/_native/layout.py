@@ -589,7 +589,7 @@ class Chunk(Struct):
     key: Object
     key_region: RegionIndex
     key_cache: I64
-    page_map: I64  # For each page, a span that touches it. It may be wrong for a page with no block in it.
+    page_map: I64  # For each page, a span that begins on it. Where none does, it has any index.
 
 
 @layout

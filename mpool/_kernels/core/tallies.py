@@ -5,7 +5,7 @@ A site has a few places to choose from in a small table. A record whose site fin
 """
 
 from mpool._kernels.compiler.assertions import require
-from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.decorators import builtin, inlined
 from mpool._kernels.compiler.intrinsics import address_of, at, item
 from mpool._kernels.core.basics import record_at
 from mpool._kernels.core.bits import has_any
@@ -33,7 +33,7 @@ def find_tally(tallies: int, site: int) -> int:
     return vacant
 
 
-@kernel
+@inlined
 def add_to_tally(tallies: int, index: int) -> bool:
     """Returns whether the record goes uncounted."""
     record = record_at(index)
@@ -47,7 +47,7 @@ def add_to_tally(tallies: int, index: int) -> bool:
     return False
 
 
-@kernel
+@inlined
 def take_from_tally(tallies: int, index: int) -> bool:
     """Returns whether the record was uncounted."""
     record = record_at(index)

@@ -1,7 +1,7 @@
 """Reading the arguments of a method that a kernel serves. Whatever is unusual or wrong is left to Python."""
 
 from leakcheck._spi import I64, PERMANENT, Struct, layout
-from mpool._kernels.compiler.decorators import inlined, kernel
+from mpool._kernels.compiler.decorators import inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import bindings, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import argument, type_of
@@ -30,18 +30,21 @@ class Keywords(Struct):
     dtype: Object
 
 
-@kernel
-def or_python(
-    result: Object, method: Object, this: Object, arguments: int, count: int, names: Object
-) -> Object:
-    if result != DECLINED:
-        return result
+@outlined
+def call_in_python(method: Object, this: Object, arguments: int, count: int, names: Object) -> Object:
     bound = c.PyMethod_New(method, this)
     if bound == 0:
         return 0
     result = c.PyObject_Vectorcall(bound, arguments, count, names)
     c.Py_DecRef(bound)
     return result
+
+
+@inlined
+def or_python(
+    result: Object, method: Object, this: Object, arguments: int, count: int, names: Object
+) -> Object:
+    return call_in_python(method, this, arguments, count, names) if result == DECLINED else result
 
 
 @kernel

@@ -1,6 +1,6 @@
 """Allocating and freeing without entering Python, by the same rules as `methods`."""
 
-from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined, kernel
+from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import argument, call_with_two, new_reference, region_at, type_of
@@ -49,7 +49,7 @@ def fast_heap(this: Object) -> bool:
     return address_of(heap_of(this)) != 0 and heap_of(this).fast_path != 0
 
 
-@kernel
+@inlined
 def new_block(this: Object, kind: Object, nbytes: int, keywords: Keywords, site: int) -> Object:
     """A Block or an AutomaticBlock with its memory; 0 with an exception set; DECLINED; or HEAP_IS_FULL."""
     value = c.PyType_GenericAlloc(kind, 0) if site >= 0 else 0
@@ -130,7 +130,7 @@ def is_plain_to_free(handle: HandleFields) -> bool:
     may_be_registered = (
         tables().block_holds | chunk_of_record(index).exposed | (handle.leases * heap.checking)
     )
-    return not may_be_registered and first_damage(heap, index) == 0
+    return not may_be_registered and not (heap.checking and first_damage(heap, index) != 0)
 
 
 @builtin
@@ -151,7 +151,7 @@ def free_plain_blocks(this: Object, blocks: Object, site: int) -> int:
     return marked == count
 
 
-@kernel
+@inlined
 def try_free(value: Object) -> Object:
     handle = at(HandleFields, value)
     heap = at(Heap, handle.table)

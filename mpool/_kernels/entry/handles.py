@@ -117,10 +117,11 @@ def free_block(value: HandleObject, site: int, poison: int) -> int:
     index = slot_of(handle.ticket)
     handle.ticket = 0
     handle.end_site = site
-    end_block(heap, index, site)
-    if handle.leases == 0:
+    is_reused = (handle.leases | heap.fence_at | heap.checking) == 0
+    end_block(heap, index, site, is_reused)
+    if handle.leases == 0 and not is_reused:
         recycle_block(heap, index)
-    else:
+    elif handle.leases != 0:
         handle.freed_record = index
         if handle.leases >= VIEW_LEASE:
             record_at(index).state |= VIEWED

@@ -54,7 +54,7 @@ def release_span(heap: Heap, index: int) -> None:
         heap.has_work |= heap.spare_bytes > heap.spare_limit
 
 
-@kernel
+@inlined
 def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int, site: int) -> Ticket:
     """Returns the ticket of the block's record, or why there is none."""
     if not spans.spans_available():
@@ -73,7 +73,7 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
     chunk.occupied += 1
     heap.occupied += 1
     address, is_painted = span.start + fit.front, chunk.is_checked != 0 and heap.red_zone != 0
-    flags |= BLOCK | (GUARDED * (red_zone != 0)) | (TRACED * is_tracing())
+    flags |= BLOCK | (GUARDED * (red_zone != 0))
     flags |= TAIL_GUARDED * (is_painted and red_zone == 0 and span.nbytes > nbytes)
     lock()
     ticket = open_record(flags, address, nbytes, site, heap.ledger_owner, index) if ledger_has_room() else 0
@@ -90,8 +90,8 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
     totals.peak = max(totals.peak, totals.current)
     if is_painted:
         paint(heap, slot_of(ticket))
-    if has_any(flags, TRACED):
-        c.PyTraceMalloc_Track(BLOCK_DOMAIN, address, nbytes)
+    if c.PyTraceMalloc_Track(BLOCK_DOMAIN, address, nbytes) == 0:  # It fails unless tracemalloc is tracing.
+        record_at(span.record).state |= TRACED
     return ticket
 
 
@@ -104,28 +104,37 @@ def is_full(heap: Heap, nbytes: int) -> int:
     return nbytes > heap.room and may_come_back == 0
 
 
-@kernel
-def end_block(heap: Heap, index: int, site: int) -> None:
-    """The program has freed it. Its memory is not reusable until `recycle_block`."""
+@inlined
+def give_up_span(heap: Heap, index: int) -> None:
+    heap.untallied -= take_from_tally(heap.address_of_tallies, index)
+    require(spans.span_of_record(index).record == index, "a span is released once")
+    release_span(heap, record_at(index).link)
+
+
+@inlined
+def end_block(heap: Heap, index: int, site: int, is_reused: bool) -> None:
+    """The program has freed it. Unless it is reused at once, its memory waits for `recycle_block`."""
     record = record_at(index)
     require((record.state & KIND_MASK) == BLOCK and heap.blocks > 0, "only a live block is freed")
     record.end_site = site
     heap.blocks -= 1
     at(Totals, heap.requested).current -= record.nbytes
     record.state = (record.state & ~KIND_MASK) | FREED_BLOCK
-    lock()
-    records_header().total_ended += 1
-    unlock()
-    set_handle(index, bindings().none)
     if has_any(record.state, TRACED) and is_tracing():
         c.PyTraceMalloc_Untrack(BLOCK_DOMAIN, record.address)
+    set_handle(index, bindings().none)
+    if is_reused:
+        give_up_span(heap, index)
+    lock()
+    records_header().total_ended += 1
+    if is_reused:
+        vacate_record(index)
+    unlock()
 
 
 @kernel
 def reuse_block(heap: Heap, index: int) -> None:
-    heap.untallied -= take_from_tally(heap.address_of_tallies, index)
-    require(spans.span_of_record(index).record == index, "a span is released once")
-    release_span(heap, record_at(index).link)
+    give_up_span(heap, index)
     lock()
     vacate_record(index)
     unlock()

@@ -1,7 +1,7 @@
 """Where a block goes: the best fit among a heap's free spans. The GIL is held."""
 
 from leakcheck._spi import I64, Struct, layout
-from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import at, load, scratch
 from mpool._kernels.core.basics import record_at
 from mpool._kernels.core.bits import align_down, align_up
@@ -99,13 +99,24 @@ def search_bins(heap: Heap, fit: Fit, most_misfits: int) -> int:
     return best
 
 
-@kernel
-def best_fit(heap: Heap, fit: Fit) -> int:
-    """A free span that suits, or 0."""
+@outlined
+def search_all(heap: Heap, fit: Fit) -> int:
     index, most_misfits = NOWHERE, CANDIDATES
     while index == NOWHERE:
         index, most_misfits = search_bins(heap, fit, most_misfits), EVERYTHING
     return index
+
+
+@inlined
+def best_fit(heap: Heap, fit: Fit) -> int:
+    """A free span that suits, or 0. In a full heap that is mostly the one which was freed last, so it is tried first."""
+    index = heap.bins[bin_number(fit.nbytes)]
+    span = span_at(index)
+    if index != 0 and span.nbytes == fit.nbytes:
+        fit.start = place(at(Chunk, span.chunk), span.start, span.start + span.nbytes, fit)
+        if fit.start != NOWHERE:
+            return index
+    return search_all(heap, fit)
 
 
 @inlined

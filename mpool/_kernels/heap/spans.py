@@ -4,7 +4,7 @@ The GIL is held.
 """
 
 from mpool._kernels.compiler.assertions import require
-from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.decorators import builtin, inlined
 from mpool._kernels.compiler.intrinsics import (
     address_of,
     at,
@@ -53,6 +53,11 @@ def page_entry(chunk: Chunk, address: int) -> int:
 
 
 @inlined
+def begins_on_page(index: int, chunk: Chunk, page: int) -> bool:
+    return span_at(index).chunk == address_of(chunk) and page_number(chunk, span_at(index).start) == page
+
+
+@inlined
 def bin_number(nbytes: int) -> int:
     """Eight bins to each doubling."""
     grains = nbytes >> GRAIN_SHIFT
@@ -74,9 +79,7 @@ def next_filled_bin(heap: Heap, number: int) -> int:
 @inlined
 def add_to_bin(heap: Heap, index: int) -> None:
     span = span_at(index)
-    chunk, number = at(Chunk, span.chunk), bin_number(span.nbytes)
-    store32(page_entry(chunk, span.start), index)
-    store32(page_entry(chunk, span.start + span.nbytes - 1), index)
+    number = bin_number(span.nbytes)
     span.record = span.is_returning = span.previous = 0
     span.next = heap.bins[number]
     span_at(span.next).previous = index
@@ -138,6 +141,7 @@ def split(heap: Heap, index: int, address: int) -> int:
     span_at(upper).before, span_at(upper).after = index, span.after
     span_at(span.after).before = upper
     span.after = upper
+    store32(page_entry(at(Chunk, span.chunk), address), upper)
     return upper
 
 
@@ -148,6 +152,9 @@ def merge_with_next(heap: Heap, index: int) -> None:
     span.nbytes += span_at(upper).nbytes
     span.after = span_at(upper).after
     span_at(span.after).before = index
+    chunk, start = at(Chunk, span.chunk), span_at(upper).start
+    is_followed = span.after != 0 and begins_on_page(span.after, chunk, page_number(chunk, start))
+    store32(page_entry(chunk, start), span.after if is_followed else index)
     vacate_span(heap, upper)
 
 
@@ -158,13 +165,8 @@ def carve(heap: Heap, index: int, start: int, end: int) -> int:
     if start > span_at(index).start:
         lower, index = index, split(heap, index, start)
         add_to_bin(heap, lower)
-    span = span_at(index)
-    if end < start + span.nbytes:
+    if end < start + span_at(index).nbytes:
         add_to_bin(heap, split(heap, index, end))
-    chunk = at(Chunk, span.chunk)
-    entry, last = page_entry(chunk, start), page_entry(chunk, start + span.nbytes - 1)
-    for page in range(((last - entry) >> 2) + 1):
-        store32(entry + 4 * page, index)
     return index
 
 
@@ -173,7 +175,7 @@ def is_free(index: int) -> bool:
     return index != 0 and span_at(index).record == 0
 
 
-@kernel
+@inlined
 def give_back_span(heap: Heap, index: int) -> None:
     before, after = span_at(index).before, span_at(index).after
     if is_free(after):
@@ -189,10 +191,10 @@ def give_back_span(heap: Heap, index: int) -> None:
 @builtin
 def block_at(chunk: Chunk, address: int) -> int:
     """The record of the block, live or freed, whose span holds this address of the chunk; or 0."""
-    span = span_at(load32(page_entry(chunk, address)))
-    is_near = span.start - PAGE < address < span.start + span.nbytes + PAGE
-    if span.chunk != address_of(chunk) or not is_near:
-        return 0
+    page = page_number(chunk, address)
+    while page > 0 and not begins_on_page(load32(chunk.page_map + 4 * page), chunk, page):
+        page -= 1
+    span = span_at(load32(chunk.page_map + 4 * page) if page > 0 else chunk.first_span)
     while address < span.start:
         span = span_at(span.before)
     while address >= span.start + span.nbytes:
