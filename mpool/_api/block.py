@@ -13,6 +13,7 @@ from mpool._heap import views
 from mpool._heap.arena import Arena
 from mpool._heap.borrowed import BorrowedArena
 from mpool._heap.lease import Lease
+from mpool._heap.renewing import holds_for
 from mpool._heap.sharing import SharedBlock, share
 from mpool._native.handles import Handle
 from mpool._native.loader import native
@@ -34,7 +35,8 @@ class _ByPool(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         cache, block = self._caches[name], self._block
-        holds = block._parent.chunk_of(block).holds_under(cache, block._address, block._nbytes)
+        chunk = block._parent.chunk_of(block)
+        holds = chunk.holds_under(cache, holds_for(chunk, cache, block), block._address, block._nbytes)
         segments = held_segments(cache, holds)
         return only_key(cache, segments) if self._keys else segments
 
@@ -94,8 +96,9 @@ class Block(Handle):
                 f"this block is registered with {counted(len(keys), 'pool')}, not one: use .keys[name]",
                 status=errno.EINVAL,
             )
-        key = keys[next(iter(keys))]
-        self._parent.chunk_of(self).remember_key(key)
+        chunk = self._parent.chunk_of(self)
+        losses, key = chunk.table.losses, keys[next(iter(keys))]
+        chunk.remember_key(key, losses)
         return key
 
     @property

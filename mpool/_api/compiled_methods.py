@@ -197,7 +197,7 @@ def install() -> None:
             continue
         # The interpreter has a short cut for a method that belongs to the object's very class, so each gets its own.
         heirs = Allocating.__subclasses__() if served.cls is Allocating else []
-        for cls in [served.cls, *(heir for heir in heirs if served.method not in vars(heir))]:
+        for kind in [served.cls, *(heir for heir in heirs if served.method not in vars(heir))]:
             setattr(
-                cls, served.method, builtin_method(cls, served.method, symbol_address(served.kernel), doc)
+                kind, served.method, builtin_method(kind, served.method, symbol_address(served.kernel), doc)
             )

@@ -119,6 +119,8 @@ class Cache(RegionIndex):
         """Adds what native code could not write down at the time."""
         if self.tables.header.unreported:
             self.queue.report_unmapped()
+        for heap in self.heaps[:]:
+            heap.report_losses()
         while self.c_table is not None and not native.record_lockfree_refs(self.address):
             self.tables.grow_records()
 

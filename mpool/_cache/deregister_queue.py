@@ -203,7 +203,8 @@ class DeregisterQueue:
                     f"An on_deregister callback of {cache.name} failed ({describe(error)})"
                 )
         # An open heap gives back a chunk only after each of its blocks has been behind a fence.
-        if cache.gate.fences and not (self._is_chunk(index) and cache.table.open):
+        is_given_back = self._is_chunk(index) and not cache.tables.region(index).state & layout.STALE
+        if cache.gate.fences and not (is_given_back and cache.table.open):
             cache.gate.fences.drain()
         if cache.log.wants(DEBUG):
             otherwise = (

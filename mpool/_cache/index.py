@@ -70,6 +70,12 @@ class ChunkHeap(Protocol):
     def wait_for_gpu(self, timeout: float | None, *, for_all: bool) -> bool:
         """Returns whether any of its freed blocks became reusable."""
 
+    def renew_chunks(self, caches: "tuple[Any, ...]", start: int, end: int) -> bool:
+        """Tries to register its stale chunks in this range again. Returns whether any can take blocks again."""
+
+    def report_losses(self) -> None:
+        """Records an error for each block that was live when its pages went."""
+
     def who_holds(self) -> str:
         """Words for an error: what it has reserved, and for which line. Empty if it has no chunk."""
 

@@ -58,6 +58,9 @@ def record(cache: Cache, request: Request, holds: list[int]) -> None:
 
 def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options, owner: Owner = RAW) -> None:
     """Adds holds that cover a range to the list, in order of address. Call it inside `Cache.operate`."""
+    if cache.tables.header.stale_chunks and options.cache != "chunk":
+        for heap in cache.heaps[:]:
+            heap.renew_chunks((cache,), start, end)
     kinds, registered, first = (
         native.hit_kinds(cache.address, MODE_NUMBERS[options.cache], start),
         False,

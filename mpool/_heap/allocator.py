@@ -252,6 +252,8 @@ class Allocator(Opaque):
         if arena.table.occupied < occupied:
             return
         arena.release_spare(0)  # None of them fitted, and one larger chunk serves better than several small.
+        if arena.renew_chunks(arena.caches, 0, EVERYTHING):
+            return
         needed = native.span_bytes_for(arena.address, nbytes, alignment, red_zone)
         skew = PAGE if red_zone and alignment >= PAGE else 0
         if skew and arena.unit > PAGE:

@@ -16,9 +16,10 @@ from typing import Any, NoReturn
 from leakcheck._spi import BLOCK, FREED_BLOCK, KIND_MASK, PERMANENT, Opaque, Record, counted, format_size
 from mpool._base.alignment import PAGE
 from mpool._base.caller import program_frame
-from mpool._base.errors import InvalidFreeError
+from mpool._base.errors import InvalidFreeError, MpoolError
 from mpool._base.interrupts import call_into
 from mpool._cache.cache import Cache, caches
+from mpool._heap import renewing
 from mpool._heap.chunk import Chunk
 from mpool._heap.cooling import Cooling
 from mpool._heap.lease import AutomaticBlock, Lease
@@ -174,6 +175,7 @@ class Arena(Opaque):
         """Frees it, and calls no device."""
         poison = True
         if self.table.open and block._ticket:
+            self.report_losses()
             report_damage(self.context, self.address, block._ticket & INDEX_MASK, site)
             with contextlib.suppress(InvalidFreeError):  # Another thread has just freed it.
                 poison = not self._add_waits(block, is_over)
@@ -356,6 +358,23 @@ class Arena(Opaque):
                 self.family.remove(self)
         return released
 
+    def _stale_chunks(self) -> "list[Chunk[Arena]]":
+        may_have_any = self.table.open and self.tables.header.stale_chunks
+        return [chunk for chunk in self.chunks[:] if chunk.table.is_stale] if may_have_any else []
+
+    def report_losses(self) -> None:
+        for chunk in self._stale_chunks():
+            renewing.report_losses(chunk)
+
+    def renew_chunks(self, caches: tuple[Cache, ...], start: int, end: int) -> bool:
+        """One that cannot be registered again stays out of use, and the caller finds other memory or its own error."""
+        is_any_renewed = False
+        for chunk in self._stale_chunks():
+            if chunk.start < end and start < chunk.end:
+                with contextlib.suppress(MpoolError):
+                    is_any_renewed |= renewing.renew(chunk, caches)
+        return is_any_renewed
+
     def unused_reserve(self) -> "list[Chunk[Arena]]":
         return [chunk for chunk in self.chunks[:] if chunk.is_reserved and not chunk.table.occupied]
 
@@ -380,6 +399,8 @@ class Arena(Opaque):
         if may_wait:
             self.wait_for_gpu(None, for_all=True)
         self._shrink_quarantine(0)
+        for chunk in self.chunks[:] if self.table.open else ():
+            renewing.release_unused(chunk)
         return self.release_spare(0)
 
     def discard(self, chunk: "Chunk[Arena]") -> None:

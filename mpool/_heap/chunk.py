@@ -2,7 +2,7 @@
 
 import ctypes
 from itertools import count
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from mpool._base.alignment import PAGE, align_up
 from mpool._base.request import Options
@@ -18,6 +18,14 @@ _Arena = TypeVar("_Arena")
 _serials = count(1)
 
 
+class FormerHolds(NamedTuple):
+    """Regions from before a chunk lost pages, and the blocks that still use their keys."""
+
+    cache: Cache
+    holds: list[int]
+    tickets: set[int]
+
+
 class Chunk(Generic[_Arena]):
     def __init__(self, arena: _Arena, caches: tuple[Cache, ...], nbytes: int) -> None:
         self.arena = arena
@@ -29,20 +37,25 @@ class Chunk(Generic[_Arena]):
         self.windows = dict.fromkeys(caches, 0)
         self.is_reserved = False
         self.holds: dict[Cache, list[int]] = {cache: [] for cache in caches}
+        self.former: list[FormerHolds] = []
+        self.leaving: set[int] = set()  # The tickets of the blocks that are asking for new regions.
+        self.renewers: dict[Cache, int] = {}  # The thread that is registering it again.
         # Once the heap is closed: the addresses of the blocks not yet freed, and those that C may hold.
         self.survivors: set[int] = set()
         self.exposed_survivors: set[int] = set()
-        self._keys: list[object] = []  # It keeps the table's `key` alive.
+        self._key: object = None  # It keeps the table's `key` alive.
         self.table = layout.Chunk()
         self.address = ChunkAddress(ctypes.addressof(self.table))
 
     def place(self, mapping: Memory) -> None:
         self.mapping = mapping
-        self._page_map = Mapping(align_up(4 * (self.nbytes // PAGE + 2), PAGE))
+        map_bytes = 4 * (self.nbytes // PAGE + 2)
+        self._page_maps = Mapping(align_up(2 * map_bytes, PAGE))
         self.start, self.end = mapping.start, mapping.start + self.nbytes
         table = self.table
         table.start, table.nbytes = self.start, self.nbytes
-        table.mapping, table.page_map = id(mapping), self._page_map.start
+        table.mapping, table.page_map = id(mapping), self._page_maps.start
+        table.lost_pages = table.page_map + map_bytes
 
     def register(self) -> None:
         for cache, holds in self.holds.items():
@@ -51,11 +64,14 @@ class Chunk(Generic[_Arena]):
     def _register_with(self, cache: Cache, holds: list[int]) -> None:
         native.sync_unmap_events()
         native.invalidate(cache.address, self.start, self.end)  # The pages are new, whatever was cached here.
+        self.hold_with(cache, holds)
+
+    def hold_with(self, cache: Cache, holds: list[int]) -> None:
         hold(cache, holds, self.start, self.end, Options(cache.access, "chunk", False, None, "host"))
 
-    def holds_under(self, cache: Cache, start: int, nbytes: int) -> list[int]:
-        """Those that a block needs: one, if any region has all of it."""
-        holds, start = self.holds[cache][:], start + self.windows[cache]
+    def holds_under(self, cache: Cache, holds: list[int], start: int, nbytes: int) -> list[int]:
+        """Those of them that a block needs: one, if any region has all of it."""
+        holds, start = holds[:], start + self.windows[cache]
         if len(holds) < 2 or not cache.table.open:
             return holds
         end, regions = start + nbytes, {hold: cache.tables.region(region_of(hold)) for hold in holds}
@@ -64,17 +80,21 @@ class Chunk(Generic[_Arena]):
             hold for hold, region in regions.items() if region.start < end and start < region.end
         ]
 
-    def remember_key(self, key: object) -> None:
-        """Lets the compiled `Block.key` answer from now on, if every block of this chunk has this key."""
-        ((cache, holds),) = self.holds.items()
-        if len(holds := holds[:]) == 1 and not self.table.key:
-            self._keys.append(key)
-            self.table.key_region, self.table.key_cache = region_of(holds[0]), cache.address
-            self.table.key = id(key)
+    def remember_key(self, key: object, losses: int) -> None:
+        """Lets the compiled `Block.key` answer from now on, if every block of this chunk has this key.
+
+        `losses` is what the table's count was before the key was found.
+        """
+        ((cache, holds),), table = self.holds.items(), self.table
+        if len(holds := holds[:]) == 1:
+            entry = key, region_of(holds[0]), cache.address, id(key)
+            # What follows has no call, so no other thread can renew the chunk in between.
+            if not (table.key or table.is_stale or self.former) and table.losses == losses:
+                self._key, table.key_region, table.key_cache, table.key = entry
 
     def deregister(self) -> None:
         """Each cache keeps the mapping until it has deregistered it."""
-        for cache, holds in self.holds.items():
+        for cache, holds in [*self.holds.items(), *[former[:2] for former in self.former[:]]]:
             if holds and not cache.table.open:
                 cache.queue.keep_for_teardown(self.mapping)
             if holds:

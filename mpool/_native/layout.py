@@ -403,6 +403,7 @@ class ProcessTables(Struct):
     records: I64  # Our table in the ledger.
     handles: Object  # A list with each record's Registration, Batch or Block.
     labels: Object  # A dict of the labels' numbers.
+    stale_chunks: I64  # How many chunks have `is_stale`.
     borrowed_heaps: I64  # How many heaps lie over the callers' own memory.
     site_memo: I64
     flagged_runs: I64  # See `holders` in the kernels.
@@ -590,6 +591,10 @@ class Chunk(Struct):
     key_region: RegionIndex
     key_cache: I64
     page_map: I64  # For each page, a span that begins on it. Where none does, it has any index.
+    lost_pages: I64  # For each page, 32 bits that are set when it is discarded or invalidated.
+    has_marks: I64  # Some of those are set.
+    losses: I64  # How many times it has lost pages.
+    is_stale: I64  # It has not been registered again since, and gets no new blocks.
 
 
 @layout

@@ -39,6 +39,7 @@ from mpool._kernels.core.records import ledger_has_room
 from mpool._kernels.core.slots import insert_region
 from mpool._kernels.core.tickets import index_of
 from mpool._kernels.core.tree import next_overlap
+from mpool._kernels.heap.losses import touches_a_stale_chunk
 from mpool._native.layout import (
     ACCESS_SHIFT,
     AS_MONITORED,
@@ -163,6 +164,7 @@ def is_ordinary(cache: Cache, wanted: Wanted, owner_number: int) -> bool:
         (not is_metered or (needs_no_metering(cache, start) and needs_no_metering(cache, end)))
         and has_source(start, end, kind, owner_number)
         and ledger_has_room()
+        and not touches_a_stale_chunk(start, end)
         and (kind == PRIVATE or not has_close_neighbour(cache, start, end))
     )
 

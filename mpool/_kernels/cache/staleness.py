@@ -18,7 +18,9 @@ from mpool._kernels.core.basics import (
 from mpool._kernels.core.bits import has_any, has_bit, is_idle, kind_of, phase_of
 from mpool._kernels.core.records import damage_holders
 from mpool._kernels.core.tree import next_overlap
+from mpool._kernels.heap.losses import mark_lost_pages
 from mpool._native.layout import (
+    CHUNK,
     EVENT_LOG_SLOTS,
     HOLDERS,
     INVALIDATED,
@@ -62,6 +64,9 @@ def invalidate_range(cache: Cache, start: int, end: int, kinds: int, unmapped: b
             give_reason(index, UNMAPPED if unmapped else INVALIDATED)
             withdraw(cache, index, STALE)
             any_touched = True
+            if kind_of(state) == CHUNK:
+                region = region_at(index)
+                mark_lost_pages(max(start, region.start), min(end, region.end), reason == UNMAPPED)
             any_held |= has_any(region_at(index).state, HOLDERS)
         index = next_overlap(cache.root, start, end, index)
     if any_held and (unmapped or not cache.overlap):

@@ -8,7 +8,7 @@ from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PYBUF_WRITABLE, PyBuffer
 from mpool._kernels.core.polls import poll_if_due
 from mpool._kernels.core.sites import site_of
-from mpool._kernels.core.tickets import slot_of
+from mpool._kernels.core.tickets import record_of, slot_of
 from mpool._kernels.entry.arguments import (
     DECLINED,
     TAKES_ALIGNMENT,
@@ -25,6 +25,7 @@ from mpool._kernels.heap.blocks import is_full
 from mpool._kernels.heap.checking import first_damage
 from mpool._kernels.heap.spans import chunk_of_record
 from mpool._native.layout import (
+    DAMAGED,
     NO_ROOM,
     AnyObject,
     Cache,
@@ -127,10 +128,9 @@ def is_plain_to_free(handle: HandleFields) -> bool:
     is_lent_to_numpy = Object(handle.type) == bindings().block_type and handle.parts != 0
     if index == 0 or not heap.fast_path or is_lent_to_numpy:
         return False
-    may_be_registered = (
-        tables().block_holds | chunk_of_record(index).exposed | (handle.leases * heap.checking)
-    )
-    return not may_be_registered and not (heap.checking and first_damage(heap, index) != 0)
+    chunk = chunk_of_record(index)
+    may_be_registered = tables().block_holds | chunk.exposed | (handle.leases * heap.checking)
+    return not (may_be_registered | chunk.has_marks or (heap.checking and first_damage(heap, index) != 0))
 
 
 @builtin
@@ -225,6 +225,7 @@ def block_key(value: HandleObject) -> AnyObject:
     if handle.ticket != 0 and at(Heap, handle.table).open:
         chunk = chunk_of_record(slot_of(handle.ticket))
         cache = at(Cache, chunk.key_cache)
-        if chunk.key != 0 and cache.open and region_at(chunk.key_region).cache == cache.number:
+        is_usable = chunk.key != 0 and not (chunk.is_stale or record_of(handle.ticket).state & DAMAGED)
+        if is_usable and cache.open and region_at(chunk.key_region).cache == cache.number:
             return new_reference(chunk.key)
     return c.PyObject_CallOneArg(bindings().block_key, value)

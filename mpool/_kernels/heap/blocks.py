@@ -101,7 +101,7 @@ def is_full(heap: Heap, nbytes: int) -> int:
     spare_bytes = 0 if heap.is_borrowed else heap.spare_bytes
     # Any wait may keep a block of this heap, as that of a released registration does.
     may_come_back = spare_bytes | heap.quarantine_bytes | heap.cooling_head | tables().calls_until_poll
-    return nbytes > heap.room and may_come_back == 0
+    return nbytes > heap.room and (may_come_back | tables().stale_chunks) == 0
 
 
 @inlined
@@ -265,6 +265,8 @@ def remove_chunk(
         lock()
         leave_tree(at(Cache, tables().chunks), chunk.added)
         vacate_region(chunk.added)
+        tables().stale_chunks -= chunk.is_stale
+        chunk.is_stale = 0
         unlock()
         chunk.added = 0
     return 1

@@ -68,7 +68,7 @@ def place(chunk: Chunk, low: int, high: int, fit: Fit) -> int:
     skew = align_down(fit.front, PAGE) - chunk.origin
     while True:
         start = align_up(low + skew, fit.alignment) - skew
-        if start + fit.least > high:
+        if start + fit.least > high or chunk.is_stale:
             return NOWHERE
         if chunk.cut_count == 0 or fit.least > chunk.widest:
             return start
@@ -109,7 +109,7 @@ def search_all(heap: Heap, fit: Fit) -> int:
 
 @inlined
 def best_fit(heap: Heap, fit: Fit) -> int:
-    """A free span that suits, or 0. In a full heap that is mostly the one which was freed last, so it is tried first."""
+    """A free span that suits, or 0. In a full heap that is mostly the one freed last, so it is tried first."""
     index = heap.bins[bin_number(fit.nbytes)]
     span = span_at(index)
     if index != 0 and span.nbytes == fit.nbytes:

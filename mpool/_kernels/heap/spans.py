@@ -233,10 +233,11 @@ def add_chunk(heap: Heap, chunk: Chunk) -> int:
     start = chunk.window + chunk.start
     index = insert_region(at(Cache, tables().chunks), start, start + chunk.nbytes, 0)
     chunk.added = index if index > 0 else 0
+    if chunk.added:
+        region_at(chunk.added).key_local = address_of(chunk)
     unlock()
     if not chunk.added:
         return 0
-    region_at(chunk.added).key_local = address_of(chunk)
     chunk.first_span = new_span(heap, address_of(chunk), chunk.start, chunk.nbytes)
     add_to_bin(heap, chunk.first_span)
     heap.spare_bytes += chunk.nbytes
