@@ -87,7 +87,7 @@ _OBJECTS: dict[str, object] = {
     "before_deregister": lambda cache, index: cache.queue.before_deregister(index),
     "catch_up": lambda cache, patient: cache.queue.catch_up(patient),
     "refuse": Cache.refuse,
-    "window_of": Cache.window_of,
+    "window_of": owner_ends.window_of,
     "may_drop_here": owner_ends.may_drop_here,
     "owner_ended": owner_ends.owner_ended,
     "plan": lambda handle, request: handle._plan(request),
@@ -124,7 +124,16 @@ _OBJECTS: dict[str, object] = {
     "after_owner_end": owner_ends.after_owner_end,
     **{
         f"name_{name}": name
-        for name in ("obj", "nbytes", "untyped_storage", "register", "deregister", "acquire", "release")
+        for name in (
+            "obj",
+            "nbytes",
+            "generation",
+            "untyped_storage",
+            "register",
+            "deregister",
+            "acquire",
+            "release",
+        )
     },
     **{
         f"name_{name}": name

@@ -10,6 +10,7 @@ from mpool._base.request import Options
 from mpool._cache import device_memory, segments
 from mpool._cache.cache import Cache
 from mpool._cache.index import HIT_KINDS, KEEPING_MODES, MODE_NUMBERS, kind_mask, region_of
+from mpool._cache.neighbours import look
 from mpool._cache.no_overlap import hold_without_overlap
 from mpool._cache.overlap import hold_among
 from mpool._cache.region_kinds import kind_for
@@ -20,17 +21,20 @@ from mpool._native.layout import (
     CHUNK,
     EVERYTHING,
     FRESH,
+    HOOKED,
     HOST_LIMIT,
-    KIND_BITS,
-    KIND_SHIFT,
     OWNED,
     PRIVATE,
     SHARED,
+    WATCHED,
     Request,
 )
 from mpool._native.loader import native
 
-_UNWATCHED_KINDS = kind_mask(SHARED, OWNED)  # Either may be merged with the other.
+# The kinds of region that one of each kind may be merged with, where that is more than its own.
+_KINDRED = dict.fromkeys((SHARED, OWNED), kind_mask(SHARED, OWNED)) | dict.fromkeys(
+    (WATCHED, HOOKED), kind_mask(WATCHED, HOOKED)
+)
 
 
 def plan(cache: Cache, request: Request, holds: list[int], most_holds: int = EVERYTHING) -> None:
@@ -79,17 +83,8 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
         cache.misses += registered
         cache.hits += not registered
         if registered and options.cache in KEEPING_MODES:
-            cache.uncacheable += _has_new_region_that_is_not_kept(cache, holds[first:])
-
-
-def _has_new_region_that_is_not_kept(cache: Cache, holds: list[int]) -> bool:
-    for hold in holds:
-        if (
-            hold & FRESH
-            and ((cache.tables.region(region_of(hold)).state >> KIND_SHIFT) & KIND_BITS) == SHARED
-        ):
-            return True
-    return False
+            made = look(cache, [region_of(each) for each in holds[first:] if each & FRESH])
+            cache.uncacheable += any(region.kind == SHARED for region in made)
 
 
 def _miss(
@@ -102,23 +97,24 @@ def _miss(
         allocations = device_memory.allocations_under(cache, start, end)
     if allocations and device_memory.hold_if_unchanged(cache, holds, start, end, options, owner, allocations):
         return False
-    kind = kind_for(cache, low, high, options.cache, owner, bool(allocations))
+    kind, stamp = kind_for(cache, low, high, options.cache, owner, bool(allocations))
     if kind == OWNED and start >= HOST_LIMIT and cache.allocations and not allocations:
         kind = SHARED  # CUDA no longer vouches for this memory, so nothing would hit the region.
-    wanted, first, registered = Wanted(options.access, kind, owner), len(holds), True
+    wanted, first, registered = Wanted(options.access, kind, owner, options.refusals), len(holds), True
     if cache.table.has_work or cache.tables.header.monitor_errno:
         cache.queue.run(None)
     neighbours: list[int] = []
     if cache.overlap and kind not in (PRIVATE, CHUNK):
-        native.list_regions(
-            cache.address, low, high, _UNWATCHED_KINDS if kind in (SHARED, OWNED) else 1 << kind, neighbours
-        )
+        native.list_regions(cache.address, low, high, _KINDRED.get(kind, 1 << kind), neighbours)
     if not cache.overlap:
         registered = hold_without_overlap(cache, holds, start, end, options, wanted, origin)
     elif neighbours:
         registered = hold_among(cache, holds, start, end, wanted, neighbours)
     else:
         register(cache, holds, low, high, wanted)
+    for new in holds[first:]:
+        if stamp and new & FRESH:
+            native.stamp_region(cache.address, region_of(new), stamp, ctypes.addressof(stamp))
     if allocations:
         device_memory.record_allocations(cache, holds[first:], allocations)
     return registered

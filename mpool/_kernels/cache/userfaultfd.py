@@ -7,12 +7,11 @@ A daemon may close every descriptor and open its own files under the same number
 descriptors to itself, and goes on reading whatever the program does to its copy. That copy is used only for ioctls.
 """
 
-import ctypes
 import errno
 import select
-from typing import Annotated, Any
 
 from leakcheck._spi import I32, I64, Struct, layout
+from mpool._kernels.cache.hooks import hooks_are_intact, is_changing
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
 from mpool._kernels.cache.watches import add_unconfirmed_watch, doubt_watches, note_watch_edges, trim_watches
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel, outlined
@@ -30,6 +29,7 @@ from mpool._kernels.compiler.intrinsics import (
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import last_errno, lock, unlock
 from mpool._kernels.core.clock import monotonic_nanoseconds
+from mpool._kernels.core.file_status import FileStatus, identify
 from mpool._native.layout import (
     DISCARD_SLOTS,
     EVERYTHING,
@@ -37,6 +37,7 @@ from mpool._native.layout import (
     MONITOR_RUNNING,
     MONITOR_STOPPED,
     PAGE,
+    UNMAPPED,
     WATCHED,
     Discard,
 )
@@ -47,7 +48,6 @@ EVENT_BYTES = 32
 DISCARD_SECONDS = 2
 MOST_WAIT_NANOSECONDS = 1_000_000
 CLOSE_RANGE, CLOSE_RANGE_UNSHARE, LAST_DESCRIPTOR = 436, 2, 0xFFFFFFFF  # The same on every architecture.
-AT_EMPTY_PATH, STATX_INO = 0x1000, 0x100
 
 
 @layout
@@ -68,20 +68,8 @@ class PollRequest(Struct):
     events: I32
 
 
-@layout
-class FileStatus(Struct):
-    """struct statx, and an empty path to ask with."""
-
-    before_inode: Annotated[Any, ctypes.c_int64 * 4]
-    inode: I64
-    before_device: Annotated[Any, ctypes.c_int64 * 12]
-    device: I64
-    after_device: Annotated[Any, ctypes.c_int64 * 14]
-    empty_path: I64
-
-
 @kernel
-def apply_event(event: Event) -> None:
+def apply_event(event: Event, may_be_hooked: bool) -> None:
     code = event.code & 0xFF
     end = event.start + event.length if code == EVENT_REMAP else event.end
     if code == EVENT_REMOVE:
@@ -98,7 +86,10 @@ def apply_event(event: Event) -> None:
         doubt_watches(event.start, end)
         add_unconfirmed_watch(event.end, event.end + event.length)
         note_watch_edges(2)
-    pages_changed(WATCHED, event.start, end)
+    # A hook would have left no region valid.
+    is_missed = pages_changed(1 << WATCHED, event.start, end, UNMAPPED) or not may_be_hooked
+    if is_missed and end > event.start and hooks_are_intact():
+        tables().hooks_missed_a_change = 1
 
 
 @kernel
@@ -108,10 +99,11 @@ def read_event(fd: int) -> bool:
     lock()
     # Raised before read(): munmap returns as soon as the event is read, and a lookup must not slip in between.
     atomic_add(tables().address_of_monitor_busy, 1)
+    may_be_hooked = is_changing(0, EVERYTHING)  # Asked first, while the call still waits for us.
     is_event = c.read(fd, address_of(event), EVENT_BYTES) == EVENT_BYTES
     is_last = is_event and event.start == tables().stop_page and tables().monitor_state != MONITOR_RUNNING
     if is_event and not is_last and EVENT_REMAP <= (event.code & 0xFF) <= EVENT_UNMAP:
-        apply_event(event)
+        apply_event(event, may_be_hooked)
     store_release(tables().address_of_monitor_busy, 0)
     unlock()
     return not is_last
@@ -133,11 +125,6 @@ def monitor_main(fd: int) -> int:
             break
     c.close(fd)  # Now, since the thread can be joined before Linux has closed its descriptors.
     return 0
-
-
-@kernel
-def identify(fd: int, status: FileStatus) -> bool:
-    return c.statx(fd, status.address_of_empty_path, AT_EMPTY_PATH, STATX_INO, address_of(status)) == 0
 
 
 @kernel

@@ -1,5 +1,6 @@
 """`Pool.pin`: a permanent registration of an owner's whole allocation, which keeps nothing and ends with that owner."""
 
+from mpool._kernels.cache.files import has_file_changed
 from mpool._kernels.cache.hits import check_monitor, needs_monitor_check
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.releasing import end_pin, pin_of
@@ -22,9 +23,11 @@ from mpool._native.layout import AnyObject, Cache, HandleFields, HandleObject, H
 def serves_pin(cache: Cache, hold: Hold, access: int, owner: Object) -> bool:
     region, index = region_of(hold), index_of(hold)
     lock()
-    kinds = check_monitor(index, -1, as_owner(owner)) if needs_monitor_check(index, as_owner(owner)) else -1
+    needs_check = needs_monitor_check(cache, index, as_owner(owner))
+    kinds = check_monitor(index, -1, as_owner(owner)) if needs_check else -1
     is_fresh = has_all(region.state, layout.VALID | (access << layout.ACCESS_SHIFT))
     is_fresh &= has_bit(kinds, kind_of(region.state)) & (region.cache == cache.number)
+    is_fresh = is_fresh and (kind_of(region.state) < layout.IDENTIFIED or not has_file_changed(index))
     unlock()
     return is_fresh
 
@@ -55,10 +58,7 @@ def without_cover(hold: Hold) -> int:
 def begin_pin(cache: Cache, value: HandleObject) -> AnyObject:
     """Turns a registration into its owner's pin, unless another thread's has come first. Returns the one that is."""
     pin = at(HandleFields, value)
-    owner, empty = (
-        as_owner(pin.owner),
-        c.PyDict_New(),
-    )  # Made first, since a collection may run other threads.
+    owner, empty = as_owner(pin.owner), c.PyDict_New()  # First, since a collection may run other threads.
     if owner.pins == 0:
         owner.pins, empty = empty, 0
     c.Py_DecRef(empty)

@@ -61,7 +61,8 @@ def test_offset_and_generation(start, memory):
     for _ in range(3):
         with pool.register_range(64 * KiB + 100, 8, memory=memory) as held:
             assert (held.offset, held.runs.tolist()) == (100 % PAGE, [[64 * KiB + 100, 8]])
-            assert held.segments == ((64 * KiB, PAGE, held.key, held.generation),)
+            assert held.segments == ((64 * KiB, PAGE, held.key),)
+            assert held.segments[0].generation == held.generation
             seen.add(held.generation)
     with pool.register_range(64 * KiB, 128 * KiB, memory=memory) as long:
         seen |= {segment.generation for segment in long.segments}

@@ -1,183 +1,159 @@
-"""The cache under UCX's hooks. Patches last as long as a process, so each test runs in a child."""
+"""The hooks see every change that libc makes, and do no harm. Patches last for ever, so each test runs in a child."""
 
-import importlib.util
 import os
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
-from driven import LOOPBACK
 from support import TESTS, need_program, run
 
-pytestmark = [pytest.mark.extended, pytest.mark.usefixtures("uring")]
+pytestmark = pytest.mark.usefixtures("uring", "hooked")
+extended, slow = pytest.mark.extended, pytest.mark.slow
+on_x86 = [] if os.uname().machine == "x86_64" else [pytest.mark.skip(reason="the patch is x86 code")]
 
 PROGRAMS = TESTS / "mpool/programs"
-WHEEL = Path(sys.prefix) / "ucx"  # .ci/run installs it apart, so that Debian's UCX is tested too.
-QUIET = {**LOOPBACK, "UCX_LOG_LEVEL": "error", "NIXL_LOG_LEVEL": "ERROR"}
-# Open MPI patches libc only where it has a cache to keep, as with UCX.
-PATCHING_MPI = {
-    "OMPI_MCA_pml": "ucx",
-    "OMPI_MCA_pml_ucx_tls": "any",
-    "OMPI_MCA_pml_ucx_devices": "any",
-    "OMPI_MCA_ess_singleton_isolated": "1",
-    "UCX_TLS": "self",
+UNDER_HOOKS = [sys.executable, PROGRAMS / "under_hooks.py"]
+# Each is told to give freed pages back to Linux at once.
+ALLOCATORS = {
+    "glibc": (None, {"MALLOC_MMAP_THRESHOLD_": "200000"}),
+    "jemalloc": ("libjemalloc.so.2", {"MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0"}),
+    "tcmalloc": ("libtcmalloc_minimal.so.4", {"TCMALLOC_AGGRESSIVE_DECOMMIT": "true"}),
+    "mimalloc": ("libmimalloc.so.2", {"MIMALLOC_PAGE_RESET": "1", "MIMALLOC_PURGE_DELAY": "0"}),
+    "asan": ("libasan.so", {"ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=0"}),
 }
 
 
-@pytest.fixture
-def system():
-    need_program("ucx_info")
-    return QUIET
+def output_of(*command, **options):
+    result = run(command, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return " ".join(result.stdout.split())
 
 
-@pytest.fixture
-def wheel():
-    if not WHEEL.exists():
-        pytest.skip("libucx-cu12 is not installed")
-    return {**QUIET, "PYTHONPATH": os.pathsep.join(map(str, [TESTS, WHEEL]))}
-
-
-@pytest.fixture(params=["system", "wheel"])
-def ucx(request):
-    """The environment in which the hooks come from that UCX."""
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-def steps(program):
-    def steps(names, env):
-        return " ".join(program("beside_patchers", *names.split(), env=env, timeout=100).stdout.split())
-
-    return steps
-
-
-def test_hits_make_no_system_call(ucx, tmp_path):
-    command = [sys.executable, PROGRAMS / "under_hooks.py", "hits"]
-    result = run([need_program("strace"), "-o", tmp_path / "trace", *command], env=ucx)
-    assert result.stdout == "from to 99\n", result.stderr
-    assert re.search(r'write\(1, "from ".*\nwrite\(1, "to "', (tmp_path / "trace").read_text())
-
-
-@pytest.mark.parametrize("case", ["only_the_request", "shared_and_file_mappings", "a_growing_heap"])
-def test_what_is_kept(program, ucx, case):
-    program("under_hooks", case, env=ucx)
-
-
-@pytest.mark.parametrize(
-    "change", ["munmap", "map_fixed", "madvise", "heap_trimming", "realloc", "torch_resize"]
-)
-def test_the_bytes_that_move_after_pages_change_hands(program, ucx, change):
-    if change == "torch_resize":
+@extended
+@pytest.mark.parametrize("is_contained", [False, True])
+@pytest.mark.parametrize("ways", ["array address from_c", "tensor"])
+def test_default_hits_make_no_system_call_and_only_bare_addresses_get_a_userfaultfd(
+    monitor, tmp_path, ways, is_contained
+):
+    if ways == "tensor":
         pytest.importorskip("torch")
-    assert program("pages_change_hands", change, "auto", "hooks", env=ucx).stdout == "b'new!' True\n"
-
-
-@pytest.mark.parametrize("change", ["raw_munmap", "dontneed_locked", "guard", "shm_remap"])
-def test_changes_that_ucx_may_not_report_as_unmaps(program, ucx, change):
-    assert program("under_hooks", "replaced_by", change, env=ucx).stdout == "new!\n"
-
-
-def test_moving_a_mapping_to_a_fixed_address(program, wheel):
-    """UCX 1.13 drops mremap's fifth argument, so this cannot be done at all under its hooks."""
-    assert program("pages_change_hands", "mremap", "auto", "hooks", env=wheel).stdout == "b'new!' True\n"
-    assert program("under_hooks", "replaced_by", "mremap_onto", env=wheel).stdout == "new!\n"
-
-
-@pytest.mark.parametrize("rounds", [20_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
-def test_the_remap_race(program, ucx, rounds):
-    assert program("remap_race", rounds, "hooks", env=ucx, timeout=1500).stdout == f"0 stale of {rounds}\n"
-
-
-def test_only_hooks_patches_libc(steps, ucx):
-    if "PYTHONPATH" in ucx:
-        ucx = {**ucx, "BTL_UCX_LIBRARY": str(WHEEL / "libucx/lib/libucp.so.0")}
-    names = "ask auto check transport check is_patched finalize hooks is_patched check"
-    assert steps(names, ucx) == "None miss miss pristine patched hit"
-
-
-@pytest.mark.parametrize("source", ["system", "wheel"])
-def test_the_transport_uses_the_same_ucx_as_the_hooks(steps, request, source):
-    assert (
-        steps("hooks check transport check versions", request.getfixturevalue(source)) == f"hit hit {source}"
+    container = [sys.executable, PROGRAMS / "in_a_container.py"] * is_contained
+    command = [*container, sys.executable, PROGRAMS / "traced_hits.py", *ways.split()]
+    printed = output_of(need_program("strace"), "-o", tmp_path / "trace", *command)
+    is_bare = {way: way in ("address", "from_c") for way in ways.split()}
+    assert printed == " ".join(f"{way} 99 {is_bare[way] and not is_contained}" for way in is_bare)
+    between = re.findall(
+        r"the hits begin[^\n]*\n(.*?)[^\n]*the hits end", (tmp_path / "trace").read_text(), re.S
     )
-
-
-def test_auto_uses_the_hooks_once_ucx_has_installed_them(steps, system):
-    assert steps("auto check ucx check dlclose check finalize auto check", system) == "miss hit hit hit"
+    # Python's own lock is no part of a hit. A call through ctypes lets go of it, and the reaper may be waiting.
+    assert [re.sub(r"futex\(.*\n", "", calls) for calls in between] == [""] * len(is_bare)
 
 
 @pytest.mark.parametrize(
-    ("names", "expected"),
+    ("cases", "expected"),
     [
-        ("hooks check nixl check", "hit hit"),
-        ("nixl hooks check", "hit"),
-        ("nixl auto check transport check", "hit hit"),
+        ("is_patched every_way is_patched", "pristine hits patched"),
+        ("mprotect growing_in_place", "refused refused True True"),
+        ("with_the_lock_held", "True True True"),
+        ("in_signal_handlers", "True True"),
+        ("in_children", "True True hits"),
+        ("after_finalize", "True False hits"),
+        ("at_exit", "0"),
+        ("keep_a_page remove_the_patch replace_that_page every_way", "True hits"),
+        pytest.param("patch_as_gvisor every_way", "hits", marks=on_x86),
     ],
 )
-def test_beside_nixl(steps, ucx, names, expected):
-    if not importlib.util.find_spec("nixl_cu12"):
-        pytest.skip("nixl-cu12 is not installed")
-    assert re.findall("hit|miss|warning", steps(f"{names} exit_at_once", ucx)) == expected.split()
+def test_with_userfaultfd_blocked(cases, expected):
+    assert output_of(*UNDER_HOOKS, *cases.split()) == expected
 
 
 @pytest.mark.parametrize(
-    ("names", "expected"), [("hooks check mpi check", "hit hit"), ("mpi hooks check", "hit")]
-)
-def test_beside_open_mpi_until_it_stops_reporting(steps, ucx, names, expected):
-    need_program("mpirun")
-    assert steps(f"{names} mpi_finalize check check", ucx | PATCHING_MPI) == f"{expected} warning miss miss"
-
-
-def test_hooks_that_are_overwritten_are_not_trusted_until_they_work_again(steps, ucx):
-    names = "hooks check unpatch check check repatch check unpatch check"
-    assert steps(names, ucx) == "hit warning miss miss hit miss"
-
-
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="the patch is x86 code")
-def test_an_unknown_patcher_is_not_overwritten(steps, system):
-    assert re.fullmatch(
-        r".*Another library has patched libc.*'owner'\.", steps("stranger hooks versions", system)
-    )
-
-
-@pytest.mark.parametrize(
-    ("setting", "expected"),
+    ("obstacle", "reason"),
     [
-        ({"UCX_MEM_EVENTS": "no"}, "UCX_MEM_EVENTS=no turns them off"),
-        ({"UCX_MEM_MMAP_HOOK_MODE": "reloc"}, "no event came for munmap.*UCX_MEM_MMAP_HOOK_MODE"),
-        ({"BTL_UCX_LIBRARY": "/nowhere"}, r"not a file.*mpool-leakcheck\[hooks\]"),
+        ("forbid_new_code", "this system forbids new executable memory"),
+        ("forbid_mremap", "this system forbids replacing a page"),
+        ("hide_a_site", r"the code of \S+ is not as expected"),
     ],
 )
-def test_the_error_says_how_to_get_them(steps, system, setting, expected):
-    assert re.match(f"monitor='hooks' is not available.*{expected}", steps("hooks", system | setting))
+def test_where_they_cannot_be_had_nothing_is_patched_and_nothing_is_stale(obstacle, reason):
+    printed = output_of(*UNDER_HOOKS, obstacle, "every_way", "is_patched", "why_not")
+    assert re.match(f"misses pristine hooks: {reason}", printed)
 
 
-def test_a_forked_child_has_hooks_of_its_own(steps, ucx):
-    assert steps("hooks check thread_in_a_hook fork check", ucx) == "hit hit hit"
+@pytest.mark.parametrize(
+    "cases", [pytest.param("keep_a_page patch_as_a_stranger replace_that_page", marks=on_x86)]
+)
+def test_hooks_that_a_stranger_bypasses_are_given_up_with_one_warning(program, cases):
+    result = program("under_hooks", *cases.split(), "every_way", "why_not")
+    assert result.stdout == "True\nmisses\nhooks: munmap does not reach them\n"
+    assert result.stderr.count("hooks have stopped working") == 1
 
 
-@pytest.mark.slow
-def test_subscribing_waits_a_bounded_time_for_a_thread_that_is_gone(steps, system):
-    assert steps("ucx thread_in_a_hook auto check", system) == "miss"
+@pytest.mark.parametrize(
+    "setting", [{"MPOOL_MONITOR": "userfaultfd"}, {"MPOOL_MONITOR": "off"}, {"MPOOL_CACHE": "owner"}]
+)
+def test_some_settings_patch_nothing(monitor, child, setting):
+    source = """
+        import numpy, mpool
+        from mpool._freshness import patches
+        with mpool.Runtime("uring") as runtime:
+            array = numpy.ones(9)
+            runtime.pool().register(array).release()
+            runtime.pool().register_range(array.ctypes.data, 8).release()
+        print(len(patches._patched))
+    """
+    assert child(source, env=setting).stdout == "0\n"
 
 
-def test_python_ends_while_threads_unmap(steps, ucx):
-    assert steps("hooks check churn check", ucx) == "hit hit"
+@pytest.mark.parametrize("change", ["heap_trimming", "realloc"])
+def test_what_malloc_gives_back(program, change):
+    assert program("pages_change_hands", change, "auto", "hooks").stdout == "b'new!' True\n"
 
 
-def test_under_leakcheck(ucx):
-    names = ["hooks", "check", "unpatch", "check", "finalize"]
-    result = run(
-        [
-            "leakcheck",
-            "--error-exitcode=9",
-            "--leak-check=no",
-            sys.executable,
-            PROGRAMS / "beside_patchers.py",
-            *names,
-        ],
-        env=ucx,
+def test_calls_that_pass_no_hook_are_still_caught_on_a_bare_address(monitor, program):
+    program("inline_calls")
+
+
+@pytest.mark.parametrize("count", [10, pytest.param(1000, marks=slow)])
+def test_installing_them_while_other_threads_map(program, count):
+    assert program("installs_under_threads", count, timeout=3000).stdout == f"{{0: {count}}}\n"
+
+
+@pytest.mark.parametrize("rounds", [pytest.param(4000, marks=extended), pytest.param(1_000_000, marks=slow)])
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_no_hit_is_stale_under_any_allocator(monitor, allocator, rounds):
+    """A sanitizer's malloc makes its own system calls, so there userfaultfd does the work."""
+    library, env = ALLOCATORS[allocator]
+    if library:
+        path = run([need_program("cc"), f"-print-file-name={library}"]).stdout.strip()
+        env = {
+            **env,
+            "LD_PRELOAD": path if os.path.isabs(path) else pytest.skip(f"{library} is not installed"),
+        }
+    blocked = [] if allocator == "asan" else ["blocked"]
+    printed = output_of(
+        sys.executable, PROGRAMS / "allocator_race.py", rounds, *blocked, env=env, timeout=3000
     )
-    assert (result.returncode, result.stdout.split()) == (0, ["hit", "warning", "miss"]), result.stderr
+    assert printed == f"0 stale of {rounds} {'with' if blocked else 'without'} hooks"
+
+
+@extended
+def test_under_leakcheck():
+    command = [
+        "leakcheck",
+        "--error-exitcode=9",
+        "--leak-check=no",
+        *UNDER_HOOKS,
+        "every_way",
+        "in_children",
+        "after_finalize",
+    ]
+    assert output_of(*command) == "hits True True hits True False hits"
+
+
+@slow
+def test_under_valgrind_nothing_is_patched_and_nothing_is_stale():
+    cases = ["every_way_that_valgrind_knows", "is_patched", "why_not"]
+    printed = output_of(need_program("valgrind"), "-q", "--tool=none", *UNDER_HOOKS, *cases, timeout=600)
+    assert printed == "misses pristine hooks: valgrind would not notice the patches"
