@@ -64,6 +64,13 @@ def prepare_for_c(cache: Cache) -> None:
     cache.review()
 
 
+def watch_chunks(cache: Cache) -> None:
+    """Only hooks see a chunk lose pages."""
+    settings = cache.context.settings
+    if settings.monitor in WITH_HOOKS and settings.cache != "owner":
+        hooks_monitor().enlist(cache.context, cache.table)
+
+
 def _choose_monitor(cache: Cache, owner: Owner) -> int:
     """Starts what this request needs. Returns the kind of the regions that rely on that, or else SHARED."""
     context, table = cache.context, cache.table

@@ -108,7 +108,7 @@ class HooksMonitor(Opaque):
             return
         header.hooked_word, header.hooked_next_word = words
         native.doubt_everything()
-        header.hooks_trusted_until = lapses + 1
+        header.hooks_trusted_until, header.hook_has_stalled = lapses + 1, False
         self._has_worked = True
         files_under(
             0, PAGE

@@ -468,6 +468,7 @@ class Arena(Opaque):
 
     def close(self) -> None:
         """Its blocks are judged, and its chunks deregistered. Those with a block not yet freed stay mapped."""
+        self.report_losses()
         native.close_heap(self.address, False)
         self._leave_caches()
         self.waits.close()

@@ -9,6 +9,7 @@ from mpool._base.request import Options
 from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
 from mpool._cache.miss import hold
+from mpool._cache.region_kinds import watch_chunks
 from mpool._heap.mapping import Mapping, Memory
 from mpool._native import layout
 from mpool._native.functions import ChunkAddress
@@ -67,6 +68,7 @@ class Chunk(Generic[_Arena]):
         self.hold_with(cache, holds)
 
     def hold_with(self, cache: Cache, holds: list[int]) -> None:
+        watch_chunks(cache)
         hold(cache, holds, self.start, self.end, Options(cache.access, "chunk", False, None, "host"))
 
     def holds_under(self, cache: Cache, holds: list[int], start: int, nbytes: int) -> list[int]:

@@ -66,6 +66,7 @@ SHARED = 5  # Its holders: it goes at the last release.
 PRIVATE = 6  # Its one holder; no lookup finds it.
 CHUNK = 7  # The heap that mapped it.
 HOOKED_KINDS = (1 << WATCHED) | (1 << HOOKED) | (1 << IDENTIFIED)  # Those that a hook marks as stale.
+EVERY_KIND = -1
 
 # An owner's number is positive, and is never used again. These stand in for one.
 RAW = 0  # A request by address, or a region that is tied to no object.
@@ -473,6 +474,7 @@ class ProcessTables(Struct):
     monitor_busy: I64
     userfaultfd: I64
     hook_lapses: I64  # How often libc's code may have changed, or a hook could not mark its regions.
+    hook_has_stalled: I64  # Since the hooks were last tested, one could not get the lock.
     hooks_trusted_until: I64  # The number of lapses at which they are trusted no longer, or 0.
     hooked_function: I64  # The address of libc's munmap, and its first two words when the hooks were tested.
     hooked_word: I64

@@ -35,6 +35,7 @@ from mpool._kernels.core.roots import may_touch_a_region
 from mpool._kernels.core.system_calls import SystemCall, ask_linux, lock_in_hook, make, unlock_in_hook
 from mpool._native.layout import (
     AT_RISK,
+    CHUNK,
     EVERYTHING,
     HOOKED,
     HOOKED_KINDS,
@@ -110,10 +111,10 @@ def check_hooks() -> int:
 
 
 @outlined
-def mark_regions(hooked: SystemCall, start: int, end: int, reason: int) -> None:
+def mark_regions(hooked: SystemCall, start: int, end: int, kinds: int, reason: int) -> None:
     """The reason is 0 for a mapping that has just been made there."""
     if lock_in_hook(hooked):
-        pages_changed(HOOKED_KINDS, start, end, reason or UNMAPPED)
+        pages_changed(kinds, start, end, reason or UNMAPPED)
         if reason == 0:
             hand_over(start, end, OURS)
         unlock_in_hook()
@@ -132,8 +133,11 @@ def report_change(hooked: SystemCall, start: int, end: int, reason: int) -> None
     if start <= process.hooks_probe < end and reason != 0:
         process.hooks_probe = 0
     is_trusted = process.hook_lapses < process.hooks_trusted_until
-    if start < end and is_trusted and may_touch_a_region(start, end):
-        mark_regions(hooked, start, end, reason)
+    # A chunk keeps its pages through mprotect. It is not given up at a lapse, so it needs whatever is still seen.
+    concerns_chunks = hooked.number not in (MPROTECT, PKEY_MPROTECT) and not process.hook_has_stalled
+    kinds = HOOKED_KINDS * is_trusted | (1 << CHUNK) * concerns_chunks
+    if start < end and kinds != 0 and may_touch_a_region(start, end):
+        mark_regions(hooked, start, end, kinds, reason)
 
 
 @kernel

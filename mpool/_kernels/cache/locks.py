@@ -17,6 +17,7 @@ from mpool._kernels.core.system_calls import SystemCall, ask_linux, lock_in_hook
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     AT_RISK,
+    CHUNK,
     HOOKED_KINDS,
     HOST_LIMIT,
     IN_DEVICE,
@@ -112,7 +113,7 @@ def give_up_regions(start: int, end: int) -> None:
     """These pages are no longer locked."""
     cache = at(Cache, tables().first_cache)
     while address_of(cache) != 0:
-        if locks_pages(cache) and invalidate_range(cache, start, end, HOOKED_KINDS, AT_RISK):
+        if locks_pages(cache) and invalidate_range(cache, start, end, HOOKED_KINDS | (1 << CHUNK), AT_RISK):
             leave_to_reaper(cache)
         cache = at(Cache, cache.next_cache)
 

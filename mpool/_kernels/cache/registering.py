@@ -17,7 +17,7 @@ from mpool._kernels.cache.doubts import is_in_doubt
 from mpool._kernels.cache.hits import record_request
 from mpool._kernels.cache.hooks import hooks_are_intact, outlast_changes
 from mpool._kernels.cache.owners import as_owner, ends_before_its_memory
-from mpool._kernels.cache.regions import add_hold, drop_hold, publish_region
+from mpool._kernels.cache.regions import add_hold, drop_hold, publish_region, withdraw
 from mpool._kernels.cache.staleness import count_as_unwatched
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.cache.watches import watch_covering
@@ -73,6 +73,7 @@ from mpool._native.layout import (
     SECOND_BITS,
     SHARED,
     SMALL_STRETCH_SLOTS,
+    STALE,
     STRUCT_KEY,
     TABLE_FULL,
     THROUGH_PYTHON,
@@ -244,6 +245,11 @@ def register_region(this_call: Call, wanted: Wanted, request: Request) -> Hold:
     if has_bit(HOOKED_KINDS, wanted.kind) and not outlast_changes(wanted.start, wanted.end):
         lock()
         count_as_unwatched(cache, index)
+        unlock()
+    if wanted.kind == CHUNK and not outlast_changes(wanted.start, wanted.end):
+        lock()
+        if touches_a_stale_chunk(wanted.start, wanted.end):  # A new chunk's mapping came after any such call.
+            withdraw(cache, index, STALE)
         unlock()
     is_checked = wanted.check == 0 or ask(wanted.check, cache.python, int(index)) > 0
     is_called = is_checked and cache.open != 0

@@ -12,7 +12,7 @@ from mpool._kernels.core.bits import has_any, kind_of, phase_of
 from mpool._kernels.core.slots import cut_out, insert_region
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
-    CHUNK,
+    EVERY_KIND,
     EVERYTHING,
     INVALIDATED,
     LIVE,
@@ -142,9 +142,9 @@ def forget_watch(start: int, end: int) -> None:
 
 @kernel
 def invalidate_for_caller(cache: Cache, start: int, end: int) -> None:
-    """The caller's word concerns every kind of region but a heap's. It may know of a change that sent no event and
+    """The caller's word concerns every kind of region. It may know of a change that sent no event and
     ended the watch, so the watch is doubted too."""
-    invalidate_range(cache, start, end, ~(1 << CHUNK), INVALIDATED)
+    invalidate_range(cache, start, end, EVERY_KIND, INVALIDATED)
     doubt_watches(start, end)
 
 

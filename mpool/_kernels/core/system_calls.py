@@ -63,6 +63,7 @@ def lock_in_hook(hooked: SystemCall) -> bool:
     """If the lock cannot be had, that is a lapse: the next lookup gives up every region that relies on the hooks."""
     if c.pthread_mutex_trylock(tables().address_of_lock) != 0 and not wait_for_lock(hooked):
         atomic_add(tables().address_of_hook_lapses, 1)
+        tables().hook_has_stalled = 1
         return False
     if CHECKED:
         tables().lock_holder = this_thread()
