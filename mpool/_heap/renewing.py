@@ -84,14 +84,15 @@ def _replace(chunk: Chunk[Any], cache: Cache, holds: list[int]) -> None:
                 "register them again until the other blocks of their chunk are freed.",
                 status=errno.EBUSY,
             )
-        tickets = tickets.difference(*[former.tickets for former in chunk.former[:] if former.cache is cache])
-        # In this order, so that another thread finds an intact block's regions in one place or the other.
-        chunk.former.append(FormerHolds(cache, chunk.holds[cache], tickets - chunk.leaving))
+        tickets = tickets.difference(*[each.tickets for each in chunk.former[:] if each.cache is cache])
+        former = FormerHolds(cache, chunk.holds[cache], tickets - chunk.leaving)
+        # With no call in between, so that neither Ctrl-C nor another thread finds the holds in both places or none.
+        chunk.former += [former]
         chunk.holds[cache], chunk.table.key = holds, 0
         release_unused(chunk)
         chunk.hold_with(cache, holds)
     finally:
-        if chunk.renewers.get(cache) == thread:
+        if cache in chunk.renewers and chunk.renewers[cache] == thread:
             del chunk.renewers[cache]
 
 
@@ -102,7 +103,10 @@ def renew(chunk: Chunk[Any], caches: tuple[Cache, ...]) -> bool:
     for cache in caches:
         if not _is_fresh(chunk, cache) and chunk.renewers.get(cache) != get_ident():
             holds: list[int] = []
-            cache.operate(holds, _replace, chunk, cache, holds)
+            try:
+                cache.operate(holds, _replace, chunk, cache, holds)
+            finally:
+                cache.queue.catch_up()
     if not chunk.table.added:  # Another thread has given the chunk back meanwhile.
         chunk.deregister()
     elif all(map(partial(_is_fresh, chunk), chunk.holds)):
@@ -127,7 +131,7 @@ def _move_to_new_regions(chunk: Chunk[Any], ticket: int) -> None:
         if record.state >> GENERATION_SHIFT == ticket >> INDEX_BITS and not chunk.table.is_stale:
             record.state &= ~DAMAGED
     finally:
-        chunk.leaving.discard(ticket)
+        chunk.leaving -= {ticket}
 
 
 def holds_for(chunk: Chunk[Any], cache: Cache, block: Handle) -> list[int]:

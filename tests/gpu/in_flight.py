@@ -105,6 +105,19 @@ def closing_a_heap_or_a_runtime_waits():
     gpu.check()
 
 
+def a_chunk_is_pinned_again_only_behind_a_fence():
+    gpu = Gpu()
+    with mpool.Runtime("cuda") as runtime:
+        pool = runtime.pool()
+        busy, lost = pool.empty(64 * KiB, "uint8"), pool.empty(64 * KiB, "uint8")
+        gpu.send(address_of(busy), busy.nbytes)
+        pool.invalidate(address_of(lost), lost.nbytes)
+        before = pool.stats()
+        pool.register(lost).release()
+        assert pool.stats().total_registered_bytes == 2 * before.registered_bytes
+        gpu.check()
+
+
 def memory_that_cuda_reaches_is_fenced_with_any_pools(sort, transports):
     gpu = Gpu()
     pinned = numpy.ctypeslib.as_array((ctypes.c_uint8 * MiB).from_address(cu.cuMemHostAlloc(MiB, 0)))

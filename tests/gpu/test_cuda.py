@@ -64,6 +64,10 @@ def test_a_heap_over_memory_that_the_program_pinned_is_fenced(with_driver, case)
     with_driver(sys.executable, IN_FLIGHT, "memory_that_cuda_reaches_is_fenced_with_any_pools", *case.split())
 
 
+def test_a_chunk_is_pinned_again_only_behind_a_fence(with_driver):
+    with_driver(sys.executable, IN_FLIGHT, "a_chunk_is_pinned_again_only_behind_a_fence")
+
+
 def test_a_heap_over_device_memory_is_fenced(with_driver):
     with_driver(sys.executable, IN_FLIGHT, "device_memory_is_fenced")
 

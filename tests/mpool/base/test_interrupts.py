@@ -14,7 +14,8 @@ pytestmark = pytest.mark.extended
 
 QUICK = [("miss", "plain"), ("release", "plain"), ("finalize", "strict")]
 CASES = itertools.product(
-    ["miss", "batch", "release", "alloc", "many", "empty", "heap", "unload", "finalize"], ["plain", "strict"]
+    ["miss", "batch", "release", "alloc", "many", "empty", "heap", "extend", "renew", "unload", "finalize"],
+    ["plain", "strict"],
 )
 
 

@@ -9,7 +9,7 @@ import sys
 
 import mpool
 from interrupting import interrupted
-from memory import map_pages, pinned_slots, touch, wait_until
+from memory import bytes_seen_by, map_pages, pinned_slots, touch, wait_until
 from mpool._native.layout import CLOSED_TO_CALLS
 from support import PAGE
 
@@ -58,6 +58,14 @@ def heap():
     kept[0].close()
 
 
+def extend():
+    kept[0].extend(mmap.mmap(-1, 2 * PAGE))
+
+
+def renew():
+    return kept[0].key
+
+
 def unload():
     runtime.unload("uring")
 
@@ -74,6 +82,11 @@ for point in itertools.count():
     private = pool.register_range(address + 40 * PAGE, 1, cache="off", permanent=True)
     if sys.argv[1] in ("unload", "finalize"):
         kept.append(runtime.alloc(1, permanent=True))
+    if sys.argv[1] == "extend":
+        kept.append(runtime.heap(mmap.mmap(-1, PAGE)))
+    if sys.argv[1] == "renew":
+        kept += runtime.alloc_many([PAGE] * (2 if ring.overlap else 1))
+        pool.invalidate(kept[0].address, 1)
     if sys.argv[1] == "release":
         kept.append(pool.register_many([address + 44 * PAGE], 1, cache="off", permanent=True))
     was_reached = interrupted(point, globals()[sys.argv[1]])
@@ -82,6 +95,9 @@ for point in itertools.count():
         wait_until(lambda: not pool._cache.table.calls)  # noqa: B023
         slots, stats = pinned_slots(ring), pool.stats()
         assert (len(slots), sum(size for _, size in slots)) == (stats.regions, stats.registered_bytes), point
+        if sys.argv[1] == "renew":
+            kept[0].view()[0] = 7
+            assert bytes_seen_by(pool, kept[0], 1) == b"\7" and bytes_seen_by(pool, kept[-1]), point
         for handle in [private, *kept]:
             handle.__exit__()
         runtime.trim(), pool.flush()
