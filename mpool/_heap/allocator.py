@@ -25,7 +25,9 @@ from mpool._state.waits import poller
 # A new chunk is this fraction of the heap, which bounds both the unused tail and the number of chunks.
 _GROWTH = 32
 _LARGEST_STEP = 256 << 20
-_SMALL_STEP = 64 << 10  # Near a limit, so that small blocks do not get a chunk each.
+_SMALL_STEP = 64 << 10  # Near the end of the budget, so that small blocks do not get a chunk each.
+# Where the device refuses a whole step, a chunk is for a few such blocks, and leaves room for the cache.
+_FEW_BLOCKS, _FEW_BYTES = 64, 32 << 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
 _MOST_WAITS_FOR_GPU = 16  # Other threads may take what each wait brings back.
 
@@ -261,7 +263,8 @@ class Allocator(Opaque):
         left = self._budget - self.reserved()
         step = max(self.context.settings.pool_chunk_bytes, min(self.reserved() // _GROWTH, _LARGEST_STEP))
         step = 0 if is_oversize else min(step, arena.cap, left, max(left // 2, _SMALL_STEP))
-        steps = [align_down(each, arena.unit) for each in (step, min(step, _SMALL_STEP), 0)]
+        few = needed * min(_FEW_BLOCKS, _FEW_BYTES // needed)
+        steps = [align_down(each, arena.unit) for each in (step, min(step, few), 0)]
         if arena.has_budget:  # A tail that is too short for one more such block would be lost to the budget.
             steps = [each - each % needed for each in steps]
         sizes = {align_up(max(each, needed), arena.unit) for each in steps}
