@@ -1,5 +1,6 @@
 """Chunks that lose pages: what is registered again, who keeps which key, and what is reported."""
 
+import ctypes
 import mmap
 import sys
 import threading
@@ -9,6 +10,7 @@ import pytest
 import leakcheck
 import mpool
 from memory import CApi, bytes_seen_by, check_inventory, libc, map_pages, simulated
+from mpool._native.loader import native
 from support import PAGE, TESTS, KiB, MiB
 
 SIZE = 8 * PAGE
@@ -97,6 +99,16 @@ def test_mprotect_loses_nothing(start, sim):
         assert block.key and sim.registers == 1
         libc.mprotect(block.address, SIZE, mmap.PROT_READ | mmap.PROT_WRITE)
     assert errors_of(runtime) == []
+
+
+def test_a_discard_is_seen_after_another_library_has_touched_libc(start, sim):
+    runtime = start(sim)
+    with runtime.alloc(SIZE) as block:
+        old = block.key
+        code = ctypes.cast(libc.munmap, ctypes.c_void_p).value & -PAGE
+        assert libc.mprotect(code, PAGE, mmap.PROT_READ | mmap.PROT_EXEC) == 0 and not native.check_hooks()
+        discard(block.address)
+        assert block.key != old
 
 
 def test_only_the_pool_that_was_invalidated_registers_again(start):
