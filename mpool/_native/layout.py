@@ -66,6 +66,7 @@ SHARED = 5  # Its holders: it goes at the last release.
 PRIVATE = 6  # Its one holder; no lookup finds it.
 CHUNK = 7  # The heap that mapped it.
 HOOKED_KINDS = (1 << WATCHED) | (1 << HOOKED) | (1 << IDENTIFIED)  # Those that a hook marks as stale.
+EVERY_KIND = -1
 
 # An owner's number is positive, and is never used again. These stand in for one.
 RAW = 0  # A request by address, or a region that is tied to no object.
@@ -465,6 +466,7 @@ class ProcessTables(Struct):
     records: I64  # Our table in the ledger.
     handles: Object  # A list with each record's Registration, Batch or Block.
     labels: Object  # A dict of the labels' numbers.
+    stale_chunks: I64  # How many chunks have `is_stale`.
     borrowed_heaps: I64  # How many heaps lie over the callers' own memory.
     site_memo: I64
     flagged_runs: I64  # See `holders` in the kernels.
@@ -474,6 +476,7 @@ class ProcessTables(Struct):
     monitor_busy: I64
     userfaultfd: I64
     hook_lapses: I64  # How often libc's code may have changed, or a hook could not mark its regions.
+    hook_has_stalled: I64  # Since the hooks were last tested, one could not get the lock.
     hooks_trusted_until: I64  # The number of lapses at which they are trusted no longer, or 0.
     hooked_function: I64  # The address of libc's munmap, and its first two words when the hooks were tested.
     hooked_word: I64
@@ -668,7 +671,11 @@ class Chunk(Struct):
     key: Object
     key_region: RegionIndex
     key_cache: I64
-    page_map: I64  # For each page, a span that touches it. It may be wrong for a page with no block in it.
+    page_map: I64  # For each page, a span that begins on it. Where none does, it has any index.
+    lost_pages: I64  # For each page, 32 bits that are set when it is discarded or invalidated.
+    has_marks: I64  # Some of those are set.
+    losses: I64  # How many times it has lost pages.
+    is_stale: I64  # It has not been registered again since, and gets no new blocks.
 
 
 @layout

@@ -37,6 +37,7 @@ from mpool._kernels.core.roots import may_touch_a_region
 from mpool._kernels.core.system_calls import SystemCall, ask_linux, lock_in_hook, make, unlock_in_hook
 from mpool._native.layout import (
     AT_RISK,
+    CHUNK,
     EVERYTHING,
     HOOKED,
     HOOKED_KINDS,
@@ -105,10 +106,10 @@ def check_hooks() -> int:
 
 
 @outlined
-def mark_regions(start: int, end: int, reason: int) -> None:
+def mark_regions(start: int, end: int, kinds: int, reason: int) -> None:
     """The reason is 0 for a mapping that has just been made there."""
     if lock_in_hook():
-        pages_changed(HOOKED_KINDS, start, end, reason or UNMAPPED)
+        pages_changed(kinds, start, end, reason or UNMAPPED)
         if reason == 0:
             hand_over(start, end, OURS)
         unlock_in_hook()
@@ -127,8 +128,11 @@ def report_change(start: int, end: int, reason: int) -> None:
     if start <= process.hooks_probe < end and reason != 0:
         process.hooks_probe = 0
     is_trusted = process.hook_lapses < process.hooks_trusted_until
-    if start < end and is_trusted and may_touch_a_region(start, end):
-        mark_regions(start, end, reason)
+    # A chunk keeps its pages through mprotect. It is not given up at a lapse, so it needs whatever is still seen.
+    is_mprotect = reason == AT_RISK and end - start < HOST_LIMIT
+    kinds = HOOKED_KINDS * is_trusted | (1 << CHUNK) * (not (is_mprotect or process.hook_has_stalled))
+    if start < end and kinds != 0 and may_touch_a_region(start, end):
+        mark_regions(start, end, kinds, reason)
 
 
 @kernel

@@ -1,6 +1,6 @@
 """Allocating and freeing without entering Python, by the same rules as `methods`."""
 
-from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined, kernel
+from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import argument, call_with_two, new_reference, region_at, type_of
@@ -8,7 +8,7 @@ from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PYBUF_WRITABLE, PyBuffer
 from mpool._kernels.core.polls import poll_if_due
 from mpool._kernels.core.sites import site_of
-from mpool._kernels.core.tickets import slot_of
+from mpool._kernels.core.tickets import record_of, slot_of
 from mpool._kernels.entry.arguments import (
     DECLINED,
     TAKES_ALIGNMENT,
@@ -25,6 +25,7 @@ from mpool._kernels.heap.blocks import is_full
 from mpool._kernels.heap.checking import first_damage
 from mpool._kernels.heap.spans import chunk_of_record
 from mpool._native.layout import (
+    DAMAGED,
     NO_ROOM,
     AnyObject,
     Cache,
@@ -49,7 +50,7 @@ def fast_heap(this: Object) -> bool:
     return address_of(heap_of(this)) != 0 and heap_of(this).fast_path != 0
 
 
-@kernel
+@inlined
 def new_block(this: Object, kind: Object, nbytes: int, keywords: Keywords, site: int) -> Object:
     """A Block or an AutomaticBlock with its memory; 0 with an exception set; DECLINED; or HEAP_IS_FULL."""
     value = c.PyType_GenericAlloc(kind, 0) if site >= 0 else 0
@@ -127,10 +128,9 @@ def is_plain_to_free(handle: HandleFields) -> bool:
     is_lent_to_numpy = Object(handle.type) == bindings().block_type and handle.parts != 0
     if index == 0 or not heap.fast_path or is_lent_to_numpy:
         return False
-    may_be_registered = (
-        tables().block_holds | chunk_of_record(index).exposed | (handle.leases * heap.checking)
-    )
-    return not may_be_registered and first_damage(heap, index) == 0
+    chunk = chunk_of_record(index)
+    may_be_registered = tables().block_holds | chunk.exposed | (handle.leases * heap.checking)
+    return not (may_be_registered | chunk.has_marks or (heap.checking and first_damage(heap, index) != 0))
 
 
 @builtin
@@ -151,7 +151,7 @@ def free_plain_blocks(this: Object, blocks: Object, site: int) -> int:
     return marked == count
 
 
-@kernel
+@inlined
 def try_free(value: Object) -> Object:
     handle = at(HandleFields, value)
     heap = at(Heap, handle.table)
@@ -225,6 +225,7 @@ def block_key(value: HandleObject) -> AnyObject:
     if handle.ticket != 0 and at(Heap, handle.table).open:
         chunk = chunk_of_record(slot_of(handle.ticket))
         cache = at(Cache, chunk.key_cache)
-        if chunk.key != 0 and cache.open and region_at(chunk.key_region).cache == cache.number:
+        is_usable = chunk.key != 0 and not (chunk.is_stale or record_of(handle.ticket).state & DAMAGED)
+        if is_usable and cache.open and region_at(chunk.key_region).cache == cache.number:
             return new_reference(chunk.key)
     return c.PyObject_CallOneArg(bindings().block_key, value)
