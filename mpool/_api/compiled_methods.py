@@ -88,7 +88,6 @@ _OBJECTS: dict[str, object] = {
     "catch_up": lambda cache, patient: cache.queue.catch_up(patient),
     "refuse": Cache.refuse,
     "window_of": owner_ends.window_of,
-    "may_drop_here": owner_ends.may_drop_here,
     "owner_ended": owner_ends.owner_ended,
     "plan": lambda handle, request: handle._plan(request),
     "keep_for_teardown": lambda handle, _: handle._parent.queue.keep_for_teardown(

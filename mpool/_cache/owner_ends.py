@@ -1,7 +1,6 @@
 """What the kernels ask of Python when an owner ends, and whether one may move."""
 
 import ctypes
-import threading
 import time
 from typing import Any
 
@@ -10,15 +9,8 @@ from mpool._cache.cache import Cache, caches
 from mpool._cache.neighbours import look
 from mpool._native.handles import Owner
 from mpool._native.layout import AWAITED, PINNED
-from mpool._state.operations import own_threads
 
 _POLL_SECONDS = 0.001
-
-
-def may_drop_here(cache: Cache, _: int) -> bool:
-    """With one thread, nobody can be holding the transport's lock and waiting for us. A C library's is not counted."""
-    is_main = threading.get_ident() == threading.main_thread().ident
-    return is_main and threading.active_count() <= 1 + len(own_threads)
 
 
 def window_of(cache: Cache, owner: int) -> int:

@@ -192,7 +192,7 @@ HOST_LIMIT = 1 << HOST_BITS  # Host addresses lie below; other memory is in wind
 HINT_SLOTS = 1 << 22
 HINT_BYTES = 8 * HINT_SLOTS  # Twice a cache's part: caches start at different places, so as not to collide.
 SITE_MEMO_SLOTS = 1 << 14
-KEY_MEMO_SLOTS = 1 << 8
+MEMO_SLOTS = 1 << 8
 DISCARD_SLOTS = 1 << 12
 EVENT_LOG_SLOTS = 1 << 16
 HIT_COUNTERS = 64
@@ -496,6 +496,14 @@ class KeyMemo(Struct):
 
 
 @layout
+class OwnerMemo(Struct):
+    """An entry of `Bindings.owners`, to be found without making an int for its key."""
+
+    key: I64
+    owner: Object  # The dict has the reference.
+
+
+@layout
 class Bindings(Struct):
     """The Python objects and callbacks that the kernels use."""
 
@@ -562,7 +570,6 @@ class Bindings(Struct):
     catch_up: Object
     refuse: Object
     window_of: Object
-    may_drop_here: Object
     after_owner_end: Object
     owner_ended: Object
     # Functions that take a handle and a number.
@@ -626,7 +633,8 @@ class Bindings(Struct):
     c_catch_up: Object
     main_thread: I64
     one_run: Object  # An array of one row of `runs`, once numpy is in use.
-    key_memos: Annotated[Any, KeyMemo * KEY_MEMO_SLOTS]  # By the low bits of the serial.
+    owner_memos: Annotated[Any, OwnerMemo * MEMO_SLOTS]
+    key_memos: Annotated[Any, KeyMemo * MEMO_SLOTS]  # By the low bits of the serial.
     last_owner_number: I64  # Here and not in the tables, because owners outlive a fork.
 
 

@@ -26,7 +26,7 @@ def store_key(region: Region, key: Object) -> int:
 
 @inlined
 def memo_for(serial: int) -> KeyMemo:
-    return item(KeyMemo, bindings().address_of_key_memos, serial % layout.KEY_MEMO_SLOTS)
+    return item(KeyMemo, bindings().address_of_key_memos, serial % layout.MEMO_SLOTS)
 
 
 @kernel

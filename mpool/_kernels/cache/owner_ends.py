@@ -13,7 +13,7 @@ from mpool._kernels.cache.staleness import end_owned_regions, leave_to_reaper
 from mpool._kernels.compiler.decorators import builtin, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch, tables
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import ask, lock, new_reference, unlock
+from mpool._kernels.core.basics import lock, new_reference, unlock
 from mpool._kernels.core.bits import has_bit
 from mpool._kernels.core.call_lock import device_of
 from mpool._kernels.core.callbacks import (
@@ -47,6 +47,15 @@ def begin_loan(loan: Object, value: OwnerObject) -> None:
 
 
 @kernel
+def is_only_thread() -> bool:
+    """Then nobody can be holding the transport's lock and waiting for us. A thread outside Python is not counted."""
+    state, others = c.PyInterpreterState_ThreadHead(c.PyInterpreterState_Get()), -1
+    while state != 0 and others <= c.PySet_Size(bindings().own_threads):
+        state, others = c.PyThreadState_Next(state), others + 1
+    return c.pthread_self() == bindings().main_thread and others <= c.PySet_Size(bindings().own_threads)
+
+
+@kernel
 def deregister_for_owner(cache: Cache, start: int, end: int, can_wait: bool) -> bool:
     """Returns whether the regions have gone. It may set an exception."""
     device = device_of(cache)
@@ -57,7 +66,7 @@ def deregister_for_owner(cache: Cache, start: int, end: int, can_wait: bool) -> 
     ):
         return False
     may_cycle = (device.functions | device.is_concurrent | int(device.lock)) == 0
-    if can_wait and may_cycle and ask(bindings().may_drop_here, cache.python, 0) <= 0:
+    if can_wait and may_cycle and not is_only_thread():
         return False
     patience = PATIENCE_NANOSECONDS if device.lock == 0 else 0 if can_wait else cache.longest_stall
     is_done = deregister_all(cache, 0, patience)

@@ -5,7 +5,7 @@ A returned `Object` is a new reference, or 0 with an exception set.
 
 from mpool._kernels.cache.owner_ends import end_regions_of
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, load, scratch, tables
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, item, load, scratch, tables
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import call_method, call_with_two, lock, new_reference, type_of, unlock
 from mpool._kernels.core.bits import has_any
@@ -21,6 +21,7 @@ from mpool._native.layout import (
     HandleFields,
     Object,
     OwnerFields,
+    OwnerMemo,
     OwnerObject,
     StorageFields,
     Ticket,
@@ -37,17 +38,27 @@ def is_instance(value: Object, kind: Object) -> bool:
     return type_of(value) == kind or (kind != 0 and c.PyType_IsSubtype(type_of(value), kind) != 0)
 
 
-@kernel
+@inlined
+def owner_memo(key: int) -> OwnerMemo:
+    return item(
+        OwnerMemo, bindings().address_of_owner_memos, ((key >> 4) ^ (key >> 12)) & (layout.MEMO_SLOTS - 1)
+    )
+
+
+@inlined
 def known_owner(key: int) -> Object:
     """A borrowed reference, or 0."""
-    boxed = c.PyLong_FromLongLong(key)
-    owner = c.PyDict_GetItem(bindings().owners, boxed) if boxed != 0 else 0
-    c.Py_DecRef(boxed)
-    return owner
+    memo = owner_memo(key)
+    if memo.key != key or memo.owner == 0:
+        boxed = c.PyLong_FromLongLong(key)
+        memo.key, memo.owner = key, c.PyDict_GetItem(bindings().owners, boxed) if boxed != 0 else 0
+        c.Py_DecRef(boxed)
+    return memo.owner
 
 
 @kernel
 def forget_owner(key: int) -> None:
+    owner_memo(key).owner = 0
     boxed = c.PyLong_FromLongLong(key)
     if boxed != 0:
         c.PyDict_DelItem(bindings().owners, boxed)
@@ -56,6 +67,7 @@ def forget_owner(key: int) -> None:
 
 @kernel
 def list_owner(key: int, value: Object) -> bool:
+    owner_memo(key).owner = 0
     boxed = c.PyLong_FromLongLong(key)
     is_listed = boxed != 0 and c.PyDict_SetItem(bindings().owners, boxed, value) == 0
     c.Py_DecRef(boxed)
@@ -370,7 +382,10 @@ def array_free(inner: ArrayHandler, data: int, nbytes: int) -> None:
 @kernel
 def report_if_moved(value: OwnerObject, cache: Cache, ticket: Ticket) -> None:
     """Called as a registration ends. A holder cannot stop every way of resizing an array or a storage."""
-    form = as_owner(value).form
+    owner, form = as_owner(value), as_owner(value).form
+    # The registration keeps the storage, so its weak reference need not be asked.
+    if form == layout.STORAGE_OWNER and owner.number > 0 and has_same_extent(owner, Object(owner.key)):
+        return
     if (form == layout.ARRAY_OWNER or form == layout.STORAGE_OWNER) and not check_owner(value):
         lock()
         if is_held(ticket):
