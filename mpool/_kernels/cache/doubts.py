@@ -44,9 +44,10 @@ def report_doubt(start: int, end: int) -> None:
     turn = atomic_add(process.address_of_doubts_reported, 1)
     report = item(Extent, process.address_of_doubt_reports, turn % DOUBT_SLOTS)
     if compare_exchange(report.address_of_end, 0, -1):
+        # Counted first. If it were taken before that, the count could read 0 while another report waits.
+        atomic_add(process.address_of_doubts_waiting, 1)
         report.start = start
         store_release(report.address_of_end, end)
-        atomic_add(process.address_of_doubts_waiting, 1)
     else:
         doubt_everything()
 
