@@ -84,15 +84,17 @@ def needs_monitor_check(cache: Cache, index: RegionIndex, owner: OwnerFields) ->
 
 
 @kernel
-def check_monitor(index: RegionIndex, kinds: int, owner: OwnerFields) -> int:
-    """Drops the lock to ask the region's monitor. Returns the kinds that can be believed afterwards."""
-    kind, serial = kind_of(region_at(index).state), tables().last_serial
+def check_monitors(kinds: int, owner: OwnerFields) -> int:
+    """Drops the lock to ask both, since the next search may find a region of either. Returns the kinds to believe."""
+    serial = tables().last_serial
     unlock()
-    is_sure = sync_unmap_events() if kind == layout.WATCHED else check_hooks()
+    if tables().hooks_trusted_until != 0:
+        check_hooks()  # If they have lapsed, this gives up their regions.
+    is_sure = sync_unmap_events()
     lock()
     if not is_sure:
-        return kinds & ~(1 << kind)
-    if kind == layout.WATCHED and owner.number > 0:
+        return kinds & ~(1 << layout.WATCHED)
+    if owner.number > 0:
         owner.synced_serial = serial
     return kinds
 
@@ -106,7 +108,7 @@ def lock_and_find(
     lock()
     index = find(cache, start, end, access, kinds, owner.number)
     if index != 0 and needs_monitor_check(cache, index, owner):
-        index = find(cache, start, end, access, check_monitor(index, kinds, owner), owner.number)
+        index = find(cache, start, end, access, check_monitors(kinds, owner), owner.number)
     return index
 
 

@@ -2,7 +2,7 @@
 
 from mpool._kernels.cache.deregistering import finish_work
 from mpool._kernels.cache.device_calls import is_inherited
-from mpool._kernels.cache.hits import check_monitor, find, hit_kinds, needs_monitor_check, record_hit
+from mpool._kernels.cache.hits import check_monitors, find, hit_kinds, needs_monitor_check, record_hit
 from mpool._kernels.cache.keys import key_of
 from mpool._kernels.cache.owners import as_owner, report_if_moved
 from mpool._kernels.cache.regions import hint_for, hinted
@@ -81,7 +81,7 @@ def serve_hits(cache: Cache, batch: BatchTable) -> int:
         owner, kinds = as_owner(request.owner), hit_kinds(cache, request.mode, request.start)
         index = find(cache, request.start, request.end, request.access, kinds & believed, owner.number)
         if index != 0 and not has_checked and needs_monitor_check(cache, index, owner):
-            has_checked, believed = True, check_monitor(index, believed, owner)
+            has_checked, believed = True, check_monitors(believed, owner)
             index = find(cache, request.start, request.end, request.access, kinds & believed, owner.number)
         record_hit(cache, request, index)
         store(batch.tickets + 8 * position, int(request.ticket))

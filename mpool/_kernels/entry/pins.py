@@ -1,12 +1,12 @@
 """`Pool.pin`: a permanent registration of an owner's whole allocation, which keeps nothing and ends with that owner."""
 
-from mpool._kernels.cache.hits import check_monitor, needs_monitor_check
+from mpool._kernels.cache.hits import check_monitors, needs_monitor_check
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.releasing import end_pin, pin_of
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
 from mpool._kernels.compiler.intrinsics import at, bindings, scratch
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import argument, lock, new_reference, unlock
+from mpool._kernels.core.basics import argument, lock, new_reference, note_at, unlock
 from mpool._kernels.core.bits import has_all, has_bit, kind_of
 from mpool._kernels.core.polls import poll_if_due
 from mpool._kernels.core.records import is_held
@@ -23,9 +23,12 @@ def serves_pin(cache: Cache, hold: Hold, access: int, owner: Object) -> bool:
     region, index = region_of(hold), index_of(hold)
     lock()
     needs_check = needs_monitor_check(cache, index, as_owner(owner))
-    kinds = check_monitor(index, -1, as_owner(owner)) if needs_check else -1
+    kinds = check_monitors(-1, as_owner(owner)) if needs_check else -1
     is_fresh = has_all(region.state, layout.VALID | (access << layout.ACCESS_SHIFT))
     is_fresh &= has_bit(kinds, kind_of(region.state)) & (region.cache == cache.number)
+    is_fresh &= (
+        note_at(index).reason != layout.UNWATCHED
+    )  # Its monitor has ended, and may have missed a change.
     unlock()
     return is_fresh
 

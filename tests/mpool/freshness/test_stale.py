@@ -214,3 +214,8 @@ def test_moving_a_mapping_takes_its_watch_along(start, sim, pages):
     assert [touch(pool, second, PAGE) for _ in range(2)] == [False, True]
     map_pages(1, at=second)
     assert not touch(pool, second, PAGE)
+
+
+@pytest.mark.parametrize("case", ["a_batch_over_both_monitors", "a_pin"])
+def test_nothing_is_stale_after_a_lapse_of_the_hooks(program, uring, monitor, case):
+    program("after_a_lapse", case)
