@@ -15,12 +15,11 @@ from mpool._base.caller import warn
 from mpool._base.interrupts import RLock
 from mpool._base.libc import ANONYMOUS, NO_ACCESS, READ_WRITE, checked, libc
 from mpool._freshness import patches
-from mpool._freshness.mappings import Mappings
+from mpool._freshness.mappings import Area, Mappings
 from mpool._freshness.userfaultfd import OUT_OF_DESCRIPTORS
 from mpool._native import layout
 from mpool._native.functions import ExtentAddress
 from mpool._native.loader import native
-from mpool._state.context import Context
 from mpool._state.fork import PerProcess
 from mpool._state.tables import process_tables
 
@@ -41,8 +40,7 @@ def _is_resident(page: int) -> bool:
 class HooksMonitor(Opaque):
     def __init__(self) -> None:
         self._header = process_tables().header
-        self._lock = RLock()  # Guards patching, testing, starting and stopping.
-        self._users: set[Context] = set()
+        self._lock = RLock()  # Guards patching and testing.
         self._is_starting = self._has_worked = self._has_warned = False
         self._problem: str | None = None
         self._tried: tuple[int, bytes] | None = None  # The state of libc in which that problem was found.
@@ -58,20 +56,14 @@ class HooksMonitor(Opaque):
             if not native.check_hooks() and (self._problem is None or self._tried != self._state_of_libc()):
                 try:
                     self._is_starting = True
-                    self._start()
+                    self._patch_and_test()
                 finally:
                     self._is_starting = False
             return self._problem and f"hooks: {self._problem}"
 
-    def enlist(self, user: Context, table: layout.Cache) -> bool:
-        """Starts them at first need, unless the user's cache has closed. Returns whether they are trusted."""
-        if user in self._users and native.check_hooks():
-            return True
-        with self._lock:
-            if not table.open:
-                return False
-            self._users.add(user)
-            problem = self.install()
+    def start(self) -> bool:
+        """Returns whether they are trusted. They are never stopped: with no cache open, a hook finds no region."""
+        problem = self.install()
         if problem and self._tried and self._has_worked and not self._has_warned:
             self._has_warned = True
             warn(
@@ -80,18 +72,11 @@ class HooksMonitor(Opaque):
             )
         return problem is None
 
-    def dismiss(self, user: Context) -> None:
-        """With the last user gone, a hook only passes its call on. That user's caches are closed already."""
-        with self._lock:
-            self._users.discard(user)
-            if not self._users:
-                native.leave_hooks()
-
     def _state_of_libc(self) -> tuple[int, bytes]:
         code = self._header.hooked_function
         return self._header.hook_lapses, ctypes.string_at(code, 16) if code else b""
 
-    def _start(self) -> None:
+    def _patch_and_test(self) -> None:
         header = self._header
         self._problem, self._tried, lapses = None, None, header.hook_lapses
         try:
@@ -110,7 +95,8 @@ class HooksMonitor(Opaque):
         native.doubt_everything()
         header.hooks_trusted_until = lapses + 1
         self._has_worked = True
-        is_private(0, PAGE)  # This settles every doubt, so that even a C caller's first miss can be ordinary.
+        # This settles every doubt, so that even a C caller's first miss can be ordinary.
+        files_under(0, PAGE)
 
     def _is_reported(self, address: int, call: Callable[..., object], *arguments: int) -> bool:
         self._header.hooks_probe = address
@@ -147,24 +133,24 @@ class HooksMonitor(Opaque):
         return None
 
 
-def is_private(start: int, end: int) -> bool:
-    """Whether no page of this range is shared or file-backed. It holds only while the hooks are trusted."""
+def files_under(start: int, end: int) -> list[Area] | None:
+    """The shared and file-backed mappings in this range, or None if Linux does not say. The hooks must be trusted."""
     bounds = layout.Extent()
     if not (stamp := native.find_doubts(start, end, ExtentAddress(ctypes.addressof(bounds)))):
-        return True
+        return []
     try:
         with Mappings() as mappings:
             others = [
                 area for area in mappings.areas(bounds.start, bounds.end) if not area.is_private_anonymous
             ]
     except OSError:
-        return False
+        return None
     low = bounds.start
-    for high, next_low, _ in [*others, (bounds.end, 0, False)]:
+    for high, next_low in [*(area[:2] for area in others), (bounds.end, 0)]:
         if low < high:
             native.clear_doubt(low, high, stamp)
         low = next_low
-    return not any(area.start < end and area.end > start for area in others)
+    return [area for area in others if area.start < end and area.end > start]
 
 
 hooks_monitor = PerProcess(HooksMonitor)
