@@ -13,7 +13,14 @@ from typing import Annotated, Any
 
 from leakcheck._spi import I64, Struct, layout
 from mpool._kernels.cache.doubts import report_doubt
-from mpool._kernels.cache.locks import OURS, hand_over, is_lock_call, lift_our_locks, on_lock_call
+from mpool._kernels.cache.locks import (
+    OURS,
+    hand_over,
+    is_lock_call,
+    lift_our_locks,
+    note_locked_mapping,
+    on_lock_call,
+)
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
 from mpool._kernels.cache.watches import lift_watches
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel, outlined
@@ -41,6 +48,7 @@ from mpool._native.layout import (
     HOOKED,
     HOOKED_KINDS,
     HOST_LIMIT,
+    IDENTIFIED,
     PAGE,
     SYSTEM_CALLS,
     UNMAPPED,
@@ -52,7 +60,7 @@ from mpool._native.layout import (
 MMAP, MUNMAP, MREMAP, MADVISE, MPROTECT, BRK, SHMAT = SYSTEM_CALLS[:7]
 REMAP_FILE_PAGES, PKEY_MPROTECT, PROCESS_MADVISE = SYSTEM_CALLS[7:10]
 SHMCTL = SYSTEM_CALLS.shmctl
-MAP_TYPE, MAP_FIXED, MAP_HUGETLB, MAP_FIXED_NOREPLACE = 0xF, 0x10, 0x40000, 0x100000
+MAP_TYPE, MAP_FIXED, MAP_LOCKED, MAP_HUGETLB, MAP_FIXED_NOREPLACE = 0xF, 0x10, 0x2000, 0x40000, 0x100000
 MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
 SHM_REMAP, IPC_STAT = 0o40000, 2
 MOST_CHANGE_NANOSECONDS = 2_000_000
@@ -100,6 +108,7 @@ def check_hooks() -> int:
     if tables().hooks_trusted_until != 0 and not hooks_are_intact():
         tables().hooks_trusted_until = 0
         stop_trusting(HOOKED, 0, EVERYTHING)
+        stop_trusting(IDENTIFIED, 0, HOST_LIMIT)
     unlock()
     return 0
 
@@ -211,6 +220,8 @@ def on_mmap(hooked: SystemCall) -> int:
     result = take_pages(hooked, start, end_of(start, nbytes * replaces), UNMAPPED)
     sort = flags & (MAP_TYPE | mmap.MAP_ANONYMOUS | MAP_HUGETLB)
     note_mapping(result, nbytes, sort == mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if has_any(flags, MAP_LOCKED) and result >= 0:
+        note_locked_mapping(result, nbytes)
     return result
 
 

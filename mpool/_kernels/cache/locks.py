@@ -2,7 +2,7 @@
 
 Linux refuses most of madvise for a locked page, and mremap for a mapping of which a part is locked. It also has one
 flag for our lock and the program's. So a tree lists the pages that the device has locked, until it unlocks them, and
-says of each whether the program has locked it too since then. The lock is held, except in the last two kernels.
+says of each whether the program has locked it too since then. The lock is held, except in the last three kernels.
 """
 
 from mpool._kernels.cache.staleness import invalidate_range, leave_to_reaper
@@ -17,7 +17,7 @@ from mpool._kernels.core.system_calls import SystemCall, ask_linux, lock_in_hook
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     AT_RISK,
-    HOOKED_KINDS,
+    CHUNK,
     HOST_LIMIT,
     IN_DEVICE,
     PAGE,
@@ -112,7 +112,7 @@ def give_up_regions(start: int, end: int) -> None:
     """These pages are no longer locked."""
     cache = at(Cache, tables().first_cache)
     while address_of(cache) != 0:
-        if locks_pages(cache) and invalidate_range(cache, start, end, HOOKED_KINDS, AT_RISK):
+        if locks_pages(cache) and invalidate_range(cache, start, end, ~(1 << CHUNK), AT_RISK):
             leave_to_reaper(cache)
         cache = at(Cache, cache.next_cache)
 
@@ -159,3 +159,12 @@ def on_lock_call(hooked: SystemCall) -> int:
     unlock_in_hook()
     # Another thread may have had the device unlock these pages just before they were handed over.
     return result if is_devices or is_unlock else make(hooked)
+
+
+@outlined
+def note_locked_mapping(start: int, nbytes: int) -> None:
+    """MAP_LOCKED counts as the program's mlock, or a region of the pages that were here before would unlock it."""
+    if may_touch_a_region(start, start + nbytes):
+        as_call = scratch(SystemCall)
+        as_call.number, as_call.first, as_call.second = MLOCK, start, nbytes
+        on_lock_call(as_call)

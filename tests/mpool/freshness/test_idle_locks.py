@@ -4,7 +4,9 @@ import ctypes
 import errno
 import mmap
 import random
+import threading
 
+import numpy
 import pytest
 
 from btl._transports.mlock.ownership import has_locked_pages
@@ -12,7 +14,7 @@ from memory import address_of, libc, map_pages, private_map, touch
 from support import PAGE, status_bytes
 
 libc.mlock.argtypes = libc.munlock.argtypes = [ctypes.c_size_t] * 2
-MADV_COLD, MADV_PAGEOUT = 20, 21
+MADV_COLD, MADV_PAGEOUT, MAP_LOCKED = 20, 21, 0x2000
 
 
 def locked(address, count):
@@ -77,6 +79,26 @@ def test_pages_that_the_program_unlocks_are_locked_again_before_they_are_used(po
     assert unlock(address) == 0
     with pool.register_range(address, 2 * PAGE):
         assert locked(address, 2) == [True, True]
+
+
+def test_a_region_that_is_kept_for_its_owner_goes_when_its_lock_is_lifted(pool):
+    memory, array = private_map(4), numpy.ones(PAGE)
+    pool.register(array).release()  # This starts the hooks.
+    pool.register(memory, cache="owner").release()
+    memory.madvise(MADV_COLD)
+    with pool.register(memory, cache="owner"):
+        assert all(locked(address_of(memory), 4))
+
+
+def test_a_locked_mapping_in_the_place_of_an_idle_region_is_the_programs(start, pages):
+    pool, address = start("mlock").pool(), pages(2)
+    is_replaced = threading.Event()
+    pool.on_deregister(lambda _: is_replaced.wait(20))
+    touch(pool, address, 2 * PAGE)
+    map_pages(2, at=address, flags=MAP_LOCKED)
+    is_replaced.set()
+    pool.flush()
+    assert locked(address, 2) == [True, True]
 
 
 @pytest.mark.parametrize("seed", range(5))

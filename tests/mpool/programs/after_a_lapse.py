@@ -1,16 +1,23 @@
 """Pages are discarded while the hooks are not trusted. The bytes that io_uring reads must be the new ones."""
 
+import ctypes
 import mmap
+import os
 import sys
 
 import mpool
-from memory import address_of, bytes_seen_by, libc, private_map
+from memory import address_of, bytes_seen_by, libc, map_pages, private_map, touch, wait_until
+from mpool._base.libc import memory_file
 from mpool._freshness.patches import libc_address
 from support import PAGE
 
 
-def discard_in_a_lapse(mapping):
+def lapse():
     libc.mprotect(libc_address("munmap") & -PAGE, PAGE, mmap.PROT_READ | mmap.PROT_EXEC)  # As a patcher does.
+
+
+def discard_in_a_lapse(mapping):
+    lapse()
     mapping.madvise(mmap.MADV_DONTNEED)
     mapping[:64] = b"n" * 64
 
@@ -31,6 +38,18 @@ def a_pin(pool):
     discard_in_a_lapse(mapping)
     assert bytes_seen_by(pool, pin := pool.pin(mapping)) == b"n" * 64
     assert pool.pin(mapping).generation == pin.generation
+
+
+def a_file_mapping(pool):
+    """The file is as it was when the hooks are trusted again, and its address has other pages."""
+    os.ftruncate(file := memory_file("old"), PAGE)
+    address = libc.mmap(0, PAGE, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file, 0)
+    wait_until(lambda: touch(pool, address, PAGE))
+    lapse()
+    ctypes.memset(map_pages(1, at=address), ord("n"), 64)
+    pool.register(private_map(1)).release()
+    with pool.register_range(address, PAGE) as registration:
+        assert bytes_seen_by(pool, registration) == b"n" * 64
 
 
 with mpool.Runtime("uring") as runtime:
