@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Self
 from leakcheck._spi import counted
 from mpool._base.errors import MpoolError, RegistrationError
 from mpool._cache.cache import Cache
-from mpool._cache.index import region_of
 from mpool._cache.segments import Segment, held_segments, only_key
 from mpool._heap import views
 from mpool._heap.arena import Arena
 from mpool._heap.borrowed import BorrowedArena
 from mpool._heap.lease import Lease
+from mpool._heap.renewing import holds_for
 from mpool._heap.sharing import SharedBlock, share
 from mpool._native.handles import Handle
 from mpool._native.loader import native
@@ -35,14 +35,8 @@ class _ByPool(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         cache, block = self._caches[name], self._block
-        holds = block._parent.chunk_of(block).holds[cache]
-        if len(holds) > 1 and cache.table.open:
-            start, end, region = block._address, block._address + block._nbytes, cache.tables.region
-            holds = [
-                hold
-                for hold in holds
-                if region(region_of(hold)).start < end and region(region_of(hold)).end > start
-            ]
+        chunk = block._parent.chunk_of(block)
+        holds = chunk.holds_under(cache, holds_for(chunk, cache, block), block._address, block._nbytes)
         segments = held_segments(cache, holds)
         return only_key(cache, segments) if self._keys else segments
 
@@ -102,18 +96,19 @@ class Block(Handle):
                 f"this block is registered with {counted(len(keys), 'pool')}, not one: use .keys[name]",
                 status=errno.EINVAL,
             )
-        key = keys[next(iter(keys))]
-        self._parent.chunk_of(self).remember_key(key)
+        chunk = self._parent.chunk_of(self)
+        losses, key = chunk.table.losses, keys[next(iter(keys))]
+        chunk.remember_key(key, losses)
         return key
 
     @property
     def offset(self) -> int:
-        """For a block of a `Heap`: how many bytes it lies past the start of the heap's memory."""
+        """For a block of a `Heap`: how far it lies into the heap's memory, with each extension after the last."""
         if not isinstance(self._parent, BorrowedArena):
             raise AttributeError(
-                f"only a block of `pool.heap(obj)` has an offset, and this is of {self._parent.name}"
+                f"only a block of a heap over your own memory has an offset, and this is of {self._parent.name}"
             )
-        return self._address - self._parent.start
+        return self._parent.offset_of(self._address)
 
     def view(self) -> memoryview:
         return memoryview(self)

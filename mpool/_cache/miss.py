@@ -62,6 +62,9 @@ def record(cache: Cache, request: Request, holds: list[int]) -> None:
 
 def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options, owner: Owner = RAW) -> None:
     """Adds holds that cover a range to the list, in order of address. Call it inside `Cache.operate`."""
+    if cache.tables.header.stale_chunks and options.cache != "chunk":
+        for heap in cache.heaps[:]:
+            heap.renew_chunks((cache,), start, end)
     kinds, registered, first = (
         native.hit_kinds(cache.address, MODE_NUMBERS[options.cache], start),
         False,
@@ -94,7 +97,7 @@ def _miss(
         allocations = device_memory.allocations_under(cache, start, end)
     if allocations and device_memory.hold_if_unchanged(cache, holds, start, end, options, owner, allocations):
         return False
-    kind, stamp = kind_for(cache, low, high, options.cache, owner, bool(allocations))
+    kind, stamp = kind_for(cache, low, high, options, owner, bool(allocations))
     if kind == OWNED and start >= HOST_LIMIT and cache.allocations and not allocations:
         kind = SHARED  # CUDA no longer vouches for this memory, so nothing would hit the region.
     wanted, first, registered = Wanted(options.access, kind, owner, options.refusals), len(holds), True

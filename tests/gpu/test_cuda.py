@@ -43,6 +43,11 @@ def test_case(with_driver, case):
     with_driver(sys.executable, CASES, *case.split())
 
 
+def test_pin_pins_a_tensor_in_place(with_driver):
+    pytest.importorskip("torch")
+    with_driver(sys.executable, CASES, "pin_pins_a_tensor_in_place")
+
+
 @pytest.mark.parametrize("settings", ["auto auto", "auto off", "owner off"])
 def test_every_live_object_can_be_copied_whole_after_every_step(with_driver, settings):
     pytest.importorskip("torch")
@@ -59,10 +64,24 @@ def test_closing_a_heap_or_a_runtime_waits_for_the_gpu(with_driver):
     with_driver(sys.executable, IN_FLIGHT, "closing_a_heap_or_a_runtime_waits")
 
 
+@pytest.mark.parametrize("case", ["closed none", "open none", "extended other", "open unloaded"])
+def test_a_heap_over_memory_that_the_program_pinned_is_fenced(with_driver, case):
+    with_driver(sys.executable, IN_FLIGHT, "memory_that_cuda_reaches_is_fenced_with_any_pools", *case.split())
+
+
+def test_a_chunk_is_pinned_again_only_behind_a_fence(with_driver):
+    with_driver(sys.executable, IN_FLIGHT, "a_chunk_is_pinned_again_only_behind_a_fence")
+
+
+def test_a_heap_over_device_memory_is_fenced(with_driver):
+    with_driver(sys.executable, IN_FLIGHT, "device_memory_is_fenced")
+
+
 @pytest.mark.stand_in_only
 @pytest.mark.parametrize(
     "case",
     [
+        "ordinary_memory_starts_nothing_and_is_not_fenced",
         "frees_are_fenced_in_batches_and_nothing_waits",
         "a_heap_stays_small_while_the_gpu_keeps_up",
         "a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted",

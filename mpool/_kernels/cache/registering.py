@@ -15,9 +15,9 @@ from mpool._kernels.cache.device_calls import (
 )
 from mpool._kernels.cache.doubts import is_in_doubt
 from mpool._kernels.cache.hits import record_request
-from mpool._kernels.cache.hooks import hooks_are_intact, outlast_changes
+from mpool._kernels.cache.hooks import hooks_are_intact, is_changing, kinds_in_doubt, outlast_changes
 from mpool._kernels.cache.owners import as_owner, ends_before_its_memory
-from mpool._kernels.cache.regions import add_hold, drop_hold, publish_region
+from mpool._kernels.cache.regions import add_hold, drop_hold, publish_region, withdraw
 from mpool._kernels.cache.staleness import count_as_unwatched
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.cache.watches import watch_covering
@@ -41,6 +41,7 @@ from mpool._kernels.core.records import ledger_has_room
 from mpool._kernels.core.slots import insert_region
 from mpool._kernels.core.tickets import index_of
 from mpool._kernels.core.tree import next_overlap
+from mpool._kernels.heap.losses import touches_a_stale_chunk
 from mpool._native.layout import (
     ACCESS_SHIFT,
     AS_MONITORED,
@@ -72,6 +73,7 @@ from mpool._native.layout import (
     SECOND_BITS,
     SHARED,
     SMALL_STRETCH_SLOTS,
+    STALE,
     STRUCT_KEY,
     TABLE_FULL,
     THROUGH_PYTHON,
@@ -170,6 +172,7 @@ def is_ordinary(cache: Cache, wanted: Wanted, owner_number: int) -> bool:
         (not is_metered or (needs_no_metering(cache, start) and needs_no_metering(cache, end)))
         and has_source(start, end, kind, owner_number)
         and ledger_has_room()
+        and not touches_a_stale_chunk(start, end)
         and (kind == PRIVATE or not has_close_neighbour(cache, start, end))
     )
 
@@ -243,6 +246,11 @@ def register_region(this_call: Call, wanted: Wanted, request: Request) -> Hold:
         lock()
         count_as_unwatched(cache, index)
         unlock()
+    if wanted.kind == CHUNK and not outlast_changes(wanted.start, wanted.end):
+        lock()
+        if touches_a_stale_chunk(wanted.start, wanted.end):  # A new chunk's mapping came after any such call.
+            withdraw(cache, index, STALE)
+        unlock()
     is_checked = wanted.check == 0 or ask(wanted.check, cache.python, int(index)) > 0
     is_called = is_checked and cache.open != 0
     request.failure = register_with_device(this_call, index, wanted.access) if is_called else 0
@@ -285,6 +293,14 @@ def make_region(cache: Cache, wanted: Wanted, request: Request, how: int, patien
     return hold
 
 
+@inlined
+def are_events_applied(cache: Cache, wanted: Wanted) -> bool:
+    """A hooked call returns only once the monitor has begun on its event. So Linux is asked only if one is in flight,
+    or if some code is known to bypass the hooks."""
+    is_quiet = not is_changing(wanted.start, wanted.end) and not has_bit(kinds_in_doubt(cache), WATCHED)
+    return is_quiet or sync_unmap_events() != 0
+
+
 @kernel
 def serve_ordinary_miss(cache: Cache, request: Request, how: int, patience: int) -> None:
     """Gives the request its ticket, if it is one region of host memory and no policy has anything to decide."""
@@ -301,7 +317,7 @@ def serve_ordinary_miss(cache: Cache, request: Request, how: int, patience: int)
         kind = HOOKED if is_for_hooks else cache.monitor_kind
     wanted.kind = kind
     wanted.access, wanted.is_ordinary, wanted.may_evict = request.access, True, not cache.is_fenced
-    if wanted.kind != AS_MONITORED and (wanted.kind != WATCHED or sync_unmap_events()):
+    if wanted.kind != AS_MONITORED and (wanted.kind != WATCHED or are_events_applied(cache, wanted)):
         make_region(cache, wanted, request, how, patience)
 
 

@@ -12,7 +12,8 @@ from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.polls import poll_at_next_call
 from mpool._kernels.core.records import is_held, set_handle
 from mpool._kernels.core.tickets import hold_in, hold_of, index_of, record_of, region_of, slot_of
-from mpool._kernels.heap.blocks import allocate, chunk_of_record, end_block, poison_block, recycle_block
+from mpool._kernels.heap.blocks import allocate, end_block, poison_block, recycle_block
+from mpool._kernels.heap.spans import chunk_of_record
 from mpool._native.layout import (
     AUTOMATIC_BLOCK,
     VIEW_LEASE,
@@ -116,10 +117,11 @@ def free_block(value: HandleObject, site: int, poison: int) -> int:
     index = slot_of(handle.ticket)
     handle.ticket = 0
     handle.end_site = site
-    end_block(heap, index, site)
-    if handle.leases == 0:
+    is_reused = (handle.leases | heap.fence_at | heap.checking) == 0
+    end_block(heap, index, site, is_reused)
+    if handle.leases == 0 and not is_reused:
         recycle_block(heap, index)
-    else:
+    elif handle.leases != 0:
         handle.freed_record = index
         if handle.leases >= VIEW_LEASE:
             record_at(index).state |= VIEWED

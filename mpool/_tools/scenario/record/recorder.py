@@ -9,6 +9,7 @@ from typing import NamedTuple
 import btl
 from btl._spi import keeps_idle_for_owners
 from leakcheck._spi import ADDRESS_READ, Opaque, analyse, printable
+from mpool._api.pins import Pin
 from mpool._api.pool import Pool
 from mpool._api.registration import Registration
 from mpool._api.runtime_state import RuntimeState
@@ -32,6 +33,7 @@ class _Held(NamedTuple):
     names: list[str]  # A batch has one for each range.
     ending: str = "release"  # The step that ends it.
     record: int = 0  # A block's place in the ledger.
+    proxy: int = 0  # Of a heap, the `id` of a registration that is lost when it is.
 
 
 def _word(name: str) -> str:
@@ -84,6 +86,7 @@ class Recorder(Opaque):
         self._objects: dict[int, str] = {}  # By the number of each one's owner.
         self._ended_owners: deque[int] = deque()  # Added to without the lock, and written at the next step.
         self._held: dict[int, _Held] = {}
+        self._pins: dict[int, tuple[int, str]] = {}  # The number of each one's owner, and its `pool=`.
         self._blocks: dict[int, str] = {}  # By each one's place in the ledger.
         self._spare_names: dict[str, list[str]] = {"b": [], "h": [], "o": [], "p": []}
         self._names_made = Counter[str]()
@@ -176,6 +179,8 @@ class Recorder(Opaque):
             pool = self._runtime.pools[name]
             self._start()
             common = _pool_option(pool.name) * (len(self._runtime.pools) > 1)
+            if isinstance(handle, Pin) and self._pinned(handle, site, options, owner, common):
+                return
             common += f" access={_access(options.access)}" * (options.access != pool.device.access)
             common += f" granule={options.granule}" * bool(options.granule)
             common += " permanent=yes" * options.permanent + self._label(options.label)
@@ -200,13 +205,33 @@ class Recorder(Opaque):
                     f"register {held.names[-1]} {place} {nbytes}{common}{cache}{self._comment(site)}"
                 )
 
+    def _pinned(self, pin: Pin, site: int, options: Options, owner: Owner, pool: str) -> bool:
+        """False for a pin that no `pin` step can repeat. It is then written as a permanent registration."""
+        if (
+            options.memory != "host"
+            or options.access != pin._parent.access
+            or self._in_block(pin._address, pin._nbytes)
+            or (owner._number, pool) in self._pins.values()
+        ):
+            return False
+        place = self._in_object(owner, pin._address, "host")
+        self._pins[id(pin)] = owner._number, pool
+        self._file.write(f"pin pinned {place}{pool}{self._label(options.label)}{self._comment(site)}")
+        return True
+
     def _end(self, handle: object) -> None:
         with self._lock:
-            if held := self._held.pop(id(handle), None):
+            if pin := self._pins.pop(id(handle), None):
+                self._start()
+                if name := self._objects.get(pin[0]):
+                    self._file.write(f"unpin {name}{pin[1]}")
+            elif held := self._held.pop(id(handle), None):
                 self._start()
                 self._blocks.pop(held.record, None)
                 for name in held.names:
-                    self._file.write(f"{held.ending} {name}")
+                    self._file.write(
+                        f"signal {name}_done" if held.ending == "signal" else f"{held.ending} {name}"
+                    )
                     self._spare_names[name[0]].append(name)
 
     def released(self, handle: object) -> None:
@@ -215,7 +240,10 @@ class Recorder(Opaque):
     def handed_over(self, handle: object, heir: object) -> None:
         with self._lock:
             if held := self._held.pop(id(handle), None):
-                self._held[id(heir)] = held
+                self._start()
+                for name in held.names:
+                    self._file.write(f"release {name} after={name}_done")
+                self._held[id(heir)] = held._replace(ending="signal")
 
     def allocated(self, pool: str | None, block: Handle, alignment: int, permanent: bool) -> None:
         with self._lock:
@@ -226,7 +254,7 @@ class Recorder(Opaque):
             step, ending = ("empty", "drop") if record.state & AUTOMATIC_BLOCK else ("alloc", "free")
             self._held[id(block)], self._blocks[index] = _Held([name], ending, index), name
             if isinstance(arena := block._parent, BorrowedArena):
-                heap = self._held.get(id(arena.registration))  # None if another thread has just closed it.
+                heap = self._held.get(id(arena))  # None if another thread has just closed it.
                 options = f" heap={heap.names[0]}" if heap else ""
             else:
                 options = _pool_option(pool) if pool else ""
@@ -234,14 +262,34 @@ class Recorder(Opaque):
             options += " permanent=yes" * (permanent and step == "alloc")
             self._file.write(f"{step} {name} {block._nbytes}{options}{self._comment(block._site)}")
 
-    def heap_opened(self, registration: Handle, original: Handle, permanent: bool, label: int) -> None:
+    def lent(
+        self,
+        arena: BorrowedArena,
+        address: int,
+        nbytes: int,
+        original: Handle | None,
+        own: list[Handle],
+        site: int,
+    ) -> None:
         with self._lock:
+            self._start()
             if held := self._held.get(id(original)):
-                name, options = self._new_name("p"), " permanent=yes" * bool(permanent) + self._label(label)
-                self._file.write(f"heap {name} {held.names[0]}{options}{self._comment(registration._site)}")
-                if original is registration:  # In the replay, the heap has a registration of its own.
-                    self._end(original)
-                self._held[id(registration)] = _Held([name], "close")
+                source = held.names[0]
+            else:  # No pool has this memory, so its kind changes no figure.
+                source, place = self._new_name("o"), self._space.place(address, nbytes, "host")
+                self._file.write(f"object {source} {place} {nbytes} like=buffer")
+            terms = arena.terms
+            if heap := self._held.get(id(arena)):
+                self._file.write(f"extend {heap.names[0]} {source}{self._comment(site)}")
+            else:
+                name, step = self._new_name("p"), "runtime-heap" if terms.is_runtimes else "heap"
+                options = " permanent=yes" * terms.permanent + " align-offsets=yes" * terms.align_offsets
+                self._file.write(
+                    f"{step} {name} {source}{options}{self._label(terms.label)}{self._comment(site)}"
+                )
+                self._held[id(arena)] = _Held([name], "close", proxy=sum(map(id, own[:1])))
+            if original in own:  # In the replay, the heap has a registration of its own.
+                self._end(original)
 
     def freed(self, block: Handle) -> None:
         self._end(block)
@@ -286,7 +334,7 @@ class Recorder(Opaque):
                 continue  # An array is no leak, and has no handle.
             if held.record and records.record(held.record).state & ADDRESS_READ:
                 self._file.write(f"address {held.names[0]}")
-            for name in held.names * (key not in reachable):
+            for name in held.names * ((held.proxy or key) not in reachable):
                 self._file.write(f"drop {name}")
 
     def _write_figures(self) -> None:
@@ -306,6 +354,9 @@ class Recorder(Opaque):
         with self._lock:
             self._start()
             self._write_figures()
+            for key in [key for key, held in self._held.items() if held.ending == "signal"]:
+                for name in self._held.pop(key).names:  # Teardown waits for these, and they are no leaks.
+                    self._file.write(f"signal {name}_done")
             if self._held:
                 self._write_losses()
             self._file.write("finalize")
@@ -320,3 +371,4 @@ class Recorder(Opaque):
                 self._file.write("expect error unmapped-while-held")
             self._file.close()
             self._held.clear()
+            self._pins.clear()
