@@ -121,7 +121,7 @@ def end_of(start: int, nbytes: int) -> int:
     return min(start + align_up(nbytes, PAGE), HOST_LIMIT) if is_valid else start
 
 
-@kernel
+@inlined
 def report_change(start: int, end: int, reason: int) -> None:
     process = tables()
     if start <= process.hooks_probe < end and reason != 0:
@@ -194,7 +194,7 @@ def take_pages(hooked: SystemCall, start: int, end: int, reason: int) -> int:
     return result
 
 
-@kernel
+@inlined
 def note_mapping(start: int, nbytes: int, is_private: bool) -> None:
     """`start` is a call's result. A region that is found here has lost its pages in some way that no hook saw."""
     end = end_of(start, nbytes)
@@ -214,7 +214,7 @@ def on_mmap(hooked: SystemCall) -> int:
     return result
 
 
-@kernel
+@outlined
 def on_mremap(hooked: SystemCall) -> int:
     start, old_bytes, new_bytes = hooked.first, hooked.second, hooked.third
     flags, old_end, new_end = hooked.fourth & 0xFFFFFFFF, end_of(start, old_bytes), end_of(start, new_bytes)
@@ -239,7 +239,7 @@ def on_mremap(hooked: SystemCall) -> int:
     return result
 
 
-@kernel
+@outlined
 def on_brk(hooked: SystemCall) -> int:
     old_end, new_end = align_up(ask_linux(BRK, 0, 0, 0), PAGE), align_up(hooked.first, PAGE)
     result = take_pages(hooked, new_end, old_end * (new_end > 0), UNMAPPED)
@@ -247,7 +247,7 @@ def on_brk(hooked: SystemCall) -> int:
     return result
 
 
-@kernel
+@outlined
 def on_shmat(hooked: SystemCall) -> int:
     status, start = scratch(SegmentStatus), hooked.second & -PAGE
     ask_linux(SHMCTL, hooked.first, IPC_STAT, address_of(status))
@@ -274,6 +274,8 @@ def on_system_call(hooked: SystemCall) -> int:
     number, start, end = hooked.number, hooked.first, end_of(hooked.first, hooked.second)
     if number == MMAP:
         return on_mmap(hooked)
+    if number == MUNMAP:
+        return take_pages(hooked, start, end, UNMAPPED)
     if is_lock_call(number):
         return on_lock_call(hooked)
     if number == MREMAP or (number == MADVISE and is_refused_if_locked(hooked.third)):
@@ -292,7 +294,5 @@ def on_system_call(hooked: SystemCall) -> int:
             atomic_add(tables().address_of_hook_lapses, 1)
         keeps_access = has_all(hooked.third, mmap.PROT_READ | mmap.PROT_WRITE)
         return take_pages(hooked, start, start if keeps_access else end, AT_RISK)
-    loses = (
-        number == MUNMAP or number == REMAP_FILE_PAGES or (number == MADVISE and discards_pages(hooked.third))
-    )
+    loses = number == REMAP_FILE_PAGES or (number == MADVISE and discards_pages(hooked.third))
     return take_pages(hooked, start, end if loses else start, UNMAPPED)

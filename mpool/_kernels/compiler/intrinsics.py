@@ -95,7 +95,6 @@ def _thread_pointer(builder: Any) -> Any:
 def _system_call(builder: Any, *words: Any) -> Any:
     if (code := _SYSTEM_CALL_CODE.get(llvm.get_process_triple().partition("-")[0])) is None:
         return WORD(-errno.ENOSYS)
-    llvm.initialize_native_asmparser()
     return builder.asm(ir.FunctionType(WORD, [WORD] * len(words)), *code, words, side_effect=True)
 
 

@@ -84,7 +84,7 @@ def may_overlap(word: int, start: int, end: int) -> bool:
     return True
 
 
-@kernel
+@inlined
 def may_touch_a_region(start: int, end: int) -> bool:
     """It says yes in error only while a tree is being changed."""
     used = atomic_load(tables().address_of_roots_used)
