@@ -25,6 +25,7 @@ from mpool._cache.segments import Segment
 from mpool._freshness import owners, storages
 from mpool._heap import arrays, views
 from mpool._heap.arena import free_automatic
+from mpool._heap.borrowed import lies_under_a_heap
 from mpool._heap.lease import AutomaticBlock, Lease
 from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, export_buffers, immortal
 from mpool._native.handles import Owner
@@ -63,7 +64,7 @@ SERVED_PROPERTIES = [
     Served(Block, "key", "block_key"),
     *(
         Served(Registration, name, f"registration_{name}")
-        for name in ("address", "generation", "key", "offset", "segments")
+        for name in ("address", "generation", "key", "offset", "runs", "segments")
     ),
 ]
 
@@ -127,6 +128,8 @@ _OBJECTS: dict[str, object] = {
             "obj",
             "nbytes",
             "generation",
+            "copy",
+            "is_neg",
             "untyped_storage",
             "register",
             "deregister",
@@ -183,7 +186,7 @@ def install() -> None:
     bindings.watcher_role = role_finder()
     bindings.python_register = symbol_address("python_register")
     bindings.python_deregister = symbol_address("python_deregister")
-    storages.holder_checks[:] = [owner_ends.is_held]
+    storages.holder_checks[:] = [lies_under_a_heap, owner_ends.is_held]
     for name, value in _OBJECTS.items():
         if not getattr(bindings, name):
             setattr(bindings, name, immortal(value))

@@ -65,6 +65,12 @@ def test_by_default_nothing_is_traced_and_the_last_sample_is_a_warning(project, 
     assert (result.returncode, COUNTED in result.stderr, "last sample" in result.stderr) == (0, True, True)
 
 
+def test_a_child_that_shares_its_parents_memory_is_not_counted_again(project, tmp_path):
+    program = compile_c(SOURCE.with_name("shared_address_space.c"), tmp_path / "program")
+    result = project.leakcheck("-q", "--max-pinned-bytes=5MiB", program)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def table(made=0, ended=0, each=0):
     pinned = (made - ended) * each
     return [

@@ -20,6 +20,7 @@ _byte = values.number("a byte", 0, 255)
 ARGUMENTS: Mapping[str, Callable[[str], Any]] = {
     "NEW": values.name,
     "VAR": values.name,
+    "HEAP": values.identifier,
     "PLACE": values.place,
     "SIZE": values.size,
     "AMOUNT": values.amount,
@@ -66,9 +67,11 @@ OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "count": values.number("a count", 0, MAX_RANGES),
     "stride": values.size,
     "hit-only": values.flag,
+    "after": values.identifier,
     "byte": _byte,
     "label": str,
     "heap": values.identifier,
+    "align-offsets": values.flag,
     "nth": values.number("nth", 1, 1 << 40),
     "until": values.error_names,
     "status": values.error_number,
@@ -96,6 +99,7 @@ HINT_OPTIONS = {values.keyword(name): values.hint(name) for name in RULES}
 
 MEMORY, OBJECT, BLOCK, VIEW, HOLD = "memory", "object", "block", "view", "registration"
 HEAP = "heap"
+PIN = "pin"
 _BYTES = (MEMORY, OBJECT, BLOCK, VIEW)
 
 
@@ -142,7 +146,11 @@ FORMS: Mapping[str, Form] = {
     "alloc-many": _on_runtime("NEW SIZE", f"{_ALLOCATING} permanent count", makes=BLOCK),
     "empty": _on_runtime("NEW SIZE", _ALLOCATING, makes=VIEW),
     "numpy-array": _on_runtime("NEW SIZE", "pool heap label", makes=VIEW),
-    "heap": _on_runtime("NEW VAR", "pool permanent label", makes=HEAP, takes=(MEMORY, BLOCK, VIEW, HOLD)),
+    "heap": _on_runtime("NEW VAR", "pool permanent label align-offsets", makes=HEAP, takes=(*_BYTES, HOLD)),
+    "runtime-heap": _on_runtime(
+        "NEW VAR", "permanent label align-offsets", makes=HEAP, takes=(*_BYTES, HOLD)
+    ),
+    "extend": Form("HEAP VAR", takes=(*_BYTES, HOLD)),
     "close": Form("VAR", takes=(HEAP,), ends=True),
     "free-many": _on_runtime("VAR...", "pool heap", takes=(BLOCK,), ends=True),
     "free": _on_runtime("PLACE", "pool heap", takes=(BLOCK, MEMORY), ends=True),
@@ -151,7 +159,7 @@ FORMS: Mapping[str, Form] = {
     "view": Form("NEW VAR", makes=VIEW, takes=(BLOCK,)),
     "share": Form("NEW VAR", makes=VIEW, takes=(BLOCK,)),
     "address": Form("VAR", takes=(BLOCK,)),
-    "drop": Form("VAR", takes=(*_BYTES, HOLD, HEAP), ends=True),
+    "drop": Form("VAR", takes=(*_BYTES, HOLD, HEAP, PIN), ends=True),
     "reserve": _on_runtime("SIZE", "pool"),
     "trim": _on_runtime(),
     "check": _on_runtime(),
@@ -171,12 +179,14 @@ FORMS: Mapping[str, Form] = {
     "register": _on_runtime("NEW PLACE [SIZE]", f"{_REGISTERING} whole", makes=HOLD, takes=_BYTES),
     "register-many": _on_runtime("NEW PLACE SIZE", f"{_REGISTERING} count stride", makes=HOLD, takes=_BYTES),
     "acquire": _on_runtime("NEW PLACE [SIZE]", "pool access hit-only", makes=HOLD, takes=_BYTES),
-    "release": Form("VAR", takes=(HOLD,), ends=True),
+    "release": Form("VAR", "after", takes=(HOLD,), ends=True),
+    "pin": _on_runtime("NEW PLACE [SIZE]", "pool label", makes=PIN, takes=(MEMORY, OBJECT)),
+    "unpin": _on_runtime("VAR", "pool", takes=(MEMORY, OBJECT)),
     "invalidate": _on_runtime("PLACE [SIZE]", "pool", takes=_BYTES),
     "flush": _on_runtime("", "pool"),
     "progress": _on_runtime("", "pool"),
-    "send": Form("VAR", "pool", takes=(BLOCK, HOLD)),
-    "receive": Form("VAR", "pool byte", takes=(BLOCK, HOLD)),
+    "send": Form("VAR", "pool", takes=(BLOCK, HOLD, PIN)),
+    "receive": Form("VAR", "pool byte", takes=(BLOCK, HOLD, PIN)),
     "use": _on_runtime("PLACE [SIZE]", "pool", takes=_BYTES),
     # Control
     "repeat": Form("COUNT [as] [COUNTER]", "until", has_body=True),
@@ -200,11 +210,11 @@ FORMS: Mapping[str, Form] = {
     "expect calls": Form("CALLS..."),
     # Of the present
     "expect pool": _on_runtime("POOL STATE"),
-    "expect stat": _on_runtime("NAME AMOUNT", "pool"),
+    "expect stat": _on_runtime("NAME AMOUNT", "pool heap"),
     "expect live": Form("TARGET AMOUNT", "within"),
     "expect loaded": Form("TRANSPORT"),
     "expect unloaded": Form("TRANSPORT"),
-    "expect segments": Form("VAR AMOUNT", "pool", takes=(BLOCK, HOLD)),
+    "expect segments": Form("VAR AMOUNT", "pool", takes=(BLOCK, HOLD, PIN)),
     "expect data": Form("PLACE SIZE BYTE", takes=_BYTES),
     "expect apart": Form("VAR VAR", takes=_BYTES),
     "expect overlap": Form("VAR VAR", takes=_BYTES),

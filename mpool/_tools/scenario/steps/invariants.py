@@ -25,8 +25,9 @@ _ASK_A_DEVICE: tuple[str, ...] = (
     "register",
     "register-many",
     "acquire",
+    "pin",
 )
-_ASK_A_DEVICE += ("try-alloc", "alloc-many", "empty", "heap")
+_ASK_A_DEVICE += ("try-alloc", "alloc-many", "empty", "heap", "runtime-heap", "extend")
 
 
 def describe_leaks(leaks: Sequence[Leak]) -> str:
