@@ -383,8 +383,9 @@ def array_free(inner: ArrayHandler, data: int, nbytes: int) -> None:
 def report_if_moved(value: OwnerObject, cache: Cache, ticket: Ticket) -> None:
     """Called as a registration ends. A holder cannot stop every way of resizing an array or a storage."""
     owner, form = as_owner(value), as_owner(value).form
-    # The registration keeps the storage, so its weak reference need not be asked.
-    if form == layout.STORAGE_OWNER and owner.number > 0 and has_same_extent(owner, Object(owner.key)):
+    # Until its owner has ended, a storage's fields can be read, so its weak reference need not be asked.
+    is_readable = form == layout.STORAGE_OWNER and owner.number > 0 and bindings().storage_offset != 0
+    if is_readable and has_same_extent(owner, Object(owner.key)):
         return
     if (form == layout.ARRAY_OWNER or form == layout.STORAGE_OWNER) and not check_owner(value):
         lock()
