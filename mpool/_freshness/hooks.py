@@ -93,7 +93,7 @@ class HooksMonitor(Opaque):
             return
         header.hooked_word, header.hooked_next_word = words
         native.doubt_everything()
-        header.hooks_trusted_until, header.hook_has_stalled = lapses + 1, False
+        header.hooks_trusted_until = lapses + 1
         self._has_worked = True
         # This settles every doubt, so that even a C caller's first miss can be ordinary.
         files_under(0, PAGE)

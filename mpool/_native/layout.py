@@ -476,7 +476,7 @@ class ProcessTables(Struct):
     monitor_busy: I64
     userfaultfd: I64
     hook_lapses: I64  # How often libc's code may have changed, or a hook could not mark its regions.
-    hook_has_stalled: I64  # Since the hooks were last tested, one could not get the lock.
+    hook_has_stalled: I64  # The last hook that wanted the lock waited for it in vain.
     hooks_trusted_until: I64  # The number of lapses at which they are trusted no longer, or 0.
     hooked_function: I64  # The address of libc's munmap, and its first two words when the hooks were tested.
     hooked_word: I64

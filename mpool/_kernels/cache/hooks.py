@@ -65,6 +65,7 @@ MAP_TYPE, MAP_FIXED, MAP_LOCKED, MAP_HUGETLB, MAP_FIXED_NOREPLACE = 0xF, 0x10, 0
 MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
 SHM_REMAP, IPC_STAT = 0o40000, 2
 MOST_CHANGE_NANOSECONDS = 2_000_000
+NOT_NEEDED = -1  # In place of a reason, for MADV_DONTNEED.
 UNLISTED = 64  # In place of an announcement's slot.
 
 
@@ -118,7 +119,10 @@ def check_hooks() -> int:
 def mark_regions(start: int, end: int, kinds: int, reason: int) -> None:
     """The reason is 0 for a mapping that has just been made there."""
     if lock_in_hook():
-        pages_changed(kinds, start, end, reason or UNMAPPED)
+        if reason == NOT_NEEDED:  # A shared mapping keeps its pages through that, so its holder may be right.
+            pages_changed(kinds & (1 << IDENTIFIED), start, end, AT_RISK)
+            kinds &= ~(1 << IDENTIFIED)
+        pages_changed(kinds, start, end, AT_RISK if reason == AT_RISK else UNMAPPED)
         if reason == 0:
             hand_over(start, end, OURS)
         unlock_in_hook()
@@ -139,7 +143,7 @@ def report_change(start: int, end: int, reason: int) -> None:
     is_trusted = process.hook_lapses < process.hooks_trusted_until
     # A chunk keeps its pages through mprotect. It is not given up at a lapse, so it needs whatever is still seen.
     is_mprotect = reason == AT_RISK and end - start < HOST_LIMIT
-    kinds = HOOKED_KINDS * is_trusted | (1 << CHUNK) * (not (is_mprotect or process.hook_has_stalled))
+    kinds = HOOKED_KINDS * is_trusted | (1 << CHUNK) * (not is_mprotect)
     if start < end and kinds != 0 and may_touch_a_region(start, end):
         mark_regions(start, end, kinds, reason)
 
@@ -307,6 +311,8 @@ def on_system_call(hooked: SystemCall) -> int:
             atomic_add(tables().address_of_hook_lapses, 1)
         keeps_access = has_all(hooked.third, mmap.PROT_READ | mmap.PROT_WRITE)
         return take_pages(hooked, start, start if keeps_access else end, AT_RISK)
+    if number == MADVISE and (hooked.third & 0xFFFFFFFF) == mmap.MADV_DONTNEED:
+        return take_pages(hooked, start, end, NOT_NEEDED)
     loses = (
         number == MUNMAP or number == REMAP_FILE_PAGES or (number == MADVISE and discards_pages(hooked.third))
     )

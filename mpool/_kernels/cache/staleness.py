@@ -20,9 +20,11 @@ from mpool._kernels.core.records import damage_holders
 from mpool._kernels.core.tree import next_overlap
 from mpool._kernels.heap.losses import mark_lost_pages
 from mpool._native.layout import (
+    AT_RISK,
     CHUNK,
     EVENT_LOG_SLOTS,
     HOLDERS,
+    HOOKED_KINDS,
     INVALIDATED,
     KIND_BITS,
     KIND_SHIFT,
@@ -59,7 +61,11 @@ def invalidate_range(cache: Cache, start: int, end: int, kinds: int, reason: int
     index = next_overlap(cache.root, start, end, 0)
     while index != 0:
         state = region_at(index).state
-        if has_bit(kinds, kind_of(state)):
+        # Where no region can take a held one's place, its holders vouch for pages that are only at risk.
+        is_vouched_for = reason == AT_RISK and not cache.overlap and has_any(state, HOLDERS)
+        if has_bit(kinds & HOOKED_KINDS, kind_of(state)) and is_vouched_for:
+            count_as_unwatched(cache, index)
+        elif has_bit(kinds, kind_of(state)):
             cache.invalidations += has_any(state, VALID)
             give_reason(index, reason)
             withdraw(cache, index, STALE)

@@ -50,12 +50,14 @@ def ask_linux(number: int, first: int, second: int, third: int) -> int:
 @kernel
 def wait_for_lock() -> bool:
     """The holder may be this very thread, under a signal handler. It may also have been stopped, or left behind by a
-    fork that ran no handlers."""
+    fork that ran no handlers. So after one wait in vain, no hook waits until the lock has been free again."""
     mutex, deadline = tables().address_of_lock, scratch(Timespec)
-    if load32(mutex + MUTEX_OWNER) == ask_linux(GETTID, 0, 0, 0):
+    if tables().hook_has_stalled or load32(mutex + MUTEX_OWNER) == ask_linux(GETTID, 0, 0, 0):
         return False
     set_deadline(deadline, MOST_LOCK_NANOSECONDS)
-    return c.pthread_mutex_timedlock(mutex, address_of(deadline)) == 0
+    is_taken = c.pthread_mutex_timedlock(mutex, address_of(deadline)) == 0
+    tables().hook_has_stalled = not is_taken
+    return is_taken
 
 
 @kernel
@@ -63,8 +65,8 @@ def lock_in_hook() -> bool:
     """If the lock cannot be had, that is a lapse: the next lookup gives up every region that relies on the hooks."""
     if c.pthread_mutex_trylock(tables().address_of_lock) != 0 and not wait_for_lock():
         atomic_add(tables().address_of_hook_lapses, 1)
-        tables().hook_has_stalled = 1
         return False
+    tables().hook_has_stalled = 0
     if CHECKED:
         tables().lock_holder = this_thread()
     return True

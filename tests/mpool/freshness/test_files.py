@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from memory import CApi, address_of, bytes_seen_by, counting, libc, simulated, wait_until
+import btl
+from memory import CApi, address_of, bytes_seen_by, counting, libc, simulated, touch, wait_until
 from mpool._base.libc import memory_file
 from mpool._freshness import files
 from support import PAGE, run
@@ -235,3 +236,19 @@ def test_every_sort_of_tensor_hits_with_nothing_set(program, tmp_path, where):
     pytest.importorskip("safetensors")
     lines = program("default_hits", where, tmp_path).stdout.splitlines()
     assert len(lines) == 14 and all(line.endswith(" 99") for line in lines), lines
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("call", ["madvise", "mprotect"])
+def test_a_call_that_leaves_shared_pages_in_place_does_not_wrong_their_holder(start, call, overlap):
+    runtime, access = start(counting(overlap=overlap)), btl.Access.REMOTE_READ
+    with open(memory_file("held"), "r+b") as file:
+        file.truncate(PAGE)
+        pool, mapping = runtime.pool(), mmap.mmap(file.fileno(), PAGE)
+        wait_until(lambda: touch(pool, address_of(mapping), PAGE, access=access))
+        with pool.register(mapping, access=access) as held:
+            word = mmap.MADV_DONTNEED if call == "madvise" else mmap.PROT_READ
+            assert getattr(libc, call)(held.address, PAGE, word) == 0
+            pool.register(mapping, access=access).release()
+            assert held.key
+    assert runtime.finalize().ok

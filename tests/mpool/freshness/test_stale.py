@@ -219,6 +219,6 @@ def test_moving_a_mapping_takes_its_watch_along(start, sim, pages):
     assert not touch(pool, second, PAGE)
 
 
-@pytest.mark.parametrize("case", ["a_batch_over_both_monitors", "a_pin", "a_file_mapping"])
-def test_nothing_is_stale_after_a_lapse_of_the_hooks(program, uring, monitor, case):
+@pytest.mark.parametrize("case", ["a_batch_over_both_monitors", "a_pin", "a_file_mapping", "a_chunk"])
+def test_nothing_is_stale_after_a_lapse_of_the_hooks(program, uring, monitor, hooked, case):
     program("after_a_lapse", case)

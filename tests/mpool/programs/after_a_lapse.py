@@ -5,10 +5,14 @@ import mmap
 import os
 import sys
 
+from replacing import helper
+
 import mpool
 from memory import address_of, bytes_seen_by, libc, map_pages, private_map, touch, wait_until
 from mpool._base.libc import memory_file
 from mpool._freshness.patches import libc_address
+from mpool._native.layout import ProcessTables
+from mpool._state.tables import process_tables
 from support import PAGE
 
 
@@ -52,6 +56,19 @@ def a_file_mapping(pool):
         assert bytes_seen_by(pool, registration) == b"n" * 64
 
 
-with mpool.Runtime("uring") as runtime:
+def a_chunk(pool):
+    """Nothing tests the hooks again in a program that only allocates."""
+    lock = ctypes.addressof(process_tables().header) + ProcessTables.lock.offset
+    with pool.alloc(4 * PAGE, alignment=PAGE) as block:
+        address = block.address
+        touch(pool, other := map_pages(1), PAGE)
+        helper.discard_holding(ctypes.c_size_t(lock), ctypes.c_size_t(other))
+    libc.madvise(address, 4 * PAGE, mmap.MADV_DONTNEED)
+    with pool.alloc(4 * PAGE, alignment=PAGE) as block:
+        ctypes.memset(block.address, ord("n"), 64)
+        assert bytes_seen_by(pool, block) == b"n" * 64
+
+
+with mpool.Runtime("uring", monitor="hooks" if sys.argv[1] == "a_chunk" else "auto") as runtime:
     globals()[sys.argv[1]](runtime.pool())
 assert runtime.finalize().ok
