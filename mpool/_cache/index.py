@@ -239,12 +239,16 @@ class RegionIndex(Opaque):
     def holder_handles(self, start: int, end: int) -> list[object]:
         return [self.tables.records.handles[slot] for slot in self._holder_slots(start, end)]
 
+    def _is_pin_current(self, owner: Owner) -> bool:
+        """A pin's pages may change, so one that is out of date ends here, before it can vouch for them."""
+        return bool(native.check_owner(owner)) and native.current_pin(self.address, owner, 0) is not None
+
     def extents_held(self, index: int, start: int, end: int) -> Iterator[tuple[int, int]]:
         """What each holder of the region at this range keeps mapped: its own bytes, and the base of its view.
         Then, if the region is lent, the objects that it was made for."""
         for slot in self._holder_slots(start, end):
             record, handle = self.tables.records.record(slot), self.tables.records.handles[slot]
-            if record.state & layout.PINNED and not native.check_owner(getattr(handle, "_owner", UNKNOWN)):
+            if record.state & layout.PINNED and not self._is_pin_current(getattr(handle, "_owner", UNKNOWN)):
                 continue
             if not self.overlap or region_of(record.link) == index:
                 yield record.address, record.address + record.nbytes

@@ -252,3 +252,14 @@ def test_a_call_that_leaves_shared_pages_in_place_does_not_wrong_their_holder(st
             pool.register(mapping, access=access).release()
             assert held.key
     assert runtime.finalize().ok
+
+
+def test_a_pin_does_not_vouch_for_a_file_that_has_changed(start):
+    pool = start(counting(overlap=False)).pool()
+    with open(memory_file("pinned"), "r+b") as file:
+        file.truncate(PAGE)
+        key = pool.pin(mapping := mmap.mmap(file.fileno(), PAGE)).key
+        file.truncate(0)
+        file.truncate(PAGE)
+        with pool.register(mapping) as registration:
+            assert registration.key != key
