@@ -119,7 +119,8 @@ def _find_libraries(lines: list[_Line]) -> list[Code]:
 
 def _find_ucx(lines: list[_Line]) -> Iterator[Code]:
     """UCX 1.13 diverts libc's brk to a system call of its own, so malloc's heap would shrink unseen."""
-    for path, address in {line.path: line.start for line in lines if _UCX_HOOKS.search(line.path)}.items():
+    code = [line for line in lines if b"x" in line.permissions and _UCX_HOOKS.search(line.path)]
+    for path, address in {line.path: line.start for line in code}.items():
         with contextlib.suppress(OSError):  # It has been unloaded since.
             ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD)  # This keeps it loaded.
             yield _code_of(lines, address, frozenset())
