@@ -36,6 +36,7 @@ _MOST_WORKERS = 4
 def _target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     return llvm.Target.from_default_triple().create_target_machine(reloc="pic", codemodel="small", opt=2)
 
 
