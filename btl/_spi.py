@@ -13,7 +13,7 @@ from btl._core.contract import (
     set_devices_in_use,
     take_close_callbacks,
 )
-from btl._core.descriptor import Descriptor
+from btl._core.descriptor import DESCRIPTOR_MARK, Descriptor
 from btl._core.errors import did_you_mean
 from btl._core.fences import Fence, Fences, fences_of
 from btl._core.fork import run_each
@@ -66,6 +66,7 @@ else:
 __all__ = [
     "BY_NAME_ONLY",
     "DEFAULTS",
+    "DESCRIPTOR_MARK",
     "NOT_READY",
     "PAGE",
     "RULES",

@@ -26,7 +26,8 @@ class Pin(Registration):
             raise cache.revoked()
         if not native.has_record(self):
             raise InvalidReleaseError(
-                f"this pin on {cache.name} has ended, since its object was freed, changed or unpinned"
+                f"this pin on {cache.name} has ended. Keep its object until the transfer is done, and call pin again "
+                "after the object has been resized, unpinned, or pinned with more access."
             )
         if not all(cache.tables.region(region_of(hold)).state & VALID for hold in holds[:]):
             raise RegistrationError(
@@ -55,7 +56,7 @@ def _ask(cache: Cache, obj: Any, label: str | None) -> Asked:
         raise TypeError(f"cannot pin this {type(obj).__name__}: mpool would not see its end. {remedy}.")
     if buffers.holds_objects(asked.kept):
         raise ValueError("cannot pin this array: it holds pointers to Python objects")
-    return asked._replace(owner=owner)
+    return asked._replace(owner=native.owner_of_whole(owner))
 
 
 def pin(cache: Cache, obj: object, label: str | None) -> Pin:

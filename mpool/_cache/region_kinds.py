@@ -43,7 +43,8 @@ def kind_for(
         files_under(start, end) if kind != SHARED and cache.table.is_hooked and native.check_hooks() else None
     )
     if areas:
-        will_write = options.access & ~Access.REMOTE_READ and cache.is_charged and cache.keeps_idle
+        pins = options.permanent or (cache.is_charged and cache.keeps_idle)
+        will_write = pins and options.access & ~Access.REMOTE_READ
         written = (start, end - start) if will_write else None
         if len({area.file for area in areas}) == 1 and (stamp := files().stamp(areas[0], written)):
             return IDENTIFIED, stamp

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
-from btl._spi import call_into, when_dropped
+from btl._spi import Descriptor, call_into, when_dropped
 from leakcheck._spi import Opaque
 from mpool._base.libc import libc, memory_file
 from mpool._freshness.mappings import Area, file_name_of
-from mpool._native.layout import FileStamp
+from mpool._native.layout import FileEvents, FileStamp
 from mpool._native.loader import native
 from mpool._state.fork import PerProcess
 
@@ -27,7 +27,9 @@ _CLOCK_REALTIME_COARSE = 5  # File systems take their times from it.
 _MOST_FILES, _SHARE_OF_DESCRIPTORS = 4096, 4
 _LONGEST_WAIT, _SHARE_OF_TIME, _SAVED_TIME = _SECOND // 40, 100, 5 * _SECOND
 _HUGETLBFS = 0x958458F6  # It punches holes without moving the change time.
-_FINE_GRAINED = (0x01021994, 0xEF53, 0x58465342, 0x9123683E)  # tmpfs, ext4, XFS and Btrfs, from Linux 6.13.
+# tmpfs, ext4, XFS and Btrfs. They report every change to inotify, and from Linux 6.13 have fine change times.
+_LOCAL = (0x01021994, 0xEF53, 0x58465342, 0x9123683E)
+_IN_MODIFY = 2
 # Shared memory that never had a file of the program's. No hook sees shmdt, and the rest is kept for no user, since only
 # a privileged one could reach it.
 _NAMELESS = (b"/SYSV", b"/dev/zero ", b"/anon_hugepage ", b"[")
@@ -40,8 +42,10 @@ def _has_fine_times() -> bool:
         return len({(probe.write(b"1"), os.fstat(probe.fileno()).st_ctime_ns) for _ in range(16)}) == 16
 
 
-def _close(opened: list[int], inode: int, _: int = 0) -> None:
+def _close(opened: list[int], watches: list[tuple[Descriptor, int]], inode: int, _: int = 0) -> None:
     """The program may have closed every descriptor, and given the number to a file of its own."""
+    for instance, watch in watches:
+        libc.inotify_rm_watch(instance.fileno(), watch)
     with suppress(OSError, IndexError):
         number = opened.pop()
         if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_PATH and os.fstat(number).st_ino == inode:
@@ -54,11 +58,16 @@ class _File(Opaque):
     def __init__(self, path: bytes, inode: int) -> None:
         """Closing an O_PATH descriptor leaves the program's fcntl locks alone, and opening one has no effect."""
         self.opened: list[int] = []
-        when_dropped(self, native.call_to_the_end, partial(_close, self.opened), inode)
+        self.watches: list[tuple[Descriptor, int]] = []
+        when_dropped(self, native.call_to_the_end, partial(_close, self.opened, self.watches), inode)
         number, system = call_into(self.opened, os.open, path, os.O_PATH), (ctypes.c_uint32 * 32)()
         self.inode, status = inode, os.fstat(number)
         libc.fstatfs(number, system)
-        self.is_fine_grained = system[0] in _FINE_GRAINED and _has_fine_times()
+        self.is_fine_grained = system[0] in _LOCAL and _has_fine_times()
+        # A hole that is punched in a memfd sends no event.
+        self.sends_events = system[0] in _LOCAL and not os.readlink(f"/proc/self/fd/{number}").startswith(
+            "/memfd:"
+        )
         # The device's number is no help: on overlayfs and btrfs, a mapping shows another than its file does.
         if status.st_ino != inode or not stat.S_ISREG(status.st_mode) or system[0] == _HUGETLBFS:
             os.close(self.opened.pop())
@@ -67,30 +76,56 @@ class _File(Opaque):
 
 class Stamp(FileStamp):
     file: _File
+    table: "_Events"
+
+
+class _Events(FileEvents):
+    """It stays open, since closing an inotify instance takes milliseconds."""
+
+    def __init__(self) -> None:
+        self.instance = Descriptor(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+        self.descriptor = self.instance.word.buffer_info()[0]
 
 
 class Files(Opaque):
     def __init__(self) -> None:
         self._open: dict[tuple[int, int, int], weakref.ref[_File]] = {}
         self._last_number = self._waited_until = 0
+        self._events: _Events | None = None
 
     def stamp(self, area: Area, to_be_written: tuple[int, int] | None) -> Stamp | None:
         """None if the file cannot be reached, or if a further change might leave its time as it is.
 
-        Pinning a page for writing moves the time as a first write does, so such a range is faulted in beforehand.
+        Pinning a page for writing moves the time as a first write does, so unless the file is watched, such a range
+        is faulted in beforehand.
         """
         with suppress(OSError, IndexError):
             file = self._open.get(area.file, lambda: None)()
             if not (file and self._is_still_open(file)) and not (file := self._reach(area)):
                 return None
-            if to_be_written:
+            stamp = Stamp(descriptor=file.opened[0], inode=file.inode)
+            is_watched = area.is_shared and file.sends_events and self._watch(file, stamp)
+            if to_be_written and area.is_shared and not is_watched:
                 libc.madvise(*to_be_written, _MADV_POPULATE_WRITE)
-            changed = os.fstat(file.opened[0]).st_ctime_ns
-            if (file.is_fine_grained and changed % _SECOND) or self._outlast_tick(changed):
-                stamp = Stamp(descriptor=file.opened[0], inode=file.inode, changed=changed)
-                stamp.file = file
+            stamp.changed, stamp.file = os.fstat(stamp.descriptor).st_ctime_ns, file
+            if (file.is_fine_grained and stamp.changed % _SECOND) or self._outlast_tick(stamp.changed):
                 return stamp
+            stamp.changed = -1  # Then every hit goes by the events.
+            return stamp if is_watched else None
         return None
+
+    def _watch(self, file: _File, stamp: Stamp) -> bool:
+        """Adding a watch that exists only gives its number."""
+        events = self._events
+        if events is None or events.instance.fileno() < 0:
+            events = self._events = _Events()
+        path = b"/proc/self/fd/%d" % stamp.descriptor
+        if (watch := libc.inotify_add_watch(events.instance.fileno(), path, _IN_MODIFY)) < 0:
+            return False
+        file.watches[:], stamp.watch = [(events.instance, watch)], watch
+        stamp.table, stamp.modifications = events, native.count_modifications(ctypes.addressof(events), watch)
+        stamp.events = ctypes.addressof(events) * (stamp.modifications >= 0)
+        return stamp.events != 0
 
     def _is_still_open(self, file: _File) -> bool:
         with suppress(OSError):
@@ -140,9 +175,11 @@ class Files(Opaque):
         return True
 
     def disown(self) -> None:
+        if self._events is not None:
+            self._events.instance.close()
         for reference in list(self._open.values()):
             if file := reference():
-                _close(file.opened, file.inode)
+                _close(file.opened, [], file.inode)
 
 
 files = PerProcess(Files, Files.disown)

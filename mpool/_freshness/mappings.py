@@ -18,15 +18,19 @@ _SHARED = 0x08
 class Area(NamedTuple):
     start: int
     end: int
-    is_private_anonymous: bool
+    is_shared: bool
     file: tuple[int, int, int]  # The major and minor numbers of its device, and its inode.
+
+    @property
+    def is_private_anonymous(self) -> bool:
+        return not (self.is_shared or any(self.file))
 
 
 def _parse(line: bytes) -> Area:
     bounds, permissions, _, device, inode = line.split(maxsplit=5)[:5]
     (low, high), (major, minor) = bounds.split(b"-"), device.split(b":")
     file = int(major, 16), int(minor, 16), int(inode)
-    return Area(int(low, 16), int(high, 16), permissions.endswith(b"p") and not any(file), file)
+    return Area(int(low, 16), int(high, 16), permissions.endswith(b"s"), file)
 
 
 class Mappings:
@@ -56,9 +60,7 @@ class Mappings:
                 break
             low, start, flags, _, _, inode, major, minor = _QUERY.unpack(query)[3:11]
             if low < end:
-                yield Area(
-                    low, start, not (flags & _SHARED or inode or major or minor), (major, minor, inode)
-                )
+                yield Area(low, start, bool(flags & _SHARED), (major, minor, inode))
         if start < end:
             yield from self._read_areas(start, end)
 

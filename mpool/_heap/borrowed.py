@@ -282,9 +282,15 @@ class BorrowedAllocator(Allocator):
         return self.arena
 
     def _no_room(self, arena: Arena, nbytes: int) -> LimitError:
+        remedy = "Give it more memory with extend"
+        if (unfreed := arena.table.blocks) < arena.table.occupied:
+            remedy += f". {arena.table.occupied - unfreed:,} of the blocks are freed, but wait for a view or a transfer"
+        elif unfreed:
+            remedy += ", or free some"
         return LimitError(
             f"{self.name} has no room for {format_size(nbytes)}: it lies over {format_size(self._budget)}"
-            f"{arena.describe_blocks()}. Free some, or give it more memory with extend.",
+            f"{arena.describe_blocks()}, and the largest that fits is "
+            f"{format_size(native.largest_fit(arena.address))}. {remedy}.",
             status=errno.ENOSPC,
         )
 

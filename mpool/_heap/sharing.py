@@ -52,7 +52,10 @@ class SharedBlock(NamedTuple):
 
 def share(mapping: Memory, address: int, nbytes: int) -> SharedBlock:
     if mapping.file is None:
-        raise MpoolError("this block is private to its process; start the Runtime with shared=True")
+        raise MpoolError(
+            "this block is private to its process; start the Runtime with shared=True. "
+            "For a heap over your own shared memory, send that and block.offset."
+        )
     if (fd := mapping.file.fileno()) < 0:
         raise MpoolError(
             "this block cannot be shared: the program has closed the file descriptor of its memory"

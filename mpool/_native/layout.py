@@ -193,6 +193,7 @@ HINT_SLOTS = 1 << 22
 HINT_BYTES = 8 * HINT_SLOTS  # Twice a cache's part: caches start at different places, so as not to collide.
 SITE_MEMO_SLOTS = 1 << 14
 MEMO_SLOTS = 1 << 8
+WATCH_COUNTS = 1 << 12
 DISCARD_SLOTS = 1 << 12
 EVENT_LOG_SLOTS = 1 << 16
 HIT_COUNTERS = 64
@@ -265,6 +266,18 @@ class FileStamp(Struct):
     descriptor: I64
     inode: I64
     changed: I64  # In nanoseconds.
+    events: I64  # The `FileEvents` in which it is watched, or 0.
+    watch: I64
+    modifications: I64
+
+
+@layout
+class FileEvents(Struct):
+    """What an inotify instance has reported."""
+
+    descriptor: I64  # The address of a word that has its number, or -1.
+    overflows: I64
+    counts: Annotated[Any, ctypes.c_int64 * WATCH_COUNTS]  # By the low bits of each watch's number.
 
 
 @layout
@@ -781,7 +794,6 @@ class OwnerFields(Struct):
     has_regions: I64  # Some region may have to go when it ends.
     loans: I64  # While there is one, an array's memory is neither freed nor reallocated.
     allocator: I64  # The `ArrayHandler` that frees it after the last loan, once the array is done with it.
-    is_examined: I64  # See `owner_for_addresses`.
     is_guarded: I64  # It is a storage whose memory will be freed through our deleter.
     below: Object  # Of a storage from `torch.from_numpy`, the Owner of the array.
     memory: Object  # "cuda:N", or unset for host memory.

@@ -14,7 +14,7 @@ def segments_of(memory: Any, pool_name: str) -> Sequence[Any]:
     """The regions of a registration or a block in one pool."""
     segments = getattr(memory, "segments", None)
     if segments is None or not hasattr(memory, "address"):
-        raise TypeError(f"this takes a registration or a block, not a {type(memory).__name__}")
+        raise TypeError(f"this takes a registration or a block, not a {type(memory).__name__}. Pin it first.")
     if hasattr(segments, "keys"):
         if pool_name not in segments:
             raise ValueError(f"this block is not registered with {pool_name}")

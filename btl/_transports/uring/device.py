@@ -110,6 +110,7 @@ class UringDevice(ShippedDevice[DeviceState]):
             advice = "One region holds at most 1 GiB."
         elif number in (errno.EFAULT, errno.EOPNOTSUPP):
             advice = "io_uring pins only mapped, writable memory that is not a shared mapping of a disk file."
+            advice += " The transport mlock takes any."
         return from_errno(
             f"{_NAME} cannot pin {request.nbytes} bytes at {request.address:#x}", number, advice
         )

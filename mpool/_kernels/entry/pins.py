@@ -4,6 +4,7 @@ from mpool._kernels.cache.files import has_file_changed
 from mpool._kernels.cache.hits import check_monitors, needs_monitor_check
 from mpool._kernels.cache.owners import as_owner
 from mpool._kernels.cache.releasing import end_pin, pin_of
+from mpool._kernels.cache.storages import owner_of_whole
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
 from mpool._kernels.compiler.intrinsics import at, bindings, scratch
 from mpool._kernels.core import externals as c
@@ -99,7 +100,9 @@ def part_of_pin(value: HandleObject, address: int, nbytes: int, is_one_run: int)
 
 @kernel
 def look_up_pin(cache: Cache, target: Target) -> Object:
-    value = current_pin(cache, target.owner, target.allowed & cache.access)
+    owner = owner_of_whole(target.owner)
+    value = current_pin(cache, owner, target.allowed & cache.access)
+    c.Py_DecRef(owner)
     if value == bindings().none:
         c.Py_DecRef(value)
         return DECLINED

@@ -199,3 +199,15 @@ def test_ctrl_c_in_a_pin_keeps_nothing(start, sim, monkeypatch):
         if not was_reached:
             break
     assert point > 20
+
+
+@pytest.mark.parametrize("traits", [{}, {"by_address": True}])
+def test_a_tensor_from_numpy_is_pinned_for_as_long_as_its_array_lives(start, traits):
+    torch, sim, array = pytest.importorskip("torch"), simulated(**traits), numpy.ones(10_000)
+    pool = start(sim).pool()
+    window = pool.pin(torch.from_numpy(array[100:200]))
+    assert (window.address, window.nbytes) == (array[100:].ctypes.data, 800)
+    assert window.key == pool.pin(torch.from_numpy(array)).key == pool.pin(array).key and sim.registers == 1
+    del array
+    pool.progress()
+    assert not sim.live

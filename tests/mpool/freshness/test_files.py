@@ -4,9 +4,11 @@ import ctypes
 import fcntl
 import mmap
 import os
+import tempfile
 import time
 from pathlib import Path
 
+import numpy
 import pytest
 
 import btl
@@ -23,13 +25,14 @@ def time_to_wait():
     files.files()._waited_until = 0
 
 
-@pytest.fixture
-def shared():
-    """Returns a filled mapping of a new memfd, and the path by which another process reaches that."""
+@pytest.fixture(params=["memfd", "shm"])
+def shared(request):
+    """Returns a filled mapping of a new file, and the path by which another process reaches that."""
     numbers = []
 
     def shared(pages=4):
-        numbers.append(memory_file("shared"))
+        is_memfd = request.param == "memfd"
+        numbers.append(memory_file("shared") if is_memfd else os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR))
         os.ftruncate(numbers[-1], pages * PAGE)
         memory = mmap.mmap(numbers[-1], pages * PAGE)
         memory[:] = b"a" * len(memory)
@@ -98,6 +101,28 @@ def test_a_pin_keeps_its_key_on_any_device_that_faults_its_pages_in(start):
     assert pool.pin(memory).key == key and len(sim.live) == 1
 
 
+@pytest.mark.parametrize("folder", ["/dev/shm", None])
+@pytest.mark.parametrize("traits", [{}, {"overlap": False}])
+def test_a_pin_outlasts_first_writes_but_not_a_hole(start, tmp_path, folder, traits):
+    with tempfile.TemporaryFile(dir=folder or tmp_path) as file:
+        file.truncate(8 * PAGE)
+        memory, pool = mmap.mmap(file.fileno(), 0), start(simulated(**traits)).pool()
+        rows, path = (
+            numpy.frombuffer(memory, "uint8").reshape(8, PAGE),
+            f"/proc/{os.getpid()}/fd/{file.fileno()}",
+        )
+        key = pool.pin(rows).key
+        if not (folder or files._File(os.fsencode(path), os.fstat(file.fileno()).st_ino).sends_events):
+            rows = rows[:0]  # This file system cannot tell a write from a hole.
+        for row in rows:
+            with mmap.mmap(file.fileno(), 0) as peers:
+                peers[row.ctypes.data - address_of(memory)] = 1
+            pool.register(row).release()
+            assert pool.pin(row).key == key
+        from_another_process("punch", path)
+        assert pool.pin(memory).key != key
+
+
 def test_a_batch_and_a_c_caller_see_the_change_too(start, uring, shared):
     pool, (memory, path) = start(uring).pool(), shared()
     api = CApi(pool)
@@ -114,9 +139,9 @@ def test_a_batch_and_a_c_caller_see_the_change_too(start, uring, shared):
         assert pool.stats().misses == before + 1
 
 
-@pytest.mark.parametrize("kinds", [files._FINE_GRAINED, ()])
+@pytest.mark.parametrize("kinds", [files._LOCAL, ()])
 def test_a_change_in_the_same_tick_as_the_last_is_not_missed(start, uring, shared, monkeypatch, kinds):
-    monkeypatch.setattr(files, "_FINE_GRAINED", kinds)
+    monkeypatch.setattr(files, "_LOCAL", kinds)
     pool, (memory, path) = start(uring).pool(), shared()
     for number in range(100):
         os.truncate(path, 0)
