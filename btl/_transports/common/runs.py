@@ -27,13 +27,15 @@ def runs_of(memory: Any, *, is_target: bool = False) -> tuple[int, Iterable[Sequ
     runs = getattr(memory, "runs", None)
     if runs is None or len(runs) == 1:
         return memory.nbytes, [(memory.address, memory.nbytes)]
+    nbytes = len(runs) * int(runs[0, 1])  # The runs of one object are all of one size.
     if is_target:
-        ascending = runs[runs[:, 0].argsort()]
-        if (ascending[:-1].sum(1) > ascending[1:, 0]).any():
+        starts = runs[:, 0].copy()
+        starts.sort()
+        if (starts[1:] - starts[:-1]).min() < runs[0, 1]:
             raise ValueError("cannot get into this object: its elements share memory, as after expand()")
     # A transposed matrix has a run for each element, and as Python objects those would take ten times the room.
     batches = (runs[start : start + _BATCH].tolist() for start in range(0, len(runs), _BATCH))
-    return int(runs[:, 1].sum()), chain.from_iterable(batches)
+    return nbytes, chain.from_iterable(batches)
 
 
 def in_segments(runs: Iterable[Sequence[int]], segments: Sequence[Any]) -> Iterator[tuple[int, int, Any]]:

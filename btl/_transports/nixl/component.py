@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from btl._core.bits import has_all
 from btl._core.contract import Device, check_component_name
 from btl._core.errors import TransportError, UnavailableError, checked_timeout, closed_error
 from btl._core.regions import Access
@@ -19,6 +18,7 @@ from btl._transports.nixl.device import NixlDevice, NixlState, OwnRegion
 from btl._transports.nixl.peers import Peers, stale
 from btl._transports.nixl.transfer import NixlTransfer, wait_until
 
+_LOCAL_WRITE = int(Access.LOCAL_WRITE)
 _Part = tuple[int, int, OwnRegion]  # An address, a size, and the region that they lie in.
 
 
@@ -35,6 +35,7 @@ class Nixl(SingleDeviceComponent):
         self.name = check_component_name(name)
         self._agent, self._bindings = agent, locked_bindings_of(agent)
         self._peers = Peers(agent, self._bindings)
+        self._connections: dict[int, bytes] = {}  # By the number of backends, since the caller may add one.
 
     def open(self) -> Sequence[Device]:
         with self._bindings.lock:
@@ -78,21 +79,23 @@ class Nixl(SingleDeviceComponent):
         return parts
 
     def _connection(self) -> bytes:
-        nothing = self._agent.get_reg_descs([(0, 0, 0, "")], "DRAM")
-        nothing.clear()
-        return bytes(self._agent.get_partial_agent_metadata(nothing, True))
+        if (backends := len(self._agent.backends)) not in self._connections:
+            nothing = self._agent.get_reg_descs([(0, 0, 0, "")], "DRAM")
+            nothing.clear()
+            self._connections[backends] = self._agent.get_partial_agent_metadata(nothing, True)
+        return self._connections[backends]
 
     def _described(self, region: OwnRegion) -> Region:
-        if not region.metadata:
+        if region.described is None:
             self._open_state().region_of(region.key)
-            region.metadata = self._agent.get_partial_agent_metadata(region.key)
-        address, nbytes, access, _ = region.request
-        return Region(region.serial, address, nbytes, int(access), region.metadata)
+            metadata = self._agent.get_partial_agent_metadata(region.key)
+            region.described = Region(region.serial, region.address, region.nbytes, region.access, metadata)
+        return region.described
 
     def describe(self, memory: Any) -> bytes:
         """Returns what a peer needs to reach the memory. Keep that registered until the peer is done."""
         parts = self._parts(memory)
-        regions = sorted({region for *_, region in parts}, key=lambda region: region.request.address)
+        regions = sorted({region for *_, region in parts}, key=lambda region: region.address)
         index = {region: position for position, region in enumerate(regions)}
         runs = [(address, nbytes, index[region]) for address, nbytes, region in parts]
         with self._bindings.lock:
@@ -152,11 +155,11 @@ class Nixl(SingleDeviceComponent):
             raise ValueError(f"this memory has {nbytes} bytes of elements, and the peer's has {theirs}")
         # NIXL checks no access, and writing to read-only pages would crash the process that has them.
         needed = Access.REMOTE_WRITE if is_put else Access.REMOTE_READ
-        if not all(has_all(region.access, needed) for region in remote.regions):
+        if not all(region.access & needed.value for region in remote.regions):
             raise TransportError(
                 f"the peer's memory was not registered for {needed.name}", status=errno.EACCES
             )
-        if not (is_put or all(has_all(region.request.access, Access.LOCAL_WRITE) for region in regions)):
+        if not (is_put or all(region.access & _LOCAL_WRITE for region in regions)):
             raise TransportError("the target was not registered for LOCAL_WRITE", status=errno.EACCES)
         pieces = list(paired(parts, remote.runs))
         here = self._descriptors(parts[0][2].gpu, [(piece[0], piece[-1]) for piece in pieces])

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from functools import lru_cache
 from itertools import pairwise
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from btl._core.regions import Access
 
 _MAGIC = b"btln\x01"
 _CHECKSUM_BYTES = 4
+_MOST_BYTES_KEPT = 1 << 14
 _Number = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 62)]
 
@@ -61,6 +63,10 @@ def decode(data: object) -> Description:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"a description is the bytes from Nixl.describe, not {data!r:.80}")
     data = bytes(data)
+    return _recent(data) if len(data) <= _MOST_BYTES_KEPT else _decode(data)
+
+
+def _decode(data: bytes) -> Description:
     if not data.startswith(_MAGIC):
         raise ValueError("these bytes are not a description: they must come from Nixl.describe")
     body = data[len(_MAGIC) + _CHECKSUM_BYTES :]
@@ -77,6 +83,9 @@ def decode(data: object) -> Description:
         if not (index < len(regions) and regions[index].address <= address <= regions[index].end - nbytes):
             raise _damaged("some of its bytes lie outside its regions")
     return description
+
+
+_recent = lru_cache(64)(_decode)  # Tensors that are reused have the same description each time.
 
 
 class _Metadata:

@@ -12,7 +12,7 @@ from btl._core.errors import TransportError
 from btl._core.regions import Request, check_range, split_memory
 from btl._transports.common.shipped import ShippedDevice
 from btl._transports.nixl.bindings import LockedBindings
-from btl._transports.nixl.description import nixl_memory
+from btl._transports.nixl.description import Region, nixl_memory
 from btl._transports.nixl.transfer import NixlTransfer, wait_until
 
 _serials: Iterator[int] = count(1)
@@ -22,9 +22,11 @@ _serials: Iterator[int] = count(1)
 class OwnRegion:
     key: Any  # NIXL's list of this one range.
     serial: int
-    request: Request
+    address: int
+    nbytes: int
+    access: int
     gpu: int | None
-    metadata: bytes = b""  # It is fetched when the region is first described.
+    described: Region | None = None
 
 
 class NixlState(DeviceState):
@@ -58,7 +60,9 @@ class NixlDevice(ShippedDevice[NixlState]):
         key = self._agent.get_reg_descs([(request.address, request.nbytes, number, "")], nixl_memory(gpu)[0])
         try:
             self._agent.register_memory(key)
-            self._state.regions[id(key)] = OwnRegion(key, next(_serials), request, gpu)
+            self._state.regions[id(key)] = OwnRegion(
+                key, next(_serials), *request[:2], int(request.access), gpu
+            )
         except Exception as error:
             failure = TransportError(f"NIXL refused this {request.memory} memory: {error}", status=errno.EIO)
             # NIXL has one status for all that its backends refuse, and the memlock limit is among that.

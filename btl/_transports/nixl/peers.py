@@ -70,7 +70,8 @@ class Peers:
         for region in unloaded:
             check_region(description, region)
         self._peers[name] = peer
-        for region in description.regions:
+        # While a reload is due, a region that is loaded may be one that was replaced.
+        for region in description.regions if peer.must_reload else unloaded:
             peer.learn(description, region)
         # NIXL drops an agent by itself when its connection fails, and the caller may remove one too.
         is_there = self._agent.check_remote_metadata(name)
