@@ -25,7 +25,7 @@ def new_object():
 
 
 objects, held = [new_object() for _ in range(14)], {}
-for _ in range(600):
+for _ in range(1200):
     index, action = rng.randrange(len(objects)), rng.random()
     if index in held:
         held.pop(index).release()
