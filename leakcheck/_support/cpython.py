@@ -1,7 +1,7 @@
 """All of the package's Python that depends on CPython's version or on its private names.
 
 Each difference is chosen by "older than", so a version that is newer than we know takes the newest path. The
-watcher's counterpart is `_watcher/c/core/cpython.c`.
+watcher's counterpart is `_watcher/c/ledger/cpython.c`.
 """
 
 import ctypes

@@ -11,7 +11,7 @@ from watched import Watched, built
 
 from support import ROOT, run
 
-SOURCE = (ROOT / "leakcheck/_watcher/c/core/cpython.c").read_text()
+SOURCE = (ROOT / "leakcheck/_watcher/c/ledger/cpython.c").read_text()
 
 
 def other_interpreters():

@@ -1,6 +1,6 @@
 /* CUDA's pinned host memory. The runtime and the driver share their interfaces, so a runtime call that reaches the
  * driver counts once, and either may release what the other made. */
-#include "core/watcher.h"
+#include "interfaces/interfaces.h"
 
 #define CUDA_TRAITS .shut_down_status = 4, .handle_is_address = true, .checks_releases = true, .closing_releases = true
 INTERFACE(cuda_memory) = {"CUDA", "block", CUDA_TRAITS, .allocates = true};

@@ -1,6 +1,6 @@
 /* libfabric's calls are inline, and go through tables that its objects point to. So from fi_fabric on, each
  * fabric, domain and region gets a copy of its table with our functions in it. */
-#include "core/watcher.h"
+#include "interfaces/interfaces.h"
 
 INTERFACE(libfabric) = {"libfabric", "registration"};
 

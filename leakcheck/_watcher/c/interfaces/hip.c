@@ -1,5 +1,5 @@
 /* HIP's pinned host memory. */
-#include "core/watcher.h"
+#include "interfaces/interfaces.h"
 
 #define HIP_TRAITS .shut_down_status = 4, .handle_is_address = true, .checks_releases = true, .closing_releases = true
 INTERFACE(hip_memory) = {"HIP", "block", HIP_TRAITS, .allocates = true};

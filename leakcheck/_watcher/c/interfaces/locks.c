@@ -1,7 +1,7 @@
 /* mlock has no handles, and its locks do not nest: a call replaces, shortens or splits what it overlaps.
  * So a correct program's munlock may find its lock gone, or never granted. Each mlock therefore earns a credit
  * at its address, which pays for one munlock there. */
-#include "core/watcher.h"
+#include "interfaces/interfaces.h"
 
 INTERFACE(locks) = {"mlock", "registration", .handle_is_address = true, .ends_with_mapping = true, .is_in_libc = true};
 
@@ -12,75 +12,29 @@ struct credit {
 };
 
 static void earn_credit(word address) {
-    struct node *known = tree_find(state->credits, address);
-    struct credit *credit = known ? CONTAINER_OF(known, struct credit, by_address) : state->unused_credits;
+    struct node *known = tree_find(held->credits, address);
+    struct credit *credit = known ? CONTAINER_OF(known, struct credit, by_address) : held->unused_credits;
     if (!known) {
         if (credit)
-            state->unused_credits = credit->next_unused;
+            held->unused_credits = credit->next_unused;
         else if (!(credit = allocate(sizeof *credit)))
             return;
-        tree_insert(&state->credits, &credit->by_address, address, address);
+        tree_insert(&held->credits, &credit->by_address, address, address);
     }
     credit->count++;
     note_acquisition();
 }
 
 static bool spend_credit(word address) {
-    struct node *known = tree_find(state->credits, address);
+    struct node *known = tree_find(held->credits, address);
     if (!known) return false;
     struct credit *credit = CONTAINER_OF(known, struct credit, by_address);
     if (--credit->count == 0) {
-        tree_remove(&state->credits, known);
-        credit->next_unused = state->unused_credits;
-        state->unused_credits = credit;
+        tree_remove(&held->credits, known);
+        credit->next_unused = held->unused_credits;
+        held->unused_credits = credit;
     }
     return true;
-}
-
-static struct grant lock_grant(word start, word end) {
-    return (struct grant){.handle = start, .address = start, .nbytes = end - start};
-}
-
-/* Takes a range out of a lock. */
-void cut_lock(struct holding *holding, word start, word end, uint32_t site) {
-    word first = holding->grant.address, last = first + holding->grant.nbytes;
-    if (start <= first && last <= end) {
-        end_holding(holding, site);
-    } else if (first < start && end < last) {
-        struct holding tail = *holding;
-        tail.grant = lock_grant(end, last);
-        move_holding(holding, first, start - first);
-        hold(&tail);
-    } else if (first < start) {
-        move_holding(holding, first, start - first);
-    } else {
-        move_holding(holding, end, last - end);
-    }
-}
-
-/* Takes the locks on a range out of sight, while its pages move and its addresses are anyone's. Returns a list. */
-struct holding *lift_locks(word start, word end, uint32_t site) {
-    struct holding *lifted = NULL, *piece;
-    FOR_EACH(holding, holdings_over(start, end)) {
-        if (holding->interface != &locks || !(piece = copy_holding(holding))) continue;
-        word first = holding->by_range.start, last = holding->by_range.end;
-        piece->grant = lock_grant(first > start ? first : start, last < end ? last : end);
-        piece->next = lifted;
-        lifted = piece;
-        cut_lock(holding, start, end, site);
-    }
-    if (lifted) state->lifts++;
-    return lifted;
-}
-
-void put_locks_back(struct holding *lifted, word moved_by) {
-    state->lifts--;
-    FOR_EACH(piece, lifted) {
-        word start = piece->grant.address + moved_by;
-        piece->grant = lock_grant(start, start + piece->grant.nbytes);
-        piece->serial = next_serial();
-        enroll(piece);
-    }
 }
 
 static bool is_range(word address, word nbytes) { return nbytes && page_ceiling(address + nbytes) > address; }

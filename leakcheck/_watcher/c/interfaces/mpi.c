@@ -1,5 +1,5 @@
 /* MPI's memory, windows and sessions. The bindings for Fortran and Python call these C functions. */
-#include "core/watcher.h"
+#include "interfaces/interfaces.h"
 
 /* MPI stays open until MPI_Finalize and the last MPI_Session_finalize have both been called. We cannot count
  * sessions: mpi4py tests a weak reference to MPI_Session_init, and would take ours for an older library's. */

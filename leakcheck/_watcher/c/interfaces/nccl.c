@@ -1,6 +1,6 @@
 /* What a program asks NCCL to register or allocate. RCCL has the same functions. The memory is usually a GPU's, so its
  * address is not followed. */
-#include "core/watcher.h"
+#include "interfaces/interfaces.h"
 
 /* A communicator that does not block answers that the call is in progress. */
 static bool nccl_succeeded(word status) {

@@ -1,5 +1,5 @@
 /* UCX's protocol layer. The structure is the stable prefix of its own. */
-#include "core/watcher.h"
+#include "interfaces/interfaces.h"
 
 static bool ucx_succeeded(word status) { return (int8_t)status == 0; }
 

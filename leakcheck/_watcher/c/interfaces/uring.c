@@ -1,6 +1,6 @@
 /* io_uring's fixed buffers, through liburing or the system call. A program may mix the two, so a ring goes by its
  * descriptor. Its table of buffers has a handle, and each slot has one of the handles that follow. */
-#include "core/watcher.h"
+#include "interfaces/interfaces.h"
 
 #ifndef SYS_io_uring_register
 #define SYS_io_uring_register 427
@@ -13,8 +13,8 @@ enum { URING_HANDLES = 1 << 15, MAX_SLOTS = URING_HANDLES - 1, MANY_SLOTS = 256 
 static word requests_taken(word handle) {
     static word table, version, answer; /* The kernel lists every slot, so it is asked once in each hold of the lock. */
     static pid_t asker;                 /* A forked child counts its versions afresh. */
-    if (table == handle / URING_HANDLES && version == state->version && asker == state->holder) return answer;
-    asker = state->holder;
+    if (table == handle / URING_HANDLES && version == state->version && asker == held->holder) return answer;
+    asker = held->holder;
     table = handle / URING_HANDLES;
     version = state->version;
     char path[64];
@@ -35,7 +35,7 @@ static word requests_taken(word handle) {
 /* Asking at each of a large table's buffers would take quadratic time, so they all get the count at the first loss.
  * If that is out of date, the ring worked on after the first loss, and the program is wrong in any case. */
 static word ring_work(word handle, bool is_loss) {
-    struct node *node = tree_find(state->by_handle, align_down(handle, URING_HANDLES));
+    struct node *node = tree_find(held->by_handle, align_down(handle, URING_HANDLES));
     struct holding *table = node ? CONTAINER_OF(node, struct holding, by_handle) : NULL;
     if (!is_loss || !table || table->interface->work_done != ring_work || table->grant.nbytes <= MANY_SLOTS)
         return requests_taken(handle);
@@ -251,7 +251,7 @@ static word on_uring_system_call(struct call *call) {
 /* A child of vfork shares our memory, but closes descriptors of its own. */
 OUT_OF_LINE void before_close(const char *name, void *target, int descriptor) {
     word table = table_by_descriptor(descriptor);
-    if (descriptor < 0 || !LOAD(*table_hint(table)) || LOAD(state->holder) != getpid()) return;
+    if (descriptor < 0 || !LOAD(*table_hint(table)) || LOAD(held->holder) != getpid()) return;
     int error = errno;
     close_handles(&(struct call){name, &uring, target}, &uring, ANY_CONTEXT, table, table + URING_HANDLES);
     errno = error;

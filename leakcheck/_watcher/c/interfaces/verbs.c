@@ -1,5 +1,5 @@
 /* libibverbs. The structures are the stable prefixes of its own. */
-#include "core/watcher.h"
+#include "interfaces/interfaces.h"
 
 /* Inline calls such as ibv_reg_dm_mr make regions that we do not see, and the kernel refuses a bad one. */
 INTERFACE(verbs) = {"verbs", "registration", .checks_releases = true, .fails_with_null = true};

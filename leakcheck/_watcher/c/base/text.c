@@ -1,5 +1,5 @@
 /* Builds the journal's JSON. We may be called from inside an allocator, so this uses mappings of its own. */
-#include "core/watcher.h"
+#include "base/base.h"
 
 void put_bytes(struct text *text, const void *bytes, size_t size) {
     if (text->failed || !size) return;

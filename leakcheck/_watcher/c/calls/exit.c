@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 #include <time.h>
 
-#include "core/watcher.h"
+#include "calls/calls.h"
 
 bool is_sandboxed;
 static pid_t first_process; /* Any other is a fork, whose rings may be its parent's. */
@@ -77,9 +77,9 @@ static int64_t unexplained_bytes(int64_t in_rings) {
 
 /* As a destructor, this runs even if LeakSanitizer then ends the process. */
 __attribute__((destructor)) static void mark_exit(void) {
-    if (!state || !LOAD(state->table)) return;
+    if (!state || !LOAD(ledger->table)) return;
     lock();
-    if (state->table->pid == getpid()) state->table->epoch = 1;
+    if (ledger->table->pid == getpid()) ledger->table->epoch = 1;
     unlock();
 }
 

@@ -5,7 +5,7 @@
  * whose was meant. So where jemalloc or tcmalloc is the library behind `free`, its own definitions are redirected, and
  * the loader still decides who gets them. Otherwise this uses the hook that each of these allocators offers. A hook
  * makes its allocator several times slower, and is therefore installed only once something is registered. */
-#include "core/watcher.h"
+#include "memory/memory.h"
 
 typedef void block_hook(const void *block);
 int __sanitizer_install_malloc_and_free_hooks(void (*)(const void *, size_t), block_hook *) IF_LOADED;
@@ -84,6 +84,7 @@ __attribute__((constructor)) static void find_allocator(void) {
 
 void hook_allocator(void) {
     static atomic_flag is_hooked = ATOMIC_FLAG_INIT;
+    if (!LOAD(is_glibc_heap)) check_doubtful_frees(); /* Only glibc's blocks can be sized without a call. */
     if (!__atomic_load_n(&hooked_call, __ATOMIC_ACQUIRE) || atomic_flag_test_and_set(&is_hooked)) return;
     if (__sanitizer_install_malloc_and_free_hooks && __sanitizer_get_ownership && __sanitizer_get_allocated_size)
         __sanitizer_install_malloc_and_free_hooks(ignore_allocation, on_sanitizer_free);

@@ -1,6 +1,6 @@
 /* What is registered now, by handle and by address. Uncounted holdings are kept too, out of the table, so that
  * their release is recognised wherever it comes from. */
-#include "core/watcher.h"
+#include "holdings/holdings.h"
 
 static bool an_ancestor_held; /* Outside `state`, so that a forked child sees it. */
 
@@ -9,19 +9,19 @@ static bool has_range(const struct holding *holding) { return holding->slot && h
 static void index_range(struct holding *holding) {
     if (!has_range(holding)) return;
     word address = holding->grant.address, nbytes = holding->grant.nbytes;
-    tree_insert(&state->by_range, &holding->by_range, address, address + (nbytes ? nbytes : 1));
+    tree_insert(&held->by_range, &holding->by_range, address, address + (nbytes ? nbytes : 1));
     free_filter_add(holding);
 }
 
 static void unindex_range(struct holding *holding) {
     if (!has_range(holding)) return;
     free_filter_remove(holding);
-    tree_remove(&state->by_range, &holding->by_range);
+    tree_remove(&held->by_range, &holding->by_range);
 }
 
 uint64_t next_serial(void) {
-    STORE(state->serial, state->serial + 1);
-    return state->serial;
+    STORE(held->serial, held->serial + 1);
+    return held->serial;
 }
 
 struct holding holding_for(const struct call *call, struct grant grant) {
@@ -33,16 +33,16 @@ struct holding holding_for(const struct call *call, struct grant grant) {
 }
 
 void note_acquisition(void) {
-    if (state->holder) return;
-    state->inherited_holdings = an_ancestor_held;
-    STORE(state->holder, getpid());
+    if (held->holder) return;
+    held->inherited_holdings = an_ancestor_held;
+    STORE(held->holder, getpid());
     an_ancestor_held = true;
 }
 
 struct holding *copy_holding(const struct holding *model) {
-    struct holding *holding = state->unused;
+    struct holding *holding = held->unused;
     if (holding)
-        state->unused = holding->next;
+        held->unused = holding->next;
     else if (!(holding = allocate(sizeof *holding)))
         return NULL;
     /* Not the nodes, which a search without the lock may be reading. */
@@ -52,7 +52,7 @@ struct holding *copy_holding(const struct holding *model) {
 }
 
 /* A library with a cache gives out one handle several times. This passes over those that are being released. */
-static struct holding *newest_with(const struct interface *interface, word handle) {
+struct holding *newest_with(const struct interface *interface, word handle) {
     struct holding *newest = NULL;
     FOR_EACH(each, holdings_with(handle, handle + 1))
         if (each->interface == interface && !each->released_by && (!newest || each->serial > newest->serial)) newest = each;
@@ -64,10 +64,12 @@ void enroll(struct holding *holding) {
     struct grant *grant = &holding->grant;
     /* An on-demand region can cover the whole address space, and pins none of it. */
     if (grant->nbytes >> 56) grant->address = grant->nbytes = 0;
-    if (!grant->is_placeholder) holding->slot = ledger_add(holding);
+    Record record = {.state = (grant->is_block ? BLOCK : REGISTRATION) | NATIVE, .nbytes = grant->nbytes, .site = holding->site,
+                     .owner = interface_number(holding->interface), .link = holding->loss};
+    if (!grant->is_placeholder) holding->slot = ledger_add(record);
     const struct holding *parent = holding->slot && grant->parent ? newest_with(holding->interface, grant->parent) : NULL;
     if (parent) record_at(holding->slot)->end_site = parent->slot;
-    tree_insert(&state->by_handle, &holding->by_handle, grant->handle, grant->handle + 1);
+    tree_insert(&held->by_handle, &holding->by_handle, grant->handle, grant->handle + 1);
     index_range(holding);
 }
 
@@ -85,16 +87,16 @@ void move_holding(struct holding *holding, word address, word nbytes) {
 }
 
 void rename_holding(struct holding *holding, word handle) {
-    tree_remove(&state->by_handle, &holding->by_handle);
+    tree_remove(&held->by_handle, &holding->by_handle);
     holding->grant.handle = handle;
-    tree_insert(&state->by_handle, &holding->by_handle, handle, handle + 1);
+    tree_insert(&held->by_handle, &holding->by_handle, handle, handle + 1);
 }
 
 /* One address can be a handle of two interfaces, as when MPI's memory is locked. */
 static word past_release_key(const struct interface *interface, word handle) { return hash_word((word)interface, hash_word(0, handle)); }
 
 static struct past_release *past_release_of(const struct interface *interface, word handle) {
-    struct node *node = tree_find(state->past_by_handle, past_release_key(interface, handle));
+    struct node *node = tree_find(held->past_by_handle, past_release_key(interface, handle));
     return node ? CONTAINER_OF(node, struct past_release, by_handle) : NULL;
 }
 
@@ -102,9 +104,9 @@ void end_holding(struct holding *holding, uint32_t site) {
     struct past_release *past = past_release_of(holding->interface, holding->grant.handle);
     if (!past) {
         word key = past_release_key(holding->interface, holding->grant.handle);
-        past = &state->past_releases[state->next_past_release++ % COUNT(state->past_releases)];
-        if (state->next_past_release > COUNT(state->past_releases)) tree_remove(&state->past_by_handle, &past->by_handle);
-        tree_insert(&state->past_by_handle, &past->by_handle, key, key);
+        past = &held->past_releases[held->next_past_release++ % COUNT(held->past_releases)];
+        if (held->next_past_release > COUNT(held->past_releases)) tree_remove(&held->past_by_handle, &past->by_handle);
+        tree_insert(&held->past_by_handle, &past->by_handle, key, key);
     }
     past->made_site = holding->site;
     past->site = site;
@@ -112,10 +114,10 @@ void end_holding(struct holding *holding, uint32_t site) {
 
     unindex_range(holding);
     free_filter_tighten();
-    tree_remove(&state->by_handle, &holding->by_handle);
+    tree_remove(&held->by_handle, &holding->by_handle);
     if (holding->slot) ledger_end(holding->slot);
-    holding->next = state->unused;
-    state->unused = holding;
+    holding->next = held->unused;
+    held->unused = holding;
 }
 
 static bool list_by_handle(struct node *node, void *list) {
@@ -131,18 +133,29 @@ static bool list_by_range(struct node *node, void *list) {
 
 struct holding *holdings_with(word first_handle, word end_handle) {
     struct holding *list = NULL;
-    tree_search(state->by_handle, first_handle, end_handle, list_by_handle, &list);
+    tree_search(held->by_handle, first_handle, end_handle, list_by_handle, &list);
     return list;
 }
 
 struct holding *holdings_over(word start, word end) {
     struct holding *list = NULL;
-    tree_search(state->by_range, start, end, list_by_range, &list);
+    tree_search(held->by_range, start, end, list_by_range, &list);
     return list;
 }
 
+/* Locks that mremap has lifted are in no tree, so their sites would be missed. */
+static bool mark_held_sites(uint8_t *used) {
+    FOR_EACH(holding, holdings_with(0, UINTPTR_MAX)) mark_site(used, holding->site);
+    for (size_t index = 0; index < COUNT(held->past_releases); index++) {
+        mark_site(used, held->past_releases[index].made_site);
+        mark_site(used, held->past_releases[index].site);
+    }
+    return !held->lifts;
+}
+ADD_ROW(site_users, mark_held_sites)
+
 bool is_held(const struct interface *interface, word handle) {
-    if (!LOAD(state->by_handle)) return false;
+    if (!LOAD(held->by_handle)) return false;
     lock();
     bool found = newest_with(interface, handle);
     unlock();
@@ -182,7 +195,7 @@ uint32_t unknown_release(const struct call *call, word handle) {
     if (past)
         return ledger_event((struct event){EVENT_RELEASED_AGAIN, call->interface, call->site, past->made_site,
                                            past->site, handle, past->nbytes});
-    if (state->holder ? state->inherited_holdings : an_ancestor_held) return 0;
+    if (held->holder ? held->inherited_holdings : an_ancestor_held) return 0;
     return ledger_event((struct event){EVENT_RELEASED_UNKNOWN, call->interface, call->site, .address = handle});
 }
 
@@ -191,36 +204,6 @@ void lock_for(struct call *call) {
         lock_with_site(call);
     else
         lock();
-}
-
-/* Records what a call registered. With `parts`, one handle stands for several ranges. */
-void acquire(struct call *call, struct grant grant, const struct iovec *parts, size_t count) {
-    if (is_repeat(call)) return; /* Both calls return this handle, and it will be released once. */
-    if (call->is_counted) hook_allocator();
-    struct holding model;
-    for (size_t index = 0; index == 0 || index < count; index++) {
-        if (count) grant.address = (word)parts[index].iov_base, grant.nbytes = parts[index].iov_len;
-        lock_for(call);
-        if (!index) model = holding_for(call, grant);
-        model.grant = grant;
-        model.site = call->site;
-        hold(&model);
-        unlock();
-    }
-}
-
-/* Comes before the real call, which may crash on a bad handle, or hand a good one to another thread.
- * Returns the slot of the event, if it is a bad one. */
-uint32_t begin_release(struct call *call, word handle) {
-    lock_for(call);
-    const struct holding *newest = newest_with(call->interface, handle);
-    struct grant grant = newest ? newest->grant : (struct grant){0};
-    uint32_t event = newest ? 0 : unknown_release(call, handle);
-    FOR_EACH(part, newest ? holdings_with(handle, handle + 1) : NULL)
-        if (part->serial == newest->serial) part->released_by = call;
-    unlock();
-    if (grant.is_block) check_returned_block(call, grant.address, grant.nbytes);
-    return event;
 }
 
 /* Begins the release of every holding whose handle is in a range. */

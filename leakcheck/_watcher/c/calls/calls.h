@@ -1,29 +1,13 @@
-/* The table of interfaces and their watched calls. Each file in interfaces/ adds its own rows, which the linker
+/* The ways into a watched call, and the table of them. Each file in interfaces/ adds its own rows, which the linker
  * gathers, so watching another interface takes one new file there and no other change. hip.c is a short example. */
 #pragma once
 
-struct call;
+#include "memory/memory.h"
+
+#pragma GCC visibility push(hidden)
+
 /* Passes a call on with `forward`, notes what it acquired or released, and returns its result. */
 typedef word handler(struct call *call);
-
-#define UNKNOWN_WORK UINTPTR_MAX /* What `work_done` returns when it cannot tell. */
-
-/* One kind of thing that a library hands out. Handles of different interfaces never meet. */
-struct interface {
-    const char *name, *noun;        /* Reports say "block (MPI)". */
-    bool (*succeeded)(word result); /* Reads a status. Without it, an int of 0 is success. */
-    /* Where closing releases: counts the work that a handle's context has been given. It is called under the lock. */
-    word (*work_done)(word handle, bool is_loss);
-    int shut_down_status; /* What a release returns once the library has shut down, or 0. */
-    bool handle_is_address;
-    bool allocates;         /* The handle is memory from the library, so releasing it is a kind of free. */
-    bool checks_releases;   /* The library refuses a bad release, so one that it accepts is of something unwatched. */
-    bool closing_releases;  /* Closing a context releases what is left in it, which is legal. */
-    bool closing_is_unsure; /* What looks like the last close may not be, as a later release that succeeds proves. */
-    bool ends_with_mapping; /* The kernel releases it when its memory is unmapped, which is legal. */
-    bool fails_with_null;
-    bool is_in_libc;
-};
 
 struct watched_call {
     const char *name;
@@ -39,12 +23,6 @@ struct watched_system_call {
     handler *handle;
 };
 
-/* The stated alignment keeps the compiler from padding between rows. */
-#define ROW_OF(table) __attribute__((section(#table), used, aligned(8)))
-#define DECLARE_TABLE(type, table) extern type __start_##table[] HIDDEN, __stop_##table[] HIDDEN
-#define FOR_ROWS(row, table) for (__auto_type row = &__start_##table[0]; row != __stop_##table; row++)
-#define ROW_NUMBER(row, table) (((word)(row) - (word)__start_##table) / sizeof *(row))
-DECLARE_TABLE(const struct interface, interfaces);
 DECLARE_TABLE(struct watched_call, watched_calls);
 DECLARE_TABLE(const struct watched_system_call, watched_system_calls);
 
@@ -68,5 +46,20 @@ DECLARE_TABLE(const struct watched_system_call, watched_system_calls);
 #define WATCH_SYSTEM_CALL(name, interface, handle) \
     static const struct watched_system_call system_row_##name ROW_OF(watched_system_calls) = {SYS_##name, &interface, handle};
 
-/* The ledger's number for an interface. */
-static inline uint32_t interface_number(const struct interface *interface) { return ROW_NUMBER(interface, interfaces) + 1; }
+/* entry.c */
+word forward(struct call *call);
+word run_call(struct call *call, handler *handle);
+word call_by_symbol(SIX_WORDS, struct watched_call *row, void *caller);
+void *relay_to(const struct watched_call *row, void *target);
+
+/* handlers.c */
+handler on_release, on_release_if_held, on_close, on_lookup;
+bool succeeded(const struct call *call, word result);
+void acquire(struct call *call, struct grant grant, const struct iovec *parts, size_t count);
+word release(struct call *call, word handle);
+void hold_memory(struct call *call, word address, word nbytes, word context); /* Where the address is the handle. */
+
+/* exit.c */
+extern bool is_sandboxed;
+
+#pragma GCC visibility pop

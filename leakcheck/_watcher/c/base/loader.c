@@ -2,7 +2,7 @@
 #include <gnu/libc-version.h>
 #include <time.h>
 
-#include "core/watcher.h"
+#include "base/base.h"
 
 extern const char __ehdr_start[] HIDDEN, _etext[] HIDDEN;
 

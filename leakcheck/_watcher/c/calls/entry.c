@@ -1,30 +1,5 @@
 /* The ways into a watched call: the symbol that we export, or a pointer that dlsym gave out. */
-#include "core/watcher.h"
-
-static PER_THREAD struct call *innermost;
-static PER_THREAD int role;
-
-/* The calling thread's marker, which a library with a table of its own sets around its calls. See roles.py. */
-EXPORT int *leakcheck_watcher_role(void) { return &role; }
-
-static word checksum_of(const struct call *call) { return hash_word(1, (word)call); }
-
-/* An error handler may have left the last call by longjmp or an exception. Then its frame is below us, or has
- * been written over. */
-static bool is_live(const struct call *call, const void *here) {
-    return call && (word)call > (word)here && call->checksum == checksum_of(call);
-}
-
-bool is_inside_a_call(void) { return is_live(innermost, __builtin_frame_address(0)); }
-
-void enter(struct call *call) {
-    call->error = errno;
-    call->outer = is_live(innermost, call) ? innermost : NULL;
-    call->is_counted = !call->outer && role != ROLE_REGISTERS;
-    call->is_excused = call->outer || role != ROLE_PROGRAM;
-    call->checksum = checksum_of(call);
-    innermost = call;
-}
+#include "calls/calls.h"
 
 word forward(struct call *call) {
     const word *given = call->arguments;
@@ -34,11 +9,6 @@ word forward(struct call *call) {
                       : ((word(*)(SIX_WORDS))call->target)(given[0], given[1], given[2], given[3], given[4], given[5]);
     call->error = errno;
     return result;
-}
-
-void leave(struct call *call) {
-    innermost = call->outer;
-    errno = call->error;
 }
 
 word run_call(struct call *call, handler *handle) {
@@ -90,6 +60,19 @@ static void *bound_for(const void *caller, const char *name) {
 __attribute__((constructor)) static void find_libc_targets(void) {
     FOR_ROWS(row, watched_calls)
         if (row->interface->is_in_libc) STORE(row->libc_target, next_symbol(row->name));
+}
+
+static bool is_watched_outside_libc(const char *name) {
+    FOR_ROWS(row, watched_calls)
+        if (is_same(name, row->name)) return !row->interface->is_in_libc;
+    return false;
+}
+
+static void note_old_version(const char *path) { post_note(NOTE_OLD_VERSION, path); }
+
+__attribute__((constructor)) static void correct_all_references(void) {
+    is_watching(); /* It opens the board. */
+    correct_references((struct corrections){is_watched_outside_libc, note_old_version});
 }
 
 struct destination {

@@ -4,28 +4,14 @@
 #include <sys/resource.h>
 #include <time.h>
 
-#include "core/watcher.h"
+#include "ledger/ledger.h"
 
 enum { FIRST_TABLE_BYTES = 1 << 16, LARGEST_STEP = 1 << 23 };
 
-void ledger_fail(int error) {
-    static char intact[PATH_MAX], broken[PATH_MAX];
-    if (state) {
-        if (state->is_broken) return;
-        state->is_broken = true;
-        if (state->table) state->table->full = 1;
-    }
-    stpcpy(stpcpy(intact, run_folder), "/" INTACT);
-    char *end = write_number(stpcpy(stpcpy(broken, run_folder), "/" BROKEN "."), getpid());
-    write_number(stpcpy(end, "."), error);
-    if (kernel(SYS_renameat2, (long)AT_FDCWD, intact, (long)AT_FDCWD, broken, 0L) && access(run_folder, W_OK))
-        post_note(NOTE_SHUT_OUT, program_invocation_name);
-}
-
 static long open_ours(const char *suffix, long flags) {
-    char *end = strchr(state->stem, 0);
+    char *end = strchr(ledger->stem, 0);
     strcpy(end, suffix);
-    long file = kernel(SYS_openat, (long)AT_FDCWD, state->stem, flags | O_CREAT | O_CLOEXEC, 0600L);
+    long file = kernel(SYS_openat, (long)AT_FDCWD, ledger->stem, flags | O_CREAT | O_CLOEXEC, 0600L);
     *end = 0;
     if (file < 0) ledger_fail(errno);
     else kernel(SYS_fchmod, file, 0666L); /* The process may change its user. The folder keeps others out. */
@@ -53,8 +39,8 @@ void append_to_journal(struct text *lines) {
     if (lines->failed) ledger_fail(ENOMEM);
     long file = state->is_broken ? -1 : open_ours(".journal", O_WRONLY | O_APPEND);
     if (file >= 0) {
-        state->journal_bytes += lines->size;
-        if (may_grow_to(state->journal_bytes)) write_all(file, lines->bytes, lines->size);
+        ledger->journal_bytes += lines->size;
+        if (may_grow_to(ledger->journal_bytes)) write_all(file, lines->bytes, lines->size);
         kernel(SYS_close, file);
     }
     discard(lines);
@@ -63,11 +49,11 @@ void append_to_journal(struct text *lines) {
 /* The new journal takes the old one's name only when it is whole, so a kill on the way loses nothing. */
 void rewrite_journal(bool (*keeps)(const char *line, const void *context), const void *context) {
     static char path[PATH_MAX], new_path[PATH_MAX];
-    stpcpy(stpcpy(path, state->stem), ".journal");
-    stpcpy(stpcpy(new_path, state->stem), ".new");
+    stpcpy(stpcpy(path, ledger->stem), ".journal");
+    stpcpy(stpcpy(new_path, ledger->stem), ".new");
     struct text text = {0};
     put_file(&text, path);
-    if (text.failed || text.size != state->journal_bytes + 1) ledger_fail(text.failed ? ENOMEM : EIO);
+    if (text.failed || text.size != ledger->journal_bytes + 1) ledger_fail(text.failed ? ENOMEM : EIO);
     long file = state->is_broken ? -1 : open_ours(".new", O_WRONLY | O_TRUNC);
     if (file >= 0) {
         size_t kept = 0;
@@ -79,31 +65,32 @@ void rewrite_journal(bool (*keeps)(const char *line, const void *context), const
         if (may_grow_to(kept)) write_all(file, text.bytes, kept);
         kernel(SYS_close, file);
         if (!state->is_broken && kernel(SYS_renameat2, (long)AT_FDCWD, new_path, (long)AT_FDCWD, path, 0L)) ledger_fail(errno);
-        state->journal_bytes = kept;
+        ledger->journal_bytes = kept;
     }
     discard(&text);
 }
 
 static bool grow_table(void) {
     static const char zeros[4096];
-    size_t old = state->table_bytes, size = old ? old + (old < LARGEST_STEP ? old : LARGEST_STEP) : FIRST_TABLE_BYTES;
-    if (old && state->table->limit == MAX_RECORDS) ledger_fail(ENOSPC);
+    size_t old = ledger->table_bytes, size = old ? old + (old < LARGEST_STEP ? old : LARGEST_STEP) : FIRST_TABLE_BYTES;
+    if (old && ledger->table->limit == MAX_RECORDS) ledger_fail(ENOSPC);
     long file = !state->is_broken && may_grow_to(size) ? open_ours(".0.book", O_RDWR | O_APPEND) : -1;
     if (file < 0) return false;
     /* Written now, because a store to a hole on a full disk is a SIGBUS. */
     for (size_t at = old; at < size && !state->is_broken; at += sizeof zeros) write_all(file, zeros, sizeof zeros);
     long address = -1;
     if (!state->is_broken) {
-        address = old ? kernel(SYS_mremap, state->table, old, size, (long)MREMAP_MAYMOVE)
+        address = old ? kernel(SYS_mremap, ledger->table, old, size, (long)MREMAP_MAYMOVE)
                       : kernel(SYS_mmap, 0L, size, (long)(PROT_READ | PROT_WRITE), (long)MAP_SHARED, file, 0L);
         if (address == -1) ledger_fail(errno);
     }
     kernel(SYS_close, file);
     if (address == -1) return false;
     size_t limit = (size - RECORDS_OFFSET) / sizeof(Record);
-    state->table = (RecordTableHeader *)address;
-    state->table_bytes = size;
-    state->table->limit = limit < MAX_RECORDS ? limit : MAX_RECORDS;
+    ledger->table = (RecordTableHeader *)address;
+    ledger->table_bytes = size;
+    state->full_mark = &ledger->table->full;
+    ledger->table->limit = limit < MAX_RECORDS ? limit : MAX_RECORDS;
     return true;
 }
 
@@ -176,17 +163,17 @@ static void introduce_process(void) {
 }
 
 bool open_ledger(void) {
-    if (state->table || state->is_broken) return !state->is_broken;
+    if (ledger->table || state->is_broken) return !state->is_broken;
     struct timespec now; /* Tells apart the programs that one process runs in turn. */
     clock_gettime(CLOCK_MONOTONIC, &now);
-    char *name = stpcpy(stpcpy(state->stem, run_folder), "/");
+    char *name = stpcpy(stpcpy(ledger->stem, run_folder), "/");
     write_number(stpcpy(write_number(name, getpid()), "-w"), now.tv_sec * 1000000000ull + now.tv_nsec);
     introduce_process();
     if (!grow_table()) return false;
-    state->table->version = VERSION;
-    state->table->pid = getpid();
-    state->table->used = 1;
-    __atomic_store_n(&state->table->magic, MAGIC, __ATOMIC_RELEASE);
+    ledger->table->version = VERSION;
+    ledger->table->pid = getpid();
+    ledger->table->used = 1;
+    __atomic_store_n(&ledger->table->magic, MAGIC, __ATOMIC_RELEASE);
     struct text line = {0};
     put(&line, "[\"book\",\"");
     put(&line, name);
@@ -199,9 +186,9 @@ bool open_ledger(void) {
 struct numbered *intern(struct node **root, uint64_t hash) {
     struct node *known = tree_find(*root, hash);
     if (known) return CONTAINER_OF(known, struct numbered, by_hash);
-    struct numbered *made = state->unused_numbers;
+    struct numbered *made = ledger->unused_numbers;
     if (made)
-        state->unused_numbers = made->next;
+        ledger->unused_numbers = made->next;
     else if (!(made = allocate(sizeof *made)))
         return NULL;
     made->number = 0;
@@ -211,21 +198,21 @@ struct numbered *intern(struct node **root, uint64_t hash) {
 
 void forget_number(struct node **root, struct numbered *entry) {
     tree_remove(root, &entry->by_hash);
-    entry->next = state->unused_numbers;
-    state->unused_numbers = entry;
+    entry->next = ledger->unused_numbers;
+    ledger->unused_numbers = entry;
 }
 
-Record *record_at(uint32_t slot) { return (Record *)((char *)state->table + RECORDS_OFFSET) + slot; }
+Record *record_at(uint32_t slot) { return (Record *)((char *)ledger->table + RECORDS_OFFSET) + slot; }
 
 /* A process killed at any point leaves the record whole or vacant. */
 static uint32_t store(Record record) {
     if (!record.site || !open_ledger()) return 0;
-    uint32_t slot = state->table->first_vacant ? state->table->first_vacant : state->table->used;
-    if (slot >= state->table->limit && !grow_table()) return 0;
-    if (slot == state->table->used)
-        state->table->used++;
+    uint32_t slot = ledger->table->first_vacant ? ledger->table->first_vacant : ledger->table->used;
+    if (slot >= ledger->table->limit && !grow_table()) return 0;
+    if (slot == ledger->table->used)
+        ledger->table->used++;
     else
-        state->table->first_vacant = record_at(slot)->next;
+        ledger->table->first_vacant = record_at(slot)->next;
     int64_t meaning = record.state;
     record.state = VACANT;
     atomic_thread_fence(memory_order_release);
@@ -235,20 +222,17 @@ static uint32_t store(Record record) {
 }
 
 static void add_pinned(int64_t nbytes) {
-    RecordTableHeader *table = state->table;
+    RecordTableHeader *table = ledger->table;
     table->pinned_bytes += nbytes;
     if (table->pinned_bytes > table->peak_pinned_bytes) table->peak_pinned_bytes = table->pinned_bytes;
 }
 
-uint32_t ledger_add(const struct holding *holding) {
-    word nbytes = holding->grant.nbytes;
-    uint32_t slot = store((Record){.state = (holding->grant.is_block ? BLOCK : REGISTRATION) | NATIVE,
-                                   .nbytes = nbytes, .site = holding->site,
-                                   .owner = interface_number(holding->interface), .link = holding->loss});
+uint32_t ledger_add(Record record) {
+    uint32_t slot = store(record);
     if (!slot) return 0;
-    state->table->total_made++;
-    state->table->total_bytes += nbytes;
-    add_pinned(nbytes);
+    ledger->table->total_made++;
+    ledger->table->total_bytes += record.nbytes;
+    add_pinned(record.nbytes);
     return slot;
 }
 
@@ -262,19 +246,19 @@ static void vacate(uint32_t slot) {
     Record *record = record_at(slot);
     __atomic_store_n(&record->state, VACANT, __ATOMIC_RELEASE);
     atomic_thread_fence(memory_order_release);
-    record->next = state->table->first_vacant;
-    state->table->first_vacant = slot;
+    record->next = ledger->table->first_vacant;
+    ledger->table->first_vacant = slot;
 }
 
 void ledger_end(uint32_t slot) {
     vacate(slot);
-    state->table->total_ended++;
+    ledger->table->total_ended++;
     add_pinned(-record_at(slot)->nbytes);
 }
 
 static struct numbered *entry_for(const Record *event) {
     uint64_t hash = hash_word(hash_word(hash_word(hash_word(0, event->next), event->site), event->end_site), event->link);
-    return intern(&state->events, hash);
+    return intern(&ledger->events, hash);
 }
 
 uint32_t ledger_event(struct event event) {
@@ -292,9 +276,9 @@ uint32_t ledger_event(struct event event) {
 
 /* The table is gone if the call that is retracting has forked. */
 void ledger_retract(uint32_t slot) {
-    if (!state->table || slot >= state->table->used || --record_at(slot)->epoch) return;
+    if (!ledger->table || slot >= ledger->table->used || --record_at(slot)->epoch) return;
     struct numbered *known = entry_for(record_at(slot));
-    if (known) forget_number(&state->events, known);
+    if (known) forget_number(&ledger->events, known);
     vacate(slot);
 }
 
@@ -302,7 +286,7 @@ void ledger_retract(uint32_t slot) {
 EXPORT int64_t leakcheck_watcher_pinned_bytes(void) {
     if (!is_watching()) return 0;
     lock();
-    const RecordTableHeader *table = state->table;
+    const RecordTableHeader *table = ledger->table;
     int64_t nbytes = table ? table->pinned_bytes + 2 * page_bytes * (table->total_made - table->total_ended) : 0;
     unlock();
     return nbytes;

@@ -1,19 +1,5 @@
-/* Stands in front of libc's syscall(), by which programs lock memory and use io_uring with no library.
- * Allocators call it while they start, so the way to the real one must not allocate. */
-#include "core/watcher.h"
-
-static void *found_syscall;
-
-OUT_OF_LINE void *next_syscall(void) {
-    if (!LOAD(found_syscall)) {
-        void *found = sole_definition("syscall"); /* In older glibc, dlsym allocates. */
-        STORE(found_syscall, found ? found : real_dlsym(RTLD_NEXT, "syscall"));
-    }
-    return LOAD(found_syscall);
-}
-
-/* A signal handler may be the first to call it, and must not need the loader. */
-__attribute__((constructor)) static void find_syscall(void) { next_syscall(); }
+/* Stands in front of libc's syscall(), by which programs lock memory and use io_uring with no library. */
+#include "interfaces/interfaces.h"
 
 static int unmap_by_system_call(void *address, size_t nbytes) { return kernel(SYS_munmap, address, nbytes); }
 

@@ -3,33 +3,31 @@
  * A program may register from millions of stacks and release it all. So whenever the journal has doubled, it is
  * rewritten without the sites that nothing refers to. That starts a new generation, and a number that a call got
  * in an older one must not be stored: see lock_with_site. */
-#include "core/watcher.h"
+#include "ledger/ledger.h"
 
 #define SITE_LINE "[\"native-site\","
 enum { LEAST_GROWTH = 1 << 20 };
 
 /* A set of sites has a bit for each number. */
-static void mark(uint8_t *used, uint64_t site) {
-    if (site <= state->site_count) used[site / 8] |= 1 << site % 8;
+void mark_site(uint8_t *used, uint64_t site) {
+    if (site <= ledger->site_count) used[site / 8] |= 1 << site % 8;
 }
 
-static bool is_marked(const uint8_t *used, uint64_t site) { return site <= state->site_count && used[site / 8] & 1 << site % 8; }
+static bool is_marked(const uint8_t *used, uint64_t site) { return site <= ledger->site_count && used[site / 8] & 1 << site % 8; }
 
 static bool mark_event(struct node *node, void *used) {
     const Record *event = record_at(CONTAINER_OF(node, struct numbered, by_hash)->number);
-    mark(used, event->site);
-    mark(used, event->end_site);
-    mark(used, event->link);
+    mark_site(used, event->site);
+    mark_site(used, event->end_site);
+    mark_site(used, event->link);
     return false;
 }
 
-static void mark_used_sites(uint8_t *used) {
-    FOR_EACH(holding, holdings_with(0, UINTPTR_MAX)) mark(used, holding->site);
-    for (size_t index = 0; index < COUNT(state->past_releases); index++) {
-        mark(used, state->past_releases[index].made_site);
-        mark(used, state->past_releases[index].site);
-    }
-    tree_search(state->events, 0, UINTPTR_MAX, mark_event, used);
+static bool mark_used_sites(uint8_t *used) {
+    tree_search(ledger->events, 0, UINTPTR_MAX, mark_event, used);
+    FOR_ROWS(user, site_users)
+        if (!(*user)(used)) return false;
+    return true;
 }
 
 static bool is_needed(const char *line, const void *used) {
@@ -44,32 +42,32 @@ static bool list_site(struct node *node, void *list) {
 }
 
 static void forget_unused_sites(void) {
-    size_t nbytes = state->site_count / 8 + 1;
+    size_t nbytes = ledger->site_count / 8 + 1;
     uint8_t *used = map_memory(nbytes);
     if (!used) return ledger_fail(errno);
-    mark_used_sites(used);
-    STORE(state->generation, state->generation + 1);
-    rewrite_journal(is_needed, used);
+    STORE(ledger->generation, ledger->generation + 1);
     struct numbered *sites = NULL;
-    tree_search(state->sites, 0, UINTPTR_MAX, list_site, &sites);
+    if (mark_used_sites(used)) {
+        rewrite_journal(is_needed, used);
+        tree_search(ledger->sites, 0, UINTPTR_MAX, list_site, &sites);
+    }
     for (struct numbered *site = sites, *rest; site; site = rest) {
         rest = site->next;
-        if (!is_marked(used, site->number)) forget_number(&state->sites, site);
+        if (!is_marked(used, site->number)) forget_number(&ledger->sites, site);
     }
     kernel(SYS_munmap, used, nbytes);
-    state->kept_journal_bytes = state->journal_bytes;
+    ledger->kept_journal_bytes = ledger->journal_bytes;
 }
 
 uint32_t number_site(const struct text *frames) {
     if (frames->failed) ledger_fail(ENOMEM);
     if (!open_ledger()) return 0;
-    /* Locks that mremap has lifted are in no tree, so their sites would be missed. */
-    if (state->journal_bytes > 2 * state->kept_journal_bytes + LEAST_GROWTH && !state->lifts) forget_unused_sites();
-    struct numbered *site = intern(&state->sites, hash_bytes(0, frames->bytes, frames->size));
+    if (ledger->journal_bytes > 2 * ledger->kept_journal_bytes + LEAST_GROWTH) forget_unused_sites();
+    struct numbered *site = intern(&ledger->sites, hash_bytes(0, frames->bytes, frames->size));
     if (site && !site->number) {
         struct text line = {0};
         put(&line, SITE_LINE);
-        put_number(&line, site->number = ++state->site_count);
+        put_number(&line, site->number = ++ledger->site_count);
         put(&line, ",");
         put_bytes(&line, frames->bytes, frames->size);
         put(&line, "]\n");

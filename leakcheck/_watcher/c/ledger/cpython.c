@@ -6,7 +6,7 @@
  * reads nothing: calls are still watched, and the report says that stacks have no Python frames.
  *
  * To add a version, add a row to `python_layouts`. tests/leakcheck/native/python_layout.c prints the numbers. */
-#include "core/watcher.h"
+#include "ledger/ledger.h"
 
 extern const unsigned long Py_Version IF_LOADED;
 extern const char PyCode_Type[] IF_LOADED, PyFrame_Type[] IF_LOADED;
@@ -98,8 +98,8 @@ static const char *caller_of(const char *frame) { return first_with_code(field(f
  * `free` and `munmap` wait for the readers while the interpreter is exiting. Call stop_reading after each call. */
 static const char *start_reading(void) {
     if (!layout) return NULL;
-    check_every_free();
-    state->python_readers++;
+    FOR_ROWS(row, before_reading_python) (*row)();
+    ledger->python_readers++;
     /* Py_IsInitialized is a plain load, which Arm may perform before other threads can see the announcement. */
     atomic_thread_fence(memory_order_seq_cst);
     if (!Py_IsInitialized()) return NULL;
@@ -109,15 +109,15 @@ static const char *start_reading(void) {
 }
 
 static void stop_reading(void) {
-    if (layout) state->python_readers--;
+    if (layout) ledger->python_readers--;
 }
 
 /* Reading takes microseconds. A reader that a signal handler has jumped out of never stops, so we give up once. */
 void wait_for_python_readers(void) {
     static atomic_int milliseconds_left = 2000;
-    if (LIKELY(!layout || !state || state->python_readers <= 0) || Py_IsInitialized()) return;
+    if (LIKELY(!layout || !state || ledger->python_readers <= 0) || Py_IsInitialized()) return;
     int error = errno;
-    while (state->python_readers > 0 && milliseconds_left > 0) {
+    while (ledger->python_readers > 0 && milliseconds_left > 0) {
         kernel(SYS_nanosleep, &(struct timespec){.tv_nsec = 1000000}, 0L);
         milliseconds_left--;
     }

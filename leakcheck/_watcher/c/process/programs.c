@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <sys/stat.h>
 
-#include "core/watcher.h"
+#include "process/process.h"
 
 #define PRELOAD "LD_PRELOAD="
 #define SANITIZER_OPTIONS "ASAN_OPTIONS="

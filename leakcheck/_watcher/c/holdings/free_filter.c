@@ -1,8 +1,9 @@
 /* A summary of the held ranges, by which nearly every free is passed on after a test or two, with no lock.
  * It is outside `state`, to save a load. What a forked child inherits only makes it look more closely. */
-#include "core/watcher.h"
+#include "holdings/holdings.h"
 
 struct free_filter free_filter = {.smallest = SIZE_MAX, .minus_start = -UINTPTR_MAX};
+bool is_glibc_heap;
 
 /* A library's blocks need not be malloc's, so the size in front of one means nothing. */
 static void count_start(const struct holding *holding, int change) {
@@ -20,17 +21,14 @@ void free_filter_add(const struct holding *holding) {
     STORE(free_filter.safe_below, free_filter.smallest > SMALL_BLOCK ? SMALL_BLOCK : 0);
     count_start(holding, 1);
     __atomic_store_n(&free_filter.era, hash_word(free_filter.era, 1), __ATOMIC_RELEASE);
-    if (LOAD(is_glibc_heap))
-        STORE(free_filter.glibc_mask, UINTPTR_MAX);
-    else
-        check_doubtful_frees(); /* Only glibc's blocks can be sized without a call. */
+    if (LOAD(is_glibc_heap)) STORE(free_filter.glibc_mask, UINTPTR_MAX);
 }
 
 void free_filter_remove(const struct holding *holding) { count_start(holding, -1); }
 
 /* The bounds only widen, until nothing is held. */
 void free_filter_tighten(void) {
-    if (state->by_range) return;
+    if (held->by_range) return;
     STORE(free_filter.glibc_mask, 0);
     STORE(free_filter.smallest, SIZE_MAX);
     STORE(free_filter.minus_start, -UINTPTR_MAX);

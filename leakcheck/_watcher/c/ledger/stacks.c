@@ -2,7 +2,7 @@
 #include <sys/stat.h>
 #include <unwind.h>
 
-#include "core/watcher.h"
+#include "ledger/ledger.h"
 
 /* The reader drops ctypes' own frames, and always needs the direct caller. */
 enum { SPARE_FRAMES = 8, SITE_BITS = 22 };
@@ -76,7 +76,7 @@ static OUT_OF_LINE uint32_t site_of(const struct call *call) {
     /* After an unload, the same addresses may be another library's. */
     uint64_t hash = hash_word(hash_word(hash_word(hash_word(0, call->generation), unload_count), (word)call->name), (word)call->target);
     hash = python_hash(hash_bytes(hash, addresses, walk.count * sizeof *addresses));
-    uint64_t *memo = &state->site_memo[hash % COUNT(state->site_memo)], known = LOAD(*memo);
+    uint64_t *memo = &ledger->site_memo[hash % COUNT(ledger->site_memo)], known = LOAD(*memo);
     if (known && (known >> SITE_BITS) == (hash >> SITE_BITS)) return known % (1 << SITE_BITS);
     uint32_t site = write_site(call, &walk);
     if (site < (1 << SITE_BITS)) STORE(*memo, align_down(hash, 1 << SITE_BITS) | site);
@@ -87,11 +87,11 @@ static OUT_OF_LINE uint32_t site_of(const struct call *call) {
 void lock_with_site(struct call *call) {
     for (;;) {
         if (!call->site) {
-            call->generation = LOAD(state->generation);
+            call->generation = LOAD(ledger->generation);
             call->site = site_of(call);
         }
         lock();
-        if (call->generation == state->generation) return;
+        if (call->generation == ledger->generation) return;
         unlock();
         call->site = 0;
     }

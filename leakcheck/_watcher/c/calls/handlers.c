@@ -1,8 +1,38 @@
 /* Handlers that suit several interfaces. */
-#include "core/watcher.h"
+#include "calls/calls.h"
 
 bool succeeded(const struct call *call, word result) {
     return call->interface->succeeded ? call->interface->succeeded(result) : (int)result == 0;
+}
+
+/* Records what a call registered. With `parts`, one handle stands for several ranges. */
+void acquire(struct call *call, struct grant grant, const struct iovec *parts, size_t count) {
+    if (is_repeat(call)) return; /* Both calls return this handle, and it will be released once. */
+    if (call->is_counted) hook_allocator();
+    struct holding model;
+    for (size_t index = 0; index == 0 || index < count; index++) {
+        if (count) grant.address = (word)parts[index].iov_base, grant.nbytes = parts[index].iov_len;
+        lock_for(call);
+        if (!index) model = holding_for(call, grant);
+        model.grant = grant;
+        model.site = call->site;
+        hold(&model);
+        unlock();
+    }
+}
+
+/* Comes before the real call, which may crash on a bad handle, or hand a good one to another thread.
+ * Returns the slot of the event, if it is a bad one. */
+static uint32_t begin_release(struct call *call, word handle) {
+    lock_for(call);
+    const struct holding *newest = newest_with(call->interface, handle);
+    struct grant grant = newest ? newest->grant : (struct grant){0};
+    uint32_t event = newest ? 0 : unknown_release(call, handle);
+    FOR_EACH(part, newest ? holdings_with(handle, handle + 1) : NULL)
+        if (part->serial == newest->serial) part->released_by = call;
+    unlock();
+    if (grant.is_block) check_returned_block(call, grant.address, grant.nbytes);
+    return event;
 }
 
 word release(struct call *call, word handle) {

@@ -1,5 +1,5 @@
 /* A treap of intervals, ordered by start and then by node address. Equal and overlapping ones may coexist. */
-#include "core/watcher.h"
+#include "process/process.h"
 
 static uint64_t priority(const struct node *node) { return hash_word(0, (word)node); }
 

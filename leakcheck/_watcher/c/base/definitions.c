@@ -1,6 +1,6 @@
 /* Finds a function by reading the libraries' own symbol tables. dlsym takes the loader's lock, which a thread
  * may hold while a constructor waits for ours. A function can also be redirected by writing to those tables. */
-#include "core/watcher.h"
+#include "base/base.h"
 
 struct tables {
     const uint32_t *hashes, *old_hashes;
@@ -162,15 +162,10 @@ static const char *version_wanted(struct tables tables, size_t symbol) {
     return NULL;
 }
 
-static bool is_watched_outside_libc(const char *name) {
-    FOR_ROWS(row, watched_calls)
-        if (is_same(name, row->name)) return !row->interface->is_in_libc;
-    return false;
-}
-
 /* The loader binds two kinds of reference to our symbols that must not come to us. A weak one to a function that no
  * library has must be null. One to an old version must get that version, whose structures we cannot read. */
-static int correct_references(struct dl_phdr_info *info, size_t size, void *unused) {
+static int correct_library(struct dl_phdr_info *info, size_t size, void *context) {
+    const struct corrections *how = context;
     struct tables tables = tables_of(info);
     for (size_t table = 0; table < COUNT(tables.relocations); table++) {
         for (size_t index = 0; index < tables.relocations[table].nbytes / sizeof(ElfW(Rela)); index++) {
@@ -182,19 +177,16 @@ static int correct_references(struct dl_phdr_info *info, size_t size, void *unus
             if (!table && !is_ours(*place)) continue; /* Only the second table's references are bound late. */
             const char *version = version_wanted(tables, number);
             bool is_weak = !table && ELF64_ST_BIND(tables.symbols[number].st_info) == STB_WEAK;
-            if (!(is_weak || (version && strncmp(version, "GLIBC", 5))) || !is_watched_outside_libc(name)) continue;
+            if (!(is_weak || (version && strncmp(version, "GLIBC", 5))) || !how->is_watched(name)) continue;
             struct inquiry current = {name};
             if (each_library(look_in, &current)) continue;
             void *wanted = current.found && version ? dlvsym(RTLD_NEXT, name, version) : NULL;
             if (!current.found && is_weak) overwrite(info, place, 0);
             if (wanted && wanted != current.found && overwrite(info, place, (word)wanted))
-                post_note(NOTE_OLD_VERSION, *info->dlpi_name ? info->dlpi_name : program_invocation_name);
+                how->note_old_version(*info->dlpi_name ? info->dlpi_name : program_invocation_name);
         }
     }
     return 0;
 }
 
-__attribute__((constructor)) static void correct_all_references(void) {
-    is_watching(); /* It opens the board. */
-    each_library(correct_references, NULL);
-}
+void correct_references(struct corrections how) { each_library(correct_library, &how); }

@@ -1,11 +1,11 @@
 /* Sees a library go while registrations that it made, or that were made through it, are alive. */
-#include "core/watcher.h"
+#include "holdings/holdings.h"
 
 /* Remembers an address that a holding was made from or through. There are few, so none is ever dropped. */
 void remember_code(const void *address) {
-    if (tree_find(state->code, (word)address)) return;
+    if (tree_find(held->code, (word)address)) return;
     struct node *node = allocate(sizeof *node);
-    if (node) tree_insert(&state->code, node, (word)address, (word)address + 1);
+    if (node) tree_insert(&held->code, node, (word)address, (word)address + 1);
 }
 
 static bool list_address(struct node *node, void *addresses) {
@@ -52,9 +52,9 @@ static void lose_code(struct call *call, const struct text *gone, uint64_t seria
 EXPORT int dlclose(void *handle) {
     struct call call = {.name = "dlclose", .target = next_dlclose()};
     struct text code = {0};
-    if (is_watching() && LOAD(state->by_handle)) {
+    if (is_watching() && LOAD(held->by_handle)) {
         lock();
-        tree_search(state->code, 0, UINTPTR_MAX, list_address, &code);
+        tree_search(held->code, 0, UINTPTR_MAX, list_address, &code);
         unlock();
         keep_where(true, &code);
     }
@@ -62,7 +62,7 @@ EXPORT int dlclose(void *handle) {
     int result = next_dlclose()(handle), error = errno;
     unload_count++;
     if (code.size) {
-        uint64_t serial = LOAD(state->serial); /* Later holdings are of whatever is loaded there next. */
+        uint64_t serial = LOAD(held->serial); /* Later holdings are of whatever is loaded there next. */
         keep_where(false, &code);
         if (code.size) lose_code(&call, &code, serial);
     }

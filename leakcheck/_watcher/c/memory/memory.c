@@ -1,7 +1,7 @@
 /* Sees memory go while it is registered. Every free comes through here, so the usual path takes no lock. */
 #include <gnu/libc-version.h>
 
-#include "core/watcher.h"
+#include "memory/memory.h"
 
 static void first_free(void *block), free_after_check(void *block), free_if_harmless(void *block);
 static void (*next_free)(void *);
@@ -10,12 +10,11 @@ static void *(*next_realloc)(void *, size_t);
 static size_t (*next_usable_size)(void *);
 static int (*next_munmap)(void *, size_t);
 static void *(*next_mremap)(void *, size_t, size_t, int, ...);
-bool is_glibc_heap;
 bool has_size_classes; /* All blocks that start on one page are of one size, as in jemalloc and tcmalloc. */
 /* This is set while a call is passed on that we will check afterwards, so that no hook inside it does so first. */
 static PER_THREAD volatile bool will_check;
 
-__attribute__((constructor)) void find_memory_functions(void) {
+__attribute__((constructor)) static void find_memory_functions(void) {
     static PER_THREAD bool is_finding; /* dlsym can call free. */
     if (is_finding || __atomic_load_n(&usual_free, __ATOMIC_ACQUIRE) != first_free) return;
     is_finding = true;
@@ -32,15 +31,23 @@ __attribute__((constructor)) void find_memory_functions(void) {
     is_finding = false;
 }
 
+/* The free filter must know the heap before anything is held. */
+static void know_the_heap(void) {
+    find_memory_functions();
+    if (is_under_valgrind) STORE(is_glibc_heap, false);
+}
+ADD_ROW(on_joining, know_the_heap)
+
 static void first_free(void *block) {
     find_memory_functions();
     if (LOAD(usual_free) != first_free) free_after_check(block);
 }
 
 /* From now on no block takes the short way through `free`. */
-void check_every_free(void) {
+static void check_every_free(void) {
     if (LOAD(usual_free) != first_free && LOAD(usual_free) != free_after_check) STORE(usual_free, free_after_check);
 }
+ADD_ROW(before_reading_python, check_every_free)
 
 void check_doubtful_frees(void) {
     void (*unchecked)(void *) = LOAD(next_free);
@@ -72,12 +79,12 @@ static bool stop_if_lost(struct node *node, void *loss) { return is_lost(CONTAIN
 static bool loses_any(struct loss *loss) {
     uint64_t version = __atomic_load_n(&state->version, __ATOMIC_ACQUIRE);
     if (version % 2 == 0) {
-        bool found = tree_search(LOAD(state->by_range), loss->start, loss->end, stop_if_lost, loss);
+        bool found = tree_search(LOAD(held->by_range), loss->start, loss->end, stop_if_lost, loss);
         atomic_thread_fence(memory_order_acquire);
         if (LOAD(state->version) == version) return found;
     }
     lock();
-    bool found = tree_search(state->by_range, loss->start, loss->end, stop_if_lost, loss);
+    bool found = tree_search(held->by_range, loss->start, loss->end, stop_if_lost, loss);
     unlock();
     return found;
 }
@@ -187,7 +194,7 @@ __attribute__((used)) static void watched_free(void *block) {
 }
 
 static OUT_OF_LINE void *realloc_with_check(void *block, size_t nbytes) {
-    struct loss loss = loss_of(block, size_of(block), LOAD(state->serial));
+    struct loss loss = loss_of(block, size_of(block), LOAD(held->serial));
     will_check = true;
     void *moved = next_realloc(block, nbytes);
     will_check = false;
@@ -205,7 +212,7 @@ __attribute__((used)) static void *watched_realloc(void *block, size_t nbytes) {
 int watch_unmap(const char *name, void *target, int (*unmap)(void *, size_t), void *address, size_t nbytes) {
     wait_for_python_readers();
     if (nothing_is_held() || (will_check && target != next_munmap)) return unmap(address, nbytes);
-    struct loss loss = {EVENT_UNMAPPED, (word)address, page_ceiling((word)address + nbytes), LOAD(state->serial)};
+    struct loss loss = {EVENT_UNMAPPED, (word)address, page_ceiling((word)address + nbytes), LOAD(held->serial)};
     bool outer_will_check = will_check;
     will_check = true;
     int result = unmap(address, nbytes);
@@ -227,7 +234,7 @@ static struct holding *lifted_locks(word start, word end) {
     struct holding *lifted = NULL;
     int error = errno;
     lock();
-    bool has_locks = start < end && tree_search(state->by_range, start, end, stop_at_lock, NULL);
+    bool has_locks = start < end && tree_search(held->by_range, start, end, stop_at_lock, NULL);
     unlock();
     if (has_locks) {
         struct call call = {.name = "mremap", .target = next_mremap};
@@ -246,7 +253,7 @@ void *watched_mremap(void *address, size_t nbytes, size_t new_nbytes, int flags,
     if (nothing_is_held()) return next_mremap(address, nbytes, new_nbytes, flags, wanted);
     word start = (word)address, kept = page_ceiling(start + (nbytes < new_nbytes ? nbytes : new_nbytes));
     struct holding *lifted = (flags & MREMAP_MAYMOVE) ? lifted_locks(start, kept) : NULL;
-    uint64_t serial = LOAD(state->serial);
+    uint64_t serial = LOAD(held->serial);
     void *moved = next_mremap(address, nbytes, new_nbytes, flags, wanted);
     if (lifted) {
         int error = errno;

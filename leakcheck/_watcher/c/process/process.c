@@ -1,5 +1,5 @@
 /* The run's settings, and the state that a forked child must not inherit. */
-#include "core/watcher.h"
+#include "process/process.h"
 
 #ifndef MADV_WIPEONFORK
 #define MADV_WIPEONFORK 18
@@ -9,37 +9,42 @@ enum { CHUNK_BYTES = 1 << 16 };
 struct state *state;
 char run_folder[PATH_MAX - 128];
 size_t num_callers = DEFAULT_CALLERS;
-word page_bytes;
-static bool is_under_valgrind;
+bool is_under_valgrind;
 
-/* We make system calls directly, here and elsewhere, because MPI and UCX patch libc's with hooks that take locks. */
-void *map_memory(size_t nbytes) {
-    long address = kernel(SYS_mmap, 0L, nbytes, (long)(PROT_READ | PROT_WRITE),
-                           (long)(MAP_PRIVATE | MAP_ANONYMOUS), -1L, 0L);
-    return address == -1 ? NULL : (void *)address;
+void ledger_fail(int error) {
+    static char intact[PATH_MAX], broken[PATH_MAX];
+    if (state) {
+        if (state->is_broken) return;
+        state->is_broken = true;
+        if (state->full_mark) *state->full_mark = 1;
+    }
+    stpcpy(stpcpy(intact, run_folder), "/" INTACT);
+    char *end = write_number(stpcpy(stpcpy(broken, run_folder), "/" BROKEN "."), getpid());
+    write_number(stpcpy(end, "."), error);
+    if (kernel(SYS_renameat2, (long)AT_FDCWD, intact, (long)AT_FDCWD, broken, 0L) && access(run_folder, W_OK))
+        post_note(NOTE_SHUT_OUT, program_invocation_name);
 }
 
-static void wipe_state(void) { memset(state, 0, sizeof *state); }
+static void wipe_state(void) { memset(state, 0, STATE_BYTES); }
 
 static int is_valgrinds(struct dl_phdr_info *library, size_t size, void *unused) { return !!strstr(library->dlpi_name, "/vgpreload_core-"); }
 
 static void join_run(void) {
     const char *folder = getenv(RUN_VARIABLE), *parent = getenv(PARENT_VARIABLE);
     const char *callers = getenv(CALLERS_VARIABLE);
+    page_bytes = sysconf(_SC_PAGESIZE); /* References are corrected even outside a run. */
     if (!folder || strlen(folder) >= sizeof run_folder || access(folder, W_OK)) return;
     if (parent && *parent && atol(parent) != getppid()) return;
     strcpy(run_folder, folder);
     if (!open_board()) ledger_fail(errno);
     remember_run_variables();
     if (callers && atol(callers) > 0 && atol(callers) <= MAX_CALLERS) num_callers = atol(callers);
-    page_bytes = sysconf(_SC_PAGESIZE);
-    find_memory_functions(); /* The free filter must know the heap before anything is held. */
     is_under_valgrind = each_library(is_valgrinds, NULL);
-    if (is_under_valgrind) STORE(is_glibc_heap, false);
-    state = map_memory(sizeof *state);
+    FOR_ROWS(row, on_joining) (*row)();
+    state = map_memory(STATE_BYTES);
     if (!state)
         ledger_fail(errno);
-    else if (kernel(SYS_madvise, state, sizeof *state, (long)MADV_WIPEONFORK))
+    else if (kernel(SYS_madvise, state, STATE_BYTES, (long)MADV_WIPEONFORK))
         pthread_atfork(NULL, NULL, wipe_state);
 }
 

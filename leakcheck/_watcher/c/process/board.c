@@ -1,6 +1,6 @@
 /* The run's board, which board.py describes. It is mapped when a program starts, so it can still be written after the
  * process has changed its user or its root folder. Nothing here takes a lock. */
-#include "core/watcher.h"
+#include "process/process.h"
 
 static char *board;
 
