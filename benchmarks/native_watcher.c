@@ -35,12 +35,33 @@ static void ping_pong(void) {
     }
 }
 
+static void nonblocking_ping_pong(void) {
+    for (int turn = 0; turn < 400; turn++) {
+        MPI_Request request;
+        if (turn % 2 == rank)
+            MPI_Isend(message, 1024, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, &request);
+        else
+            MPI_Irecv(message, 1024, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+}
+
+static void make_and_free_datatypes(void) {
+    for (int turn = 0; turn < 100; turn++) {
+        MPI_Datatype type;
+        MPI_Type_vector(16, 1, 16, MPI_INT, &type);
+        MPI_Type_commit(&type);
+        MPI_Type_free(&type);
+    }
+}
+
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Alloc_mem(1024, MPI_INFO_NULL, &message);
     memset(message, 0, 1024);
-    double seconds = best_of(atoi(argv[1]), ping_pong);
+    void (*work)(void) = !strcmp(argv[2], "blocking") ? ping_pong : !strcmp(argv[2], "types") ? make_and_free_datatypes : nonblocking_ping_pong;
+    double seconds = best_of(atoi(argv[1]), work);
     if (!rank) printf("%g\n", seconds);
     MPI_Free_mem(message);
     return MPI_Finalize();

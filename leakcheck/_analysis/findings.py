@@ -16,6 +16,10 @@ BLIND_CHECKS = ("ledger-full", "ledger-damaged", "missing-report", "no-activity"
 NO_SYMBOLS = "no-symbols"
 # These are about the run as a whole, and no baseline excuses them.
 FAILED_CHECKS = (*BLIND_CHECKS, "over-budget", NO_SYMBOLS)
+# The kind of an Error whose count is a number of MPI handles. Its message is about one of them.
+HANDLE_LEAK = "handle-leak"
+# A run that has this note tracked something, even if it registered no memory.
+HANDLES_CHECKED = "MPI handles and requests were checked."
 
 _Item = TypeVar("_Item")
 
@@ -150,10 +154,13 @@ class Policy(NamedTuple):
     shown_kinds: frozenset[str] = frozenset(LEAK_KINDS)
     error_kinds: frozenset[str] = frozenset(LEAK_KINDS)
     fail_on_warnings: bool = False
+    handles: str = "warn"
 
     def fails(self, found: Leak | Error) -> bool:
         if is_excused(found):
             return False
+        if found.kind == HANDLE_LEAK:
+            return self.fail_on_warnings or self.handles == "fail"
         if isinstance(found, Error):
             return self.fail_on_warnings or not found.is_warning
         return self.leak_check == "full" and found.kind in self.error_kinds

@@ -21,6 +21,7 @@ from leakcheck._ledger.journal import RUN_VARIABLE
 from leakcheck._ledger.layout import RECORD_BYTES, RECORDS_OFFSET, Record, RecordTableHeader
 from leakcheck._support.libc import MAP_FAILED, libc
 from leakcheck._watcher.judge import Judge
+from leakcheck._watcher.protocol import HANDLES_OFFSET
 from leakcheck._watcher.symbols import Symbols
 
 _TABLE_SUFFIX = ".0.book"
@@ -53,6 +54,7 @@ class _Table:
         # An earlier mapping is left in place: the file at least doubles, or grows by 8 MiB, so there are few.
         self._address, self._nbytes = address, nbytes
         self.header = RecordTableHeader.from_address(address)
+        self.handles_made = ctypes.c_int64.from_address(address + HANDLES_OFFSET)
 
     def columns(self) -> Columns:
         used = self.header.used
@@ -101,7 +103,8 @@ class NativeCalls:
         if not (table := self._table()):
             return
         header = table.header
-        totals = header.pid, header.total_made, header.total_ended, header.used, header.first_vacant
+        made = header.total_made + table.handles_made.value
+        totals = header.pid, made, header.total_ended, header.used, header.first_vacant
         if totals != self._totals:
             self._totals = totals
             columns = table.columns()

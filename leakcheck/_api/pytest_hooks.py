@@ -13,7 +13,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 from _pytest.terminal import TerminalReporter
 
-from leakcheck._analysis.findings import Findings
+from leakcheck._analysis.findings import HANDLE_LEAK, Findings
 from leakcheck._api.checks import Check
 from leakcheck._api.native_calls import NativeCalls, NativeShare
 from leakcheck._api.process_ledger import current
@@ -77,6 +77,7 @@ class LeakCheckHooks(Opaque):
             inherited = os.environ.get(BASELINE_VARIABLE, chosen.baseline)
             typed = config.getoption("leakcheck_baseline")
             chosen.baseline = inherited if typed is None else typed
+            chosen.handles = os.environ.get(options.HANDLES_VARIABLE, chosen.handles)
             self._rules = PassOrFail(chosen)
         except InputError as error:
             raise pytest.UsageError(f"leakcheck: {error}") from None
@@ -140,11 +141,14 @@ class LeakCheckHooks(Opaque):
             request = getattr(item, "_request", None) if self._allowed is None else None
             self._findings = findings = self._judge(test, request.fixturenames if request else ())
             leaked = sum(leak.nbytes for leak in findings.failing_leaks)
-            if self._allowed is not None and findings.failing_leaks and leaked <= self._allowed:
+            others = tuple(error for error in findings.errors if error.kind != HANDLE_LEAK)
+            has_leaked = findings.failing_leaks or others != findings.errors
+            if self._allowed is not None and has_leaked and leaked <= self._allowed:
                 test.check.allow_leaks()
                 self._native.allow(test.native)
-                current().publish("note", f"{item.nodeid} leaked {leaked:,} bytes, which {_MARKER} allows.")
-                self._findings = findings._replace(leaks=())
+                what = f"{leaked:,} bytes" if findings.failing_leaks else "MPI handles"
+                current().publish("note", f"{item.nodeid} leaked {what}, which {_MARKER} allows.")
+                self._findings = findings._replace(leaks=(), errors=others)
             self._totals.add(self._findings)
         finally:
             test.check.close()

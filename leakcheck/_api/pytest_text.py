@@ -1,6 +1,6 @@
 """Findings as `pytest --leakcheck` prints them."""
 
-from leakcheck._analysis.findings import Findings
+from leakcheck._analysis.findings import HANDLE_LEAK, Findings
 from leakcheck._api.process_ledger import current
 from leakcheck._report.report import describe_failure
 from leakcheck._report.text import Layout, render
@@ -13,7 +13,8 @@ def show(findings: Findings) -> str:
 
 def describe(culprit: str, findings: Findings, limit: str = "") -> str:
     """Says why a test or a fixture failed."""
-    misuses = sum(error.count for error in findings.failing_errors if not error.is_warning)
+    errors = findings.failing_errors
+    misuses = sum(error.count for error in errors if not error.is_warning and error.kind != HANDLE_LEAK)
     reasons = [f"caused {counted(misuses, 'error')}"] if misuses else []
     if findings.failing_leaks or not misuses:
         reasons.append(describe_failure(findings))

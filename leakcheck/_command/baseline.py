@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from leakcheck._analysis.findings import (
+    HANDLE_LEAK,
     NO_SYMBOLS,
     Amount,
     Comparison,
@@ -239,6 +240,8 @@ class _Tally:
 def _by_key(entries: Iterable[Entry], policy: Policy) -> _Records:
     records: _Records = {}
     for identity, digests, found in entries:
+        if found.kind == HANDLE_LEAK and policy.handles == "no":
+            continue  # It was not looked for, so it has not gone.
         # 0.2.0 called most native leaks possible, and they are the same ones now that they are definite.
         kind = "definite" if isinstance(found, Leak) and found.is_native else found.kind
         fails = policy.fails(found._replace(kind=kind, baseline=None))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from leakcheck._command.baseline import BASELINE_VARIABLE
-from leakcheck._command.options import Options
+from leakcheck._command.options import HANDLES_VARIABLE, Options
 from leakcheck._command.sampler import Sampler
 from leakcheck._ledger import journal
 from leakcheck._support.libc import libc
@@ -58,6 +58,7 @@ def _environment(folder: str, options: Options, watcher: Path | None) -> dict[st
         journal.RUN_VARIABLE: folder,
         journal.CALLERS_VARIABLE: str(options.num_callers),
         BASELINE_VARIABLE: os.path.abspath(options.baseline) if options.baseline else "",
+        HANDLES_VARIABLE: options.handles,
         journal.KERNEL_VARIABLE: options.kernel_check,
         journal.PARENT_VARIABLE: "" if options.trace_children else str(os.getpid()),
     }

@@ -20,6 +20,8 @@ from leakcheck._ledger.stacks import DEFAULT_CALLERS, MAX_CALLERS
 from leakcheck._support.input import InputError, read_text
 from leakcheck._support.sizes import parse_size
 
+# The command puts its --handles here, for `pytest --leakcheck`.
+HANDLES_VARIABLE = "LEAKCHECK_HANDLES"
 _ALL_KINDS = frozenset(LEAK_KINDS)
 _YES_NO = {"yes": True, "no": False}
 
@@ -32,6 +34,7 @@ class Options:
     show_leak_kinds = _ALL_KINDS
     errors_for_leak_kinds = _ALL_KINDS
     fail_on_warnings = False
+    handles = "warn"
     num_callers = DEFAULT_CALLERS
     leak_resolution: int | None = None
     error_exitcode = 23
@@ -85,7 +88,9 @@ class Options:
     @property
     def policy(self) -> Policy:
         leak_check = "full" if self.writes_xml else self.leak_check  # As in valgrind.
-        return Policy(leak_check, self.show_leak_kinds, self.errors_for_leak_kinds, self.fail_on_warnings)
+        return Policy(
+            leak_check, self.show_leak_kinds, self.errors_for_leak_kinds, self.fail_on_warnings, self.handles
+        )
 
 
 # Turns an option's text into the attribute's new value, given the old one.
@@ -152,6 +157,7 @@ def _markers(text: str, _: object) -> tuple[str, str]:
 
 
 _yes_no = _one_of(_YES_NO)
+_no_warn_fail = _one_of({"no": "no", "warn": "warn", "fail": "fail"})
 _descriptor = _number(0, 1 << 20)
 
 
@@ -172,6 +178,7 @@ _TABLE = {row.name: row for row in (
     _Row("show-leak-kinds", "KINDS", parse_kinds, "kinds to list, besides those that fail the gate [all]"),
     _Row("errors-for-leak-kinds", "KINDS", parse_kinds, "kinds that fail the gate [all]"),
     _Row("fail-on-warnings", "yes|no", _yes_no, "fail on what is legal but doubtful, too [no]"),
+    _Row("handles", "no|warn|fail", _no_warn_fail, "when an MPI handle is never freed [warn]"),
     _Row("show-reachable", "yes|no", _show_reachable, "list all kinds, or not reachable", "show_leak_kinds"),
     _Row("show-possibly-lost", "yes|no", _show_possibly_lost, "list possible leaks", "show_leak_kinds"),
     _Row("num-callers", "N", _number(1, MAX_CALLERS), f"frames in a stack [{DEFAULT_CALLERS}]"),
@@ -191,7 +198,7 @@ _TABLE = {row.name: row for row in (
          "watch calls to MPI, CUDA, HIP, NCCL, verbs, libfabric, UCX, mlock and io_uring [yes]"),
     _Row("require-activity", "yes|no", _yes_no, "fail if nothing was tracked [no]"),
     _Row("max-pinned-bytes", "SIZE", _size, "fail if a process ever has more than this pinned"),
-    _Row("kernel-check", "no|warn|fail", _one_of({"no": "no", "warn": "warn", "fail": "fail"}),
+    _Row("kernel-check", "no|warn|fail", _no_warn_fail,
          "when the kernel counts pinned memory at exit that the ledger does not [warn]"),
     _Row("log-file", "FILE", _path, "write the text report here, not to standard error"),
     _Row("log-fd", "N", _descriptor, "or to this descriptor", "log_file"),

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from leakcheck._analysis.findings import (
+    HANDLE_LEAK,
+    HANDLES_CHECKED,
     UNSEEN,
     Error,
     Findings,
@@ -95,7 +97,12 @@ class PassOrFail:
 
     def _with_checks(self, findings: Findings) -> Findings:
         budget = self._options.max_pinned_bytes
-        errors = list(findings.errors)
+        handles = self._options.handles
+        errors = [
+            error._replace(is_warning=handles != "fail") if error.kind == HANDLE_LEAK else error
+            for error in findings.errors
+            if error.kind != HANDLE_LEAK or handles != "no"
+        ]
         # A merged report may have the error already.
         reported = {(old.message, process) for old in errors for process in old.processes}
         for process, usage in findings.usage.items():
@@ -114,7 +121,8 @@ def check_activity(whole: Findings, parts: list[Findings], options: Options) -> 
     """Adds a blind spot, or an error if activity is required, when the run tracked nothing and so proves nothing."""
     for part in (whole, *parts):
         has_errors = any(not (error.is_warning and error.kind in UNSEEN) for error in part.errors)
-        if part.leaks or has_errors or any(usage.made for usage in part.usage.values()):
+        has_made = HANDLES_CHECKED in part.notes or any(usage.made for usage in part.usage.values())
+        if part.leaks or has_errors or has_made:
             return whole
     if options.require_activity:
         error = Error("no-activity", f"{NOTHING_TRACKED} (--require-activity=yes)")

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from leakcheck._analysis.findings import Error, Findings, Leak, LeakKind, Usage, combine
+from leakcheck._analysis.findings import HANDLES_CHECKED, Error, Findings, Leak, LeakKind, Usage, combine
 from leakcheck._analysis.leak_kinds import Records, Verdict
 from leakcheck._command.kernel_counts import KernelCount, with_unexplained
 from leakcheck._ledger import layout
@@ -26,6 +26,7 @@ from leakcheck._support import procfs
 from leakcheck._support.procfs import Process
 from leakcheck._support.schema import Count, checked, parse
 from leakcheck._watcher.judge import Judge
+from leakcheck._watcher.protocol import HANDLES_OFFSET
 from leakcheck._watcher.symbols import Symbols
 
 _GRACE_SECONDS = 2.0
@@ -41,7 +42,7 @@ _SHAPES: dict[str, Any] = {
     "kernel": tuple[Count],
     "exit": tuple[()],
     "watcher": tuple[Count],
-    "interface": tuple[Count, str, str, Count, Count],
+    "interface": tuple[Count, str, str, Count, Count, Count],
     "native-site": tuple[Count, str, list[tuple[str, Count, Count]], list[tuple[str, str, Count]]],
 }
 
@@ -76,6 +77,7 @@ class _RecordTableCopy:
             self.header = RecordTableHeader.from_buffer_copy(head.ljust(RECORDS_OFFSET, b"\0"))
             if (self.header.magic, self.header.version) != (layout.MAGIC, layout.VERSION):
                 raise ValueError("a table's header is overwritten, or is of another version")
+            self.has_handles = any(head[HANDLES_OFFSET : HANDLES_OFFSET + 8])
             totals = self.header.total_made, self.header.total_ended, self.header.total_bytes
             if not 1 <= self.header.used <= layout.MAX_RECORDS + 1 or min(totals) < 0:
                 raise ValueError("a table's header is overwritten")
@@ -202,6 +204,7 @@ class _Writer:
         leaks, errors, notes = Judge(self._entries, symbols, has_ended=has_exited).findings(all_columns)
         if leaks or errors:  # The watcher's own notes are about stacks, and a clean run shows none.
             notes += [text for (text,) in self._entries["note"]]
+        notes += [HANDLES_CHECKED for table in self._tables if table.has_handles]
         notices = (self._still_running(),) if self._running and leaks else ()
         return Findings(self._process, tuple(leaks), (*errors, *self._errors()), tuple(notes), notices)
 

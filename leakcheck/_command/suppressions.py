@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from leakcheck._analysis.findings import LEAK_KINDS, Error, Leak
+from leakcheck._analysis.findings import HANDLE_LEAK, LEAK_KINDS, Error, Leak
 from leakcheck._command.options import parse_kinds
 from leakcheck._ledger.stacks import Frame, Stack
 from leakcheck._support.input import InputError, read_text
@@ -23,6 +23,7 @@ _KIND_OF_ERROR = {
     "invalid-release": "Free",
     "mismatched-free": "Free",
     "invalid-write": "Addr1",
+    HANDLE_LEAK: "Leak",
 }
 _SANITIZER_LINE = re.compile(r"(leak|race|deadlock|called_from_lib|interceptor_\w+) *:")
 _NAMES_NOTHING = re.compile(r"\w+ *:[ *?/]*(\.so[.*]*)?")  # Such as "fun:*" and "obj:*.so*".
@@ -37,7 +38,9 @@ def _kind_of(found: Leak | Error) -> str:
     return _KIND_OF_ERROR.get(found.kind, "User")
 
 
-def _leak_kinds_of(leak: Leak) -> tuple[str, ...]:
+def _leak_kinds_of(leak: Leak | Error) -> tuple[str, ...]:
+    if isinstance(leak, Error):  # A handle.
+        return ("definite",)
     return ("definite", "possible") if leak.kind == "definite" and leak.is_native else (leak.kind,)
 
 
@@ -54,7 +57,7 @@ class Suppression(NamedTuple):
         """With `is_own`, an entry for the heap must name a frame that passes that test."""
         if self.kind != _kind_of(found):
             return False
-        if isinstance(found, Leak) and self.leak_kinds.isdisjoint(_leak_kinds_of(found)):
+        if self.kind == "Leak" and self.leak_kinds.isdisjoint(_leak_kinds_of(found)):
             return False
         return self._matches_prefix(found.stack, is_own if self.is_for_the_heap else None)
 

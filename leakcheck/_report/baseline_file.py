@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from leakcheck._analysis.findings import (
     FAILED_CHECKS,
+    HANDLE_LEAK,
     LEAK_KINDS,
     NO_SYMBOLS,
     Amount,
@@ -61,7 +62,8 @@ def render(findings: Findings, depth: int | None = None) -> str:
     for identity, digests, found in entries(findings, Repository().source, depth):
         calls = tuple((*call, digest) for call, digest in zip(identity.calls, digests, strict=True))
         is_native = bool(found.stack and found.stack[0].library)
-        flags = isinstance(found, Error) and found.is_warning, is_native, len(found.stack) >= DEFAULT_CALLERS
+        is_warning = isinstance(found, Error) and (found.is_warning or found.kind == HANDLE_LEAK)
+        flags = is_warning, is_native, len(found.stack) >= DEFAULT_CALLERS
         totals.setdefault((calls, identity.sort, found.kind, flags), []).append(amount_of(found))
     texts = []
     for (calls, sort, kind, flags), amounts in sorted(totals.items()):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from operator import attrgetter
 
-from leakcheck._analysis.findings import Error, Findings, Leak
+from leakcheck._analysis.findings import HANDLE_LEAK, Error, Findings, Leak
 from leakcheck._report.text import print_findings, render
 from leakcheck._support.sizes import counted
 
@@ -60,6 +60,9 @@ def print_report(report: Report) -> None:
 def describe_failure(findings: Findings) -> str:
     """Says why a check failed, as in "leaked 4,096 bytes in 1 blocks"."""
     leaks = findings.failing_leaks
+    handles = sum(error.count for error in findings.failing_errors if error.kind == HANDLE_LEAK)
+    if handles and not leaks:
+        return f"leaked {counted(handles, 'MPI handle')}"
     if findings.warnings and not leaks:
         return f"caused {counted(len(findings.warnings), 'warning')}"
     nbytes, blocks = sum(leak.nbytes for leak in leaks), sum(leak.blocks for leak in leaks)

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
 
-from leakcheck._analysis.findings import BLIND_CHECKS, Error, Findings
+from leakcheck._analysis.findings import BLIND_CHECKS, HANDLE_LEAK, Error, Findings
 from leakcheck._ledger.stacks import Frame, Stack
 from leakcheck._report.alerts import Alert, alerts
 from leakcheck._report.repository import Repository
@@ -26,6 +26,9 @@ _RULES = {
         "Drop the view, or copy what you need from it.",
     ),
     "released-after-shutdown": ("Memory was released after its library shut down", "Release it earlier."),
+    HANDLE_LEAK: ("An MPI handle was never freed", "Free it before MPI is finalized."),
+    "active-at-finalize": ("An MPI request was never completed", "Wait for it, or free it."),
+    "freed-in-flight": ("A buffer went away under an active MPI request", "Wait for the request first."),
     "teardown-failure": ("A step of teardown failed", "The message names the step and the cause."),
     "over-budget": ("Too much memory was pinned", "Pin less at once, or raise --max-pinned-bytes."),
 }
@@ -72,6 +75,7 @@ def _flow(title: str, stack: Stack, repository: Repository) -> dict[str, Any]:
 def _result(alert: Alert, repository: Repository) -> dict[str, Any]:
     found = alert.found
     is_warning = isinstance(found, Error) and found.is_warning
+    handles = {"handles": found.count} if found.kind == HANDLE_LEAK else {}
     result = {
         "ruleId": alert.rule,
         "level": "error" if alert.fails else "warning" if is_warning else "note",
@@ -79,7 +83,7 @@ def _result(alert: Alert, repository: Repository) -> dict[str, Any]:
         "locations": [_physical(alert.place, repository)],
         # GitHub's upload adds its own hash of the line, and warns if there is another under that key.
         "fingerprints": {"leakcheck/v2": alert.fingerprint},
-        "properties": {"kind": found.kind, "nbytes": found.nbytes, "blocks": found.blocks},
+        "properties": {"kind": found.kind, "nbytes": found.nbytes, "blocks": found.blocks} | handles,
     }
     if alert.paths:
         result["codeFlows"] = [_flow(title, stack, repository) for title, stack in alert.paths]

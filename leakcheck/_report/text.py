@@ -8,6 +8,7 @@ from typing import NamedTuple, TextIO
 
 from leakcheck._analysis.findings import (
     BLIND_CHECKS,
+    HANDLE_LEAK,
     Amount,
     Error,
     Findings,
@@ -115,7 +116,10 @@ def shown_leaks(findings: Findings) -> Iterator[tuple[str, Leak]]:
 
 
 def error_headline(error: Error) -> str:
-    return f"Warning: {error.message}" if error.is_warning else error.message
+    message = error.message
+    if error.kind == HANDLE_LEAK:
+        message = f"{error.count:,} {message if error.count == 1 else message.replace(' was ', 's were ')}"
+    return f"Warning: {message}" if error.is_warning else message
 
 
 def finding_name(found: Leak | Error) -> str:
@@ -128,14 +132,16 @@ def describe_memory(nbytes: int, blocks: int) -> str:
     return f"{nbytes:,} bytes in {blocks:,} blocks" if nbytes else f"{blocks:,} empty blocks"
 
 
-def _describe_amount(amount: Amount) -> str:
+def _describe_amount(amount: Amount, kind: str) -> str:
+    if kind == HANDLE_LEAK:
+        return counted(amount.times, "handle")
     memory = [describe_memory(amount.nbytes, amount.blocks)] if amount.nbytes or amount.blocks else []
     return ", ".join(memory + [f"{amount.times:,} times"] * bool(amount.times))
 
 
-def _describe_change(change: Standing | Improvement) -> str:
-    now = f", now {_describe_amount(change.present)}" if any(change.present) else ""
-    return f"was {_describe_amount(change.earlier)}{now}"
+def _describe_change(change: Standing | Improvement, kind: str) -> str:
+    now = f", now {_describe_amount(change.present, kind)}" if any(change.present) else ""
+    return f"was {_describe_amount(change.earlier, kind)}{now}"
 
 
 def baseline_lines(findings: Findings, most: int | None = None) -> list[str]:
@@ -148,9 +154,8 @@ def baseline_lines(findings: Findings, most: int | None = None) -> list[str]:
     counts = ", ".join(f"{states[state]:,} {state}" for state in ("new", "grown", "known", "shrunk", "gone"))
     lines = [f"BASELINE SUMMARY: {counts} ({file})"]
     for each in improvements[:most]:
-        lines.append(
-            f"  {'Shrunk' if any(each.present) else 'Gone'}: {finding_name(each.found)}: {_describe_change(each)}"
-        )
+        change = _describe_change(each, each.found.kind)
+        lines.append(f"  {'Shrunk' if any(each.present) else 'Gone'}: {finding_name(each.found)}: {change}")
     if more := len(improvements) - len(improvements[:most]):
         lines.append(f"  And {more:,} more, which -v lists.")
     if improvements:
@@ -162,7 +167,7 @@ def extra_lines(found: Leak | Error, findings: Findings) -> list[str]:
     """Returns the lines about a finding that valgrind's format does not have."""
     lines = []
     if found.baseline:
-        change = "" if found.baseline.state == "new" else f": {_describe_change(found.baseline)}"
+        change = "" if found.baseline.state == "new" else f": {_describe_change(found.baseline, found.kind)}"
         lines.append(f"Baseline: {found.baseline.state}{change}")
     if isinstance(found, Leak) and found.origins:
         lines.append(f"Made as: {', '.join(found.origins)}")
@@ -200,7 +205,7 @@ def _record_lines(headline: str, found: Leak | Error, findings: Findings, layout
         yield from _related_lines(found, layout)
     else:
         yield from _error_lines(found, layout)
-        if found.count > 1:
+        if found.count > 1 and found.kind != HANDLE_LEAK:
             yield _Line(f" This happened {found.count:,} times")
     for line in extra_lines(found, findings):
         yield _Line(f" {line}", "green")

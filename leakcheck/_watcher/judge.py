@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from leakcheck._analysis.findings import MAX_EXAMPLES, NO_SYMBOLS, Error, Leak
+from leakcheck._analysis.findings import HANDLE_LEAK, MAX_EXAMPLES, NO_SYMBOLS, Error, Leak
 from leakcheck._ledger import layout
 from leakcheck._ledger.columns import Columns, Runs, slots_of
 from leakcheck._ledger.stacks import Stack
+from leakcheck._support.sizes import counted
 from leakcheck._watcher.protocol import Event
 from leakcheck._watcher.sites import Sites
 from leakcheck._watcher.symbols import Symbols
@@ -24,6 +25,7 @@ class _Interface(NamedTuple):
     noun: str
     allocates: bool
     handle_is_address: bool
+    is_handle: bool
 
 
 class _Incident(NamedTuple):
@@ -39,7 +41,8 @@ class _Incident(NamedTuple):
     @property
     def answerable_site(self) -> int:
         """Whoever made a registration answers for it. A bad release is its caller's."""
-        return self.site if self.event in _BAD_RELEASES else self.made
+        is_late = self.interface.is_handle and self.event == Event.RELEASED_LATE
+        return self.site if is_late or self.event in _BAD_RELEASES else self.made
 
 
 class _Origin(NamedTuple):
@@ -153,7 +156,38 @@ class Judge:
         else:
             yield f"A {what} of size {seen.nbytes:,} was {made} at", stack(seen.made)
 
+    def _handle_error(self, seen: _Incident) -> Error:
+        function, noun = self._sites[seen.site].function, f"{seen.interface.name} {seen.interface.noun}"
+        site, related = seen.site, [("It was freed at", seen.released), ("It was made at", seen.made)]
+        match seen.event:
+            case Event.RELEASED_AGAIN:
+                kind, message = (
+                    "invalid-release",
+                    f"Invalid release: {function}() of an {noun} that was already freed",
+                )
+            case Event.RELEASED_LATE:
+                kind, message = "invalid-release", f"Invalid release: {function}() after MPI was finalized"
+            case Event.CLOSED:
+                kind, message = "active-at-finalize", f"An {noun} was never completed"
+                site, related = seen.made, [("It was still active at", seen.site)]
+            case _:
+                how = "unmapped" if seen.event == Event.UNMAPPED else "freed"
+                kind, message = "freed-in-flight", f"A buffer was {how} under an active {noun}"
+                related = [("The request was started at", seen.made)]
+        stacks = tuple((title, self._sites.stack(at)) for title, at in related if at)
+        return Error(kind, message, self._sites.stack(site), seen.repeats, stacks)
+
+    def _handle_leak(self, origin: _Origin, group: _Unreleased) -> Error:
+        message = f"{origin.interface.name} {origin.interface.noun} was never freed"
+        return Error(HANDLE_LEAK, message, self._sites.stack(origin.site), group.nbytes, is_warning=True)
+
+    def _is_a_librarys_own(self, seen: _Incident) -> bool:
+        site = self._sites[seen.answerable_site]
+        return site.has_own_handles if seen.interface.is_handle else site.is_a_librarys_own
+
     def _error(self, seen: _Incident) -> Error:
+        if seen.interface.is_handle:
+            return self._handle_error(seen)
         stack, related = self._sites.stack(seen.site), tuple(self._related(seen))
         return Error(*self._headline(seen), stack, seen.repeats, related, is_warning=seen.event in _LEGAL)
 
@@ -176,6 +210,12 @@ class Judge:
         (columns,) = tables
         incidents = self._incidents(columns)
         unreleased = self._unreleased(columns, incidents)
+        handles = {
+            origin: unreleased.pop(origin) for origin in list(unreleased) if origin.interface.is_handle
+        }
+        kept_handles = [
+            handles.pop(origin) for origin in list(handles) if self._sites[origin.site].has_own_handles
+        ]
         kept = [unreleased.pop(origin) for origin in list(unreleased) if self._sites[origin.site].may_last]
         # A registration that lost its memory or its context and was never released is one finding: the leak.
         # That holds too for a leak that a test was allowed, which is marked permanent and so is not outstanding.
@@ -184,14 +224,15 @@ class Judge:
         alone = [
             seen._replace(repeats=seen.repeats - in_leaks[slot])
             for slot, seen in incidents.items()
-            if seen.repeats > in_leaks[slot] and not self._sites[seen.answerable_site].is_a_librarys_own
+            if seen.repeats > in_leaks[slot] and not self._is_a_librarys_own(seen)
         ]
 
-        for origin, group in unreleased.items():
+        for origin, group in (unreleased | handles).items():
             self._sites.expect([origin.site, *group.attached_at, *(seen.site for seen in group.losses)])
         self._sites.expect(site for seen in alone for site in (seen.site, seen.made, seen.released))
         leaks = [self._leak(origin, group) for origin, group in unreleased.items()]
         errors = [self._error(seen) for seen in alone]
+        errors += [self._handle_leak(origin, group) for origin, group in handles.items()]
         if self._symbols.failure and (leaks or errors):
             # Without names, neither a suppression nor a baseline can tell which findings these are.
             is_warning = not leaks and all(error.is_warning for error in errors)
@@ -202,5 +243,9 @@ class Judge:
             notes.append(
                 f"Libraries kept {nbytes:,} bytes in {blocks:,} registrations of their own,"
                 " which are not counted as leaks."
+            )
+        if count := sum(each.nbytes for each in kept_handles):
+            notes.append(
+                f"Libraries kept {counted(count, 'MPI handle')} of their own, which are not counted as leaks."
             )
         return leaks, errors, notes

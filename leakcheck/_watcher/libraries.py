@@ -30,6 +30,12 @@ _COMES_WITH_TORCH = re.compile(
 _CUPY_POOL = re.compile(r"/cupy/cuda/pinned_memory\.[^/]*so$")
 # These lock one pool for secrets, which lasts as long as the process.
 _LOCKS_A_POOL = re.compile(r"lib(gcrypt|crypto)[-.]")
+# These duplicate communicators and build datatypes for themselves, and many keep them to the end.
+_USES_MPI = re.compile(
+    r"lib(cray)?(petsc|slepc|hdf5|p?netcdf|adios2?|cgns|HYPRE|[sdcz]?mumps|superlu_dist|strumpack|scalapack|blacs|elpa"
+    r"|mkl_blacs|parmetis|ptscotch|(trilinos_\w*)?zoltan2?|p4est|sc|fftw3[flq]?_mpi|sundials|darshan|scorep|caf)([-_.].*)?\.so.*"
+)
+_MPI_BINDINGS = re.compile(r"libmpi(ch)?_?(mpifh|usempi|fort|f90|cxx)")
 _CUDA_RUNTIME = re.compile(r"libcudart[-.]")
 _FOREIGN_CALL_GLUE = re.compile(r"libffi[-.]|_ctypes\.|_cffi_backend\.")
 
@@ -47,6 +53,11 @@ def is_a_librarys_own(callers: Sequence[str]) -> bool:
     return keeps_its_own(direct) or any(
         _CUPY_POOL.search(path) or _HOSTS_PLUG_INS.fullmatch(os.path.basename(path)) for path in callers
     )
+
+
+def keeps_its_own_handles(callers: Sequence[str]) -> bool:
+    names = (os.path.basename(path) for path in callers)
+    return bool(_USES_MPI.fullmatch(next((name for name in names if not _MPI_BINDINGS.match(name)), "")))
 
 
 def is_a_pool_for_secrets(callers: Sequence[str]) -> bool:

@@ -3,7 +3,7 @@
 Its journal has three further entries:
 
     ["watcher", frames in a stack]                            second
-    ["interface", number, name, noun, allocates, handle is an address]      the last two are 0 or 1
+    ["interface", number, name, noun, allocates, handle is an address, is a handle]    the last three are 0 or 1
     ["native-site", number, called function, [[library, modified, offset], ...], [[function, file, line], ...]]
 
 The first native frame is the called function's own, and the Python frames follow the native ones. `modified` is
@@ -16,6 +16,9 @@ to. An event is a FREED_BLOCK record there: `next` is the `Event`, `epoch` how o
 dropped from the journal at any time. Only an event has an `address`, and that is negated, so that valgrind does not
 take it for a pointer. The table's `epoch` becomes 1 when the process exits normally. `board` has what all of a run's
 processes share.
+
+The record of a handle that stands for no memory has a number of handles as its size, and is in none of the table's
+totals. The 8 bytes at HANDLES_OFFSET count such records, and the first request too.
 """
 
 import ctypes
@@ -30,6 +33,7 @@ from leakcheck._watcher.roles import Role
 
 # AddressSanitizer refuses to start behind a preloaded library, although ours passes everything on to it.
 ANY_LINK_ORDER = "verify_asan_link_order=0"
+HANDLES_OFFSET = 1024
 MUSL_LOADER = "/ld-musl-"
 # The called function of a site that an allocator's hook saw. Its stack starts inside the allocator.
 HOOKED_DELETE = "hook: operator delete"
@@ -70,6 +74,7 @@ def c_declarations() -> str:
         **{name: getattr(layout, name) for name in (*in_layout, *kinds)},
         **{name: f'"{getattr(journal, name)}"' for name in in_journal},
         **{f"EVENT_{event.name}": event.value for event in Event},
+        "HANDLES_OFFSET": HANDLES_OFFSET,
         "DEFAULT_CALLERS": DEFAULT_CALLERS,
         "MAX_CALLERS": MAX_CALLERS,
         "RANK_VARIABLES": ", ".join(f'"{name}"' for name in procfs.RANK_VARIABLES),

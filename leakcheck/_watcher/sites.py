@@ -7,7 +7,12 @@ from itertools import dropwhile, islice
 from typing import Any, NamedTuple
 
 from leakcheck._ledger.stacks import Frame, Stack
-from leakcheck._watcher.libraries import is_a_librarys_own, is_a_pool_for_secrets, is_foreign_call_glue
+from leakcheck._watcher.libraries import (
+    is_a_librarys_own,
+    is_a_pool_for_secrets,
+    is_foreign_call_glue,
+    keeps_its_own_handles,
+)
 from leakcheck._watcher.protocol import HOOKED_DELETE, HOOKED_FREE
 from leakcheck._watcher.symbols import Library, Symbols
 
@@ -24,6 +29,7 @@ class Site(NamedTuple):
     )
     is_a_librarys_own: bool
     may_last: bool  # What it makes is no leak if it is never released.
+    has_own_handles: bool  # The MPI handles that it makes and frees are a library's own.
 
 
 def _site(function: str, native: list[list[Any]], python: list[list[Any]]) -> Site:
@@ -33,12 +39,18 @@ def _site(function: str, native: list[list[Any]], python: list[list[Any]]) -> Si
         (Library(path and os.path.normpath(path), modified), offset) for path, modified, offset in native
     ]
     # A profiling layer, or a binding, reaches the same function under its other name.
-    name = _HOOKED_CALLS.get(function) or re.sub("^PMPI_", "MPI_", function)
+    name = _HOOKED_CALLS.get(function) or re.sub("^PMPI", "MPI", function)
     callers = [library.path for library, _ in places[1:]]
     is_own = is_a_librarys_own(callers)
     stack = tuple(Frame(*frame) for frame in python)
     return Site(
-        name, places, stack, function in _HOOKED_CALLS, is_own, is_own or is_a_pool_for_secrets(callers)
+        name,
+        places,
+        stack,
+        function in _HOOKED_CALLS,
+        is_own,
+        is_own or is_a_pool_for_secrets(callers),
+        is_own or keeps_its_own_handles(callers),
     )
 
 

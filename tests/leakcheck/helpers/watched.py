@@ -20,6 +20,8 @@ LOOPBACK = {
     **dict.fromkeys(("OMPI_MCA_oob_tcp_if_include", "OMPI_MCA_btl_tcp_if_include", "HYDRA_IFACE"), "lo"),
     **dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "IPATH_NO_BACKTRACE"), "1"),
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OPENMPI5_LAUNCHER": str(Path(sys.prefix, "openmpi5", "bin", "mpirun")),
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "OMPI_MCA_opal_signal": "",  # Its handler allocates, so it hangs when free aborts.
     "OMPI_MCA_pml": "ob1",
@@ -53,25 +55,48 @@ def newest(library):
     return f"-I{NEWEST}/include", f"{NEWEST}/lib/lib{library}.so", f"-Wl,-rpath,{NEWEST}/lib"
 
 
-def mpi_launcher_and_program(flavour, source="mpi.c"):
-    if flavour == "openmpi":
-        flags = run([need_program("mpicc.openmpi"), "--showme"]).stdout.split()[1:]
-        return need_program("mpirun.openmpi"), built(source, *flags)
-    if not MPICH.exists():
-        pytest.skip(f"the mpich wheel is not installed: pip install --prefix {MPICH} mpich")
-    library = ("-DMPI_ABI", f"{MPICH}/lib/libmpi_abi.so") if flavour == "abi" else (f"{MPICH}/lib/libmpi.so",)
-    return MPICH / "bin" / "mpiexec.gforker", built(
-        source, f"-I{MPICH}/include", *library, f"-Wl,-rpath,{MPICH}/lib"
+# Debian installs these side by side. Its MPICH is older than the wheel's, and has Fortran, which the wheel lacks.
+DEBIANS_MPI = {"openmpi": "openmpi", "mpich4": "mpich"}
+
+
+def mpi_prefix(flavour):
+    prefix = MPICH if flavour == "abi" else Path(sys.prefix, flavour)
+    if not prefix.exists():
+        pytest.skip(f"{prefix} is not installed. .ci/run shows how to get it")
+    return prefix
+
+
+def mpi_program(flavour, name):
+    if flavour in DEBIANS_MPI:
+        return need_program(f"{name}.{DEBIANS_MPI[flavour]}")
+    return mpi_prefix(flavour) / "bin" / name
+
+
+def mpi_flags(flavour):
+    if flavour in DEBIANS_MPI:
+        return run([mpi_program(flavour, "mpicc"), "-show"]).stdout.split()[1:]
+    prefix = mpi_prefix(flavour)
+    library = (
+        ("-DMPI_ABI", f"{prefix}/lib/libmpi_abi.so") if flavour == "abi" else (f"{prefix}/lib/libmpi.so",)
     )
+    return f"-I{prefix}/include", *library, f"-Wl,-rpath,{prefix}/lib"
+
+
+def _mpi_launcher(flavour):
+    launcher = mpi_program(flavour, "mpiexec.gforker" if flavour in ("mpich", "abi") else "mpirun")
+    return SOURCES.parent / "programs" / "openmpi5_launcher.sh" if flavour == "openmpi5" else launcher
+
+
+def mpi_launcher_and_program(flavour, source="mpi.c"):
+    return _mpi_launcher(flavour), built(source, *mpi_flags(flavour))
 
 
 def mpi4py_launcher_and_environment(flavour):
     pytest.importorskip("mpi4py")
-    if flavour == "openmpi":
-        return need_program("mpirun.openmpi"), {}
-    env = {"MPI4PY_LIBMPI": str(MPICH / "lib" / "libmpi.so.12")}
-    env["PYTHONIOENCODING"] = "ascii:replace"  # This launcher stops reading at a byte above ASCII.
-    return need_program(str(MPICH / "bin" / "mpiexec.gforker")), env
+    library = {"mpich": "libmpi.so.12", "openmpi5": "libmpi.so.40"}.get(flavour)
+    env = {"MPI4PY_LIBMPI": str(mpi_prefix(flavour) / "lib" / library)} if library else {}
+    env["PYTHONIOENCODING"] = "ascii:replace"  # MPICH's launcher stops reading at a byte above ASCII.
+    return _mpi_launcher(flavour), env
 
 
 def line(source, mark):

@@ -50,6 +50,8 @@
 typedef uintptr_t word;
 _Static_assert(sizeof(word) == 8, "the watcher needs a 64-bit platform");
 #define SIX_WORDS word a, word b, word c, word d, word e, word f
+#define ALL_WORDS SIX_WORDS, word g, word h, word i, word j, word k, word l, word m
+enum { MAX_ARGUMENTS = 13 };
 
 /* A table whose rows the linker gathers from every file. That is also how a layer calls the ones above it.
  * The stated alignment keeps the compiler from padding between rows. */
@@ -73,6 +75,13 @@ static inline uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t size)
         hash = hash_word(hash, value);
     }
     return hash_word(hash, size);
+}
+
+/* The hash of GNU's symbol tables. */
+static inline uint32_t hash_name(const char *name) {
+    uint32_t hash = 5381;
+    for (; *name; name++) hash = hash * 33 + (unsigned char)*name;
+    return hash;
 }
 
 /* A sanitizer that is linked into the program calls dlsym before its own strcmp works. */
@@ -124,6 +133,7 @@ void *next_symbol(const char *name);
 void *any_symbol(const char *name);
 int each_library(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context);
 void *sole_definition(const char *name);
+void *definition_beside(const void *address, const char *name);
 struct extent extent_around(word address);
 struct redirection {
     const char *name;
@@ -132,7 +142,8 @@ struct redirection {
 bool redirect(const struct link_map *owner, struct redirection *rows, size_t count);
 struct corrections {
     bool (*is_watched)(const char *name);
-    void (*note_old_version)(const char *path);
+    void (*note_old_version)(const char *path); /* Without it, only weak references are corrected. */
+    const struct link_map *only;
 };
 void correct_references(struct corrections how);
 

@@ -54,8 +54,7 @@ static const ElfW(Sym) *symbol_named(struct tables tables, const char *name) {
     } *header = (const void *)tables.hashes;
     const uint32_t *buckets = (const uint32_t *)(header->filter + header->filter_words);
     const uint32_t *chains = buckets + header->bucket_count;
-    uint32_t hash = 5381;
-    for (const char *at = name; *at; at++) hash = hash * 33 + (unsigned char)*at;
+    uint32_t hash = hash_name(name);
     for (uint32_t index = header->bucket_count ? buckets[hash % header->bucket_count] : 0; index; index++) {
         if (defines(tables, index, name)) return &tables.symbols[index];
         if (chains[index - header->first_symbol] & LAST_IN_CHAIN) break;
@@ -66,6 +65,7 @@ static const ElfW(Sym) *symbol_named(struct tables tables, const char *name) {
 struct inquiry {
     const char *name;
     void *found;
+    const struct link_map *library;
 };
 
 /* Stops the search, with 1, where only the loader can tell. */
@@ -85,6 +85,21 @@ static int look_in(struct dl_phdr_info *info, size_t size, void *context) {
 void *sole_definition(const char *name) {
     struct inquiry inquiry = {name};
     return each_library(look_in, &inquiry) ? NULL : inquiry.found;
+}
+
+static int look_in_one(struct dl_phdr_info *info, size_t size, void *context) {
+    struct inquiry *inquiry = context;
+    if (info->dlpi_name != inquiry->library->l_name) return 0;
+    const ElfW(Sym) *symbol = symbol_named(tables_of(info), inquiry->name);
+    inquiry->found = symbol ? (void *)(info->dlpi_addr + symbol->st_value) : NULL;
+    return 1;
+}
+
+/* In the very library that holds `address`. */
+void *definition_beside(const void *address, const char *name) {
+    struct inquiry inquiry = {name, .library = address ? object_at(address) : NULL};
+    if (inquiry.library) each_library(look_in_one, &inquiry);
+    return inquiry.found;
 }
 
 /* Stores a word in a library, and leaves its page as the loader did. On Arm the linker puts a library's symbol table
@@ -166,6 +181,7 @@ static const char *version_wanted(struct tables tables, size_t symbol) {
  * library has must be null. One to an old version must get that version, whose structures we cannot read. */
 static int correct_library(struct dl_phdr_info *info, size_t size, void *context) {
     const struct corrections *how = context;
+    if (how->only && info->dlpi_name != how->only->l_name) return 0;
     struct tables tables = tables_of(info);
     for (size_t table = 0; table < COUNT(tables.relocations); table++) {
         for (size_t index = 0; index < tables.relocations[table].nbytes / sizeof(ElfW(Rela)); index++) {
@@ -175,7 +191,7 @@ static int correct_library(struct dl_phdr_info *info, size_t size, void *context
             const char *name = tables.names + tables.symbols[number].st_name;
             void **place = (void **)(info->dlpi_addr + reference->r_offset);
             if (!table && !is_ours(*place)) continue; /* Only the second table's references are bound late. */
-            const char *version = version_wanted(tables, number);
+            const char *version = how->note_old_version ? version_wanted(tables, number) : NULL;
             bool is_weak = !table && ELF64_ST_BIND(tables.symbols[number].st_info) == STB_WEAK;
             if (!(is_weak || (version && strncmp(version, "GLIBC", 5))) || !how->is_watched(name)) continue;
             struct inquiry current = {name};

@@ -15,6 +15,10 @@ struct watched_call {
     handler *handle;
     const struct watched_call *substitute;
     void *libc_target;
+    /* For mpi_table.c, whose functions take too many arguments for a relay. */
+    const char *signature;
+    void *entry;
+    struct mpi_binding *bindings;
 };
 
 struct watched_system_call {
@@ -50,6 +54,8 @@ DECLARE_TABLE(const struct watched_system_call, watched_system_calls);
 word forward(struct call *call);
 word run_call(struct call *call, handler *handle);
 word call_by_symbol(SIX_WORDS, struct watched_call *row, void *caller);
+void *target_for(const char *name, const void *caller);
+word leaving_no_trace(word result);
 void *relay_to(const struct watched_call *row, void *target);
 
 /* handlers.c */

@@ -6,7 +6,8 @@ word forward(struct call *call) {
     errno = call->error;
     word result = call->system_call
                       ? kernel(call->system_call->number, given[0], given[1], given[2], given[3], given[4], given[5])
-                      : ((word(*)(SIX_WORDS))call->target)(given[0], given[1], given[2], given[3], given[4], given[5]);
+                      : ((word(*)(ALL_WORDS))call->target)(given[0], given[1], given[2], given[3], given[4], given[5], given[6],
+                                                           given[7], given[8], given[9], given[10], given[11], given[12]);
     call->error = errno;
     return result;
 }
@@ -47,7 +48,7 @@ static OUT_OF_LINE word wipe_traces(word result) {
     return result;
 }
 
-static inline word leaving_no_trace(word result) { return __lsan_do_leak_check ? wipe_traces(result) : result; }
+word leaving_no_trace(word result) { return __lsan_do_leak_check ? wipe_traces(result) : result; }
 
 /* Returns the function that the caller would have been bound to without us.
  * RTLD_NEXT does not see libraries that were loaded RTLD_LOCAL. */
@@ -62,10 +63,24 @@ __attribute__((constructor)) static void find_libc_targets(void) {
         if (row->interface->is_in_libc) STORE(row->libc_target, next_symbol(row->name));
 }
 
-static bool is_watched_outside_libc(const char *name) {
+/* There are hundreds of rows, and most names that we are asked about are like none of them. */
+static const struct watched_call *row_named(const char *name) {
+    static uint64_t filter[1024];
+    static bool is_filled;
+    if (!__atomic_load_n(&is_filled, __ATOMIC_ACQUIRE)) {
+        FOR_ROWS(row, watched_calls) __atomic_fetch_or(&filter[hash_name(row->name) / 64 % COUNT(filter)], 1ull << hash_name(row->name) % 64, __ATOMIC_RELAXED);
+        __atomic_store_n(&is_filled, true, __ATOMIC_RELEASE);
+    }
+    uint32_t hash = hash_name(name);
+    if (!(LOAD(filter[hash / 64 % COUNT(filter)]) >> hash % 64 & 1)) return NULL;
     FOR_ROWS(row, watched_calls)
-        if (is_same(name, row->name)) return !row->interface->is_in_libc;
-    return false;
+        if (is_same(name, row->name)) return row;
+    return NULL;
+}
+
+static bool is_watched_outside_libc(const char *name) {
+    const struct watched_call *row = row_named(name);
+    return row && !row->interface->is_in_libc;
 }
 
 static void note_old_version(const char *path) { post_note(NOTE_OLD_VERSION, path); }
@@ -75,15 +90,31 @@ __attribute__((constructor)) static void correct_all_references(void) {
     correct_references((struct corrections){is_watched_outside_libc, note_old_version});
 }
 
+/* A library that is loaded later is first used through dlsym, as a Python extension is. mpi4py then tests hundreds of
+ * weak references, to learn which functions its MPI has. */
+static OUT_OF_LINE void correct_loaded_library(const struct link_map *library) {
+    static uint64_t corrected[64];
+    uint64_t hash = hash_word(hash_word(0, (word)library), unload_count);
+    if (!page_bytes || LOAD(corrected[hash % COUNT(corrected)]) == hash) return;
+    int error = errno;
+    correct_references((struct corrections){is_watched_outside_libc, .only = library});
+    STORE(corrected[hash % COUNT(corrected)], hash);
+    errno = error;
+}
+
+void *target_for(const char *name, const void *caller) {
+    void *target = sole_definition(name);
+    if (!target) target = bound_for(caller, name);
+    return target ? target : any_symbol(name); /* A tail call hides the true caller. */
+}
+
 struct destination {
     const struct watched_call *row;
     void *target;
 };
 
 static struct destination find_destination(const struct watched_call *row, const void *caller) {
-    void *target = sole_definition(row->name);
-    if (!target) target = bound_for(caller, row->name);
-    if (!target) target = any_symbol(row->name); /* A tail call hides the true caller. */
+    void *target = target_for(row->name, caller);
     return !target && row->substitute ? find_destination(row->substitute, caller) : (struct destination){row, target};
 }
 
@@ -118,10 +149,11 @@ OUT_OF_LINE word call_by_symbol(SIX_WORDS, struct watched_call *row, void *calle
     EIGHT(X, prefix##4) EIGHT(X, prefix##5) EIGHT(X, prefix##6) EIGHT(X, prefix##7)
 #define EACH_RELAY(X) SIXTY_FOUR(X, 00) SIXTY_FOUR(X, 01) /* In octal. */
 
-static _Atomic word routes[128]; /* A target, above its row's index in the low byte. */
+static _Atomic word routes[128]; /* A target, above its row's index. */
+enum { ROW_BITS = 12 };
 
 static OUT_OF_LINE word call_by_route(SIX_WORDS, word route, void *caller) {
-    return leaving_no_trace(run_watched_call(a, b, c, d, e, f, &__start_watched_calls[route & 0xFF], (void *)(route >> 8), caller));
+    return leaving_no_trace(run_watched_call(a, b, c, d, e, f, &__start_watched_calls[route % (1 << ROW_BITS)], (void *)(route >> ROW_BITS), caller));
 }
 
 #define AS_RELAY(number) \
@@ -132,12 +164,14 @@ EACH_RELAY(AS_RELAY)
 static word (*const relays[COUNT(routes)])(SIX_WORDS) = {EACH_RELAY(AS_RELAY_NAME)};
 
 void *relay_to(const struct watched_call *row, void *target) {
-    word route = ((word)target << 8) | ROW_NUMBER(row, watched_calls);
+    /* Our own symbol serves if it leads to the same function. If not, the asker is one MPI that wraps another. */
+    if (row->entry) return sole_definition(row->name) == target ? row->entry : target;
+    word route = ((word)target << ROW_BITS) | ROW_NUMBER(row, watched_calls);
     for (size_t number = 0; number < COUNT(routes); number++)
         if (routes[number] == route) return relays[number];
     for (size_t number = 0; number < COUNT(routes); number++) {
         word old = routes[number];
-        bool is_spare = !old || !object_at((void *)(old >> 8));
+        bool is_spare = !old || !object_at((void *)(old >> ROW_BITS));
         if (is_spare && atomic_compare_exchange_strong(&routes[number], &old, route)) return relays[number];
     }
     lock();
@@ -161,8 +195,9 @@ static OUT_OF_LINE void *watched_symbol(void *handle, const struct watched_call 
 EXPORT void *dlsym(void *handle, const char *name) {
     if (handle != RTLD_NEXT) {
         void *caller = __builtin_return_address(0);
-        FOR_ROWS(row, watched_calls)
-            if (is_same(name, row->name)) return watched_symbol(handle, row, caller);
+        if (handle != RTLD_DEFAULT) correct_loaded_library(handle);
+        const struct watched_call *row = row_named(name);
+        if (row) return watched_symbol(handle, row, caller);
         if (is_memory_symbol(name)) return memory_symbol(handle, name, caller);
     }
     /* This must compile to a jump: the answer depends on who is seen to be asking. */

@@ -19,11 +19,6 @@ static void unindex_range(struct holding *holding) {
     tree_remove(&held->by_range, &holding->by_range);
 }
 
-uint64_t next_serial(void) {
-    STORE(held->serial, held->serial + 1);
-    return held->serial;
-}
-
 struct holding holding_for(const struct call *call, struct grant grant) {
     remember_code(call->caller);
     remember_code(call->target);
@@ -60,7 +55,7 @@ struct holding *newest_with(const struct interface *interface, word handle) {
 }
 
 void enroll(struct holding *holding) {
-    note_acquisition();
+    if (!holding->interface->is_handle) note_acquisition();
     struct grant *grant = &holding->grant;
     /* An on-demand region can cover the whole address space, and pins none of it. */
     if (grant->nbytes >> 56) grant->address = grant->nbytes = 0;
@@ -195,6 +190,7 @@ uint32_t unknown_release(const struct call *call, word handle) {
     if (past)
         return ledger_event((struct event){EVENT_RELEASED_AGAIN, call->interface, call->site, past->made_site,
                                            past->site, handle, past->nbytes});
+    if (call->interface->is_handle) return 0; /* The library has other ways to give one out. */
     if (held->holder ? held->inherited_holdings : an_ancestor_held) return 0;
     return ledger_event((struct event){EVENT_RELEASED_UNKNOWN, call->interface, call->site, .address = handle});
 }

@@ -22,7 +22,6 @@ struct holdings_state {
     struct past_release past_releases[2048];
 };
 #define held STATE_AFTER(ledger, holdings_state)
-_Static_assert(sizeof *state + sizeof *ledger + sizeof *held <= STATE_BYTES, "every layer's state must fit");
 
 /* holdings.c: what is registered now. A grant is what a call returned, and a holding is our record of it. */
 enum { ANY_CONTEXT = 0 };
@@ -50,6 +49,7 @@ struct holding {
 /* Over a list of holdings, any of which the body may end. */
 #define FOR_EACH(name, list) \
     for (struct holding *name = (list), *rest; name && (rest = name->next, true); name = rest)
+static inline uint64_t next_serial(void) { return __atomic_add_fetch(&held->serial, 1, __ATOMIC_RELAXED); }
 /* These take the lock. */
 void lock_for(struct call *call); /* Like lock_with_site, but it takes no stack for an uncounted call. */
 bool is_held(const struct interface *interface, word handle);
@@ -58,7 +58,6 @@ bool finish_releases(struct call *call, word first_handle, word end_handle, bool
 void close_handles(struct call *call, const struct interface *interface, word context, word first_handle, word end_handle);
 void close_context(struct call *call, const struct interface *interface, word context);
 /* Call these under the lock. */
-uint64_t next_serial(void);
 void note_acquisition(void);
 struct holding *copy_holding(const struct holding *model);
 void enroll(struct holding *holding);
@@ -73,6 +72,28 @@ struct holding *newest_with(const struct interface *interface, word handle);
 uint32_t unknown_release(const struct call *call, word handle);
 uint32_t record_event(int what, const struct holding *holding, uint32_t site);
 void record_loss(int what, struct holding *holding, uint32_t site);
+
+/* handles.c. These take the lock. */
+void make_handle(struct call *call, word handle, word place, uint64_t since, bool is_permanent);
+uint32_t free_handle(struct call *call, word handle, word place);
+
+/* requests.c. A place is where the program keeps a handle. Only lose_buffers is called under the lock. */
+struct buffers {
+    word first_bytes[2]; /* Each is 0 if there is no such buffer. */
+};
+enum request_state { UNKNOWN_REQUEST, PERSISTENT_REQUEST, ACTIVE_REQUEST, ENDED_REQUEST };
+extern bool has_buffers; /* It is outside `state`, for the reason that the free filter is. */
+bool is_first_request(const struct call *call);
+void make_request(struct call *call, word handle, word place, struct buffers buffers, bool is_persistent);
+void start_request(struct call *call, word handle, word place);
+void complete_request(word handle, word place, uint64_t serial, bool only_if_persistent);
+void doubt_request(word handle);
+enum request_state free_request(word handle, word place);
+void record_misused_request(int what, struct call *call, word handle);
+bool has_buffer_in(word start, word end);
+void lose_buffers(int what, word start, word end, uint64_t serial, uint32_t site);
+/* With `slots`, it lists the events there so that they can be retracted, and the requests stay as they are. */
+void report_active_requests(struct call *call, struct text *slots);
 
 /* free_filter.c: a summary of what is held. It is changed under the lock, and read without it. */
 enum { SMALL_BLOCK = 4096 };

@@ -36,7 +36,7 @@ static void lose_code(struct call *call, const struct text *gone, uint64_t seria
         else
             lock();
         FOR_EACH(holding, holdings_with(0, UINTPTR_MAX)) {
-            if (!holding->slot || holding->loss || holding->lost_library || holding->serial > serial) continue;
+            if (!holding->slot || holding->interface->is_handle || holding->loss || holding->lost_library || holding->serial > serial) continue;
             bool lost_maker = is_among(holding->maker, gone);
             if (!lost_maker && !is_among(holding->provider, gone)) continue;
             found = true;

@@ -1,8 +1,8 @@
 /* MPI's memory, windows and sessions. The bindings for Fortran and Python call these C functions. */
 #include "interfaces/interfaces.h"
 
-/* MPI stays open until MPI_Finalize and the last MPI_Session_finalize have both been called. We cannot count
- * sessions: mpi4py tests a weak reference to MPI_Session_init, and would take ours for an older library's. */
+/* MPI stays open until MPI_Finalize and the last MPI_Session_finalize have both been called. Libraries differ in how
+ * long their memory lasts, so for that a later release is believed. */
 INTERFACE(mpi_memory) = {"MPI", "block", .handle_is_address = true, .allocates = true, .closing_is_unsure = true};
 INTERFACE(mpi_window) = {"MPI", "window", .checks_releases = true, .closing_is_unsure = true};
 
@@ -68,15 +68,39 @@ static word on_window_free(struct call *call) {
     return result;
 }
 
+bool mpi_has_ended;
+static atomic_int open_sessions;
+
 static void close_mpi(struct call *call) {
     close_context(call, &mpi_memory, ANY_CONTEXT);
     close_context(call, &mpi_window, ANY_CONTEXT);
+    if (open_sessions > 0) return;
+    report_active_requests(call, NULL);
+    STORE(mpi_has_ended, true);
 }
 
-/* Looks afterwards, since attribute callbacks free memory from inside it. */
+/* Looks afterwards, since attribute callbacks free memory and complete requests from inside it. An active request may
+ * keep it from ever returning, so those are also written down for the time of the call. */
 static word on_mpi_finalize(struct call *call) {
+    if (call->outer) return forward(call);
+    struct text slots = {0};
+    if (open_sessions <= 0) report_active_requests(call, &slots);
     word result = forward(call);
-    if (!call->outer) close_mpi(call);
+    lock();
+    for (size_t at = 0; at < slots.size; at += sizeof(uint32_t)) ledger_retract(*(uint32_t *)(slots.bytes + at));
+    unlock();
+    discard(&slots);
+    close_mpi(call);
+    return result;
+}
+
+static bool is_from_profiling_layer(const struct call *call) { return call->outer && is_same(call->name + 1, call->outer->name); }
+
+static word on_session_init(struct call *call) {
+    word result = forward(call);
+    if (!succeeded(call, result) || is_from_profiling_layer(call)) return result;
+    open_sessions++;
+    STORE(mpi_has_ended, false);
     return result;
 }
 
@@ -90,6 +114,7 @@ static bool world_may_be_open(const struct call *call) {
 
 static word on_session_finalize(struct call *call) {
     word result = forward(call);
+    if (succeeded(call, result) && !is_from_profiling_layer(call)) open_sessions--;
     if (succeeded(call, result) && !call->outer && !world_may_be_open(call)) close_mpi(call);
     return result;
 }
@@ -112,4 +137,5 @@ WATCH_MPI(Win_free, mpi_window, on_window_free)
 /* These have an interface of their own, so that what a callback does inside them is not taken for a repeat. */
 INTERFACE(mpi_lifetime) = {"MPI", "session"};
 WATCH_MPI(Finalize, mpi_lifetime, on_mpi_finalize)
+WATCH_MPI(Session_init, mpi_lifetime, on_session_init)
 WATCH_MPI(Session_finalize, mpi_lifetime, on_session_finalize)

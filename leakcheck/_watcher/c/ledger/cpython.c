@@ -144,17 +144,12 @@ static uint32_t character(struct string string, size_t index) {
     return string.width == 2 ? ((const uint16_t *)string.data)[index] : ((const uint32_t *)string.data)[index];
 }
 
-bool python_is_running(void) {
-    bool has_frame = start_reading();
-    stop_reading();
-    return has_frame;
-}
-
 bool python_is_exiting(void) { return Py_IsInitialized && !Py_IsInitialized() && PyGILState_GetThisThreadState(); }
 
 bool is_in_python(word address) { return address >= interpreter.start && address < interpreter.end; }
 
-/* This hashes the frames' names and lines, since a code object's address is reused once it is freed. */
+/* This hashes the frames' names and lines, since a code object's address is reused once it is freed.
+ * With no frames, it returns `hash` as it is. */
 uint64_t python_hash(uint64_t hash) {
     const char *frame = start_reading();
     for (size_t depth = 0; frame && depth < num_callers; depth++, frame = caller_of(frame)) {

@@ -132,7 +132,8 @@ static void put_interface(struct text *lines, const struct interface *interface)
     put(lines, ",");
     put_string(lines, interface->noun);
     put(lines, interface->allocates ? ",1" : ",0");
-    put(lines, interface->handle_is_address ? ",1]\n" : ",0]\n");
+    put(lines, interface->handle_is_address ? ",1" : ",0");
+    put(lines, interface->is_handle ? ",1]\n" : ",0]\n");
 }
 
 static void introduce_process(void) {
@@ -227,9 +228,16 @@ static void add_pinned(int64_t nbytes) {
     if (table->pinned_bytes > table->peak_pinned_bytes) table->peak_pinned_bytes = table->pinned_bytes;
 }
 
+static bool is_memory(const Record *record) { return !__start_interfaces[record->owner - 1].is_handle; }
+
+void ledger_count_handle(void) {
+    if (open_ledger()) ++*(int64_t *)((char *)ledger->table + HANDLES_OFFSET);
+}
+
 uint32_t ledger_add(Record record) {
     uint32_t slot = store(record);
     if (!slot) return 0;
+    if (!is_memory(&record)) return ledger_count_handle(), slot;
     ledger->table->total_made++;
     ledger->table->total_bytes += record.nbytes;
     add_pinned(record.nbytes);
@@ -238,7 +246,7 @@ uint32_t ledger_add(Record record) {
 
 void ledger_resize(uint32_t slot, word nbytes) {
     Record *record = record_at(slot);
-    add_pinned(nbytes - record->nbytes);
+    if (is_memory(record)) add_pinned(nbytes - record->nbytes);
     record->nbytes = nbytes;
 }
 
@@ -252,6 +260,7 @@ static void vacate(uint32_t slot) {
 
 void ledger_end(uint32_t slot) {
     vacate(slot);
+    if (!is_memory(record_at(slot))) return;
     ledger->table->total_ended++;
     add_pinned(-record_at(slot)->nbytes);
 }

@@ -15,6 +15,7 @@ struct interface {
     word (*work_done)(word handle, bool is_loss);
     int shut_down_status; /* What a release returns once the library has shut down, or 0. */
     bool handle_is_address;
+    bool is_handle;         /* It stands for no memory, and a record's size is a number of handles. */
     bool allocates;         /* The handle is memory from the library, so releasing it is a kind of free. */
     bool checks_releases;   /* The library refuses a bad release, so one that it accepts is of something unwatched. */
     bool closing_releases;  /* Closing a context releases what is left in it, which is legal. */
@@ -31,13 +32,15 @@ struct call {
     const char *name;
     const struct interface *interface;
     void *target, *caller;
-    word arguments[6];
+    word arguments[MAX_ARGUMENTS];
+    const word *return_slot; /* Where the stack has `caller`, if the call is frequent enough to be worth retracing. */
+    word freed;              /* The handle that it is freeing. */
     const struct watched_system_call *system_call; /* This is NULL unless the target is syscall(). */
     bool is_counted; /* What it acquires is not already counted, by an outer call or by mpool. */
     bool is_excused; /* What it releases may have been acquired uncounted. */
     uint32_t site;
     uint64_t generation; /* Of the site's number. */
-    bool is_late; /* The library answered that it has already shut down. */
+    bool is_late; /* The library has already shut down. */
     int error;
     struct call *outer;
     word checksum;
@@ -56,7 +59,7 @@ struct ledger_state {
     struct numbered *unused_numbers;
     uint32_t site_count;
     uint64_t generation; /* Counts the times that unused sites were forgotten. */
-    uint64_t site_memo[1024]; /* A stack's hash, with its site in the low bits. */
+    uint64_t site_memo[4096], frame_memo[4096]; /* See stacks.c. */
     atomic_int python_readers; /* Threads that are reading their Python frames. The lock does not guard it. */
 };
 #define ledger STATE_AFTER(state, ledger_state)
@@ -74,6 +77,7 @@ DECLARE_TABLE(site_user *const, site_users);
 void mark_site(uint8_t *used, uint64_t site);
 Record *record_at(uint32_t slot);
 uint32_t ledger_add(Record record);
+void ledger_count_handle(void);
 void ledger_resize(uint32_t slot, word nbytes);
 void ledger_end(uint32_t slot);
 struct event {
@@ -87,9 +91,9 @@ void ledger_retract(uint32_t slot);
 EXPORT int64_t leakcheck_watcher_pinned_bytes(void);
 
 /* stacks.c and cpython.c: call stacks. Never call these under the lock, except python_frames_note. */
+void number_stack(struct call *call);
 void lock_with_site(struct call *call); /* Numbers the call's stack, and returns with the lock held. */
 const char *python_frames_note(void);
-bool python_is_running(void);
 bool python_is_exiting(void);
 void wait_for_python_readers(void);
 bool is_in_python(word address);

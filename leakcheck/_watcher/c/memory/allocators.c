@@ -23,16 +23,16 @@ static size_t jemalloc_path[4], jemalloc_path_length;
 static void ignore_allocation(const void *block, size_t nbytes) {}
 
 static void on_sanitizer_free(const void *block) {
-    if (is_below_a_holding(block) && __sanitizer_get_ownership(block))
+    if (may_matter(block) && __sanitizer_get_ownership(block))
         check_hooked_free(hooked_call, __sanitizer_get_ownership, block, __sanitizer_get_allocated_size(block));
 }
 
 static void on_tcmalloc_free(const void *block) {
-    if (is_below_a_holding(block)) check_hooked_free(hooked_call, tc_malloc_size, block, tc_malloc_size(block));
+    if (may_matter(block)) check_hooked_free(hooked_call, tc_malloc_size, block, tc_malloc_size(block));
 }
 
 static void on_jemalloc_free(void *extra, int way, const void *block, word *arguments) {
-    if (is_below_a_holding(block)) check_hooked_free(hooked_call, sallocx, block, sallocx(block, 0));
+    if (may_matter(block)) check_hooked_free(hooked_call, sallocx, block, sallocx(block, 0));
 }
 
 /* Each takes the block, and at most two more words. */
@@ -55,7 +55,8 @@ static OUT_OF_LINE void check_and_pass_on(void *block, word second, word third, 
 #define AS_REPLACEMENT(symbol, title)                                                                  \
     static void replace_##symbol(void *block, word second, word third) {                               \
         free_function *original = LOAD(frees[INDEX_##symbol].original);                                \
-        if (LIKELY(!held_end() || is_harmless(block))) return original(block, second, third); \
+        if (LIKELY((!held_end() || is_harmless(block)) && !LOAD(has_buffers)))                         \
+            return original(block, second, third);                                                     \
         check_and_pass_on(block, second, third, title, original);                                      \
     }
 EACH_FREE(AS_REPLACEMENT)

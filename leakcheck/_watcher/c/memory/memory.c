@@ -49,6 +49,12 @@ static void check_every_free(void) {
 }
 ADD_ROW(before_reading_python, check_every_free)
 
+/* Buffers come and go too fast for the free filter to follow. */
+void expect_buffers(void) {
+    hook_allocator();
+    check_every_free();
+}
+
 void check_doubtful_frees(void) {
     void (*unchecked)(void *) = LOAD(next_free);
     __atomic_compare_exchange_n(&usual_free, &unchecked, free_if_harmless, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
@@ -110,15 +116,17 @@ static OUT_OF_LINE void lose_all(const char *name, void *target, const struct lo
     lock_with_site(&call);
     FOR_EACH(holding, holdings_over(loss->start, loss->end))
         if (is_lost(holding, loss)) lose(holding, loss, call.site, is_nested);
+    /* What goes inside a watched call may be the buffer of a request that the call has just completed. */
+    if (!is_nested || loss->is_returned) lose_buffers(loss->what, loss->start, loss->end, loss->serial, call.site);
     unlock();
     errno = error;
 }
 
 static void check(const char *name, void *target, struct loss loss) {
-    if (loss.start < loss.end && loses_any(&loss)) lose_all(name, target, &loss);
+    if (loss.start < loss.end && (has_buffer_in(loss.start, loss.end) || loses_any(&loss))) lose_all(name, target, &loss);
 }
 
-static inline bool nothing_is_held(void) { return !held_end(); }
+static inline bool nothing_is_held(void) { return !held_end() && !LOAD(has_buffers); }
 
 /* glibc keeps a block's size, and three flags, in the word before it. Its free is about to read that too. */
 static inline size_t glibc_size_word(void *block) { return ((size_t *)block)[-1]; }
@@ -132,12 +140,13 @@ static inline size_t size_of(void *block) {
 
 /* A block of more than a page may be smaller than the range that it was rounded to. */
 static inline bool may_cover_a_holding(word block, size_t size) {
+    if (LOAD(has_buffers)) return true;
     if (size <= SMALL_BLOCK && !LOAD(*starts_near(block))) return false;
     if (size < LOAD(free_filter.smallest) && size <= page_bytes) return false;
     return block >= held_start() || size > held_start() - block;
 }
 
-static inline bool may_hold(void *block) { return is_below_a_holding(block) && may_cover_a_holding((word)block, size_of(block)); }
+static inline bool may_hold(void *block) { return may_matter(block) && may_cover_a_holding((word)block, size_of(block)); }
 
 /* The size may be nonsense, if the block is not malloc's. */
 static struct loss loss_of(const void *block, size_t size, uint64_t serial) {
@@ -148,6 +157,7 @@ static struct loss loss_of(const void *block, size_t size, uint64_t serial) {
 /* Asking a block's size costs about as much as freeing it, so the answer for a small one stands for its whole page.
  * A large block may start there later, but only a later holding can lie in that, and it begins a new era. */
 OUT_OF_LINE void check_block(const char *name, void *target, void *block) {
+    if (block && LOAD(has_buffers)) return check(name, target, loss_of(block, size_of(block), UINT64_MAX));
     if (!is_below_a_holding(block) && !LOAD(has_size_classes)) return;
     word era = __atomic_load_n(&free_filter.era, __ATOMIC_ACQUIRE), start = (word)block;
     size_t size = block ? size_of(block) : 0;
@@ -159,7 +169,7 @@ OUT_OF_LINE void check_block(const char *name, void *target, void *block) {
 
 static OUT_OF_LINE void free_after_check(void *block) {
     wait_for_python_readers();
-    if (!nothing_is_held() && !(LOAD(has_size_classes) && is_harmless(block))) check_block("free", next_free, block);
+    if (LOAD(has_buffers) || (held_end() && !(LOAD(has_size_classes) && is_harmless(block)))) check_block("free", next_free, block);
     LOAD(next_free)(block);
 }
 

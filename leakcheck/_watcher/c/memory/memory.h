@@ -6,6 +6,8 @@
 #pragma GCC visibility push(hidden)
 
 static inline bool is_below_a_holding(const void *block) { return block && (word)block < held_end(); }
+static inline bool may_matter(const void *block) { return block && (LOAD(has_buffers) || is_below_a_holding(block)); }
+void expect_buffers(void);
 void hook_allocator(void); /* Call it before a counted holding is made, and not under the lock. */
 void check_hooked_free(const char *name, void *target, const void *block, size_t nbytes);
 void check_returned_block(const struct call *call, word address, word nbytes);
