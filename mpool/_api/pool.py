@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import btl
 from btl._spi import parse_memory
 from leakcheck._spi import PERMANENT, Opaque
-from mpool._api import c_table
+from mpool._api import c_table, pins
 from mpool._api.allocating import Allocating
 from mpool._api.asked import Asked, Keywords, ask_for_object, ask_for_range
 from mpool._api.batch import Batch
@@ -119,26 +119,22 @@ class Pool(Allocating, Opaque):
         )
 
     def _register(self, asked: Asked, *, is_raw: bool) -> Registration:
-        own_bytes, cover, kept, owner, options = asked
-        cache = self._cache
-        start = cache.to_index(*cover, options.memory)
-        registration = Registration.__new__(Registration)
-        registration._address, registration._nbytes = start + own_bytes[0] - cover[0], own_bytes[1]
-        registration._parent = cache
-        registration._site = cache.context.sites.of(sys._getframe(2), cache.table.num_callers)
-        registration._flags = PERMANENT if options.permanent else 0
-        if is_raw:
-            registration._flags |= native.raw_flags(start, start + cover[1])
-        registration._revokes = options.cache == "off"
-        registration._kept, registration._owner = kept, owner
-        complete(registration, options, (start, cover[1]))
-        if options.label:
-            cache.tables.records.record(registration._ticket & INDEX_MASK).label = options.label
-        if cache.context.observer:
-            cache.context.observer.registered(
-                self.name, registration, registration._site, [cover], options, owner
-            )
-        return registration
+        site = self._cache.context.sites.of(sys._getframe(2), self._cache.table.num_callers)
+        return complete(Registration.__new__(Registration), self._cache, asked, site, is_raw=is_raw)
+
+    def pin(self, obj: object, *, label: str | None = None) -> Registration:
+        """Registers an object's whole allocation for as long as that lives, without keeping it alive.
+
+        The result needs no release, is no leak, and is never evicted. Calling it again is a lookup, and gives a new key
+        if the memory has changed. label: a short string that the inventory shows.
+        """
+        return pins.pin(self._usable(), obj, label)
+
+    def unpin(self, obj: object) -> None:
+        """Ends the pin of an object's allocation, if it has one."""
+        if self._cache.table.open:
+            pins.unpin(self._cache, obj)
+            self._cache.queue.catch_up(patient=True)
 
     def register_many(
         self,
@@ -160,17 +156,17 @@ class Pool(Allocating, Opaque):
         """
         native.count_call()
         own, keywords = self._usable(), Keywords(access, cache, permanent, granule, label)
-        if sizes is None:
-            if memory != "host" or owner is not None:
-                raise TypeError("memory= and owner= are for raw ranges, so they need sizes")
-            ranges = of_objects(own, addresses, whole, keywords)
-        elif whole:
+        if sizes is None and (memory != "host" or owner is not None):
+            raise TypeError("memory= and owner= are for raw ranges, so they need sizes")
+        if sizes is not None and whole:
             raise TypeError("whole=True is for objects, and raw ranges have no base")
-        else:
-            ranges = of_addresses(
-                own, addresses, sizes, owner, keywords.checked(own, False, parse_memory(memory))
-            )
-        return Batch(own, ranges, own.context.sites.of(sys._getframe(1), own.table.num_callers))
+        options = keywords.checked(own, False, parse_memory(memory))
+        ranges = (
+            of_objects(own, addresses, whole, keywords, options)
+            if sizes is None
+            else of_addresses(own, addresses, sizes, owner, options)
+        )
+        return Batch(own, ranges, options, own.context.sites.of(sys._getframe(1), own.table.num_callers))
 
     def invalidate(self, address: int, nbytes: int, *, memory: str = "host") -> None:
         """No region that touches the range is hit again. Idle ones go now, held ones at their last release."""
@@ -194,7 +190,7 @@ class Pool(Allocating, Opaque):
     def progress(self) -> None:
         """Does the work that waits for a call from the program, such as deregistering freed memory."""
         if self._cache.table.open:
-            self._cache.review_native_calls()
+            self._cache.review()
             native.sync_unmap_events()
             if self._cache.table.needs_owners:
                 owners.sweep()
@@ -206,6 +202,7 @@ class Pool(Allocating, Opaque):
 
     def _catch_up(self, action: str, *numbers: int) -> None:
         self._cache.queue.catch_up(patient=True)
+        self._cache.queue.await_others(self._cache.context.settings.finalize_timeout)
         if self._cache.context.observer:
             self._cache.context.observer.did(action, self.name, *numbers)
 
@@ -214,7 +211,7 @@ class Pool(Allocating, Opaque):
         if not callable(callback):
             raise TypeError(f"on_deregister needs a function, not {callback!r}")
         self._usable().queue.callbacks.append(callback)
-        self._cache.review_native_calls()
+        self._cache.review()
 
     def heap(self, obj: object, *, permanent: bool = False, label: str | None = None) -> Heap:
         """A heap over anything that `register` takes, or over a Registration, which stays the caller's to release.
@@ -224,6 +221,10 @@ class Pool(Allocating, Opaque):
         native.count_call()
         cache = self._usable()
         number = cache.tables.ledger.names.label(label)
+        if isinstance(obj, pins.Pin):
+            raise TypeError(
+                "a pin does not keep its memory, so a heap cannot lie over it. Give the object itself."
+            )
         if not isinstance(obj, Registration):
             asked = ask_for_object(cache, obj, False, Keywords(None, None, permanent, None, None))
             if asked.options.access != cache.access:

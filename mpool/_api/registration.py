@@ -2,23 +2,29 @@
 
 import sys
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from leakcheck._spi import PERMANENT
-from mpool._api.asked import Range
-from mpool._api.element_order import disorder_of
+from mpool._api.element_order import order_of, runs_of
 from mpool._base.errors import InvalidReleaseError
-from mpool._base.request import Options
 from mpool._cache import miss
 from mpool._cache.cache import Cache
-from mpool._cache.deregister_queue import releasing
-from mpool._cache.segments import Segment, held_segments, only_key
+from mpool._cache.registering import address_of
+from mpool._cache.segments import Segment, held_segments, only_segment
 from mpool._native.cpython import immortal
 from mpool._native.handles import Handle, Owner
-from mpool._native.layout import AWAITED, INDEX_MASK
+from mpool._native.layout import AWAITED, INDEX_MASK, Request
 from mpool._native.loader import native
 from mpool._state.conditions import Condition, pending
 from mpool._state.waits import Wait
+
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
+    from mpool._api.asked import Asked
+
+_INHERITED = ("_table", "_address", "_nbytes", "_site", "_revokes", "_kept", "_owner", "_parent", "_parts")
 
 
 def callers_site(cache: Cache) -> int:
@@ -61,6 +67,13 @@ def wait_for(cache: Cache, after: object, kept: object) -> Condition | None:
     return None
 
 
+def begin_wait(cache: Cache, handle: object, tickets: list[int], wait: Wait) -> None:
+    """The handle has ended, and nothing else would ever release these. So a caller repeats this after Ctrl-C."""
+    for ticket in tickets:
+        native.add_record_flags(ticket, PERMANENT | AWAITED)
+    cache.waits.add(handle, wait, cache.waits)
+
+
 class Registration(Handle):
     """Keeps its buffer alive and its keys valid until it is released. Dropping it instead is a leak."""
 
@@ -85,22 +98,49 @@ class Registration(Handle):
         """The regions that cover the range, in order of address."""
         cache = self._parent
         holds = getattr(self, "_parts", None)
-        if holds is None and self._ticket and cache.table.open:
+        if not holds and self._ticket and cache.table.open:
             holds = [cache.tables.records.record(self._ticket & INDEX_MASK).link]
-        segments = held_segments(cache, list(holds or ())) if self._ticket else ()
-        if not self._ticket:
-            raise InvalidReleaseError(f"this registration with {cache.name} was released, and has no key")
+        self._check_held(holds or [])
+        segments = held_segments(cache, list(holds or ()))
+        self._check_held(holds or [])
         return segments
+
+    def _check_held(self, holds: list[int]) -> None:
+        if not self._ticket:
+            raise InvalidReleaseError(
+                f"this registration with {self._parent.name} was released, and has no key"
+            )
 
     @property
     def key(self) -> Any:
         """The transport's key. With several segments, each has its own, and this raises."""
-        return only_key(self._parent, self.segments)
+        return only_segment(self._parent, self.segments).key
+
+    @property
+    def offset(self) -> int:
+        """Where `address` lies in the one segment."""
+        return self.address - only_segment(self._parent, self.segments).address
+
+    @property
+    def generation(self) -> int:
+        """A number that no other region of the process ever has, so a peer can tell that its copy of a key is old."""
+        return only_segment(self._parent, self.segments).generation
+
+    @property
+    def runs(self) -> "NDArray[numpy.int64]":
+        """Rows of (address, nbytes) that give the object's elements in order. A contiguous object has one."""
+        kept = getattr(self, "_kept", None)
+        self._check_held([])
+        return runs_of(order_of(kept), self.address, self._nbytes)
 
     @property
     def _disorder(self) -> str | None:
         """Why its bytes are not its object's elements in order, or None if they are. `btl.Endpoint` reads this."""
-        return disorder_of(getattr(self, "_kept", None))
+        order = order_of(getattr(self, "_kept", None))
+        remedy = "Use tensor.contiguous() or numpy.ascontiguousarray"
+        return order and (
+            order.objection or f"it is transposed, in Fortran order, reversed or strided. {remedy}"
+        )
 
     def release(self, *, after: object = None) -> None:
         """Gives up the hold. A second release raises InvalidReleaseError.
@@ -123,49 +163,33 @@ class Registration(Handle):
         if not is_over:
             return self._release(site)
         heir = Registration.__new__(Registration)
-        for field in (
-            "_table",
-            "_address",
-            "_nbytes",
-            "_site",
-            "_revokes",
-            "_kept",
-            "_owner",
-            "_parent",
-            "_parts",
-        ):
+        for field in _INHERITED:
             if hasattr(self, field):
                 setattr(heir, field, getattr(self, field))
-        observed = self if cache.context.observer else None  # The recorder knows it by its identity.
-        wait = Wait(
-            getattr(self, "_kept", None), self._nbytes, partial(heir._release, site, observed), is_over, True
-        )
-        handles, was_held = cache.tables.records.handles, False
-        try:
-            # No call is made between these lines, so no other thread or signal finds the ticket in both handles.
-            heir._ticket, self._ticket = self._ticket, 0
-            if was_held := heir._ticket != 0:
-                self._end_site, self._kept = site, None
-                handles[heir._ticket & INDEX_MASK] = heir
-        finally:
-            if was_held:
-                try:
-                    native.add_record_flags(heir._ticket, PERMANENT | AWAITED)
-                finally:
-                    cache.waits.add(heir, wait, cache.waits)
-        return was_held
-
-    def _release(self, site: int, observed: object = None) -> bool:
-        cache = self._parent
-        if cache.tables.inherited:
-            was_held, self._ticket = self._ticket != 0, 0
-            return was_held
-        if not native.end_registration(self, site):
+        end = partial(native.release, heir, site)
+        wait = Wait(getattr(self, "_kept", None), self._nbytes, end, is_over, True)
+        handles = cache.tables.records.handles
+        # No call is made from here to the `try`, so no other thread or signal finds the ticket in both handles.
+        heir._ticket, self._ticket = self._ticket, 0
+        if not (ticket := heir._ticket):
             return False
+        self._end_site, self._kept, handles[ticket & INDEX_MASK] = site, None, heir
+        try:
+            begin_wait(cache, heir, [ticket], wait)
+        except KeyboardInterrupt:
+            begin_wait(cache, heir, [ticket], wait)
+            raise
         if cache.context.observer:
-            cache.context.observer.released(observed or self)
-        after_release(self)
+            cache.context.observer.handed_over(self, heir)
         return True
+
+    def _release(self, site: int) -> bool:
+        return bool(native.release(self, site))
+
+    def _plan(self, address: int) -> None:
+        """The kernels call this with a request that they cannot serve."""
+        self._parts = holds = list[int]()
+        miss.plan(self._parent, Request.from_address(address), holds)
 
     def __enter__(self) -> Self:
         return self
@@ -182,55 +206,15 @@ class Registration(Handle):
         return f"<mpool.Registration of {self._nbytes} bytes at {self.address:#x} on {self._parent.name}, {state}>"
 
 
-def after_release(registration: Registration) -> None:
-    """Makes the deregisters that a release has brought due, and only then lets go of the memory."""
-    kept = getattr(registration, "_kept", None)
-    try:
-        registration._parent.queue.catch_up(kept, patient=bool(registration._revokes))
-    finally:
-        registration._kept = None
-        releasing.discard(registration)
-
-
-def complete(
-    registration: Registration, options: Options | None = None, cover: Range | None = None
-) -> Registration:
-    """Gives a new registration its regions, which cover its own range or the wider `cover`.
-
-    The compiled `register` calls this after a miss, with no options: the request had the defaults.
-    """
-    cache = registration._parent
-    holds: list[int] = []
-    try:
-        if not (
-            options
-            and cover
-            and native.bind_hit(registration, cache.address, *cover, options.access, cache.hit_kinds(options))
-        ):
-            cache.operate(holds, _hold, registration, holds, options, cover)
-        if cache.table.has_work or cache.context.operations.deferred:
-            cache.queue.catch_up()
-        return registration
-    except BaseException:
-        abandon(registration, 0)
-        raise
-
-
-def abandon(registration: Registration, site: int) -> None:
-    """Ends a registration that its caller will never get, however far it came."""
-    try:
-        native.end_registration(registration, site)
-        registration._parent.queue.catch_up(registration._kept)
-    finally:
-        releasing.discard(registration)
-
-
-def _hold(registration: Registration, holds: list[int], options: Options | None, cover: Range | None) -> None:
-    cache = registration._parent
-    start, nbytes = cover or (registration._address, registration._nbytes)
-    miss.hold(cache, holds, start, start + nbytes, options or cache.defaults, registration._owner)
-    while not native.bind_registration(registration, cache.address, holds):
-        cache.tables.grow_records()
+def complete(new: Registration, cache: Cache, asked: "Asked", site: int, *, is_raw: bool) -> Registration:
+    own_bytes, cover, kept, owner, options = asked
+    start = cache.to_index(*cover, options.memory)
+    new._parent, new._kept, new._owner = cache, kept, owner
+    request = cache.new_request(options, site, is_raw=is_raw)
+    request.start, request.end = start, start + cover[1]
+    request.address, request.nbytes = start + own_bytes[0] - cover[0], own_bytes[1]
+    native.complete(new, address_of(request))
+    return new
 
 
 def duplicate(original: Registration, site: int, flags: int) -> Registration:
@@ -238,14 +222,16 @@ def duplicate(original: Registration, site: int, flags: int) -> Registration:
     cache, copy = original._parent, Registration.__new__(Registration)
     copy._parent, copy._address, copy._nbytes = cache, original._address, original._nbytes
     copy._kept, copy._owner = getattr(original, "_kept", None), original._owner
-    copy._site, copy._flags = site, flags
-    holds: list[int] = []
+    copy._table, copy._site, copy._parts = cache.address, site, []
+    request = Request(address=copy._address, nbytes=copy._nbytes, flags=flags, site=site, handle=id(copy))
 
     def hold() -> None:
-        native.hold_again(original, holds)
+        native.hold_again(original, copy._parts)
         _ = original.segments  # This raises if it was released or revoked, and the holds are then undone.
-        while not native.bind_registration(copy, cache.address, holds):
-            cache.tables.grow_records()
+        miss.record(cache, request, copy._parts)
 
-    cache.operate(holds, hold)
+    try:
+        cache.operate(copy._parts, hold)
+    finally:
+        copy._ticket = request.ticket
     return copy

@@ -7,8 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 from mpool._base.errors import MpoolError
-from mpool._freshness.foreign import read_export
-from mpool._freshness.strides import span_of
+from mpool._freshness.foreign import read_export, span_of
 from mpool._native.functions import BufferFactsAddress
 from mpool._native.handles import Handle
 from mpool._native.layout import BufferFacts
@@ -169,6 +168,13 @@ def extent_kept_by(kept: Any) -> tuple[int, int] | None:
     except (TypeError, ValueError, MpoolError):
         return None
     return (base.address, base.address + base.nbytes) if base.memory == "host" else None
+
+
+def extents_kept_by(kept: Any) -> list[tuple[int, int]]:
+    """The same for lists of such objects, however nested."""
+    if isinstance(kept, list):
+        return [extent for each in kept for extent in extents_kept_by(each)]
+    return [extent] if kept is not None and (extent := extent_kept_by(kept)) else []
 
 
 def holds_objects(kept: Any) -> bool:

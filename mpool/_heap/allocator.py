@@ -3,7 +3,7 @@
 import errno
 import time
 from _thread import get_ident
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ from mpool._base.alignment import PAGE, align_down, align_up, is_power_of_two
 from mpool._base.errors import LimitError, MpoolError, TransportGoneError
 from mpool._base.request import integer
 from mpool._cache.cache import Cache
-from mpool._heap.arena import Arena, all_chunks, growing
+from mpool._heap.arena import Arena, growing
 from mpool._heap.backing import Backing
 from mpool._heap.chunk import Chunk
 from mpool._native import layout
@@ -20,6 +20,7 @@ from mpool._native.handles import Frontend, Handle
 from mpool._native.layout import EVERYTHING, LARGEST_BLOCK, MIN_ALIGNMENT, Totals
 from mpool._native.loader import native
 from mpool._state.context import Context
+from mpool._state.waits import poller
 
 # A new chunk is this fraction of the heap, which bounds both the unused tail and the number of chunks.
 _GROWTH = 32
@@ -58,7 +59,6 @@ class Allocator(Opaque):
         """`caches` gives those that new chunks are registered with, or raises if there can be no new blocks."""
         self.context = context
         self.name = name
-        self._pool_name = None if name == RUNTIME_NAME else name
         self.arenas: list[Arena] = []
         self.requested = Totals()
         self.peak_reserved = self.total_reserved = 0
@@ -130,7 +130,6 @@ class Allocator(Opaque):
         """Gives memory to a new, empty block."""
         site = self.site_of(frame)
         self._wait_for_room([nbytes], wanted.timeout, lambda: self._bind(block, nbytes, wanted, site))
-        self._tell_observer([block], wanted)
 
     def alloc_many(
         self, kind: type[_Block], sizes: list[Any], wanted: Wanted, frame: FrameType
@@ -159,17 +158,12 @@ class Allocator(Opaque):
                 raise
 
         self._wait_for_room(sizes, timeout, attempt)
-        self._tell_observer(blocks, wanted)
         return blocks
-
-    def _tell_observer(self, blocks: Sequence[Handle], wanted: Wanted) -> None:
-        if observer := self.context.observer:
-            for block in blocks:
-                observer.allocated(self._pool_name, block, wanted.alignment, bool(wanted.flags & PERMANENT))
 
     def _wait_for_room(self, sizes: list[int], timeout: float | None, attempt: Callable[[], None]) -> None:
         deadline, pause, waits = time.monotonic() + (timeout or 0), _FIRST_PAUSE, 0
         while True:
+            cooled = self._cooled_bytes()
             try:
                 return attempt()
             except LimitError:
@@ -179,7 +173,10 @@ class Allocator(Opaque):
                 if sum(sizes) > self._budget:
                     raise
                 patience = None if timeout is None else max(left, 0)
-                if waits < _MOST_WAITS_FOR_GPU and self._wait_for_gpu(patience, for_all=waits > 0):
+                # Another thread may have taken the blocks back since the attempt, and left none to wait for.
+                if waits < _MOST_WAITS_FOR_GPU and (
+                    self._wait_for_gpu(patience, for_all=waits > 0) or self._cooled_bytes() != cooled
+                ):
                     waits += 1
                     continue
                 left = deadline - time.monotonic()
@@ -187,6 +184,9 @@ class Allocator(Opaque):
                     raise
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _cooled_bytes(self) -> int:
+        return sum(arena.table.cooling_out for arena in self.arenas[:])
 
     def _wait_for_gpu(self, timeout: float | None, *, for_all: bool) -> bool:
         """The limit may be the device's, which the other heaps on it share."""
@@ -246,6 +246,7 @@ class Allocator(Opaque):
 
     def _make_room(self, arena: Arena, nbytes: int, alignment: int, red_zone: int, is_oversize: bool) -> None:
         occupied = arena.table.occupied
+        poller().poll()  # A registration that was released with `after=` may be all that keeps a block.
         arena.take_back_finished()
         if arena.table.occupied < occupied:
             return
@@ -305,7 +306,7 @@ class Allocator(Opaque):
             if self.reserved() > self._budget:
                 raise self._no_room(arena, nbytes)
             chunk.place(self._backing.map(nbytes, alignment, skew))
-            all_chunks().add(chunk)
+            chunk.table.owner = id(chunk)
             chunk.register()
             if not native.add_chunk(arena.address, chunk.address):
                 if arena.table.open:

@@ -19,7 +19,7 @@ from mpool._base.caller import program_frame
 from mpool._base.errors import InvalidFreeError
 from mpool._base.interrupts import call_into
 from mpool._cache.cache import Cache, caches
-from mpool._heap.chunk import Chunk, ChunkIndex
+from mpool._heap.chunk import Chunk
 from mpool._heap.cooling import Cooling
 from mpool._heap.lease import AutomaticBlock, Lease
 from mpool._heap.mapping import Memory
@@ -41,7 +41,6 @@ from mpool._native.layout import (
 from mpool._native.loader import native
 from mpool._state.conditions import Condition, pending
 from mpool._state.context import SPARE_BYTES, Context
-from mpool._state.fork import PerProcess
 from mpool._state.waits import Wait, Waits, due, poller
 
 _CALLS_UNTIL_FENCE_POLL = 16
@@ -81,7 +80,7 @@ class Arena(Opaque):
         self.cap = min((cache.cap for cache in pools), default=EVERYTHING)
         self.unit = max(PAGE, unit, *(cache.alignment for cache in pools))
         self.family, self._requested = family, requested
-        self._all_chunks, self._all_caches = all_chunks(), caches().open
+        self._all_caches = caches().open
         self.table = table = Heap()
         self.address = HeapAddress(ctypes.addressof(table))
         table.ledger_owner = context.scope.owner(self.name)
@@ -98,7 +97,7 @@ class Arena(Opaque):
         table.spare_limit = 0 if self._idle_budget else settings.pool_spare_bytes
         table.requested = ctypes.addressof(requested)
         table.largest = self.cap - 2 * PAGE if table.margin else self.cap
-        table.fast_path = context.observer is None
+        table.fast_path, table.is_recorded = True, context.observer is not None
         self.is_retired = False
         self.waits = Waits(context, name)
         fences = next(filter(None, (cache.gate.fences for cache in pools)), None)
@@ -130,8 +129,8 @@ class Arena(Opaque):
         return self.context.sites.of(frame, self.table.num_callers)
 
     def chunk_at(self, address: int) -> "Chunk[Arena] | None":
-        found = self._all_chunks.at(address)
-        if not self.table.open:  # Read second: a heap that closes takes its chunks off the process's list.
+        found: Chunk[Arena] | None = native.chunk_at(address)
+        if not self.table.open:  # Read second: a heap that closes takes its chunks out of the process's tree.
             return next((chunk for chunk in self.chunks[:] if chunk.start <= address < chunk.end), None)
         return found if found and found.arena is self else None
 
@@ -190,8 +189,6 @@ class Arena(Opaque):
         ):  # Its heap may have closed just now, and that is no misuse.
             detail = locate(block._address, block._address, block._nbytes, True)
             refuse_free(self.context, site, detail, allocated=block._site, freed=block._end_site)
-        if self.context.observer and self.table.open:
-            self.context.observer.freed(block)
 
     def _add_waits(self, block: Handle, is_over: Condition | None) -> bool:
         """For a block that is about to be freed. Returns whether anything may rightly read or write it after that."""
@@ -211,17 +208,19 @@ class Arena(Opaque):
         return bool(is_over or is_registered or is_lent_to_numpy or id(block) in self.waits.all)
 
     def _hold_back(self, block: Handle, is_over: Condition | None, flags: int = 0) -> None:
-        record, lease = self.tables.records.record(block._ticket & INDEX_MASK), Lease.of(block)
+        record, leases = self.tables.records.record(block._ticket & INDEX_MASK), [Lease.of(block)]
 
         def end() -> None:
-            if (
-                self.table.open and lease._leases
-            ):  # This also keeps the lease, and so the record, while it runs.
-                record.state &= ~(flags & AWAITED)
+            for lease in leases:  # It keeps the record this block's.
+                # SETTLED is set only now, so that a free which Ctrl-C cut short leaves the block its fence.
+                if self.table.open:
+                    record.state &= ~(flags & AWAITED)
+                    record.state |= 0 if lease._parent._ticket else flags & SETTLED
+            leases.clear()  # Another thread that is polling may have the wait for a while yet.
 
-        record.state |= flags
-        wait = Wait(lease, block._nbytes if flags else 0, end, is_over, bool(flags and is_over))
-        self.waits.add(lease if is_over else id(block), wait, self)
+        record.state |= flags & AWAITED
+        wait = Wait(leases, block._nbytes if flags else 0, end, is_over, bool(flags and is_over))
+        self.waits.add(end if is_over else id(block), wait, self)
         self._forget_room()
 
     def slot_at(self, chunk: "Chunk[Arena]", address: int) -> int:
@@ -299,6 +298,8 @@ class Arena(Opaque):
             self.wait_for_gpu(None, for_all=True)
         is_cooling = self._cool(fence_all=self.is_retired)
         self.do_deferred_work()
+        if self.is_retired:  # Ctrl-C may have cut short the last try to give it up.
+            self.release_spare(0)
         return len(self.waits.polled) + is_cooling or None
 
     def _cool(self, *, fence_all: bool) -> bool:
@@ -341,12 +342,14 @@ class Arena(Opaque):
                 continue
             removed: list[int] = []
             try:
-                call_into(removed, native.remove_chunk, self.address, chunk.address, None, None)
-            finally:
-                if removed == [1]:
+                if call_into(removed, native.remove_chunk, self.address, chunk.address, None, None):
                     self.discard(chunk)
                     released += 1
                     poller().ended += self.is_retired
+            except BaseException:
+                if removed == [1]:
+                    self.discard(chunk)
+                raise
         if self.is_retired and not self.chunks and native.close_heap(self.address, True):
             self._leave_caches()
             with contextlib.suppress(ValueError):
@@ -388,7 +391,6 @@ class Arena(Opaque):
     def _forget(self, chunk: "Chunk[Arena]") -> None:
         with contextlib.suppress(ValueError):
             self.chunks.remove(chunk)
-        self._all_chunks.discard(chunk)
         self._forget_room()
 
     def retire(self) -> None:
@@ -451,7 +453,6 @@ class Arena(Opaque):
         due.discard(self)
         for chunk in self.chunks[:]:
             self._list_survivors(chunk)
-            self._all_chunks.discard(chunk)
             self._keep_while_needed(chunk)
 
     def disown(self) -> None:
@@ -464,6 +465,3 @@ def free_automatic(block: Handle, _: int) -> None:
     """An AutomaticBlock's finalizer calls this when there is more to do than it can. It may be on any thread."""
     arena: Arena = block._parent
     arena.end_block(block, arena.site_of(sys._getframe().f_back))
-
-
-all_chunks = PerProcess(ChunkIndex[Arena])

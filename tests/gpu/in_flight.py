@@ -4,6 +4,7 @@ Usage: in_flight.py CASE ARGUMENT...
 """
 
 import ctypes
+import itertools
 import random
 import signal
 import sys
@@ -15,7 +16,10 @@ import numpy
 import pytest
 from driver import NON_BLOCKING, Event, address_of, cu, flags_at, library, stand_in, use_gpu
 
+import btl
 import mpool
+from btl._spi import fences_of
+from interrupting import interrupted
 from support import KiB, MiB
 
 IS_STAND_IN = hasattr(library, "stand_in_advance")
@@ -104,6 +108,17 @@ def closing_a_heap_or_a_runtime_waits():
 # These need the stand-in's own books.
 
 
+def await_waits(count):
+    while stand_in("waits").value < count:
+        time.sleep(0.01)
+
+
+def on_another_thread(work):
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    thread.join(10)
+    assert not thread.is_alive()
+
+
 def frees_are_fenced_in_batches_and_nothing_waits():
     gpu = Gpu()
     with mpool.Runtime("cuda") as runtime:
@@ -120,8 +135,9 @@ def frees_are_fenced_in_batches_and_nothing_waits():
     assert stand_in("live_events").value == 0
 
 
-def a_heap_stays_small_while_the_gpu_keeps_up():
+def a_heap_stays_small_while_the_gpu_keeps_up(events="available"):
     gpu = Gpu()
+    stand_in("has_no_events").value = events == "refused"
     with mpool.Runtime("cuda") as runtime:
         for _ in range(200):
             array = runtime.empty(MiB, "uint8")
@@ -129,8 +145,103 @@ def a_heap_stays_small_while_the_gpu_keeps_up():
             del array
             library.stand_in_advance(1)
         is_old = not hasattr(library, "cuCtxRecordEvent")
-        assert runtime.stats().peak_reserved_bytes <= (128 if is_old else 3) * MiB
+        assert (
+            runtime.stats().peak_reserved_bytes <= (128 if is_old else 8 if events == "refused" else 3) * MiB
+        )
     gpu.check()
+
+
+def events_are_used_again():
+    gpu = Gpu()
+    with mpool.Runtime("cuda") as runtime:
+        for _ in range(20 * 3):
+            with runtime.alloc(4 * MiB) as block:
+                gpu.send(block.address, KiB)
+            if runtime.stats().set_aside_bytes == 12 * MiB:
+                runtime.trim()
+        assert stand_in("live_events").value <= 4
+    gpu.check()
+
+
+def an_event_outlives_the_wait_for_it():
+    gpu, memory, component = Gpu(), cu.cuMemHostAlloc(KiB, 0), btl.Cuda()
+    (device,) = component.open()
+    gpu.send(memory, KiB)
+    stand_in("is_stalled").value = 1
+    assert not fences_of(device).record().wait(0.01)
+    await_waits(1)
+    component.close()
+    assert stand_in("live_events").value == 1
+    stand_in("is_stalled").value = 0
+
+
+def blocks_that_another_thread_takes_back_are_room():
+    gpu = Gpu()
+    with mpool.Runtime("cuda") as runtime, runtime.pool().heap(numpy.zeros(MiB + 64, "uint8")) as heap:
+
+        def send():
+            with heap.alloc(MiB) as block:
+                gpu.send(block.address, KiB)
+
+        def take_back():
+            cu.cuCtxSynchronize()
+            on_another_thread(runtime.pool().progress)
+
+        send()
+        for point in itertools.count():
+            if not interrupted(point, send, ["/mpool/_heap/"], by=take_back):
+                break
+        assert point > 20
+    gpu.check()
+
+
+def a_thread_that_makes_a_fence_keeps_no_other_waiting():
+    use_gpu()
+    with mpool.Runtime("cuda") as runtime:
+        pool, array = runtime.pool(), numpy.ones(KiB)
+        for point in itertools.count():
+            held = pool.register(array, cache="off")
+            fence = fences_of(pool.device).record
+            if not interrupted(point, fence, by=lambda held=held: on_another_thread(held.release)):
+                break
+        held.release()
+        assert point > 20
+
+
+def an_interrupted_free_leaves_a_fence():
+    gpu = Gpu()
+    with mpool.Runtime("cuda", pool_max_bytes=MiB) as runtime:
+        runtime.alloc(MiB).free(after=Event(0))  # The first has more points than the rest.
+        for point in itertools.count():
+            with runtime.alloc(MiB) as block:
+                gpu.send(block.address, KiB)
+                event = Event(gpu.streams[-1])
+                was_reached = interrupted(point, lambda: block.free(after=event))  # noqa: B023
+            while not (block := runtime.try_alloc(MiB)):
+                cu.cuEventSynchronize(event.handle)
+            gpu.send(block.address, KiB)
+            block.free()
+            if not was_reached:
+                break
+        assert point > 20
+    gpu.check()
+
+
+def an_interrupted_close_still_ends_the_heap():
+    gpu = Gpu()
+    with mpool.Runtime("cuda", cache="held") as runtime:
+        heap = runtime.pool().heap(numpy.zeros(MiB, "uint8"))
+        with heap.alloc(KiB) as block:
+            gpu.send(block.address, KiB)
+        stand_in("is_stalled").value = 1
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            heap.close()
+        stand_in("is_stalled").value = 0
+        gpu.check()
+        runtime.pool().progress()
+        assert runtime.stats().registered_bytes == 0
 
 
 def a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted():
@@ -140,6 +251,10 @@ def a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted():
             gpu.send(block.address, MiB)
         stand_in("is_stalled").value = 1
         assert runtime.try_alloc(MiB, timeout=0.05) is None
+        await_waits(1)
+        cu.cuStreamBeginCapture(gpu.streams[1], 0)
+        assert runtime.try_alloc(MiB, timeout=0.05) is None
+        cu.cuStreamEndCapture(gpu.streams[1], ctypes.byref(ctypes.c_size_t()))
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         with pytest.raises(KeyboardInterrupt):
@@ -151,23 +266,24 @@ def a_wait_at_a_limit_keeps_to_its_timeout_and_can_be_interrupted():
 
 
 def a_drop_outwaits_another_thread_that_waits_for_the_gpu():
+    """That thread has claimed the array's region. The drop may return, but the memory must wait."""
     gpu = Gpu()
     with mpool.Runtime("cuda", cache="owner") as runtime:
-        pool, box, other = runtime.pool(), [numpy.ones(MiB, "uint8")], numpy.ones(MiB, "uint8")
+        pool, box = runtime.pool(), [numpy.ones(MiB, "uint8")]
         pool.register(box[0]).release()
-        address, held = address_of(box[0]), pool.register(other, cache="off")
-        gpu.send(address_of(other), MiB)
+        address = address_of(box[0])
         gpu.send(address, MiB)
         stand_in("is_stalled").value = 1
-        threads = [threading.Thread(target=work) for work in (held.release, box.clear)]
-        for thread in threads:
-            thread.start()
-        time.sleep(1.5)
-        assert all(thread.is_alive() for thread in threads)
+        (flushing := threading.Thread(target=pool.flush, daemon=True)).start()
+        await_waits(1)
+        (dropping := threading.Thread(target=box.clear, daemon=True)).start()
+        dropping.join(1.5)
+        others = [numpy.full(MiB, 255, "uint8") for _ in range(4)]
+        assert flushing.is_alive() and address not in map(address_of, others)
         stand_in("is_stalled").value = 0
-        threads[1].join()
+        dropping.join()
+        flushing.join()
         assert flags_at(address) is None
-        threads[0].join()
     gpu.check()
 
 
@@ -194,14 +310,38 @@ def an_event_stands_in_for_the_fence(sort):
     gpu.check()
 
 
+def an_event_says_nothing_of_a_view_that_outlives_it():
+    gpu = Gpu()
+    with mpool.Runtime("cuda", pool_max_bytes=MiB) as runtime:
+        block = runtime.alloc(MiB)
+        view = block.array()
+        gpu.send(block.address, KiB)
+        block.free(after=Event(gpu.streams[-1]))
+        cu.cuCtxSynchronize()
+        runtime.pool().progress()
+        gpu.send(address_of(view), KiB)
+        del view
+        with runtime.alloc(MiB) as block:
+            gpu.send(block.address, KiB)
+    gpu.check()
+
+
 def a_capture_is_never_spoiled(sort):
     gpu = Gpu()
-    stream = gpu.streams[1 if sort == "blocking" else 2]
-    if sort == "torch":
+    stream, is_capturing = gpu.streams[1 if "blocking" in sort else 2], False
+
+    def is_current_stream_capturing():
+        if "blocking" in sort:  # torch's current stream is the legacy one, and it raises the driver's answer.
+            raise RuntimeError("operation would make the legacy stream depend on a capturing blocking stream")
+        return sort == "torch-current" and is_capturing
+
+    if "torch" in sort:
+        torchs = types.SimpleNamespace(cuda_stream=stream, stream_id=1)
         sys.modules["torch.cuda"] = types.SimpleNamespace(
             is_initialized=lambda: True,
-            is_current_stream_capturing=lambda: False,
-            graph=types.SimpleNamespace(default_capture_stream=types.SimpleNamespace(cuda_stream=stream)),
+            is_current_stream_capturing=is_current_stream_capturing,
+            current_stream=lambda: torchs,
+            graph=types.SimpleNamespace(default_capture_stream=None if sort == "torch-current" else torchs),
         )
     with mpool.Runtime("cuda", cache="owner") as runtime:
         pool, dropped, kept = runtime.pool(), numpy.ones(MiB, "uint8"), numpy.ones(MiB, "uint8")
@@ -209,8 +349,11 @@ def a_capture_is_never_spoiled(sort):
         address, held, block = address_of(dropped), pool.register(kept, cache="held"), pool.alloc(KiB)
         gpu.send(address_of(kept), MiB, 0)
         gpu.send(block.address, KiB, 0)
+        pool.register(idle := numpy.ones(MiB, "uint8")).release()
+        gpu.send(address_of(idle), MiB, 0)
         event = Event(0)
         cu.cuStreamBeginCapture(stream, 0)
+        is_capturing = True
         block.free(after=event)
         held.release()
         for _ in range(20):
@@ -223,6 +366,7 @@ def a_capture_is_never_spoiled(sort):
         pool.progress(), pool.flush(), runtime.trim()
         assert flags_at(address_of(kept)) is not None and pool.stats().reserved_bytes >= 20 * MiB
         cu.cuStreamEndCapture(stream, ctypes.byref(ctypes.c_size_t()))
+        is_capturing = False
         pool.flush()
         assert pool.stats().regions == 0
     gpu.check()

@@ -1,123 +1,105 @@
 """The hit path: finding a region that covers a range, and taking a hold on it."""
 
 from mpool._kernels.cache.hooks import check_hooks, hooks_are_intact
-from mpool._kernels.cache.misses import chunk_flags
 from mpool._kernels.cache.owners import as_owner
-from mpool._kernels.cache.regions import add_hold, hint_for
+from mpool._kernels.cache.regions import add_hold, hint_for, hinted
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
-from mpool._kernels.compiler.decorators import builtin, inlined, kernel
-from mpool._kernels.compiler.intrinsics import (
-    load,
-    load32,
-    store32,
-    tables,
-)
+from mpool._kernels.compiler.decorators import builtin, inlined, kernel, takes_lock
+from mpool._kernels.compiler.intrinsics import at, load, store32, tables
 from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, region_at, unlock
 from mpool._kernels.core.bits import has_all, has_any, has_bit, kind_of
 from mpool._kernels.core.holders import next_holder
-from mpool._kernels.core.records import (
-    ledger_has_room,
-    open_registration_record,
-)
+from mpool._kernels.core.records import ledger_has_room, open_registration_record
+from mpool._kernels.core.tickets import hold_has, record_of, region_of
 from mpool._kernels.core.tree import next_overlap
-from mpool._native.layout import (
-    ACCESS_SHIFT,
-    CHUNK,
-    HOLD,
-    HOLDERS,
-    HOOKED,
-    LOCKFREE_REF,
-    ON_BLOCK,
-    OWNED,
-    RAW,
-    SHARED,
-    VALID,
-    WATCHED,
-    Cache,
-    Object,
-    OwnerFields,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, Hold, IntList, OwnerFields, OwnerObject, RegionIndex, Request
 
 
 @inlined
-def suits_owner(cache: Cache, index: int, kind: int, owner: int) -> bool:
+def suits_owner(cache: Cache, index: RegionIndex, kind: int, owner: int) -> bool:
     """Where overlap is forbidden, an object that held another's region would keep that region in the way after the
     other was freed. So Python decides those requests."""
-    if kind == OWNED:
+    if kind == layout.OWNED:
         return load(owner_link(index)) == owner
     return (
         cache.overlap != 0
-        or owner == RAW
+        or owner == layout.RAW
         or load(owner_link(index)) == owner
-        or load(owner_link(index)) == RAW
+        or load(owner_link(index)) == layout.RAW
     )
 
 
 @inlined
-def serves(cache: Cache, index: int, start: int, end: int, access: int, kinds: int, owner: int) -> bool:
+def serves(
+    cache: Cache, index: RegionIndex, start: int, end: int, access: int, kinds: int, owner: int
+) -> bool:
     region = region_at(index)
     state = region.state
     fits = (
-        has_all(state, VALID | (access << ACCESS_SHIFT))
+        has_all(state, layout.VALID | (access << layout.ACCESS_SHIFT))
         & has_bit(kinds, kind_of(state))
         & (region.cache == cache.number)
         & (region.start <= start)
         & (region.end >= end)
-        & ((kind_of(state) != SHARED) | (region.covering != 0))
+        & ((kind_of(state) != layout.SHARED) | (region.covering != 0))
     )
     return fits and suits_owner(cache, index, kind_of(state), owner)
 
 
 @kernel
-def search(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> int:
+def search(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> RegionIndex:
     # Regions that start at or below `start`, and end at or above `end`.
     index = next_overlap(cache.root, end - 1, start + 1, 0) if kinds != 0 else 0
     while index != 0:
         if serves(cache, index, start, end, access, kinds, owner):
-            store32(hint_for(cache, start), index)
+            store32(hint_for(cache, start), int(index))
             break
         index = next_overlap(cache.root, end - 1, start + 1, index)
     return index
 
 
 @inlined
-def find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> int:
+def find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> RegionIndex:
     """The lock is held."""
-    index = load32(hint_for(cache, start))
+    index = hinted(cache, start)
     if serves(cache, index, start, end, access, kinds, owner):
         return index
     return search(cache, start, end, access, kinds, owner)
 
 
 @inlined
-def needs_monitor_check(index: int, owner: OwnerFields) -> bool:
+def needs_monitor_check(index: RegionIndex, owner: OwnerFields) -> bool:
     """Whether a region that was found can be believed only after asking its monitor.
 
     The wait for unmap events guards against an address that has just changed hands. That cannot be so if the region
     was made for this owner, or was there at an earlier wait, and the owner has had the address ever since.
     """
     kind = kind_of(region_at(index).state)
-    if kind == WATCHED and owner.number > 0:
+    if kind == layout.WATCHED and owner.number > 0:
         return node_at(index).serial > owner.synced_serial and load(owner_link(index)) != owner.number
-    return kind == WATCHED or (kind == HOOKED and not hooks_are_intact())
+    return kind == layout.WATCHED or (kind == layout.HOOKED and not hooks_are_intact())
 
 
 @kernel
-def check_monitor(index: int, kinds: int, owner: OwnerFields) -> int:
+def check_monitor(index: RegionIndex, kinds: int, owner: OwnerFields) -> int:
     """Drops the lock to ask the region's monitor. Returns the kinds that can be believed afterwards."""
     kind, serial = kind_of(region_at(index).state), tables().last_serial
     unlock()
-    is_sure = sync_unmap_events() if kind == WATCHED else check_hooks()
+    is_sure = sync_unmap_events() if kind == layout.WATCHED else check_hooks()
     lock()
     if not is_sure:
         return kinds & ~(1 << kind)
-    if kind == WATCHED and owner.number > 0:
+    if kind == layout.WATCHED and owner.number > 0:
         owner.synced_serial = serial
     return kinds
 
 
+@takes_lock
 @kernel
-def lock_and_find(cache: Cache, start: int, end: int, access: int, kinds: int, owner: OwnerFields) -> int:
+def lock_and_find(
+    cache: Cache, start: int, end: int, access: int, kinds: int, owner: OwnerFields
+) -> RegionIndex:
     """Returns a region that is fresh, or 0, with the lock held."""
     lock()
     index = find(cache, start, end, access, kinds, owner.number)
@@ -126,51 +108,67 @@ def lock_and_find(cache: Cache, start: int, end: int, access: int, kinds: int, o
     return index
 
 
+@builtin
+def hit_kinds(cache: Cache, mode: int, start: int) -> int:
+    """The kinds of region that a kernel may hit. Once CUDA has vouched for device memory, only Python can check it."""
+    needs_ids = start >= layout.HOST_LIMIT and cache.has_buffer_ids and mode != layout.MANUAL_MODE
+    return 0 if needs_ids else (layout.HIT_KINDS_BY_MODE >> (8 * mode)) & 0xFF
+
+
 @inlined
-def raw_range_flags(index: int) -> int:
-    region = region_at(index)
-    if index != 0 and tables().borrowed_heaps:  # A heap over the caller's memory lies in ordinary regions.
-        return chunk_flags(region.start, region.end)
-    return ON_BLOCK if kind_of(region.state) == CHUNK else 0
+def lies_on_a_heap(request: Request, hold: Hold) -> bool:
+    if kind_of(region_of(hold).state) == layout.CHUNK:
+        return True
+    # A heap over the caller's memory lies in ordinary regions. So does another pool's, once a miss has exposed it.
+    may_do_so = tables().borrowed_heaps != 0 or hold == 0 or hold_has(hold, layout.FRESH)
+    return may_do_so and next_overlap(at(Cache, tables().chunks).root, request.start, request.end, 0) != 0
 
 
-@kernel
-def record_hit(
-    cache: Cache, index: int, start: int, end: int, flags: int, address: int, nbytes: int, site: int
-) -> int:
-    """Holds `start` to `end`, and records the bytes asked for. The lock is held. Returns the ticket, or 0."""
-    if index == 0 or not ledger_has_room():
-        return 0
-    cache.hits += 1
-    hold = add_hold(cache, index, start, end)
-    return open_registration_record(cache, flags, address, nbytes, site, hold)
+@inlined
+def record_request(cache: Cache, request: Request, hold: Hold) -> None:
+    """The lock is held, and the ledger has room."""
+    flags = request.flags
+    if has_any(flags, layout.ON_BLOCK) and not lies_on_a_heap(request, hold):
+        flags -= layout.ON_BLOCK
+    request.ticket = open_registration_record(
+        cache, flags, request.address, request.nbytes, request.site, int(hold)
+    )
+    record_of(request.ticket).label = request.label
+
+
+@inlined
+def record_hit(cache: Cache, request: Request, index: RegionIndex) -> None:
+    """The lock is held. It does nothing if no region was found, or if the ledger must grow first."""
+    if index != 0 and ledger_has_room():
+        cache.hits += 1
+        record_request(cache, request, add_hold(cache, index, request.start, request.end))
 
 
 @builtin
 def hold_hit(
-    cache: Cache, start: int, end: int, access: int, kinds: int, owner: Object, holds: Object
-) -> int:
+    cache: Cache, start: int, end: int, access: int, kinds: int, owner: OwnerObject, holds: IntList
+) -> RegionIndex:
     index = lock_and_find(cache, start, end, access, kinds, as_owner(owner))
     hold = add_hold(cache, index, start, end) if index != 0 else 0
     unlock()
     if hold != 0:
-        append_int(holds, hold)
+        append_int(holds, int(hold))
     return index
 
 
 @builtin
-def hold_region(cache: Cache, index: int, serial: int, start: int, end: int, holds: Object) -> int:
+def hold_region(cache: Cache, index: RegionIndex, serial: int, start: int, end: int, holds: IntList) -> Hold:
     """Takes a hold on a region that Python chose, if it is still that one, and valid."""
     lock()
     is_same = (
-        region_at(index).state & VALID
+        region_at(index).state & layout.VALID
         and region_at(index).cache == cache.number
         and node_at(index).serial == serial
     )
     hold = add_hold(cache, index, start, end) if is_same else 0
     unlock()
     if hold != 0:
-        append_int(holds, hold)
+        append_int(holds, int(hold))
     return hold
 
 
@@ -183,8 +181,8 @@ def is_registered(cache: Cache, start: int, end: int) -> int:
     index = next_overlap(cache.root, start, end, 0)
     while index != 0:
         state = region_at(index).state
-        if (state & HOLDERS) > HOLD * (kind_of(state) == CHUNK):
-            found = has_any(state, LOCKFREE_REF) or next_holder(cache.number, start, end, 0) != 0
+        if (state & layout.HOLDERS) > layout.HOLD * (kind_of(state) == layout.CHUNK):
+            found = has_any(state, layout.LOCKFREE_REF) or next_holder(cache.number, start, end, 0) != 0
             break
         index = next_overlap(cache.root, start, end, index)
     unlock()

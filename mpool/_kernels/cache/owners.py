@@ -3,29 +3,27 @@
 A returned `Object` is a new reference, or 0 with an exception set.
 """
 
+from mpool._kernels.cache.owner_ends import end_regions_of
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
-from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, scratch, tables
+from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, load, scratch, tables
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import call_with_two, lock, new_reference, type_of, unlock
+from mpool._kernels.core.basics import call_method, call_with_two, lock, new_reference, type_of, unlock
 from mpool._kernels.core.bits import has_any
-from mpool._kernels.core.callbacks import call_aside
-from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, ArgumentPair, PyBuffer
+from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PyBuffer
 from mpool._kernels.core.records import damage_record, is_held
+from mpool._kernels.core.tickets import slot_of
+from mpool._native import layout
 from mpool._native.layout import (
-    ARRAY_OWNER,
-    ARRAY_OWNS_DATA,
-    BUFFER_OWNER,
-    DESCRIBED_OWNER,
-    INDEX_MASK,
-    STORAGE_OWNER,
-    UNKNOWN_OWNER,
-    WORK_NOW,
     ArrayFields,
     ArrayHandler,
     Cache,
+    Extent,
     HandleFields,
     Object,
     OwnerFields,
+    OwnerObject,
+    StorageFields,
+    Ticket,
 )
 
 
@@ -48,28 +46,55 @@ def known_owner(key: int) -> Object:
     return owner
 
 
+@kernel
+def forget_owner(key: int) -> None:
+    boxed = c.PyLong_FromLongLong(key)
+    if boxed != 0:
+        c.PyDict_DelItem(bindings().owners, boxed)
+    c.Py_DecRef(boxed)
+
+
+@kernel
+def list_owner(key: int, value: Object) -> bool:
+    boxed = c.PyLong_FromLongLong(key)
+    is_listed = boxed != 0 and c.PyDict_SetItem(bindings().owners, boxed, value) == 0
+    c.Py_DecRef(boxed)
+    return is_listed
+
+
 @builtin
-def end_owner(value: Object) -> None:
-    """Nothing hits through this owner again, and the regions that were kept for it go. A second call does nothing."""
+def ends_before_its_memory(value: OwnerObject) -> int:
+    """Whether we hear of its end in time to deregister first. An mmap, for one, can be closed unseen."""
+    owner = as_owner(value)
+    return owner.number > 0 and (owner.form == layout.ARRAY_OWNER or owner.form == layout.STORAGE_OWNER)
+
+
+@kernel
+def end_owner_of_memory(value: Object, may_lend: bool) -> None:
     owner = as_owner(value)
     number = owner.number
     if number <= 0:
         return
-    owner.number = UNKNOWN_OWNER
+    owner.number = layout.UNKNOWN_OWNER
     c.Py_IncRef(value)
     if known_owner(owner.key) == value:
-        key = c.PyLong_FromLongLong(owner.key)
-        if key != 0:
-            c.PyDict_DelItem(bindings().owners, key)
-        c.Py_DecRef(key)
+        forget_owner(owner.key)
     reference, owner.reference = owner.reference, 0
     if owner.has_regions and tables().first_cache != 0:
-        call_aside(bindings().after_owner_end, value, number, True)
+        end_regions_of(value, number, may_lend or owner.is_guarded != 0)
+    pins, owner.pins = owner.pins, 0
+    c.Py_DecRef(pins)
     c.Py_DecRef(reference)
     c.Py_DecRef(value)
 
 
 @builtin
+def end_owner(value: OwnerObject) -> None:
+    """Nothing hits through this owner again, and the regions that were kept for it go. A second call does nothing."""
+    end_owner_of_memory(value, False)
+
+
+@kernel
 def begin_owner(value: Object) -> Object:
     """Numbers a new owner and lists it. If another thread has just done so for the same memory, returns that one."""
     owner = as_owner(value)
@@ -78,9 +103,7 @@ def begin_owner(value: Object) -> Object:
         reference, owner.reference = owner.reference, 0
         c.Py_DecRef(reference)
         return earlier
-    key = c.PyLong_FromLongLong(owner.key)
-    is_listed = key != 0 and c.PyDict_SetItem(bindings().owners, key, value) == 0
-    c.Py_DecRef(key)
+    is_listed = list_owner(owner.key, value)
     if is_listed:
         bindings().last_owner_number += 1
         owner.number = bindings().last_owner_number
@@ -90,18 +113,26 @@ def begin_owner(value: Object) -> Object:
     return new_reference(value) if is_listed else 0
 
 
+@builtin
+def observe(observed: Object, form: int, start: int, end: int, memory: Object) -> OwnerObject:
+    """A new owner, which ends with this object. `memory` is None for the host's."""
+    made = c.PyType_GenericAlloc(bindings().owner_type, 0)
+    if made == 0:
+        return 0
+    owner = as_owner(made)
+    owner.form, owner.key, owner.start, owner.end = form, int(observed), start, end
+    owner.memory = new_reference(memory) if memory != bindings().none else 0
+    owner.reference = c.PyWeakref_NewRef(observed, made)
+    listed = begin_owner(made) if owner.reference != 0 else 0
+    c.Py_DecRef(made)
+    return listed
+
+
 @entry_point
 def owner_died(value: Object, arguments: int, count: int, names: Object) -> Object:
     """An Owner's `__call__`, which makes it the callback of its own weak reference."""
     end_owner(value)
     return new_reference(bindings().none)
-
-
-@kernel
-def call_method(value: Object, name: Object) -> Object:
-    arguments = scratch(ArgumentPair)
-    arguments.first = value
-    return c.PyObject_VectorcallMethod(name, address_of(arguments), 1, 0)
 
 
 @kernel
@@ -114,12 +145,27 @@ def take_integer(value: Object) -> int:
     return number
 
 
+@inlined
+def fields_of(storage: int) -> StorageFields:
+    return at(StorageFields, load(storage + bindings().storage_offset))
+
+
+@inlined
+def locate_storage(storage: Object, extent: Extent) -> None:
+    if bindings().storage_offset != 0:
+        extent.start = fields_of(int(storage)).data
+        extent.end = extent.start + fields_of(int(storage)).nbytes
+    else:
+        extent.start = take_integer(c.PyObject_CallOneArg(bindings().storage_data_ptr, storage))
+        extent.end = extent.start + take_integer(c.PyObject_CallOneArg(bindings().storage_nbytes, storage))
+
+
 @kernel
 def has_same_extent(owner: OwnerFields, value: Object) -> bool:
-    if owner.form == STORAGE_OWNER:
-        start = take_integer(c.PyObject_CallOneArg(bindings().storage_data_ptr, value))
-        nbytes = take_integer(c.PyObject_CallOneArg(bindings().storage_nbytes, value))
-        return start == owner.start and nbytes == owner.end - start
+    if owner.form == layout.STORAGE_OWNER:
+        extent = scratch(Extent)
+        locate_storage(value, extent)
+        return extent.start == owner.start and extent.end == owner.end
     view = scratch(PyBuffer)
     if c.PyObject_GetBuffer(value, view, PYBUF_ANY_CONTIGUOUS) != 0:
         c.PyErr_Clear()
@@ -134,15 +180,15 @@ def storage_of(tensor: Object) -> Object:
     """A subclass may have its own method."""
     if type_of(tensor) == bindings().tensor_type:
         return c.PyObject_CallOneArg(bindings().tensor_storage, tensor)
-    return call_method(tensor, bindings().name_untyped_storage)
+    return call_method(bindings().name_untyped_storage, tensor, 0, 0)
 
 
 @builtin
-def check_owner(value: Object) -> int:
+def check_owner(value: OwnerObject) -> int:
     """Whether the owner's memory is still where it was. One that was moved, resized or closed unseen is ended."""
     owner = as_owner(value)
     is_same = owner.number > 0
-    if is_same and (owner.form == STORAGE_OWNER or owner.form == BUFFER_OWNER):
+    if is_same and (owner.form == layout.STORAGE_OWNER or owner.form == layout.BUFFER_OWNER):
         # Through the weak reference, which gives None while another thread is in the middle of freeing the object.
         observed = c.PyObject_CallNoArgs(owner.reference)
         is_same = observed != bindings().none and has_same_extent(owner, observed)
@@ -181,7 +227,7 @@ def owner_of_array(value: Object) -> Object:
         return 0
     owner = as_owner(made)
     nbytes = take_integer(c.PyObject_GetAttr(value, bindings().name_nbytes))
-    owner.form = ARRAY_OWNER
+    owner.form = layout.ARRAY_OWNER
     owner.key = owner.start = array.data
     owner.end = array.data + nbytes
     listed = begin_owner(made)
@@ -193,20 +239,36 @@ def owner_of_array(value: Object) -> Object:
 def owner_of_root(root: Object, view: Object) -> Object:
     """For any other object at the root of a chain of views. `view` is the last of those views, or None."""
     for candidate in (root, view):
-        known = new_reference(known_owner(candidate))
-        if known != 0 and as_owner(known).form != DESCRIBED_OWNER and check_owner(known):
+        known = new_reference(known_owner(int(candidate)))
+        if known != 0 and as_owner(known).form != layout.DESCRIBED_OWNER and check_owner(known):
             return known
         c.Py_DecRef(known)
     return call_with_two(bindings().adopt_owner, root, view)
 
 
+@kernel
+def owner_of_host_storage(storage: Object) -> Object:
+    """The same with no Python, which a fresh tensor has no time for."""
+    if type_of(storage) != bindings().storage_type:
+        return owner_of_root(storage, bindings().none)
+    known, extent = known_owner(int(storage)), scratch(Extent)
+    locate_storage(storage, extent)
+    if known != 0 and as_owner(known).start == extent.start and as_owner(known).end == extent.end:
+        return new_reference(known)
+    if known != 0:
+        return owner_of_root(storage, bindings().none)
+    if not 0 < extent.start < extent.end < layout.HOST_LIMIT // 2:
+        return new_reference(bindings().unknown_owner)
+    return observe(storage, layout.STORAGE_OWNER, extent.start, extent.end, bindings().none)
+
+
 @builtin
-def follow_views(value: Object, view: Object, is_needed: int) -> Object:
+def follow_views(value: Object, view: Object, is_needed: int) -> OwnerObject:
     """`view` is the array or memoryview that led to `value`, or None."""
     names = bindings()
     while is_instance(value, names.plain_array_type):
         array = at(ArrayFields, value)
-        if has_any(array.flags, ARRAY_OWNS_DATA) and array.mem_handler != 0:
+        if has_any(array.flags, layout.ARRAY_OWNS_DATA) and array.mem_handler != 0:
             return owner_of_array(value)
         view, value = value, array.base or names.none
     kind = type_of(value)
@@ -231,7 +293,7 @@ def follow_views(value: Object, view: Object, is_needed: int) -> Object:
 
 
 @builtin
-def find_owner(value: Object, start: int, end: int, is_needed: int) -> Object:
+def find_owner(value: Object, start: int, end: int, is_needed: int) -> OwnerObject:
     """The owner of these bytes of an object, or else the unknown owner. Python code may run in here."""
     found = follow_views(value, bindings().none, is_needed)
     if found == 0 or (as_owner(found).start <= start and end <= as_owner(found).end):
@@ -247,21 +309,15 @@ def array_data_ends(inner: ArrayHandler, data: int) -> bool:
     value = new_reference(known_owner(data)) if c.Py_IsInitialized() else 0
     if value == 0:
         return False
-    end_owner(value)
     owner = as_owner(value)
+    if owner.is_guarded:
+        forget_owner(data)
+        owner.is_guarded = 0
+    end_owner_of_memory(value, True)
     is_lent = owner.loans != 0
     owner.allocator = address_of(inner) if is_lent else 0
     c.Py_DecRef(value)
     return is_lent
-
-
-@builtin
-def begin_loan(loan: Object, value: Object) -> None:
-    if as_owner(value).number > 0:
-        at(HandleFields, loan).owner = new_reference(value)
-        at(HandleFields, loan).address = as_owner(value).start
-        at(HandleFields, loan).nbytes = as_owner(value).end - as_owner(value).start
-        as_owner(value).loans += 1
 
 
 @entry_point
@@ -291,16 +347,17 @@ def array_calloc(inner: ArrayHandler, count: int, nbytes: int) -> int:
 
 @entry_point
 def array_realloc(inner: ArrayHandler, data: int, nbytes: int) -> int:
-    known = known_owner(data) if c.Py_IsInitialized() else 0
-    if known == 0 or as_owner(known).loans == 0:
-        array_data_ends(inner, data)
+    known = new_reference(known_owner(data)) if c.Py_IsInitialized() else 0
+    if known == 0:
         return call(inner.realloc, inner.context, data, nbytes)
-    # The old place is on loan, so the array moves out of it.
-    moved = call(inner.malloc, inner.context, nbytes, 0)
-    if moved != 0:
-        old_bytes = as_owner(known).end - data
-        c.memcpy(moved, data, min(nbytes, old_bytes))
-        array_free(inner, data, old_bytes)
+    # If the old place turns out to be on loan, the array moves out of it. That must not fail once its owner has ended.
+    owner, moved = as_owner(known), call(inner.malloc, inner.context, nbytes, 0)
+    if moved != 0 and array_data_ends(inner, data):
+        c.memcpy(moved, data, min(nbytes, owner.end - data))
+    elif moved != 0:
+        call(inner.free, inner.context, moved, nbytes)
+        moved = call(inner.realloc, inner.context, data, nbytes)
+    c.Py_DecRef(known)
     return moved
 
 
@@ -311,12 +368,12 @@ def array_free(inner: ArrayHandler, data: int, nbytes: int) -> None:
 
 
 @builtin
-def report_if_moved(value: Object, cache: Cache, ticket: int) -> None:
+def report_if_moved(value: OwnerObject, cache: Cache, ticket: Ticket) -> None:
     """Called as a registration ends. A holder cannot stop every way of resizing an array or a storage."""
     form = as_owner(value).form
-    if (form == ARRAY_OWNER or form == STORAGE_OWNER) and not check_owner(value):
+    if (form == layout.ARRAY_OWNER or form == layout.STORAGE_OWNER) and not check_owner(value):
         lock()
         if is_held(ticket):
-            damage_record(ticket & INDEX_MASK, True)
-            cache.has_work |= WORK_NOW
+            damage_record(slot_of(ticket), True)
+            cache.has_work |= layout.WORK_NOW
         unlock()

@@ -7,11 +7,12 @@ That keeps the build short; LLVM inlines across them once they are linked.
 import ctypes
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_origin
 
 from numba import types
 
 from mpool._kernels.compiler.structs import StructAt
+from mpool._kernels.compiler.words import word_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 CInt = Annotated[int, ctypes.c_int32]
@@ -22,7 +23,7 @@ EXTERNAL_PREFIX = "external_"  # Numba declares some of the same functions itsel
 
 def _numba_type(hint: Any) -> Any:
     if get_origin(hint) is Annotated:
-        return types.int32 if get_args(hint)[1] is ctypes.c_int32 else types.int64
+        return types.int32 if hint == CInt else word_type(hint)
     return {int: types.int64, bool: types.int64, float: types.float64, None: types.void}.get(
         hint
     ) or StructAt(hint)
@@ -42,6 +43,7 @@ class Kernel(NamedTuple):
 
 KERNELS: dict[str, Kernel] = {}
 EXTERNALS: list[str] = []
+LOCK_CHANGES: dict[str, bool] = {}  # For the kernels that take or drop the lock, whether they return with it.
 
 
 def _register(role: str, function: Function) -> Function:
@@ -76,7 +78,21 @@ def entry_point(function: Function) -> Function:
     return _register("entry point", function)
 
 
-def external(function: Function) -> Function:
-    """A function of libc or of the interpreter."""
-    EXTERNALS.append(function.__name__)
-    return cast(Function, declare(EXTERNAL_PREFIX, function))
+def takes_lock(function: Function) -> Function:
+    """Marks a kernel that is called without the lock, and returns with it. It goes above the other decorator."""
+    LOCK_CHANGES[cast(Any, function).symbol.removeprefix(KERNEL_PREFIX)] = True
+    return function
+
+
+def drops_lock(function: Function) -> Function:
+    """The opposite. A kernel that drops the lock and takes it again needs no mark."""
+    LOCK_CHANGES[cast(Any, function).symbol.removeprefix(KERNEL_PREFIX)] = False
+    return function
+
+
+def declare_externals(module: dict[str, Any]) -> None:
+    """Makes each function that a module defines stand for the one of that name in libc or the interpreter."""
+    for name, function in module.items():
+        if inspect.isfunction(function) and function.__globals__ is module:
+            EXTERNALS.append(name)
+            module[name] = declare(EXTERNAL_PREFIX, function)

@@ -2,12 +2,13 @@
 
 from leakcheck._spi import RECORDS_OFFSET, Record, RecordTableHeader
 from mpool._kernels.compiler.assertions import CHECKED, require
-from mpool._kernels.compiler.decorators import builtin, inlined, kernel
+from mpool._kernels.compiler.decorators import builtin, drops_lock, inlined, kernel, takes_lock
 from mpool._kernels.compiler.intrinsics import (
     address_of,
     at,
     bindings,
     item,
+    load,
     load32,
     scratch,
     store,
@@ -16,7 +17,7 @@ from mpool._kernels.compiler.intrinsics import (
 )
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.externals import ArgumentPair, ObjectHead, __errno_location
-from mpool._native.layout import Node, Object, Region, RegionNote
+from mpool._native.layout import Node, Object, Region, RegionIndex, RegionNote
 
 
 @inlined
@@ -32,6 +33,7 @@ def require_no_lock() -> None:
     )
 
 
+@takes_lock
 @inlined
 def lock() -> None:
     require_no_lock()
@@ -40,6 +42,7 @@ def lock() -> None:
         tables().lock_holder = this_thread()
 
 
+@drops_lock
 @inlined
 def unlock() -> None:
     require_lock()
@@ -49,18 +52,18 @@ def unlock() -> None:
 
 
 @inlined
-def region_at(index: int) -> Region:
-    return item(Region, tables().regions, index)
+def region_at(index: RegionIndex) -> Region:
+    return item(Region, tables().regions, int(index))
 
 
 @inlined
-def node_at(index: int) -> Node:
-    return item(Node, tables().nodes, index)
+def node_at(index: RegionIndex) -> Node:
+    return item(Node, tables().nodes, int(index))
 
 
 @inlined
-def note_at(index: int) -> RegionNote:
-    return item(RegionNote, tables().region_notes, index)
+def note_at(index: RegionIndex) -> RegionNote:
+    return item(RegionNote, tables().region_notes, int(index))
 
 
 @inlined
@@ -76,6 +79,11 @@ def record_at(index: int) -> Record:
 @inlined
 def type_of(value: Object) -> Object:
     return at(ObjectHead, value).type
+
+
+@inlined
+def argument(arguments: int, position: int) -> Object:
+    return Object(load(arguments + 8 * position))
 
 
 @inlined
@@ -102,6 +110,28 @@ def call_with_two(function: Object, first: Object, second: Object) -> Object:
 
 
 @kernel
+def ask(function: Object, value: Object, number: int) -> int:
+    """Calls `function(value, number)`. Returns its integer, 0 for None, or -1 with an exception set."""
+    boxed = c.PyLong_FromLongLong(number)
+    result = call_with_two(function, value, boxed) if boxed != 0 else 0
+    answer = -1 if result == 0 else 0 if result == bindings().none else c.PyLong_AsLongLong(result)
+    c.Py_DecRef(boxed)
+    c.Py_DecRef(result)
+    return answer
+
+
+@kernel
+def call_method(name: Object, value: Object, first: Object, second: Object) -> Object:
+    """An argument that is 0 is left out."""
+    require_no_lock()
+    arguments = scratch(ArgumentPair)
+    arguments.first = value
+    arguments.second = first
+    arguments.third = second
+    return c.PyObject_VectorcallMethod(name, address_of(arguments), 1 + (first != 0) + (second != 0), 0)
+
+
+@kernel
 def is_tracing() -> bool:
     answer = c.PyObject_CallNoArgs(bindings().is_tracing)
     c.Py_DecRef(answer)
@@ -114,7 +144,7 @@ def new_tuple(tuple_type: Object, length: int) -> Object:
     require_no_lock()
     value = c.PyType_GenericAlloc(tuple_type, length)
     if value != 0 and bindings().tuple_hash_offset != 0:
-        store(value + bindings().tuple_hash_offset, -1)
+        store(int(value) + bindings().tuple_hash_offset, -1)
     return value
 
 
@@ -124,9 +154,9 @@ def last_errno() -> int:
 
 
 @inlined
-def owner_link(index: int) -> int:
+def owner_link(index: RegionIndex) -> int:
     """The address of the word that says which owner a region was made for."""
-    return tables().region_owners + 8 * index
+    return tables().region_owners + 8 * int(index)
 
 
 @kernel

@@ -1,5 +1,7 @@
 """Call sites: a memo in front of the ledger's, keyed on a hash of the frames' code objects and positions."""
 
+from typing import Annotated
+
 from mpool._kernels.compiler.decorators import builtin, kernel
 from mpool._kernels.compiler.intrinsics import bindings, item, tables
 from mpool._kernels.core import externals as c
@@ -14,7 +16,7 @@ def hash_frames(frame: Object, depth: int) -> int:
     c.Py_IncRef(frame)
     while frame != 0:
         code = c.PyFrame_GetCode(frame)
-        mixed = (mixed ^ code ^ (c.PyFrame_GetLasti(frame) << 44)) * 0x5851F42D4C957F2D
+        mixed = (mixed ^ int(code) ^ (c.PyFrame_GetLasti(frame) << 44)) * 0x5851F42D4C957F2D
         mixed ^= mixed >> 31
         c.Py_DecRef(code)
         depth -= 1
@@ -25,7 +27,7 @@ def hash_frames(frame: Object, depth: int) -> int:
 
 
 @builtin
-def site_of(frame: Object, depth: int) -> int:
+def site_of(frame: Annotated[Object, "FrameType | None"], depth: int) -> int:
     """Returns -1 with an exception set if Python failed. Python code may run in here."""
     depth = max(depth, records_header().num_callers)
     mixed = hash_frames(frame, depth)

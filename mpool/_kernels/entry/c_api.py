@@ -8,59 +8,45 @@ check runs, get a ledger record, and the ticket carries that record's generation
 import errno
 
 from leakcheck._spi import I64, NATIVE, Struct, layout
-from mpool._kernels.cache.compiled_miss import may_be_ordinary, serve_ordinary_miss
-from mpool._kernels.cache.deregistering import try_to_empty_queue
-from mpool._kernels.cache.device_calls import begin_native_calls, end_native_calls
-from mpool._kernels.cache.hits import lock_and_find, raw_range_flags, record_hit
+from mpool._kernels.cache import regions
+from mpool._kernels.cache.deregistering import PATIENCE_NANOSECONDS, deregister_all
+from mpool._kernels.cache.device_calls import is_inherited
+from mpool._kernels.cache.hits import hit_kinds, lock_and_find, record_hit
 from mpool._kernels.cache.hooks import hooks_are_intact
 from mpool._kernels.cache.keys import describe
 from mpool._kernels.cache.owners import as_owner
-from mpool._kernels.cache.regions import (
-    drop_hold,
-    drop_holds,
-    hint_for,
-    last_hold_gone,
-    over_idle_budget,
-    try_state,
-)
+from mpool._kernels.cache.registering import serve_ordinary_miss
+from mpool._kernels.cache.staleness import leave_to_reaper
 from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.cache.watches import invalidate_for_caller
 from mpool._kernels.compiler.decorators import CInt, builtin, entry_point, inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import (
     address_of,
-    at,
     atomic_add,
     atomic_load,
     bindings,
     compare_exchange,
     item,
-    load32,
     scratch,
     tables,
     this_thread,
 )
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import lock, record_at, records_header, region_at, unlock, wake_reaper
+from mpool._kernels.core import records, tickets
+from mpool._kernels.core.basics import lock, record_at, records_header, region_at, unlock
 from mpool._kernels.core.bits import has_any, has_bit, kind_of
 from mpool._kernels.core.callbacks import call_aside
-from mpool._kernels.core.clock import SECOND
 from mpool._kernels.core.holders import next_holder
-from mpool._kernels.core.records import (
-    end_registration_record,
-    is_held,
-    ledger_has_room,
-    open_registration_record,
-)
 from mpool._kernels.core.slots import next_generation
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
     ACCESS_BITS,
     ACCESS_SHIFT,
-    DEREGISTERS_DUE,
     EVERYTHING,
+    FRESH,
+    FROM_C,
     HIT_COUNTERS,
     HIT_ONLY,
-    HOLD_SHIFT,
     HOLDERS,
     HOOKED,
     HOST_BITS,
@@ -73,7 +59,9 @@ from mpool._native.layout import (
     LOCKFREE_REF,
     NO_GIL,
     OBJECT_KEY,
+    OFF_MODE,
     ON_BLOCK,
+    OVER_BUDGET,
     RECORDED,
     REFERENCED,
     REGION_GENERATION_SHIFT,
@@ -81,9 +69,10 @@ from mpool._native.layout import (
     WATCHED,
     Cache,
     HitCounter,
-    MissRequest,
-    Object,
+    RegionIndex,
     RegionOut,
+    Request,
+    Ticket,
 )
 
 # A C ticket is a generation and an index, as a record's ticket is, above these two flags.
@@ -91,7 +80,6 @@ TICKET_SHIFT = 2
 IN_LEDGER = 1
 NEVER_TAKES_GIL = 2
 KNOWN_FLAGS = ACCESS_BITS | HIT_ONLY | NO_GIL
-PATIENCE_NANOSECONDS = SECOND  # For a busy device. After that Python does the waiting, which Ctrl-C can end.
 BELOW_GENERATION = (1 << REGION_GENERATION_SHIFT) - 1
 
 
@@ -112,8 +100,13 @@ def count_hit(cache: Cache) -> None:
 
 
 @inlined
-def lockfree_ticket(state: int, index: int) -> int:
-    return ((state >> REGION_GENERATION_SHIFT) << INDEX_BITS) | index
+def lockfree_ticket(state: int, index: RegionIndex) -> int:
+    return ((state >> REGION_GENERATION_SHIFT) << INDEX_BITS) | int(index)
+
+
+@inlined
+def index_of_lockfree(ticket: int) -> RegionIndex:
+    return RegionIndex(ticket & INDEX_MASK)
 
 
 @inlined
@@ -128,7 +121,7 @@ def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: 
     The region's fields are read without the lock. If its slot was reused meanwhile, the generation in its state has
     changed, and so the atomic exchange fails.
     """
-    index = load32(hint_for(cache, start))
+    index = regions.hinted(cache, start)
     region = region_at(index)
     state = atomic_load(region.address_of_state)
     must_be_set = VALID | ((flags & ACCESS_BITS) << ACCESS_SHIFT)
@@ -141,7 +134,7 @@ def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: 
     if kind_of(state) == HOOKED and not hooks_are_intact():
         return 0
     is_checking_leaks = records_header().num_callers > 1
-    if is_checking_leaks or not try_state(cache, region, state, state | LOCKFREE_REF):
+    if is_checking_leaks or not regions.try_state(cache, region, state, state | LOCKFREE_REF):
         return 0
     describe(region, out)
     count_hit(cache)
@@ -149,19 +142,14 @@ def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: 
 
 
 @kernel
-def hit_with_lock(cache: Cache, start: int, end: int, flags: int, out: RegionOut) -> int:
-    """Returns the ticket, an errno, or 0 for a miss."""
-    index = lock_and_find(cache, start, end, flags & ACCESS_BITS, cache.kinds, as_owner(bindings().raw_owner))
-    state = region_at(index).state
-    ticket = -errno.ENOTSUP
-    if not has_any(state, OBJECT_KEY):
-        record_flags = NATIVE | raw_range_flags(index)
-        ticket = record_hit(cache, index, start, end, record_flags, start, end - start, cache.ticket_site)
-        if ticket != 0:
-            describe(region_at(index), out)
-            ticket = c_ticket_for(ticket, flags) | IN_LEDGER
+def hit_with_lock(cache: Cache, request: Request) -> int:
+    """Returns 0, with a ticket if it was a hit; or an errno."""
+    kinds = hit_kinds(cache, request.mode, 0)
+    index = lock_and_find(cache, request.start, request.end, request.access, kinds, as_owner(request.owner))
+    is_opaque = has_any(region_at(index).state, OBJECT_KEY)
+    record_hit(cache, request, 0 if is_opaque else index)
     unlock()
-    return ticket
+    return errno.ENOTSUP * is_opaque
 
 
 @layout
@@ -185,57 +173,59 @@ def take_gil_back(gil: SetAsideGil) -> None:
         c.PyGILState_Release(gil.state)
 
 
-@kernel
-def miss_without_python(cache: Cache, miss: MissRequest, flags: int) -> int:
-    """Returns the ticket, an errno, or 0."""
-    if not (may_be_ordinary(cache, miss.access) and begin_native_calls(cache)):
-        return 0
-    gil = scratch(SetAsideGil)
-    if not has_any(flags, NO_GIL):
-        set_gil_aside(gil)
-    ticket = serve_ordinary_miss(cache, miss)
-    end_native_calls(cache)
-    take_gil_back(gil)
-    if ticket != 0:
-        return c_ticket_for(ticket, flags) | IN_LEDGER
-    # Another thread may have registered this very range while we waited for the device.
-    return (
-        hit_with_lock(cache, miss.start, miss.end, flags, at(RegionOut, miss.region))
-        if cache.open and not miss.failure
-        else 0
-    )
-
-
 @inlined
 def is_exhaustion(failure: int) -> bool:
     return failure == errno.ENOMEM or failure == errno.EAGAIN or failure == errno.ENOSPC
 
 
 @kernel
-def acquire_by_missing(cache: Cache, start: int, end: int, flags: int, out: RegionOut) -> int:
-    miss = scratch(MissRequest)
-    miss.cache = address_of(cache)
-    miss.start = miss.address = start
-    miss.end = end
-    miss.nbytes = end - start
-    miss.access = flags & ACCESS_BITS
-    miss.owner = bindings().raw_owner
-    miss.flags = NATIVE | ON_BLOCK
-    miss.site = cache.ticket_site
-    # A caller that keeps the GIL must not wait for the device, since the thread that has the device may need the GIL.
-    keeps_gil = has_any(flags, NO_GIL) and c.PyGILState_Check() != 0
-    miss.patience = 0 if keeps_gil else PATIENCE_NANOSECONDS
-    miss.region = address_of(out)
-    ticket = miss_without_python(cache, miss, flags) if not has_any(flags, HIT_ONLY) else 0
-    if ticket != 0:
-        return ticket
-    if not cache.open:
-        return -errno.ENODEV
+def miss_for_c(cache: Cache, request: Request, flags: int) -> int:
+    """Returns an errno, which counts if the request has no ticket."""
+    if not has_any(flags, HIT_ONLY) and cache.is_native and not has_any(request.access, ~cache.access):
+        # A caller that keeps the GIL must not wait for the device, since the thread that has it may need the GIL.
+        gil, keeps_gil = scratch(SetAsideGil), has_any(flags, NO_GIL) and c.PyGILState_Check() != 0
+        if not has_any(flags, NO_GIL):
+            set_gil_aside(gil)
+        # After this long Python does the waiting, which Ctrl-C can end.
+        serve_ordinary_miss(cache, request, FROM_C, 0 if keeps_gil else PATIENCE_NANOSECONDS)
+        take_gil_back(gil)
+        if request.ticket == 0 and cache.open and request.failure == 0:
+            hit_with_lock(cache, request)  # Another thread may have registered this very range meanwhile.
+    if request.ticket != 0 or not cache.open:
+        return errno.ENODEV
     if has_any(flags, HIT_ONLY | NO_GIL):
-        return -errno.EWOULDBLOCK if miss.failure == 0 or is_exhaustion(miss.failure) else -miss.failure
-    miss.result = -errno.EINTR
-    call_aside(bindings().c_miss, bindings().none, address_of(miss), False)
-    return miss.result
+        return (
+            errno.EWOULDBLOCK if request.failure == 0 or is_exhaustion(request.failure) else request.failure
+        )
+    call_aside(bindings().c_miss, bindings().none, address_of(request), False)
+    return request.failure if request.failure > 0 else errno.EINTR
+
+
+@kernel
+def acquire_with_record(cache: Cache, start: int, nbytes: int, flags: int, out: RegionOut) -> int:
+    request = scratch(Request)
+    request.cache, request.mode, request.owner = address_of(cache), cache.mode, bindings().raw_owner
+    request.start, request.end, request.address, request.nbytes = start, start + nbytes, start, nbytes
+    request.access, request.flags, request.site = flags & ACCESS_BITS, NATIVE | ON_BLOCK, cache.ticket_site
+    failure = hit_with_lock(cache, request)
+    if failure == 0 and request.ticket == 0:
+        failure = miss_for_c(cache, request, flags)
+    if request.ticket == 0:
+        return -failure
+    ticket, hold = c_ticket_for(int(request.ticket), flags) | IN_LEDGER, tickets.last_hold_of(request.ticket)
+    is_opaque = (tickets.region_of(hold).state & KEY_FORM) == OBJECT_KEY
+    if not is_opaque:
+        describe(tickets.region_of(hold), out)
+    if (
+        atomic_load(cache.address_of_open) and not is_opaque
+    ):  # Read last, since teardown takes even held regions.
+        return ticket
+    lock()
+    if cache.open and tickets.hold_has(hold, FRESH):
+        regions.withdraw(cache, tickets.index_of(hold), 0)
+    unlock()
+    release_with_lock(cache, ticket)
+    return -errno.ENOTSUP if cache.open else -errno.ENODEV
 
 
 @inlined
@@ -249,15 +239,14 @@ def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: Regi
         return -errno.ENODEV
     if not is_host_range(start, nbytes) or has_any(flags, ~KNOWN_FLAGS):
         return -errno.EINVAL
-    hinted = region_at(load32(hint_for(cache, start)))
-    is_free = (hinted.state & (VALID | LOCKFREE_REF)) == VALID and hinted.start <= start < hinted.end
-    is_watched = kind_of(hinted.state) == WATCHED and has_bit(cache.lockfree_kinds, WATCHED)
+    likely = region_at(regions.hinted(cache, start))
+    is_free = (likely.state & (VALID | LOCKFREE_REF)) == VALID and likely.start <= start < likely.end
+    is_watched = kind_of(likely.state) == WATCHED and has_bit(cache.lockfree_kinds, WATCHED)
     if is_free and is_watched and sync_unmap_events():
         ticket = take_lockfree_ref(cache, 1 << WATCHED, start, nbytes, flags, out)
         if ticket != 0:
             return ticket
-    end = start + nbytes
-    return hit_with_lock(cache, start, end, flags, out) or acquire_by_missing(cache, start, end, flags, out)
+    return acquire_with_record(cache, start, nbytes, flags, out)
 
 
 @entry_point
@@ -271,43 +260,19 @@ def c_acquire(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut
     return acquire_slowly(cache, start, nbytes, flags, out)
 
 
-@builtin
-def record_c_miss(cache: Cache, request: MissRequest, flags: int, holds: Object) -> int:
-    """Moves the one hold in the list to a new record. Returns 0 if the ledger must grow first."""
-    hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, 0))
-    region = region_at(hold >> HOLD_SHIFT)
-    if (region.state & KEY_FORM) == OBJECT_KEY or not cache.open:
-        request.result = -errno.ENOTSUP if cache.open else -errno.ENODEV
-        drop_holds(cache, holds, 0, 1)
-        return 1
-    lock()
-    has_room = ledger_has_room()
-    if has_room:
-        state = NATIVE | flags
-        ticket = open_registration_record(
-            cache, state, request.address, request.nbytes, cache.ticket_site, hold
-        )
-        request.result = (ticket << TICKET_SHIFT) | IN_LEDGER
-        describe(region, at(RegionOut, request.region))
-    unlock()
-    if has_room:
-        c.PyList_SetSlice(holds, 0, 1, 0)
-    return has_room
-
-
 @kernel
 def end_lockfree_record(cache: Cache, ticket: int, start: int, end: int) -> None:
     index = next_holder(cache.number, start, end, 0)
     while index != 0:
         if has_any(record_at(index).state, LOCKFREE_RECORD) and record_at(index).link == ticket:
-            end_registration_record(index)
+            records.end_registration_record(index)
             return
         index = next_holder(cache.number, start, end, index)
 
 
 @inlined
 def holds_lockfree_ref(cache: Cache, state: int, ticket: int) -> bool:
-    index = ticket & INDEX_MASK
+    index = index_of_lockfree(ticket)
     return (
         (has_any(state, LOCKFREE_REF))
         & (lockfree_ticket(state, index) == ticket)
@@ -318,42 +283,35 @@ def holds_lockfree_ref(cache: Cache, state: int, ticket: int) -> bool:
 @kernel
 def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
     """The lock is held."""
-    index = ticket & INDEX_MASK
+    index = index_of_lockfree(ticket)
     region = region_at(index)
     while True:
         state = atomic_load(region.address_of_state)
         if not holds_lockfree_ref(cache, state, ticket):
             return False
         released = (state & BELOW_GENERATION & ~(LOCKFREE_REF | RECORDED)) | next_generation(state)
-        if try_state(cache, region, state, released):
+        if regions.try_state(cache, region, state, released):
             break
     if has_any(state, RECORDED):
         end_lockfree_record(cache, ticket, region.start, region.end)
     if cache.open and not has_any(released, HOLDERS):
-        last_hold_gone(cache, index, released)
+        regions.last_hold_gone(cache, index, released, False)
     return True
-
-
-@kernel
-def deregister_without_python(cache: Cache) -> bool:
-    if cache.has_work != DEREGISTERS_DUE or not begin_native_calls(cache):
-        return False
-    gil = scratch(SetAsideGil)
-    set_gil_aside(gil)
-    is_done = try_to_empty_queue(cache, PATIENCE_NANOSECONDS)
-    end_native_calls(cache)
-    take_gil_back(gil)
-    return is_done
 
 
 @kernel
 def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
     lock()
-    cache.has_work |= DEREGISTERS_DUE
+    cache.has_work |= OVER_BUDGET * regions.over_idle_budget(cache)
     if not may_take_gil:
-        wake_reaper()
+        leave_to_reaper(cache)
     unlock()
-    if may_take_gil and not deregister_without_python(cache):
+    if may_take_gil and cache.is_native:
+        gil = scratch(SetAsideGil)
+        set_gil_aside(gil)
+        deregister_all(cache, FROM_C, PATIENCE_NANOSECONDS)
+        take_gil_back(gil)
+    if may_take_gil and (cache.has_work | (cache.deregistering * (cache.mode == OFF_MODE))) != 0:
         call_aside(bindings().c_catch_up, bindings().none, address_of(cache), True)
 
 
@@ -361,26 +319,25 @@ def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
 def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
     if c_ticket <= 0:
         return -errno.EINVAL if cache.open else -errno.ENODEV
-    if cache.records != tables().records:  # A forked child's copy: the ledger and the lock are its parent's.
+    if is_inherited(cache):
         return -errno.ENODEV
     ticket = c_ticket >> TICKET_SHIFT
-    index = ticket & INDEX_MASK
     released = False
     lock()
     last_queued = cache.pending_deregister.tail
     if has_any(c_ticket, IN_LEDGER):
-        record = record_at(index)
-        released = is_held(ticket) and record.next == cache.number
-        released = released and (record.state & (NATIVE | LOCKFREE_RECORD)) == NATIVE
+        recorded = Ticket(ticket)
+        released = records.is_held(recorded) and tickets.record_of(recorded).next == cache.number
+        released = released and (tickets.record_of(recorded).state & (NATIVE | LOCKFREE_RECORD)) == NATIVE
         if released:
             if cache.open:
-                drop_hold(cache, record.link)
-            end_registration_record(index)
-    elif index < tables().regions_used:
+                regions.drop_hold(cache, tickets.hold_of(recorded))
+            records.end_registration_record(tickets.slot_of(recorded))
+    elif int(index_of_lockfree(ticket)) < tables().regions_used:
         released = release_lockfree_ref(cache, ticket)
         if not released and not cache.open:
             end_lockfree_record(cache, ticket, 0, EVERYTHING)
-    made_work = cache.pending_deregister.tail != last_queued or over_idle_budget(cache)
+    made_work = cache.pending_deregister.tail != last_queued or regions.over_idle_budget(cache)
     unlock()
     if not cache.open:
         return -errno.ENODEV
@@ -391,7 +348,7 @@ def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
 
 @outlined
 def keep_to_budget(cache: Cache, c_ticket: int) -> CInt:
-    if over_idle_budget(cache):
+    if regions.over_idle_budget(cache):
         finish_deferred_work(cache, not has_any(c_ticket, NEVER_TAKES_GIL))
     return 0
 
@@ -399,8 +356,8 @@ def keep_to_budget(cache: Cache, c_ticket: int) -> CInt:
 @entry_point
 def c_release(cache: Cache, c_ticket: int) -> CInt:
     """With no lock, where the region can stay at its place in the LRU list and only be marked as used."""
-    index = (c_ticket >> TICKET_SHIFT) & INDEX_MASK
-    if not has_any(c_ticket, IN_LEDGER) and cache.open and index < tables().region_limit:
+    index = index_of_lockfree(c_ticket >> TICKET_SHIFT)
+    if not has_any(c_ticket, IN_LEDGER) and cache.open and int(index) < tables().region_limit:
         region = region_at(index)
         state = atomic_load(region.address_of_state)
         stays_listed = (state & (LOCKFREE_REF | VALID | LISTED | RECORDED)) == (LOCKFREE_REF | VALID | LISTED)
@@ -410,7 +367,7 @@ def c_release(cache: Cache, c_ticket: int) -> CInt:
             stays_listed
             and is_its
             and region.cache == cache.number
-            and try_state(cache, region, state, released)
+            and regions.try_state(cache, region, state, released)
         ):
             return keep_to_budget(cache, c_ticket) if cache.budget != 0 else 0
     return release_with_lock(cache, c_ticket)
@@ -425,7 +382,7 @@ def c_invalidate(cache: Cache, start: int, nbytes: int) -> CInt:
     lock()
     if cache.open:
         invalidate_for_caller(cache, start, start + nbytes)
-        wake_reaper()
+        leave_to_reaper(cache)
     unlock()
     return 0
 
@@ -435,17 +392,17 @@ def record_lockfree_refs(cache: Cache) -> int:
     """Gives each lock-free reference a record, so that it can be judged. Returns 0 if the ledger must grow first."""
     lock()
     index = next_overlap(cache.root, 0, EVERYTHING, 0)
-    while index != 0 and ledger_has_room():
+    while index != 0 and records.ledger_has_room():
         region = region_at(index)
         state = atomic_load(region.address_of_state)
         if (state & (LOCKFREE_REF | RECORDED)) != LOCKFREE_REF:
             index = next_overlap(cache.root, 0, EVERYTHING, index)
-        elif try_state(cache, region, state, state | RECORDED):
+        elif regions.try_state(cache, region, state, state | RECORDED):
             flags = NATIVE | LOCKFREE_RECORD
             nbytes = region.end - region.start
-            ticket = open_registration_record(
+            ticket = records.open_registration_record(
                 cache, flags, region.start, nbytes, cache.ticket_site, lockfree_ticket(state, index)
             )
-            record_at(ticket & INDEX_MASK).epoch = 0  # It was taken before any check began.
+            tickets.record_of(ticket).epoch = 0  # It was taken before any check began.
     unlock()
     return index == 0

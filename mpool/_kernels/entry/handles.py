@@ -1,159 +1,86 @@
 """Making and ending Registration and Block objects, each in one step that no signal can split."""
 
 from leakcheck._spi import ADDRESS_READ, VIEWED
-from mpool._kernels.cache.hits import lock_and_find, record_hit
-from mpool._kernels.cache.owners import as_owner, report_if_moved
-from mpool._kernels.cache.regions import add_hold, drop_hold, drop_holds
+from mpool._kernels.cache.regions import add_hold
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import append_int, lock, new_reference, record_at, region_at, unlock
+from mpool._kernels.core.basics import append_int, lock, new_reference, record_at, unlock
 from mpool._kernels.core.bits import has_any
+from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.polls import poll_at_next_call
-from mpool._kernels.core.records import (
-    end_registration_record,
-    is_held,
-    ledger_has_room,
-    open_registration_record,
-    set_handle,
-)
+from mpool._kernels.core.records import is_held, set_handle
+from mpool._kernels.core.tickets import hold_in, hold_of, index_of, record_of, region_of, slot_of
 from mpool._kernels.heap.blocks import allocate, chunk_of_record, end_block, poison_block, recycle_block
 from mpool._native.layout import (
     AUTOMATIC_BLOCK,
-    HOLD_SHIFT,
-    INDEX_MASK,
     VIEW_LEASE,
     Cache,
     HandleFields,
+    HandleObject,
     Heap,
+    IntList,
     Object,
+    Ticket,
 )
-
-ENDED, WORK_LEFT = 1, 2
 
 
 @inlined
-def bind(handle: HandleFields, table: int, ticket: int) -> None:
-    record = record_at(ticket & INDEX_MASK)
+def bind(handle: HandleFields, table: int, ticket: Ticket) -> None:
+    record = record_of(ticket)
     require(handle.ticket == 0 and handle.parent != 0, "a handle has a parent, and gets one record")
     handle.table = table
     handle.ticket = ticket
     handle.address = record.address
     handle.nbytes = record.nbytes
     handle.site = record.site
-    set_handle(ticket & INDEX_MASK, address_of(handle))
+    set_handle(slot_of(ticket), Object(address_of(handle)))
 
 
 @builtin
-def bind_registration(value: Object, cache: Cache, holds: Object) -> int:
-    """Gives holds and a record to a Registration that has its range and site. 0: the ledger must grow first."""
-    handle = at(HandleFields, value)
-    start, nbytes, site, flags = handle.address, handle.nbytes, handle.site, handle.flags
-    is_single = c.PyList_Size(holds) == 1
-    hold = c.PyLong_AsLongLong(c.PyList_GetItem(holds, 0)) if is_single else 0
-    lock()
-    ticket = open_registration_record(cache, flags, start, nbytes, site, hold) if ledger_has_room() else 0
-    unlock()
-    if ticket == 0:
-        return 0
-    bind(handle, address_of(cache), ticket)
-    if is_single:
-        c.PyList_SetSlice(holds, 0, 1, 0)
-    else:
-        handle.parts = new_reference(holds)
-    return 1
-
-
-@builtin
-def bind_hit(value: Object, cache: Cache, start: int, nbytes: int, access: int, kinds: int) -> int:
-    """The same in one step, if one region covers this range and Python has nothing to do first. Else 0."""
-    handle = at(HandleFields, value)
-    if not cache.fast_path or cache.has_work:
-        return 0
-    end = start + nbytes
-    index = lock_and_find(cache, start, end, access, kinds, as_owner(handle.owner))
-    ticket = record_hit(cache, index, start, end, handle.flags, handle.address, handle.nbytes, handle.site)
-    unlock()
-    if ticket != 0:
-        bind(handle, address_of(cache), ticket)
-    return ticket
-
-
-@builtin
-def end_registration(value: Object, site: int) -> int:
-    """Returns 0 if it was released already, else ENDED, or WORK_LEFT once it has put the handle into `releasing`."""
-    handle = at(HandleFields, value)
-    cache = at(Cache, handle.table)
-    if handle.ticket != 0:
-        report_if_moved(handle.owner, cache, handle.ticket)
-    ticket = handle.ticket  # Read again, since Python code may have run.
-    if ticket == 0:
-        return 0
-    handle.ticket = 0
-    handle.end_site = site
-    if handle.parts != 0:
-        drop_holds(cache, handle.parts, 0, 0)
-    lock()
-    has_record = is_held(ticket)
-    if has_record:
-        if cache.open and handle.parts == 0:
-            drop_hold(cache, record_at(ticket & INDEX_MASK).link)
-        end_registration_record(ticket & INDEX_MASK)
-    unlock()
-    if has_record:
-        set_handle(ticket & INDEX_MASK, bindings().none)
-    if not cache.has_work:
-        return ENDED
-    if c.PySet_Add(bindings().releasing, value) != 0:
-        c.PyErr_Clear()
-    return WORK_LEFT
-
-
-@builtin
-def add_record_flags(ticket: int, flags: int) -> None:
+def add_record_flags(ticket: Ticket, flags: int) -> None:
     """For a registration, if it is still held."""
     lock()
     if is_held(ticket):
-        record_at(ticket & INDEX_MASK).state |= flags
+        record_of(ticket).state |= flags
     unlock()
 
 
 @builtin
-def hold_again(value: Object, holds: Object) -> None:
+def hold_again(value: Object, holds: IntList) -> None:
     """Takes one more hold on each region of a registration, if it is held."""
     handle = at(HandleFields, value)
     cache = at(Cache, handle.table)
     if handle.ticket == 0 or not cache.open:
         return
-    for position in range(c.PyList_Size(handle.parts) if handle.parts != 0 else 1):
-        hold = record_at(handle.ticket & INDEX_MASK).link
-        if handle.parts != 0:
-            hold = c.PyLong_AsLongLong(c.PyList_GetItem(handle.parts, position))
+    link = hold_of(handle.ticket)
+    for position in range(c.PyList_Size(handle.parts) if link == 0 else 1):
+        hold = link or hold_in(handle.parts, position)
         lock()
-        is_intact = region_at(hold >> HOLD_SHIFT).cache == cache.number
+        is_intact = region_of(hold).cache == cache.number
         hold = (
-            add_hold(cache, hold >> HOLD_SHIFT, handle.address, handle.address + handle.nbytes)
+            add_hold(cache, index_of(hold), handle.address, handle.address + handle.nbytes)
             if is_intact
             else 0
         )
         unlock()
         if hold != 0:
-            append_int(holds, hold)
+            append_int(holds, int(hold))
 
 
 @builtin
-def read_address(value: Object) -> int:
+def read_address(value: HandleObject) -> int:
     """A block's address, for the program: from now on C may hold it."""
     handle = at(HandleFields, value)
     if handle.ticket != 0 and at(Heap, handle.table).open:
-        record_at(handle.ticket & INDEX_MASK).state |= ADDRESS_READ
+        record_of(handle.ticket).state |= ADDRESS_READ
     return handle.address
 
 
 @builtin
 def bind_block(
-    value: Object,
+    value: HandleObject,
     arena: Object,
     heap: Heap,
     nbytes: int,
@@ -162,11 +89,11 @@ def bind_block(
     flags: int,
     site: int,
     label: int,
-) -> int:
+) -> Ticket:
     """Allocates memory for a new Block or AutomaticBlock. Returns its ticket, or why there is none."""
     ticket = allocate(heap, nbytes, alignment, red_zone, flags, site) if heap.open else 0
     if ticket > 0:
-        handle, index = at(HandleFields, value), ticket & INDEX_MASK
+        handle, index = at(HandleFields, value), slot_of(ticket)
         handle.parent = new_reference(arena)
         bind(handle, address_of(heap), ticket)
         record_at(index).label = label
@@ -174,17 +101,19 @@ def bind_block(
             set_handle(index, bindings().none)
             handle.parts = new_reference(chunk_of_record(index).mapping)
             handle.flags = label
+        if heap.is_recorded:
+            call_aside(bindings().observe_alloc, value, alignment, False)
     return ticket
 
 
 @builtin
-def free_block(value: Object, site: int, poison: int) -> int:
+def free_block(value: HandleObject, site: int, poison: int) -> int:
     """Returns 0 if it was freed already, or its heap is closed. With leases, the last of them recycles it."""
     handle = at(HandleFields, value)
     heap = at(Heap, handle.table)
     if handle.ticket == 0 or not heap.open:
         return 0
-    index = handle.ticket & INDEX_MASK
+    index = slot_of(handle.ticket)
     handle.ticket = 0
     handle.end_site = site
     end_block(heap, index, site)
@@ -196,11 +125,13 @@ def free_block(value: Object, site: int, poison: int) -> int:
             record_at(index).state |= VIEWED
         if poison and heap.fence_at == 0:  # Otherwise the GPU may be reading it.
             poison_block(heap, index)
+    if heap.is_recorded:
+        call_aside(bindings().observe_free, value, 0, False)
     return 1
 
 
 @builtin
-def begin_lease(lease: Object, block: Object) -> None:
+def begin_lease(lease: HandleObject, block: HandleObject) -> None:
     at(HandleFields, lease).parent = new_reference(block)
     at(HandleFields, lease).table = at(HandleFields, block).table
     at(HandleFields, lease).address = at(HandleFields, block).address
@@ -218,7 +149,7 @@ def new_lease(block: Object, share: int) -> Object:
     if handle.ticket == 0 or not at(Heap, handle.table).open:
         c.Py_DecRef(lease)
         return new_reference(bindings().none)
-    at(HandleFields, lease).parts = new_reference(chunk_of_record(handle.ticket & INDEX_MASK).mapping)
+    at(HandleFields, lease).parts = new_reference(chunk_of_record(slot_of(handle.ticket)).mapping)
     at(HandleFields, lease).leases = share
     begin_lease(lease, block)
     return lease

@@ -5,14 +5,8 @@ could tell. Python code may run in them.
 """
 
 from btl import Access
-from leakcheck._spi import I32, I64, Struct, layout
-from mpool._kernels.cache.owners import (
-    as_owner,
-    find_owner,
-    is_instance,
-    owner_of_root,
-    storage_of,
-)
+from leakcheck._spi import I64, Struct, layout
+from mpool._kernels.cache import owners
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, load, scratch
 from mpool._kernels.core import externals as c
@@ -22,21 +16,26 @@ from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PYBUF_STRIDES, P
 from mpool._kernels.entry.handles import new_lease
 from mpool._native.layout import (
     ARRAY_IS_CONTIGUOUS,
+    ARRAY_IS_IN_ORDER,
     ARRAY_IS_WRITABLE,
     ARRAY_OWNER,
     ARRAY_OWNS_DATA,
     STORAGE_OWNER,
     ArrayFields,
     BufferFacts,
+    Cache,
+    DLTensor,
     HandleFields,
     Heap,
     Object,
     OwnerFields,
+    Reach,
 )
 
 READ_ACCESS = int(Access.REMOTE_READ)
 FULL_ACCESS = int(Access.ALL)
-DLPACK_CPU = 1
+DLPACK_CPU, DLPACK_COMPLEX = 1, 5
+LONGEST_REACH = 1 << 62
 
 
 @layout
@@ -48,20 +47,41 @@ class Target(Struct):
     start: I64  # The range to cover: the same bytes, or the entire base.
     end: I64
     allowed: I64  # The access that the memory allows.
+    is_in_order: I64  # The bytes are known to be the object's elements, from first to last.
     kept: Object  # 0 for a raw range.
     owner: Object
 
 
-@layout
-class DLTensor(Struct):
-    data: I64
-    device_type: I32
-    device_id: I32
-    ndim: I32
-    dtype: I32  # From the lowest byte: the code, the bits, and two bytes of lanes.
-    shape: I64
-    strides: I64
-    byte_offset: I64
+@kernel
+def fills_its_range(ndim: int, shape: int, strides: int, unit: int, itemsize: int) -> bool:
+    """Whether each axis steps over exactly the axes whose steps are shorter."""
+    for axis in range(0, 8 * ndim, 8):
+        step, filled = abs(load(strides + axis)), itemsize
+        for other in range(0, 8 * ndim, 8):
+            if abs(load(strides + other)) < step + (other < axis):
+                filled *= load(shape + other)
+        if load(shape + axis) > 1 and step * unit != filled:
+            return False
+    return True
+
+
+@builtin
+def measure(ndim: int, shape: int, strides: int, unit: int, itemsize: int, reach: Reach) -> None:
+    """`shape` and `strides` are the addresses of arrays. A stride counts `unit` bytes. No strides mean C's order."""
+    low, high, filled, is_in_order, is_empty, is_possible = 0, itemsize, itemsize, True, False, True
+    for axis in range(ndim - 1, -1, -1):
+        size = load(shape + 8 * axis)
+        stride = load(strides + 8 * axis) * unit if strides != 0 else filled
+        if size != 1:
+            is_empty |= size == 0
+            is_in_order &= stride == filled
+            low, high = low + min((size - 1) * stride, 0), high + max((size - 1) * stride, 0)
+            is_possible &= size > 0 and max(float(size) * abs(float(stride)), high - low) < LONGEST_REACH
+            filled *= size
+    reach.offset = 0 if is_empty else low
+    reach.nbytes = 0 if is_empty else high - low if is_possible else -1
+    reach.is_in_order = is_empty or is_in_order
+    reach.is_dense = is_empty or is_in_order or fills_its_range(ndim, shape, strides, unit, itemsize)
 
 
 @inlined
@@ -92,12 +112,10 @@ def keep_strided_buffer(value: Object, facts: BufferFacts) -> Object:
     if not c.PyObject_CheckBuffer(value) or c.PyObject_GetBuffer(value, view, PYBUF_STRIDES) != 0:
         c.PyErr_Clear()
         return new_reference(bindings().none)
-    low, high = view.buf, view.buf + view.itemsize
-    for axis in range(view.ndim):
-        reach = (load(view.shape + 8 * axis) - 1) * load(view.strides + 8 * axis)
-        low, high = low + min(reach, 0), high + max(reach, 0)
-    facts.address = low
-    facts.nbytes = high - low if view.len != 0 else 0
+    reach = scratch(Reach)
+    measure(view.ndim, view.shape, view.strides, 1, view.itemsize, reach)
+    facts.address = view.buf + reach.offset
+    facts.nbytes = reach.nbytes
     return keep_exporter(value, view, facts)
 
 
@@ -111,8 +129,8 @@ def set_bytes(target: Target, address: int, nbytes: int, allowed: int) -> None:
 
 @inlined
 def cover_owner(target: Target) -> None:
-    target.start = as_owner(target.owner).start
-    target.end = as_owner(target.owner).end
+    target.start = owners.as_owner(target.owner).start
+    target.end = owners.as_owner(target.owner).end
 
 
 @kernel
@@ -122,7 +140,7 @@ def is_view_of_plain_array(value: Object, owner: OwnerFields) -> bool:
         return False
     root = at(ArrayFields, at(ArrayFields, value).base or value)
     return (
-        root.type == bindings().plain_array_type
+        Object(root.type) == bindings().plain_array_type
         and has_all(root.flags, ARRAY_OWNS_DATA | ARRAY_IS_WRITABLE)
         and has_any(root.flags, ARRAY_IS_CONTIGUOUS)
     )
@@ -135,26 +153,13 @@ def read_buffer(value: Object, is_whole: bool, needs_owner: bool, target: Target
     if target.kept == 0 or facts.nbytes <= 0:
         return False
     set_bytes(target, facts.address, facts.nbytes, READ_ACCESS if facts.readonly else FULL_ACCESS)
-    target.owner = find_owner(value, target.start, target.end, needs_owner)
+    is_array = type_of(value) == bindings().plain_array_type
+    target.is_in_order = is_array and has_any(at(ArrayFields, value).flags, ARRAY_IS_IN_ORDER)
+    target.owner = owners.find_owner(value, target.start, target.end, needs_owner)
     if target.owner == 0 or not is_whole:
         return target.owner != 0
     cover_owner(target)
-    return is_view_of_plain_array(value, as_owner(target.owner))
-
-
-@inlined
-def elements_spanned(tensor: DLTensor, may_have_gaps: bool) -> int:
-    """From its first element to its last, since torch has no negative strides. 0 if it is empty, or if it is not in
-    C's order and may have no gaps."""
-    spanned = filled = 1
-    for axis in range(tensor.ndim - 1, -1, -1):
-        size = load(tensor.shape + 8 * axis)
-        stride = load(tensor.strides + 8 * axis) if tensor.strides != 0 else filled
-        if size == 0 or not (may_have_gaps or size == 1 or stride == filled):
-            return 0
-        spanned += (size - 1) * stride
-        filled *= size
-    return spanned
+    return is_view_of_plain_array(value, owners.as_owner(target.owner))
 
 
 @kernel
@@ -163,23 +168,29 @@ def read_tensor(value: Object, is_whole: bool, target: Target) -> bool:
     tensor = scratch(DLTensor)
     if (
         bindings().read_tensor == 0
-        or low_half(call(bindings().read_tensor, value, address_of(tensor), 0)) != 0
+        or low_half(call(bindings().read_tensor, int(value), address_of(tensor), 0)) != 0
     ):
         return False
-    bits = ((tensor.dtype >> 8) & 0xFF) * ((tensor.dtype >> 16) & 0xFFFF)
-    nbytes = elements_spanned(tensor, is_whole) * (bits // 8)
-    if tensor.device_type != DLPACK_CPU or bits % 8 != 0 or nbytes <= 0:
+    bits, reach = tensor.bits * tensor.lanes, scratch(Reach)
+    measure(tensor.ndim, tensor.shape, tensor.strides, bits // 8, bits // 8, reach)
+    if (
+        tensor.device_type != DLPACK_CPU
+        or bits % 8 != 0
+        or reach.nbytes <= 0
+        or not (is_whole or reach.is_dense)
+    ):
         return False
-    set_bytes(target, tensor.data + tensor.byte_offset, nbytes, FULL_ACCESS)
-    storage = storage_of(value)
+    set_bytes(target, tensor.data + tensor.byte_offset + reach.offset, reach.nbytes, FULL_ACCESS)
+    target.is_in_order = reach.is_in_order and tensor.code != DLPACK_COMPLEX  # That may be a conjugate view.
+    storage = owners.storage_of(value)
     target.kept = c.PyTuple_New(2) if storage != 0 else 0
     if target.kept == 0:
         c.Py_DecRef(storage)
         return False
     c.PyTuple_SetItem(target.kept, 0, new_reference(value))
     c.PyTuple_SetItem(target.kept, 1, storage)  # The storage too, since `tensor.set_` would let it go.
-    target.owner = owner_of_root(storage, bindings().none)
-    owner = as_owner(target.owner)
+    target.owner = owners.owner_of_host_storage(storage)
+    owner = owners.as_owner(target.owner)
     if (
         target.owner == 0
         or owner.form != STORAGE_OWNER
@@ -209,6 +220,18 @@ def read_object(value: Object, is_whole: bool, needs_owner: bool, target: Target
     kind = type_of(value)
     if kind == bindings().block_type:
         return read_block(value, target)
-    if kind != bindings().array_type and is_instance(value, bindings().tensor_type):
+    if kind != bindings().array_type and owners.is_instance(value, bindings().tensor_type):
         return read_tensor(value, is_whole, target)
     return read_buffer(value, is_whole, needs_owner, target)
+
+
+@inlined
+def read_for(cache: Cache, value: Object, is_whole: bool, has_own_mode: bool, target: Target) -> bool:
+    """The same for a request to this cache. An exception is left set only if it is not about the object."""
+    if read_object(value, is_whole, (cache.needs_owners != 0) | has_own_mode, target):
+        # A by_address device needs the whole allocation, which only Python can find for most buffers.
+        is_block = type_of(value) == bindings().block_type
+        return not cache.by_address or is_block or owners.ends_before_its_memory(target.owner) != 0
+    if c.PyErr_Occurred() != 0 and c.PyErr_ExceptionMatches(bindings().refusal_types):
+        c.PyErr_Clear()  # Python will say what is wrong with it, in its own words.
+    return False

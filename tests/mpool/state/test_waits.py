@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import threading
 import weakref
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ import pytest
 
 import btl
 import mpool
+from interrupting import interrupted
 from memory import check_inventory, is_mapped, simulated
 from support import KiB, MiB
 
@@ -104,6 +106,46 @@ def test_a_limit_looks_at_conditions_however_rarely_they_are_polled(start, sim):
         pool.register(numpy.ones(MiB)).release()
 
 
+@pytest.mark.parametrize("is_own_memory", [False, True])
+def test_a_full_heap_looks_at_the_registrations_that_keep_its_blocks(start, sim, is_own_memory):
+    pool, (after, finish) = start(sim, pool_max_bytes=MiB).pool(), a_future()
+    source = pool.heap(numpy.empty(MiB + 64, "uint8"), permanent=True) if is_own_memory else pool
+    registration = pool.register(source.empty(MiB, "uint8"))
+    assert source.try_alloc(MiB) is None
+    registration.release(after=after)
+    for _ in range(300):
+        assert source.try_alloc(MiB) is None
+    finish()
+    source.try_alloc(MiB).free()
+
+
+@pytest.mark.parametrize("kind", ["block", "region"])
+def test_a_limit_looks_at_a_condition_that_another_thread_is_asking(start, sim, kind):
+    pool = start(sim, cache="held", max_bytes=MiB).pool()
+    is_asking, may_answer = threading.Event(), threading.Event()
+    other = threading.Thread(target=pool.progress)
+
+    def is_done():
+        if threading.current_thread() is other:
+            is_asking.set()
+            may_answer.wait(30)
+        return is_asking.is_set()
+
+    def take():
+        return (
+            pool.alloc(MiB).free if kind == "block" else pool.register(numpy.ones(MiB // 2 + 1, "u1")).release
+        )
+
+    take()(after=is_done)
+    other.start()
+    try:
+        assert is_asking.wait(30)
+        take()()
+    finally:
+        may_answer.set()
+        other.join()
+
+
 def test_a_finished_transfer_is_not_in_the_way_on_a_device_without_overlap(start, pages):
     runtime, (after, finish) = start(simulated(overlap=False)), a_future()
     pool, array, other = runtime.pool(), numpy.ones(MiB), pages(1)
@@ -154,11 +196,42 @@ def test_what_is_no_condition_is_refused_and_nothing_is_lost(start, sim, after):
 
 
 def test_a_condition_that_raises_is_reported_once_and_its_memory_is_kept(start, sim):
-    runtime, answers = start(sim, pool_max_bytes=MiB, finalize_timeout=0.01), [False]
-    runtime.alloc(MiB).free(after=answers.pop)
+    runtime, calls = start(sim, pool_max_bytes=MiB, finalize_timeout=0.01), itertools.count()
+    runtime.alloc(MiB).free(after=lambda: {0: False}[next(calls)])
     assert runtime.try_alloc(MiB) is None and runtime.try_alloc(MiB) is None
     (error,) = runtime.finalize().errors
-    assert "IndexError" in error.message
+    assert "KeyError" in error.message
+
+
+def test_a_condition_may_call_mpool(start, sim):
+    runtime, calls = start(sim), []
+
+    def is_done():
+        calls.append(runtime.pool().progress())
+        return len(calls) > 1
+
+    runtime.pool().alloc(MiB).free(after=is_done)
+    runtime.pool().progress()
+    assert len(calls) == 2 and runtime.stats().set_aside_bytes == 0 and runtime.finalize().ok
+
+
+def test_no_condition_is_asked_from_inside_a_transport(start):
+    pools, asked, (after, finish) = [], [], a_future()
+
+    def register(request):
+        before = len(asked)
+        for pool in pools:
+            pool.register(kept).release()
+        return len(asked) - before
+
+    transport = btl.from_functions("nested", register, lambda key: None, threading="concurrent")
+    pool, kept = start(transport, cache="held").pool(), numpy.ones(MiB)
+    with pool.register(kept):
+        pool.register(kept).release(after=lambda: asked.append(0) or after.done())
+        pools.append(pool)
+        with pool.register(numpy.ones(MiB)) as registration:
+            finish()
+            assert registration.key == 0
 
 
 @pytest.mark.parametrize("ending", ["finalize", "unload"])
@@ -182,6 +255,18 @@ def test_teardown_gives_up_on_a_transfer_and_keeps_its_memory(sim):
     gc.collect()
     assert not report.leaks and "2 transfers given as after= (9 MiB) had not finished" in report.notes[0]
     assert not sim.loaded and alive() is not None and is_mapped(address)
+
+
+def test_a_transfer_that_is_named_after_teardown_keeps_its_memory(sim):
+    runtime, array = mpool.Runtime([sim], report=None), numpy.ones(MiB)
+    alive, block, registration = weakref.ref(array), runtime.alloc(MiB), runtime.pool().register(array)
+    view = block.array()
+    runtime.finalize()
+    address = view.ctypes.data
+    registration.release(after=Future()), block.free(after=Future())
+    del array, block, registration, runtime, view
+    gc.collect()
+    assert alive() is not None and is_mapped(address)
 
 
 def test_an_array_that_numpy_made_over_a_block_keeps_its_bytes(start, sim):
@@ -210,6 +295,21 @@ def test_a_closed_heap_goes_at_the_next_call(start, sim, next_call):
     assert pool.stats().registered_bytes < MiB
 
 
+def test_a_closed_heap_goes_even_if_ctrl_c_cuts_that_call_short(start, sim):
+    pool = start(sim, cache="held").pool()
+    kept = pool.register(other := numpy.ones(8), permanent=True)
+    for point in itertools.count():
+        with pool.heap(numpy.empty(MiB, "uint8")) as heap:
+            array = heap.empty(1000, "float32")
+        del array
+        was_reached = interrupted(point, lambda: pool.register(other).release(), ["/mpool/_"])
+        pool.register(other).release()
+        assert pool.stats().registered_bytes < MiB, point
+        if not was_reached:
+            break
+    assert point > 20 and kept.key
+
+
 def test_a_closed_heap_goes_before_a_refusal(start):
     arrays = []
 
@@ -224,3 +324,22 @@ def test_a_closed_heap_goes_before_a_refusal(start):
     with pool.heap(numpy.empty(MiB, "uint8")) as heap:
         arrays.append(heap.empty(1000, "float32"))
     pool.register(numpy.ones(MiB)).release()
+
+
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_ctrl_c_in_a_release_with_a_condition_leaves_nothing_pinned(start, is_batch):
+    pool, array = start(simulated(), cache="held").pool(), numpy.ones(1000)
+    for point in range(1000):
+        event = Event()
+        handle = pool.register_many([array]) if is_batch else pool.register(array)
+        was_reached = interrupted(point, lambda: handle.release(after=event))  # noqa: B023
+        if "held" in repr(handle):
+            handle.release(after=event)
+        pool.progress()
+        assert pool.stats().regions == 1, point
+        event.is_set = True
+        pool.progress()
+        assert pool.stats().regions == 0, point
+        if not was_reached:
+            break
+    assert point > 10
