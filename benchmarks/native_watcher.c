@@ -20,6 +20,27 @@ static double best_of(int repeats, void (*work)(void)) {
     return best;
 }
 
+#ifdef WITH_DELETE
+void *operator_new(size_t nbytes) __asm__("_Znwm");
+void operator_delete(void *block) __asm__("_ZdlPv");
+#define malloc operator_new
+#define free operator_delete
+#endif
+
+enum { LIVE = 4096, LOCKED = 8, BUFFER = 1 << 16, KEY = 32 };
+static char *blocks[LIVE], *buffers[LOCKED];
+
+/* Replaces live blocks of 16 to 1,039 bytes at random, and does next to nothing else. */
+static void churn(void) {
+    static unsigned long random = 1;
+    for (int step = 0; step < 100000; step++) {
+        random = random * 6364136223846793005u + 1442695040888963407u;
+        char **block = &blocks[(random >> 33) % LIVE];
+        free(*block);
+        *(*block = malloc(16 + (random >> 54))) = 1;
+    }
+}
+
 #ifdef WITH_MPI
 #include <mpi.h>
 
@@ -55,39 +76,33 @@ static void make_and_free_datatypes(void) {
     }
 }
 
+static void churn_among_receives(void) {
+    MPI_Request requests[LOCKED];
+    for (int index = 0; index < LOCKED; index++) {
+        for (int block = index; block < LIVE && !buffers[index]; block += LOCKED) blocks[block] = malloc(1024);
+        if (!buffers[index]) buffers[index] = malloc(BUFFER);
+        MPI_Irecv(buffers[index], BUFFER, MPI_BYTE, 0, 0, MPI_COMM_SELF, &requests[index]);
+    }
+    churn();
+    for (int index = 0; index < LOCKED; index++) MPI_Cancel(&requests[index]);
+    MPI_Waitall(LOCKED, requests, MPI_STATUSES_IGNORE);
+}
+
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Alloc_mem(1024, MPI_INFO_NULL, &message);
     memset(message, 0, 1024);
-    void (*work)(void) = !strcmp(argv[2], "blocking") ? ping_pong : !strcmp(argv[2], "types") ? make_and_free_datatypes : nonblocking_ping_pong;
+    void (*work)(void) = ping_pong;
+    if (!strcmp(argv[2], "nonblocking")) work = nonblocking_ping_pong;
+    if (!strcmp(argv[2], "types")) work = make_and_free_datatypes;
+    if (!strcmp(argv[2], "pending")) work = churn_among_receives;
     double seconds = best_of(atoi(argv[1]), work);
     if (!rank) printf("%g\n", seconds);
     MPI_Free_mem(message);
     return MPI_Finalize();
 }
 #else
-#ifdef WITH_DELETE
-void *operator_new(size_t nbytes) __asm__("_Znwm");
-void operator_delete(void *block) __asm__("_ZdlPv");
-#define malloc operator_new
-#define free operator_delete
-#endif
-
-enum { LIVE = 4096, LOCKED = 8, BUFFER = 1 << 16, KEY = 32 };
-static char *blocks[LIVE], *buffers[LOCKED];
-
-/* Replaces live blocks of 16 to 1,039 bytes at random, and does next to nothing else. */
-static void churn(void) {
-    static unsigned long random = 1;
-    for (int step = 0; step < 100000; step++) {
-        random = random * 6364136223846793005u + 1442695040888963407u;
-        char **block = &blocks[(random >> 33) % LIVE];
-        free(*block);
-        *(*block = malloc(16 + (random >> 54))) = 1;
-    }
-}
-
 static void lock_and_unlock(void) {
     for (int step = 0; step < 200; step++)
         if (mlock(blocks, 1) || munlock(blocks, 1)) exit(1);

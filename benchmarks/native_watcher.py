@@ -50,6 +50,7 @@ if __name__ == "__main__":
         row("malloc and free, among eight locked keys", 1.1, [], heap, 50, "keys")
         row("MPI ping-pong, 1 KiB through shared memory", 1.1, MPIRUN, job, 200, "blocking")
         row("The same with nonblocking calls", 1.15, MPIRUN, job, 200, "nonblocking")
+        row("malloc and free, among eight pending receives", None, MPIRUN, job, 50, "pending")
         row("Nothing but making and freeing a datatype", None, MPIRUN, job, 200, "types")
         row("Nothing but syscall(SYS_getppid) and close", 1.1, [], heap, 50, "syscall")
         for name, library in ("jemalloc", "libjemalloc.so.2"), ("tcmalloc", "libtcmalloc_minimal.so.4"):

@@ -154,6 +154,39 @@ static void collectives(void) {
     LOSING(out, MPI_Ialltoallw(in, ones, offsets, types, out, ones, offsets, types, WORLD, &request)); // @2
 }
 
+static void one_sided(void) {
+    MPI_Win window;
+    MPI_Request request;
+    char *base, *buffer = pages(SIZE);
+    MPI_Win_allocate(64, 1, MPI_INFO_NULL, WORLD, &base, &window);
+    MPI_Win_lock_all(0, window);
+    for (int way = 0; way < 3; way++) {
+        MPI_Rput(buffer, 1, MPI_INT, !rank, 0, 1, MPI_INT, window, &request);
+        if (way == 0) MPI_Win_flush_local(!rank, window);
+        if (way == 2) MPI_Win_unlock_all(window);
+        if (way != 1) replace(buffer);
+        if (way == 1) munmap(buffer, SIZE); // @unflushed
+        CHECK(mmap(buffer, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == buffer);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    MPI_Win_free(&window);
+}
+
+static void *wait_for(void *request) { return MPI_Wait(request, MPI_STATUS_IGNORE), NULL; }
+
+/* The message is empty, so nothing is written to the buffer that has gone. */
+static void free_during_a_wait(void) {
+    MPI_Request request;
+    pthread_t waiter;
+    char *block = malloc(64);
+    post(block, 1, &request);
+    pthread_create(&waiter, NULL, wait_for, &request);
+    usleep(20000);
+    free(block); // @meanwhile
+    MPI_Send(NULL, 0, MPI_INT, 0, 1, SELF);
+    pthread_join(waiter, NULL);
+}
+
 static void *churn(void *tag) {
     for (int round = 0; round < value; round++) {
         MPI_Request pair[2];
@@ -175,11 +208,13 @@ static long peak_kibibytes(void) {
 
 int main(int argc, char **argv) {
     int provided;
-    MPI_Init_thread(&argc, &argv, IS("threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
+    MPI_Init_thread(&argc, &argv, IS("threads") || IS("waiting") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
     MPI_Comm_rank(WORLD, &rank);
     if (IS("wrong")) wrong();
     if (IS("correct")) correct();
     if (IS("collectives")) collectives();
+    if (IS("one-sided")) one_sided();
+    if (IS("waiting")) free_during_a_wait();
     if (IS("threads")) {
         pthread_t threads[4];
         value = atoi(argv[2]);

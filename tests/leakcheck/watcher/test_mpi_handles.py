@@ -152,6 +152,18 @@ def test_a_collectives_buffer_counts_only_in_the_ranks_that_use_it(flavour):
 
 
 @each_flavour
+def test_a_flush_or_an_unlock_lets_a_one_sided_requests_buffer_go(flavour):
+    watched = job(flavour, "requests.c", "one-sided", ranks=2)
+    assert found(watched.errors) == [("freed-in-flight", line("requests.c", "unflushed"), 2)], watched.text
+
+
+@flavours("mpich", slow=["openmpi", "openmpi5", "abi"])  # MPICH 4.0 hangs in this program, even unwatched.
+def test_a_buffer_is_watched_while_another_thread_waits_for_it(flavour):
+    watched = job(flavour, "requests.c", "waiting")
+    assert found(watched.errors) == [("freed-in-flight", line("requests.c", "meanwhile"), 1)], watched.text
+
+
+@each_flavour
 def test_threads_that_reuse_each_others_handles_and_memory_get_no_report(flavour):
     job(flavour, "requests.c", "threads", "20000").assert_clean()
 
@@ -230,7 +242,7 @@ _PARAMETERS = {
     **dict.fromkeys("bB", r"void \*"),
     **dict.fromkeys("fio", r"int \*"),
     "n": "int|MPI_Count", "N": r"(int|MPI_Count) \*", "d": r"(int|MPI_Aint) \*", "p": "int", "r": "int",
-    "t": "MPI_Datatype", "c": "MPI_Comm", "h": "MPI_Request", ".": ".*",
+    "t": "MPI_Datatype", "c": "MPI_Comm", "h": "MPI_Request", "W": "MPI_Win", ".": ".*",
 }  # fmt: skip
 # These take a handle's address, and neither make nor free one that the program owns.
 _CHANGE_NOTHING = re.compile(

@@ -38,6 +38,7 @@
 #endif
 #define OUT_OF_LINE __attribute__((noinline))
 /* Any other model of thread-local storage may call malloc at a variable's first use. */
+#define HOT_PATH __attribute__((flatten)) /* All that it calls is inlined, except what is OUT_OF_LINE. */
 #define PER_THREAD _Thread_local __attribute__((tls_model("initial-exec")))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define CONTAINER_OF(pointer, type, field) ((type *)((char *)(pointer) - offsetof(type, field)))
@@ -52,6 +53,7 @@ _Static_assert(sizeof(word) == 8, "the watcher needs a 64-bit platform");
 #define SIX_WORDS word a, word b, word c, word d, word e, word f
 #define ALL_WORDS SIX_WORDS, word g, word h, word i, word j, word k, word l, word m
 enum { MAX_ARGUMENTS = 13 };
+#define ARGUMENTS(...) (word[MAX_ARGUMENTS]){__VA_ARGS__}
 
 /* A table whose rows the linker gathers from every file. That is also how a layer calls the ones above it.
  * The stated alignment keeps the compiler from padding between rows. */

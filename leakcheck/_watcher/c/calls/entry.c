@@ -25,7 +25,7 @@ static OUT_OF_LINE word run_watched_call(SIX_WORDS, const struct watched_call *r
         return row->interface->fails_with_null ? 0 : -1;
     }
     if (!is_watching()) return ((word(*)(SIX_WORDS))target)(a, b, c, d, e, f);
-    return run_call(&(struct call){row->name, row->interface, target, caller, {a, b, c, d, e, f}}, row->handle);
+    return run_call(&(struct call){row->name, row->interface, target, caller, ARGUMENTS(a, b, c, d, e, f)}, row->handle);
 }
 
 void __lsan_do_leak_check(void) IF_LOADED;

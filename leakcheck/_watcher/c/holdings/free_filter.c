@@ -3,7 +3,8 @@
 #include "holdings/holdings.h"
 
 struct free_filter free_filter = {.smallest = SIZE_MAX, .minus_start = -UINTPTR_MAX};
-bool is_glibc_heap;
+bool is_glibc_heap, has_buffers;
+uint32_t buffer_counts[COUNT(buffer_counts)];
 
 /* A library's blocks need not be malloc's, so the size in front of one means nothing. */
 static void count_start(const struct holding *holding, int change) {

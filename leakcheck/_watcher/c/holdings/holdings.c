@@ -19,6 +19,11 @@ static void unindex_range(struct holding *holding) {
     tree_remove(&held->by_range, &holding->by_range);
 }
 
+uint64_t next_serial(void) {
+    STORE(held->serial, held->serial + 1);
+    return current_serial();
+}
+
 struct holding holding_for(const struct call *call, struct grant grant) {
     remember_code(call->caller);
     remember_code(call->target);

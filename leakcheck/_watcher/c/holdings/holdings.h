@@ -14,7 +14,7 @@ struct holdings_state {
     struct node *by_handle, *by_range, *past_by_handle, *credits, *code;
     struct holding *unused;
     struct credit *unused_credits;
-    uint64_t serial;
+    uint64_t serial, request_serial;
     pid_t holder; /* This process, once it has held something. */
     bool inherited_holdings;
     size_t lifts; /* Calls of mremap in flight that have lifted locks. */
@@ -49,7 +49,8 @@ struct holding {
 /* Over a list of holdings, any of which the body may end. */
 #define FOR_EACH(name, list) \
     for (struct holding *name = (list), *rest; name && (rest = name->next, true); name = rest)
-static inline uint64_t next_serial(void) { return __atomic_add_fetch(&held->serial, 1, __ATOMIC_RELAXED); }
+/* Serials put holdings, requests and losses in order. Each of the two locks guards a counter, and a serial is their sum. */
+static inline uint64_t current_serial(void) { return LOAD(held->serial) + LOAD(held->request_serial); }
 /* These take the lock. */
 void lock_for(struct call *call); /* Like lock_with_site, but it takes no stack for an uncounted call. */
 bool is_held(const struct interface *interface, word handle);
@@ -58,6 +59,7 @@ bool finish_releases(struct call *call, word first_handle, word end_handle, bool
 void close_handles(struct call *call, const struct interface *interface, word context, word first_handle, word end_handle);
 void close_context(struct call *call, const struct interface *interface, word context);
 /* Call these under the lock. */
+uint64_t next_serial(void);
 void note_acquisition(void);
 struct holding *copy_holding(const struct holding *model);
 void enroll(struct holding *holding);
@@ -80,14 +82,15 @@ uint32_t free_handle(struct call *call, word handle, word place);
 /* requests.c. A place is where the program keeps a handle. Only lose_buffers is called under the lock. */
 struct buffers {
     word first_bytes[2]; /* Each is 0 if there is no such buffer. */
+    bool is_one_sided;
 };
 enum request_state { UNKNOWN_REQUEST, PERSISTENT_REQUEST, ACTIVE_REQUEST, ENDED_REQUEST };
-extern bool has_buffers; /* It is outside `state`, for the reason that the free filter is. */
 bool is_first_request(const struct call *call);
 void make_request(struct call *call, word handle, word place, struct buffers buffers, bool is_persistent);
 void start_request(struct call *call, word handle, word place);
 void complete_request(word handle, word place, uint64_t serial, bool only_if_persistent);
 void doubt_request(word handle);
+void doubt_one_sided_requests(void);
 enum request_state free_request(word handle, word place);
 void record_misused_request(int what, struct call *call, word handle);
 bool has_buffer_in(word start, word end);
@@ -115,6 +118,13 @@ static inline uint32_t *starts_near(word address) {
 static inline word *harmless_entry(word block) { return &free_filter.harmless[block / SMALL_BLOCK % COUNT(free_filter.harmless)]; }
 static inline bool is_harmless(const void *block) {
     return LOAD(*harmless_entry((word)block)) == (word)block / SMALL_BLOCK + LOAD(free_filter.era);
+}
+/* The same for the buffers of active requests. Their own lock guards these. */
+extern bool has_buffers;
+extern uint32_t buffer_counts[4096];
+static inline uint32_t *buffers_near(word address) { return &buffer_counts[address / SMALL_BLOCK % COUNT(buffer_counts)]; }
+static inline bool may_cover_a_buffer(word block, size_t size) {
+    return LOAD(has_buffers) && (size > SMALL_BLOCK || LOAD(*buffers_near(block)) | LOAD(*buffers_near(block + size)));
 }
 void free_filter_add(const struct holding *holding);
 void free_filter_remove(const struct holding *holding);

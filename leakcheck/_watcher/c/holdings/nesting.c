@@ -7,7 +7,7 @@ static PER_THREAD int role;
 /* The calling thread's marker, which a library with a table of its own sets around its calls. See roles.py. */
 EXPORT int *leakcheck_watcher_role(void) { return &role; }
 
-static word checksum_of(const struct call *call) { return hash_word(1, (word)call); }
+static word checksum_of(const struct call *call) { return (word)call * 0x9E3779B97F4A7C15u; }
 
 /* An error handler may have left the last call by longjmp or an exception. Then its frame is below us, or has
  * been written over. */

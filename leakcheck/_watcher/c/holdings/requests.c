@@ -19,9 +19,9 @@ struct operation { /* From a request's start to its completion. */
         struct operation *operation; /* This is NULL unless the buffer is in the tree. */
     } buffers[2];
     struct operation *older;
-    uint64_t serial, place;
+    uint64_t serial, place, flushes;
     uint32_t site;
-    bool may_be_done, is_reported;
+    bool is_one_sided, may_be_done, is_reported;
 };
 
 /* MPI gives one handle to all the operations that are done as soon as they start, so a request can have many.
@@ -41,27 +41,30 @@ struct requests_state {
     struct unused *unused_operations, *unused_requests;
     char *spare, *spare_end;
     size_t idle;
+    uint64_t flushes;
     const struct interface *interface;
 };
 #define requests STATE_AFTER(held, requests_state)
 _Static_assert(sizeof *state + sizeof *ledger + sizeof *held + sizeof *requests <= STATE_BYTES, "every layer's state must fit");
 
-bool has_buffers;
+static bool try_once(void) {
+    uint64_t version = LOAD(requests->version);
+    if (version % 2 || !__atomic_compare_exchange_n(&requests->version, &version, version + 1, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
+        return false;
+    atomic_thread_fence(memory_order_release);
+    return true;
+}
 
-static bool try_request_lock(void) {
+static OUT_OF_LINE bool try_request_lock(void) {
     for (int tries = 0; tries < LOCK_TRIES; tries++) {
-        uint64_t version = LOAD(requests->version);
-        if (version % 2 == 0 &&
-            __atomic_compare_exchange_n(&requests->version, &version, version + 1, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) {
-            atomic_thread_fence(memory_order_release);
-            return true;
-        }
+        if (try_once()) return true;
         if (tries >= LOCK_SPINS) kernel(SYS_sched_yield);
     }
     return false;
 }
 
 static void lock_requests(void) {
+    if (LIKELY(try_once())) return;
     while (!try_request_lock()) kernel(SYS_nanosleep, &(struct timespec){.tv_nsec = 100000}, 0L);
 }
 
@@ -102,9 +105,15 @@ static void note_if_idle(struct request *request) {
     put_unused(&requests->unused_requests, &request->unused);
 }
 
+static void count_buffer(word address, int change) { STORE(*buffers_near(address), *buffers_near(address) + change); }
+
 static void unwatch(struct operation *operation) {
-    for (struct buffer *buffer = operation->buffers; buffer < operation->buffers + COUNT(operation->buffers); buffer++) {
-        if (buffer->operation) tree_remove(&requests->by_address, &buffer->by_address);
+#pragma GCC unroll 2
+    for (size_t index = 0; index < COUNT(operation->buffers); index++) {
+        struct buffer *buffer = &operation->buffers[index];
+        if (!buffer->operation) continue;
+        count_buffer(~buffer->by_address.start, -1);
+        tree_remove(&requests->by_address, &buffer->by_address);
         buffer->operation = NULL;
     }
 }
@@ -121,15 +130,20 @@ static void begin_operation(struct request *request, uint32_t site, word place) 
     struct operation *operation = take_unused(&requests->unused_operations, sizeof *operation);
     if (!operation) return;
     operation->older = request->newest;
-    operation->serial = next_serial();
+    STORE(held->request_serial, held->request_serial + 1);
+    operation->serial = current_serial();
     operation->place = ~place;
     operation->site = site;
+    operation->flushes = LOAD(requests->flushes);
+    operation->is_one_sided = request->buffers.is_one_sided;
     operation->may_be_done = operation->is_reported = false;
     request->newest = operation;
+#pragma GCC unroll 2
     for (size_t index = 0; index < COUNT(operation->buffers); index++) {
         word key = request->buffers.first_bytes[index];
         if (!~key) continue;
         operation->buffers[index].operation = operation;
+        count_buffer(~key, 1);
         tree_insert(&requests->by_address, &operation->buffers[index].by_address, key, key + 1);
     }
 }
@@ -182,7 +196,7 @@ void make_request(struct call *call, word handle, word place, struct buffers buf
         tree_insert(&requests->by_handle, &request->by_handle, ~handle, ~handle + 1);
     }
     if (request) {
-        request->buffers = (struct buffers){{~buffers.first_bytes[0], ~buffers.first_bytes[1]}};
+        request->buffers = (struct buffers){{~buffers.first_bytes[0], ~buffers.first_bytes[1]}, buffers.is_one_sided};
         request->site = call->site;
         request->is_persistent = is_persistent;
         if (call->is_counted && !is_persistent) begin_operation(request, call->site, place);
@@ -207,6 +221,10 @@ void complete_request(word handle, word place, uint64_t serial, bool only_if_per
     struct request *request = request_with(handle);
     if (request && (request->is_persistent || !only_if_persistent) && end_operation(request, place, serial)) note_if_idle(request);
     unlock_requests();
+}
+
+void doubt_one_sided_requests(void) {
+    if (LOAD(has_buffers)) __atomic_add_fetch(&requests->flushes, 1, __ATOMIC_RELAXED);
 }
 
 void doubt_request(word handle) {
@@ -278,8 +296,8 @@ struct buffer_search {
 
 static bool stop_at_earlier(struct node *node, void *context) {
     struct buffer_search *search = context;
-    search->found = CONTAINER_OF(node, struct buffer, by_address)->operation;
-    return search->found->serial <= search->serial;
+    const struct operation *found = search->found = CONTAINER_OF(node, struct buffer, by_address)->operation;
+    return found->serial <= search->serial && !(found->is_one_sided && found->flushes != LOAD(requests->flushes));
 }
 
 void lose_buffers(int what, word start, word end, uint64_t serial, uint32_t site) {

@@ -62,7 +62,7 @@ EXPORT int dlclose(void *handle) {
     int result = next_dlclose()(handle), error = errno;
     unload_count++;
     if (code.size) {
-        uint64_t serial = LOAD(held->serial); /* Later holdings are of whatever is loaded there next. */
+        uint64_t serial = current_serial(); /* Later holdings are of whatever is loaded there next. */
         keep_where(false, &code);
         if (code.size) lose_code(&call, &code, serial);
     }

@@ -58,7 +58,7 @@ static void intercept(void ***table, void *const ours[MAX_WORDS]) {
 }
 
 #define CALL_THROUGH(name, table, index, ...) \
-    {name, &libfabric, original(table, index), __builtin_return_address(0), {__VA_ARGS__}}
+    {name, &libfabric, original(table, index), __builtin_return_address(0), ARGUMENTS(__VA_ARGS__)}
 
 static int close_region(struct fabric_object *region) {
     struct call call = CALL_THROUGH("fi_close", region->fid_table, FID_CLOSE, (word)region);

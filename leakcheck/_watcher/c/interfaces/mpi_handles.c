@@ -37,6 +37,8 @@ struct mpi_binding {
     struct extent callers;
     uint64_t unloads;
     struct mpi_binding *next;
+    /* These spare each call a search of the signature. A position counts from 1, and 0 means none. */
+    uint8_t position_of[128], first_made, buffers[2];
     struct {
         void *target;
         const struct dialect *dialect; /* This is NULL for a library that we do not know. */
@@ -63,10 +65,22 @@ static const struct dialect *dialect_of(const void *library) {
     return NULL;
 }
 
+static void index_signature(struct mpi_binding *binding, const char *signature) {
+    for (size_t position = strlen(signature); position; position--) {
+        int letter = signature[position - 1];
+        binding->position_of[letter] = position;
+        if (kinds[letter] || letter == 'A') binding->first_made = position;
+        if (letter != 'b' && letter != 'B') continue;
+        binding->buffers[1] = binding->buffers[0];
+        binding->buffers[0] = position;
+    }
+}
+
 /* The target may be a profiling layer's, so the library is found by a name that only MPI itself defines. */
 static OUT_OF_LINE const struct mpi_binding *bind_caller(struct watched_call *row, const void *caller, struct mpi_binding *found) {
     int error = errno;
     *found = (struct mpi_binding){.unloads = unload_count, .to.target = target_for(row->name, caller)};
+    index_signature(found, row->signature);
     const void *library = found->to.target && is_watching() ? target_for("PMPI_Comm_dup", caller) : NULL;
     found->to.true_extent = definition_beside(library, "PMPI_Type_get_true_extent");
     found->to.rank = definition_beside(library, "PMPI_Comm_rank");
@@ -95,23 +109,20 @@ static OUT_OF_LINE const struct mpi_binding *bind_caller(struct watched_call *ro
     return found;
 }
 
-word call_mpi(const word given[MAX_ARGUMENTS], struct watched_call *row, void *caller, const word *frame) {
+OUT_OF_LINE HOT_PATH word call_mpi(word given[MAX_ARGUMENTS], struct watched_call *row, void *caller, const word *frame) {
     struct mpi_binding fresh;
     const struct mpi_binding *binding = __atomic_load_n(&row->bindings, __ATOMIC_ACQUIRE);
     while (binding && ((word)caller < binding->callers.start || (word)caller >= binding->callers.end || LOAD(binding->unloads) != unload_count))
         binding = binding->next;
-    if (!binding) binding = bind_caller(row, caller, &fresh);
-    if (!binding->to.target) return errno = ENOSYS, -1; /* Only a weak reference gets here. */
-    struct mpi_call mpi = {{row->name, &mpi_request, binding->to.target, caller, .return_slot = frame + 1}, row->signature, binding, binding->to.dialect};
-    memcpy(mpi.call.arguments, given, sizeof mpi.call.arguments);
+    if (!LIKELY(binding) && !(binding = bind_caller(row, caller, &fresh))->to.target) return errno = ENOSYS, -1; /* Only a weak reference gets here. */
+    struct mpi_call mpi = {{row->name, &mpi_request, binding->to.target, caller, given, frame + 1}, row->signature, binding, binding->to.dialect};
     return run_call(&mpi.call, mpi.dialect ? row->handle : forward);
 }
 
 /* Returns the argument that has this letter, or NULL. */
 static const word *argument(const struct mpi_call *mpi, char letter) {
-    for (size_t at = 0; mpi->signature[at]; at++)
-        if (mpi->signature[at] == letter) return &mpi->call.arguments[at];
-    return NULL;
+    size_t position = mpi->binding->position_of[(int)letter];
+    return position ? &mpi->call.arguments[position - 1] : NULL;
 }
 
 static size_t handle_bytes(const struct mpi_call *mpi) {
@@ -142,35 +153,30 @@ static word first_byte(const struct mpi_call *mpi, size_t buffer) {
     const char *letters = mpi->signature;
     if (given[buffer] == mpi->dialect->in_place) return 0;
     if (root && ((int)*root < 0 || (letters[buffer] == 'B' && !is_root(mpi, *root)))) return 0;
-    word type = 0;
-    for (size_t at = buffer + 1; letters[at] && !(type && (letters[at] == 'b' || letters[at] == 'B')); at++) {
-        switch (letters[at]) {
-        case 'n': if (!(int)given[at]) return 0; break;
-        case 'N': if (!*(const int *)given[at]) return 0; break;
-        case 'd': if (*(const int *)given[at]) return 0; break;
-        case 'p': if ((int)given[at] == mpi->dialect->no_process) return 0; break;
-        case 't': type = given[at]; break;
-        case 'w': type = handle_at(mpi, given[at]); break;
-        }
-    }
+    size_t at = buffer + 1;
+    for (; letters[at] != 't' && letters[at] != 'w'; at++)
+        if (letters[at] == 'n' ? !(int)given[at] : letters[at] == 'N' ? !*(const int *)given[at] : letters[at] == 'd' && *(const int *)given[at])
+            return 0;
+    if (letters[at + 1] == 'p' && (int)given[at + 1] == mpi->dialect->no_process) return 0;
+    word type = letters[at] == 't' ? given[at] : handle_at(mpi, given[at]);
     intptr_t lowest, extent;
     return !mpi->binding->to.true_extent(type, &lowest, &extent) && extent > 0 ? given[buffer] + lowest : 0;
 }
 
 static void note_request(struct mpi_call *mpi, word place, bool is_persistent, bool has_buffers) {
-    struct buffers buffers = {0};
-    for (size_t at = 0, count = 0; has_buffers && mpi->signature[at]; at++)
-        if (mpi->signature[at] == 'b' || mpi->signature[at] == 'B') buffers.first_bytes[count++] = first_byte(mpi, at);
+    const uint8_t *at = mpi->binding->buffers;
+    struct buffers buffers = {{has_buffers && at[0] ? first_byte(mpi, at[0] - 1) : 0, has_buffers && at[1] ? first_byte(mpi, at[1] - 1) : 0},
+                              argument(mpi, 'W')};
     if (is_first_request(&mpi->call)) expect_buffers();
     make_request(&mpi->call, handle_at(mpi, place), place, buffers, is_persistent);
 }
 
-static void note_handle(struct mpi_call *mpi, word place, uint64_t since) {
+static OUT_OF_LINE void note_handle(struct mpi_call *mpi, word place, uint64_t since) {
     word handle = handle_at(mpi, place);
     if (!is_predefined(mpi, handle)) make_handle(&mpi->call, handle, place, since, false);
 }
 
-static void note_contents(struct mpi_call *mpi, word array, uint64_t since) {
+static OUT_OF_LINE void note_contents(struct mpi_call *mpi, word array, uint64_t since) {
     const __auto_type to = &mpi->binding->to;
     word type = mpi->call.arguments[0];
     int64_t count = 0, other;
@@ -190,7 +196,7 @@ static bool begin_free(struct mpi_call *mpi, word place) {
 }
 
 /* Frees a handle around the real call. What a failed call leaves of it is unknown, so it is no longer counted. */
-static word free_and_forward(struct mpi_call *mpi, word place) {
+static OUT_OF_LINE word free_and_forward(struct mpi_call *mpi, word place) {
     struct call *call = &mpi->call;
     if (!begin_free(mpi, place) || is_predefined(mpi, call->freed)) return call->freed = 0, forward(call);
     uint32_t event = free_handle(call, call->freed, place);
@@ -204,14 +210,15 @@ static word free_and_forward(struct mpi_call *mpi, word place) {
     return result;
 }
 
-word mpi_makes(struct call *call) {
+HOT_PATH word mpi_makes(struct call *call) {
     struct mpi_call *mpi = MPI_CALL(call);
     const word *message = argument(mpi, 'm'), *flag = argument(mpi, 'f');
-    uint64_t since = LOAD(held->serial);
+    uint64_t since = current_serial();
     if (message) call->interface = &mpi_message;
     word result = message ? free_and_forward(mpi, *message) : forward(call);
     if ((int)result || (flag && !*(const int *)*flag)) return result;
-    for (size_t at = 0; mpi->signature[at]; at++) {
+    if (!mpi->binding->first_made) return result;
+    for (size_t at = mpi->binding->first_made - 1; mpi->signature[at]; at++) {
         int letter = mpi->signature[at];
         word place = call->arguments[at];
         if (letter == 'A') note_contents(mpi, place, since);
@@ -257,7 +264,7 @@ static size_t request_count(const struct mpi_call *mpi) {
     return count > 0 && *argument(mpi, 'q') ? count : 0;
 }
 
-word mpi_starts(struct call *call) {
+HOT_PATH word mpi_starts(struct call *call) {
     struct mpi_call *mpi = MPI_CALL(call);
     word result = forward(call), place = *argument(mpi, 'q');
     for (size_t left = (int)result ? 0 : request_count(mpi); left; left--, place += handle_bytes(mpi))
@@ -267,16 +274,17 @@ word mpi_starts(struct call *call) {
 
 /* The call nulls the handles that it completes, so they are copied first. A persistent request keeps its handle, and
  * only the other results tell. After an error those mean nothing, and any such request may be done. */
-word mpi_completes(struct call *call) {
+HOT_PATH word mpi_completes(struct call *call) {
     struct mpi_call *mpi = MPI_CALL(call);
     size_t count = request_count(mpi), width = handle_bytes(mpi);
     word array = *argument(mpi, 'q'), few[64], *before = count <= COUNT(few) ? few : malloc(count * sizeof *before);
     if (!before) return lock(), ledger_fail(ENOMEM), unlock(), forward(call);
     for (size_t index = 0; index < count; index++) before[index] = handle_at(mpi, array + index * width);
-    uint64_t serial = LOAD(held->serial);
+    uint64_t serial = current_serial();
+    const word *flag = argument(mpi, 'f'), *done = argument(mpi, 'o');
     word result = forward(call);
     bool has_failed = (int)result;
-    const word *flag = argument(mpi, 'f'), *indices = has_failed ? NULL : argument(mpi, 'i'), *done = argument(mpi, 'o');
+    const word *indices = has_failed ? NULL : argument(mpi, 'i');
     int left = has_failed ? count : flag && !*(const int *)*flag ? 0 : !indices ? count : done ? *(const int *)*done : 1;
     while (left-- > 0) { /* The newest first, which is the order in which they are found. */
         size_t index = indices ? ((const int *)*indices)[left] : left;
@@ -296,4 +304,10 @@ word mpi_inspects(struct call *call) {
     if (one) doubt_request(handle_at(mpi, (word)one));
     for (size_t index = one ? 0 : request_count(mpi); index--;) doubt_request(handle_at(mpi, *argument(mpi, 'q') + index * handle_bytes(mpi)));
     return result;
+}
+
+/* A flush or an unlock ends one-sided operations too, although their requests must still be completed. */
+word mpi_flushes(struct call *call) {
+    doubt_one_sided_requests();
+    return forward(call);
 }

@@ -3,7 +3,7 @@
  *   Made or freed   C communicator, G group, T datatype, A array of datatypes, O operation, I info, E error handler,
  *                   F file, M message, Q active request, P persistent request; m a message that the call receives
  *   Buffers         b buffer, B one that only the root uses; and then its n count, N counts, d displacements,
- *                   t datatype, w datatypes and p peer; r root, c the root's communicator
+ *                   t datatype, w datatypes and p peer; r root, c the root's communicator; W window
  *   Completion      n number of requests, q their address, h one by value, f flag, i indices, o number of indices
  *
  * A dot is of no interest. A buffer gets one too where its arguments do not say that the process uses it. */
@@ -14,7 +14,7 @@
     static struct watched_call row_##symbol ROW_OF(watched_calls) = {#symbol, &mpi_any_handle, mpi_##handle,       \
                                                                      .signature = letters, .entry = exported_##symbol}; \
     word exported_##symbol(ALL_WORDS) {                                                                            \
-        const word given[] = {a, b, c, d, e, f, g, h, i, j, k, l, m};                                              \
+        word given[] = {a, b, c, d, e, f, g, h, i, j, k, l, m};                                                    \
         return leaving_no_trace(call_mpi(given, &row_##symbol, __builtin_return_address(0), __builtin_frame_address(0))); \
     }
 #define CALL(name, ...) SYMBOL(MPI_##name, __VA_ARGS__) SYMBOL(PMPI_##name, __VA_ARGS__)
@@ -152,7 +152,7 @@ LARGE(Irsend, makes, "bntp..Q")
 LARGE(Issend, makes, "bntp..Q")
 LARGE(Irecv, makes, "bntp..Q")
 LARGE(Isendrecv, makes, "bntp.bntp..Q")
-LARGE(Isendrecv_replace, makes, "bntp.p..Q")
+LARGE(Isendrecv_replace, makes, "bntp....Q")
 LARGE(Send_init, makes, "bntp..P")
 LARGE(Bsend_init, makes, "bntp..P")
 LARGE(Rsend_init, makes, "bntp..P")
@@ -163,10 +163,10 @@ CALL(Precv_init, makes, "bnntp...P")
 CALL(Buffer_iflush, makes, "Q")
 CALL(Comm_iflush_buffer, makes, ".Q")
 CALL(Session_iflush_buffer, makes, ".Q")
-LARGE(Rput, makes, "bntp....Q")
-LARGE(Rget, makes, "bntp....Q")
-LARGE(Raccumulate, makes, "bntp.....Q")
-LARGE(Rget_accumulate, makes, "...bntp.....Q")
+LARGE(Rput, makes, "bntp...WQ")
+LARGE(Rget, makes, "bntp...WQ")
+LARGE(Raccumulate, makes, "bntp....WQ")
+LARGE(Rget_accumulate, makes, "...bntp....WQ")
 CALL(Grequest_start, makes, "....Q")
 
 /* Collectives */
@@ -232,6 +232,12 @@ CALL(Request_get_status_all, inspects, "nqf.")
 CALL(Request_get_status_any, inspects, "nq.f.")
 CALL(Request_get_status_some, inspects, "nq...")
 CALL(Request_free, frees, "Q")
+CALL(Win_flush, flushes, ".W")
+CALL(Win_flush_all, flushes, "W")
+CALL(Win_flush_local, flushes, ".W")
+CALL(Win_flush_local_all, flushes, "W")
+CALL(Win_unlock, flushes, ".W")
+CALL(Win_unlock_all, flushes, "W")
 
 /* Extensions. A handle from one that we missed would seem to be freed twice, if it had the value of an earlier handle. */
 EXTENSION(Comm_shrink, makes, ".C")

@@ -5,7 +5,7 @@ static int unmap_by_system_call(void *address, size_t nbytes) { return kernel(SY
 
 static OUT_OF_LINE long run_system_call(const struct watched_system_call *row, SIX_WORDS, void *caller) {
     if (!is_watching()) return kernel(row->number, a, b, c, d, e, f);
-    struct call call = {"syscall", row->interface, next_syscall(), caller, {a, b, c, d, e, f}, .system_call = row};
+    struct call call = {"syscall", row->interface, next_syscall(), caller, ARGUMENTS(a, b, c, d, e, f), .system_call = row};
     return run_call(&call, row->handle);
 }
 

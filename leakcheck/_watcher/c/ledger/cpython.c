@@ -148,9 +148,9 @@ bool python_is_exiting(void) { return Py_IsInitialized && !Py_IsInitialized() &&
 
 bool is_in_python(word address) { return address >= interpreter.start && address < interpreter.end; }
 
-/* This hashes the frames' names and lines, since a code object's address is reused once it is freed.
- * With no frames, it returns `hash` as it is. */
-uint64_t python_hash(uint64_t hash) {
+/* This hashes the frames' names and lines, since a code object's address is reused once it is freed. */
+static OUT_OF_LINE uint64_t hash_frames(void) {
+    uint64_t hash = 0;
     const char *frame = start_reading();
     for (size_t depth = 0; frame && depth < num_callers; depth++, frame = caller_of(frame)) {
         struct string name = string_of(frame, CODE_NAME), file = string_of(frame, CODE_FILE);
@@ -160,6 +160,8 @@ uint64_t python_hash(uint64_t hash) {
     stop_reading();
     return hash;
 }
+
+uint64_t python_hash(void) { return layout ? hash_frames() : 0; }
 
 static void put_python_string(struct text *text, struct string string) {
     put(text, "\"");

@@ -230,7 +230,7 @@ static void add_pinned(int64_t nbytes) {
 
 static bool is_memory(const Record *record) { return !__start_interfaces[record->owner - 1].is_handle; }
 
-void ledger_count_handle(void) {
+OUT_OF_LINE void ledger_count_handle(void) {
     if (open_ledger()) ++*(int64_t *)((char *)ledger->table + HANDLES_OFFSET);
 }
 

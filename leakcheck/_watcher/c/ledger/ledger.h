@@ -32,7 +32,7 @@ struct call {
     const char *name;
     const struct interface *interface;
     void *target, *caller;
-    word arguments[MAX_ARGUMENTS];
+    word *arguments; /* There are always MAX_ARGUMENTS of them. */
     const word *return_slot; /* Where the stack has `caller`, if the call is frequent enough to be worth retracing. */
     word freed;              /* The handle that it is freeing. */
     const struct watched_system_call *system_call; /* This is NULL unless the target is syscall(). */
@@ -59,7 +59,7 @@ struct ledger_state {
     struct numbered *unused_numbers;
     uint32_t site_count;
     uint64_t generation; /* Counts the times that unused sites were forgotten. */
-    uint64_t site_memo[4096], frame_memo[4096]; /* See stacks.c. */
+    uint64_t memo[32768]; /* See stacks.c. */
     atomic_int python_readers; /* Threads that are reading their Python frames. The lock does not guard it. */
 };
 #define ledger STATE_AFTER(state, ledger_state)
@@ -97,7 +97,7 @@ const char *python_frames_note(void);
 bool python_is_exiting(void);
 void wait_for_python_readers(void);
 bool is_in_python(word address);
-uint64_t python_hash(uint64_t hash);
+uint64_t python_hash(void); /* It is 0 if the thread has no Python frames. */
 void put_python_frames(struct text *text);
 DECLARE_TABLE(action *const, before_reading_python);
 

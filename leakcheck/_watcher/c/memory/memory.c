@@ -49,8 +49,8 @@ static void check_every_free(void) {
 }
 ADD_ROW(before_reading_python, check_every_free)
 
-/* Buffers come and go too fast for the free filter to follow. */
-void expect_buffers(void) {
+/* Buffers come and go too fast for the bounds and eras of the free filter to follow. */
+OUT_OF_LINE void expect_buffers(void) {
     hook_allocator();
     check_every_free();
 }
@@ -122,7 +122,7 @@ static OUT_OF_LINE void lose_all(const char *name, void *target, const struct lo
     errno = error;
 }
 
-static void check(const char *name, void *target, struct loss loss) {
+static OUT_OF_LINE void check(const char *name, void *target, struct loss loss) {
     if (loss.start < loss.end && (has_buffer_in(loss.start, loss.end) || loses_any(&loss))) lose_all(name, target, &loss);
 }
 
@@ -140,13 +140,14 @@ static inline size_t size_of(void *block) {
 
 /* A block of more than a page may be smaller than the range that it was rounded to. */
 static inline bool may_cover_a_holding(word block, size_t size) {
-    if (LOAD(has_buffers)) return true;
     if (size <= SMALL_BLOCK && !LOAD(*starts_near(block))) return false;
     if (size < LOAD(free_filter.smallest) && size <= page_bytes) return false;
     return block >= held_start() || size > held_start() - block;
 }
 
-static inline bool may_hold(void *block) { return may_matter(block) && may_cover_a_holding((word)block, size_of(block)); }
+static inline bool may_cover(word block, size_t size) { return may_cover_a_buffer(block, size) || may_cover_a_holding(block, size); }
+
+static inline bool may_hold(void *block) { return may_matter(block) && may_cover((word)block, size_of(block)); }
 
 /* The size may be nonsense, if the block is not malloc's. */
 static struct loss loss_of(const void *block, size_t size, uint64_t serial) {
@@ -157,7 +158,8 @@ static struct loss loss_of(const void *block, size_t size, uint64_t serial) {
 /* Asking a block's size costs about as much as freeing it, so the answer for a small one stands for its whole page.
  * A large block may start there later, but only a later holding can lie in that, and it begins a new era. */
 OUT_OF_LINE void check_block(const char *name, void *target, void *block) {
-    if (block && LOAD(has_buffers)) return check(name, target, loss_of(block, size_of(block), UINT64_MAX));
+    if (block && LOAD(has_buffers) && may_cover_a_buffer((word)block, size_of(block)))
+        return check(name, target, loss_of(block, size_of(block), UINT64_MAX));
     if (!is_below_a_holding(block) && !LOAD(has_size_classes)) return;
     word era = __atomic_load_n(&free_filter.era, __ATOMIC_ACQUIRE), start = (word)block;
     size_t size = block ? size_of(block) : 0;
@@ -179,7 +181,7 @@ static void free_if_harmless(void *block) {
 }
 
 void check_hooked_free(const char *name, void *target, const void *block, size_t nbytes) {
-    if (may_cover_a_holding((word)block, nbytes) && !will_check) check(name, target, loss_of(block, nbytes, UINT64_MAX));
+    if (may_cover((word)block, nbytes) && !will_check) check(name, target, loss_of(block, nbytes, UINT64_MAX));
 }
 
 void check_returned_block(const struct call *call, word address, word nbytes) {
@@ -204,7 +206,7 @@ __attribute__((used)) static void watched_free(void *block) {
 }
 
 static OUT_OF_LINE void *realloc_with_check(void *block, size_t nbytes) {
-    struct loss loss = loss_of(block, size_of(block), LOAD(held->serial));
+    struct loss loss = loss_of(block, size_of(block), current_serial());
     will_check = true;
     void *moved = next_realloc(block, nbytes);
     will_check = false;
@@ -222,7 +224,7 @@ __attribute__((used)) static void *watched_realloc(void *block, size_t nbytes) {
 int watch_unmap(const char *name, void *target, int (*unmap)(void *, size_t), void *address, size_t nbytes) {
     wait_for_python_readers();
     if (nothing_is_held() || (will_check && target != next_munmap)) return unmap(address, nbytes);
-    struct loss loss = {EVENT_UNMAPPED, (word)address, page_ceiling((word)address + nbytes), LOAD(held->serial)};
+    struct loss loss = {EVENT_UNMAPPED, (word)address, page_ceiling((word)address + nbytes), current_serial()};
     bool outer_will_check = will_check;
     will_check = true;
     int result = unmap(address, nbytes);
@@ -263,7 +265,7 @@ void *watched_mremap(void *address, size_t nbytes, size_t new_nbytes, int flags,
     if (nothing_is_held()) return next_mremap(address, nbytes, new_nbytes, flags, wanted);
     word start = (word)address, kept = page_ceiling(start + (nbytes < new_nbytes ? nbytes : new_nbytes));
     struct holding *lifted = (flags & MREMAP_MAYMOVE) ? lifted_locks(start, kept) : NULL;
-    uint64_t serial = LOAD(held->serial);
+    uint64_t serial = current_serial();
     void *moved = next_mremap(address, nbytes, new_nbytes, flags, wanted);
     if (lifted) {
         int error = errno;

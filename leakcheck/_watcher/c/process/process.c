@@ -11,7 +11,7 @@ char run_folder[PATH_MAX - 128];
 size_t num_callers = DEFAULT_CALLERS;
 bool is_under_valgrind;
 
-void ledger_fail(int error) {
+OUT_OF_LINE void ledger_fail(int error) {
     static char intact[PATH_MAX], broken[PATH_MAX];
     if (state) {
         if (state->is_broken) return;
@@ -60,7 +60,7 @@ bool is_watching(void) {
 /* This runs before the program can change its environment or fork. */
 __attribute__((constructor)) static void start_watching(void) { is_watching(); }
 
-void lock(void) {
+OUT_OF_LINE void lock(void) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &before);
@@ -70,7 +70,7 @@ void lock(void) {
     atomic_thread_fence(memory_order_release);
 }
 
-void unlock(void) {
+OUT_OF_LINE void unlock(void) {
     sigset_t before = state->signals;
     __atomic_store_n(&state->version, state->version + 1, __ATOMIC_RELEASE);
     pthread_mutex_unlock(&state->mutex);
