@@ -28,7 +28,7 @@ jobs:
           cmake --build build
           LEAKCHECK_OPTS="--error-exitcode=0 --report-dir='$PWD/leak-reports'" ctest --test-dir build -T memcheck --output-on-failure
       - run: >
-          leakcheck --merge leak-reports --baseline=leaks.json --require-activity=yes
+          leakcheck --merge leak-reports --baseline=leaks.json --handles=fail --require-activity=yes
           --annotate=github --sarif-file=leaks/leaks.sarif --html-file=leaks/leaks.html --json-file=leaks/leaks.json
       # Leave this step out if the repository has no code scanning. The annotations need none.
       - if: ${{ !cancelled() && hashFiles('leaks/leaks.sarif') != '' }}

@@ -14,7 +14,7 @@ leak-gate:
     - meson setup build
     - meson test -C build --wrapper "leakcheck --error-exitcode=0 --report-dir='$PWD/leak-reports'"
     - >
-      leakcheck --merge leak-reports --baseline=leaks.json --require-activity=yes
+      leakcheck --merge leak-reports --baseline=leaks.json --handles=fail --require-activity=yes
       --gitlab-file=leaks/code-quality.json --junit-file=leaks/junit.xml
       --html-file=leaks/leaks.html --json-file=leaks/leaks.json
   artifacts:
