@@ -190,12 +190,16 @@ static void free_during_a_wait(void) {
 static void *churn(void *tag) {
     for (int round = 0; round < value; round++) {
         MPI_Request pair[2];
-        int *in = malloc(64), *out = calloc(1, 64);
+        int is_mapped = (long)tag % 2; /* The kernel gives these addresses to the next thread that asks. */
+        void *in = is_mapped ? pages(SIZE) : malloc(64), *out = calloc(1, 64);
         MPI_Irecv(in, 1, MPI_INT, 0, (long)tag, SELF, &pair[0]);
         MPI_Isend(out, 1, MPI_INT, 0, (long)tag, SELF, &pair[1]);
         MPI_Waitall(2, pair, MPI_STATUSES_IGNORE);
-        free(in);
-        free(out);
+        if (is_mapped)
+            munmap(in, SIZE);
+        else
+            free(in);
+        free(realloc(out, 4096));
     }
     return NULL;
 }

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from watched import LOOPBACK, Watched, mpi4py_launcher_and_environment
@@ -54,7 +55,7 @@ def test_ucx_perftest(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flavour", ["openmpi", "mpich"])
+@pytest.mark.parametrize("flavour", ["openmpi", "openmpi5", "mpich"])
 @pytest.mark.parametrize("benchmark", ["helloworld", "ringtest -l 5", "pingpong -n 4096 -s 1 -l 5"])
 def test_mpi4py_benchmarks(flavour, benchmark):
     launcher, env = mpi4py_launcher_and_environment(flavour)
@@ -62,6 +63,15 @@ def test_mpi4py_benchmarks(flavour, benchmark):
     watched = Watched(*command, env=env)
     watched.assert_clean()
     assert watched.output.count("\n") == run(command, env=LOOPBACK | env).stdout.count("\n") > 0
+
+
+@pytest.mark.slow
+def test_hpcc(tmp_path):
+    hpcc, sample = need_program("hpcc"), Path("/usr/share/doc/hpcc/examples/_hpccinf.txt")
+    (tmp_path / "hpccinf.txt").write_text(sample.read_text().replace("\n1000 ", "\n300 "))
+    watched = Watched("--require-activity=yes", need_program("mpirun.openmpi"), "-n", "4", hpcc, cwd=tmp_path)
+    watched.assert_clean()
+    assert "Success=1" in (tmp_path / "hpccoutf.txt").read_text()
 
 
 def assert_passes(watched):
