@@ -37,11 +37,11 @@ from mpool._kernels.core.basics import (
 from mpool._kernels.core.bits import align_down, align_up, has_any, has_bit, kind_of
 from mpool._kernels.core.call_lock import device_of
 from mpool._kernels.core.callbacks import call_aside
+from mpool._kernels.core.lost_pages import touches_a_stale_chunk
 from mpool._kernels.core.records import ledger_has_room
 from mpool._kernels.core.slots import insert_region
 from mpool._kernels.core.tickets import index_of
 from mpool._kernels.core.tree import next_overlap
-from mpool._kernels.heap.losses import touches_a_stale_chunk
 from mpool._native.layout import (
     ACCESS_SHIFT,
     AS_MONITORED,

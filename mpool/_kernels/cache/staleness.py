@@ -16,9 +16,9 @@ from mpool._kernels.core.basics import (
     wake_reaper,
 )
 from mpool._kernels.core.bits import has_any, has_bit, is_idle, kind_of, phase_of
+from mpool._kernels.core.lost_pages import mark_lost_pages
 from mpool._kernels.core.records import damage_holders
 from mpool._kernels.core.tree import next_overlap
-from mpool._kernels.heap.losses import mark_lost_pages
 from mpool._native.layout import (
     AT_RISK,
     CHUNK,
