@@ -13,7 +13,14 @@ from typing import Annotated, Any
 
 from leakcheck._spi import I64, Struct, layout
 from mpool._kernels.cache.doubts import report_doubt
-from mpool._kernels.cache.locks import OURS, hand_over, is_lock_call, lift_our_locks, on_lock_call
+from mpool._kernels.cache.locks import (
+    OURS,
+    hand_over,
+    is_lock_call,
+    lift_our_locks,
+    note_locked_mapping,
+    on_lock_call,
+)
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
 from mpool._kernels.cache.watches import lift_watches
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel, outlined
@@ -42,6 +49,7 @@ from mpool._native.layout import (
     HOOKED,
     HOOKED_KINDS,
     HOST_LIMIT,
+    IDENTIFIED,
     PAGE,
     SYSTEM_CALLS,
     UNMAPPED,
@@ -53,7 +61,7 @@ from mpool._native.layout import (
 MMAP, MUNMAP, MREMAP, MADVISE, MPROTECT, BRK, SHMAT = SYSTEM_CALLS[:7]
 REMAP_FILE_PAGES, PKEY_MPROTECT, PROCESS_MADVISE = SYSTEM_CALLS[7:10]
 SHMCTL = SYSTEM_CALLS.shmctl
-MAP_TYPE, MAP_FIXED, MAP_HUGETLB, MAP_FIXED_NOREPLACE = 0xF, 0x10, 0x40000, 0x100000
+MAP_TYPE, MAP_FIXED, MAP_LOCKED, MAP_HUGETLB, MAP_FIXED_NOREPLACE = 0xF, 0x10, 0x2000, 0x40000, 0x100000
 MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
 SHM_REMAP, IPC_STAT = 0o40000, 2
 MOST_CHANGE_NANOSECONDS = 2_000_000
@@ -101,6 +109,7 @@ def check_hooks() -> int:
     if tables().hooks_trusted_until != 0 and not hooks_are_intact():
         tables().hooks_trusted_until = 0
         stop_trusting(HOOKED, 0, EVERYTHING)
+        stop_trusting(IDENTIFIED, 0, HOST_LIMIT)
     unlock()
     return 0
 
@@ -122,7 +131,7 @@ def end_of(start: int, nbytes: int) -> int:
     return min(start + align_up(nbytes, PAGE), HOST_LIMIT) if is_valid else start
 
 
-@kernel
+@inlined
 def report_change(start: int, end: int, reason: int) -> None:
     process = tables()
     if start <= process.hooks_probe < end and reason != 0:
@@ -198,7 +207,7 @@ def take_pages(hooked: SystemCall, start: int, end: int, reason: int) -> int:
     return result
 
 
-@kernel
+@inlined
 def note_mapping(start: int, nbytes: int, is_private: bool) -> None:
     """`start` is a call's result. A region that is found here has lost its pages in some way that no hook saw."""
     end = end_of(start, nbytes)
@@ -215,10 +224,12 @@ def on_mmap(hooked: SystemCall) -> int:
     result = take_pages(hooked, start, end_of(start, nbytes * replaces), UNMAPPED)
     sort = flags & (MAP_TYPE | mmap.MAP_ANONYMOUS | MAP_HUGETLB)
     note_mapping(result, nbytes, sort == mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if has_any(flags, MAP_LOCKED) and result >= 0:
+        note_locked_mapping(result, nbytes)
     return result
 
 
-@kernel
+@outlined
 def on_mremap(hooked: SystemCall) -> int:
     start, old_bytes, new_bytes = hooked.first, hooked.second, hooked.third
     flags, old_end, new_end = hooked.fourth & 0xFFFFFFFF, end_of(start, old_bytes), end_of(start, new_bytes)
@@ -243,7 +254,7 @@ def on_mremap(hooked: SystemCall) -> int:
     return result
 
 
-@kernel
+@outlined
 def on_brk(hooked: SystemCall) -> int:
     old_end, new_end = align_up(ask_linux(BRK, 0, 0, 0), PAGE), align_up(hooked.first, PAGE)
     result = take_pages(hooked, new_end, old_end * (new_end > 0), UNMAPPED)
@@ -251,7 +262,7 @@ def on_brk(hooked: SystemCall) -> int:
     return result
 
 
-@kernel
+@outlined
 def on_shmat(hooked: SystemCall) -> int:
     status, start = scratch(SegmentStatus), hooked.second & -PAGE
     ask_linux(SHMCTL, hooked.first, IPC_STAT, address_of(status))
@@ -278,6 +289,8 @@ def on_system_call(hooked: SystemCall) -> int:
     number, start, end = hooked.number, hooked.first, end_of(hooked.first, hooked.second)
     if number == MMAP:
         return on_mmap(hooked)
+    if number == MUNMAP:
+        return take_pages(hooked, start, end, UNMAPPED)
     if is_lock_call(number):
         return on_lock_call(hooked)
     if number == MREMAP or (number == MADVISE and is_refused_if_locked(hooked.third)):
@@ -296,7 +309,5 @@ def on_system_call(hooked: SystemCall) -> int:
             atomic_add(tables().address_of_hook_lapses, 1)
         keeps_access = has_all(hooked.third, mmap.PROT_READ | mmap.PROT_WRITE)
         return take_pages(hooked, start, start if keeps_access else end, AT_RISK)
-    loses = (
-        number == MUNMAP or number == REMAP_FILE_PAGES or (number == MADVISE and discards_pages(hooked.third))
-    )
+    loses = number == REMAP_FILE_PAGES or (number == MADVISE and discards_pages(hooked.third))
     return take_pages(hooked, start, end if loses else start, UNMAPPED)
