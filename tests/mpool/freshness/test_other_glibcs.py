@@ -25,7 +25,7 @@ def found(folder, pattern):
 
 def assert_every_way_is_seen(glibc, **options):
     loader = found(glibc, "*/sysroot/lib64/ld-linux-*")
-    libraries = f"{loader.parent}:{PYTHON.resolve().parent.parent / 'lib'}"
+    libraries = f"{loader.parent}:{glibc / 'lib'}:{PYTHON.resolve().parent.parent / 'lib'}"
     command = [loader, "--library-path", libraries, PYTHON, TESTS / "mpool/programs/under_hooks.py"]
     result = run([*command, "every_way", "mprotect", "in_children"], **options)
     assert result.stdout.split() == ["hits", "refused", "refused", "True", "True", "hits"], result.stderr

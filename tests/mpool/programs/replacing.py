@@ -12,11 +12,12 @@ import os
 from surroundings import block_system_call
 
 from memory import MAP_FIXED, MREMAP_FIXED, MREMAP_MAYMOVE, bytes_seen_by, libc, map_pages, touch
+from mpool._base.libc import memory_file
 from mpool._native.layout import SYSTEM_CALLS
 from support import PAGE
 
 IS_X86 = os.uname().machine == "x86_64"
-NUMBERS = SYSTEM_CALLS._asdict() | {"shmdt": 67 if IS_X86 else 197}
+NUMBERS = SYSTEM_CALLS._asdict() | {"shmdt": 67 if IS_X86 else 197, "pidfd_open": 434}
 READ_WRITE, PRIVATE = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 MREMAP_DONTUNMAP, MAP_FIXED_NOREPLACE, SHM_REMAP = 4, 0x100000, 0o40000
 MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL, MADV_GUARD_REMOVE = 24, 102, 103
@@ -117,7 +118,7 @@ def guard(call):
 
 def process_madvise(call):
     yield (address := middle_page())
-    process, ranges = os.pidfd_open(os.getpid()), (ctypes.c_size_t * 2)(address, PAGE)
+    process, ranges = by_syscall("pidfd_open", os.getpid()), (ctypes.c_size_t * 2)(address, PAGE)
     call("process_madvise", process, ctypes.addressof(ranges), 1, mmap.MADV_DONTNEED)
     os.close(process)
     yield address
@@ -180,8 +181,9 @@ def remap_file_pages(call):
 
 
 def changed_by(command):
-    with open(os.memfd_create("changed", 0), "r+b") as file:
+    with open(memory_file("changed"), "r+b") as file:
         file.truncate(2 * PAGE)
+        os.set_inheritable(file.fileno(), True)
         yield (address := shared_pages(file.fileno()))
         assert os.system(command.format(f"/dev/fd/{file.fileno()}")) == 0
         yield address
