@@ -8,16 +8,15 @@ from measuring import heading
 
 ROWS = [
     "against_ucx",
-    "hooks",
     "from_python",
+    "allocating",
+    "nixl_throughput",
+    "hooks",
+    "start_up",
     "tracking",
     "checks",
-    "start_up",
     "heap",
-    "allocating",
     "uring_transfers",
-    "kv_throughput",
-    "nixl_throughput",
 ]
 TABLES = ["fabric_transfers", "leak_report", "scenarios", "native_watcher"]
 
