@@ -120,6 +120,7 @@ class RegionIndex(Opaque):
             overlap=self.overlap,
             by_address=self.by_address,
             keeps_idle=self.keeps_idle,
+            has_shared_chunks=settings.shared,
             keeps_idle_for_owners=self.keeps_idle_for_owners,
             longest_stall=int(settings.finalize_timeout * 1e9),
             needs_owners=settings.cache == "owner" or not self.overlap,

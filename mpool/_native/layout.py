@@ -98,6 +98,7 @@ HIT_KINDS_BY_MODE = int.from_bytes(
     ],
     "little",
 )
+PRIVATE_ONLY = 1 << 8  # In a mask of kinds: the change does no harm to shared chunks.
 AS_MONITORED = -1  # In place of a kind: that of whatever can vouch for the memory, or else SHARED.
 
 # Bits of Cache.has_work. Kernels can do the last three.
@@ -386,6 +387,7 @@ class Cache(Struct):
     is_overheard: I64  # Python is to hear of each call.
     needs_plans: I64  # No miss is ordinary.
     keeps_idle: I64
+    has_shared_chunks: I64
     keeps_idle_for_owners: I64
     monitor_kind: I64  # That of a region for a bare address, or AS_MONITORED until Python has found it.
     longest_stall: I64  # How many nanoseconds a deregister may keep another thread waiting.

@@ -51,6 +51,7 @@ from mpool._native.layout import (
     HOST_LIMIT,
     IDENTIFIED,
     PAGE,
+    PRIVATE_ONLY,
     SYSTEM_CALLS,
     UNMAPPED,
     WATCHED,
@@ -121,7 +122,7 @@ def mark_regions(start: int, end: int, kinds: int, reason: int) -> None:
     if lock_in_hook():
         if reason == NOT_NEEDED:  # A shared mapping keeps its pages through that, so its holder may be right.
             pages_changed(kinds & (1 << IDENTIFIED), start, end, AT_RISK)
-            kinds &= ~(1 << IDENTIFIED)
+            kinds = kinds & ~(1 << IDENTIFIED) | PRIVATE_ONLY
         pages_changed(kinds, start, end, AT_RISK if reason == AT_RISK else UNMAPPED)
         if reason == 0:
             hand_over(start, end, OURS)

@@ -33,6 +33,7 @@ from mpool._native.layout import (
     MANUAL,
     OWNED,
     OWNER_ENDED,
+    PRIVATE_ONLY,
     REGISTERING,
     SHARED,
     STALE,
@@ -93,7 +94,8 @@ def pages_changed(kinds: int, start: int, end: int, reason: int) -> bool:
     cache = at(Cache, tables().first_cache)
     while address_of(cache) != 0:
         invalidations = cache.invalidations
-        if invalidate_range(cache, start, end, kinds, reason):
+        spared = (1 << CHUNK) * (has_any(kinds, PRIVATE_ONLY) and cache.has_shared_chunks != 0)
+        if invalidate_range(cache, start, end, kinds & ~spared, reason):
             leave_to_reaper(cache)
         was_valid |= cache.invalidations != invalidations
         cache = at(Cache, cache.next_cache)

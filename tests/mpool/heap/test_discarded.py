@@ -185,3 +185,12 @@ def test_threads_discard_their_own_blocks_of_one_chunk(start, uring):
         sys.setswitchinterval(interval)
     pool.flush()
     assert wrong == [] and pool.stats().regions == 0
+
+
+def test_a_shared_chunk_loses_nothing_when_its_pages_are_not_needed(start, uring):
+    runtime = start(uring, shared=True)
+    with runtime.pool().alloc(SIZE, alignment=PAGE) as block:
+        key = block.key
+        discard(block.address)
+        assert block.key == key and sends_its_bytes(runtime.pool(), block, 3)
+    assert errors_of(runtime) == []
