@@ -124,7 +124,9 @@ class Files(Opaque):
             return False
         file.watches[:], stamp.watch = [(events.instance, watch)], watch
         stamp.table, stamp.modifications = events, native.count_modifications(ctypes.addressof(events), watch)
-        stamp.events = ctypes.addressof(events) * (stamp.modifications >= 0)
+        # An earlier `_File` of the same file may have ended the watch just now, and been counted already.
+        is_alive = libc.inotify_add_watch(events.instance.fileno(), path, _IN_MODIFY) == watch
+        stamp.events = ctypes.addressof(events) * (is_alive and stamp.modifications >= 0)
         return stamp.events != 0
 
     def _is_still_open(self, file: _File) -> bool:

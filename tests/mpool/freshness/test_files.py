@@ -288,3 +288,21 @@ def test_a_pin_does_not_vouch_for_a_file_that_has_changed(start):
         file.truncate(PAGE)
         with pool.register(mapping) as registration:
             assert registration.key != key
+
+
+def test_a_watch_that_ends_as_it_begins_is_not_relied_on(start, monkeypatch):
+    """Another thread may be dropping an earlier descriptor of the same file, whose watch has the same number."""
+    pool, count = start(counting()).pool(), files.native.count_modifications
+
+    def end_and_count(events, watch):
+        libc.inotify_rm_watch(files.files()._events.instance.fileno(), watch)
+        return count(events, watch)
+
+    monkeypatch.setattr(files.native, "count_modifications", end_and_count)
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        file.truncate(PAGE)
+        mapping = mmap.mmap(file.fileno(), PAGE)
+        wait_until(lambda: touch(pool, address_of(mapping), PAGE))
+        file.truncate(0)
+        file.truncate(PAGE)
+        assert not touch(pool, address_of(mapping), PAGE)
