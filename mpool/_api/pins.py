@@ -54,6 +54,11 @@ def _ask(cache: Cache, obj: Any, label: str | None) -> Asked:
     if not owners.is_known(owner):
         remedy = "Use its own key" if isinstance(obj, Block) else "Pin an array over it, or use register"
         raise TypeError(f"cannot pin this {type(obj).__name__}: mpool would not see its end. {remedy}.")
+    if cache.gate.fences and not native.ends_before_its_memory(owner):
+        raise TypeError(
+            f"cannot pin this {type(obj).__name__} on {cache.name}: its memory could be unmapped unseen, and CUDA "
+            "would then use the old pages for whatever came there next. Use register, which keeps it mapped."
+        )
     if buffers.holds_objects(asked.kept):
         raise ValueError("cannot pin this array: it holds pointers to Python objects")
     return asked._replace(owner=native.owner_of_whole(owner))

@@ -66,6 +66,8 @@ def pin_pins_a_tensor_in_place():
         pool.unpin(back)
         del tensor
         assert flags_at(address) is None and flags_at(back.data_ptr()) is None
+        with pytest.raises(TypeError, match="could be unmapped unseen"):
+            pool.pin(mmap.mmap(-1, MiB))
     assert runtime.finalize().ok
 
 

@@ -29,6 +29,7 @@ with mpool.Runtime("mlock") as runtime:
             held.append(runtime.pool().register(memory))
         elif step == "release":
             held.pop().release()
+            runtime.pool().flush()
             print(is_locked(memory))
         elif step == "munlockall":
             libc.munlockall()
