@@ -1,11 +1,13 @@
 """Where the elements of a registration's object lie, from first to last."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpool._freshness.buffers import OwnMemory, holds_objects, imported_class
 from mpool._freshness.foreign import read_export, span_of
+from mpool._freshness.owners import learn_type_of
 from mpool._native.cpython import immortal
 from mpool._native.loader import native
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MOST_RUNS = 1 << 24
+_MOST_RUNS_KEPT = 1024
 
 
 class RangeKeeper(tuple[object]):
@@ -43,7 +46,8 @@ def order_of(kept: Any) -> Order | None:
             return _CONJUGATE
         if kept.is_contiguous():
             return None
-        return Order(kept.shape, [step * kept.element_size() for step in kept.stride()], kept.element_size())
+        itemsize = kept.element_size()
+        return Order(kept.shape, [step * itemsize for step in kept.stride()], itemsize)
     if isinstance(kept, (memoryview, imported_class("numpy", "ndarray"))):
         if holds_objects(kept):
             return _OBJECTS
@@ -57,30 +61,52 @@ def order_of(kept: Any) -> Order | None:
     return Order(*export.steps) if export and not export.span.is_in_order else None
 
 
-def runs_of(order: Order | None, address: int, nbytes: int) -> "NDArray[Any]":
-    """`address` is that of the object's lowest byte."""
+def _runs_from_zero(axes: Sequence[tuple[int, int]], length: int) -> "NDArray[Any]":
+    """For an object whose lowest byte is at 0. Each axis is a size and a stride."""
     import numpy
 
-    if order is None:
-        if not native.bindings.one_run and native.bindings.plain_array_type:
-            native.bindings.one_run = immortal(numpy.zeros((1, 2), "int64"))  # The compiled getter copies it.
-        return numpy.array(((address, nbytes),), "int64")
-    if order.objection:
-        raise ValueError(f"this object's bytes are not its elements: {order.objection}.")
-    span = span_of(order.shape, order.strides, order.itemsize)
-    if span.nbytes != nbytes:
-        raise ValueError("this object's shape or strides have changed since it was registered")
-    axes = [(size, step) for size, step in zip(order.shape, order.strides, strict=True) if size != 1]
-    length = order.itemsize
+    starts = numpy.array([sum((1 - size) * step for size, step in axes if step < 0)], "int64")
+    for size, step in axes:
+        starts = (starts[:, None] + numpy.arange(size) * step).ravel()
+    runs = numpy.empty((len(starts), 2), "int64")
+    runs[:, 0], runs[:, 1] = starts, length
+    return runs
+
+
+@lru_cache(64)
+def _pattern(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
+) -> tuple[int, Callable[[], "NDArray[Any]"]]:
+    """The bytes that such an object spans, and what makes its runs. The pages of a KV cache all share one pattern."""
+    nbytes = span_of(shape, strides, itemsize).nbytes
+    axes = [(size, step) for size, step in zip(shape, strides, strict=True) if size != 1]
+    length = itemsize
     while axes and axes[-1][1] == length:
         length *= axes.pop()[0]
     if (count := math.prod(size for size, _ in axes)) > MOST_RUNS:
         raise ValueError(
             f"this object lies in {count:,} runs, and the most is {MOST_RUNS:,}. Use a contiguous copy."
         )
-    runs = numpy.empty((count, 2), "int64")
-    starts = numpy.array([address - span.offset], "int64")
-    for size, step in axes:
-        starts = (starts[:, None] + numpy.arange(size) * step).ravel()
-    runs[:, 0], runs[:, 1] = starts, length
+    make = partial(_runs_from_zero, axes, length)
+    return nbytes, make().copy if count <= _MOST_RUNS_KEPT else make
+
+
+def runs_of(order: Order | None, address: int, nbytes: int) -> "NDArray[Any]":
+    """`address` is that of the object's lowest byte."""
+    import numpy
+
+    if order is None:
+        runs = numpy.array(((address, nbytes),), "int64")
+        # A program that registers only tensors has not shown the kernels an array yet.
+        if not native.bindings.one_run and learn_type_of(runs):
+            native.bindings.one_run = immortal(runs.copy())  # The compiled getter copies it.
+        return runs
+    if order.objection:
+        raise ValueError(f"this object's bytes are not its elements: {order.objection}.")
+    spanned, make = _pattern(tuple(order.shape), tuple(order.strides), order.itemsize)
+    if spanned != nbytes:
+        raise ValueError("this object's shape or strides have changed since it was registered")
+    runs = make()
+    starts = runs[:, 0]
+    starts += address
     return runs

@@ -45,9 +45,11 @@ def _not_contiguous(value: object, remedy: str) -> ValueError:
 
 
 def _tensor_memory(tensor: Any) -> str:
-    if tensor.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"cannot register a tensor on {tensor.device}: only cpu and cuda memory can be")
-    return "host" if tensor.device.type == "cpu" else f"cuda:{tensor.device.index or 0}"
+    if (device := tensor.device).type == "cpu":
+        return "host"
+    if device.type != "cuda":
+        raise ValueError(f"cannot register a tensor on {device}: only cpu and cuda memory can be")
+    return f"cuda:{device.index or 0}"
 
 
 def _storage_of(tensor: Any) -> Any:

@@ -48,6 +48,23 @@ def test_the_runs_of_tensors(start, sim):
             _ = pool.pin(conjugate).runs
 
 
+@pytest.mark.extended
+def test_a_strided_tensor_that_is_pinned_again_follows_its_storage(start, sim):
+    torch, pool = pytest.importorskip("torch"), start(sim).pool()
+    for kv in (torch.from_numpy(numpy.arange(256.0))[8:].view(31, 8), torch.arange(256.0).view(32, 8)):
+        pins = [pool.pin(kv[:, page]) for page in (3, 5, 3)]
+        assert {each.generation for each in pins} == {pool.pin(kv).generation}
+        assert [gathered(each) for each in pins] == [kv[:, page].numpy().tobytes() for page in (3, 5, 3)]
+    page = torch.arange(256.0).view(32, 8)[:, 3]
+    before = pool.pin(page).generation
+    page.untyped_storage().resize_(1 << 20)
+    assert pool.pin(page).generation != before
+    assert gathered(pool.pin(page)) == page.clone().numpy().tobytes()
+    page.untyped_storage().resize_(16)
+    with pytest.raises(ValueError, match="resized"):
+        pool.pin(page)
+
+
 def test_too_many_runs_are_refused(start, sim):
     view = numpy.broadcast_to(numpy.ones(1), 1 << 40)
     with start(sim).pool().register(view, whole=True) as held, pytest.raises(ValueError, match="the most is"):
