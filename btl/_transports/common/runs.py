@@ -22,6 +22,14 @@ def segments_of(memory: Any, pool_name: str) -> Sequence[Any]:
     return tuple(segments)
 
 
+def check_apart(runs: Any) -> None:
+    """Takes the array of one object's runs, which has two or more."""
+    starts = runs[:, 0].copy()
+    starts.sort()
+    if (starts[1:] - starts[:-1]).min() < runs[0, 1]:
+        raise ValueError("cannot get into this object: its elements share memory, as after expand()")
+
+
 def runs_of(memory: Any, *, is_target: bool = False) -> tuple[int, Iterable[Sequence[int]]]:
     """The total size of a registration's or a block's elements, and the address and size of each run of them."""
     runs = getattr(memory, "runs", None)
@@ -29,10 +37,7 @@ def runs_of(memory: Any, *, is_target: bool = False) -> tuple[int, Iterable[Sequ
         return memory.nbytes, [(memory.address, memory.nbytes)]
     nbytes = len(runs) * int(runs[0, 1])  # The runs of one object are all of one size.
     if is_target:
-        starts = runs[:, 0].copy()
-        starts.sort()
-        if (starts[1:] - starts[:-1]).min() < runs[0, 1]:
-            raise ValueError("cannot get into this object: its elements share memory, as after expand()")
+        check_apart(runs)
     # A transposed matrix has a run for each element, and as Python objects those would take ten times the room.
     batches = (runs[start : start + _BATCH].tolist() for start in range(0, len(runs), _BATCH))
     return nbytes, chain.from_iterable(batches)

@@ -11,6 +11,8 @@ from typing import Any
 from btl._core.fork import forget_in_children
 from btl._core.interrupts import RLock
 
+_UNKNOWN_HANDLE = "this transfer handle was released, or was made before btl.Nixl wrapped its agent"
+
 
 def _encoded(name: str | bytes) -> bytes:
     return name.encode() if isinstance(name, str) else name
@@ -21,6 +23,7 @@ class LockedBindings:
         self._native = native
         self.lock = RLock()
         self.is_taken = False  # By an open transport. The regions of two would overlap.
+        self.known: dict[str, Any] = {}  # What was loaded of each peer, which outlasts any one transport.
         self._peers: dict[int, bytes] = {}  # By the handle of each transfer and each prepared list.
         self._posted: dict[int, None] = {}
         self._held_back: list[int] | None = None
@@ -42,8 +45,9 @@ class LockedBindings:
         self, operation: Any, local: Any, remote: Any, peer: Any, *rest: Any, **keywords: Any
     ) -> Any:
         with self.lock:
+            name = _encoded(peer)
             handle = self._native.createXferReq(operation, local, remote, peer, *rest, **keywords)
-            self._peers[handle] = _encoded(peer)
+            self._peers[handle] = name
             return handle
 
     def prepXferDlist(self, peer: Any, *rest: Any, **keywords: Any) -> Any:
@@ -57,17 +61,26 @@ class LockedBindings:
     ) -> Any:
         with self.lock:
             handle = self._native.makeXferReq(operation, local, indices, remote, *rest, **keywords)
-            if remote in self._peers:
-                self._peers[handle] = self._peers[remote]
+            self._peers[handle] = self._peers.get(remote, b"")
             return handle
 
-    def postXferReq(self, handle: int, *rest: Any, **keywords: Any) -> Any:
+    # A collection or a signal handler can drop a tensor on the way to these two, on this very thread. The deregister
+    # then ends the transfer and releases its handle. So the handle is checked last, with no call before NIXL's own.
+
+    def postXferReq(self, handle: int, notification: Any = b"") -> Any:
         with self.lock:
-            if (
-                handle in self._peers
-            ):  # The release of one that was made before we stood in would not be seen.
-                self._posted[handle] = None
-            return self._native.postXferReq(handle, *rest, **keywords)
+            post = self._native.postXferReq
+            if handle not in self._peers:
+                raise ValueError(_UNKNOWN_HANDLE)
+            self._posted[handle] = None
+            return post(handle, notification)
+
+    def getXferStatus(self, handle: int) -> Any:
+        with self.lock:
+            ask = self._native.getXferStatus
+            if handle not in self._peers:
+                raise ValueError(_UNKNOWN_HANDLE)
+            return ask(handle)
 
     def releaseXferReq(self, handle: int) -> Any:
         with self.lock:

@@ -7,19 +7,15 @@ from typing import Any
 
 from btl._core.contract import Device, check_component_name
 from btl._core.errors import TransportError, UnavailableError, checked_timeout, closed_error
-from btl._core.regions import Access
 from btl._core.traits import Lock
-from btl._transports.common.runs import in_segments, paired, runs_of, segments_of
 from btl._transports.common.shipped import SingleDeviceComponent, state_of
 from btl._transports.common.transfer import TIMEOUT_SECONDS, Transfer
 from btl._transports.nixl.bindings import locked_bindings_of
-from btl._transports.nixl.description import Description, Region, decode, encode, nixl_memory
+from btl._transports.nixl.description import Description, Region, as_bytes, decode, encode
 from btl._transports.nixl.device import NixlDevice, NixlState, OwnRegion
 from btl._transports.nixl.peers import Peers, stale
+from btl._transports.nixl.plans import Recent, descriptors, parts_of, place_of, plan_for
 from btl._transports.nixl.transfer import NixlTransfer, wait_until
-
-_LOCAL_WRITE = int(Access.LOCAL_WRITE)
-_Part = tuple[int, int, OwnRegion]  # An address, a size, and the region that they lie in.
 
 
 class Nixl(SingleDeviceComponent):
@@ -36,6 +32,7 @@ class Nixl(SingleDeviceComponent):
         self._agent, self._bindings = agent, locked_bindings_of(agent)
         self._peers = Peers(agent, self._bindings)
         self._connections: dict[int, bytes] = {}  # By the number of backends, since the caller may add one.
+        self._recent = Recent()
 
     def open(self) -> Sequence[Device]:
         with self._bindings.lock:
@@ -66,18 +63,6 @@ class Nixl(SingleDeviceComponent):
             raise closed_error(f"{self.name}:0")
         return state_of(self._device)
 
-    def _parts(self, memory: Any, *, is_target: bool = False) -> list[_Part]:
-        state = self._open_state()
-        parts = [
-            (address, nbytes, state.region_of(segment.key))
-            for each in (memory if isinstance(memory, list | tuple) else [memory])
-            for segments in [segments_of(each, state.full_name)]
-            for address, nbytes, segment in in_segments(runs_of(each, is_target=is_target)[1], segments)
-        ]
-        if len({region.gpu for *_, region in parts}) != 1:
-            raise ValueError("give at least one registration or block, all in host memory or all on one GPU")
-        return parts
-
     def _connection(self) -> bytes:
         if (backends := len(self._agent.backends)) not in self._connections:
             nothing = self._agent.get_reg_descs([(0, 0, 0, "")], "DRAM")
@@ -94,13 +79,21 @@ class Nixl(SingleDeviceComponent):
 
     def describe(self, memory: Any) -> bytes:
         """Returns what a peer needs to reach the memory. Keep that registered until the peer is done."""
-        parts = self._parts(memory)
-        regions = sorted({region for *_, region in parts}, key=lambda region: region.address)
-        index = {region: position for position, region in enumerate(regions)}
-        runs = [(address, nbytes, index[region]) for address, nbytes, region in parts]
-        with self._bindings.lock:
-            described = list(map(self._described, regions))
-            return encode(Description(self._agent.name, self._connection(), regions[0].gpu, described, runs))
+        place = place_of(memory, self._open_state())
+        inputs = place, len(self._agent.backends)
+        description: bytes | None = self._recent.get(inputs)
+        if description is None:
+            parts = parts_of(place)
+            regions = sorted({region for _, _, region in parts}, key=lambda region: region.address)
+            index = {region: position for position, region in enumerate(regions)}
+            runs = [(address, nbytes, index[region]) for address, nbytes, region in parts]
+            with self._bindings.lock:
+                described = list(map(self._described, regions))
+                description = encode(
+                    Description(self._agent.name, self._connection(), regions[0].gpu, described, runs)
+                )
+            self._recent.keep(inputs, description, description, len(runs))
+        return description
 
     def _try_load(self, description: Description) -> bool:
         if description.agent != self._agent.name:
@@ -110,8 +103,8 @@ class Nixl(SingleDeviceComponent):
             raise ValueError(
                 f"this description is from another agent named {description.agent!r}, as ours is"
             )
-        live = {region.serial for region in list(self._open_state().regions.values())}
-        if not live.issuperset(region.serial for region in description.regions):
+        live = {region.described for region in list(self._open_state().regions.values())}
+        if not live.issuperset(description.regions):
             raise stale(description)
         return True
 
@@ -130,53 +123,40 @@ class Nixl(SingleDeviceComponent):
                 status=errno.ETIMEDOUT,
             )
 
-    def _descriptors(self, gpu: int | None, runs: list[tuple[int, int]]) -> Any:
-        kind, number = nixl_memory(gpu)
-        return self._agent.get_xfer_descs([(address, nbytes, number) for address, nbytes in runs], kind)
-
     def load(self, description: bytes, *, timeout: float = TIMEOUT_SECONDS) -> tuple[Any, str]:
         """Returns NIXL's descriptors for a peer's memory, one for each run, and the peer's name.
 
         They are good until the next reload. `timeout` bounds the wait for transfers that this reload would break.
         """
+        self._open_state()
         remote = decode(description)
         self._once_loaded(remote, checked_timeout(timeout))
-        return self._descriptors(remote.gpu, [run[:2] for run in remote.runs]), remote.agent
+        return descriptors(self._agent, remote.gpu, (run[:2] for run in remote.runs)), remote.agent
 
     def _start(
         self, is_put: bool, memory: Any, description: bytes, notify: bytes, timeout: float
     ) -> Transfer:
-        state, remote, timeout = self._open_state(), decode(description), checked_timeout(timeout)
+        state, description, timeout = self._open_state(), as_bytes(description), checked_timeout(timeout)
         if not isinstance(notify, bytes):
             raise TypeError(f"notify must be bytes, not {notify!r:.80}")
-        parts = self._parts(memory, is_target=not is_put)
-        regions = {region for *_, region in parts}
-        if (nbytes := sum(part[1] for part in parts)) != (theirs := sum(run[1] for run in remote.runs)):
-            raise ValueError(f"this memory has {nbytes} bytes of elements, and the peer's has {theirs}")
-        # NIXL checks no access, and writing to read-only pages would crash the process that has them.
-        needed = Access.REMOTE_WRITE if is_put else Access.REMOTE_READ
-        if not all(region.access & needed.value for region in remote.regions):
-            raise TransportError(
-                f"the peer's memory was not registered for {needed.name}", status=errno.EACCES
-            )
-        if not (is_put or all(region.access & _LOCAL_WRITE for region in regions)):
-            raise TransportError("the target was not registered for LOCAL_WRITE", status=errno.EACCES)
-        pieces = list(paired(parts, remote.runs))
-        here = self._descriptors(parts[0][2].gpu, [(piece[0], piece[-1]) for piece in pieces])
-        there = self._descriptors(remote.gpu, [(piece[2], piece[-1]) for piece in pieces])
-        action = f"put of {nbytes} bytes to" if is_put else f"get of {nbytes} bytes from"
-        what = f"the {action} {remote.agent!r} on {state.full_name}"
-        transfer = NixlTransfer(self._agent, what, {id(each.key) for each in regions}, timeout, state.running)
+        place = place_of(memory, state)
+        if (plan := self._recent.get(inputs := (place, description, is_put))) is None:
+            plan = plan_for(self._agent, is_put, place, decode(description), state.full_name)
+            self._recent.keep(inputs, plan, description, plan.here.descCount())
+        transfer = NixlTransfer(self._agent, plan.what, plan.keys, timeout, state.running)
 
         def post() -> None:
-            # This frees the handles of transfers that nobody waited for.
-            while (oldest := next(iter(state.running), None)) and not oldest.uses_buffer:
-                state.running.pop(oldest, None)
-            for region in regions:  # Another thread may have dropped the memory since it was looked up.
-                state.region_of(region.key)
-            transfer.post("WRITE" if is_put else "READ", here, there, remote.agent, notify)
+            state.reap()
+            state.check_registered(
+                plan.keys
+            )  # Another thread may have dropped the memory since it was looked up.
+            transfer.prepare("WRITE" if is_put else "READ", plan.here, plan.there, plan.remote.agent, notify)
+            state.check_registered(
+                plan.keys
+            )  # So may a collection on this one, before the transfer was listed.
+            transfer.post()
 
-        self._once_loaded(remote, timeout, post)
+        self._once_loaded(plan.remote, timeout, post)
         return Transfer(transfer)
 
     def start_put(

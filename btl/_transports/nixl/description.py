@@ -59,10 +59,14 @@ def _damaged(reason: object) -> ValueError:
     return ValueError(f"this description is damaged: {reason}")
 
 
-def decode(data: object) -> Description:
-    if not isinstance(data, bytes | bytearray | memoryview):
+def as_bytes(data: object) -> bytes:
+    if not isinstance(data, (bytes, bytearray, memoryview)):
         raise TypeError(f"a description is the bytes from Nixl.describe, not {data!r:.80}")
-    data = bytes(data)
+    return bytes(data)
+
+
+def decode(data: object) -> Description:
+    data = as_bytes(data)
     return _recent(data) if len(data) <= _MOST_BYTES_KEPT else _decode(data)
 
 

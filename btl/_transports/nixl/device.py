@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -33,12 +34,25 @@ class NixlState(DeviceState):
     def __init__(self, full_name: str) -> None:
         super().__init__(full_name)
         self.regions: dict[int, OwnRegion] = {}  # By the identity of the key.
-        self.running: dict[NixlTransfer, None] = {}  # Oldest first.
+        self.running: OrderedDict[NixlTransfer, None] = OrderedDict()
 
     def region_of(self, key: Any) -> OwnRegion:
         if (region := self.regions.get(id(key))) is None:
             raise ValueError(f"this memory is not registered with {self.full_name}")
         return region
+
+    def check_registered(self, keys: dict[int, Any]) -> None:
+        if not keys.keys() <= self.regions.keys():
+            raise ValueError(f"this memory is no longer registered with {self.full_name}")
+
+    def reap(self) -> None:
+        """Frees the handles of some transfers that nobody waited for. The caller holds the agent's lock."""
+        while first := next(iter(self.running), None):
+            if first.uses_buffer:  # It may never end, so it must not hide those behind it.
+                with contextlib.suppress(KeyError):  # A deregister on this thread may just have ended it.
+                    self.running.move_to_end(first)
+                return
+            self.running.pop(first, None)
 
 
 class NixlDevice(ShippedDevice[NixlState]):

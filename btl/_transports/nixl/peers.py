@@ -16,6 +16,7 @@ from btl._transports.nixl.bindings import LockedBindings
 from btl._transports.nixl.description import Description, Region, check_connection, check_region
 
 _START, _END = attrgetter("address"), attrgetter("end")
+_FEW_PEERS = 64
 
 
 class _Peer:
@@ -40,7 +41,14 @@ class _Peer:
         if any(other.serial >= region.serial for other in known[place]):
             raise stale(description)
         self.must_reload |= not self.loaded.isdisjoint(known[place])
-        known[place] = [region]
+        # What is left of a replaced region stays, with no key, since it shows that still older ones have gone.
+        pieces = [region]
+        for old in known[place]:
+            if old.address < region.address:
+                pieces.insert(0, Region(old.serial, old.address, region.address - old.address, 0, b""))
+            if old.end > region.end:
+                pieces.append(Region(old.serial, region.end, old.end - region.end, 0, b""))
+        known[place] = pieces
 
 
 def stale(description: Description) -> TransportError:
@@ -56,8 +64,23 @@ class Peers:
 
     def __init__(self, agent: Any, bindings: LockedBindings) -> None:
         self._agent, self._bindings = agent, bindings
-        self._peers: dict[str, _Peer] = {}
+        self._peers: dict[str, _Peer] = bindings.known
+        self._sweep_at = _FEW_PEERS
         self.loads = self.reloads = 0
+
+    def _sweep(self) -> None:
+        """Forgets the peers that the agent no longer has, or a server would grow with each client that it ever had."""
+        for name, peer in list(self._peers.items()):
+            if not self._agent.check_remote_metadata(name):
+                if peer.must_reload:
+                    self._remove(name)
+                del self._peers[name]
+        self._sweep_at = _FEW_PEERS + 2 * len(self._peers)
+
+    def _remove(self, name: str) -> None:
+        """After a load that failed, NIXL keeps the connection but denies having the agent. So this may find nothing."""
+        with contextlib.suppress(Exception):
+            self._agent.remove_remote_agent(name)
 
     def load(self, description: Description) -> bool:
         """Returns False if it must be asked again, once the transfers with that agent have ended."""
@@ -69,6 +92,8 @@ class Peers:
         unloaded = [region for region in description.regions if region not in peer.loaded]
         for region in unloaded:
             check_region(description, region)
+        if earlier is None and len(self._peers) >= self._sweep_at:
+            self._sweep()
         self._peers[name] = peer
         # While a reload is due, a region that is loaded may be one that was replaced.
         for region in description.regions if peer.must_reload else unloaded:
@@ -81,11 +106,8 @@ class Peers:
             self.reloads += is_there
             peer.must_reload = True
             peer.loaded.clear()
-            if (
-                is_there or earlier
-            ):  # After a load that failed, NIXL keeps the connection but denies having the agent.
-                with contextlib.suppress(Exception):
-                    self._agent.remove_remote_agent(name)
+            if is_there or earlier:
+                self._remove(name)
             self._add(name, peer, peer.connection)
             unloaded = description.regions
         for region in unloaded:

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from btl._core.errors import TransportError
@@ -30,7 +30,7 @@ class NixlTransfer:
     """`keys` are the identities of its local regions' keys. It is in `running` for as long as it uses them."""
 
     def __init__(
-        self, agent: Any, what: str, keys: set[int], timeout: float, running: dict["NixlTransfer", None]
+        self, agent: Any, what: str, keys: Container[int], timeout: float, running: dict["NixlTransfer", None]
     ) -> None:
         self._agent, self._what, self._timeout, self._running = agent, what, timeout, running
         self.keys, self.deadline = keys, time.monotonic() + timeout
@@ -41,13 +41,15 @@ class NixlTransfer:
     def _failed(self, reason: object) -> TransportError:
         return TransportError(f"{self._what} failed: {reason}. That agent may be gone.", status=errno.EIO)
 
-    def post(self, *arguments: Any) -> None:
-        """Takes the arguments of `initialize_xfer`. The caller holds the agent's lock."""
+    def prepare(self, *arguments: Any) -> None:
+        """Takes the arguments of `initialize_xfer`. The caller holds the agent's lock until after `post`."""
         try:
             self._handle = self._agent.initialize_xfer(*arguments)
         except Exception as error:
             raise self._failed(error) from None
         self._running[self] = None
+
+    def post(self) -> None:
         self._ask(self._agent.transfer)
 
     def _ask(self, call: Callable[[Any], str]) -> None:

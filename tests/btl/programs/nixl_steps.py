@@ -10,6 +10,7 @@ import itertools
 import os
 import pickle
 import random
+import sys
 import threading
 import time
 
@@ -21,6 +22,7 @@ from nixl_cu12 import nixl_agent, nixl_agent_config
 
 import btl
 import mpool
+from btl._transports.nixl import plans
 from btl._transports.nixl.description import decode, encode
 
 _numbers = itertools.count()
@@ -132,6 +134,177 @@ def use_an_old_description():
         peer.nixl.load(owner.describe(two))
         peer.nixl.load(owner.replace(two))
         return failure(peer.nixl.load, old)[:2], failure(owner.nixl.load, old)[:2]
+
+
+def use_a_description_that_was_replaced_twice():
+    """The second replacement overlaps the first, but not the oldest region."""
+    array = grid()
+    with two_sides() as (owner, peer):
+        descriptions = []
+        for row, count in [(0, 2), (20, 2), (0, 24), (10, 2), (0, 1)]:
+            with owner.pool.register_range(array[row].ctypes.data, count * 160) as held:
+                descriptions.append(owner.nixl.describe(held))
+            peer.nixl.load(descriptions[-1])
+            if len(descriptions) == 4:
+                outcomes = [failure(peer.nixl.load, each) for each in descriptions]
+        return [each and each[1] for each in outcomes]
+
+
+def reopen_after_another_transport_reloaded():
+    one, two, target = grid(1), grid(2), grid()
+    owner, peer = Side(), Side()
+    with owner.runtime, owner.served():
+        with peer.runtime:
+            peer.nixl.load(owner.describe(one))
+        closed = failure(peer.nixl.load, owner.describe(one))
+        with mpool.Runtime([other := btl.Nixl(peer.agent)]):
+            other.load(owner.describe(two))
+            other.load(owner.replace(two))
+        with mpool.Runtime([peer.nixl]) as runtime:
+            peer.nixl.get(runtime.pool().pin(target), owner.describe(one))
+    return closed and "is closed" in closed[2], bool((target == one).all())
+
+
+def peers_kept_after_many_have_gone():
+    """One agent plays them all, under names of one length."""
+    source, stays = grid(), Side()
+    with two_sides() as (owner, peer), stays.runtime:
+        old = stays.describe(source)
+        peer.nixl.load(stays.replace(source))
+        real, replace = decode(owner.describe(source)), msgspec.structs.replace
+        for number in range(100):
+            name = str(number).zfill(len(real.agent))
+            names = real.agent.encode(), name.encode()
+            regions = [replace(each, metadata=each.metadata.replace(*names, 1)) for each in real.regions]
+            connection = real.connection.replace(*names, 1)
+            peer.nixl.load(encode(replace(real, agent=name, connection=connection, regions=regions)))
+            peer.agent.remove_remote_agent(name)
+            owner.serve()
+        return len(peer.agent.agent.known), failure(peer.nixl.load, old)[1]
+
+
+def handles_kept_behind_a_stuck_transfer():
+    source, first, target, stopped = grid(1), grid(), grid(), Side()
+    with two_sides() as (owner, peer), stopped.runtime:
+        stuck = peer.nixl.start_get(peer.pool.pin(first), stopped.describe(source))
+        with owner.served():
+            for _ in range(30):
+                target[:] = 0
+                last = peer.nixl.start_get(peer.pool.pin(target), owner.describe(source))
+                while not (target == source).all():
+                    peer.serve()
+                    time.sleep(0.0002)
+            kept = len(peer.agent.agent._posted)
+            last.wait()
+            peer.pool.unpin(target)
+            peer.pool.flush()
+        with stopped.served():
+            stuck.wait()
+        return kept
+
+
+def repeat_with_changes():
+    """Each call is made twice, and differs from the one before in one thing that a remembered result depends on."""
+    source, target = grid(1)[:, :24].copy(), grid()[:, :24].copy()
+    with two_sides() as (owner, peer), owner.served():
+        for theirs, ours in [(source, target), (source, target.T), (source[::-1], target.T)] * 2:
+            target[:] = 0
+            peer.nixl.get(peer.pool.pin(ours), owner.describe(theirs))
+            assert (ours == theirs).all()
+        description, expanded = (
+            owner.describe(source),
+            numpy.ndarray(target.shape, "int32", target, strides=(0, 4)),
+        )
+        peer.nixl.put(peer.pool.pin(expanded), description)
+        refusals = [failure(peer.nixl.get, peer.pool.pin(expanded), description)]
+        peer.nixl.get(pin := peer.pool.pin(target), description)
+        peer.pool.unpin(target)
+        peer.pool.flush()
+        refusals.append(failure(peer.nixl.get, pin, description))
+        peer.nixl.get(peer.pool.pin(target), description)
+        peer.nixl.load(owner.replace(source))
+        refusals.append(failure(peer.nixl.get, peer.pool.pin(target), description))
+        return [each and each[0] for each in refusals]
+
+
+def descriptions_kept():
+    side, array = Side(), numpy.zeros((1024, 200), "uint8")
+    with side.runtime:
+        columns = [side.describe(array[:, column]) for column in range(100)]
+        assert side.describe(array[:, 99]) is columns[-1]
+        assert len(side.describe(array.T)) > plans.MOST_BYTES_KEPT // 2
+        return sum(map(len, side.nixl._recent.values())) / sum(map(len, columns))
+
+
+def claim_access_to_our_own_memory():
+    side, frozen, replace = Side(), numpy.frombuffer(bytes(64), "uint8"), msgspec.structs.replace
+    with side.runtime:
+        real = decode(side.describe(frozen))
+        changed = replace(real, regions=[replace(real.regions[0], access=int(btl.Access.ALL))])
+        outcome = failure(side.nixl.load, encode(changed))
+        return outcome and outcome[1]
+
+
+class Watched:
+    """Stands between the proxy and NIXL, and keeps back the calls that would read freed memory."""
+
+    def __init__(self, native):
+        self.native, self.live, self.outdated, self.faults = native, set(), set(), []
+
+    def __getattr__(self, name):
+        method = getattr(self.native, name)
+
+        def watched(first, *rest):
+            if name in ("postXferReq", "getXferStatus", "releaseXferReq") and (
+                first not in self.live or (name == "postXferReq" and first in self.outdated)
+            ):
+                self.faults.append(name)
+                raise RuntimeError(name)
+            result = method(first, *rest)
+            if name == "createXferReq":
+                self.live.add(result)
+                self.outdated.discard(result)
+            elif name == "releaseXferReq":
+                self.live.remove(first)
+            elif name == "deregisterMem":
+                self.outdated |= self.live
+            return result
+
+        return watched
+
+
+def disturb_a_get_at_each_call(how):
+    """Does what a collection or a signal may do, as each Python function of btl or NIXL begins."""
+    source = grid(1)
+    with two_sides() as (owner, peer), owner.served():
+        description = owner.describe(source)
+        peer.agent.agent._native = watched = Watched(peer.agent.agent._native)
+        peer.nixl.get(peer.pool.pin(spare := grid()), description)
+        for moment in range(90):
+            targets, calls = [grid()], itertools.count()
+
+            def disturb(frame, event, _, targets=targets, calls=calls, moment=moment):
+                code = frame.f_code
+                is_ours = any(part in code.co_filename for part in ("_transports/", "nixl_cu12/"))
+                # Python loses what a destructor raises, and NIXL loses a handle that it has yet to wrap.
+                is_ours &= code.co_qualname not in ("nixl_xfer_handle.__init__", "nixl_xfer_handle.__del__")
+                if event == "call" and is_ours and next(calls) == moment:
+                    if how == "interrupt":
+                        raise KeyboardInterrupt
+                    targets.clear()
+
+            pin = peer.pool.pin(targets[0])
+            with contextlib.suppress(KeyboardInterrupt, ValueError, btl.TransportError, mpool.MpoolError):
+                sys.setprofile(disturb)
+                try:
+                    peer.nixl.get(pin, description)
+                finally:
+                    sys.setprofile(None)
+            targets.clear()
+            spare[:] = 0
+            peer.nixl.get(peer.pool.pin(spare), description)
+            assert (spare == source).all()
+    return watched.faults, len(watched.live)
 
 
 def replace_by_other_extents():

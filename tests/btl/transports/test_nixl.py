@@ -47,6 +47,40 @@ def test_a_description_that_is_known_to_be_old_is_refused(step):
     assert step("use_an_old_description()") == (("TransportError", errno.ESTALE),) * 2
 
 
+def test_a_description_stays_old_when_its_replacement_is_replaced(step):
+    assert step("use_a_description_that_was_replaced_twice()") == [errno.ESTALE] * 3 + [None]
+
+
+def test_a_closed_transport_loads_nothing_and_learns_of_anothers_reloads(step):
+    assert step("reopen_after_another_transport_reloaded()") == (True, True)
+
+
+def test_peers_that_have_gone_are_forgotten(step):
+    kept, status = step("peers_kept_after_many_have_gone()")
+    assert kept <= 66 and status == errno.ESTALE
+
+
+def test_a_stuck_transfer_does_not_keep_the_handles_of_later_ones(step):
+    assert step("handles_kept_behind_a_stuck_transfer()") < 15
+
+
+def test_a_repeated_call_sees_every_change(step):
+    assert step("repeat_with_changes()") == ["ValueError", "InvalidReleaseError", "TransportError"]
+
+
+def test_only_recent_descriptions_are_kept(step):
+    assert 0 < step("descriptions_kept()") < 0.1
+
+
+def test_a_description_of_our_own_memory_must_be_as_we_gave_it(step):
+    assert step("claim_access_to_our_own_memory()") == errno.ESTALE
+
+
+@pytest.mark.parametrize("how", ["drop", "interrupt"])
+def test_a_drop_or_ctrl_c_within_a_get_leaves_no_handle_and_uses_no_freed_one(step, how):
+    assert step("disturb_a_get_at_each_call(how)", how=how) == ([], 0)
+
+
 @pytest.mark.parametrize("how", ["ours", "plain", "prepared"])
 def test_a_reload_waits_for_the_transfers_with_that_agent_alone(step, how):
     assert step("reload_under_a_transfer(how)", how=how) == (errno.ETIMEDOUT, 2, True)
