@@ -280,14 +280,15 @@ def disturb_a_get_at_each_call(how):
         description = owner.describe(source)
         peer.agent.agent._native = watched = Watched(peer.agent.agent._native)
         peer.nixl.get(peer.pool.pin(spare := grid()), description)
-        for moment in range(90):
+        for moment in range(200):
             targets, calls = [grid()], itertools.count()
 
             def disturb(frame, event, _, targets=targets, calls=calls, moment=moment):
                 code = frame.f_code
                 is_ours = any(part in code.co_filename for part in ("_transports/", "nixl_cu12/"))
                 # Python loses what a destructor raises, and NIXL loses a handle that it has yet to wrap.
-                is_ours &= code.co_qualname not in ("nixl_xfer_handle.__init__", "nixl_xfer_handle.__del__")
+                if how == "interrupt" and code.co_qualname.startswith("nixl_xfer_handle.__"):
+                    return
                 if event == "call" and is_ours and next(calls) == moment:
                     if how == "interrupt":
                         raise KeyboardInterrupt
