@@ -34,6 +34,7 @@ import mpool
 from btl._spi import live_region
 from memory import MREMAP_FIXED, MREMAP_MAYMOVE, CApi, bytes_seen_by, libc, map_pages, pinned_slots
 from mpool._freshness.patches import libc_address
+from mpool._native.loader import native
 from support import PAGE, MiB, status_bytes
 
 counts = collections.Counter()
@@ -106,15 +107,25 @@ def owners(runtime, chance, address):
         give_new_memory(objects, chance)
 
 
+def keeps_its_memory(pool, address):
+    """Whether the memory at this address waits for its region to be deregistered."""
+    regions = {index: pool._cache.tables.region(index) for index in pool._cache.regions()}
+    return any(
+        region.start <= address < region.end and native.noted_objects(index)[1] is not None
+        for index, region in regions.items()
+    )
+
+
 def by_address(runtime, chance, address):
     pool, objects = runtime.pool("cuda:0"), [new_object(chance)]
     with pool.register(objects[0][8:], cache=chance.choice(["auto", "owner"])) as registration:
-        key = registration.key
+        key, address = registration.key, registration.address
     if chance.random() < 0.1:
         cuda.fail("0", "deregister", "EAGAIN")
     give_new_memory(objects, chance)
     # Once its pool has closed, a region waits for the teardown.
-    assert not (live_region(cuda, key) and pool._cache.table.open), "a region outlived its memory"
+    is_safe = keeps_its_memory(pool, address) or not (live_region(cuda, key) and pool._cache.table.open)
+    assert is_safe, "a region outlived its memory"
     counts["ends of by_address regions"] += 1
 
 
