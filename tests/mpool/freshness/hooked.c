@@ -1,6 +1,7 @@
 /* What the tests of the hooks cannot do from Python. */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -49,6 +50,14 @@ int discard_in_a_child(pthread_mutex_t *lock, void *page, int shares_memory) {
         _exit(0);
     }
     if (!shares_memory) pthread_mutex_unlock(lock);
+    return waitpid(child, &status, 0) == child ? status : -1;
+}
+
+int empty_in_a_child(int file, long nbytes, int punches_a_hole) {
+    int status;
+    pid_t child = vfork();
+    if (child == 0 && punches_a_hole) _exit(fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, nbytes));
+    if (child == 0) _exit(ftruncate(file, 0) || ftruncate(file, nbytes));
     return waitpid(child, &status, 0) == child ? status : -1;
 }
 

@@ -180,21 +180,20 @@ def remap_file_pages(call):
     yield address
 
 
-def changed_by(command):
+def emptied_by_another_process(punches_a_hole):
     with open(memory_file("changed"), "r+b") as file:
         file.truncate(2 * PAGE)
-        os.set_inheritable(file.fileno(), True)
         yield (address := shared_pages(file.fileno()))
-        assert os.system(command.format(f"/dev/fd/{file.fileno()}")) == 0
+        assert helper.empty_in_a_child(file.fileno(), ctypes.c_long(2 * PAGE), punches_a_hole) == 0
         yield address
 
 
 def another_process_truncates(_):
-    return changed_by(f"truncate -s 0 {{0}} && truncate -s {2 * PAGE} {{0}}")
+    return emptied_by_another_process(punches_a_hole=False)
 
 
 def another_process_punches_a_hole(_):
-    return changed_by(f"fallocate --punch-hole --length {PAGE} {{0}}")
+    return emptied_by_another_process(punches_a_hole=True)
 
 
 TO_A_FIXED_ADDRESS = [mremap_leaves_it_empty, mremap_away, mremap_onto]
