@@ -20,32 +20,6 @@ static double best_of(int repeats, void (*work)(void)) {
     return best;
 }
 
-#ifdef WITH_MPI
-#include <mpi.h>
-
-static int rank;
-static void *message;
-
-static void ping_pong(void) {
-    for (int turn = 0; turn < 400; turn++) {
-        if (turn % 2 == rank)
-            MPI_Send(message, 1024, MPI_BYTE, !rank, 0, MPI_COMM_WORLD);
-        else
-            MPI_Recv(message, 1024, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-    }
-}
-
-int main(int argc, char **argv) {
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Alloc_mem(1024, MPI_INFO_NULL, &message);
-    memset(message, 0, 1024);
-    double seconds = best_of(atoi(argv[1]), ping_pong);
-    if (!rank) printf("%g\n", seconds);
-    MPI_Free_mem(message);
-    return MPI_Finalize();
-}
-#else
 #ifdef WITH_DELETE
 void *operator_new(size_t nbytes) __asm__("_Znwm");
 void operator_delete(void *block) __asm__("_ZdlPv");
@@ -67,6 +41,68 @@ static void churn(void) {
     }
 }
 
+#ifdef WITH_MPI
+#include <mpi.h>
+
+static int rank;
+static void *message;
+
+static void ping_pong(void) {
+    for (int turn = 0; turn < 400; turn++) {
+        if (turn % 2 == rank)
+            MPI_Send(message, 1024, MPI_BYTE, !rank, 0, MPI_COMM_WORLD);
+        else
+            MPI_Recv(message, 1024, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    }
+}
+
+static void nonblocking_ping_pong(void) {
+    for (int turn = 0; turn < 400; turn++) {
+        MPI_Request request;
+        if (turn % 2 == rank)
+            MPI_Isend(message, 1024, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, &request);
+        else
+            MPI_Irecv(message, 1024, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+}
+
+static void make_and_free_datatypes(void) {
+    for (int turn = 0; turn < 100; turn++) {
+        MPI_Datatype type;
+        MPI_Type_vector(16, 1, 16, MPI_INT, &type);
+        MPI_Type_commit(&type);
+        MPI_Type_free(&type);
+    }
+}
+
+static void churn_among_receives(void) {
+    MPI_Request requests[LOCKED];
+    for (int index = 0; index < LOCKED; index++) {
+        for (int block = index; block < LIVE && !buffers[index]; block += LOCKED) blocks[block] = malloc(1024);
+        if (!buffers[index]) buffers[index] = malloc(BUFFER);
+        MPI_Irecv(buffers[index], BUFFER, MPI_BYTE, 0, 0, MPI_COMM_SELF, &requests[index]);
+    }
+    churn();
+    for (int index = 0; index < LOCKED; index++) MPI_Cancel(&requests[index]);
+    MPI_Waitall(LOCKED, requests, MPI_STATUSES_IGNORE);
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Alloc_mem(1024, MPI_INFO_NULL, &message);
+    memset(message, 0, 1024);
+    void (*work)(void) = ping_pong;
+    if (!strcmp(argv[2], "nonblocking")) work = nonblocking_ping_pong;
+    if (!strcmp(argv[2], "types")) work = make_and_free_datatypes;
+    if (!strcmp(argv[2], "pending")) work = churn_among_receives;
+    double seconds = best_of(atoi(argv[1]), work);
+    if (!rank) printf("%g\n", seconds);
+    MPI_Free_mem(message);
+    return MPI_Finalize();
+}
+#else
 static void lock_and_unlock(void) {
     for (int step = 0; step < 200; step++)
         if (mlock(blocks, 1) || munlock(blocks, 1)) exit(1);

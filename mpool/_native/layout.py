@@ -66,6 +66,7 @@ SHARED = 5  # Its holders: it goes at the last release.
 PRIVATE = 6  # Its one holder; no lookup finds it.
 CHUNK = 7  # The heap that mapped it.
 HOOKED_KINDS = (1 << WATCHED) | (1 << HOOKED) | (1 << IDENTIFIED)  # Those that a hook marks as stale.
+EVERY_KIND = -1
 
 # An owner's number is positive, and is never used again. These stand in for one.
 RAW = 0  # A request by address, or a region that is tied to no object.
@@ -191,7 +192,8 @@ HOST_LIMIT = 1 << HOST_BITS  # Host addresses lie below; other memory is in wind
 HINT_SLOTS = 1 << 22
 HINT_BYTES = 8 * HINT_SLOTS  # Twice a cache's part: caches start at different places, so as not to collide.
 SITE_MEMO_SLOTS = 1 << 14
-KEY_MEMO_SLOTS = 1 << 8
+MEMO_SLOTS = 1 << 8
+WATCH_COUNTS = 1 << 12
 DISCARD_SLOTS = 1 << 12
 EVENT_LOG_SLOTS = 1 << 16
 HIT_COUNTERS = 64
@@ -264,6 +266,18 @@ class FileStamp(Struct):
     descriptor: I64
     inode: I64
     changed: I64  # In nanoseconds.
+    events: I64  # The `FileEvents` in which it is watched, or 0.
+    watch: I64
+    modifications: I64
+
+
+@layout
+class FileEvents(Struct):
+    """What an inotify instance has reported."""
+
+    descriptor: I64  # The address of a word that has its number, or -1.
+    overflows: I64
+    counts: Annotated[Any, ctypes.c_int64 * WATCH_COUNTS]  # By the low bits of each watch's number.
 
 
 @layout
@@ -465,6 +479,7 @@ class ProcessTables(Struct):
     records: I64  # Our table in the ledger.
     handles: Object  # A list with each record's Registration, Batch or Block.
     labels: Object  # A dict of the labels' numbers.
+    stale_chunks: I64  # How many chunks have `is_stale`.
     borrowed_heaps: I64  # How many heaps lie over the callers' own memory.
     site_memo: I64
     flagged_runs: I64  # See `holders` in the kernels.
@@ -474,6 +489,7 @@ class ProcessTables(Struct):
     monitor_busy: I64
     userfaultfd: I64
     hook_lapses: I64  # How often libc's code may have changed, or a hook could not mark its regions.
+    hook_has_stalled: I64  # The last hook that wanted the lock waited for it in vain.
     hooks_trusted_until: I64  # The number of lapses at which they are trusted no longer, or 0.
     hooked_function: I64  # The address of libc's munmap, and its first two words when the hooks were tested.
     hooked_word: I64
@@ -490,6 +506,14 @@ class KeyMemo(Struct):
     serial: I64
     key: Object
     segments: Object
+
+
+@layout
+class OwnerMemo(Struct):
+    """An entry of `Bindings.owners`, to be found without making an int for its key."""
+
+    key: I64
+    owner: Object  # The dict has the reference.
 
 
 @layout
@@ -559,7 +583,6 @@ class Bindings(Struct):
     catch_up: Object
     refuse: Object
     window_of: Object
-    may_drop_here: Object
     after_owner_end: Object
     owner_ended: Object
     # Functions that take a handle and a number.
@@ -623,7 +646,8 @@ class Bindings(Struct):
     c_catch_up: Object
     main_thread: I64
     one_run: Object  # An array of one row of `runs`, once numpy is in use.
-    key_memos: Annotated[Any, KeyMemo * KEY_MEMO_SLOTS]  # By the low bits of the serial.
+    owner_memos: Annotated[Any, OwnerMemo * MEMO_SLOTS]
+    key_memos: Annotated[Any, KeyMemo * MEMO_SLOTS]  # By the low bits of the serial.
     last_owner_number: I64  # Here and not in the tables, because owners outlive a fork.
 
 
@@ -668,7 +692,11 @@ class Chunk(Struct):
     key: Object
     key_region: RegionIndex
     key_cache: I64
-    page_map: I64  # For each page, a span that touches it. It may be wrong for a page with no block in it.
+    page_map: I64  # For each page, a span that begins on it. Where none does, it has any index.
+    lost_pages: I64  # For each page, 32 bits that are set when it is discarded or invalidated.
+    has_marks: I64  # Some of those are set.
+    losses: I64  # How many times it has lost pages.
+    is_stale: I64  # It has not been registered again since, and gets no new blocks.
 
 
 @layout
@@ -766,7 +794,6 @@ class OwnerFields(Struct):
     has_regions: I64  # Some region may have to go when it ends.
     loans: I64  # While there is one, an array's memory is neither freed nor reallocated.
     allocator: I64  # The `ArrayHandler` that frees it after the last loan, once the array is done with it.
-    is_examined: I64  # See `owner_for_addresses`.
     is_guarded: I64  # It is a storage whose memory will be freed through our deleter.
     below: Object  # Of a storage from `torch.from_numpy`, the Owner of the array.
     memory: Object  # "cuda:N", or unset for host memory.

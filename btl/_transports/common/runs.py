@@ -14,7 +14,7 @@ def segments_of(memory: Any, pool_name: str) -> Sequence[Any]:
     """The regions of a registration or a block in one pool."""
     segments = getattr(memory, "segments", None)
     if segments is None or not hasattr(memory, "address"):
-        raise TypeError(f"this takes a registration or a block, not a {type(memory).__name__}")
+        raise TypeError(f"this takes a registration or a block, not a {type(memory).__name__}. Pin it first.")
     if hasattr(segments, "keys"):
         if pool_name not in segments:
             raise ValueError(f"this block is not registered with {pool_name}")
@@ -27,13 +27,15 @@ def runs_of(memory: Any, *, is_target: bool = False) -> tuple[int, Iterable[Sequ
     runs = getattr(memory, "runs", None)
     if runs is None or len(runs) == 1:
         return memory.nbytes, [(memory.address, memory.nbytes)]
+    nbytes = len(runs) * int(runs[0, 1])  # The runs of one object are all of one size.
     if is_target:
-        ascending = runs[runs[:, 0].argsort()]
-        if (ascending[:-1].sum(1) > ascending[1:, 0]).any():
+        starts = runs[:, 0].copy()
+        starts.sort()
+        if (starts[1:] - starts[:-1]).min() < runs[0, 1]:
             raise ValueError("cannot get into this object: its elements share memory, as after expand()")
     # A transposed matrix has a run for each element, and as Python objects those would take ten times the room.
     batches = (runs[start : start + _BATCH].tolist() for start in range(0, len(runs), _BATCH))
-    return int(runs[:, 1].sum()), chain.from_iterable(batches)
+    return nbytes, chain.from_iterable(batches)
 
 
 def in_segments(runs: Iterable[Sequence[int]], segments: Sequence[Any]) -> Iterator[tuple[int, int, Any]]:

@@ -13,7 +13,14 @@ from typing import Annotated, Any
 
 from leakcheck._spi import I64, Struct, layout
 from mpool._kernels.cache.doubts import report_doubt
-from mpool._kernels.cache.locks import OURS, hand_over, is_lock_call, lift_our_locks, on_lock_call
+from mpool._kernels.cache.locks import (
+    OURS,
+    hand_over,
+    is_lock_call,
+    lift_our_locks,
+    note_locked_mapping,
+    on_lock_call,
+)
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
 from mpool._kernels.cache.watches import lift_watches
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel, outlined
@@ -37,10 +44,12 @@ from mpool._kernels.core.roots import may_touch_a_region
 from mpool._kernels.core.system_calls import SystemCall, ask_linux, lock_in_hook, make, unlock_in_hook
 from mpool._native.layout import (
     AT_RISK,
+    CHUNK,
     EVERYTHING,
     HOOKED,
     HOOKED_KINDS,
     HOST_LIMIT,
+    IDENTIFIED,
     PAGE,
     SYSTEM_CALLS,
     UNMAPPED,
@@ -52,10 +61,11 @@ from mpool._native.layout import (
 MMAP, MUNMAP, MREMAP, MADVISE, MPROTECT, BRK, SHMAT = SYSTEM_CALLS[:7]
 REMAP_FILE_PAGES, PKEY_MPROTECT, PROCESS_MADVISE = SYSTEM_CALLS[7:10]
 SHMCTL = SYSTEM_CALLS.shmctl
-MAP_TYPE, MAP_FIXED, MAP_HUGETLB, MAP_FIXED_NOREPLACE = 0xF, 0x10, 0x40000, 0x100000
+MAP_TYPE, MAP_FIXED, MAP_LOCKED, MAP_HUGETLB, MAP_FIXED_NOREPLACE = 0xF, 0x10, 0x2000, 0x40000, 0x100000
 MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
 SHM_REMAP, IPC_STAT = 0o40000, 2
 MOST_CHANGE_NANOSECONDS = 2_000_000
+NOT_NEEDED = -1  # In place of a reason, for MADV_DONTNEED.
 UNLISTED = 64  # In place of an announcement's slot.
 
 
@@ -100,15 +110,19 @@ def check_hooks() -> int:
     if tables().hooks_trusted_until != 0 and not hooks_are_intact():
         tables().hooks_trusted_until = 0
         stop_trusting(HOOKED, 0, EVERYTHING)
+        stop_trusting(IDENTIFIED, 0, HOST_LIMIT)
     unlock()
     return 0
 
 
 @outlined
-def mark_regions(start: int, end: int, reason: int) -> None:
+def mark_regions(start: int, end: int, kinds: int, reason: int) -> None:
     """The reason is 0 for a mapping that has just been made there."""
     if lock_in_hook():
-        pages_changed(HOOKED_KINDS, start, end, reason or UNMAPPED)
+        if reason == NOT_NEEDED:  # A shared mapping keeps its pages through that, so its holder may be right.
+            pages_changed(kinds & (1 << IDENTIFIED), start, end, AT_RISK)
+            kinds &= ~(1 << IDENTIFIED)
+        pages_changed(kinds, start, end, AT_RISK if reason == AT_RISK else UNMAPPED)
         if reason == 0:
             hand_over(start, end, OURS)
         unlock_in_hook()
@@ -127,8 +141,11 @@ def report_change(start: int, end: int, reason: int) -> None:
     if start <= process.hooks_probe < end and reason != 0:
         process.hooks_probe = 0
     is_trusted = process.hook_lapses < process.hooks_trusted_until
-    if start < end and is_trusted and may_touch_a_region(start, end):
-        mark_regions(start, end, reason)
+    # A chunk keeps its pages through mprotect. It is not given up at a lapse, so it needs whatever is still seen.
+    is_mprotect = reason == AT_RISK and end - start < HOST_LIMIT
+    kinds = HOOKED_KINDS * is_trusted | (1 << CHUNK) * (not is_mprotect)
+    if start < end and kinds != 0 and may_touch_a_region(start, end):
+        mark_regions(start, end, kinds, reason)
 
 
 @kernel
@@ -211,6 +228,8 @@ def on_mmap(hooked: SystemCall) -> int:
     result = take_pages(hooked, start, end_of(start, nbytes * replaces), UNMAPPED)
     sort = flags & (MAP_TYPE | mmap.MAP_ANONYMOUS | MAP_HUGETLB)
     note_mapping(result, nbytes, sort == mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if has_any(flags, MAP_LOCKED) and result >= 0:
+        note_locked_mapping(result, nbytes)
     return result
 
 
@@ -294,5 +313,7 @@ def on_system_call(hooked: SystemCall) -> int:
             atomic_add(tables().address_of_hook_lapses, 1)
         keeps_access = has_all(hooked.third, mmap.PROT_READ | mmap.PROT_WRITE)
         return take_pages(hooked, start, start if keeps_access else end, AT_RISK)
+    if number == MADVISE and (hooked.third & 0xFFFFFFFF) == mmap.MADV_DONTNEED:
+        return take_pages(hooked, start, end, NOT_NEEDED)
     loses = number == REMAP_FILE_PAGES or (number == MADVISE and discards_pages(hooked.third))
     return take_pages(hooked, start, end if loses else start, UNMAPPED)

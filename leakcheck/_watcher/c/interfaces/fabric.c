@@ -1,6 +1,6 @@
 /* libfabric's calls are inline, and go through tables that its objects point to. So from fi_fabric on, each
  * fabric, domain and region gets a copy of its table with our functions in it. */
-#include "core/watcher.h"
+#include "interfaces/interfaces.h"
 
 INTERFACE(libfabric) = {"libfabric", "registration"};
 
@@ -58,7 +58,7 @@ static void intercept(void ***table, void *const ours[MAX_WORDS]) {
 }
 
 #define CALL_THROUGH(name, table, index, ...) \
-    {name, &libfabric, original(table, index), __builtin_return_address(0), {__VA_ARGS__}}
+    {name, &libfabric, original(table, index), __builtin_return_address(0), ARGUMENTS(__VA_ARGS__)}
 
 static int close_region(struct fabric_object *region) {
     struct call call = CALL_THROUGH("fi_close", region->fid_table, FID_CLOSE, (word)region);
