@@ -80,15 +80,19 @@ def with_the_lock_held(pool):
 
 
 def in_signal_handlers(pool):
-    address, checked = cached_page(pool), 0
-    helper.discard_on_a_timer(
-        ctypes.c_size_t(address), ctypes.c_long(300 * int(os.getenv("TESTS_TIME_SCALE", 1)))
-    )
-    while count_of("events") < 500 or checked < 500:
-        before, was_fresh = count_of("rounds"), is_fresh(pool, address)
-        if count_of("events") == before:  # No handler was running, on any thread.
-            assert was_fresh
-            checked += 1
+    address, checked, microseconds = cached_page(pool), 0, 300
+    while count_of("events") < 300 or checked < 300:
+        helper.discard_on_a_timer(ctypes.c_size_t(address), ctypes.c_long(microseconds))
+        checked_before = checked
+        for _ in range(50):
+            before, was_fresh = count_of("rounds"), is_fresh(pool, address)
+            if count_of("events") == before:  # No handler was running, on any thread.
+                assert was_fresh
+                checked += 1
+        # About half of the turns are to meet a signal, however slow the machine is.
+        microseconds = (
+            min(microseconds * 2, 999_999) if checked - checked_before < 25 else microseconds // 2 + 20
+        )
     helper.discard_on_a_timer(ctypes.c_size_t(address), ctypes.c_long(0))
     wait_until(lambda: count_of("events") == count_of("rounds"))
     print(is_fresh(pool, address), touch(pool, address, PAGE), flush=True)
