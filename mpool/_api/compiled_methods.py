@@ -117,6 +117,7 @@ _OBJECTS: dict[str, object] = {
     "raw_owner": owners.RAW,
     "unknown_owner": owners.UNKNOWN,
     "owners": owners.live_owners,
+    "active_threads": vars(threading)["_active"],
     "array_handlers": owners.array_handlers,
     "wrap_array_handler": owners.wrap_array_handler,
     "adopt_owner": owners.adopt,

@@ -559,6 +559,7 @@ class Bindings(Struct):
     deferred: Object  # Of `mpool._state.operations`, as are the next two.
     own_threads: Object
     thread_key: I64
+    active_threads: Object  # The dict whose size `threading.active_count` gives.
     python_register: I64  # The trampolines.
     python_deregister: I64
     name_obj: Object  # Names of attributes.

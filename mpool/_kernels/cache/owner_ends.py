@@ -48,10 +48,8 @@ def begin_loan(loan: Object, value: OwnerObject) -> None:
 
 @kernel
 def is_only_thread() -> bool:
-    """Then nobody can be holding the transport's lock and waiting for us. A thread outside Python is not counted."""
-    state, others = c.PyInterpreterState_ThreadHead(c.PyInterpreterState_Get()), -1
-    while state != 0 and others <= c.PySet_Size(bindings().own_threads):
-        state, others = c.PyThreadState_Next(state), others + 1
+    """Then nobody can be holding the transport's lock and waiting for us. Only `threading`'s threads are counted."""
+    others = c.PyDict_Size(bindings().active_threads) - 1
     return c.pthread_self() == bindings().main_thread and others <= c.PySet_Size(bindings().own_threads)
 
 

@@ -45,6 +45,13 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
+def _is_namesake(member: Any) -> bool:
+    """A kernel cannot call a plain function or class, so one such as `mmap.mmap` only shares a name that it uses."""
+    return inspect.isfunction(member) or (
+        isinstance(member, type) and not issubclass(member, ctypes.Structure)
+    )
+
+
 def _describe(value: Any, names: list[str]) -> object:
     """Leaves out line numbers, so a kernel that has only moved is the same. `names` are those that it uses."""
     match value:
@@ -57,10 +64,7 @@ def _describe(value: Any, names: list[str]) -> object:
         case CodeType():
             return value.co_code, value.co_names, _describe(value.co_consts, names)
         case ModuleType():
-            # A kernel cannot call a plain function, so one such as `layout` only shares a name with something else.
-            members = (
-                name for name in names if name in vars(value) and not inspect.isfunction(vars(value)[name])
-            )
+            members = (name for name in names if name in vars(value) and not _is_namesake(vars(value)[name]))
             return {name: _describe(vars(value)[name], [n for n in names if n != name]) for name in members}
         case numba.types.ExternalFunction():
             return value.symbol, str(value.sig)

@@ -4,6 +4,7 @@ Usage: many_mappings.py HOW LIMIT, where HOW is "new" (each new buffer is regist
 places of parts of one watched mapping).
 """
 
+import contextlib
 import ctypes
 import sys
 from pathlib import Path
@@ -32,11 +33,13 @@ with mpool.Runtime([counting()], max_watched_mappings=int(sys.argv[2]), max_idle
             touch(pool, used(map_pages(4)), PAGE)
     else:
         holes = range(large + PAGE, large + 4000 * PAGE, 2 * PAGE)
-        for hole in holes:
-            libc.munmap(hole, PAGE)
-        header = pool._cache.tables.header
-        wait_until(lambda: header.new_watch_edges <= max(header.spare_watch_edges, 0))
-        with userfaultfd_monitor()._lock:  # The reaper has finished.
+        header, lock = pool._cache.tables.header, userfaultfd_monitor()._lock
+        # With room for every piece, the reaper would still end their watches, if this took a quarter of a second.
+        with lock if int(sys.argv[2]) > 2 * len(holes) else contextlib.nullcontext():
             for hole in holes:
-                used(map_pages(1, at=hole))
+                libc.munmap(hole, PAGE)
+            wait_until(lambda: header.new_watch_edges <= max(header.spare_watch_edges, 0))
+            with lock:  # The reaper has finished.
+                for hole in holes:
+                    used(map_pages(1, at=hole))
     print(mappings() - before)
