@@ -1,5 +1,6 @@
 """Which slots of a ring's buffer table are in use. slots.c fills and empties them, so a C thread can too."""
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -73,3 +74,8 @@ class SlotTable:
 
     def empty(self, slot: int, handle: int) -> int:
         return -int(self._empty(_address_of(self._table), slot, handle))
+
+
+# Now, because a process that has changed its user by the time that it opens a ring may be unable to read the library.
+with contextlib.suppress(UnavailableError):
+    _library()

@@ -180,6 +180,7 @@ def test_a_holder_keeps_its_key_when_a_peer_only_writes(start, shared, traits):
     assert runtime.finalize().errors == []
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_file_has_one_descriptor_which_goes_with_its_last_region(start, shared):
     pool, (memory, _), before = start(counting()).pool(), shared(64), our_descriptors()
     for page in range(0, 64, 2):
