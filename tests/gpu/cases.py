@@ -322,9 +322,9 @@ def it_waits_for_the_program_to_choose_a_gpu():
 
 
 def the_memlock_limit_costs_no_hits():
-    mpool.Runtime([]).finalize()
+    mpool.Runtime("cuda").finalize()
     become_unprivileged(8 * MiB)
-    with mpool.Runtime("cuda", cache="owner") as runtime:
+    with mpool.Runtime("cuda") as runtime:
         pool, array = runtime.pool(), numpy.ones(4 * MiB, "uint8")
         for _ in range(100):
             pool.register(array).release()
