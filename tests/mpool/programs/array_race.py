@@ -32,8 +32,16 @@ def check(registration, number):
             stale.append(number)
 
 
+def have_met():
+    addresses = [address for address, _ in reused.copy()]
+    return len(addresses) > len(set(addresses))
+
+
 def with_arrays(pool):
-    for _ in range(int(sys.argv[1]) // 2):
+    for turn in itertools.count():
+        # On a busy machine, the threads may take longer than their rounds to meet at an address.
+        if turn >= int(sys.argv[1]) // 2 and have_met():
+            return
         array = numpy.empty(PAGES * PAGE - 64, "uint8")
         address = array.__array_interface__["data"][0]
         assert address % PAGE == 16, "malloc did not map it"
@@ -61,6 +69,6 @@ with mpool.Runtime([component], cache=sys.argv[2], max_idle_bytes=None) as runti
     is_done = True
     threads[0].join()
     assert runtime.pool().stats().hits > int(sys.argv[1]) // 2
-assert len(reused) > len({address for address, _ in reused}), "the threads never shared an address"
+assert have_met(), "the threads never shared an address"
 assert runtime.finalize().ok
 print(len(stale), "stale")
