@@ -33,7 +33,7 @@ def write_steps(path, steps):
 
 
 if __name__ == "__main__":
-    measure("replay", BUSY)  # The first run may compile the kernels.
+    measure("replay", BUSY)  # The first run may write bytecode.
     output, wall, cpu, _ = measure("explore", BUSY)
     distinct = int(re.search(r"([\d,]+) distinct", output)[1].replace(",", ""))
     print(f"{output}{wall:.1f} s on {len(os.sched_getaffinity(0))} cores, and {cpu:.1f} s of CPU time")
