@@ -163,7 +163,8 @@ class Files(Opaque):
 
         Waiting out a tick takes milliseconds, and so is allowed only a small share of the time.
         """
-        settled = changed + 2 * math.gcd(changed, _SECOND)  # Some file systems round it, even to two seconds.
+        # Some file systems round it: to a hundredth of a second at most, or else to one or two seconds.
+        settled = changed + (math.gcd(changed, _SECOND // 100) if changed % _SECOND else 2 * _SECOND)
         left = settled - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
         if not 0 < left < 4 * _SECOND:  # A time far ahead is as good as an old one.
             return True

@@ -166,6 +166,8 @@ def test_a_recent_change_time_is_waited_out_but_only_for_a_share_of_the_time(mon
     assert 0.5e9 < waited < 1.1e9
     assert not files.Files()._outlast_tick(now[0] - now[0] % 10**9), "it may be rounded to seconds"
     assert table._outlast_tick(now[0] + 10**12)
+    now[0] = 10**18 + 500_000_000
+    assert files.Files()._outlast_tick(now[0]), "a round time within a second is only a tick"
 
 
 @pytest.mark.parametrize("traits", [{}, {"overlap": False}])
