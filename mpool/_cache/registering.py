@@ -91,9 +91,14 @@ def register(cache: Cache, holds: list[int], start: int, end: int, wanted: Wante
         registered_before, may_evict = cache.table.total_bytes, not cache.gate.is_capturing()
         outcome = try_to_register(cache, holds, start, end, wanted, check, may_evict=may_evict)
         if not cache.table.open:
+            del outcome
             raise cache.refusal()
         if isinstance(outcome, Exception):
-            _relieve_or_raise(cache, start, end, outcome, refusals)
+            try:
+                _relieve_or_raise(cache, start, end, outcome, refusals)
+            finally:
+                # Its traceback leads to this frame. That cycle would keep the callers' arrays until a collection.
+                del outcome
             refusals += 1
         elif outcome > 0:
             return True

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import gc
 import itertools
 import mmap
 import random
@@ -216,6 +217,18 @@ class HeapModel(RuleBasedStateMachine):
             self.runtime.pool().flush()
             assert self.runtime.stats().spans == 0 and self.runtime.finalize().ok
             assert [(sim.violations, sim.live) for sim in self.sims] == [([], [])] * 2
+
+
+@pytest.mark.untraced
+def test_an_array_goes_at_once_though_the_device_refused_its_first_chunk(start, sim):
+    pool = start(sim).pool()
+    sim.fail("0", "register", "ENOMEM")
+    gc.disable()
+    try:
+        pool.empty(600, "uint8")
+        assert (sim.failures["register"], pool.stats().blocks) == (1, 0)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("examples", [25, pytest.param(1000, marks=pytest.mark.slow)])
