@@ -19,6 +19,7 @@ from mpool._native import layout
 from mpool._native.cpython import immortal
 from mpool._native.layout import EVERYTHING, FOR_EVER, WORK_AT_NEXT_CALL, WORK_NOW
 from mpool._native.loader import native
+from mpool._state.context import Context
 from mpool._state.log import DEBUG
 from mpool._state.operations import deferred, own_threads
 from mpool._transport.failures import describe, status_of
@@ -267,10 +268,17 @@ class DeregisterQueue:
         """Records an error for each registration whose bytes the monitor saw unmapped."""
         cache, found = self._cache, list[int]()
         native.take_unreported(cache.table.ledger_owner, found)
-        for address, nbytes, site in zip(found[::3], found[1::3], found[2::3], strict=True):
-            cache.context.scope.error(
-                "unmapped-while-held",
-                "Registered memory was unmapped, moved or discarded while it was held",
-                site=site,
-                detail=f"Address {address:#x} starts {nbytes:,} bytes registered with {cache.name}, at the stack above",
-            )
+        report_each_unmapped(
+            cache.context, found, lambda nbytes: f"{nbytes:,} bytes registered with {cache.name}"
+        )
+
+
+def report_each_unmapped(context: Context, found: list[int], what: Callable[[int], str]) -> None:
+    """`found` has an address, a size and a call site for each. `what` words the memory of that size."""
+    for address, nbytes, site in zip(found[::3], found[1::3], found[2::3], strict=True):
+        context.scope.error(
+            "unmapped-while-held",
+            "Registered memory was unmapped, moved or discarded while it was held",
+            site=site,
+            detail=f"Address {address:#x} starts {what(nbytes)}, at the stack above",
+        )

@@ -15,6 +15,7 @@ from typing import Any
 from leakcheck._spi import GENERATION_SHIFT
 from mpool._base.errors import RegistrationError
 from mpool._cache.cache import Cache
+from mpool._cache.deregister_queue import report_each_unmapped
 from mpool._cache.index import region_of
 from mpool._heap.chunk import Chunk, FormerHolds
 from mpool._native import layout
@@ -30,13 +31,9 @@ def report_losses(chunk: Chunk[Any]) -> None:
     arena, found = chunk.arena, list[int]()
     if chunk.table.has_marks and arena.table.open:
         native.take_losses(chunk.address, found)
-    for address, nbytes, site in zip(found[::3], found[1::3], found[2::3], strict=True):
-        arena.context.scope.error(
-            "unmapped-while-held",
-            "Registered memory was unmapped, moved or discarded while it was held",
-            site=site,
-            detail=f"Address {address:#x} starts a block of {nbytes:,} bytes from {arena.name}, at the stack above",
-        )
+    report_each_unmapped(
+        arena.context, found, lambda nbytes: f"a block of {nbytes:,} bytes from {arena.name}"
+    )
 
 
 def _tickets_of_blocks(chunk: Chunk[Any], without: int) -> set[int]:
