@@ -13,6 +13,12 @@ static void submit_one(struct io_uring *ring) {
     CHECK(io_uring_submit(ring) == 1);
 }
 
+/* A ring lasts, and keeps its buffers pinned, until its mappings are gone as well as its descriptor. */
+static void unmap_ring(struct io_uring *ring) {
+    CHECK(ring->features & IORING_FEAT_SINGLE_MMAP);
+    CHECK(!munmap(ring->sq.sqes, *ring->sq.kring_entries * sizeof *ring->sq.sqes) && !munmap(ring->sq.ring_ptr, ring->sq.ring_sz));
+}
+
 int main(int argc, char **argv) {
     struct io_uring ring;
     struct iovec buffer = {pages(SIZE), SIZE};
@@ -36,6 +42,7 @@ int main(int argc, char **argv) {
     if (THEN("mixed")) CHECK(!io_uring_unregister_buffers(&ring));
     if (THEN("unmapped") || THEN("torn-down") || THEN("used")) syscall(SYS_munmap, buffer.iov_base, SIZE); // @unmapped
     if (THEN("used")) submit_one(&ring);
-    if (THEN("closed") || THEN("torn-down") || THEN("used")) close(ring.ring_fd); // @closed
+    if (THEN("closed") || THEN("closed-by-number") || THEN("torn-down") || THEN("used")) unmap_ring(&ring);
+    if (THEN("closed") || THEN("left-mapped") || THEN("torn-down") || THEN("used")) close(ring.ring_fd); // @closed
     if (THEN("closed-by-number")) syscall(SYS_close, ring.ring_fd); // @closed-by-number
 }

@@ -5,6 +5,8 @@ import os
 import pytest
 from watched import NEWEST, SHARED, SIZE, Watched, built, newest
 
+from support import need_program
+
 SOURCE = "system_calls.c"
 
 
@@ -32,6 +34,16 @@ def test_liburing_may_release_what_the_system_call_registered():
 )
 def test_what_the_kernel_cleans_up_is_a_warning(way, case, kind):
     raw(way, case).assert_warning(SOURCE, case, kind)
+
+
+@pytest.mark.parametrize(("case", "kernels"), [("closed", []), ("left-mapped", ["unexplained-pinning"])])
+def test_a_closed_ring_keeps_its_buffers_pinned_while_it_is_mapped(case, kernels):
+    # Some kernels leave a ring's buffers out of VmPin for a process that has CAP_IPC_LOCK.
+    drop = (
+        () if os.geteuid() else (need_program("setpriv"), "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock")
+    )
+    watched = Watched(*drop, built(SOURCE, "-luring"), "buffers", case)
+    assert [warning["kind"] for warning in watched.warnings] == ["closed-while-held", *kernels], watched.text
 
 
 def test_memory_may_go_just_before_its_ring_but_not_while_the_ring_is_at_work():
