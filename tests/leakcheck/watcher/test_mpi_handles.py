@@ -254,7 +254,10 @@ def table():
     source = ROOT / "leakcheck/_watcher/c/interfaces/mpi_table.c"
     forms = {"CALL": ["MPI_{}"], "LARGE": ["MPI_{}", "MPI_{}_c"], "EXTENSION": ["MPIX_{}"]}
     forms["EARLY"] = forms["LARGE"] + forms["EXTENSION"]
-    rows = re.findall(r'^(CALL|LARGE|EXTENSION|EARLY)\((\w+), \w+, "(.*)"\)$', source.read_text(), re.M)
+    text = source.read_text()
+    rows = re.findall(r'^(CALL|LARGE|EXTENSION)\((\w+), \w+, "(.*)"\)$', text, re.M)
+    for active, persistent, letters in re.findall(r'^COLLECTIVE\((\w+), (\w+), "(.*)"\)$', text, re.M):
+        rows += ("LARGE", active, f"{letters}Q"), ("EARLY", persistent, f"{letters}.P")
     return {name.format(stem): letters for form, stem, letters in rows for name in forms[form]}
 
 

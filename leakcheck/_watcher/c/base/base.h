@@ -6,13 +6,16 @@
  * This is the lowest. It has what needs no run to belong to: system calls, text and the dynamic loader. */
 #pragma once
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <gnu/libc-version.h>
 #include <limits.h>
 #include <link.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -20,9 +23,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <time.h>
 #include <unistd.h>
+#include <unwind.h>
 
 #define EXPORT __attribute__((visibility("default")))
 #define HIDDEN __attribute__((visibility("hidden")))
@@ -37,8 +45,8 @@
 #define TAIL_CALL
 #endif
 #define OUT_OF_LINE __attribute__((noinline))
-/* Any other model of thread-local storage may call malloc at a variable's first use. */
 #define HOT_PATH __attribute__((flatten)) /* All that it calls is inlined, except what is OUT_OF_LINE. */
+/* Any other model of thread-local storage may call malloc at a variable's first use. */
 #define PER_THREAD _Thread_local __attribute__((tls_model("initial-exec")))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define CONTAINER_OF(pointer, type, field) ((type *)((char *)(pointer) - offsetof(type, field)))
@@ -46,7 +54,8 @@
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_RELAXED)
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELAXED)
 
-#pragma GCC visibility push(hidden) /* So that our variables are not reached through a table. */
+/* So that our variables are not reached through a table. It lasts to the end, so system headers belong above. */
+#pragma GCC visibility push(hidden)
 
 typedef uintptr_t word;
 _Static_assert(sizeof(word) == 8, "the watcher needs a 64-bit platform");
@@ -111,9 +120,8 @@ struct text {
 };
 void put_bytes(struct text *text, const void *bytes, size_t size);
 void put(struct text *text, const char *literal);
-void put_number(struct text *text, uint64_t number);
 void put_escape(struct text *text, uint32_t code_point);
-void put_string(struct text *text, const char *string);
+__attribute__((format(printf, 2, 3))) void put_json(struct text *text, const char *format, ...);
 void put_file(struct text *text, const char *path);
 void discard(struct text *text);
 char *write_number(char *end, uint64_t number);
@@ -148,5 +156,3 @@ struct corrections {
     const struct link_map *only;
 };
 void correct_references(struct corrections how);
-
-#pragma GCC visibility pop

@@ -1,7 +1,4 @@
 /* Finds the functions that ours stand in front of. */
-#include <gnu/libc-version.h>
-#include <time.h>
-
 #include "base/base.h"
 
 extern const char __ehdr_start[] HIDDEN, _etext[] HIDDEN;

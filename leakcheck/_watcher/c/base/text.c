@@ -33,7 +33,7 @@ char *write_number(char *end, uint64_t number) {
     return end;
 }
 
-void put_number(struct text *text, uint64_t number) {
+static void put_number(struct text *text, uint64_t number) {
     char digits[24];
     put_bytes(text, digits, write_number(digits, number) - digits);
 }
@@ -48,7 +48,7 @@ void put_escape(struct text *text, uint32_t code_point) {
 }
 
 /* Bytes above ASCII go as they are, and the reader decodes them as it does file names. */
-void put_string(struct text *text, const char *string) {
+static void put_string(struct text *text, const char *string) {
     put(text, "\"");
     for (const unsigned char *at = (const unsigned char *)string; *at; at++) {
         if (*at < ' ' || *at == '"' || *at == '\\')
@@ -57,6 +57,19 @@ void put_string(struct text *text, const char *string) {
             put_bytes(text, at, 1);
     }
     put(text, "\"");
+}
+
+/* Knows printf's %u and %lu, and %s, which it puts in quotes. */
+void put_json(struct text *text, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    for (const char *at = format; *at; at++) {
+        if (*at != '%') put_bytes(text, at, 1);
+        else if (*++at == 's') put_string(text, va_arg(values, const char *));
+        else if (*at == 'u') put_number(text, va_arg(values, unsigned));
+        else if (*++at == 'u') put_number(text, va_arg(values, uint64_t));
+    }
+    va_end(values);
 }
 
 /* The file's contents, if it can be read, and then a zero byte. */

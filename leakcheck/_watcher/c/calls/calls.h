@@ -1,10 +1,8 @@
 /* The ways into a watched call, and the table of them. Each file in interfaces/ adds its own rows, which the linker
- * gathers, so watching another interface takes one new file there and no other change. hip.c is a short example. */
+ * gathers, so watching another interface takes one new file there and no other change. ucx.c is a short example. */
 #pragma once
 
 #include "memory/memory.h"
-
-#pragma GCC visibility push(hidden)
 
 /* Passes a call on with `forward`, notes what it acquired or released, and returns its result. */
 typedef word handler(struct call *call);
@@ -67,5 +65,3 @@ void hold_memory(struct call *call, word address, word nbytes, word context); /*
 
 /* exit.c */
 extern bool is_sandboxed;
-
-#pragma GCC visibility pop

@@ -1,9 +1,4 @@
 /* What is known only at a normal exit: that nothing more will be released, and what the kernel still counts. */
-#include <dirent.h>
-#include <sys/prctl.h>
-#include <sys/stat.h>
-#include <time.h>
-
 #include "calls/calls.h"
 
 bool is_sandboxed;
@@ -91,9 +86,7 @@ static void count_at_exit(int status, void *unused) {
     int64_t nbytes = unexplained_bytes(in_rings);
     if (nbytes <= 0) return post_counted_exit();
     struct text line = {0};
-    put(&line, "[\"kernel\",");
-    put_number(&line, nbytes);
-    put(&line, "]\n");
+    put_json(&line, "[\"kernel\",%lu]\n", nbytes);
     lock();
     open_ledger();
     append_to_journal(&line);

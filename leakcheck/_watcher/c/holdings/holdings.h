@@ -3,8 +3,6 @@
 
 #include "ledger/ledger.h"
 
-#pragma GCC visibility push(hidden)
-
 struct past_release { /* A recent release. */
     struct node by_handle;
     uint32_t made_site, site;
@@ -13,7 +11,6 @@ struct past_release { /* A recent release. */
 struct holdings_state {
     struct node *by_handle, *by_range, *past_by_handle, *credits, *code;
     struct holding *unused;
-    struct credit *unused_credits;
     uint64_t serial, request_serial;
     pid_t holder; /* This process, once it has held something. */
     bool inherited_holdings;
@@ -146,5 +143,3 @@ void leave(struct call *call);
 static inline bool is_repeat(const struct call *call) { return call->outer && call->outer->interface == call->interface; }
 /* mpool made the call, and has a table of its own. */
 static inline bool is_self_recorded(const struct call *call) { return !call->is_counted && !call->outer; }
-
-#pragma GCC visibility pop

@@ -57,18 +57,14 @@ static void intercept(void ***table, void *const ours[MAX_WORDS]) {
     if (copy) __atomic_store_n(table, copy->ours, __ATOMIC_RELEASE);
 }
 
-#define CALL_THROUGH(name, table, index, ...) \
-    {name, &libfabric, original(table, index), __builtin_return_address(0), ARGUMENTS(__VA_ARGS__)}
+/* Defines `function`, which stands at `index` of a table of its first argument. The longest has nine arguments. */
+#define IN_TABLE(function, name, table, index, handle)                                                             \
+    static word function(SIX_WORDS, word g, word h, word i) {                                                      \
+        void *target = original(((struct fabric_object *)a)->table, index), *caller = __builtin_return_address(0); \
+        return run_call(&(struct call){name, &libfabric, target, caller, ARGUMENTS(a, b, c, d, e, f, g, h, i)}, handle); \
+    }
 
-static int close_region(struct fabric_object *region) {
-    struct call call = CALL_THROUGH("fi_close", region->fid_table, FID_CLOSE, (word)region);
-    return run_call(&call, on_release);
-}
-
-static int close_domain(struct fabric_object *domain) {
-    struct call call = CALL_THROUGH("fi_close", domain->fid_table, FID_CLOSE, (word)domain);
-    return run_call(&call, on_close);
-}
+IN_TABLE(close_region, "fi_close", fid_table, FID_CLOSE, on_release)
 
 static void hold_fabric_region(struct call *call, struct fabric_object *region, const struct iovec *parts, size_t count) {
     intercept(&region->fid_table, (void *[MAX_WORDS]){[FID_CLOSE] = close_region});
@@ -76,23 +72,17 @@ static void hold_fabric_region(struct call *call, struct fabric_object *region, 
         acquire(call, (struct grant){(word)region, {call->arguments[0]}}, parts, count);
 }
 
-typedef int register_function(struct fabric_object *, void *, size_t, word, word, word, word, struct fabric_object **, word);
+static word register_parts(struct call *call, const struct iovec *parts, size_t count) {
+    word result = forward(call);
+    if (!(int)result) hold_fabric_region(call, *(struct fabric_object **)call->arguments[7], parts, count);
+    return result;
+}
 
-/* fi_mr_reg and fi_mr_regv have more arguments than `forward` passes on. */
-#define AS_REGISTER(function, name, index, parts, count)                                                   \
-    static int function(struct fabric_object *domain, void *memory, size_t size, word access, word offset, \
-                        word key, word flags, struct fabric_object **region, word context) {               \
-        struct call call = CALL_THROUGH(name, domain->region_table, index, (word)domain);                  \
-        enter(&call);                                                                                      \
-        int result = ((register_function *)call.target)(domain, memory, size, access, offset, key, flags,  \
-                                                        region, context);                                  \
-        call.error = errno;                                                                                \
-        if (!result) hold_fabric_region(&call, *region, parts, count);                                     \
-        leave(&call);                                                                                      \
-        return result;                                                                                     \
-    }
-AS_REGISTER(register_one, "fi_mr_reg", MR_REG, (&(struct iovec){memory, size}), 1)
-AS_REGISTER(register_vector, "fi_mr_regv", MR_REGV, memory, size)
+static word on_register_one(struct call *call) {
+    return register_parts(call, &(struct iovec){(void *)call->arguments[1], call->arguments[2]}, 1);
+}
+
+static word on_register_vector(struct call *call) { return register_parts(call, (void *)call->arguments[1], call->arguments[2]); }
 
 static word on_register_attributes(struct call *call) {
     word result = forward(call);
@@ -106,10 +96,10 @@ static word on_register_attributes(struct call *call) {
     return result;
 }
 
-static int register_attributes(struct fabric_object *domain, word attributes, word flags, word region) {
-    struct call call = CALL_THROUGH("fi_mr_regattr", domain->region_table, MR_REGATTR, (word)domain, attributes, flags, region);
-    return run_call(&call, on_register_attributes);
-}
+IN_TABLE(register_one, "fi_mr_reg", region_table, MR_REG, on_register_one)
+IN_TABLE(register_vector, "fi_mr_regv", region_table, MR_REGV, on_register_vector)
+IN_TABLE(register_attributes, "fi_mr_regattr", region_table, MR_REGATTR, on_register_attributes)
+IN_TABLE(close_domain, "fi_close", fid_table, FID_CLOSE, on_close)
 
 static word on_domain(struct call *call) {
     word result = forward(call);
@@ -121,15 +111,8 @@ static word on_domain(struct call *call) {
     return result;
 }
 
-static int open_domain(struct fabric_object *fabric, word info, word domain, word context) {
-    struct call call = CALL_THROUGH("fi_domain", fabric->table, FABRIC_DOMAIN, (word)fabric, info, domain, context);
-    return run_call(&call, on_domain);
-}
-
-static int open_domain2(struct fabric_object *fabric, word info, word domain, word flags, word context) {
-    struct call call = CALL_THROUGH("fi_domain2", fabric->table, FABRIC_DOMAIN2, (word)fabric, info, domain, flags, context);
-    return run_call(&call, on_domain);
-}
+IN_TABLE(open_domain, "fi_domain", table, FABRIC_DOMAIN, on_domain)
+IN_TABLE(open_domain2, "fi_domain2", table, FABRIC_DOMAIN2, on_domain)
 
 /* A fabric that one provider opens under another is left alone. */
 static word on_fabric(struct call *call) {

@@ -3,8 +3,6 @@
 
 #include "calls/calls.h"
 
-#pragma GCC visibility push(hidden)
-
 /* mpi.c and mpi_handles.c */
 extern bool mpi_has_ended;
 handler mpi_makes, mpi_lends, mpi_returns_error_handler, mpi_frees, mpi_starts, mpi_completes, mpi_inspects, mpi_flushes;
@@ -12,5 +10,3 @@ word call_mpi(word given[MAX_ARGUMENTS], struct watched_call *row, void *caller,
 
 /* uring.c */
 void before_close(const char *name, void *target, int descriptor);
-
-#pragma GCC visibility pop

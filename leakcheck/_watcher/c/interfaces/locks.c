@@ -5,35 +5,17 @@
 
 INTERFACE(locks) = {"mlock", "registration", .handle_is_address = true, .ends_with_mapping = true, .is_in_libc = true};
 
-struct credit {
-    struct node by_address;
-    uint64_t count;
-    struct credit *next_unused;
-};
-
 static void earn_credit(word address) {
-    struct node *known = tree_find(held->credits, address);
-    struct credit *credit = known ? CONTAINER_OF(known, struct credit, by_address) : held->unused_credits;
-    if (!known) {
-        if (credit)
-            held->unused_credits = credit->next_unused;
-        else if (!(credit = allocate(sizeof *credit)))
-            return;
-        tree_insert(&held->credits, &credit->by_address, address, address);
-    }
-    credit->count++;
+    struct numbered *credits = intern(&held->credits, address);
+    if (credits) credits->number++;
     note_acquisition();
 }
 
 static bool spend_credit(word address) {
     struct node *known = tree_find(held->credits, address);
     if (!known) return false;
-    struct credit *credit = CONTAINER_OF(known, struct credit, by_address);
-    if (--credit->count == 0) {
-        tree_remove(&held->credits, known);
-        credit->next_unused = held->unused_credits;
-        held->unused_credits = credit;
-    }
+    struct numbered *credits = CONTAINER_OF(known, struct numbered, by_hash);
+    if (--credits->number == 0) forget_number(&held->credits, credits);
     return true;
 }
 

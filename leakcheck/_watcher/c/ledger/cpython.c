@@ -181,8 +181,7 @@ void put_python_frames(struct text *text) {
         put(text, depth ? ",[" : "[");
         put_python_string(text, string_of(frame, CODE_NAME));
         put_python_string(text, string_of(frame, CODE_FILE));
-        put_number(text, line_of(frame));
-        put(text, "]");
+        put_json(text, "%u]", line_of(frame));
     }
     stop_reading();
 }

@@ -1,9 +1,6 @@
 /* This process's journal and table, made at first need. protocol.py describes what goes in them.
  * Slots are reused and sites and events are written once each, so balanced calls take no further disk.
  * No descriptor is kept, since the program may close it and reuse its number. */
-#include <sys/resource.h>
-#include <time.h>
-
 #include "ledger/ledger.h"
 
 enum { FIRST_TABLE_BYTES = 1 << 16, LARGEST_STEP = 1 << 23 };
@@ -109,7 +106,7 @@ static void put_rank(struct text *line) {
     for (size_t index = 0; index < COUNT(variables); index++) {
         const char *value = getenv(variables[index]);
         if (value && *value && strlen(value) < 10 && !value[strspn(value, "0123456789")])
-            return put_number(line, atol(value));
+            return put_json(line, "%u", atoi(value));
     }
     put(line, "null");
 }
@@ -117,49 +114,24 @@ static void put_rank(struct text *line) {
 static void put_command(struct text *line) {
     struct text words = {0};
     put_file(&words, "/proc/self/cmdline");
-    for (size_t at = 0; !words.failed && at + 1 < words.size; at += strlen(words.bytes + at) + 1) {
-        put(line, at ? "," : "");
-        put_string(line, words.bytes + at);
-    }
+    for (size_t at = 0; !words.failed && at + 1 < words.size; at += strlen(words.bytes + at) + 1)
+        put_json(line, at ? ",%s" : "%s", words.bytes + at);
     discard(&words);
-}
-
-static void put_interface(struct text *lines, const struct interface *interface) {
-    put(lines, "[\"interface\",");
-    put_number(lines, interface_number(interface));
-    put(lines, ",");
-    put_string(lines, interface->name);
-    put(lines, ",");
-    put_string(lines, interface->noun);
-    put(lines, interface->allocates ? ",1" : ",0");
-    put(lines, interface->handle_is_address ? ",1" : ",0");
-    put(lines, interface->is_handle ? ",1]\n" : ",0]\n");
 }
 
 static void introduce_process(void) {
     char host[256] = "";
     gethostname(host, sizeof host - 1);
     struct text lines = {0};
-    put(&lines, "[\"process\",");
-    uint64_t numbers[] = {getpid(), start_time(), getppid()};
-    for (size_t index = 0; index < COUNT(numbers); index++) {
-        put_number(&lines, numbers[index]);
-        put(&lines, ",");
-    }
-    put_string(&lines, host);
-    put(&lines, ",");
+    put_json(&lines, "[\"process\",%lu,%lu,%u,%s,", (word)getpid(), start_time(), getppid(), host);
     put_rank(&lines);
     put(&lines, ",[");
     put_command(&lines);
-    put(&lines, "]]\n[\"watcher\",");
-    put_number(&lines, num_callers);
-    put(&lines, "]\n");
-    if (python_frames_note()) {
-        put(&lines, "[\"note\",");
-        put_string(&lines, python_frames_note());
-        put(&lines, "]\n");
-    }
-    FOR_ROWS(interface, interfaces) put_interface(&lines, interface);
+    put_json(&lines, "]]\n[\"watcher\",%lu]\n", num_callers);
+    if (python_frames_note()) put_json(&lines, "[\"note\",%s]\n", python_frames_note());
+    FOR_ROWS(row, interfaces)
+        put_json(&lines, "[\"interface\",%u,%s,%s,%u,%u,%u]\n", interface_number(row), row->name, row->noun,
+                 row->allocates, row->handle_is_address, row->is_handle);
     append_to_journal(&lines);
 }
 
@@ -167,8 +139,8 @@ bool open_ledger(void) {
     if (ledger->table || state->is_broken) return !state->is_broken;
     struct timespec now; /* Tells apart the programs that one process runs in turn. */
     clock_gettime(CLOCK_MONOTONIC, &now);
-    char *name = stpcpy(stpcpy(ledger->stem, run_folder), "/");
-    write_number(stpcpy(write_number(name, getpid()), "-w"), now.tv_sec * 1000000000ull + now.tv_nsec);
+    uint64_t pid = getpid(), started = now.tv_sec * 1000000000ull + now.tv_nsec;
+    write_number(stpcpy(write_number(stpcpy(stpcpy(ledger->stem, run_folder), "/"), pid), "-w"), started);
     introduce_process();
     if (!grow_table()) return false;
     ledger->table->version = VERSION;
@@ -176,9 +148,7 @@ bool open_ledger(void) {
     ledger->table->used = 1;
     __atomic_store_n(&ledger->table->magic, MAGIC, __ATOMIC_RELEASE);
     struct text line = {0};
-    put(&line, "[\"book\",\"");
-    put(&line, name);
-    put(&line, ".0.book\"]\n");
+    put_json(&line, "[\"book\",\"%lu-w%lu.0.book\"]\n", pid, started);
     append_to_journal(&line);
     return !state->is_broken;
 }

@@ -3,8 +3,6 @@
 
 #include "process/process.h"
 
-#pragma GCC visibility push(hidden)
-
 #define UNKNOWN_WORK UINTPTR_MAX /* What `work_done` returns when it cannot tell. */
 
 /* One kind of thing that a library hands out. Handles of different interfaces never meet. */
@@ -46,7 +44,7 @@ struct call {
     word checksum;
 };
 
-struct numbered { /* A site or an event, by the hash of what it says. */
+struct numbered { /* A site or an event, by the hash of what it says; or mlock's credits, by their address. */
     struct node by_hash;
     uint32_t number;
     struct numbered *next;
@@ -100,5 +98,3 @@ bool is_in_python(word address);
 uint64_t python_hash(void); /* It is 0 if the thread has no Python frames. */
 void put_python_frames(struct text *text);
 DECLARE_TABLE(action *const, before_reading_python);
-
-#pragma GCC visibility pop

@@ -66,9 +66,7 @@ uint32_t number_site(const struct text *frames) {
     struct numbered *site = intern(&ledger->sites, hash_bytes(0, frames->bytes, frames->size));
     if (site && !site->number) {
         struct text line = {0};
-        put(&line, SITE_LINE);
-        put_number(&line, site->number = ++ledger->site_count);
-        put(&line, ",");
+        put_json(&line, SITE_LINE "%u,", site->number = ++ledger->site_count);
         put_bytes(&line, frames->bytes, frames->size);
         put(&line, "]\n");
         append_to_journal(&line);

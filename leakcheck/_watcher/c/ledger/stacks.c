@@ -1,7 +1,4 @@
 /* Numbers call stacks. A frame is written as a file and an offset, which outlive the library's unloading. */
-#include <sys/stat.h>
-#include <unwind.h>
-
 #include "ledger/ledger.h"
 
 /* The reader drops ctypes' own frames, and always needs the direct caller. */
@@ -106,19 +103,13 @@ static void put_frame(struct text *text, word address, struct text *scratch) {
     struct link_map *object = object_at((void *)address);
     const char *path = object ? path_of(object, scratch) : "";
     struct stat status;
-    put(text, "[");
-    put_string(text, path);
-    put(text, ",");
-    put_number(text, stat(path, &status) ? 0 : status.st_mtim.tv_sec * 1000000000ull + status.st_mtim.tv_nsec);
-    put(text, ",");
-    put_number(text, object ? address - object->l_addr : 0);
-    put(text, "]");
+    uint64_t modified = stat(path, &status) ? 0 : status.st_mtim.tv_sec * 1000000000ull + status.st_mtim.tv_nsec;
+    put_json(text, "[%s,%lu,%lu]", path, modified, object ? address - object->l_addr : 0);
 }
 
 static uint32_t write_site(const struct call *call, const struct walk *walk) {
     struct text text = {0}, scratch = {0};
-    put_string(&text, call->name);
-    put(&text, ",[");
+    put_json(&text, "%s,[", call->name);
     put_frame(&text, (word)call->target, &scratch);
     for (size_t index = 0; index < walk->count; index++) {
         put(&text, ",");

@@ -1,6 +1,4 @@
 /* Sees memory go while it is registered. Every free comes through here, so the usual path takes no lock. */
-#include <gnu/libc-version.h>
-
 #include "memory/memory.h"
 
 static void first_free(void *block), free_after_check(void *block), free_if_harmless(void *block);

@@ -3,8 +3,6 @@
 
 #include "holdings/holdings.h"
 
-#pragma GCC visibility push(hidden)
-
 static inline bool is_below_a_holding(const void *block) { return block && (word)block < held_end(); }
 static inline bool may_matter(const void *block) { return block && (LOAD(has_buffers) || is_below_a_holding(block)); }
 void expect_buffers(void);
@@ -17,5 +15,3 @@ void check_doubtful_frees(void);
 extern bool has_size_classes;
 void *memory_symbol(void *handle, const char *name, const void *caller);
 bool is_memory_symbol(const char *name);
-
-#pragma GCC visibility pop

@@ -7,8 +7,6 @@
 
 #include "base/base.h"
 
-#pragma GCC visibility push(hidden)
-
 /* process.c */
 struct state {
     pthread_mutex_t mutex;
@@ -50,5 +48,3 @@ void post_note(char letter, const char *path);
 void post_counted_exit(void);
 void remember_run_variables(void);
 long launch_by_system_call(long number, word a, word b, word c, word d, word e);
-
-#pragma GCC visibility pop

@@ -1,9 +1,6 @@
 /* Follows the programs that a process starts. Each gets the run's variables back if they were dropped, and one that
  * we cannot get into is put on the board. This runs between vfork and exec, so it takes no lock and touches only its
  * stack. */
-#include <stdarg.h>
-#include <sys/stat.h>
-
 #include "process/process.h"
 
 #define PRELOAD "LD_PRELOAD="
