@@ -1,5 +1,9 @@
 """Everything private in leakcheck that mpool may use. The two are released together, so none of it is promised."""
 
+# Every name here is imported in order to be passed on.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 import typing as _typing
 
 from leakcheck._analysis.findings import LEAK_KINDS, Error, Findings, Leak, group_leaks
@@ -54,63 +58,3 @@ else:
         from importlib import import_module
 
         return getattr(import_module(f"leakcheck.{_ON_DEMAND[name]}"), name)
-
-
-__all__ = [
-    "ADDRESS_READ",
-    "BLOCK",
-    "FIRST_WRITER_FLAG",
-    "FREED_BLOCK",
-    "GENERATION_MASK",
-    "GENERATION_SHIFT",
-    "GROUPS",
-    "GROUPS_OFFSET",
-    "I32",
-    "I64",
-    "KIND_MASK",
-    "LEAK_KINDS",
-    "LEAK_PHRASES",
-    "NAME_BITS",
-    "NATIVE",
-    "PERMANENT",
-    "RECORDS_OFFSET",
-    "REGISTRATION",
-    "RUN_SLOTS",
-    "VIEWED",
-    "BuiltLibrary",
-    "Error",
-    "Findings",
-    "Frame",
-    "InputError",
-    "Layout",
-    "Leak",
-    "Opaque",
-    "Record",
-    "RecordTableHeader",
-    "Role",
-    "Struct",
-    "analyse",
-    "counted",
-    "current_ledger",
-    "document",
-    "error_text",
-    "findings_of",
-    "format_size",
-    "group_leaks",
-    "in_role",
-    "layout",
-    "parse_size",
-    "pinned_bytes",
-    "print_report",
-    "printable",
-    "read",
-    "render",
-    "role_finder",
-    "source_files",
-    "source_text",
-    "status_bytes",
-    "status_of",
-    "tell",
-    "this_process",
-    "write",
-]

@@ -1,9 +1,11 @@
 """What a check found, as plain records. Every output format is rendered from a `Findings`."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeVar, get_args
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from leakcheck._ledger.stacks import Stack
+from leakcheck._support.grouping import distinct, grouped
 from leakcheck._support.procfs import Process
 
 LeakKind = Literal["definite", "indirect", "possible", "reachable"]
@@ -20,8 +22,6 @@ FAILED_CHECKS = (*BLIND_CHECKS, "over-budget", NO_SYMBOLS)
 HANDLE_LEAK = "handle-leak"
 # A run that has this note tracked something, even if it registered no memory.
 HANDLES_CHECKED = "MPI handles and requests were checked."
-
-_Item = TypeVar("_Item")
 
 
 class Amount(NamedTuple):
@@ -45,7 +45,10 @@ Share = tuple[int | None, int, int, int]
 
 
 class Leak(NamedTuple):
-    """A loss record: everything of one kind that was made at one stack."""
+    """A loss record: the `blocks` of one `kind` that were made at one `stack`, and their `nbytes`.
+
+    The kind is "definite", "indirect", "possible" or "reachable".
+    """
 
     kind: str
     nbytes: int
@@ -71,15 +74,13 @@ class Leak(NamedTuple):
 
 
 class Error(NamedTuple):
-    """Any finding but a leak: a misuse, a failed check, or a warning.
+    """Any finding but a leak: a misuse, a failed check, or a warning. It happened `count` times at `stack`.
 
-    A warning is about something legal but doubtful, and fails the gate only with --fail-on-warnings. The
-    watcher's judge returns it among its errors, with `is_warning=True`. The message does not say "Warning",
-    since each format marks it in its own way.
+    A warning has `is_warning` set. It is about something legal but doubtful, and fails a check only on request.
     """
 
     kind: str
-    message: str
+    message: str  # It does not say "Warning", since each format marks that in its own way.
     stack: Stack = ()
     count: int = 1  # type: ignore[assignment]  # Hides tuple.count, which nothing needs.
     related: tuple[tuple[str, Stack], ...] = ()  # Further lines, each with a stack that may be empty.
@@ -92,6 +93,9 @@ class Error(NamedTuple):
     holders: tuple[str, ...] = ()
     baseline: Standing | None = None
     by_rank: tuple[Share, ...] = ()
+
+
+Found = TypeVar("Found", Leak, Error)
 
 
 def _shares(found: Leak | Error) -> tuple[Share, ...]:
@@ -203,6 +207,10 @@ class Findings(NamedTuple):
     def records(self) -> tuple[Leak | Error, ...]:
         return (*self.errors, *self.leaks)
 
+    def map(self, change: Callable[[Any], Any]) -> "Findings":
+        """Returns these findings with `change` applied to each leak and each error."""
+        return self._replace(leaks=tuple(map(change, self.leaks)), errors=tuple(map(change, self.errors)))
+
     @property
     def failing_leaks(self) -> list[Leak]:
         return [leak for leak in self.leaks if self.policy.fails(leak)]
@@ -238,10 +246,6 @@ class Findings(NamedTuple):
         return totals
 
 
-def distinct(items: Iterable[_Item]) -> tuple[_Item, ...]:
-    return tuple(dict.fromkeys(items))
-
-
 def combine(program: Process, parts: Sequence[Findings]) -> Findings:
     return Findings(
         program,
@@ -255,46 +259,34 @@ def combine(program: Process, parts: Sequence[Findings]) -> Findings:
     )
 
 
-def group_leaks(leaks: Iterable[Leak], depth: int | None = None) -> tuple[Leak, ...]:
-    """Join leaks of one kind whose first `depth` frames agree, and put them in valgrind's order."""
-    groups: dict[tuple[str, Stack, str], list[Leak]] = {}
-    for leak in leaks:
-        groups.setdefault((leak.kind, leak.stack[:depth], leak.suppressed_by), []).append(leak)
-    joined = (
-        group[0]._replace(
-            nbytes=sum(leak.nbytes for leak in group),
-            blocks=sum(leak.blocks for leak in group),
-            indirect_bytes=sum(leak.indirect_bytes for leak in group),
-            origins=distinct(origin for leak in group for origin in leak.origins)[:MAX_EXAMPLES],
-            holders=distinct(holder for leak in group for holder in leak.holders)[:MAX_EXAMPLES],
-            related=distinct(line for leak in group for line in leak.related)[:MAX_EXAMPLES],
-            processes=distinct(process for leak in group for process in leak.processes),
-            by_rank=_by_rank(group),
+def group_key(found: Leak | Error, depth: int | None) -> object:
+    """Returns what the findings that make one record have in common. Of a leak's stack, `depth` frames count."""
+    if isinstance(found, Leak):
+        return found.kind, found.stack[:depth], found.suppressed_by
+    return found.kind, found.message, found.stack, found.suppressed_by, found.is_warning
+
+
+def _joined(records: Iterable[Found], depth: int | None, sums: str, examples: str) -> Iterator[Found]:
+    """Yields one record for each group. It has the fields of the first, but for those that are named."""
+    for group in grouped(records, lambda found: group_key(found, depth)).values():
+        columns: dict[str, Any] = dict(zip(group[0]._fields, zip(*group, strict=True), strict=True))
+        fields: dict[str, Any] = {name: sum(columns[name]) for name in sums.split()}
+        fields |= {name: distinct(chain(*columns[name]))[:MAX_EXAMPLES] for name in examples.split()}
+        yield group[0]._replace(
+            **fields, processes=distinct(chain(*columns["processes"])), by_rank=_by_rank(group)
         )
-        for group in groups.values()
-    )
-    return tuple(sorted(joined, key=_ascending))
 
 
 def _ascending(leak: Leak) -> tuple[int, int, int]:
-    ties = ("reachable", "possible", "indirect", "definite")
-    return leak.nbytes + leak.indirect_bytes, ties.index(leak.kind), leak.blocks
+    return leak.nbytes + leak.indirect_bytes, -LEAK_KINDS.index(leak.kind), leak.blocks
+
+
+def group_leaks(leaks: Iterable[Leak], depth: int | None = None) -> tuple[Leak, ...]:
+    """Joins leaks of one kind whose first `depth` frames agree, and puts them in valgrind's order."""
+    joined = _joined(leaks, depth, sums="nbytes blocks indirect_bytes", examples="origins holders related")
+    return tuple(sorted(joined, key=_ascending))
 
 
 def group_errors(errors: Iterable[Error]) -> tuple[Error, ...]:
-    """Join repeats of one error at one stack. The first of each gives the details."""
-    groups: dict[tuple[str, str, Stack, str, bool], list[Error]] = {}
-    for error in errors:
-        key = error.kind, error.message, error.stack, error.suppressed_by, error.is_warning
-        groups.setdefault(key, []).append(error)
-    return tuple(
-        group[0]._replace(
-            count=sum(error.count for error in group),
-            nbytes=sum(error.nbytes for error in group),
-            blocks=sum(error.blocks for error in group),
-            holders=distinct(holder for error in group for holder in error.holders)[:MAX_EXAMPLES],
-            processes=distinct(process for error in group for process in error.processes),
-            by_rank=_by_rank(group),
-        )
-        for group in groups.values()
-    )
+    """Joins repeats of one error at one stack."""
+    return tuple(_joined(errors, None, sums="count nbytes blocks", examples="holders"))

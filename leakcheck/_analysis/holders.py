@@ -6,21 +6,12 @@ of the program's runs: containers are read through their base types, and only pl
 
 import sys
 import time
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import compress, count
 from threading import get_ident
-from types import (
-    CellType,
-    FrameType,
-    FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    TracebackType,
-)
 from typing import Any
 
 from leakcheck._analysis.reachability import Graph
@@ -32,10 +23,10 @@ _MAX_STEPS = 12
 _MAX_KEY = 60
 _OWN_PACKAGES = ("leakcheck", "mpool", "btl")
 _BUILT_IN_LINKS = {
-    FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
-    CellType: ("cell_contents",),
-    MethodType: ("__self__", "__func__"),
-    TracebackType: ("tb_frame", "tb_next"),
+    types.FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
+    types.CellType: ("cell_contents",),
+    types.MethodType: ("__self__", "__func__"),
+    types.TracebackType: ("tb_frame", "tb_next"),
     BaseException: ("__traceback__", "__context__", "__cause__", "args"),
 }
 
@@ -50,7 +41,7 @@ def _program_roots() -> Iterator[tuple[str, Any]]:
     yield from _globals("__main__")
     # This frame is left out, because it would hold itself, and so everything found, until the next collection.
     for top in (frames_by_thread() | {get_ident(): frame_at_depth(1)}).values():
-        frame: FrameType | None = top
+        frame: types.FrameType | None = top
         while frame is not None:
             if not _is_ours(frame.f_globals.get("__name__")):
                 for name, value in local_variables(frame).items():
@@ -60,7 +51,7 @@ def _program_roots() -> Iterator[tuple[str, Any]]:
 
 def _globals(module_name: str) -> Iterator[tuple[str, Any]]:
     module = sys.modules.get(module_name)
-    if issubclass(type(module), ModuleType) and not _is_ours(module_name):
+    if issubclass(type(module), types.ModuleType) and not _is_ours(module_name):
         for name, value in list(object.__getattribute__(module, "__dict__").items()):
             if name != "__builtins__":
                 yield f"{module_name}.{name}", value
@@ -76,9 +67,12 @@ def _attributes(parent: Any) -> Iterator[tuple[str, Any]]:
         for name, member in list(vars(cls).items()):
             is_link = name in _BUILT_IN_LINKS.get(cls, ()) or (name == "base" and cls.__name__ == "ndarray")
             with suppress(AttributeError, ValueError, TypeError):
-                if type(member) is MemberDescriptorType or is_link:
+                if type(member) is types.MemberDescriptorType or is_link:
                     yield name, member.__get__(parent)
-                if name == "__dict__" and type(member) in (GetSetDescriptorType, MemberDescriptorType):
+                if name == "__dict__" and type(member) in (
+                    types.GetSetDescriptorType,
+                    types.MemberDescriptorType,
+                ):
                     yield from list(member.__get__(parent).items())
 
 
@@ -110,19 +104,6 @@ def _links(parent: Any, children: set[int]) -> Iterator[tuple[int, str]]:
                 for index in compress(count(), map(children.__contains__, ids)):
                     yield ids[index], f"[{index}]"
     yield from ((id(value), f".{name}") for name, value in _attributes(parent) if id(value) in children)
-
-
-class _Steps:
-    """Reads each container once, however many of the paths go through it."""
-
-    def __init__(self, children: Iterable[int]) -> None:
-        self._children = set(children)
-        self._from: dict[int, dict[int, str]] = {}
-
-    def between(self, parent: Any, child: Any) -> str | None:
-        if id(parent) not in self._from:
-            self._from[id(parent)] = dict(reversed(list(_links(parent, self._children))))
-        return self._from[id(parent)].get(id(child))
 
 
 def _spell(root: str, chain: list[Any], step_between: Callable[[Any, Any], str | None]) -> str:
@@ -214,13 +195,22 @@ class _Search:
 
     def paths(self) -> Iterator[tuple[int, str]]:
         parents = self._parents()
-        steps = _Steps(parents)
+        children = set(parents)
+        links: dict[
+            int, dict[int, str]
+        ] = {}  # Each container is read once, however many paths go through it.
+
+        def step_between(parent: Any, child: Any) -> str | None:
+            if id(parent) not in links:
+                links[id(parent)] = dict(reversed(list(_links(parent, children))))
+            return links[id(parent)].get(id(child))
+
         for key, found in self._found.items():
             chain = [found]
             while id(chain[-1]) in parents:
                 chain.append(parents[id(chain[-1])])
             if id(chain[-1]) in self._root_names:  # Unless another thread has moved it meanwhile.
-                yield key, _spell(self._root_names[id(chain[-1])], chain[::-1], steps.between)
+                yield key, _spell(self._root_names[id(chain[-1])], chain[::-1], step_between)
             if self._is_overdue():
                 return
 

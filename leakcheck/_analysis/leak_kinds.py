@@ -17,11 +17,7 @@ from leakcheck._ledger.names import NAME_MASK, stack_of
 from leakcheck._ledger.record_table import RecordTable
 from leakcheck._ledger.stacks import Stack
 
-_RECORD_NAMES = {
-    layout.BLOCK: "block",
-    layout.REGISTRATION: "registration",
-    layout.TRACKED: "tracked memory",
-}
+_RECORD_NAMES = {layout.BLOCK: "block", layout.REGISTRATION: "registration", layout.TRACKED: "tracked memory"}
 _MANY = 50_000  # From here on, a collection costs less than finding out whether one is needed.
 
 # The kind of a verdict, and of its warning, about freed blocks that views keep pinned.
@@ -47,16 +43,8 @@ class Verdict(NamedTuple):
     epoch: int = 0
 
     def leak(self, stacks: Mapping[int, Stack]) -> Leak:
-        stack = stack_of(self.site, stacks)
-        return Leak(
-            self.kind,
-            self.nbytes,
-            self.blocks,
-            stack,
-            self.indirect_bytes,
-            (self.origin,),
-            tuple(self.holders),
-        )
+        stack, holders = stack_of(self.site, stacks), tuple(self.holders)
+        return Leak(self.kind, self.nbytes, self.blocks, stack, self.indirect_bytes, (self.origin,), holders)
 
 
 def as_findings(
@@ -106,53 +94,41 @@ class _Key(NamedTuple):
         return f'{origin} labelled "{label}"' if label else origin
 
 
-class Records:
-    """Outstanding records of any number of tables, as columns."""
-
-    def __init__(self) -> None:
-        self.sizes: list[int] = []
-        self._fields: tuple[list[int], ...] = ([], [], [], [], [])
-        self._runs: list[tuple[Columns, Runs]] = []
-
-    def add(self, columns: Columns, runs: Runs) -> None:
-        self._runs.append((columns, runs))
-        self.sizes += columns.column("nbytes", runs)
-        kinds_and_flags, *others = self._fields
-        kinds_and_flags += columns.kinds_and_flags(runs)
-        for column, name in zip(others, ("site", "owner", "epoch", "label"), strict=True):
+def verdicts_on(
+    parts: Iterable[tuple[Columns, Runs]], owners: Mapping[int, str], known: _Handles | None = None
+) -> list[Verdict]:
+    """Groups records of any number of tables by leak kind and site. `known` is None when their process has gone."""
+    all_sizes: list[int] = []
+    fields: list[list[Any]] = [[] for _ in _Key._fields]
+    for columns, runs in parts:
+        all_sizes += columns.column("nbytes", runs)
+        fields[1] += columns.kinds_and_flags(runs)
+        for column, name in zip(fields[2:], _Key._fields[2:], strict=True):
             column += columns.column(name, runs)
+    handles, fields[0], lost_through = known or ([], ["unknown"] * len(all_sizes), {})
 
-    def mark_judged(self) -> None:
-        for columns, runs in self._runs:
-            columns.mark_judged(runs)
+    nbytes: Counter[_Row] = Counter()
+    blocks: Counter[_Row] = Counter()
+    for row, repeats in _count_rows([*fields, all_sizes]):
+        nbytes[row[:-1]] += row[-1] * repeats
+        blocks[row[:-1]] += repeats
 
-    def verdicts(self, owners: Mapping[int, str], known: _Handles | None = None) -> list[Verdict]:
-        """Groups the records by leak kind and site. `known` is None when their process has gone."""
-        handles, fates, lost_through = known or ([], ["unknown"] * len(self.sizes), {})
-        fields: list[list[Any]] = [fates, *self._fields]
+    indirect_bytes: Counter[_Row] = Counter()
+    if lost_through:
+        row_of = dict(zip(map(id, handles), zip(*fields, strict=True), strict=True))
+        for head, size in zip(map(lost_through.get, map(id, handles)), all_sizes, strict=True):
+            if head in row_of:
+                indirect_bytes[row_of[head]] += size
 
-        nbytes: Counter[_Row] = Counter()
-        blocks: Counter[_Row] = Counter()
-        for row, repeats in _count_rows([*fields, self.sizes]):
-            nbytes[row[:-1]] += row[-1] * repeats
-            blocks[row[:-1]] += repeats
-
-        indirect_bytes: Counter[_Row] = Counter()
-        if lost_through:
-            row_of = dict(zip(map(id, handles), zip(*fields, strict=True), strict=True))
-            for head, size in zip(map(lost_through.get, map(id, handles)), self.sizes, strict=True):
-                if head in row_of:
-                    indirect_bytes[row_of[head]] += size
-
-        holders = _holders([row for row in blocks if row[0] == "reachable"], fields, handles)
-        verdicts = []
-        for row in blocks:
-            key = _Key._make(row)
-            if kind_of(key.kind_and_flags) not in _RECORD_NAMES:
-                continue  # A finalizer or another thread freed it while we were looking.
-            sizes = nbytes[row], blocks[row], key.site, indirect_bytes[row]
-            verdicts.append(Verdict(key.kind(), *sizes, key.origin(owners), holders.get(row, ()), key.epoch))
-        return verdicts
+    holders = _holders([row for row in blocks if row[0] == "reachable"], fields, handles)
+    verdicts = []
+    for row in blocks:
+        key = _Key._make(row)
+        if kind_of(key.kind_and_flags) not in _RECORD_NAMES:
+            continue  # A finalizer or another thread freed it while we were looking.
+        sizes = nbytes[row], blocks[row], key.site, indirect_bytes[row]
+        verdicts.append(Verdict(key.kind(), *sizes, key.origin(owners), holders.get(row, ()), key.epoch))
+    return verdicts
 
 
 def _count_rows(fields: list[list[Any]]) -> Iterator[tuple[_Row, int]]:
@@ -237,12 +213,11 @@ def held_under(roots: list[object], selection: Selection) -> list[tuple[RecordTa
 
 def classify(
     tables: Sequence[RecordTable], owners: Mapping[int, str], choice: Choice | None, since: int
-) -> tuple[Records, list[Verdict]]:
-    records = Records()
+) -> tuple[Selection, list[Verdict]]:
     selection = select(tables, choice, since)
     count = sum(run.stop - run.start for _, runs in selection.values() for run in runs)
     if not count:
-        return records, []
+        return selection, []
     known = _find_fates(selection, with_others=False) if count < _MANY else None
     if known is None or "reachable" in known.fates:
         # What holds it may be garbage, or a lost handle that was not selected. Ruling those out is slow, so
@@ -253,6 +228,4 @@ def classify(
         if made != [table.header.total_made for table in tables]:  # Finalizers may have reused slots.
             selection = select(tables, choice, since)
         known = _find_fates(selection, with_others=True)
-    for columns, runs in selection.values():
-        records.add(columns, runs)
-    return records, records.verdicts(owners, known)
+    return selection, verdicts_on(selection.values(), owners, known)

@@ -9,6 +9,8 @@ import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from leakcheck._analysis.holders import find_paths
@@ -17,6 +19,7 @@ from leakcheck._analysis.reachability import levels_under
 from leakcheck._ledger.columns import Columns, Runs
 from leakcheck._ledger.record_table import RecordTable
 from leakcheck._support.cpython import address_of
+from leakcheck._support.grouping import grouped
 
 
 class _Block(NamedTuple):
@@ -79,11 +82,7 @@ def _by_site(selection: list[tuple[Columns, Runs]], leaving: Sequence[object]) -
     excused: set[int] = set()
     if blocks and leaving:
         excused.update(*map(_Blocks(blocks).behind, levels_under(leaving)))
-    sites: dict[int, list[_Block]] = {}
-    for block in blocks:
-        if block.address not in excused:
-            sites.setdefault(block.site, []).append(block)
-    return sites
+    return grouped((block for block in blocks if block.address not in excused), lambda block: block.site)
 
 
 def _holders(sites: dict[int, list[_Block]], *, in_modules: bool) -> dict[int, str]:
@@ -107,12 +106,8 @@ def find_views(
         sites = _by_site(select_views(tables, choice, since), leaving)
         paths = _holders(sites, in_modules=True)
 
-    groups: dict[tuple[int, int], list[_Block]] = {}
-    for site, blocks in sites.items():
-        for block in blocks:
-            groups.setdefault((site, block.epoch), []).append(block)
     verdicts = []
-    for (site, epoch), blocks in groups.items():
+    for (site, epoch), blocks in grouped(chain(*sites.values()), attrgetter("site", "epoch")).items():
         holders = [paths[block.address] for block in blocks if block.address in paths]
         nbytes = sum(block.nbytes for block in blocks)
         verdicts.append(Verdict(VIEWED, nbytes, len(blocks), site, 0, "", holders, epoch))

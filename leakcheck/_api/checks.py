@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 from leakcheck._analysis.findings import Error, Findings, Policy, group_errors
 from leakcheck._analysis.kernel_check import describe_unexplained, unexplained_bytes
-from leakcheck._analysis.leak_kinds import VIEWED, Verdict, as_findings, held_under, select
+from leakcheck._analysis.leak_kinds import VIEWED, Choice, Verdict, as_findings, held_under, select
 from leakcheck._api.process_ledger import current
 from leakcheck._report.report import LeakError, Report
 from leakcheck._report.text import Layout, print_findings
@@ -46,6 +46,9 @@ class Check(Opaque):
     def _covers(self, epoch: int) -> bool:
         return epoch >= self._since or any(epoch in period for period in self._periods)
 
+    def _ours(self) -> tuple[Choice, int]:
+        return ("epoch", self._covers), self.first_epoch
+
     def note_leaks(self, verdicts: Iterable[Verdict]) -> list[Verdict]:
         """Keeps those of a finalized runtime's verdicts that are about this check. Returns those that it holds back."""
         ours = [verdict for verdict in verdicts if self._covers(verdict.epoch)]
@@ -61,7 +64,7 @@ class Check(Opaque):
 
     def hand_over(self, heir: "Check", roots: list[object]) -> None:
         """Makes `heir` answer for what this check has outstanding and those objects hold."""
-        selection = select(self._ledger.tables, ("epoch", self._covers), self.first_epoch)
+        selection = select(self._ledger.tables, *self._ours())
         for table, slot in held_under(roots, selection):
             table.record(slot).epoch = heir.first_epoch
 
@@ -70,17 +73,14 @@ class Check(Opaque):
             # A forked child that leaves the checked code is not blamed for its parent's leaks.
             return Findings(procfs.this_process())
         self.pause()
-        choice = "epoch", self._covers
-        verdicts = self._ledger.inspect(choice, self.first_epoch) + self._ledger.views(
-            choice, self.first_epoch
-        )
+        verdicts = self._ledger.inspect(*self._ours()) + self._ledger.views(*self._ours())
         leaks, warnings = as_findings(verdicts + self._judged, self._ledger.names.stacks)
         return Findings(procfs.this_process(), leaks, (*self._errors.values(), *warnings))
 
     def allow_leaks(self) -> None:
         """Keeps what this check leaked out of every later report."""
         self._held_back.clear()
-        for columns, runs in select(self._ledger.tables, ("epoch", self._covers), self.first_epoch).values():
+        for columns, runs in select(self._ledger.tables, *self._ours()).values():
             columns.mark_permanent(runs)
 
     def close(self) -> None:
@@ -94,7 +94,7 @@ class Check(Opaque):
 
 @contextmanager
 def check(*, fail_on_warnings: bool = False) -> Iterator[None]:
-    """Raise `LeakError` if anything made during the body, on any thread, is outstanding at its end.
+    """A context manager that raises `LeakError` if anything made in its body, on any thread, is left at its end.
 
     What a runtime leaked by finalizing inside the body counts too. A warning is printed to standard error, or with
     `fail_on_warnings` it raises as well. If the body raises, nothing is checked.
@@ -103,7 +103,7 @@ def check(*, fail_on_warnings: bool = False) -> Iterator[None]:
     try:
         opened.resume()
         yield
-        findings = current().for_display(opened.findings())
+        findings = opened.findings().map(current().shown)
     finally:
         opened.close()
     # A misuse is left to its own exception, and to its runtime's report.
@@ -117,7 +117,7 @@ def check(*, fail_on_warnings: bool = False) -> Iterator[None]:
 
 
 def snapshot() -> Report:
-    """Returns what would be reported if every open runtime finalized now. It changes nothing."""
+    """Returns a `Report` of what would be found if every open runtime finalized now. It changes nothing."""
     ledger = current()
     ledger.catch_up(0)
     leaks, warnings = as_findings(ledger.inspect() + ledger.views(), ledger.names.stacks)
@@ -129,4 +129,4 @@ def snapshot() -> Report:
             unexplained.append(describe_unexplained(nbytes))
     errors = group_errors([*(error for scope in scopes for error in scope.errors), *warnings])
     findings = Findings(procfs.this_process(), leaks, errors, (*notes, *unexplained))
-    return Report(ledger.for_display(findings._replace(blind_spots=tuple(unexplained))))
+    return Report(findings._replace(blind_spots=tuple(unexplained)).map(ledger.shown))

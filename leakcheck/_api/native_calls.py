@@ -131,10 +131,8 @@ class NativeCalls:
     def _outstanding(self, table: _Table, share: NativeShare) -> Iterator[int]:
         for slot in share.slots:
             record = table.record(slot)
-            if record.epoch == share.epoch and layout.kind_of(record.state) in (
-                layout.BLOCK,
-                layout.REGISTRATION,
-            ):
+            is_live = layout.kind_of(record.state) in (layout.BLOCK, layout.REGISTRATION)
+            if is_live and record.epoch == share.epoch:
                 yield slot
 
     def judge(self, share: NativeShare) -> tuple[list[Leak], list[Error]]:
@@ -156,7 +154,7 @@ class NativeCalls:
             tag, *fields = json.loads(os.fsdecode(line))
             entries.setdefault(tag, []).append(fields)
         judge = Judge(entries, self._symbols, has_ended=True)
-        leaks, errors, _ = judge.findings([Columns(ctypes.addressof(copy), used)])
+        leaks, errors, _ = judge.findings(Columns(ctypes.addressof(copy), used))
         return leaks, errors
 
     def allow(self, share: NativeShare) -> None:

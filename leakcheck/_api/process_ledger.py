@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from types import FrameType
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-from leakcheck._analysis.findings import Error, Findings, Leak
+from leakcheck._analysis.findings import Error, Found
 from leakcheck._analysis.kernel_check import unexplained_bytes_at_exit
 from leakcheck._analysis.leak_kinds import VIEWED, VIEWED_MESSAGE, Choice, Verdict, classify
 from leakcheck._analysis.views import find_views, select_views
@@ -26,7 +26,6 @@ from leakcheck._support.locks import RLock
 from leakcheck._support.opaque import Opaque
 
 _MAX_SCOPES = (1 << (31 - NAME_BITS)) - 1
-_Found = TypeVar("_Found", Leak, Error)
 
 
 class _OpenCheck(Protocol):
@@ -123,13 +122,9 @@ class Ledger(Opaque):
     def stack(self, site: int) -> Stack:
         return stack_of(site, self.names.stacks)
 
-    def shown(self, found: _Found) -> _Found:
+    def shown(self, found: Found) -> Found:
         related = tuple((title, self.shown_frames(stack)) for title, stack in found.related)
         return found._replace(stack=self.shown_frames(found.stack), related=related)
-
-    def for_display(self, findings: Findings) -> Findings:
-        leaks, errors = map(self.shown, findings.leaks), map(self.shown, findings.errors)
-        return findings._replace(leaks=tuple(leaks), errors=tuple(errors))
 
     def overridden_site(self, function: str, file: str, line: int) -> _SiteOverride:
         """Returns a context in which `site` gives this one frame, on the calling thread."""
@@ -175,14 +170,13 @@ class Ledger(Opaque):
 
     def judge(self, choice: Choice, since: int) -> list[Verdict]:
         """Returns what `inspect` and `views` would, and marks those records so that they are never reported again."""
-        records, verdicts = classify(self.tables, self.names.owners, choice, since)
+        selection, verdicts = classify(self.tables, self.names.owners, choice, since)
         if verdicts := verdicts + self.views(choice, since):
             self.names.keep(*(verdict.site for verdict in verdicts))
             held_back = {id(each) for check in list(self.open_checks) for each in check.note_leaks(verdicts)}
             # In this order, a kill between the two counts a leak twice rather than never.
             self.publish_verdicts([verdict for verdict in verdicts if id(verdict) not in held_back])
-            records.mark_judged()
-            for columns, runs in select_views(self.tables, choice, since):
+            for columns, runs in (*selection.values(), *select_views(self.tables, choice, since)):
                 columns.mark_judged(runs)
         return verdicts
 

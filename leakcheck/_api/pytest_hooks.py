@@ -7,6 +7,7 @@ fixture is torn down, and a fixture takes over what a test has left in its keepi
 import os
 from collections.abc import Collection, Generator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -81,12 +82,13 @@ class LeakCheckHooks(Opaque):
             self._rules = PassOrFail(chosen)
         except InputError as error:
             raise pytest.UsageError(f"leakcheck: {error}") from None
-        write_baseline = partial(baseline_file.render, depth=chosen.leak_resolution)
-        wanted: dict[str, Render] = {
-            "leakcheck_json": json_report.render,
-            "leakcheck_write_baseline": write_baseline,
-        }
-        outputs = {path: render for name, render in wanted.items() if (path := config.getoption(name))}
+        depth = chosen.leak_resolution
+        wanted: list[tuple[str | None, Render]] = [
+            (config.getoption("leakcheck_json"), json_report.render),
+            (config.getoption("leakcheck_write_baseline"), partial(baseline_file.render, depth=depth)),
+        ]
+        # The paths are made absolute now, since a test may change the current folder.
+        outputs = {Path(path).absolute(): render for path, render in wanted if path is not None}
         self._totals = SessionTotals(self._rules, outputs)
         if chosen.baseline or outputs:
             config.pluginmanager.register(self._totals, "leakcheck-totals")
@@ -95,9 +97,8 @@ class LeakCheckHooks(Opaque):
         self._accounts: list[_Account] = []  # The last is running, and the others are paused.
         self._fixtures: list[_Fixture] = []  # Those that are set up.
         self._test: _Account | None = None
-        self._arguments: dict[
-            str, object
-        ] = {}  # The fixtures' values, which pytest keeps until the test has ended.
+        # The fixtures' values, which pytest keeps until the test has ended.
+        self._arguments: dict[str, object] = {}
         self._allowed: float | None = None
         self._findings: Findings | None = None  # Of the test, from its judgement until its last report.
         self._call: pytest.TestReport | None = None
@@ -246,9 +247,8 @@ class LeakCheckHooks(Opaque):
                 self._totals.add(findings)
             finally:
                 fixture.check.close()
-                if (
-                    self._arguments.get(fixturedef.argname) is not fixture.value
-                ):  # Then it must not live on here.
+                # A value that the test does not have must not live on here.
+                if self._arguments.get(fixturedef.argname) is not fixture.value:
                     current().leaving[:] = [each for each in current().leaving if each is not fixture.value]
             # With no test in progress, the session was cut short and there is no report to fail.
             if not completed or not (self._test or self._findings):

@@ -1,8 +1,8 @@
 """The pytest entry point. Without --leakcheck it adds its options and a marker, and hooks into no test."""
 
-from pathlib import Path
-
 import pytest
+
+_FILE_OPTIONS = "leakcheck_baseline", "leakcheck_json", "leakcheck_write_baseline"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -14,15 +14,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="--leakcheck, but only for what is new or has grown since this baseline",
     )
     group.addoption(
-        "--leakcheck-json",
-        metavar="FILE",
-        type=lambda text: Path(text).absolute(),  # A test may change the current folder.
-        help="--leakcheck, and write all tests' findings as a JSON report",
+        "--leakcheck-json", metavar="FILE", help="--leakcheck, and write all tests' findings as a JSON report"
     )
     group.addoption(
         "--leakcheck-write-baseline",
         metavar="FILE",
-        type=lambda text: Path(text).absolute(),
         help="--leakcheck, and write all tests' findings as a baseline to commit",
     )
 
@@ -32,10 +28,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "allow_leaks(max_bytes=None): let this test leak registered memory, up to max_bytes if given",
     )
-    if any(
-        config.getoption(name)
-        for name in ("leakcheck", "leakcheck_baseline", "leakcheck_json", "leakcheck_write_baseline")
-    ):
+    if config.getoption("leakcheck") or any(config.getoption(name) is not None for name in _FILE_OPTIONS):
         from leakcheck._api.pytest_hooks import LeakCheckHooks
 
         config.pluginmanager.register(LeakCheckHooks(config), "leakcheck-gate")

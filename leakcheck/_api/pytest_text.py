@@ -8,7 +8,7 @@ from leakcheck._support.sizes import counted
 
 
 def show(findings: Findings) -> str:
-    return render(current().for_display(findings), Layout(verbosity=0))
+    return render(findings.map(current().shown), Layout(verbosity=0))
 
 
 def describe(culprit: str, findings: Findings, limit: str = "") -> str:

@@ -3,7 +3,7 @@
 from itertools import count
 from typing import NamedTuple, Protocol
 
-from leakcheck._analysis.findings import Error, Findings, group_errors
+from leakcheck._analysis.findings import Error, Findings, Found, group_errors
 from leakcheck._analysis.leak_kinds import Choice, Verdict, as_findings
 from leakcheck._ledger.names import NAME_BITS, Names
 from leakcheck._ledger.stacks import Stack
@@ -37,9 +37,7 @@ class _Ledger(Protocol):
 
     def stack(self, site: int) -> Stack: ...
 
-    def shown(self, found: Error) -> Error: ...
-
-    def for_display(self, findings: Findings) -> Findings: ...
+    def shown(self, found: Found) -> Found: ...
 
     def publish(self, *entry: object) -> None: ...
 
@@ -119,7 +117,7 @@ class Scope(Opaque):
         leaks, views = as_findings(self._verdicts, self._ledger.names.stacks)
         errors = [*map(self._as_error, list(self._errors.values())), *views]
         findings = Findings(procfs.this_process(), leaks, group_errors(errors), tuple(self._notes))
-        return self._ledger.for_display(findings)
+        return findings.map(self._ledger.shown)
 
     def close(self) -> Report:
         if self._ledger.scopes.get(self.number) is self:

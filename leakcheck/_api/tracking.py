@@ -74,7 +74,10 @@ def _tracker() -> _Tracker:
 
 
 def track(address: int, nbytes: int, label: str) -> None:
-    """Count `nbytes` at `address` as pinned, and as a leak unless `untrack` follows. It is never read."""
+    """Counts `nbytes` at `address` as pinned, and as a leak unless `untrack` follows. Reports call it `label`.
+
+    The memory is never read. Raises `ValueError` if the address is tracked already, or the range is impossible.
+    """
     address, nbytes = operator.index(address), operator.index(nbytes)
     if not isinstance(label, str):
         raise TypeError(f"label must be a str, not {type(label).__name__}")
@@ -85,7 +88,7 @@ def track(address: int, nbytes: int, label: str) -> None:
 
 
 def untrack(address: int) -> None:
-    """End what `track` began. Any other address is recorded as an invalid free, and raises `ValueError`."""
+    """Ends what `track` began at `address`. Any other address counts as an invalid free, and raises `ValueError`."""
     address = operator.index(address)
     tracker = _tracker()
     if tracker.remove(address):

@@ -13,7 +13,6 @@ Findings are matched in three steps, from the surest:
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from leakcheck._analysis.findings import (
@@ -34,6 +33,7 @@ from leakcheck._report import baseline_file, json_report
 from leakcheck._report.baseline_file import Entry
 from leakcheck._report.identity import Call, Identity
 from leakcheck._report.repository import Repository, Source
+from leakcheck._support.grouping import grouped
 
 # The command puts its baseline's path here, for `pytest --leakcheck`.
 BASELINE_VARIABLE = "LEAKCHECK_BASELINE"
@@ -72,11 +72,6 @@ def _exceeds(amount: Amount, limit: Amount) -> bool:
     return any(figure > most for figure, most in zip(amount, limit, strict=True))
 
 
-def _standing(earlier: Amount, present: Amount) -> Standing:
-    state = "known" if not _exceeds(present, earlier) else "grown" if any(earlier) else "new"
-    return Standing(state, earlier, present)
-
-
 def _same_file(one: str, other: str) -> bool:
     shorter, longer = sorted((one, other), key=len)
     return not shorter or f"/{longer}".endswith(f"/{shorter}")
@@ -109,10 +104,9 @@ class _Index:
 
     def __init__(self, records: _Records) -> None:
         self.records = records
-        self._named: dict[_Name, list[_Key]] = defaultdict(list)
+        self._named = grouped(records, lambda key: key.name)
         self._calling: dict[tuple[str, bool, str], list[_Key]] = defaultdict(list)
         for key in records:
-            self._named[key.name].append(key)
             for function in {call.function for call in key.identity.calls}:
                 self._calling[key.identity.sort, key.fails, function].append(key)
 
@@ -134,14 +128,6 @@ class _Index:
         return {key: self.records[key] for key in found}
 
 
-@dataclass
-class _Pool:
-    """Findings that cannot be told apart for sure, and so share one allowance."""
-
-    earlier: list[_Key] = field(default_factory=list)
-    present: list[Leak | Error] = field(default_factory=list)
-
-
 def _with_more(side: _Records, other: _Records) -> _Records:
     """Returns the records of each identity that has higher figures on this side than on the other."""
     mine: dict[_Name, Amount] = defaultdict(Amount)
@@ -152,7 +138,8 @@ def _with_more(side: _Records, other: _Records) -> _Records:
     return {key: records for key, records in side.items() if _exceeds(mine[key.name], theirs[key.name])}
 
 
-def _pools(earlier: _Records, present: _Records) -> Iterable[_Pool]:
+def _pools(earlier: _Records, present: _Records) -> Iterator[tuple[list[_Key], list[Leak | Error]]]:
+    """Yields earlier and present findings that cannot be told apart for sure, and so share one allowance."""
     leaders: dict[_Name, _Name] = {}
 
     def leader(key: _Key) -> _Name:
@@ -167,12 +154,9 @@ def _pools(earlier: _Records, present: _Records) -> Iterable[_Pool]:
         for part in parts:
             for whole in wholes.wholes_of(part):
                 leaders[leader(part)] = leader(whole)
-    pools: dict[_Name, _Pool] = defaultdict(_Pool)
-    for key in earlier:
-        pools[leader(key)].earlier.append(key)
-    for key, records in present.items():
-        pools[leader(key)].present += records
-    return pools.values()
+    before, now = grouped(earlier, leader), grouped(present, leader)
+    for name in before | now:
+        yield before[name], [record for key in now[name] for record in present[key]]
 
 
 class _Tally:
@@ -192,30 +176,30 @@ class _Tally:
                     del left_over[key]
             else:
                 unmatched[key] = records
-        for pool in _pools(left_over, unmatched):
-            self._settle(pool)
+        for keys, records in _pools(left_over, unmatched):
+            self._settle(keys, records)
 
     def _judge(self, records: Sequence[Leak | Error], allowed: Amount) -> Standing:
-        standing = _standing(allowed, _total(map(amount_of, records)))
+        present = _total(map(amount_of, records))
+        state = "known" if not _exceeds(present, allowed) else "grown" if any(allowed) else "new"
+        standing = Standing(state, allowed, present)
         self.standings.update((id(record), standing) for record in records)
         return standing
 
-    def _settle(self, pool: _Pool) -> None:
+    def _settle(self, keys: list[_Key], present: list[Leak | Error]) -> None:
         # Records whose figures did not change are paired off, so that the blame falls on the others.
-        old = Counter(
-            amount_of(each) for key in pool.earlier if key not in self._used for each in self._earlier[key]
-        )
-        new = Counter(map(amount_of, pool.present))
+        old = Counter(amount_of(each) for key in keys if key not in self._used for each in self._earlier[key])
+        new = Counter(map(amount_of, present))
         paired = Counter({amount: count for amount, count in new.items() if count <= old[amount]})
         changed = []
-        for record in pool.present:
+        for record in present:
             if amount_of(record) in paired:
                 self._judge([record], amount_of(record))
             else:
                 changed.append(record)
 
         rest: list[Improvement] = []
-        for key in pool.earlier:
+        for key in keys:
             records = []
             for record in self._earlier[key]:
                 if key not in self._used and paired[amount_of(record)]:
@@ -257,6 +241,12 @@ def _known_by_totals(earlier: _Records, present: _Records) -> dict[int, Standing
     return {id(found): standings[id(copy)] for found, copy in pairs if standings[id(copy)].state == "known"}
 
 
+def _without_native(records: _Records) -> _Records:
+    return {
+        key: found for key, found in records.items() if not any(frame.library for frame in found[0].stack)
+    }
+
+
 class Baseline:
     def __init__(self, path: str, depth: int | None = None) -> None:
         """`depth` is how many frames of a leak's stack count, as --leak-resolution has it."""
@@ -291,20 +281,11 @@ class Baseline:
         earlier = index.records if is_whole else index.near(present)
         if any(error.kind == NO_SYMBOLS for error in findings.errors):
             # Native findings with no names would all seem new, and those of the baseline gone.
-            earlier, present = (
-                {
-                    key: found
-                    for key, found in side.items()
-                    if not any(frame.library for frame in found[0].stack)
-                }
-                for side in (earlier, present)
-            )
+            earlier, present = _without_native(earlier), _without_native(present)
         tally = _Tally(earlier, present)
         standings = tally.standings
         if self._has_totals:
             standings = standings | _known_by_totals(earlier, present)
-        return findings._replace(
-            leaks=tuple(leak._replace(baseline=standings.get(id(leak))) for leak in findings.leaks),
-            errors=tuple(error._replace(baseline=standings.get(id(error))) for error in findings.errors),
-            comparison=Comparison(self._path, tuple(tally.improvements)) if is_whole else None,
-        )
+        comparison = Comparison(self._path, tuple(tally.improvements)) if is_whole else None
+        findings = findings.map(lambda found: found._replace(baseline=standings.get(id(found))))
+        return findings._replace(comparison=comparison)

@@ -9,8 +9,6 @@ from contextlib import suppress
 from leakcheck._report.text import printable
 from leakcheck._support.input import InputError
 
-BAD_INPUT = 2
-
 
 def tell(message: str, command: str = "leakcheck") -> None:
     with suppress(OSError):
@@ -38,14 +36,14 @@ def status_of(work: Callable[[], int], command: str = "leakcheck") -> int:
         return 128 + signal.SIGPIPE
     except InputError as error:
         tell(str(error), command)
-        return BAD_INPUT
+        return error.status
     except MemoryError as error:
         error.__traceback__ = None  # Its frames hold whatever filled the memory.
         tell("out of memory: the report or an input is too large for what this process may use", command)
-        return BAD_INPUT
+        return InputError.status
     except OSError as error:
         cause = error.strerror or str(error)
         tell(f"{error.filename}: {cause}" if error.filename else cause, command)
-        return BAD_INPUT
+        return InputError.status
     finally:
         _discard_what_cannot_be_written()

@@ -16,6 +16,7 @@ from leakcheck._command.baseline import BASELINE_VARIABLE
 from leakcheck._command.options import HANDLES_VARIABLE, Options
 from leakcheck._command.sampler import Sampler
 from leakcheck._ledger import journal
+from leakcheck._support.input import InputError
 from leakcheck._support.libc import libc
 from leakcheck._watcher import preload
 from leakcheck._watcher.board import Note
@@ -27,7 +28,7 @@ _SI_KERNEL = 0x80
 _PR_SET_PDEATHSIG = 1
 
 
-class LaunchError(Exception):
+class LaunchError(InputError):
     def __init__(self, program: str, error: OSError) -> None:
         super().__init__(f"{program}: {error.strerror}")
         self.status = 127 if isinstance(error, FileNotFoundError) else 126  # As a shell has it.
@@ -118,9 +119,8 @@ def run(options: Options, folder: str, watcher: Path | None, sampler: Sampler) -
         try:
             command = _command_line(options.operands)
             if (obstacle := preload.obstacle(command[0])) and obstacle[0] == Note.FOREIGN:
-                watcher = (
-                    None  # Its loader would complain. A static program passes the watcher on to its children.
-                )
+                # Its loader would complain. A static program passes the watcher on to its children.
+                watcher = None
             pid, failure = _start(command, _environment(folder, options, watcher), mask, sampler)
         except OSError as error:
             raise LaunchError(options.operands[0], error) from None

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from leakcheck._analysis.findings import Error, Findings, Run, combine, distinct
+from leakcheck._analysis.findings import Error, Findings, Run, combine
 from leakcheck._command import launch, run_folder
 from leakcheck._command.exit_status import status_of, tell
 from leakcheck._command.options import Options, load, usage
@@ -17,9 +17,10 @@ from leakcheck._command.pass_or_fail import PassOrFail, check_activity
 from leakcheck._command.sampler import Sampler
 from leakcheck._ledger import journal
 from leakcheck._support import procfs
+from leakcheck._support.grouping import distinct
 from leakcheck._support.input import InputError
 from leakcheck._support.procfs import Process
-from leakcheck._watcher import board, build, preload
+from leakcheck._watcher import board, preload
 
 
 def _folder_prefix(command_pid: int) -> str:
@@ -82,19 +83,6 @@ def _make_run_folder(outer: Path) -> Path:
     return folder
 
 
-def _watcher(options: Options, folder: Path) -> tuple[Path | None, str]:
-    """Returns the library to preload, or else why there is none."""
-    if not options.native:
-        return None, ""
-    try:
-        library = build.library(folder)
-    except build.BuildError as error:
-        return None, str(error)
-    if cause := preload.loader_error(library):
-        return None, cause
-    return (library if os.geteuid() else preload.readable_by_all(library, folder)), ""
-
-
 def _read_run(
     folder: Path, ending: launch.Ending, sampler: Sampler, options: Options, failure: str
 ) -> tuple[Findings, list[Findings]]:
@@ -151,7 +139,7 @@ def _run(options: Options, rules: PassOrFail, outputs: Outputs) -> int:
 
     with temporary:
         sampler = Sampler(str(folder), options)
-        watcher, failure = _watcher(options, outer)
+        watcher, failure = preload.library(outer) if options.native else (None, "")
         ending = launch.run(options, str(folder), watcher, sampler)
         run_folder.await_stragglers(folder, sampler.poll)
         sampler.finish(ending.seconds)
@@ -211,11 +199,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
     rules, outputs = PassOrFail(options), Outputs(options)
     if options.snapshot:
         return _snapshot(options.snapshot, options, rules, outputs)
-    try:
-        return (_merge if options.merge else _run)(options, rules, outputs)
-    except launch.LaunchError as error:
-        tell(str(error))
-        return error.status
+    return (_merge if options.merge else _run)(options, rules, outputs)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

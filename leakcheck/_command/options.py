@@ -12,7 +12,7 @@ import shlex
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 from leakcheck._analysis.findings import LEAK_KINDS, Policy
 from leakcheck._command import valgrind_options
@@ -23,76 +23,7 @@ from leakcheck._support.sizes import parse_size
 # The command puts its --handles here, for `pytest --leakcheck`.
 HANDLES_VARIABLE = "LEAKCHECK_HANDLES"
 _ALL_KINDS = frozenset(LEAK_KINDS)
-_YES_NO = {"yes": True, "no": False}
-
-
-class Options:
-    """Each attribute is set by the row of `_TABLE` with the same name."""
-
-    tool = "memcheck"
-    leak_check = "full"
-    show_leak_kinds = _ALL_KINDS
-    errors_for_leak_kinds = _ALL_KINDS
-    fail_on_warnings = False
-    handles = "warn"
-    num_callers = DEFAULT_CALLERS
-    leak_resolution: int | None = None
-    error_exitcode = 23
-    suppressions: tuple[str, ...] = ()
-    gen_suppressions = False
-    baseline: str | None = None
-    write_baseline: str | None = None
-    trace_children = True
-    trace_children_skip: tuple[str, ...] = ()
-    trace_children_skip_by_arg: tuple[str, ...] = ()
-    native = True
-    require_activity = False
-    max_pinned_bytes: int | None = None
-    kernel_check = "warn"
-    log_file: str | int | None = None
-    xml: bool | None = None
-    xml_file: str | int | None = None
-    json_file: str | None = None
-    junit_file: str | None = None
-    html_file: str | None = None
-    sarif_file: str | None = None
-    gitlab_file: str | None = None
-    annotate: str | None = None
-    report_dir: str | None = None
-    fullpath_after: tuple[str, ...] = ()
-    show_error_list = "no"
-    error_markers = ("", "")
-    command_line_only = False
-    verbosity = 1
-    merge = False
-    expect_reports: int | None = None
-    snapshot: int | None = None
-    help = False
-    version = False
-
-    given: tuple[str, ...] = ()  # The options as typed, from all sources.
-    notes: tuple[str, ...] = ()  # About stored options of valgrind's that were passed over.
-    ignored: tuple[str, ...] = ()
-    operands: tuple[str, ...] = ()  # The program and its arguments, or the reports to merge.
-
-    @property
-    def writes_xml(self) -> bool:
-        return self.xml is not False and self.xml_file is not None
-
-    @property
-    def counts_at_exit(self) -> bool:
-        """Whether to stop processes as they exit. That takes ptrace, so it is done only when a check is asked for."""
-        is_asked_for = any(word.startswith("--kernel-check=") for word in self.given)
-        return (is_asked_for and self.kernel_check != "no") or self.max_pinned_bytes is not None
-
-    @property
-    def policy(self) -> Policy:
-        leak_check = "full" if self.writes_xml else self.leak_check  # As in valgrind.
-        return Policy(
-            leak_check, self.show_leak_kinds, self.errors_for_leak_kinds, self.fail_on_warnings, self.handles
-        )
-
-
+_Value = TypeVar("_Value")
 # Turns an option's text into the attribute's new value, given the old one.
 _Parse = Callable[[str, Any], object]
 
@@ -156,78 +87,120 @@ def _markers(text: str, _: object) -> tuple[str, str]:
     return begin, end
 
 
-_yes_no = _one_of(_YES_NO)
+_yes_no = _one_of({"yes": True, "no": False})
 _no_warn_fail = _one_of({"no": "no", "warn": "warn", "fail": "fail"})
 _descriptor = _number(0, 1 << 20)
 
 
-class _Row(NamedTuple):
-    name: str
-    value: str  # As help shows it. Empty for an option that takes none.
-    parse: _Parse
-    help: str
-    attribute: str = ""  # If not the name.
+class _Option(Generic[_Value]):
+    """An attribute of `Options`, and the option of that name. One that `sets` another attribute is only an option."""
+
+    def __init__(self, default: _Value, value: str, parse: _Parse, help: str, sets: str = "") -> None:
+        """`value` is as the help shows it, and is empty for an option that takes none."""
+        self.default, self.value, self.parse, self.help, self.sets = default, value, parse, help, sets
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.sets = self.sets or name
+        _TABLE[name.replace("_", "-")] = self
+
+    def __get__(self, options: object, owner: type) -> _Value:
+        return self.default
+
+
+_TABLE: dict[str, _Option[Any]] = {}
+_Text, _Texts, _Number = _Option[str | None], _Option[tuple[str, ...]], _Option[int | None]
+_Destination = _Option[str | int | None]
 
 
 # fmt: off
-_TABLE = {row.name: row for row in (
-    _Row("tool", "memcheck", _one_of({"memcheck": "memcheck"}), "the only tool"),
-    _Row("leak-check", "no|summary|full",
-         _one_of({"no": "no", "summary": "summary", "yes": "full", "full": "full"}),
-         "only with full are leaks listed, and errors [full]"),
-    _Row("show-leak-kinds", "KINDS", parse_kinds, "kinds to list, besides those that fail the gate [all]"),
-    _Row("errors-for-leak-kinds", "KINDS", parse_kinds, "kinds that fail the gate [all]"),
-    _Row("fail-on-warnings", "yes|no", _yes_no, "fail on what is legal but doubtful, too [no]"),
-    _Row("handles", "no|warn|fail", _no_warn_fail, "when an MPI handle is never freed [warn]"),
-    _Row("show-reachable", "yes|no", _show_reachable, "list all kinds, or not reachable", "show_leak_kinds"),
-    _Row("show-possibly-lost", "yes|no", _show_possibly_lost, "list possible leaks", "show_leak_kinds"),
-    _Row("num-callers", "N", _number(1, MAX_CALLERS), f"frames in a stack [{DEFAULT_CALLERS}]"),
-    _Row("leak-resolution", "low|med|high", _one_of({"low": 2, "med": 4, "high": None}),
-         "group leaks by 2, 4 or all frames [high]"),
-    _Row("error-exitcode", "N", _number(0, 255), "status when the gate fails; 0 turns that off [23]"),
-    _Row("suppressions", "FILE", lambda text, old: (*old, _path(text, None)), "may be repeated"),
-    _Row("gen-suppressions", "no|all", _one_of({"no": False, "yes": True, "all": True}),
-         "print a suppression for each finding [no]"),
-    _Row("baseline", "FILE", lambda text, _: text and _path(text, None),
-         "fail only on what is new or has grown since this baseline or JSON report"),
-    _Row("write-baseline", "FILE", _path, "write this run's findings as a baseline to commit"),
-    _Row("trace-children", "yes|no", _yes_no, "check the programs that PROGRAM starts [yes]"),
-    _Row("trace-children-skip", "PATTERNS", _patterns, "but not these programs, nor what they start"),
-    _Row("trace-children-skip-by-arg", "PATTERNS", _patterns, "nor those with such an argument"),
-    _Row("native", "yes|no", _yes_no,
-         "watch calls to MPI, CUDA, HIP, NCCL, verbs, libfabric, UCX, mlock and io_uring [yes]"),
-    _Row("require-activity", "yes|no", _yes_no, "fail if nothing was tracked [no]"),
-    _Row("max-pinned-bytes", "SIZE", _size, "fail if a process ever has more than this pinned"),
-    _Row("kernel-check", "no|warn|fail", _no_warn_fail,
-         "when the kernel counts pinned memory at exit that the ledger does not [warn]"),
-    _Row("log-file", "FILE", _path, "write the text report here, not to standard error"),
-    _Row("log-fd", "N", _descriptor, "or to this descriptor", "log_file"),
-    _Row("xml", "yes|no", _yes_no, "write valgrind's XML; needs --xml-file"),
-    _Row("xml-file", "FILE", _path, "where the XML goes"),
-    _Row("xml-fd", "N", _descriptor, "or to this descriptor", "xml_file"),
-    _Row("json-file", "FILE", _path, "write a JSON report"),
-    _Row("junit-file", "FILE", _path, "write a JUnit report"),
-    _Row("html-file", "FILE", _path, "write one self-contained page"),
-    _Row("sarif-file", "FILE", _path, "write SARIF 2.1.0, as GitHub's code scanning reads"),
-    _Row("gitlab-file", "FILE", _path, "write GitLab's Code Quality report"),
-    _Row("annotate", "no|github", _one_of({"no": None, "github": "github"}),
-         "print GitHub Actions' annotations on standard output [no]"),
-    _Row("report-dir", "DIR", _path, "write a uniquely named JSON report here, for --merge"),
-    _Row("fullpath-after", "TEXT", lambda text, old: (*old, text),
-         "show source paths from after TEXT, or whole if it is empty"),
-    _Row("show-error-list", "no|yes|all", _one_of({"no": "no", "yes": "yes", "all": "all"}),
-         "list used and unused suppressions, and with all the suppressed errors; also -s [no]"),
-    _Row("error-markers", "BEGIN,END", _markers, "lines to print before and after each finding"),
-    _Row("command-line-only", "yes|no", _yes_no, "read neither VALGRIND_OPTS nor .valgrindrc [no]"),
-    _Row("quiet", "", lambda _, old: old - 1, "print only findings and notices; also -q", "verbosity"),
-    _Row("verbose", "", lambda _, old: old + 1, "add totals for each process, and -s; also -v", "verbosity"),
-    _Row("merge", "", lambda *_: True, "join JSON reports, or folders of them, and gate on the result"),
-    _Row("expect-reports", "N", _number(1, 1 << 24), "with --merge: fail if a report or a rank is missing"),
-    _Row("snapshot", "PID", _number(1, 1 << 22), "report what a program running under leakcheck holds now"),
-    _Row("help", "", lambda *_: True, "show this text; also -h"),
-    _Row("version", "", lambda *_: True, "show the version"),
-)}
+class Options:
+    tool = _Option("memcheck", "memcheck", _one_of({"memcheck": "memcheck"}), "the only tool")
+    leak_check = _Option("full", "no|summary|full",
+        _one_of({"no": "no", "summary": "summary", "yes": "full", "full": "full"}),
+        "only with full are leaks listed, and errors [full]")
+    show_leak_kinds = _Option(_ALL_KINDS, "KINDS", parse_kinds,
+        "kinds to list, besides those that fail the gate [all]")
+    errors_for_leak_kinds = _Option(_ALL_KINDS, "KINDS", parse_kinds, "kinds that fail the gate [all]")
+    fail_on_warnings = _Option(False, "yes|no", _yes_no, "fail on what is legal but doubtful, too [no]")
+    handles = _Option("warn", "no|warn|fail", _no_warn_fail, "when an MPI handle is never freed [warn]")
+    show_reachable = _Option(None, "yes|no", _show_reachable,
+        "list all kinds, or not reachable", "show_leak_kinds")
+    show_possibly_lost = _Option(None, "yes|no", _show_possibly_lost, "list possible leaks", "show_leak_kinds")
+    num_callers = _Option(DEFAULT_CALLERS, "N", _number(1, MAX_CALLERS),
+        f"frames in a stack [{DEFAULT_CALLERS}]")
+    leak_resolution = _Number(None, "low|med|high", _one_of({"low": 2, "med": 4, "high": None}),
+        "group leaks by 2, 4 or all frames [high]")
+    error_exitcode = _Option(23, "N", _number(0, 255), "status when the gate fails; 0 turns that off [23]")
+    suppressions = _Texts((), "FILE", lambda text, old: (*old, _path(text, None)), "may be repeated")
+    gen_suppressions = _Option(False, "no|all", _one_of({"no": False, "yes": True, "all": True}),
+        "print a suppression for each finding [no]")
+    baseline = _Text(None, "FILE", lambda text, _: text and _path(text, None),
+        "fail only on what is new or has grown since this baseline or JSON report")
+    write_baseline = _Text(None, "FILE", _path, "write this run's findings as a baseline to commit")
+    trace_children = _Option(True, "yes|no", _yes_no, "check the programs that PROGRAM starts [yes]")
+    trace_children_skip = _Texts((), "PATTERNS", _patterns, "but not these programs, nor what they start")
+    trace_children_skip_by_arg = _Texts((), "PATTERNS", _patterns, "nor those with such an argument")
+    native = _Option(True, "yes|no", _yes_no,
+        "watch calls to MPI, CUDA, HIP, NCCL, verbs, libfabric, UCX, mlock and io_uring [yes]")
+    require_activity = _Option(False, "yes|no", _yes_no, "fail if nothing was tracked [no]")
+    max_pinned_bytes = _Number(None, "SIZE", _size, "fail if a process ever has more than this pinned")
+    kernel_check = _Option("warn", "no|warn|fail", _no_warn_fail,
+        "when the kernel counts pinned memory at exit that the ledger does not [warn]")
+    log_file = _Destination(None, "FILE", _path, "write the text report here, not to standard error")
+    log_fd = _Option(None, "N", _descriptor, "or to this descriptor", "log_file")
+    xml = _Option[bool | None](None, "yes|no", _yes_no, "write valgrind's XML; needs --xml-file")
+    xml_file = _Destination(None, "FILE", _path, "where the XML goes")
+    xml_fd = _Option(None, "N", _descriptor, "or to this descriptor", "xml_file")
+    json_file = _Text(None, "FILE", _path, "write a JSON report")
+    junit_file = _Text(None, "FILE", _path, "write a JUnit report")
+    html_file = _Text(None, "FILE", _path, "write one self-contained page")
+    sarif_file = _Text(None, "FILE", _path, "write SARIF 2.1.0, as GitHub's code scanning reads")
+    gitlab_file = _Text(None, "FILE", _path, "write GitLab's Code Quality report")
+    annotate = _Text(None, "no|github", _one_of({"no": None, "github": "github"}),
+        "print GitHub Actions' annotations on standard output [no]")
+    report_dir = _Text(None, "DIR", _path, "write a uniquely named JSON report here, for --merge")
+    fullpath_after = _Texts((), "TEXT", lambda text, old: (*old, text),
+        "show source paths from after TEXT, or whole if it is empty")
+    show_error_list = _Option("no", "no|yes|all", _one_of({"no": "no", "yes": "yes", "all": "all"}),
+        "list used and unused suppressions, and with all the suppressed errors; also -s [no]")
+    error_markers = _Option(("", ""), "BEGIN,END", _markers, "lines to print before and after each finding")
+    command_line_only = _Option(False, "yes|no", _yes_no, "read neither VALGRIND_OPTS nor .valgrindrc [no]")
+    quiet = _Option(None, "", lambda _, old: old - 1, "print only findings and notices; also -q", "verbosity")
+    verbose = _Option(None, "", lambda _, old: old + 1,
+        "add totals for each process, and -s; also -v", "verbosity")
+    merge = _Option(False, "", lambda *_: True, "join JSON reports, or folders of them, and gate on the result")
+    expect_reports = _Number(None, "N", _number(1, 1 << 24),
+        "with --merge: fail if a report or a rank is missing")
+    snapshot = _Number(None, "PID", _number(1, 1 << 22),
+        "report what a program running under leakcheck holds now")
+    help = _Option(False, "", lambda *_: True, "show this text; also -h")
+    version = _Option(False, "", lambda *_: True, "show the version")
+
+    verbosity = 1
+    given: tuple[str, ...] = ()  # The options as typed, from all sources.
+    notes: tuple[str, ...] = ()  # About stored options of valgrind's that were passed over.
+    ignored: tuple[str, ...] = ()
+    operands: tuple[str, ...] = ()  # The program and its arguments, or the reports to merge.
+
+    @property
+    def writes_xml(self) -> bool:
+        return self.xml is not False and self.xml_file is not None
+
+    @property
+    def counts_at_exit(self) -> bool:
+        """Whether to stop processes as they exit. That takes ptrace, so it is done only when a check is asked for."""
+        is_asked_for = any(word.startswith("--kernel-check=") for word in self.given)
+        return (is_asked_for and self.kernel_check != "no") or self.max_pinned_bytes is not None
+
+    @property
+    def policy(self) -> Policy:
+        leak_check = "full" if self.writes_xml else self.leak_check  # As in valgrind.
+        return Policy(
+            leak_check, self.show_leak_kinds, self.errors_for_leak_kinds, self.fail_on_warnings, self.handles
+        )
 # fmt: on
+
+
 _SHORT = {"-q": "--quiet", "-v": "--verbose", "-s": "--show-error-list=yes", "-h": "--help"}
 _SHORT |= dict.fromkeys(("--help-debug", "--help-dyn-options"), "--help")
 _COMMAND_LINE_ONLY = ("merge", "snapshot", "help", "version")
@@ -252,8 +225,8 @@ def usage() -> str:
         "It does not check malloc, so run it beside valgrind or a sanitizer.",
         "",
     ]
-    for row in _TABLE.values():
-        spelling = f"--{row.name}={row.value}".rstrip("=")
+    for name, row in _TABLE.items():
+        spelling = f"--{name}={row.value}".rstrip("=")
         if len(spelling) >= 34:  # It would run into its help.
             lines.append(f"  {spelling}")
             spelling = ""
@@ -285,8 +258,7 @@ def _apply(options: Options, word: str, source: str = "") -> None:
         elif bool(equals) != bool(row.value):
             raise ValueError(f"needs a value: --{name}={row.value}" if row.value else "takes no value")
         else:
-            attribute = row.attribute or name.replace("-", "_")
-            setattr(options, attribute, row.parse(text, getattr(options, attribute)))
+            setattr(options, row.sets, row.parse(text, getattr(options, row.sets)))
     except ValueError as error:
         raise InputError(f"{source}{word}: {error}") from None
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import TypeVar
 
 from leakcheck._analysis.findings import (
     HANDLE_LEAK,
@@ -10,10 +9,10 @@ from leakcheck._analysis.findings import (
     UNSEEN,
     Error,
     Findings,
-    Leak,
+    Found,
     SuppressionUse,
-    distinct,
     group_errors,
+    group_key,
     group_leaks,
     is_excused,
 )
@@ -21,13 +20,12 @@ from leakcheck._command import suppressions
 from leakcheck._command.baseline import Baseline
 from leakcheck._command.options import Options
 from leakcheck._command.suppression_index import SuppressionIndex
+from leakcheck._support.grouping import distinct
 
 NOTHING_TRACKED = (
     "Nothing was tracked: no process allocated or registered memory through mpool or a watched native call,"
     " or called leakcheck.track."
 )
-
-_Found = TypeVar("_Found", Leak, Error)
 
 
 class PassOrFail:
@@ -53,28 +51,19 @@ class PassOrFail:
 
     def apply_to_parts(self, parts: Iterable[Findings], whole: Findings) -> list[Findings]:
         """Judges each process's part of a run. The baseline has totals, so its verdicts come from `whole`."""
-
-        def key(found: Leak | Error) -> object:
-            if isinstance(found, Leak):
-                return found.kind, found.stack[: self._options.leak_resolution], found.suppressed_by
-            return found.kind, found.message, found.stack, found.suppressed_by, found.is_warning
-
-        standings = {key(found): found.baseline for found in whole.records}
-        return [
-            self._with_advice(
-                part._replace(
-                    leaks=tuple(leak._replace(baseline=standings.get(key(leak))) for leak in part.leaks),
-                    errors=tuple(error._replace(baseline=standings.get(key(error))) for error in part.errors),
-                    comparison=whole.comparison if part.program == whole.program else None,
-                )
-            )
-            for part in map(self._without_baseline, parts)
-        ]
+        depth = self._options.leak_resolution
+        standings = {group_key(found, depth): found.baseline for found in whole.records}
+        judged = []
+        for part in map(self._without_baseline, parts):
+            part = part.map(lambda found: found._replace(baseline=standings.get(group_key(found, depth))))
+            comparison = whole.comparison if part.program == whole.program else None
+            judged.append(self._with_advice(part._replace(comparison=comparison)))
+        return judged
 
     def _without_baseline(self, findings: Findings) -> Findings:
         uses: Counter[str] = Counter()
 
-        def marked(found: _Found) -> _Found:
+        def marked(found: Found) -> Found:
             entry = self._suppressions.first_match(found)
             if entry is None or found.suppressed_by:
                 return found

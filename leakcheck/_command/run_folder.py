@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from leakcheck._analysis.findings import HANDLES_CHECKED, Error, Findings, Leak, LeakKind, Usage, combine
-from leakcheck._analysis.leak_kinds import Records, Verdict
+from leakcheck._analysis.leak_kinds import Verdict, verdicts_on
 from leakcheck._command.kernel_counts import KernelCount, with_unexplained
 from leakcheck._ledger import layout
 from leakcheck._ledger.columns import Columns
@@ -23,6 +23,7 @@ from leakcheck._ledger.layout import RECORD_BYTES, RECORDS_OFFSET, RecordTableHe
 from leakcheck._ledger.names import stack_of
 from leakcheck._ledger.stacks import Frame, Stack
 from leakcheck._support import procfs
+from leakcheck._support.grouping import grouped
 from leakcheck._support.procfs import Process
 from leakcheck._support.schema import Count, checked, parse
 from leakcheck._watcher.judge import Judge
@@ -149,19 +150,16 @@ class _Writer:
 
     def _judged(self) -> list[Verdict]:
         verdicts = [Verdict(*fields) for (group,) in self._entries["leaks"] for fields in group]
-        if sum(table.columns.count_judged() for table in self._tables) > sum(
-            each.blocks for each in verdicts
-        ):
+        marked = sum(table.columns.count_judged() for table in self._tables)
+        if marked > sum(each.blocks for each in verdicts):
             raise ValueError("its journal has lost leaks")
         return verdicts
 
     def _unjudged(self) -> list[Verdict]:
-        records = Records()
-        for table in self._tables:
-            records.add(table.columns, table.columns.outstanding())
-        if min(records.sizes, default=0) < 0:
+        parts = [(table.columns, table.columns.outstanding()) for table in self._tables]
+        if any(min(columns.column("nbytes", runs), default=0) < 0 for columns, runs in parts):
             raise ValueError("a table's records are overwritten")
-        return records.verdicts(dict(self._entries["name"]))
+        return verdicts_on(parts, dict(self._entries["name"]))
 
     def _errors(self) -> list[Error]:
         errors = []
@@ -190,21 +188,19 @@ class _Writer:
             for table in self._tables:
                 table.check_none_vanished()
         found = self._watched(symbols) if self.is_watcher else self._self_reported()
-        processes = (self._process,)
-        return found._replace(
-            leaks=tuple(leak._replace(processes=processes) for leak in found.leaks),
-            errors=tuple(error._replace(processes=processes) for error in found.errors),
-            usage={self._process: self._usage()},
-            blind_spots=found.notices,  # Each says that the process is still running.
-        )
+        found = found.map(lambda each: each._replace(processes=(self._process,)))
+        # Each notice says that the process is still running.
+        return found._replace(usage={self._process: self._usage()}, blind_spots=found.notices)
 
     def _watched(self, symbols: Symbols) -> Findings:
-        all_columns = [table.columns for table in self._tables]
-        has_exited = any(table.header.epoch for table in self._tables)
-        leaks, errors, notes = Judge(self._entries, symbols, has_ended=has_exited).findings(all_columns)
+        if not self._tables:  # The process was killed before it made its one table.
+            return Findings(self._process)
+        (table,) = self._tables
+        judge = Judge(self._entries, symbols, has_ended=bool(table.header.epoch))
+        leaks, errors, notes = judge.findings(table.columns)
         if leaks or errors:  # The watcher's own notes are about stacks, and a clean run shows none.
             notes += [text for (text,) in self._entries["note"]]
-        notes += [HANDLES_CHECKED for table in self._tables if table.has_handles]
+        notes += [HANDLES_CHECKED] * table.has_handles
         notices = (self._still_running(),) if self._running and leaks else ()
         return Findings(self._process, tuple(leaks), (*errors, *self._errors()), tuple(notes), notices)
 
@@ -263,11 +259,9 @@ def _has_a_line(path: Path) -> bool:
 
 def _journals(folder: Path) -> dict[Path, list[str]]:
     """Returns the path of each writer's journal, whether or not it is still there, and the names of its tables."""
-    tables: dict[str, list[str]] = {}
     names = os.listdir(folder) if folder.is_dir() else []
-    for name in names:
-        if name.endswith(".book"):
-            tables.setdefault(f"{name.partition('.')[0]}.journal", []).append(name)
+    books = (name for name in names if name.endswith(".book"))
+    tables = grouped(books, lambda name: f"{name.partition('.')[0]}.journal")
     for name in names:
         # One with no tables and no whole line is of a process that was killed before it could track anything.
         if name.endswith(".journal") and name not in tables and _has_a_line(folder / name):
@@ -302,17 +296,6 @@ def _ledgers_usage(writers: Sequence[Findings]) -> Usage:
     totals = (each.usage[each.program][:-1] for each in writers)
     made, ended, made_bytes, peak = map(sum, zip(*totals, strict=True))
     return Usage(made, ended, made_bytes, peak)
-
-
-def _one_process(
-    writers: Sequence[Findings], series: Sequence[tuple[float, int]], count: KernelCount
-) -> Findings:
-    process = writers[0].program
-    found = combine(process, writers)
-    made, ended, made_bytes, peak, _ = _ledgers_usage(writers)
-    leaked = sum(leak.nbytes for leak in found.leaks) + count.unexplained * count.is_final
-    usage = Usage(made, ended, made_bytes, count.peak_beside(peak), _ending_at(leaked, series))
-    return found._replace(usage={process: usage})
 
 
 def read(
@@ -351,9 +334,15 @@ def read(
             writers[process] = [Findings(process, usage={process: Usage()})]
     parts = []
     for process, found in writers.items():
-        count = counts.get(process.pid, KernelCount()).without_races(_ledgers_usage(found))
+        usage, part = _ledgers_usage(found), combine(process, found)
+        count = counts.get(process.pid, KernelCount()).without_races(usage)
         if not count.is_final and process in watchers_counts and process not in own_counts:
             count = replace(count, unexplained=watchers_counts[process].unexplained, is_final=True)
-        part = _one_process(found, series.get(process.pid, ()), count)
+        leaked = sum(leak.nbytes for leak in part.leaks) + count.unexplained * count.is_final
+        peak, points = (
+            count.peak_beside(usage.peak_pinned_bytes),
+            _ending_at(leaked, series.get(process.pid, ())),
+        )
+        part = part._replace(usage={process: usage._replace(peak_pinned_bytes=peak, pinned_over_time=points)})
         parts.append(with_unexplained(part, own_counts.get(process, count), kernel_check))
     return parts, errors

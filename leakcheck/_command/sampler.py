@@ -1,6 +1,5 @@
 """Watches a run from outside: each process's pinned bytes over time, by its tables' headers and by the kernel."""
 
-import ctypes
 import os
 import time
 from collections import Counter, defaultdict
@@ -14,6 +13,7 @@ from leakcheck._command.process_tree import ProcessTree
 from leakcheck._ledger.journal import RUN_VARIABLE
 from leakcheck._ledger.layout import MAGIC, RecordTableHeader
 from leakcheck._support import procfs
+from leakcheck._support.grouping import grouped
 from leakcheck._watcher.preload import gains_privilege
 
 _MAX_POINTS = 1000
@@ -80,7 +80,7 @@ class Sampler:
     def _at_exit(self, pid: int) -> None:
         self.tree.describe(pid)
         if self._is_ours(pid):
-            self.kernel.finish(pid, _by_pid(self._headers().values())[pid])
+            self.kernel.finish(pid, _by_pid(self._headers())[pid])
 
     def _by_the_kernel(self, pids: Iterable[int]) -> dict[int, int]:
         """Returns the count of each process that has pinned memory, or once had."""
@@ -95,10 +95,10 @@ class Sampler:
 
     def _sample(self, seconds: float) -> None:
         pids = self.tree.describe_all()
-        before = _by_pid(self._headers().values())
+        before = _by_pid(self._headers())
         by_the_kernel = self._by_the_kernel(pids)
         headers = self._headers()
-        after = _by_pid(headers.values())
+        after = _by_pid(headers)
         now, highest = Counter[int](), Counter[int]()
         for name, header in headers.items():
             # A peak between two samples still shows, since the writer keeps it.
@@ -125,10 +125,7 @@ class Sampler:
             for name in os.listdir(self._folder):
                 if name.endswith(".book") and name not in self._finished:
                     with open(os.path.join(self._folder, name), "rb", buffering=0) as file:
-                        data = file.read(ctypes.sizeof(RecordTableHeader))
-                    header = RecordTableHeader.from_buffer_copy(
-                        data.ljust(ctypes.sizeof(RecordTableHeader), b"\0")
-                    )
+                        file.readinto(header := RecordTableHeader())
                     if header.magic == MAGIC:
                         headers[name] = header
         return headers
@@ -141,21 +138,15 @@ class Sampler:
             series[:] = _thinned(series)
 
 
-def _by_pid(headers: Iterable[RecordTableHeader]) -> defaultdict[int, list[RecordTableHeader]]:
-    grouped = defaultdict(list)
-    for header in headers:
-        grouped[header.pid].append(header)
-    return grouped
+def _by_pid(headers: dict[str, RecordTableHeader]) -> defaultdict[int, list[RecordTableHeader]]:
+    return grouped(headers.values(), lambda header: header.pid)
 
 
 def _thinned(series: Series) -> Series:
     """Keep the lowest, the highest and the last point of each of a few equal stretches of time."""
     stretch = (series[-1][0] or 1) / (_MAX_POINTS // 6)
-    stretches: dict[int, list[int]] = {}
-    for index, (seconds, _) in enumerate(series):
-        stretches.setdefault(int(seconds / stretch), []).append(index)
     kept = set()
-    for indexes in stretches.values():
+    for indexes in grouped(range(len(series)), lambda index: int(series[index][0] / stretch)).values():
         by_size = sorted(indexes, key=lambda index: series[index][1])
         kept |= {by_size[0], by_size[-1], indexes[-1]}
     return [series[index] for index in sorted(kept)]

@@ -134,12 +134,7 @@ class Names:
         if number := self._owner_numbers.get(name):
             return number
         number = next(self._next_owner)
-        if number > NAME_MASK:
-            return 0
-        self.owners[number] = name
-        if self._journal:
-            self._journal.append("name", number, name)
-        return self._owner_numbers.setdefault(name, number)
+        return self._add_name(self._owner_numbers, name, number) if number <= NAME_MASK else 0
 
     def label(self, text: object) -> int:
         """Returns the value for `Record.label`, which is 0 for None. `owners` has the text of each number."""
@@ -152,10 +147,12 @@ class Names:
         text = str.__str__(text)
         if text not in self.label_numbers and len(self.label_numbers) >= _MOST_LABELS:
             text = _FURTHER_LABELS
-        if number := self.label_numbers.get(text):
-            return number
-        number = next(self._next_label)
+        return self.label_numbers.get(text) or self._add_name(
+            self.label_numbers, text, next(self._next_label)
+        )
+
+    def _add_name(self, numbers: dict[str, int], text: str, number: int) -> int:
         self.owners[number] = text
         if self._journal:
             self._journal.append("name", number, text)
-        return self.label_numbers.setdefault(text, number)
+        return numbers.setdefault(text, number)

@@ -8,19 +8,10 @@ import mmap
 import os
 import resource
 
+from leakcheck._ledger import layout
 from leakcheck._ledger.columns import Columns, newest_epochs, slots_of
 from leakcheck._ledger.journal import Journal
-from leakcheck._ledger.layout import (
-    GROUPS,
-    MAGIC,
-    MAX_RECORDS,
-    RECORD_BYTES,
-    RECORDS_OFFSET,
-    RUN_SLOTS,
-    VERSION,
-    Record,
-    RecordTableHeader,
-)
+from leakcheck._ledger.layout import MAX_RECORDS, RECORD_BYTES, RECORDS_OFFSET, Record, RecordTableHeader
 from leakcheck._support.libc import MAP_FAILED, libc
 from leakcheck._support.locks import RLock
 from leakcheck._support.opaque import Opaque
@@ -31,10 +22,6 @@ _PROT_NONE = 0
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FIXED = 0x10
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-
-
-def _align_down(nbytes: int, alignment: int) -> int:
-    return nbytes - (nbytes % alignment)
 
 
 def _checked(result: int) -> int:
@@ -50,7 +37,7 @@ def _reserve() -> tuple[int, int]:
     if allowed != resource.RLIM_INFINITY:
         nbytes = min(nbytes, allowed // 16)  # The rest is the program's.
     while True:
-        nbytes = max(_align_down(nbytes, _FIRST_BYTES), _FIRST_BYTES)
+        nbytes = max(nbytes - nbytes % _FIRST_BYTES, _FIRST_BYTES)
         address = libc.mmap(None, nbytes, _PROT_NONE, _ANONYMOUS, -1, 0)
         if address != MAP_FAILED or nbytes == _FIRST_BYTES:
             return _checked(address), nbytes
@@ -71,10 +58,10 @@ class RecordTable(Opaque):
         self._growing = RLock()
         # A run keeps every process's tables until it ends, and may have thousands of processes.
         self._extend(2 * mmap.PAGESIZE if is_small else _FIRST_BYTES)
-        self.header.version = VERSION
+        self.header.version = layout.VERSION
         self.header.pid = os.getpid()
         self.header.used = 1
-        self.header.magic = MAGIC
+        self.header.magic = layout.MAGIC
         if journal and self._path:
             journal.append("book", os.path.basename(self._path))
 
@@ -86,7 +73,7 @@ class RecordTable(Opaque):
 
     def set_epoch(self, index: int) -> None:
         """Gives a new record the present epoch. A writer in Python calls this before it stores the state."""
-        self.record(index).epoch = self._newest[index // RUN_SLOTS % GROUPS] = self.header.epoch
+        self.record(index).epoch = self._newest[index // layout.RUN_SLOTS % layout.GROUPS] = self.header.epoch
 
     def slots_made(self, since: int, owner: int) -> list[int]:
         """Returns the slots that were given to this owner in that epoch or later. Some may be vacant again."""

@@ -8,6 +8,8 @@ MAX_CALLERS = 500
 
 
 class Frame(NamedTuple):
+    """One call in a stack: its `function`, and its `file` and `line` if those are known."""
+
     function: str
     file: str = ""
     line: int = 0

@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from leakcheck._analysis.findings import Error, Findings, Leak, distinct
+from leakcheck._analysis.findings import Error, Findings, Leak
 from leakcheck._ledger.stacks import Frame, Stack
 from leakcheck._report.identity import call_of, identify
 from leakcheck._report.repository import Repository, Source
 from leakcheck._report.text import error_headline, leak_statement, printable, record_text
+from leakcheck._support.grouping import distinct, grouped
 
 
 class Alert(NamedTuple):
@@ -23,9 +24,8 @@ class Alert(NamedTuple):
     place: Frame  # The innermost frame in the repository. With none, it names the program, at line 1.
     is_placed: bool
     fingerprint: str
-    paths: list[
-        tuple[str, Stack]
-    ]  # Each of its stacks that enters the repository, with only the frames there.
+    # Each of its stacks that enters the repository, with only the frames there.
+    paths: list[tuple[str, Stack]]
 
 
 def _shown(findings: Findings) -> list[Leak | Error]:
@@ -36,12 +36,13 @@ def _shown(findings: Findings) -> list[Leak | Error]:
 
 def _by_line(records: Iterable[Leak | Error], repository: Repository) -> list[list[Leak | Error]]:
     """Joins the findings that say the same of one line, as when many tests reach it."""
-    groups: dict[object, list[Leak | Error]] = {}
-    for found in records:
+
+    def line(found: Leak | Error) -> object:
         place = repository.place_of(found)
         what = (found.kind, found.message, found.is_warning) if isinstance(found, Error) else None
-        groups.setdefault((what, place.file, place.line) if place else id(found), []).append(found)
-    return list(groups.values())
+        return (what, place.file, place.line) if place else id(found)
+
+    return list(grouped(records, line).values())
 
 
 def _fingerprints(findings: Findings, repository: Repository) -> dict[int, str]:

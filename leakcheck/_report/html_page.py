@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from itertools import groupby
 
-from leakcheck._analysis.findings import Findings, Leak, Usage
+from leakcheck._analysis.findings import Findings
 from leakcheck._ledger.stacks import Frame, call_site
 from leakcheck._report.text import LEAK_PHRASES, baseline_lines, printable, record_text, shown_leaks
-from leakcheck._support.procfs import Process
+from leakcheck._support.grouping import grouped
 from leakcheck._support.sizes import counted, format_size
 
 _MAX_LINES = 8
@@ -59,9 +59,7 @@ def _totals(findings: Findings) -> Iterator[str]:
 
 def _chart(findings: Findings) -> Iterator[str]:
     yield "<h2>Pinned bytes over time</h2>"
-    sampled: list[tuple[Process, Usage]] = [
-        item for item in findings.usage.items() if item[1].pinned_over_time
-    ]
+    sampled = [item for item in findings.usage.items() if item[1].pinned_over_time]
     if not sampled:
         yield '<p class="dim">There are no samples of pinned memory.</p>'
         return
@@ -98,9 +96,7 @@ def _chart(findings: Findings) -> Iterator[str]:
 
 
 def _sites(findings: Findings) -> Iterator[str]:
-    sites: dict[Frame, list[tuple[str, Leak]]] = {}
-    for headline, leak in shown_leaks(findings):
-        sites.setdefault(call_site(leak.stack) if leak.stack else Frame("???"), []).append((headline, leak))
+    sites = grouped(shown_leaks(findings), lambda shown: call_site(shown[1].stack or (Frame("???"),)))
     sizes = {site: sum(leak.nbytes for _, leak in records) for site, records in sites.items()}
     largest = max(sizes.values(), default=0) or 1
     yield "<h2>Leaks by call site</h2>"

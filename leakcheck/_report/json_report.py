@@ -18,10 +18,10 @@ from leakcheck._analysis.findings import (
     Run,
     Standing,
     Usage,
-    distinct,
 )
 from leakcheck._ledger.stacks import Frame, Stack
 from leakcheck._report.repository import Repository, Source
+from leakcheck._support.grouping import distinct
 from leakcheck._support.input import InputError, read_text
 from leakcheck._support.procfs import Process
 from leakcheck._support.schema import Count, Seconds, checked, parse

@@ -7,16 +7,10 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement
 
 from leakcheck._analysis.findings import Error, Findings, Leak
+from leakcheck._report import text
 from leakcheck._report.elements import document
 from leakcheck._report.repository import Repository
-from leakcheck._report.text import (
-    baseline_lines,
-    error_headline,
-    finding_name,
-    printable,
-    record_text,
-    shown_leaks,
-)
+from leakcheck._report.text import printable
 
 
 def _add_detail(case: Element, headline: str, found: Leak | Error, findings: Findings) -> None:
@@ -24,14 +18,16 @@ def _add_detail(case: Element, headline: str, found: Leak | Error, findings: Fin
         detail = SubElement(case, "failure", type=printable(found.kind), message=printable(headline))
     else:
         detail = SubElement(case, "system-out")
-    detail.text = record_text(headline, found, findings)
+    detail.text = text.record_text(headline, found, findings)
 
 
 def render(findings: Findings) -> str:
     cases: list[tuple[str, Leak | Error]] = [
-        (error_headline(error), error) for error in findings.shown_errors
+        (text.error_headline(error), error) for error in findings.shown_errors
     ]
-    cases += [(headline, leak) for headline, leak in shown_leaks(findings) if findings.policy.fails(leak)]
+    cases += [
+        (headline, leak) for headline, leak in text.shown_leaks(findings) if findings.policy.fails(leak)
+    ]
     totals = {
         "tests": str(len(cases) or 1),
         "failures": str(sum(findings.policy.fails(found) for _, found in cases)),
@@ -44,7 +40,7 @@ def render(findings: Findings) -> str:
     names: Counter[str] = Counter()
     repository = Repository()
     for headline, found in cases:
-        names[name := finding_name(found)] += 1
+        names[name := text.finding_name(found)] += 1
         numbered = f"{name} #{names[name]}" if names[name] > 1 else name
         case = SubElement(suite, "testcase", classname="leakcheck", name=numbered)
         if frame := repository.place_of(found):
@@ -53,6 +49,6 @@ def render(findings: Findings) -> str:
     if not cases:
         SubElement(suite, "testcase", classname="leakcheck", name="no leaks or errors")
     SubElement(suite, "system-out").text = "\n".join(
-        map(printable, (*findings.remarks, *baseline_lines(findings)))
+        map(printable, (*findings.remarks, *text.baseline_lines(findings)))
     )
     return document(root)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from leakcheck._analysis.findings import HANDLE_LEAK, Error, Findings, Leak
-from leakcheck._report.text import print_findings, render
+from leakcheck._report.text import describe_memory, print_findings, render
 from leakcheck._support.sizes import counted
 
 
@@ -66,15 +66,11 @@ def describe_failure(findings: Findings) -> str:
     if findings.warnings and not leaks:
         return f"caused {counted(len(findings.warnings), 'warning')}"
     nbytes, blocks = sum(leak.nbytes for leak in leaks), sum(leak.blocks for leak in leaks)
-    return (
-        f"leaked {nbytes:,} bytes in {blocks:,} blocks"
-        if nbytes or not blocks
-        else f"leaked {blocks:,} empty blocks"
-    )
+    return f"leaked {describe_memory(nbytes, blocks)}"
 
 
 class LeakError(AssertionError):
-    """Something made inside `leakcheck.check()` was still outstanding at its end."""
+    """Something made inside `leakcheck.check()` was still outstanding at its end. `report` has the details."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

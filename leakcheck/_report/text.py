@@ -4,6 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple, TextIO
 
 from leakcheck._analysis.findings import (
@@ -129,7 +130,7 @@ def finding_name(found: Leak | Error) -> str:
 
 
 def describe_memory(nbytes: int, blocks: int) -> str:
-    return f"{nbytes:,} bytes in {blocks:,} blocks" if nbytes else f"{blocks:,} empty blocks"
+    return f"{nbytes:,} bytes in {blocks:,} blocks" if nbytes or not blocks else f"{blocks:,} empty blocks"
 
 
 def _describe_amount(amount: Amount, kind: str) -> str:
@@ -185,28 +186,23 @@ def _stack_lines(stack: Stack, layout: Layout) -> Iterator[_Line]:
         yield _Line(f"   {'by' if depth else 'at'} 0x{frame.address:X}: {where}", "" if depth else "bold")
 
 
-def _related_lines(found: Leak | Error, layout: Layout) -> Iterator[_Line]:
+def _headed_lines(headline: str, found: Leak | Error, layout: Layout) -> Iterator[_Line]:
+    """Yields a finding's headline and its stacks. An error has a headline of its own."""
+    if isinstance(found, Leak):
+        yield _Line(headline, _LEAK_COLOURS[found.kind])
+    else:
+        for line in error_headline(found).split("\n"):
+            yield _Line(line, "bold yellow" if found.is_warning else "bold red")
+    yield from _stack_lines(found.stack, layout)
     for title, stack in found.related:
         yield _Line(f" {title}")
         yield from _stack_lines(stack, layout)
 
 
-def _error_lines(error: Error, layout: Layout) -> Iterator[_Line]:
-    for line in error_headline(error).split("\n"):
-        yield _Line(line, "bold yellow" if error.is_warning else "bold red")
-    yield from _stack_lines(error.stack, layout)
-    yield from _related_lines(error, layout)
-
-
 def _record_lines(headline: str, found: Leak | Error, findings: Findings, layout: Layout) -> Iterator[_Line]:
-    if isinstance(found, Leak):
-        yield _Line(headline, _LEAK_COLOURS[found.kind])
-        yield from _stack_lines(found.stack, layout)
-        yield from _related_lines(found, layout)
-    else:
-        yield from _error_lines(found, layout)
-        if found.count > 1 and found.kind != HANDLE_LEAK:
-            yield _Line(f" This happened {found.count:,} times")
+    yield from _headed_lines(headline, found, layout)
+    if isinstance(found, Error) and found.count > 1 and found.kind != HANDLE_LEAK:
+        yield _Line(f" This happened {found.count:,} times")
     for line in extra_lines(found, findings):
         yield _Line(f" {line}", "green")
 
@@ -353,7 +349,7 @@ def _without_prefix(lines: Iterable[_Line]) -> str:
 
 def error_text(error: Error) -> str:
     """Returns one error with its stacks, for an exception's message."""
-    return _without_prefix(_error_lines(error, _PLAIN))
+    return _without_prefix(_headed_lines("", error, _PLAIN))
 
 
 def record_text(headline: str, found: Leak | Error, findings: Findings) -> str:
@@ -393,8 +389,6 @@ def _write_in_colour(findings: Findings, layout: Layout, stream: TextIO) -> bool
 
 def print_findings(findings: Findings, layout: Layout = _PLAIN) -> None:
     """Print to standard error. A closed one must change neither teardown nor the exit status."""
-    try:
+    with suppress(OSError, ValueError):
         if sys.stderr is not None:
             write(findings, layout, sys.stderr)
-    except (OSError, ValueError):
-        pass

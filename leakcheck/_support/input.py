@@ -4,7 +4,9 @@ from json import detect_encoding
 
 
 class InputError(Exception):
-    """A bad option or file. The command prints the message and exits with status 2."""
+    """A bad option or file. The command prints the message and exits with `status`."""
+
+    status = 2
 
 
 def read_text(path: str, *, max_bytes: int) -> str:

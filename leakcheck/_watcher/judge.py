@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from leakcheck._analysis.findings import HANDLE_LEAK, MAX_EXAMPLES, NO_SYMBOLS, Error, Leak
@@ -145,10 +145,8 @@ class Judge:
             if interface.handle_is_address:
                 yield f"Address {seen.address:#x} is not in a {what}, nor one recently {ended}", ()
         elif seen.event == Event.RELEASED_AGAIN:
-            yield (
-                f"{inside} {ended}" if interface.handle_is_address else "It was released at",
-                stack(seen.released),
-            )
+            title = f"{inside} {ended}" if interface.handle_is_address else "It was released at"
+            yield title, stack(seen.released)
             if seen.made:
                 yield f"{what.capitalize()} was {made} at", stack(seen.made)
         elif seen.address:
@@ -161,10 +159,8 @@ class Judge:
         site, related = seen.site, [("It was freed at", seen.released), ("It was made at", seen.made)]
         match seen.event:
             case Event.RELEASED_AGAIN:
-                kind, message = (
-                    "invalid-release",
-                    f"Invalid release: {function}() of an {noun} that was already freed",
-                )
+                kind = "invalid-release"
+                message = f"Invalid release: {function}() of an {noun} that was already freed"
             case Event.RELEASED_LATE:
                 kind, message = "invalid-release", f"Invalid release: {function}() after MPI was finalized"
             case Event.CLOSED:
@@ -203,11 +199,8 @@ class Judge:
             related=tuple((title, self._sites.stack(site)) for title, site in related[:MAX_EXAMPLES]),
         )
 
-    def findings(self, tables: Sequence[Columns]) -> tuple[list[Leak], list[Error], list[str]]:
+    def findings(self, columns: Columns) -> tuple[list[Leak], list[Error], list[str]]:
         """Returns the program's leaks, its errors and warnings, and notes about them."""
-        if not tables:  # The process was killed before it made its one table.
-            return [], [], []
-        (columns,) = tables
         incidents = self._incidents(columns)
         unreleased = self._unreleased(columns, incidents)
         handles = {

@@ -14,7 +14,7 @@ from pathlib import Path
 from leakcheck._analysis.findings import Error
 from leakcheck._ledger.journal import RUN_VARIABLE
 from leakcheck._watcher.board import Board, Note
-from leakcheck._watcher.build import LIBRARY_PREFIX
+from leakcheck._watcher.build import LIBRARY_PREFIX, WATCHER
 from leakcheck._watcher.protocol import ANY_LINK_ORDER, MUSL_LOADER
 
 _PT_INTERP = 3
@@ -46,31 +46,53 @@ def environment(library: Path | None) -> dict[str, str]:
     }
 
 
-def loader_error(library: Path) -> str:
-    """Tries the library in a shell that does nothing, so that the loader never complains in the program's output."""
+def _why_not_loadable(library: Path) -> str:
+    # LD_PRELOAD cannot quote its separators, and the loader expands a dollar sign.
+    if not set(" :$").isdisjoint(str(library.parent)):
+        return f"{library.parent} has a space, a colon or a dollar sign in its path"
+    if os.statvfs(library).f_flag & os.ST_NOEXEC:
+        return f"{library.parent} is mounted noexec"
+    # It is tried in a shell that does nothing, so that the loader never complains in the program's output.
     variables = {"LD_PRELOAD": str(library), RUN_VARIABLE: ""}
     with suppress(OSError):
         result = subprocess.run(["/bin/sh", "-c", ""], env=variables, capture_output=True)
         if result.returncode or result.stderr:
             said = os.fsdecode(result.stderr).partition("\n")[0].removesuffix(": ignored.")
-            return f"the watcher cannot be loaded: {said or f'status {result.returncode}'}"
+            return said or f"status {result.returncode}"
     return ""
 
 
-def readable_by_all(library: Path, folder: Path) -> Path:
-    """Returns the library, or a copy in `folder` if a child that changes its user could not read it."""
-    real = library.resolve()
-    parents = *library.parents, *real.parents
-    if real.stat().st_mode & stat.S_IROTH and all(each.stat().st_mode & stat.S_IXOTH for each in parents):
-        return library
-    copy = folder / f"{LIBRARY_PREFIX}for-all.so"
-    with suppress(OSError):  # The folder may be full, or on a mount that runs no code.
-        shutil.copyfile(library, copy)
+def _is_readable_by_all(library: Path) -> bool:
+    parents = *library.parents, *library.resolve().parents
+    can_enter = all(each.stat().st_mode & stat.S_IXOTH for each in parents)
+    return can_enter and bool(library.stat().st_mode & stat.S_IROTH)
+
+
+def library(folder: Path) -> tuple[Path | None, str]:
+    """Returns the library to preload, or else why there is none.
+
+    That is a copy in `folder` if the installed one cannot be loaded, or if a child of root's that changes its user
+    could not read it.
+    """
+    if problem := WATCHER.problem():
+        return None, problem
+    installed = Path(WATCHER.path)
+    cause = _why_not_loadable(installed)
+    if not cause and (os.geteuid() or _is_readable_by_all(installed)):
+        return installed, ""
+    try:
+        copy = shutil.copyfile(installed, folder / installed.name)
         copy.chmod(0o644)
-        if not loader_error(copy):
-            return copy
-    copy.unlink(missing_ok=True)
-    return library
+        copys_cause = _why_not_loadable(copy)
+    except OSError as error:
+        copys_cause = str(error)
+    if not copys_cause:
+        return copy, ""
+    (folder / installed.name).unlink(missing_ok=True)  # The ledger needs the space.
+    if not cause:
+        return installed, ""
+    remedy = "Set TMPDIR to another folder, or install it again"
+    return None, f"the watcher cannot be loaded: {cause}. Nor can a copy: {copys_cause}. {remedy}"
 
 
 def gains_privilege(program: str) -> bool:

@@ -22,11 +22,12 @@ totals. The 8 bytes at HANDLES_OFFSET count such records, and the first request 
 """
 
 import ctypes
+import json
+import sys
 from enum import IntEnum
 
 from leakcheck._analysis.kernel_check import UNPIN_SECONDS
-from leakcheck._ledger import journal, layout
-from leakcheck._ledger.stacks import DEFAULT_CALLERS, MAX_CALLERS
+from leakcheck._ledger import journal, layout, stacks
 from leakcheck._support import procfs
 from leakcheck._watcher import board
 from leakcheck._watcher.roles import Role
@@ -59,39 +60,28 @@ def _struct(declared: type[ctypes.Structure]) -> str:
     return f"typedef struct {{ {fields}}} {declared.__name__};"
 
 
+def _named(module: object, names: str, prefix: str = "") -> dict[str, object]:
+    return {prefix + name: getattr(module, name) for name in names.split()}
+
+
 def c_declarations() -> str:
-    in_layout = ("MAGIC", "VERSION", "RECORDS_OFFSET", "MAX_RECORDS", "NATIVE")
-    kinds = ("VACANT", "BLOCK", "REGISTRATION", "FREED_BLOCK")
-    in_journal = (
-        "RUN_VARIABLE",
-        "CALLERS_VARIABLE",
-        "KERNEL_VARIABLE",
-        "PARENT_VARIABLE",
-        "INTACT",
-        "BROKEN",
-    )
     constants = {
-        **{name: getattr(layout, name) for name in (*in_layout, *kinds)},
-        **{name: f'"{getattr(journal, name)}"' for name in in_journal},
+        **_named(
+            layout, "MAGIC VERSION RECORDS_OFFSET MAX_RECORDS NATIVE VACANT BLOCK REGISTRATION FREED_BLOCK"
+        ),
+        **_named(journal, "RUN_VARIABLE CALLERS_VARIABLE KERNEL_VARIABLE PARENT_VARIABLE INTACT BROKEN"),
+        **_named(stacks, "DEFAULT_CALLERS MAX_CALLERS"),
+        **_named(procfs, "RANK_VARIABLES"),
+        **_named(board, "NAME WATCHED USED EXITS NOTES BYTES", "BOARD_"),
+        **_named(
+            sys.modules[__name__], "HANDLES_OFFSET ANY_LINK_ORDER MUSL_LOADER HOOKED_DELETE HOOKED_FREE"
+        ),
         **{f"EVENT_{event.name}": event.value for event in Event},
-        "HANDLES_OFFSET": HANDLES_OFFSET,
-        "DEFAULT_CALLERS": DEFAULT_CALLERS,
-        "MAX_CALLERS": MAX_CALLERS,
-        "RANK_VARIABLES": ", ".join(f'"{name}"' for name in procfs.RANK_VARIABLES),
-        "ANY_LINK_ORDER": f'"{ANY_LINK_ORDER}"',
-        "MUSL_LOADER": f'"{MUSL_LOADER}"',
-        "UNPIN_MILLISECONDS": int(UNPIN_SECONDS * 1000),
-        "BOARD_NAME": f'"{board.NAME}"',
-        **{f"BOARD_{name}": getattr(board, name) for name in ("WATCHED", "USED", "EXITS", "NOTES", "BYTES")},
-        **{f"NOTE_{note.name}": f"'{note.value}'" for note in board.Note},
-        "HOOKED_DELETE": f'"{HOOKED_DELETE}"',
-        "HOOKED_FREE": f'"{HOOKED_FREE}"',
+        **{f"NOTE_{note.name}": ord(note.value) for note in board.Note},
         **{f"ROLE_{role.name}": role.value for role in Role},
+        "UNPIN_MILLISECONDS": int(UNPIN_SECONDS * 1000),
     }
-    lines = [
-        "#define _GNU_SOURCE",
-        "#include <stdint.h>",
-        _struct(layout.RecordTableHeader),
-        _struct(layout.Record),
-    ]
-    return "\n".join([*lines, *(f"#define {name} {value}" for name, value in constants.items()), ""])
+    # C writes numbers and plain strings as JSON does, and a list without its brackets.
+    defines = (f"#define {name} {json.dumps(value).strip('[]')}" for name, value in constants.items())
+    structs = _struct(layout.RecordTableHeader), _struct(layout.Record)
+    return "\n".join(["#define _GNU_SOURCE", "#include <stdint.h>", *structs, *defines, ""])

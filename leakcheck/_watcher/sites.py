@@ -7,12 +7,7 @@ from itertools import dropwhile, islice
 from typing import Any, NamedTuple
 
 from leakcheck._ledger.stacks import Frame, Stack
-from leakcheck._watcher.libraries import (
-    is_a_librarys_own,
-    is_a_pool_for_secrets,
-    is_foreign_call_glue,
-    keeps_its_own_handles,
-)
+from leakcheck._watcher import libraries
 from leakcheck._watcher.protocol import HOOKED_DELETE, HOOKED_FREE
 from leakcheck._watcher.symbols import Library, Symbols
 
@@ -24,9 +19,7 @@ class Site(NamedTuple):
     function: str
     native: list[tuple[Library, int]]  # The called function's own frame, and then its callers'.
     python: Stack
-    is_hooked: (
-        bool  # An allocator's hook saw the call, so the first callers are the allocator's own functions.
-    )
+    is_hooked: bool  # An allocator's hook saw the call, so the first callers are the allocator's own.
     is_a_librarys_own: bool
     may_last: bool  # What it makes is no leak if it is never released.
     has_own_handles: bool  # The MPI handles that it makes and frees are a library's own.
@@ -41,17 +34,11 @@ def _site(function: str, native: list[list[Any]], python: list[list[Any]]) -> Si
     # A profiling layer, or a binding, reaches the same function under its other name.
     name = _HOOKED_CALLS.get(function) or re.sub("^PMPI", "MPI", function)
     callers = [library.path for library, _ in places[1:]]
-    is_own = is_a_librarys_own(callers)
+    is_own = libraries.is_a_librarys_own(callers)
     stack = tuple(Frame(*frame) for frame in python)
-    return Site(
-        name,
-        places,
-        stack,
-        function in _HOOKED_CALLS,
-        is_own,
-        is_own or is_a_pool_for_secrets(callers),
-        is_own or keeps_its_own_handles(callers),
-    )
+    may_last = is_own or libraries.is_a_pool_for_secrets(callers)
+    has_own_handles = is_own or libraries.keeps_its_own_handles(callers)
+    return Site(name, places, stack, function in _HOOKED_CALLS, is_own, may_last, has_own_handles)
 
 
 class Sites:
@@ -74,7 +61,7 @@ class Sites:
 
     def _callers(self, site: Site) -> Iterator[Frame]:
         for library, offset in site.native[1:]:
-            if not (site.python and is_foreign_call_glue(library.path)):
+            if not (site.python and libraries.is_foreign_call_glue(library.path)):
                 frames = self._symbols.frames(library, offset)
                 yield from frames
                 if frames[-1].function == "main":

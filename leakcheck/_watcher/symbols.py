@@ -127,9 +127,8 @@ class Symbols:
             self.failure = "Native frames have no names, because addr2line (from binutils) is not on PATH."
         elif not self._is_unchanged(library):
             if os.path.isabs(path):
-                self.notes[f"{path} was changed or removed during the run, so its frames have no names."] = (
-                    None
-                )
+                note = f"{path} was changed or removed during the run, so its frames have no names."
+                self.notes[note] = None
         elif named := {(library, stack[0].address): stack for stack in _named(path, offsets)}:
             self._known.update(named)
         else:

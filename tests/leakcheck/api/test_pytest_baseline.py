@@ -77,3 +77,8 @@ def test_a_baseline_that_is_no_report_stops_pytest(project):
     project.write("test_it.py", SUITE)
     result = project.run(*PYTEST, "--leakcheck-baseline", "test_it.py")
     assert (result.returncode, "test_it.py: is not a leakcheck report" in result.stderr) == (4, True)
+
+
+def test_an_empty_baseline_still_implies_the_check(project):
+    project.write("test_it.py", SUITE)
+    assert "test_old" in failed(project.run(*PYTEST, "--leakcheck-baseline="))

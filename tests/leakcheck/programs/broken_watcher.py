@@ -8,5 +8,5 @@ from leakcheck._watcher import build
 
 damaged = Path(f"{build.LIBRARY_PREFIX}damaged.so").absolute()
 damaged.write_bytes(b"not a library" * 10)
-build.library = lambda *_: damaged
+build.WATCHER.path = str(damaged)
 sys.exit(main())
