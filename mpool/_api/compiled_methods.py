@@ -5,8 +5,9 @@ the Python method that it replaced. A method that the program has wrapped or rep
 """
 
 import _tracemalloc
+import sys
 import threading
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TypeGuard
 
 import btl
@@ -31,6 +32,7 @@ from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, export_buff
 from mpool._native.handles import Owner
 from mpool._native.loader import native, symbol_address
 from mpool._state.call_sites import call_sites
+from mpool._state.log import DEBUG
 from mpool._state.operations import deferred, own_threads
 from mpool._state.waits import due, poller
 
@@ -81,7 +83,10 @@ _OBJECTS: dict[str, object] = {
     "block_type": Block,
     "is_tracing": _tracemalloc.is_tracing,
     "intern_site": lambda frame, depth: call_sites().intern(frame, depth),
-    "review": Cache.review,
+    "wants_debug": lambda cache, _: cache.log.wants(DEBUG),
+    "debug_level": DEBUG,
+    "modules": sys.modules,
+    "method_type": MethodType,
     "request_for": Cache.request_for,
     "after_register": Cache.after_register,
     "before_deregister": lambda cache, index: cache.queue.before_deregister(index),
@@ -135,6 +140,7 @@ _OBJECTS: dict[str, object] = {
             "deregister",
             "acquire",
             "release",
+            "logging",
         )
     },
     **{

@@ -190,7 +190,7 @@ class Pool(Allocating, Opaque):
     def progress(self) -> None:
         """Does the work that waits for a call from the program, such as deregistering freed memory."""
         if self._cache.table.open:
-            self._cache.review()
+            native.choose_route(self._cache.address)
             native.sync_unmap_events()
             if self._cache.table.needs_owners:
                 owners.sweep()
@@ -211,7 +211,7 @@ class Pool(Allocating, Opaque):
         if not callable(callback):
             raise TypeError(f"on_deregister needs a function, not {callback!r}")
         self._usable().queue.callbacks.append(callback)
-        self._cache.review()
+        native.choose_route(self._cache.address)
 
     def heap(
         self, obj: object, *, permanent: bool = False, label: str | None = None, align_offsets: bool = False

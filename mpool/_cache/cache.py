@@ -1,7 +1,6 @@
 """A pool's registration cache: its index, its deregistration queue, and the operations that run on it."""
 
 from _thread import get_ident
-from _tracemalloc import is_tracing
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -30,6 +29,7 @@ class Cache(RegionIndex):
         super().__init__(context, gate)
         self.budget = budget
         self.queue = DeregisterQueue(self, budget)
+        self.table.callbacks = id(self.queue.callbacks)
         self.peers = caches().open  # Every open cache of the process, this one too.
         self.sharers: list[Cache] = gate.sharers
         self.c_table: layout.CacheTable | None = None
@@ -56,19 +56,7 @@ class Cache(RegionIndex):
             # Python counts the regions of another runtime, and limits the cover of a hold to whole pages.
             shares_a_limit = bool(self.gate.device.max_regions and self.sharers[1:])
             sharer.table.needs_plans = shares_a_limit or self.alignment > PAGE or not sharer.table.fast_path
-        self.review()
-
-    def review(self, _: int = 0) -> None:
-        """Decides whether the device is called through the trampolines, which let Python hear of each call.
-
-        A thread that has the GIL asks this before each call. A C thread cannot, so it goes by the last answer.
-        """
-        gate, table, is_logged = self.gate, self.table, self.log.wants(DEBUG)
-        if gate.native is not None:
-            is_fit = not (is_logged or is_tracing()) and gate.native.stand_for(gate.device)
-            # There is no call in this statement, so no other thread can add a callback halfway through it.
-            table.is_native = is_fit and not self.queue.callbacks
-        table.is_overheard = True if is_logged or self.queue.callbacks or gate.fences else False  # noqa: SIM210
+        native.choose_route(self.address)
 
     def refuse(self, thread: int) -> NoReturn:
         """The kernels call this where the cache is closed, or with a thread that keeps the device for too long."""

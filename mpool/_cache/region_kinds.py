@@ -68,7 +68,7 @@ def prepare_for_c(cache: Cache) -> None:
         and cache.keeps_idle_for_owners
     ):
         _choose_monitor(cache, RAW)
-    cache.review()
+    native.choose_route(cache.address)
 
 
 def watch_chunks(cache: Cache) -> None:

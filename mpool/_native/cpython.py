@@ -162,6 +162,12 @@ def _tuples_lie_as_assumed() -> bool:
     return is_one_field_larger and cached.value == -1 and hash(fresh) == cached.value
 
 
+def remembered_levels(logger: object) -> dict[int, bool] | None:
+    """The dict in which a plain logger notes whether it takes each level. `logging` empties it at any change."""
+    levels = getattr(logger, "_cache", None)
+    return levels if type(logger) is sys.modules["logging"].Logger and type(levels) is dict else None
+
+
 def unsupported(missing: str) -> MpoolError:
     version = ".".join(map(str, sys.version_info[:2]))
     return MpoolError(f"mpool cannot run on this build of Python {version}: {missing}.")

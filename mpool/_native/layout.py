@@ -343,6 +343,8 @@ class Device(Struct):
     was_interrupted: I64  # It may have been left holding a lock of its own.
     functions: I64  # Its own `DeviceFunctions`, or 0 if it is written in Python.
     python: Object  # The btl.Device.
+    register_method: Object  # The Python functions that `functions` stand for.
+    deregister_method: Object
     lock: Object  # Its trait `lock`, or 0.
 
 
@@ -383,7 +385,8 @@ class Cache(Struct):
     records: I64  # As in `ProcessTables`. They differ in a forked child.
     device: I64  # Its `Device`.
     python: Object  # The Cache whose table this is. Its gate keeps it for as long as a call is counted.
-    is_native: I64  # The device's own functions may be called. See `Cache.review`.
+    callbacks: Object  # The list of those that hear of each deregister.
+    is_native: I64  # The device's own functions may be called. See `routes` in the kernels.
     is_overheard: I64  # Python is to hear of each call.
     needs_plans: I64  # No miss is ordinary.
     keeps_idle: I64
@@ -572,6 +575,11 @@ class Bindings(Struct):
     name_deregister: Object
     name_acquire: Object
     name_release: Object
+    name_logging: Object
+    modules: Object  # sys.modules.
+    log_levels: Object  # The dict in which our logger remembers which levels it takes, or 0.
+    debug_level: Object
+    method_type: Object
     true: Object
     key_type: Object
     registration_type: Object
@@ -579,7 +587,7 @@ class Bindings(Struct):
     is_tracing: Object
     intern_site: Object
     # Functions that take a Cache and a number. `mpool._api.compiled_methods` says which each is.
-    review: Object
+    wants_debug: Object
     request_for: Object
     after_register: Object
     before_deregister: Object

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from leakcheck._spi import Opaque
+from mpool._native.cpython import immortal, remembered_levels
+from mpool._native.loader import native
 from mpool._state.fork import PerProcess
 from mpool._state.operations import operations
 
@@ -32,6 +34,8 @@ class Log(Opaque):
             if not hasattr(logging := sys.modules.get("logging"), "getLogger"):
                 return False
             self._logger = logging.getLogger("mpool")  # type: ignore[union-attr]
+            if (levels := remembered_levels(self._logger)) is not None:
+                native.bindings.log_levels = immortal(levels)
         return self._logger.isEnabledFor(level)
 
     def note(self, level: int, text: str) -> None:

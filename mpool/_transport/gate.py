@@ -54,6 +54,8 @@ class DeviceGate:
         self.native = native_calls_of(device) if lock is None else None  # None if it needs the GIL.
         if self.native:
             self.table.functions = self.native.address
+            self.table.register_method = id(self.native.register)
+            self.table.deregister_method = id(self.native.deregister)
 
     def is_capturing(self) -> bool:
         """Whether a fence is impossible just now. Nothing is then deregistered that can wait."""

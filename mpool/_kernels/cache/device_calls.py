@@ -10,6 +10,7 @@ import errno
 
 from leakcheck._spi import I32, I64, Role, Struct, layout
 from mpool._kernels.cache.regions import drop_hold
+from mpool._kernels.cache.routes import choose_route
 from mpool._kernels.compiler.assertions import require
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
@@ -24,7 +25,7 @@ from mpool._kernels.compiler.intrinsics import (
     tables,
 )
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import ask, lock, note_at, region_at, require_no_lock, unlock
+from mpool._kernels.core.basics import lock, note_at, region_at, require_no_lock, unlock
 from mpool._kernels.core.bits import has_any, low_half
 from mpool._kernels.core.call_lock import (
     device_of,
@@ -176,7 +177,7 @@ def begin_call(cache: Cache, this_call: Call, how: int, patience: int) -> bool:
     # Closing sets its flag in the same word as the count, so either it sees this thread, or this thread sees it.
     is_closed = has_any(atomic_add(cache.address_of_calls, 1), CLOSED_TO_CALLS)
     c.pthread_setspecific(bindings().thread_key, address_of(cache) | (this_call.outer & IN_DEVICE))
-    is_ready = cache.is_native != 0 if is_from_c else ask(bindings().review, cache.python, 0) == 0
+    is_ready = cache.is_native != 0 if is_from_c else choose_route(cache) != 0
     if not is_ready or (is_closed and not has_any(how, EVEN_IF_CLOSED)):
         end_call(this_call)
         return False

@@ -15,12 +15,11 @@ from mpool._kernels.compiler.intrinsics import (
     store_release,
     tables,
 )
-from mpool._kernels.core.basics import node_at, region_at
+from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import INDEX_MASK, ROOT_SLOTS, Cache, RegionIndex
 
 CHANGING = INDEX_MASK + 1
 ONE_CHANGE = 2 * CHANGING
-DEEPEST = 200  # No real tree is this deep, but one that is read during a change may have a cycle.
 ATTEMPTS = 8
 
 
@@ -62,22 +61,10 @@ def unlist_root(cache: Cache) -> None:
 
 
 @inlined
-def seems_to_overlap(index: RegionIndex, start: int, end: int) -> bool:
-    for _ in range(DEEPEST):
-        if index == 0 or node_at(index).max_end <= start:
-            return False
-        if region_at(index).start < end and region_at(index).end > start:
-            break
-        left = node_at(index).left
-        index = left if node_at(left).max_end > start else node_at(index).right
-    return True
-
-
-@inlined
 def may_overlap(word: int, start: int, end: int) -> bool:
     for _ in range(ATTEMPTS):
         before = atomic_load(word)
-        is_found = seems_to_overlap(RegionIndex(before & INDEX_MASK), start, end)
+        is_found = next_overlap(RegionIndex(before & INDEX_MASK), start, end, 0) != 0
         load_fence()
         if atomic_load(word) == before and (before & CHANGING) == 0:
             return is_found

@@ -6,13 +6,15 @@ from mpool._kernels.compiler.intrinsics import address_of, load32, prefetch, sto
 from mpool._kernels.core.basics import node_at, region_at
 from mpool._native.layout import Cache, RegionIndex
 
+DEEPEST = 200  # No real tree is this deep, but one that is read during a change may have a cycle.
 MOST_CHECKED = 1000  # The checked build walks a whole tree or list at each change, up to this size.
 
 
 @inlined
 def priority(index: RegionIndex) -> int:
-    mixed = int(index) * 0x5851F42D4C957F2D
-    return (mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D
+    """A hash that never overflows, since the compiler may assume that a product does not, and leave it out."""
+    mixed = (int(index) * 0x7FEB352D) & 0xFFFFFFFF
+    return ((mixed ^ (mixed >> 15)) * 0x5BD1E995) & 0xFFFFFFFF
 
 
 @inlined
@@ -120,9 +122,29 @@ def overlap_after(root: RegionIndex, start: int, end: int, place: int, after: Re
     return 0
 
 
+@kernel
+def first_overlap(root: RegionIndex, start: int, end: int) -> RegionIndex:
+    """It never has to turn back: if a left subtree reaches past `start` and has none, all the rest starts too late."""
+    for _ in range(DEEPEST):
+        node = node_at(root)
+        if node_at(node.left).max_end > start:
+            root = node.left
+        elif root == 0 or region_at(root).start >= end:
+            return 0
+        elif region_at(root).end > start:
+            break
+        else:
+            root = node.right
+    return root
+
+
 @inlined
 def next_overlap(root: RegionIndex, start: int, end: int, after: RegionIndex) -> RegionIndex:
     """The first region after `after` (0: the first of all) that starts below `end` and ends above `start`."""
+    if node_at(root).max_end <= start:
+        return 0
+    if after == 0:
+        return first_overlap(root, start, end)
     return overlap_after(root, start, end, region_at(after).start, after)
 
 

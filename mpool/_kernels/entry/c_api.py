@@ -37,6 +37,7 @@ from mpool._kernels.core.basics import lock, record_at, records_header, region_a
 from mpool._kernels.core.bits import has_any, has_bit, kind_of
 from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.holders import next_holder
+from mpool._kernels.core.roots import may_overlap
 from mpool._kernels.core.slots import next_generation
 from mpool._kernels.core.tree import next_overlap
 from mpool._native.layout import (
@@ -136,6 +137,13 @@ def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: 
     return c_ticket_for(lockfree_ticket(state, index), flags)
 
 
+@inlined
+def may_hit(cache: Cache, start: int) -> bool:
+    """Asked without the lock, which a miss then need not take just to learn that it is one."""
+    likely, root_word = region_at(regions.hinted(cache, start)), cache.root_word
+    return likely.start <= start < likely.end or root_word == 0 or may_overlap(root_word, start, start + 1)
+
+
 @kernel
 def hit_with_lock(cache: Cache, request: Request) -> int:
     """Returns 0, with a ticket if it was a hit; or an errno."""
@@ -202,7 +210,7 @@ def acquire_with_record(cache: Cache, start: int, nbytes: int, flags: int, out: 
     request.cache, request.mode, request.owner = address_of(cache), cache.mode, bindings().raw_owner
     request.start, request.end, request.address, request.nbytes = start, start + nbytes, start, nbytes
     request.access, request.flags, request.site = flags & ACCESS_BITS, NATIVE | ON_BLOCK, cache.ticket_site
-    failure = hit_with_lock(cache, request)
+    failure = hit_with_lock(cache, request) if may_hit(cache, start) else 0
     if failure == 0 and request.ticket == 0:
         failure = miss_for_c(cache, request, flags)
     if request.ticket == 0:

@@ -13,6 +13,7 @@ import btl
 import mpool
 from btl import Access
 from memory import FAKE, calls_of, counting, simulated, touch
+from mpool._native.layout import Node
 from support import PAGE, MiB
 
 
@@ -335,3 +336,18 @@ def test_numpy_integers_are_addresses_and_sizes_and_booleans_are_not(start, sim,
             pool.register_range(kind(FAKE), wrong)
     with pytest.raises(ValueError, match="at least one byte"):
         pool.register_range(kind(FAKE), kind(0))
+
+
+@pytest.mark.parametrize("stride", [1, 29, 200, 610, 1024])
+def test_the_index_stays_shallow_when_pages_are_registered_in_strides(start, stride):
+    """As when a KV cache fills its layers in turn. A search without the lock gives up below 200 levels."""
+    transport = btl.from_functions("nothing", lambda request: 1, lambda key: None)
+    pool = start(transport, cache="manual", max_idle_bytes=None).pool()
+    addresses = FAKE + 2 * PAGE * numpy.arange(10_000 // stride * stride)
+    pool.register_many(addresses.reshape(stride, -1).T.ravel(), PAGE).release()
+    nodes = (Node * (1 << 24)).from_address(pool._cache.tables.header.nodes)
+    level, depth = [pool._cache.table.root], 0
+    while level:
+        level = [child for index in level for child in (nodes[index].left, nodes[index].right) if child]
+        depth += 1
+    assert 13 < depth < 50
