@@ -1,6 +1,7 @@
 """What the kernels ask of Python when an owner ends, and whether one may move."""
 
 import ctypes
+import threading
 import time
 from typing import Any
 
@@ -51,12 +52,13 @@ def is_held(owner: Owner, owns_its_memory: bool) -> bool:
 
     A storage over another's memory, such as a heap's, is needed only by the registrations that were made through it.
     """
-    started = time.monotonic()
+    # A multiprocessing queue moves a tensor on a thread of its own, where a refusal would lose the item.
+    started, is_patient = time.monotonic(), threading.current_thread().name == "QueueFeederThread"
     for cache in caches().open[:]:
         while holders := _holders_of(cache, owner, owns_its_memory):
             is_late = time.monotonic() - started > cache.context.settings.finalize_timeout
-            if is_late or not all(record.state & AWAITED for record in holders):
+            if is_late or not (is_patient or all(record.state & AWAITED for record in holders)):
                 return True
-            if cache.waits.poll():
+            if cache.waits.poll() or is_patient:
                 time.sleep(_POLL_SECONDS)
     return False

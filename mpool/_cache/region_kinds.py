@@ -7,6 +7,7 @@ from mpool._cache.index import MODE_NUMBERS
 from mpool._cache.reaper import reaper
 from mpool._freshness.files import Stamp, files
 from mpool._freshness.hooks import files_under, hooks_monitor
+from mpool._freshness.mappings import Area
 from mpool._freshness.monitors import WITH_HOOKS, WITH_USERFAULTFD
 from mpool._freshness.owners import RAW
 from mpool._freshness.userfaultfd import userfaultfd_monitor
@@ -32,32 +33,35 @@ def kind_for(
 
     A monitor is watching it, if the kind says so.
     """
-    if (
-        kind := native.choose_kind(cache.address, MODE_NUMBERS[options.cache], start, end, owner)
-    ) != AS_MONITORED:
+    kind = native.choose_kind(cache.address, MODE_NUMBERS[options.cache], start, end, owner)
+    if kind != AS_MONITORED:
         return kind, None
     if has_buffer_ids:
         return IDENTIFIED, None
-    kind = _choose_monitor(cache, owner) if start < HOST_LIMIT and cache.keeps_idle_for_owners else SHARED
-    areas = (
-        files_under(start, end) if kind != SHARED and cache.table.is_hooked and native.check_hooks() else None
-    )
-    if areas:
-        pins = options.permanent or (cache.is_charged and cache.keeps_idle)
-        will_write = pins and options.access & ~Access.REMOTE_READ
-        written = (start, end - start) if will_write else None
-        if len({area.file for area in areas}) == 1 and (stamp := files().stamp(areas[0], written)):
+    if not cache.keeps_idle_for_owners:
+        return SHARED, None
+    kind = _choose_monitor(cache, owner) if start < HOST_LIMIT else SHARED
+    has_hooks = kind != SHARED and cache.table.is_hooked and native.check_hooks()
+    if areas := files_under(start, end) if has_hooks else None:
+        if stamp := _stamp_of(cache, areas, start, end, options):
             return IDENTIFIED, stamp
     elif kind == HOOKED and areas is not None:
         return HOOKED, None
-    elif (
-        kind == WATCHED
-        and (is_watched := userfaultfd_monitor().watch(cache.context, start, end)) is not False
-    ):
-        return WATCHED if is_watched else SHARED, None  # None says that the monitor is too busy to tell.
-    if cache.keeps_idle_for_owners:
-        _count_unwatched(cache, start, owner)
+    elif kind == WATCHED:
+        is_watched = userfaultfd_monitor().watch(cache.context, start, end)
+        if is_watched is not False:  # None says that the monitor is too busy to tell.
+            return WATCHED if is_watched else SHARED, None
+    _count_unwatched(cache, start, owner)
     return SHARED, None
+
+
+def _stamp_of(cache: Cache, areas: list[Area], start: int, end: int, options: Options) -> Stamp | None:
+    """A region can go by the change time of one file only."""
+    if len({area.file for area in areas}) != 1:
+        return None
+    pins = options.permanent or (cache.is_charged and cache.keeps_idle)
+    will_write = pins and options.access & ~Access.REMOTE_READ
+    return files().stamp(areas[0], (start, end - start) if will_write else None)
 
 
 def prepare_for_c(cache: Cache) -> None:

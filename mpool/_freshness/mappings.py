@@ -26,11 +26,27 @@ class Area(NamedTuple):
         return not (self.is_shared or any(self.file))
 
 
-def _parse(line: bytes) -> Area:
-    bounds, permissions, _, device, inode = line.split(maxsplit=5)[:5]
+class Line(NamedTuple):
+    """Of /proc/self/maps."""
+
+    start: int
+    end: int
+    permissions: bytes
+    offset: int
+    file: tuple[int, int, int]
+    path: bytes
+
+
+def _parse(text: bytes) -> Line:
+    bounds, permissions, offset, device, inode, *path = text.rstrip(b"\n").split(maxsplit=5)
     (low, high), (major, minor) = bounds.split(b"-"), device.split(b":")
     file = int(major, 16), int(minor, 16), int(inode)
-    return Area(int(low, 16), int(high, 16), permissions.endswith(b"s"), file)
+    return Line(int(low, 16), int(high, 16), permissions, int(offset, 16), file, b"".join(path))
+
+
+def read_maps() -> list[Line]:
+    with open("/proc/self/maps", "rb") as maps:
+        return list(map(_parse, maps))
 
 
 class Mappings:
@@ -66,7 +82,8 @@ class Mappings:
 
     def _read_areas(self, start: int, end: int) -> Iterator[Area]:
         if self._listed is None:
-            self._listed = list(map(_parse, self._file))
+            lines = map(_parse, self._file)
+            self._listed = [Area(line.start, line.end, b"s" in line.permissions, line.file) for line in lines]
         first = bisect_right(self._listed, start, key=lambda area: area.end)
         yield from takewhile(lambda area: area.start < end, islice(self._listed, first, None))
 
@@ -85,6 +102,4 @@ def file_name_of(area: Area) -> bytes:
     try:
         return os.readlink(b"/proc/self/map_files/%x-%x" % area[:2])
     except OSError:  # The mapping has been split or merged since, or this is gVisor.
-        with open("/proc/self/maps", "rb") as maps:
-            lines = (line for line in maps if _parse(line).file == area.file)
-            return b"".join(next(lines, b"").rstrip(b"\n").split(maxsplit=5)[5:])
+        return next((line.path for line in read_maps() if line.file == area.file), b"")

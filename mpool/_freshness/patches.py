@@ -25,6 +25,7 @@ from mpool._freshness.machine_code import (
     Architecture,
     Site,
 )
+from mpool._freshness.mappings import Line, read_maps
 from mpool._native import layout
 from mpool._native.loader import kernels_handle, symbol_address
 
@@ -40,16 +41,6 @@ _system_call = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_size_t] * 6)(("sys
 
 class PatchError(Exception):
     pass
-
-
-class _Line(NamedTuple):
-    """Of /proc/self/maps."""
-
-    start: int
-    end: int
-    permissions: bytes
-    offset: int
-    path: bytes
 
 
 class Code(NamedTuple):
@@ -90,13 +81,7 @@ def libc_address(name: str) -> int:
     return ctypes.cast(getattr(own, f"__{name}", own[name]), ctypes.c_void_p).value or 0
 
 
-def _read_maps() -> list[_Line]:
-    with open("/proc/self/maps", "rb") as maps:
-        rows = [[*line.rstrip(b"\n").replace(b"-", b" ", 1).split(maxsplit=6), b""] for line in maps]
-    return [_Line(int(row[0], 16), int(row[1], 16), row[2], int(row[3], 16), row[6]) for row in rows]
-
-
-def _code_of(lines: list[_Line], address: int, expected: frozenset[int]) -> Code:
+def _code_of(lines: list[Line], address: int, expected: frozenset[int]) -> Code:
     """A library's mappings are consecutive, and other patchers may have split its code into several."""
     for path, group in groupby(lines, lambda line: line.path):
         own = list(group)
@@ -107,7 +92,7 @@ def _code_of(lines: list[_Line], address: int, expected: frozenset[int]) -> Code
     raise PatchError("the code of libc or of the dynamic loader was not found")
 
 
-def _find_libraries(lines: list[_Line]) -> list[Code]:
+def _find_libraries(lines: list[Line]) -> list[Code]:
     if any(b"/vgpreload_" in line.path for line in lines):
         raise PatchError("valgrind would not notice the patches")
     if hasattr(libc, "__sanitizer_get_allocated_size") and hasattr(libc, "__sanitizer_print_stack_trace"):
@@ -117,7 +102,7 @@ def _find_libraries(lines: list[_Line]) -> list[Code]:
     return [_code_of(lines, libc_address("munmap"), _IN_LIBC), _code_of(lines, loader, _IN_LOADER)]
 
 
-def _find_ucx(lines: list[_Line]) -> Iterator[Code]:
+def _find_ucx(lines: list[Line]) -> Iterator[Code]:
     """UCX 1.13 diverts libc's brk to a system call of its own, so malloc's heap would shrink unseen."""
     code = [line for line in lines if b"x" in line.permissions and _UCX_HOOKS.search(line.path)]
     for path, address in {line.path: line.start for line in code}.items():
@@ -126,7 +111,7 @@ def _find_ucx(lines: list[_Line]) -> Iterator[Code]:
             yield _code_of(lines, address, frozenset())
 
 
-def _map_near(code: Code, nbytes: int, reach: int, lines: list[_Line]) -> int:
+def _map_near(code: Code, nbytes: int, reach: int, lines: list[Line]) -> int:
     """New pages that all of this code can jump to."""
     gaps = [(low.end, high.start) for low, high in pairwise(lines) if high.start - low.end >= nbytes]
     places = [low if low >= code.end else high - nbytes for low, high in gaps]
@@ -138,9 +123,7 @@ def _map_near(code: Code, nbytes: int, reach: int, lines: list[_Line]) -> int:
     raise PatchError("no address near libc is free")
 
 
-def _write_stubs(
-    machine: Architecture, code: Code, sites: list[Site], lines: list[_Line]
-) -> dict[int, bytes]:
+def _write_stubs(machine: Architecture, code: Code, sites: list[Site], lines: list[Line]) -> dict[int, bytes]:
     """Returns the jumps that lead to them, by where each belongs."""
     entry = ctypes.cast(kernels_handle().mpool_hook_entry, ctypes.c_void_p).value or 0
     nbytes = align_up(STUB_BYTES * len(sites), PAGE)
@@ -166,7 +149,7 @@ def _map_copy(code: Code, start: int, nbytes: int) -> int:
     return checked(libc.mmap(0, nbytes, READ_WRITE, ANONYMOUS, -1, 0))
 
 
-def _replace_pages(code: Code, scanned: bytes, jumps: dict[int, bytes], lines: list[_Line]) -> None:
+def _replace_pages(code: Code, scanned: bytes, jumps: dict[int, bytes], lines: list[Line]) -> None:
     """Replaces the page of each jump, or its two pages."""
     pages = sorted({align_down(at + i, PAGE) for at, jump in jumps.items() for i in (0, len(jump) - 1)})
     for _, run in groupby(enumerate(pages), lambda pair: pair[1] - pair[0] * PAGE):
@@ -207,7 +190,7 @@ def patch() -> Code:
     """
     if (machine := ARCHITECTURES.get(os.uname().machine)) is None:
         raise PatchError(f"there are none for {os.uname().machine}")
-    lines = _read_maps()
+    lines = read_maps()
     _libraries[:] = _libraries or _find_libraries(lines)
     plans = []
     for code in [*_libraries, *_find_ucx(lines)]:

@@ -26,10 +26,9 @@ def is_logged(cache: Cache) -> int:
 def is_method_of(device: Object, name: Object, function: Object) -> bool:
     """Whether this function is still behind the device's method. A program that wraps one must see every call."""
     method = c.PyObject_GetAttr(device, name)
-    if method == 0:
-        c.PyErr_Clear()
-        return False
-    is_same = type_of(method) == bindings().method_type and c.PyMethod_Function(method) == function
+    is_same = (
+        method != 0 and type_of(method) == bindings().method_type and c.PyMethod_Function(method) == function
+    )
     c.Py_DecRef(method)
     return is_same
 
@@ -46,8 +45,9 @@ def choose_route(cache: Cache) -> int:
         and is_method_of(device.python, bindings().name_register, device.register_method)
         and is_method_of(device.python, bindings().name_deregister, device.deregister_method)
     )
-    # No Python runs from here on, so no other thread can add a callback meanwhile.
+    # No Python runs in these three lines, so no other thread can add a callback meanwhile.
     has_callbacks = c.PyList_Size(cache.callbacks) != 0
     cache.is_native = is_fit and not has_callbacks
     cache.is_overheard = logged or has_callbacks or cache.is_fenced
-    return True
+    # A Ctrl-C that is waiting is raised now. At the first line of a device's deregister, it would cost the region.
+    return c.PyErr_Occurred() == 0 and (cache.is_native or c.Py_MakePendingCalls() == 0)

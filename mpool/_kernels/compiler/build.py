@@ -3,12 +3,13 @@
 The code is for the architecture's baseline CPU, so that one wheel serves every model.
 """
 
-import contextlib
 import ctypes
 import inspect
 import marshal
+import multiprocessing
 import os
 import re
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, get_args
 
@@ -113,26 +114,12 @@ def _compile(names: list[str]) -> dict[str, tuple[str, str]]:
 
 
 def _compile_side_by_side(names: list[str]) -> dict[str, tuple[str, str]]:
-    """On as many cores as there are. Whatever a worker fails to deliver is compiled here."""
     compiled = _compile(names[:1])  # Numba sets itself up once, for all the workers.
-    shares = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(names) or 1)
-    pipes = []
-    for share in range(1, shares):
-        with contextlib.suppress(OSError):
-            reader, writer = os.pipe()
-            with open(writer, "wb") as output:
-                if os.fork() == 0:
-                    try:
-                        marshal.dump(_compile(names[share::shares]), output)
-                        output.flush()
-                    finally:
-                        os._exit(0)
-            pipes.append(reader)
-    compiled |= _compile(names[shares::shares])
-    for reader in pipes:
-        with open(reader, "rb") as results, contextlib.suppress(EOFError, ValueError):
-            compiled |= marshal.loads(results.read())
-    return compiled | _compile([name for name in names if name not in compiled])
+    shares = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    with ProcessPoolExecutor(shares, multiprocessing.get_context("fork")) as workers:
+        for share in workers.map(_compile, (names[first::shares] for first in range(1, shares + 1))):
+            compiled |= share
+    return compiled
 
 
 def _compile_changed(parts_file: Path) -> dict[str, tuple[str, str]]:

@@ -276,3 +276,9 @@ def test_a_monitor_that_was_asked_for_and_is_blocked_is_an_error(program):
 
 def test_owners_are_made_and_ended_safely_among_threads(program, torch):
     program("owners_under_threads")
+
+
+@pytest.mark.extended
+def test_a_held_tensor_on_a_queue_is_sent_after_its_release(program, torch):
+    result = program("held_tensor_on_a_queue")
+    assert (result.stdout, result.stderr) == ("7 True\n", "")

@@ -3,6 +3,7 @@
 import _thread
 import ctypes
 import importlib
+import logging
 import random
 import sys
 import threading
@@ -109,8 +110,10 @@ def a_cycle_on_a_concurrent_device():
             helper.start()
             wait_until(lambda: pool._cache.table.deregistering)
 
+        # After this the release has to ask the logger, which it does once its region is queued and not yet claimed.
+        logging.getLogger("mpool").setLevel(logging.INFO)
         with lock, pytest.raises(mpool.RegistrationError, match=r"'MainThread'.*'helper'.*lock="):
-            interrupted(0, held.release, ["/_cache/cache.py"], by=take_over)
+            interrupted(0, held.release, ["/_state/log.py"], by=take_over)
         helper.join()
     assert runtime.finalize().ok and not live
 

@@ -156,7 +156,7 @@ def hide_a_site(_):
 
 
 def is_patched(_):
-    code = patches._code_of(patches._read_maps(), MUNMAP, frozenset())
+    code = patches._code_of(patches.read_maps(), MUNMAP, frozenset())
     print(
         "pristine"
         if code.read(code.start, code.end).startswith(code.in_file(code.start, code.end))
