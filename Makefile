@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo build build-checked wheel test test-extended test-checked test-slow test-oldest test-rdma test-arm gpu-kit test-gpu coverage soak bench lint venv
+.PHONY: demo build build-checked wheel test test-extended test-checked test-slow test-oldest test-rdma test-arm gpu-kit test-gpu coverage soak bench docs lint venv
 
 demo: build
 	$(BIN)/mpool replay --backend auto scenarios/teardown/orphaned-pool.scn scenarios/teardown/no-ports.scn
@@ -76,6 +76,10 @@ soak: $(VENV)/.installed-test build
 bench: build
 	[ -d $(VENV)/ucx ] || $(BIN)/pip install -q --no-deps --target $(VENV)/ucx libucx-cu12
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+docs: $(VENV)/.installed-docs build
+	$(BIN)/python tools/build_reference.py
+	$(BIN)/python tools/build_site.py
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

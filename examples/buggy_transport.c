@@ -1,4 +1,4 @@
-/* A transport with a deliberate bug, which docs/reproduce-a-bug.md finds with `mpool explore`.
+/* A transport with a deliberate bug, which docs/scenarios.md finds with `mpool explore`.
  *
  * It keeps its regions in a doubly linked list, and pins nothing. `reg` forgets one of the two links, so `dereg`
  * crashes unless the newest region goes first. Compile with -DFIXED for the correct version.

@@ -1,4 +1,9 @@
-"""Registered (pinned) memory: a registration cache, pools, and a teardown that never calls an unloaded transport."""
+"""Registered (pinned) memory: a registration cache, pools, and a teardown that never calls an unloaded transport.
+
+`BLOCK_DOMAIN` is the domain under which tracemalloc's snapshots show blocks.
+
+`REGION_DOMAIN` is the domain under which tracemalloc's snapshots show pinned regions.
+"""
 
 import sys as _sys
 

@@ -1,6 +1,10 @@
 """`pool.c_api` inside `@njit` code, `nogil` and cached functions too. It needs Numba, which the `jit` extra brings.
 
 Each function takes `pool.c_api` first, and returns what its namesake in mpool.h does.
+
+`HIT_ONLY` is a flag of `acquire`. With it, every miss gives `-EWOULDBLOCK`, so the transport is never called.
+
+`NO_GIL` is a flag of `acquire`. With it, a miss that needs Python gives `-EWOULDBLOCK`.
 """
 
 from typing import Any

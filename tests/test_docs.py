@@ -2,6 +2,7 @@
 
 import re
 import sys
+import tomllib
 from collections import Counter
 
 import pytest
@@ -11,7 +12,7 @@ from support import ROOT, run
 
 pytestmark = pytest.mark.extended
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(page):
@@ -54,7 +55,9 @@ def anchors(page):
     return {*counts, *(f"{name}-{repeat}" for name, count in counts.items() for repeat in range(1, count))}
 
 
-@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("CONTRIBUTING.md")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name
+)
 def test_links_lead_to_a_file_and_to_a_heading_in_it(page):
     assert [
         (target.name, anchor)
@@ -65,6 +68,11 @@ def test_links_lead_to_a_file_and_to_a_heading_in_it(page):
 
 def test_the_readme_lists_every_page():
     assert set(PAGES[1:]) - {target for target, _ in links(PAGES[0])} == set()
+
+
+def test_the_sites_menu_lists_every_page():
+    menu = str(tomllib.loads((ROOT / "zensical.toml").read_text())["project"]["nav"])
+    assert [page for page in PAGES if f"'{page.relative_to(ROOT)}'" not in menu] == []
 
 
 def test_the_own_transport_example():

@@ -122,7 +122,7 @@ def surface():
 
 def not_in_the_manual(names):
     """A name is in the manual if its last word is there as code. A positional parameter needs only its function."""
-    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")))
     code = " ".join(match[0] for match in re.finditer(r"^```.*?^```|`[^`]+`", pages, re.M | re.S))
     words = {*re.findall(r"[\w-]+", code), *re.findall(r"\w+", code)}
 

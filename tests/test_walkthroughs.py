@@ -9,8 +9,11 @@ from support import ROOT, need_program, run
 
 pytestmark = pytest.mark.extended
 
-# The sessions on other pages show programs that the manual does not spell out.
-GUIDES = ["README.md", "docs/use-in-a-transport.md", "docs/add-to-ci.md", "docs/reproduce-a-bug.md"]
+GUIDES = [
+    str(page.relative_to(ROOT))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```console" in page.read_text()
+]
 # Process ids, addresses, times, and the folder of a system library.
 VARIES = re.compile(r"(?<===)\d+(?===)|0x[0-9a-fA-F]+|\d+\.\d+ ?s\b|(?<=\(in )/\S*/")
 END_OF_BLOCK = "-- end of block --"

@@ -11,7 +11,7 @@ To add one:
 3. If users construct it with options, export its class from btl/__init__.py: under TYPE_CHECKING, in
    `_ON_DEMAND` and in `__all__`.
 4. Check it with `mpool conform NAME`, and put its tests in tests/btl/transports.
-5. Describe it in docs/transports.md, and say in README.md what it has run on.
+5. Describe it in docs/transports.md, and say in docs/platforms.md what it has run on.
 """
 
 # The transports that can be selected by name, best first. Each is imported only when it is asked for.

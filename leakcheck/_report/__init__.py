@@ -6,5 +6,5 @@ To add a format:
    row for each finding. Pass every name and path from the program through `printable`, so that it stays text.
 2. In `leakcheck._command.options`, add a field to `Options` and a row to the table of options.
 3. Add a row to `Outputs` in `leakcheck._command.outputs`.
-4. Describe it in docs/report-formats.md.
+4. Describe it in docs/leakcheck.md.
 """

@@ -2,7 +2,7 @@
 """Runs the demo and the core tests on an emulated Arm machine:  tests/arm/run.py [pytest arguments]
 
 The guest has no network card, and sees nothing of this machine but a copy of the checkout. The tests run as root.
-Needs Debian's qemu-system-arm, cpio, kmod and e2fsprogs. docs/arm.md has the details.
+Needs Debian's qemu-system-arm, cpio, kmod and e2fsprogs. CONTRIBUTING.md has the details.
 """
 
 import argparse

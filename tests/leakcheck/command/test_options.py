@@ -106,7 +106,7 @@ def test_the_manual_lists_every_option_that_help_does(load, capsys):
     assert main(["--help"]) == 0
     in_help = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.M))
     assert len(in_help) > 30
-    assert in_help <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/ci-gates.md").read_text()))
+    assert in_help <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/reference/commands.md").read_text()))
 
 
 @pytest.mark.parametrize(

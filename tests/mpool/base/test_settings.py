@@ -94,7 +94,7 @@ def test_info(uring, monitor):
 
 
 def test_the_manual_has_every_setting_with_its_help():
-    manual = (ROOT / "docs/settings.md").read_text()
+    manual = (ROOT / "docs/runtime.md").read_text()
     assert [
         name
         for name, setting in SETTINGS.items()

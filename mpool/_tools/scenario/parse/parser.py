@@ -27,7 +27,7 @@ def _step_name(words: list[str]) -> tuple[str, list[str]]:
             raise values.unknown("expectation", words[1], _EXPECTATIONS)
         return f"expect {values.keyword(words[1])}", words[2:]
     if first not in FORMS or " " in first:
-        advice = " A comment starts with #; docs/scenario-language.md lists the steps."
+        advice = " A comment starts with #; docs/scenarios.md lists the steps."
         raise Mistake(f"unknown step {values.shown(words[0])}.{did_you_mean(words[0], _KEYWORDS) or advice}")
     return first, words[1:]
 
