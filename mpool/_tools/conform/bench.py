@@ -155,10 +155,3 @@ class Bench:
             with contextlib.suppress(Untestable):
                 probe.round_trip()
         self.close()
-
-    @property
-    def library(self) -> str | None:
-        """The file of a native transport."""
-        from btl._spi import library_path
-
-        return library_path(self.component)

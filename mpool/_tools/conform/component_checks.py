@@ -6,6 +6,7 @@ import threading
 import warnings
 
 import btl
+from btl._spi import library_path
 from leakcheck._spi import counted, format_size, pinned_bytes, read
 from mpool._api.runtime import Runtime
 from mpool._base.caller import warn
@@ -61,7 +62,7 @@ def threads_left(bench: Bench) -> str:
     if started := [thread.name for thread in threading.enumerate() if thread not in pythons]:
         raise Fault(f"{counted(len(started), 'thread')} still running after close: {', '.join(started)}")
     text = f"{counted(len(kept), 'thread')} still running after close ({', '.join(sorted(set(kept)))})"
-    if bench.library:
+    if library_path(bench.component):
         raise Fault(f"{text}, in a library that is about to be unmapped")
     for _ in range(_CYCLES):
         bench.use_once()
@@ -71,11 +72,11 @@ def threads_left(bench: Bench) -> str:
 
 
 def library_unmapped(bench: Bench) -> str:
-    if bench.library is None:
+    if (library := library_path(bench.component)) is None:
         raise Untestable("it is not a native library")
     bench.use_once()
     bench.unload()
-    name = os.path.realpath(bench.library) if "/" in bench.library else f"/{bench.library}"
+    name = os.path.realpath(library) if "/" in library else f"/{library}"
     if os.fsencode(name) + b"\n" in read("self/maps"):
         raise Fault(
             "the library stays mapped after dlclose. Look for -z nodelete, a dlopen of itself, thread-local "
@@ -117,11 +118,8 @@ def under_a_runtime(bench: Bench) -> str:
                 f"{bench.component.name} has no active port, so a runtime unloads it. Bring a port up, or have "
                 "open return a device with active_ports of 1 or more. In C, that field is 0 unless you set it"
             )
-        pools = [
-            pool
-            for pool in runtime.pools.values()
-            if pool.state != "detached" and "host" in pool.device.memory
-        ]
+        usable = [pool for pool in runtime.pools.values() if pool.state != "detached"]
+        pools = [pool for pool in usable if "host" in pool.device.memory]
         for pool in pools:
             with contextlib.suppress(LimitError):
                 pool.register(bytearray(1)).release()

@@ -1,7 +1,6 @@
 """Checks of one open device. Each returns what it saw, or raises `Fault`."""
 
 import contextlib
-import ctypes
 import mmap
 import threading
 from collections.abc import Callable
@@ -18,10 +17,6 @@ from mpool._transport.failures import describe, is_exhaustion
 _ROUNDS = 200
 _MOST_REGIONS = 20_000
 _MOST_BYTES = 64 << 20
-
-
-def _protect(address: int, nbytes: int, protection: int) -> None:
-    checked(libc.mprotect(ctypes.c_size_t(address), ctypes.c_size_t(nbytes), protection))
 
 
 def _hold(probe: Probe, count: int) -> tuple[list[Any], Exception | None]:
@@ -133,7 +128,7 @@ def access(probe: Probe) -> str:
     grants = f"grants {declared.name or 'NONE'}"
     if probe.device.needs_writable:
         return grants
-    _protect(address, probe.size, mmap.PROT_READ)
+    checked(libc.mprotect(address, probe.size, mmap.PROT_READ))
     what = "read-only pages, though it does not declare needs_writable,"
     probe.deregister(probe.register(address, probe.size, what, declared & btl.Access.REMOTE_READ))
     return f"{grants}, and takes read-only pages"
@@ -170,23 +165,14 @@ def threading_level(probe: Probe) -> str:
     level = probe.device.threading
     if level == "caller":
         raise Untestable("it declares no more than one call at a time, from the program")
-    failures: list[Exception] = []
 
-    def side_by_side(works: list[Callable[[], object]]) -> None:
-        def guarded(work: Callable[[], object]) -> None:
-            try:
-                work()
-            except Exception as error:
-                failures.append(error)
-
-        workers = [threading.Thread(target=guarded, args=[work]) for work in works]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        if failures:
-            kind = Untestable if isinstance(failures[0], Untestable) else Fault
-            raise kind(f"it declares threading={level!r}, but on another thread {failures[0]}")
+    def side_by_side(work: Callable[[], object], count: int) -> None:
+        with ThreadPoolExecutor(count, initializer=threading.Barrier(count).wait) as others:
+            futures = [others.submit(work) for _ in range(count)]
+        for future in futures:
+            if failure := future.exception():
+                kind = Untestable if isinstance(failure, Untestable) else Fault
+                raise kind(f"it declares threading={level!r}, but on another thread {failure}")
 
     def churn() -> None:
         address = probe.memory(probe.size)
@@ -194,9 +180,9 @@ def threading_level(probe: Probe) -> str:
             probe.deregister(probe.register(address, probe.size))
 
     key = probe.register(probe.memory(probe.size), probe.size)
-    side_by_side([lambda: probe.deregister(key)])
+    side_by_side(lambda: probe.deregister(key), 1)
     count = probe.room_for(4) if level == "concurrent" else 1
-    side_by_side([churn] * count)
+    side_by_side(churn, count)
     return f"{level}: called from {counted(count, 'other thread')}"
 
 
@@ -206,7 +192,7 @@ def error_returns(probe: Probe) -> str:
     address = probe.memory(2 * probe.unit)
     hole = address + nbytes // 2 // probe.unit * probe.unit
     # The pages stay mapped, since someone else might map into a real hole.
-    _protect(hole, probe.unit, NO_ACCESS)
+    checked(libc.mprotect(hole, probe.unit, NO_ACCESS))
     try:
         key = probe.attempt(address, nbytes)
     except Exception as error:

@@ -1,1 +1,1 @@
-"""The `mpool replay` and `mpool explore` commands, and the collector for pytest."""
+"""The `mpool replay` and `mpool explore` commands."""

@@ -97,9 +97,8 @@ TRAIT_OPTIONS: Mapping[str, Callable[[str], Any]] = {
 }
 HINT_OPTIONS = {values.keyword(name): values.hint(name) for name in RULES}
 
-MEMORY, OBJECT, BLOCK, VIEW, HOLD = "memory", "object", "block", "view", "registration"
-HEAP = "heap"
-PIN = "pin"
+MEMORY, OBJECT, BLOCK, VIEW = "memory", "object", "block", "view"
+HOLD, HEAP, PIN = "registration", "heap", "pin"
 _BYTES = (MEMORY, OBJECT, BLOCK, VIEW)
 
 
@@ -228,6 +227,8 @@ FORMS: Mapping[str, Form] = {
 }
 PLACEHOLDERS = {name: form.arguments.split() for name, form in FORMS.items()}
 CALLBACKS = ("during", "on-close", "on-deregister")
+LOOKUPS = ("register", "register-many", "acquire", "alloc", "try-alloc", "alloc-many", "empty", "pin")
+_FOR_THE_REPLAY = {"runtime", "pool", "heap", "count", "stride", "whole", *FORMS["transport"].options.split()}
 
 
 class Step(NamedTuple):
@@ -245,8 +246,9 @@ class Step(NamedTuple):
 
 def as_keywords(step: Step) -> dict[str, Any]:
     """Returns the step's options that are passed to the library unchanged, as keyword arguments."""
-    own = FORMS[step.name].own_options
-    return {option.replace("-", "_"): value for option, value in step.options.items() if option in own}
+    return {
+        name.replace("-", "_"): value for name, value in step.options.items() if name not in _FOR_THE_REPLAY
+    }
 
 
 def usage(name: str) -> str:

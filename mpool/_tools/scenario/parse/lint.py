@@ -6,20 +6,8 @@ from typing import Any
 
 from btl._spi import did_you_mean
 from mpool._base.settings import SETTINGS, convert
-from mpool._tools.scenario.parse import transports, values
-from mpool._tools.scenario.parse.language import (
-    BLOCK,
-    CALLBACKS,
-    FORMS,
-    HEAP,
-    HOLD,
-    MEMORY,
-    OBJECT,
-    PIN,
-    PLACEHOLDERS,
-    VIEW,
-    Step,
-)
+from mpool._tools.scenario.parse import language, transports, values
+from mpool._tools.scenario.parse.language import BLOCK, FORMS, HEAP, HOLD, MEMORY, OBJECT, PIN, VIEW, Step
 from mpool._tools.scenario.parse.names import Names
 from mpool._tools.scenario.parse.source import Mistake
 from mpool._tools.scenario.parse.values import Name, Place
@@ -29,9 +17,8 @@ MAX_TRANSPORTS = 64
 MAIN = "main"
 
 _OUTERMOST = ("transport", "require", "tolerate", "exit")
-_LOOKUPS = ("register", "register-many", "acquire", "alloc", "try-alloc", "alloc-many", "empty", "pin")
 _TARGETS = {"POOL", "TRANSPORT", "TARGET"}
-_NAME_TARGETS = {name for name, placeholders in PLACEHOLDERS.items() if _TARGETS.intersection(placeholders)}
+_NAME_TARGETS = {name for name, words in language.PLACEHOLDERS.items() if _TARGETS.intersection(words)}
 _ENDED_BY = {MEMORY: "unmap", OBJECT: "destroy", BLOCK: "free", VIEW: "drop", HOLD: "release", HEAP: "close"}
 _ENDED_BY[PIN] = "drop"
 _ON_AN_EVENT = ("wait", "expect signals")
@@ -63,9 +50,7 @@ class Outline:
         self._exit = 0
         self._init_may_fail = False
         self._tolerates = False
-        self._unknown_name: Mistake | None = (
-            None  # What the last action is, unless an `expect error` follows.
-        )
+        self._unknown_name: Mistake | None = None  # The last action's, unless an `expect error` follows.
         self._signalled: set[str] = set()
         self._unsignalled: dict[tuple[str, str], int] = {}  # The first line of each step on such an event.
         self._visit_all(steps, (), (), 1)
@@ -110,9 +95,7 @@ class Outline:
         if form.takes or form.makes:
             self._check_variables(step, counters)
         if form.has_body:
-            repeats, counter = 1, None
-            if step.name in ("repeat", "thread"):
-                repeats, _, counter = step.arguments
+            repeats, _, counter = step.arguments if step.name in ("repeat", "thread") else (1, None, None)
             running = dict(self._running)
             if step.name == "fork":
                 self._running = dict.fromkeys(running, 0)
@@ -128,13 +111,13 @@ class Outline:
             raise Mistake(f"the program exits on line {self._exit}, so only `expect` can follow")
         if inside and step.name in _OUTERMOST:
             raise Mistake(f"`{step.name}` cannot be inside `{inside[-1]}`. Move it out")
-        if step.name in ("interrupt", "raise") and not any(block in CALLBACKS for block in inside):
+        if step.name in ("interrupt", "raise") and set(inside).isdisjoint(language.CALLBACKS):
             raise Mistake(f"`{step.name}` ends a call from inside. Put it in a `during` block")
-        if step.name == "join" and any(block == "thread" or block in CALLBACKS for block in inside):
+        if step.name == "join" and set(inside) & {"thread", *language.CALLBACKS}:
             raise Mistake("`join` waits for every thread, so only the main one can. Use `signal` and `wait`")
         if step.name in _OF_THE_STEP_BEFORE and not before:
             raise Mistake(f"`{step.name}` is about the step before it, and there is none")
-        if step.name in ("expect hit", "expect miss") and before not in _LOOKUPS:
+        if step.name in ("expect hit", "expect miss") and before not in language.LOOKUPS:
             raise Mistake(f"`{step.name}` follows `{before}`. Put it right after a `register`")
         if step.name == "exit":
             self._exit = step.line
@@ -194,13 +177,11 @@ class Outline:
         if self._layouts and not step.options and step.name not in _NAME_TARGETS:
             return
         targets = [("POOL", step.options["pool"])] if "pool" in step.options else []
-        targets += [
-            pair for pair in zip(PLACEHOLDERS[step.name], step.arguments, strict=False) if pair[0] in _TARGETS
-        ]
+        arguments = zip(language.PLACEHOLDERS[step.name], step.arguments, strict=False)
+        targets += [(kind, argument) for kind, argument in arguments if kind in _TARGETS]
         if step.name == "init" and step.options.get("transports", "none").lower() != "none":
-            targets += [
-                ("TRANSPORT", name) for name in step.options["transports"].removeprefix("^").split(",")
-            ]
+            listed = step.options["transports"].removeprefix("^").split(",")
+            targets += [("TRANSPORT", name) for name in listed]
         if step.name in ("fail", "during") and step.arguments[1] in ("register", "deregister"):
             targets[-1] = ("POOL", step.arguments[0])
         if not self._layouts and (targets or self._running):

@@ -16,19 +16,13 @@ def layout_of(step: Step) -> dict[str, int]:
 
 
 def declare(step: Step, backend: btl.Component | None = None) -> btl.Simulated:
-    traits = as_keywords(step)
-    if backend is not None and backend.name != step.arguments[0]:
+    name, traits, capacity = step.arguments[0], as_keywords(step), step.options.get("capacity")
+    if backend is not None and backend.name != name:
         # With a backend's own, helper threads would reorder the calls.
         traits.setdefault("threading", "caller")
-    capacity = step.options.get("capacity")
     try:
         transport = btl.Simulated(
-            step.arguments[0],
-            layout_of(step),
-            backend=backend,
-            capacity_bytes=capacity,
-            max_calls=0,
-            **traits,
+            name, layout_of(step), backend=backend, capacity_bytes=capacity, max_calls=0, **traits
         )
     except ValueError as error:
         raise Mistake(str(error).removeprefix("device '0': ")) from None

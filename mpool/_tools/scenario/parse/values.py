@@ -11,6 +11,7 @@ import btl
 from btl._spi import RULES, did_you_mean, parse_memory
 from leakcheck._spi import format_size, parse_size
 from mpool._api.stats import FIGURES
+from mpool._base import errors
 from mpool._tools.scenario.parse.source import Mistake
 
 MAX_SIZE = 1 << 44
@@ -18,23 +19,26 @@ MAX_DEVICES = 64
 MAX_PORTS = 255
 MAX_SECONDS = 30
 
-ERRORS = (
-    "invalid-free",
-    "invalid-release",
-    "invalid-write",
-    "unmapped-while-held",
-    "teardown-failure",
-    "registration",
-    "limit",
-    "transport-gone",
-    "finalized",
-    "unknown-name",
-    "unavailable",
-    "value",
-    "mpool",
-    "stale",
-    "interrupted",
-)
+
+class StaleError(Exception):
+    """A key reaches pages that are no longer the program's."""
+
+
+# What a step may raise, the most specific first.
+RAISED_ERRORS: Mapping[str, type[BaseException]] = {
+    "invalid-free": errors.InvalidFreeError,
+    "invalid-release": errors.InvalidReleaseError,
+    "limit": errors.LimitError,
+    "registration": errors.RegistrationError,
+    "transport-gone": errors.TransportGoneError,
+    "finalized": errors.FinalizedError,
+    "unknown-name": errors.UnknownNameError,
+    "mpool": errors.MpoolError,
+    "unavailable": btl.UnavailableError,
+    "value": ValueError,
+    "stale": StaleError,
+    "interrupted": KeyboardInterrupt,
+}
 FEATURES = ("monitor", "hooks", "idle-regions")
 CALLS = ("open", "register", "deregister", "close", "unload")
 
@@ -58,6 +62,14 @@ class Name(NamedTuple):
         return f"{self.base}[{index}]"
 
 
+class Spot(NamedTuple):
+    """A place, once its counters have their values."""
+
+    name: str
+    offset: int
+    is_bare: bool  # It was written with no offset.
+
+
 class Place(NamedTuple):
     """`a`, `a+8`, `a-8` or `a+i*4k+8`."""
 
@@ -65,8 +77,9 @@ class Place(NamedTuple):
     offset: int | None = None
     strides: tuple[tuple[str, int], ...] = ()
 
-    def resolve(self, counters: Mapping[str, int]) -> int:
-        return (self.offset or 0) + sum(counters[counter] * stride for counter, stride in self.strides)
+    def resolve(self, counters: Mapping[str, int]) -> Spot:
+        offset = (self.offset or 0) + sum(counters[counter] * stride for counter, stride in self.strides)
+        return Spot(self.name.resolve(counters), offset, self.offset is None)
 
 
 class Amount(NamedTuple):
@@ -143,7 +156,7 @@ def seconds(word: str) -> float:
 
 
 _yes_or_no = one_of("answer", "yes", "true", "on", "1", "no", "false", "off", "0")
-error_name = one_of("error", *ERRORS)
+error_name = one_of("error", *RAISED_ERRORS, "invalid-write", "unmapped-while-held", "teardown-failure")
 
 
 def flag(word: str) -> bool:

@@ -13,20 +13,8 @@ from mpool._tools.scenario.parse.values import Name, Place
 
 MAX_STEPS = 1000
 
-TEARDOWN = (
-    "free",
-    "release",
-    "unpin",
-    "drop",
-    "unmap",
-    "destroy",
-    "unload",
-    "close-module",
-    "finalize",
-    "flush",
-    "trim",
-    "progress",
-)
+_ENDINGS = ("free", "release", "unpin", "drop", "unmap", "destroy")
+TEARDOWN = (*_ENDINGS, "unload", "close-module", "finalize", "flush", "trim", "progress")
 # These may race with teardown, and so are moved with it unless a later step needs what they make.
 _RACERS = ("alloc", "register", "send", "load", "reserve", "invalidate")
 _UNREPEATABLE = ("thread", "fork", "exit", "hang", "wait", *CALLBACKS)

@@ -3,7 +3,9 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
 
 from leakcheck._spi import Findings, current_ledger, findings_of
 from mpool._tools.common.isolation import Beacon
@@ -11,6 +13,7 @@ from mpool._tools.scenario.parse import transports
 from mpool._tools.scenario.parse.language import FORMS, Step
 from mpool._tools.scenario.parse.lint import Outline, is_whole
 from mpool._tools.scenario.parse.source import Mistake
+from mpool._tools.scenario.parse.values import RAISED_ERRORS, Name, Place
 from mpool._tools.scenario.run import step_view
 from mpool._tools.scenario.steps import (
     block_steps,
@@ -20,26 +23,24 @@ from mpool._tools.scenario.steps import (
     invariants,
     memory_steps,
     runtime_steps,
-    track_steps,
     transfers,
 )
 from mpool._tools.scenario.steps.control_steps import Escape, LoopEnded
-from mpool._tools.scenario.steps.cursor import EXPECTABLE, Cursor, Raised
+from mpool._tools.scenario.steps.cursor import Cursor
 from mpool._tools.scenario.steps.machine import Absent, Conditions, Machine
-from mpool._tools.scenario.steps.outcome import Failure, Outcome, Skip
+from mpool._tools.scenario.steps.outcome import Failure, Outcome, Raised, Skip
 
-_MODULES = (
-    runtime_steps,
-    block_steps,
-    memory_steps,
-    track_steps,
-    cache_steps,
-    transfers,
-    control_steps,
-    expectations,
-)
-HANDLERS = {name: handler for module in _MODULES for name, handler in module.HANDLERS.items()}
 
+def _handlers_in(*modules: ModuleType) -> dict[str, Callable[..., None]]:
+    steps = {"do_" + name.replace("-", "_").replace(" ", "_"): name for name in FORMS}
+    return {steps[name]: vars(module)[name] for module in modules for name in vars(module) if name in steps}
+
+
+# These work on the machine alone, and the others on the cursor of their thread.
+_ON_THE_MACHINE = _handlers_in(runtime_steps, block_steps, memory_steps, cache_steps, transfers)
+HANDLERS = _ON_THE_MACHINE | _handlers_in(control_steps, expectations)
+
+_EXPECTABLE = tuple(RAISED_ERRORS.values())
 _MAX_KEPT = 1000  # The most warnings, and the most passed-over lines, that an outcome keeps.
 # The leak checker looks for holders from `__main__` first, so with the handles there it finds them at once.
 _HOLDER = "variables"
@@ -63,35 +64,38 @@ class Player(Cursor):
         if not machine.has_started and FORMS[step.name].needs_runtime:
             self.branch().play([Step(step.line, "init", (), {})])
         machine.beacon.line = step.line
+        arguments = [
+            each.resolve(self.counters) if type(each) in (Name, Place) else each for each in step.arguments
+        ]
         try:
             with current_ledger().overridden_site(step.name, machine.path, step.line):
                 if is_expectation:
-                    HANDLERS[step.name](self, step)
+                    HANDLERS[step.name](self, step, *arguments)
                 else:
-                    self._act(step)
+                    self._act(step, arguments)
             machine.check_books()
         except (Escape, LoopEnded, Skip):
             raise
         except (Failure, Mistake) as error:
             error.line = error.line or step.line
             raise
-        except EXPECTABLE as error:
+        except _EXPECTABLE as error:
             raise Failure(f"{Raised.of(error).names[0]}: {error}", "error", step.line) from None
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             message = f"{type(error).__name__}: {error} (in {place.name}, {place.filename}:{place.lineno})"
             raise Failure(message, type(error).__name__, step.line) from None
 
-    def _act(self, step: Step) -> None:
+    def _act(self, step: Step, arguments: list[Any]) -> None:
         machine = self.machine
         self.last, self.raised, self.calls_from = step, None, machine.last_call()
+        ending = None  # The variable that a plain `free` or `release` ends, after `tolerate`.
         try:
-            is_plain_ending = (
-                machine.tolerates and step.name in ("free", "release") and is_whole(step) and not step.options
-            )
-            was_live = is_plain_ending and self.variable(step.arguments[0]).is_live
-            HANDLERS[step.name](self, step)
-        except EXPECTABLE as error:
+            if machine.tolerates and step.name in ("free", "release") and is_whole(step) and not step.options:
+                ending = machine.variable(arguments[0].name if step.name == "free" else arguments[0])
+            was_live = ending is not None and ending.is_live
+            HANDLERS[step.name](machine if step.name in _ON_THE_MACHINE else self, step, *arguments)
+        except _EXPECTABLE as error:
             self.raised = Raised.of(error)
         except Absent:
             if machine.tolerates:
@@ -110,8 +114,8 @@ class Player(Cursor):
                 self.is_explained = invariants.is_explained(machine, step, self.raised)
                 machine.stats["refusals"] += "limit" in self.raised.names
             if machine.is_exact and not machine.conditions.measures_only:
-                if is_plain_ending:
-                    invariants.check_ending(step, self.variable(step.arguments[0]), was_live, self.raised)
+                if ending:
+                    invariants.check_ending(step, ending, was_live, self.raised)
                 elif not self.raised:
                     invariants.check_state(machine, step)
 
@@ -119,27 +123,6 @@ class Player(Cursor):
         if not self.is_explained and self.raised and self.last:
             name = self.raised.names[0]
             raise Failure(f"unexpected {name}: {self.raised.message}", name, self.last.line)
-
-    def judge_finished_runtimes(self) -> None:
-        for session in [each for each in self.machine.unjudged if each.report]:
-            self.machine.unjudged.remove(session)
-            invariants.judge_report(self.machine, session)
-
-    def conclude(self) -> None:
-        machine = self.machine
-        control_steps.join(machine)
-        machine.beacon.line = 0
-        for name, session in reversed(list(machine.sessions.items())):
-            if session in machine.unjudged and session.report is None:
-                self.play([Step(0, "finalize", (), {"runtime": name})])
-        self.judge_finished_runtimes()
-        invariants.judge_transports(machine)
-        if machine.tracked - machine.expected_tracked and not machine.tolerates:
-            invariants.refuse_leaks(track_steps.tracked_leaks(machine))
-        track_steps.untrack_all(machine)
-        for line in machine.hooks_to_come.values():
-            if not machine.tolerates:
-                raise Failure("this call never came, so the steps inside never ran", line=line)
 
 
 def _variable_in(holder: str) -> str:
@@ -173,7 +156,7 @@ def replay(
             player.play(steps)
             if not machine.has_started:
                 player.play([Step(0, "init", (), {})])
-            player.conclude()
+            control_steps.conclude(player)
         except Skip as reason:
             outcome = Outcome("SKIP", str(reason))
         except Mistake as mistake:

@@ -10,9 +10,9 @@ from mpool._api.pool import Pool
 from mpool._base.errors import InvalidReleaseError, RegistrationError, TransportGoneError
 from mpool._cache.segments import Segment
 from mpool._native.layout import HIT_ONLY
-from mpool._tools.scenario.parse.language import BLOCK, HOLD, PIN, VIEW, Step
+from mpool._tools.scenario.parse.language import BLOCK, HOLD, PIN, VIEW, Step, as_keywords
 from mpool._tools.scenario.parse.source import Mistake
-from mpool._tools.scenario.steps.cursor import Cursor, Handler
+from mpool._tools.scenario.parse.values import Spot
 from mpool._tools.scenario.steps.machine import Machine, Variable
 from mpool._tools.scenario.steps.memory import Pages, buffer_at
 from mpool._tools.scenario.steps.memory_steps import present
@@ -61,19 +61,19 @@ class Ticket:
         self._kept = None
 
 
-def _options(step: Step) -> dict[str, Any]:
-    return {
-        key: step.options[key]
-        for key in ("access", "cache", "permanent", "granule", "label")
-        if key in step.options
-    }
-
-
-def _hold(cursor: Cursor, step: Step, pool: Pool, ranges: list[tuple[int, int]], handle: object) -> None:
-    variable = Variable(PIN if step.name == "pin" else HOLD, ranges, cursor.machine.session(step))
-    variable.pool, variable.base = pool, cursor.variable(step.arguments[1])
+def _hold(
+    machine: Machine,
+    step: Step,
+    name: str,
+    spot: Spot,
+    pool: Pool,
+    ranges: list[tuple[int, int]],
+    handle: object,
+) -> None:
+    variable = Variable(PIN if step.name == "pin" else HOLD, ranges, machine.session(step))
+    variable.pool, variable.base = pool, machine.variable(spot.name)
     variable.is_permanent = step.options.get("permanent", step.name == "pin")
-    cursor.machine.define(cursor.name(step.arguments[0]), variable, handle)
+    machine.define(name, variable, handle)
 
 
 def as_buffer(machine: Machine, name: str, source: Any) -> memoryview:
@@ -93,108 +93,75 @@ def as_buffer(machine: Machine, name: str, source: Any) -> memoryview:
     return view.toreadonly() if isinstance(source, Pages) and source.is_readonly else view
 
 
-def _register(cursor: Cursor, step: Step) -> None:
-    _, place, size = step.arguments
-    base, source = cursor.variable(place), present(cursor, place)
-    address, nbytes = cursor.span(place, size)
-    pool, whole = cursor.machine.pool(step), step.options.get("whole", False)
-    if base.kind == BLOCK and place.offset is None and size is None:
-        registration = pool.register(source, **_options(step))
-    elif base.memory == "host" and (
+def do_register(machine: Machine, step: Step, name: str, spot: Spot, size: int | None) -> None:
+    base, source = machine.variable(spot.name), present(machine, spot.name)
+    address, nbytes = machine.span(spot, size)
+    pool, whole, options = machine.pool(step), step.options.get("whole", False), as_keywords(step)
+    is_buffer = (
         whole or base.kind == VIEW or isinstance(source, Owned) or getattr(source, "is_readonly", False)
-    ):
-        offset = address - base.address
-        registration = pool.register(
-            as_buffer(cursor.machine, cursor.name(place), source)[offset : offset + nbytes],
-            whole=whole,
-            **_options(step),
-        )
-    else:
-        registration = pool.register_range(
-            address, nbytes, memory=base.memory, owner=keeper_of(source), **_options(step)
-        )
-    _hold(cursor, step, pool, [(address, nbytes)], registration)
-
-
-def _register_many(cursor: Cursor, step: Step) -> None:
-    _, place, nbytes = step.arguments
-    count, stride = step.options.get("count", 1), step.options.get("stride", nbytes)
-    first, _ = cursor.span(place, max(count - 1, 0) * stride + nbytes)
-    addresses = [first + index * stride for index in range(count)]
-    pool, owner = cursor.machine.pool(step), keeper_of(present(cursor, place))
-    batch = pool.register_many(
-        addresses, nbytes, memory=cursor.variable(place).memory, owner=owner, **_options(step)
     )
-    _hold(cursor, step, pool, [(address, nbytes) for address in addresses], batch)
+    if base.kind == BLOCK and spot.is_bare and size is None:
+        handle = pool.register(source, **options)
+    elif base.memory == "host" and is_buffer:
+        part = as_buffer(machine, spot.name, source)[spot.offset : spot.offset + nbytes]
+        handle = pool.register(part, whole=whole, **options)
+    else:
+        handle = pool.register_range(address, nbytes, memory=base.memory, owner=keeper_of(source), **options)
+    _hold(machine, step, name, spot, pool, [(address, nbytes)], handle)
 
 
-def _acquire(cursor: Cursor, step: Step) -> None:
-    _, place, size = step.arguments
-    address, nbytes = cursor.span(place, size)
-    pool = cursor.machine.pool(step)
+def do_register_many(machine: Machine, step: Step, name: str, spot: Spot, nbytes: int) -> None:
+    count, stride = step.options.get("count", 1), step.options.get("stride", nbytes)
+    first, _ = machine.span(spot, max(count - 1, 0) * stride + nbytes)
+    addresses, memory = [first + index * stride for index in range(count)], machine.variable(spot.name).memory
+    pool, owner = machine.pool(step), keeper_of(present(machine, spot.name))
+    batch = pool.register_many(addresses, nbytes, memory=memory, owner=owner, **as_keywords(step))
+    _hold(machine, step, name, spot, pool, [(address, nbytes) for address in addresses], batch)
+
+
+def do_acquire(machine: Machine, step: Step, name: str, spot: Spot, size: int | None) -> None:
+    (address, nbytes), pool = machine.span(spot, size), machine.pool(step)
     access = step.options.get("access", pool.device.access)
     flags = access.value | (HIT_ONLY if step.options.get("hit-only") else 0)
-    cursor.machine.is_exact = False
-    ticket = Ticket(pool, address, nbytes, flags, keeper_of(present(cursor, place)))
-    _hold(cursor, step, pool, [(address, nbytes)], ticket)
+    machine.is_exact = False
+    ticket = Ticket(pool, address, nbytes, flags, keeper_of(present(machine, spot.name)))
+    _hold(machine, step, name, spot, pool, [(address, nbytes)], ticket)
 
 
-def _release(cursor: Cursor, step: Step) -> None:
-    name, signals, event = (
-        cursor.name(step.arguments[0]),
-        cursor.machine.signals,
-        step.options.get("after", ""),
-    )
+def do_release(machine: Machine, step: Step, name: str) -> None:
+    signals, event = machine.signals, step.options.get("after", "")
     so_far = signals[event]
-    cursor.machine.handle(name).release(after=(lambda: signals[event] > so_far) if event else None)
-    cursor.machine.variable(name).count(-1)
-    cursor.machine.end(name)
+    machine.handle(name).release(after=(lambda: signals[event] > so_far) if event else None)
+    machine.give_back(name)
 
 
-def _owned_bytes(cursor: Cursor, step: Step, target: Any) -> memoryview:
-    source = present(cursor, target)
-    if not isinstance(source, Owned | PlacedObject) or cursor.variable(target).memory != "host":
+def _owned_bytes(machine: Machine, step: Step, name: str) -> memoryview:
+    source = present(machine, name)
+    if not isinstance(source, Owned | PlacedObject) or machine.variable(name).memory != "host":
         raise Mistake(
             f"`{step.name}` takes host memory with an owner. Use an `object`, or map it with kind=array"
         )
     return memoryview(source.exporter)
 
 
-def _pin(cursor: Cursor, step: Step) -> None:
-    _, place, size = step.arguments
-    whole, (address, nbytes) = _owned_bytes(cursor, step, place), cursor.span(place, size)
-    pool, offset = cursor.machine.pool(step), address - cursor.variable(place).address
-    _hold(
-        cursor, step, pool, [(address, nbytes)], pool.pin(whole[offset : offset + nbytes], **_options(step))
-    )
+def do_pin(machine: Machine, step: Step, name: str, spot: Spot, size: int | None) -> None:
+    whole = _owned_bytes(machine, step, spot.name)
+    (address, nbytes), pool = machine.span(spot, size), machine.pool(step)
+    pin = pool.pin(whole[spot.offset : spot.offset + nbytes], **as_keywords(step))
+    _hold(machine, step, name, spot, pool, [(address, nbytes)], pin)
 
 
-def _unpin(cursor: Cursor, step: Step) -> None:
-    cursor.machine.pool(step).unpin(_owned_bytes(cursor, step, step.arguments[0]))
+def do_unpin(machine: Machine, step: Step, name: str) -> None:
+    machine.pool(step).unpin(_owned_bytes(machine, step, name))
 
 
-def _invalidate(cursor: Cursor, step: Step) -> None:
-    cursor.machine.pool(step).invalidate(
-        *cursor.span(*step.arguments), memory=cursor.variable(step.arguments[0]).memory
-    )
+def do_invalidate(machine: Machine, step: Step, spot: Spot, size: int | None) -> None:
+    machine.pool(step).invalidate(*machine.span(spot, size), memory=machine.variable(spot.name).memory)
 
 
-def _flush(cursor: Cursor, step: Step) -> None:
-    cursor.machine.pool(step).flush()
+def do_flush(machine: Machine, step: Step) -> None:
+    machine.pool(step).flush()
 
 
-def _progress(cursor: Cursor, step: Step) -> None:
-    cursor.machine.pool(step).progress()
-
-
-HANDLERS: dict[str, Handler] = {
-    "register": _register,
-    "register-many": _register_many,
-    "acquire": _acquire,
-    "release": _release,
-    "pin": _pin,
-    "unpin": _unpin,
-    "invalidate": _invalidate,
-    "flush": _flush,
-    "progress": _progress,
-}
+def do_progress(machine: Machine, step: Step) -> None:
+    machine.pool(step).progress()

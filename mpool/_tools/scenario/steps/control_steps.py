@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable
 from itertools import count
 
+import leakcheck
 from mpool._state.waits import poller
 from mpool._tools.common.isolation import Died, run_isolated
 from mpool._tools.scenario.parse.language import MAX_THREADS, Step
 from mpool._tools.scenario.parse.source import Mistake
-from mpool._tools.scenario.steps.cursor import Cursor, Handler
+from mpool._tools.scenario.steps import invariants
+from mpool._tools.scenario.steps.cursor import Cursor
 from mpool._tools.scenario.steps.machine import Machine
 from mpool._tools.scenario.steps.outcome import Failure
 
@@ -28,8 +30,7 @@ class Escape(Exception):
         self.error = error
 
 
-def _repeat(cursor: Cursor, step: Step) -> None:
-    repeats, _, counter = step.arguments
+def do_repeat(cursor: Cursor, step: Step, repeats: int, _: object, counter: str | None) -> None:
     inner = cursor.branch()
     inner.until = step.options.get("until", cursor.until)
     try:
@@ -59,8 +60,8 @@ def _aside(cursor: Cursor, step: Step) -> Callable[..., None]:
     return play
 
 
-def _thread(cursor: Cursor, step: Step) -> None:
-    machine, (copies, _, counter) = cursor.machine, step.arguments
+def do_thread(cursor: Cursor, step: Step, copies: int | None, _: object, counter: str | None) -> None:
+    machine = cursor.machine
     machine.threads[:] = [thread for thread in machine.threads if thread.is_alive() or thread.ident is None]
     if len(machine.threads) + (copies or 1) > MAX_THREADS:
         raise Mistake(f"more than the limit of {MAX_THREADS} threads would run at once. Add a `join`")
@@ -86,14 +87,36 @@ def join(machine: Machine) -> None:
     machine.check_books()
 
 
-def _fork(cursor: Cursor, step: Step) -> None:
+def do_join(cursor: Cursor, step: Step) -> None:
+    join(cursor.machine)
+
+
+def conclude(cursor: Cursor) -> None:
+    """Does what a file leaves out: `join`, `finalize`, and the judging of all that it did not expect."""
+    machine = cursor.machine
+    join(machine)
+    machine.beacon.line = 0
+    for name, session in reversed(list(machine.sessions.items())):
+        if session in machine.unjudged and session.report is None:
+            cursor.play([Step(0, "finalize", (), {"runtime": name})])
+    invariants.judge_finished_runtimes(machine)
+    invariants.judge_transports(machine)
+    if machine.tracked - machine.expected_tracked and not machine.tolerates:
+        invariants.refuse_leaks(machine.tracked_leaks())
+    # Exploring makes many replays in one process, and a later one may get the same addresses.
+    while machine.tracked:
+        leakcheck.untrack(machine.tracked.pop())
+    for line in () if machine.tolerates else machine.hooks.values():
+        raise Failure("this call never came, so the steps inside never ran", line=line)
+
+
+def do_fork(cursor: Cursor, step: Step) -> None:
     def in_child() -> tuple[str, str, int] | None:
         cursor.machine.become_child()
         inner = cursor.branch()
-        inner.until = frozenset()
         try:
             inner.play(step.body)
-            inner.conclude()
+            conclude(inner)
         except (Failure, Mistake) as error:
             return str(error), getattr(error, "rule", ""), error.line
         return None
@@ -106,61 +129,47 @@ def _fork(cursor: Cursor, step: Step) -> None:
         raise Failure(f"in the forked child: {message}", rule, line) if rule else Mistake(message, line)
 
 
-def _during(cursor: Cursor, step: Step) -> None:
+def do_during(cursor: Cursor, step: Step, target: str, call: str) -> None:
     machine, play, seen = cursor.machine, _aside(cursor, step), count(1)
-    target, call = step.arguments
     target = target.partition(":")[0] if call == "open" else target
 
     def hook(*heard: str) -> None:
         if heard == (target, call) and next(seen) == step.options.get("nth", 1):
-            machine.hooks.remove(hook)
-            del machine.hooks_to_come[hook]
+            del machine.hooks[hook]
             play()
 
-    machine.hooks_to_come[hook] = step.line
-    machine.hooks.append(hook)
+    machine.hooks[hook] = step.line
 
 
-def _on_close(cursor: Cursor, step: Step) -> None:
-    cursor.machine.transports[step.arguments[0]].on_close(_aside(cursor, step))
+def do_on_close(cursor: Cursor, step: Step, transport: str) -> None:
+    cursor.machine.transports[transport].on_close(_aside(cursor, step))
 
 
-def _on_deregister(cursor: Cursor, step: Step) -> None:
+def do_on_deregister(cursor: Cursor, step: Step) -> None:
     cursor.machine.pool(step).on_deregister(_aside(cursor, step))
 
 
-def _signal(cursor: Cursor, step: Step) -> None:
-    cursor.machine.signals[step.arguments[0]] += 1
+def do_signal(cursor: Cursor, step: Step, event: str) -> None:
+    cursor.machine.signals[event] += 1
     poller().poll()  # A release that waited for this ends here, and not at some later step.
 
 
-def _wait(cursor: Cursor, step: Step) -> None:
-    wait_until(cursor.machine, lambda: cursor.machine.signals[step.arguments[0]])
+def do_wait(cursor: Cursor, step: Step, event: str) -> None:
+    wait_until(cursor.machine, lambda: cursor.machine.signals[event])
 
 
-def _hang(cursor: Cursor, step: Step) -> None:
+def do_sleep(cursor: Cursor, step: Step, seconds: float) -> None:
+    time.sleep(seconds)
+
+
+def do_hang(cursor: Cursor, step: Step) -> None:
     cursor.machine.hung.add(threading.current_thread())
     threading.Event().wait()
 
 
-def _escape(cursor: Cursor, step: Step) -> None:
-    raise Escape(
-        KeyboardInterrupt() if step.name == "interrupt" else RuntimeError(f"raised on line {step.line}")
-    )
+def do_interrupt(cursor: Cursor, step: Step) -> None:
+    raise Escape(KeyboardInterrupt())
 
 
-HANDLERS: dict[str, Handler] = {
-    "repeat": _repeat,
-    "thread": _thread,
-    "join": lambda cursor, step: join(cursor.machine),
-    "fork": _fork,
-    "during": _during,
-    "on-close": _on_close,
-    "on-deregister": _on_deregister,
-    "signal": _signal,
-    "wait": _wait,
-    "sleep": lambda cursor, step: time.sleep(step.arguments[0]),
-    "hang": _hang,
-    "interrupt": _escape,
-    "raise": _escape,
-}
+def do_raise(cursor: Cursor, step: Step) -> None:
+    raise Escape(RuntimeError(f"raised on line {step.line}"))

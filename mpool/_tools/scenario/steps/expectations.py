@@ -6,40 +6,37 @@ import os
 import leakcheck
 from leakcheck._spi import LEAK_PHRASES, Error, Leak, counted, error_text
 from mpool._tools.common.threads import threads
-from mpool._tools.scenario.parse import values
 from mpool._tools.scenario.parse.language import Step
 from mpool._tools.scenario.parse.lint import MAIN
+from mpool._tools.scenario.parse.values import Amount, Spot, statistic
 from mpool._tools.scenario.steps.control_steps import join, wait_until
-from mpool._tools.scenario.steps.cursor import Cursor, Handler, Raised
+from mpool._tools.scenario.steps.cursor import Cursor
 from mpool._tools.scenario.steps.invariants import describe_leaks, unexpected_errors
 from mpool._tools.scenario.steps.machine import Heard
-from mpool._tools.scenario.steps.memory import Scratch, pieces
+from mpool._tools.scenario.steps.memory import load, pieces
 from mpool._tools.scenario.steps.memory_steps import touched_span
-from mpool._tools.scenario.steps.outcome import Failure
-from mpool._tools.scenario.steps.track_steps import tracked_leaks
+from mpool._tools.scenario.steps.outcome import Failure, Raised
 from mpool._tools.scenario.steps.transfers import segments_of
 
 _MAX_CALLS_SHOWN = 20
 
 
-def _hit_or_miss(cursor: Cursor, step: Step) -> None:
+def do_expect_hit(cursor: Cursor, step: Step) -> None:
     """Judges by the calls that the transport got, so that wrong counts in the cache cannot hide a fault."""
     if cursor.raised:
         raise Failure(f"the step before raised {cursor.raised.names[0]}: {cursor.raised.message}")
-    pool = step.options.get("pool")
-    made = [
-        each
-        for each in cursor.calls(own=True)
-        if each.call.name == "register" and pool in (None, each.target)
-    ]
+    pool, heard = step.options.get("pool"), cursor.calls(own=True)
+    made = [each for each in heard if each.call.name == "register" and pool in (None, each.target)]
     if made and step.name == "expect hit":
         raise Failure(f"it was a miss: {made[0].target} registered {made[0].call.nbytes:,} bytes")
     if not made and step.name == "expect miss":
         raise Failure("it was a hit: no device was asked to register")
 
 
-def _check_raised(raised: Raised, step: Step) -> None:
-    name, text = step.arguments
+do_expect_miss = do_expect_hit
+
+
+def _check_raised(raised: Raised, step: Step, name: str, text: str | None) -> None:
     if name not in raised.names:
         raise Failure(f"the step before raised {raised.names[0]} instead: {raised.message}")
     if text and text not in raised.message:
@@ -50,13 +47,12 @@ def _check_raised(raised: Raised, step: Step) -> None:
         )
 
 
-def _error(cursor: Cursor, step: Step) -> None:
+def do_expect_error(cursor: Cursor, step: Step, name: str, text: str | None) -> None:
     """Of what the step before raised, or else of what has been recorded since the last such `expect`."""
-    name, text = step.arguments
     raised = cursor.raised
     was_raised = raised is not None and (not cursor.is_explained or name in raised.names)
     if raised and was_raised:
-        _check_raised(raised, step)
+        _check_raised(raised, step, name, text)
         cursor.is_explained = True
     recorded: list[Error] = []
     wanted = step.options.get("runtime")
@@ -89,8 +85,8 @@ def _spelled(cursor: Cursor, heard: Heard) -> str:
     return f"{call}:{subject}"
 
 
-def _calls(cursor: Cursor, step: Step) -> None:
-    wanted, heard = [pattern for pattern in step.arguments if pattern[0] != "none"], cursor.calls()
+def do_expect_calls(cursor: Cursor, step: Step, *patterns: tuple[str, str]) -> None:
+    wanted, heard = [pattern for pattern in patterns if pattern[0] != "none"], cursor.calls()
     pairs = zip(heard, wanted, strict=False)
     if len(wanted) != len(heard) or not all(_matches(cursor, each, *pattern) for each, pattern in pairs):
         shown = " ".join(_spelled(cursor, each) for each in heard[:_MAX_CALLS_SHOWN])
@@ -99,16 +95,15 @@ def _calls(cursor: Cursor, step: Step) -> None:
         raise Failure(f"the calls were: {shown or 'none'}{more}{raised}")
 
 
-def _pool(cursor: Cursor, step: Step) -> None:
-    name, state = step.arguments
-    pool = cursor.machine.session(step).runtime.pools.get(name)
+def do_expect_pool(cursor: Cursor, step: Step, name: str, state: str) -> None:
+    pool = cursor.machine.runtime(step).pools.get(name)
     if (pool.state if pool else "absent") != state:
         raise Failure(f"{name} is {pool.state}" if pool else f"the runtime has no pool {name}")
 
 
-def _stat(cursor: Cursor, step: Step) -> None:
-    name, amount = values.statistic(step.arguments[0]), step.arguments[1]
-    runtime, pool = cursor.machine.session(step).runtime, step.options.get("pool")
+def do_expect_stat(cursor: Cursor, step: Step, word: str, amount: Amount) -> None:
+    name = statistic(word)
+    runtime, pool = cursor.machine.runtime(step), step.options.get("pool")
     if pool and pool not in runtime.pools:
         raise Failure(f"the runtime has no pool {pool}")
     heap = step.options.get("heap")
@@ -117,8 +112,7 @@ def _stat(cursor: Cursor, step: Step) -> None:
         raise Failure(f"{name} is {stats[name]:,}")
 
 
-def _live(cursor: Cursor, step: Step) -> None:
-    target, amount = step.arguments
+def do_expect_live(cursor: Cursor, step: Step, target: str, amount: Amount) -> None:
     transport, device = cursor.machine.transport(target)
 
     def live() -> int:
@@ -129,14 +123,16 @@ def _live(cursor: Cursor, step: Step) -> None:
         raise Failure(f"{target} has {counted(found, 'region')}")
 
 
-def _loaded(cursor: Cursor, step: Step) -> None:
-    transport = cursor.machine.transports[step.arguments[0]]
+def do_expect_loaded(cursor: Cursor, step: Step, name: str) -> None:
+    transport = cursor.machine.transports[name]
     if transport.loaded != (step.name == "expect loaded"):
         raise Failure(f"{transport.name} is {'loaded' if transport.loaded else 'not loaded'}")
 
 
-def _segments(cursor: Cursor, step: Step) -> None:
-    name, amount = cursor.name(step.arguments[0]), step.arguments[1]
+do_expect_unloaded = do_expect_loaded
+
+
+def do_expect_segments(cursor: Cursor, step: Step, name: str, amount: Amount) -> None:
     found = sum(
         len(segments) for _, _, segments in segments_of(cursor.machine, name, step.options.get("pool"))
     )
@@ -144,33 +140,33 @@ def _segments(cursor: Cursor, step: Step) -> None:
         raise Failure(f"{name} has {counted(found, 'segment')}")
 
 
-def _data(cursor: Cursor, step: Step) -> None:
-    place, size, byte = step.arguments
-    with Scratch() as scratch:
-        for address, nbytes in pieces(*touched_span(cursor, place, size)):
-            try:
-                rest = scratch.load(address, nbytes).lstrip(bytes([byte]))
-            except OSError:
-                raise Failure("this memory is not mapped") from None
-            if rest:
-                offset = address + nbytes - len(rest) - cursor.variable(place).address
-                raise Failure(f"byte {offset:,} of {cursor.name(place)} is {rest[0]:#04x}")
+def do_expect_data(cursor: Cursor, step: Step, spot: Spot, size: int, byte: int) -> None:
+    for address, nbytes in pieces(*touched_span(cursor.machine, spot, size)):
+        try:
+            rest = load(address, nbytes).lstrip(bytes([byte]))
+        except OSError:
+            raise Failure("this memory is not mapped") from None
+        if rest:
+            offset = address + nbytes - len(rest) - cursor.machine.variable(spot.name).address
+            raise Failure(f"byte {offset:,} of {spot.name} is {rest[0]:#04x}")
 
 
-def _apart_or_overlap(cursor: Cursor, step: Step) -> None:
-    one, other = map(cursor.variable, step.arguments)
+def do_expect_apart(cursor: Cursor, step: Step, *names: str) -> None:
+    one, other = map(cursor.machine.variable, names)
     overlap = one.address < other.address + other.nbytes and other.address < one.address + one.nbytes
     if overlap != (step.name == "expect overlap"):
         raise Failure("they overlap" if overlap else "they do not overlap")
 
 
-def _signals(cursor: Cursor, step: Step) -> None:
-    event, amount = step.arguments
+do_expect_overlap = do_expect_apart
+
+
+def do_expect_signals(cursor: Cursor, step: Step, event: str, amount: Amount) -> None:
     if not amount.admits(found := cursor.machine.signals[event]):
         raise Failure(f"{event} was signalled {counted(found, 'time')}")
 
 
-def _threads(cursor: Cursor, step: Step) -> None:
+def do_expect_threads(cursor: Cursor, step: Step, amount: Amount) -> None:
     """By the kernel's count, without the scenario's own and io_uring's workers."""
 
     def others() -> int:
@@ -178,13 +174,13 @@ def _threads(cursor: Cursor, step: Step) -> None:
         return len(threads().keys() - own)
 
     # A thread that has been joined may stay listed for a moment.
-    wait_until(cursor.machine, lambda: step.arguments[0].admits(others()), 1.0)
-    if not step.arguments[0].admits(found := others()):
+    wait_until(cursor.machine, lambda: amount.admits(others()), 1.0)
+    if not amount.admits(found := others()):
         raise Failure(f"{counted(found, 'other thread')} running")
 
 
-def _warning(cursor: Cursor, step: Step) -> None:
-    if not any(step.arguments[0] in warning for warning in cursor.machine.warnings):
+def do_expect_warning(cursor: Cursor, step: Step, text: str) -> None:
+    if not any(text in warning for warning in cursor.machine.warnings):
         raise Failure(f"the warnings were: {'; '.join(cursor.machine.warnings) or 'none'}")
 
 
@@ -202,10 +198,10 @@ def _leaks_for(cursor: Cursor, step: Step) -> list[Leak]:
     """A snapshot has what is tracked, and a runtime's report does not."""
     report = _report_for(cursor, step)
     is_final = report is cursor.machine.session(step).report
-    return report.leaks + (tracked_leaks(cursor.machine) if is_final else [])
+    return report.leaks + (cursor.machine.tracked_leaks() if is_final else [])
 
 
-def _clean(cursor: Cursor, step: Step) -> None:
+def do_expect_clean(cursor: Cursor, step: Step) -> None:
     if step.options.get("runtime", MAIN) not in cursor.machine.sessions:
         return
     if leaks := _leaks_for(cursor, step):
@@ -214,8 +210,7 @@ def _clean(cursor: Cursor, step: Step) -> None:
         raise Failure(f"there is an error: {error_text(errors[0])}")
 
 
-def _leak(cursor: Cursor, step: Step) -> None:
-    kind, nbytes = step.arguments
+def do_expect_leak(cursor: Cursor, step: Step, kind: str, nbytes: int) -> None:
     every_leak, session = _leaks_for(cursor, step), cursor.machine.session(step)
     leaks = [leak for leak in every_leak if leak.kind == kind]
     found = {"blocks": sum(leak.blocks for leak in leaks), "records": len(leaks)}
@@ -230,29 +225,6 @@ def _leak(cursor: Cursor, step: Step) -> None:
             cursor.machine.expected_tracked |= cursor.machine.tracked
 
 
-def _report(cursor: Cursor, step: Step) -> None:
-    if step.arguments[0] not in str(_report_for(cursor, step)):
+def do_expect_report(cursor: Cursor, step: Step, text: str) -> None:
+    if text not in str(_report_for(cursor, step)):
         raise Failure("the report does not say so")
-
-
-HANDLERS: dict[str, Handler] = {
-    "expect hit": _hit_or_miss,
-    "expect miss": _hit_or_miss,
-    "expect error": _error,
-    "expect calls": _calls,
-    "expect pool": _pool,
-    "expect stat": _stat,
-    "expect live": _live,
-    "expect loaded": _loaded,
-    "expect unloaded": _loaded,
-    "expect segments": _segments,
-    "expect data": _data,
-    "expect apart": _apart_or_overlap,
-    "expect overlap": _apart_or_overlap,
-    "expect signals": _signals,
-    "expect threads": _threads,
-    "expect warning": _warning,
-    "expect clean": _clean,
-    "expect leak": _leak,
-    "expect report": _report,
-}

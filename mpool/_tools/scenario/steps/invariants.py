@@ -8,26 +8,14 @@ import btl
 from btl._spi import lasting_deregister_failures
 from leakcheck._spi import LEAK_PHRASES, Error, Leak, counted, error_text
 from mpool._base.errors import RegistrationError, TransportGoneError
-from mpool._tools.scenario.parse.language import BLOCK, HOLD, Step
-from mpool._tools.scenario.steps.cursor import Raised
+from mpool._tools.scenario.parse.language import BLOCK, HOLD, LOOKUPS, Step
 from mpool._tools.scenario.steps.machine import Machine, Session, Variable
-from mpool._tools.scenario.steps.outcome import Failure
+from mpool._tools.scenario.steps.outcome import Failure, Raised
 from mpool._tools.scenario.steps.transfers import routes
 
 _MAX_LEAKS_SHOWN = 5
 _ALWAYS_SUCCEED = ("finalize", "exit", "drop", "trim", "close")
-_ASK_A_DEVICE: tuple[str, ...] = (
-    "init",
-    "transport",
-    "load",
-    "alloc",
-    "reserve",
-    "register",
-    "register-many",
-    "acquire",
-    "pin",
-)
-_ASK_A_DEVICE += ("try-alloc", "alloc-many", "empty", "heap", "runtime-heap", "extend")
+_ASK_A_DEVICE = (*LOOKUPS, "init", "transport", "load", "reserve", "heap", "runtime-heap", "extend")
 
 
 def describe_leaks(leaks: Sequence[Leak]) -> str:
@@ -64,7 +52,7 @@ def refuse_leaks(unexpected: Sequence[Leak]) -> None:
         raise Failure(f"unexpected leak: {describe_leaks(unexpected)}", "leak", unexpected[-1].stack[0].line)
 
 
-def judge_report(machine: Machine, session: Session) -> None:
+def _judge_report(machine: Machine, session: Session) -> None:
     """Nothing may be in it that the file did not expect or, after `tolerate`, bring about."""
     assert session.report is not None
     leaks = session.report.leaks
@@ -94,16 +82,20 @@ def judge_report(machine: Machine, session: Session) -> None:
             )
 
 
+def judge_finished_runtimes(machine: Machine) -> None:
+    """Checks the report of each runtime that has finalized since the last call."""
+    for session in [each for each in machine.unjudged if each.report]:
+        machine.unjudged.remove(session)
+        _judge_report(machine, session)
+
+
 def judge_transport(machine: Machine, transport: btl.Simulated) -> None:
     """Checks that nothing is left on a transport. Call it once no runtime uses the transport."""
     name, live, failed = transport.name, len(transport.live), _failed_teardown_calls(transport)
     if machine.failure_was_reported and not machine.is_exact:
         return  # A call may still be in flight.
     if (forgotten := live - lasting_deregister_failures(transport)) > 0:
-        raise Failure(
-            f"{counted(forgotten, 'region')} of {name} never got a deregister",
-            "balance",
-        )
+        raise Failure(f"{counted(forgotten, 'region')} of {name} never got a deregister", "balance")
     if live and not transport.loaded:
         raise Failure(
             f"{name} was unloaded, though a region of it could not be deregistered", "unloaded too soon"
@@ -130,21 +122,17 @@ def _check_keys(machine: Machine, name: str) -> None:
 def check_state(machine: Machine, step: Step) -> None:
     """After a step that succeeded: what it unloaded is out of reach, and every key that can be read is real."""
     if step.name in ("unload", "finalize"):
-        allowed = ("closed",) if step.name == "finalize" else ("detached",)
-        for pool in machine.session(step).runtime.pools.values():
-            if step.arguments in ((), (pool.name.partition(":")[0],)) and pool.state not in allowed:
+        state = "closed" if step.name == "finalize" else "detached"
+        for pool in machine.runtime(step).pools.values():
+            if step.arguments in ((), (pool.name.partition(":")[0],)) and pool.state != state:
                 raise Failure(f"{pool.name} is {pool.state} after {step.name}", "pool state")
         if len(machine.unjudged) == 1:
             for name in step.arguments or machine.transports:
                 judge_transport(machine, machine.transports[name])
     if step.name in ("unload", "finalize", "load", "flush", "trim"):
         for name, variable in list(machine.variables.values.items()):
-            if (
-                variable.is_live
-                and variable.kind in (BLOCK, HOLD)
-                and variable.session
-                and name in machine.handles
-            ):
+            has_keys = variable.is_live and variable.kind in (BLOCK, HOLD)
+            if has_keys and variable.session and name in machine.handles:
                 _check_keys(machine, name)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import btl
 import leakcheck
 from btl._spi import PAGE, Call
-from leakcheck._spi import Error
+from leakcheck._spi import NAME_BITS, Error, Leak, current_ledger, group_leaks
 from mpool._api.pool import Pool
 from mpool._api.runtime import Runtime
 from mpool._tools.common.isolation import Beacon
@@ -20,7 +20,7 @@ from mpool._tools.scenario.parse.language import Step
 from mpool._tools.scenario.parse.lint import MAIN, Outline
 from mpool._tools.scenario.parse.names import MAX_ENDED, Names
 from mpool._tools.scenario.parse.source import Mistake
-from mpool._tools.scenario.parse.values import transport_names
+from mpool._tools.scenario.parse.values import Spot, transport_names
 from mpool._tools.scenario.steps import backends
 from mpool._tools.scenario.steps.outcome import Failure, Skip
 
@@ -127,8 +127,7 @@ class Machine:
         self.planned_faults = Counter[tuple[str, str]]()  # The `fail` steps, by transport and call.
         self._call_numbers = count(1)
         self.passed_over: set[int] = set()
-        self.hooks: list[Callable[[str, str], None]] = []
-        self.hooks_to_come: dict[object, int] = {}  # The line of each `during` step that has not run yet.
+        self.hooks: dict[Callable[[str, str], None], int] = {}  # Each `during` step yet to run, and its line.
         self.threads: list[threading.Thread] = []
         self.hung: set[threading.Thread] = set()
         self.signals = Counter[str]()
@@ -151,7 +150,7 @@ class Machine:
         target = transport if call.device is None else f"{transport}:{call.device}"
         self.calls.append(Heard(next(self._call_numbers), target, call))
         self.call_counts[target, call.name] += 1
-        for hook in self.hooks[:]:
+        for hook in list(self.hooks):
             hook(target, call.name)
 
     def last_call(self) -> int:
@@ -189,8 +188,11 @@ class Machine:
             raise Absent("there is no runtime, since its `init` failed or never ran")
         return self.sessions[name]
 
+    def runtime(self, step: Step) -> Runtime:
+        return self.session(step).runtime
+
     def pool(self, step: Step) -> Pool:
-        return self.session(step).runtime.pool(step.options.get("pool"))
+        return self.runtime(step).pool(step.options.get("pool"))
 
     def transport(self, target: str) -> tuple[btl.Simulated, str | None]:
         """Returns the transport that `target` names, and the device's name too if `target` is a pool."""
@@ -212,6 +214,15 @@ class Machine:
         if forgotten := self.variables.end(name):
             self.handles.pop(forgotten, None)
 
+    def give_back(self, name: str) -> None:
+        self.variable(name).count(-1)
+        self.end(name)
+
+    def drop(self, name: str) -> None:
+        self.handle(name)  # This raises if it was dropped already.
+        del self.handles[name]
+        self.end(name)
+
     def variable(self, name: str) -> Variable:
         if name not in self.variables.values:
             raise Absent(
@@ -226,6 +237,29 @@ class Machine:
             raise Absent(f"{name} was dropped, so nothing can use its handle")
         return self.handles[name]
 
+    def span(self, spot: Spot, nbytes: int | None, *, before: int = 0, after: int = 0) -> tuple[int, int]:
+        """Returns a place's address and size. Without `nbytes`, the range runs to the variable's end.
+
+        It may start up to `before` bytes ahead of the variable, and end up to `after` bytes past it.
+        """
+        variable, offset = self.variable(spot.name), spot.offset
+        nbytes = variable.nbytes - offset if nbytes is None else nbytes
+        if offset < -before or nbytes < 0 or offset + nbytes > variable.nbytes + after:
+            raise Mistake(
+                f"bytes {offset:,} to {offset + max(nbytes, 0):,} are outside {spot.name}, which has "
+                f"{variable.nbytes:,}. Make it larger, or the range smaller"
+            )
+        return variable.address + offset, nbytes
+
+    def tracked_leaks(self) -> list[Leak]:
+        """Tracked memory is in no runtime's report. Returns its leaks now, or as an `exit` judged them."""
+        if not self.tracked:
+            return []
+        ledger = current_ledger()
+        scope = ledger.process_scope
+        outstanding = ledger.inspect(("owner", lambda owner: (owner >> NAME_BITS) == scope.number))
+        return [*scope.findings().leaks, *group_leaks(each.leak(ledger.names.stacks) for each in outstanding)]
+
     def check_books(self) -> None:
         for transport in self.transports.values():
             if transport.violations:
@@ -235,6 +269,6 @@ class Machine:
 
     def become_child(self) -> None:
         """After a fork, the parent's runtimes, threads and callbacks are the parent's to answer for."""
-        for inherited in (self.unjudged, self.threads, self.hooks, self.hooks_to_come, self.reports):
+        for inherited in (self.unjudged, self.threads, self.hooks, self.reports):
             inherited.clear()
         self.tracked = set()

@@ -1,6 +1,7 @@
 """The program's own memory, as a scenario maps, replaces and touches it."""
 
 import ctypes
+import io
 import mmap
 import os
 
@@ -36,15 +37,12 @@ class Pages:
         self.is_shared, self.is_readonly = kind == "shared", kind == "readonly"
         self._protection = {"readonly": mmap.PROT_READ, "device": NO_ACCESS}.get(kind, READ_WRITE)
         self._sharing = mmap.MAP_SHARED if kind == "shared" else mmap.MAP_PRIVATE
-        self._alignment = max(alignment, PAGE)
-        self.room = align_up(max(nbytes, room), self._alignment)
-        self._reserve()
-        self.remap(self.address, align_up(nbytes, self._alignment))
-
-    def _reserve(self) -> None:
-        length = self.room + self._alignment - PAGE
+        alignment = max(alignment, PAGE)
+        self.room = align_up(max(nbytes, room), alignment)
+        length = self.room + alignment - PAGE
         self._reserved = _map(0, length, NO_ACCESS), length
-        self.address = align_up(self._reserved[0], self._alignment)
+        self.address = align_up(self._reserved[0], alignment)
+        self.remap(self.address, align_up(nbytes, alignment))
 
     def remap(self, address: int, nbytes: int) -> None:
         _map(address, nbytes, self._protection, self._sharing)
@@ -56,7 +54,7 @@ class Pages:
     def discard(self, address: int, nbytes: int) -> None:
         checked(libc.madvise(address, nbytes, mmap.MADV_DONTNEED))
 
-    def move_away(self, address: int, nbytes: int) -> None:
+    def move(self, address: int, nbytes: int) -> None:
         """mremap takes the pages elsewhere, as realloc may, and new ones are mapped in their place."""
         elsewhere = _map(0, nbytes, NO_ACCESS)
         try:
@@ -97,27 +95,23 @@ def buffer_at(address: int, nbytes: int) -> "ctypes.Array[ctypes.c_ubyte]":
     return (ctypes.c_ubyte * nbytes).from_address(address)
 
 
-class Scratch:
-    """A file in memory. Copying through it turns a bad address into an OSError instead of a crash."""
+def scratch_file() -> io.FileIO:
+    """A file in memory. Copying through one turns a bad address into an OSError instead of a crash."""
+    return io.FileIO(memory_file("scenario"), "r+")
 
-    def __enter__(self) -> "Scratch":
-        self.fd = memory_file("scenario")
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        os.close(self.fd)
+def load(address: int, nbytes: int) -> bytes:
+    with scratch_file() as file:
+        while (done := file.tell()) < nbytes:
+            file.write(buffer_at(address + done, nbytes - done))
+        return os.pread(file.fileno(), nbytes, 0)
 
-    def load(self, address: int, nbytes: int) -> bytes:
-        done = 0
-        while done < nbytes:
-            done += os.pwrite(self.fd, buffer_at(address + done, nbytes - done), done)
-        return os.pread(self.fd, nbytes, 0)
 
-    def store(self, address: int, data: bytes) -> None:
-        os.pwrite(self.fd, data, 0)
-        done = 0
-        while done < len(data):
-            done += os.preadv(self.fd, [buffer_at(address + done, len(data) - done)], done)
+def store(address: int, data: bytes) -> None:
+    with scratch_file() as file:
+        os.pwrite(file.fileno(), data, 0)
+        while (done := file.tell()) < len(data):
+            file.readinto(buffer_at(address + done, len(data) - done))
 
 
 def pieces(address: int, nbytes: int) -> list[tuple[int, int]]:

@@ -1,29 +1,31 @@
-"""Steps that map, replace and write the program's own memory."""
+"""Steps that map, replace, write and track the program's own memory."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import leakcheck
 from btl._spi import PAGE, next_serial
 from leakcheck._spi import format_size
 from mpool._base.alignment import align_up
+from mpool._base.errors import InvalidFreeError
 from mpool._tools.scenario.parse.language import BLOCK, MEMORY, OBJECT, Step
 from mpool._tools.scenario.parse.lint import is_whole
 from mpool._tools.scenario.parse.source import Mistake
-from mpool._tools.scenario.parse.values import Name, Place
-from mpool._tools.scenario.steps.cursor import Cursor, Handler
-from mpool._tools.scenario.steps.machine import Absent, Variable
-from mpool._tools.scenario.steps.memory import HeapMemory, Pages, Scratch, pieces
+from mpool._tools.scenario.parse.values import Spot
+from mpool._tools.scenario.steps.machine import Absent, Machine, Variable
+from mpool._tools.scenario.steps.memory import HeapMemory, Pages, pieces, store
 from mpool._tools.scenario.steps.outcome import Failure
-from mpool._tools.scenario.steps.owned_memory import Array, Owned, PlacedObject, SharedBuffer
+from mpool._tools.scenario.steps.owned_memory import Owned, PlacedObject, new_array, new_shared_buffer
 
 DEFAULT_BYTE = 0x01
 _MAX_REPLACEMENTS = 1000
 # These kinds of memory come from an allocator, which chooses where they lie each time.
 _ALLOCATED: dict[str, Callable[[int], HeapMemory | Owned]] = {
     "heap": HeapMemory,
-    "array": Array,
-    "shared-buffer": SharedBuffer,
+    "array": partial(Owned, new_array),
+    "shared-buffer": partial(Owned, new_shared_buffer),
 }
 
 
@@ -36,9 +38,8 @@ def _allocating(nbytes: int) -> Iterator[None]:
         raise Failure(f"cannot map {format_size(nbytes)}: {reason}") from None
 
 
-def _map(cursor: Cursor, step: Step) -> None:
-    machine, (name, nbytes) = cursor.machine, step.arguments
-    memory, room = step.options.get("memory", "host"), machine.outline.room.get(name.base, 0)
+def do_map(machine: Machine, step: Step, name: str, nbytes: int) -> None:
+    memory, room = step.options.get("memory", "host"), machine.outline.room.get(step.arguments[0].base, 0)
     kind = step.options.get("kind", "private") if memory == "host" else "device"
     with _allocating(nbytes):
         pages = (
@@ -46,47 +47,31 @@ def _map(cursor: Cursor, step: Step) -> None:
         )
     variable = Variable(MEMORY, [(pages.address, nbytes)])
     variable.memory = memory
-    machine.define(cursor.name(name), variable, pages)
+    machine.define(name, variable, pages)
 
 
-def _change_allocated(cursor: Cursor, step: Step, memory: HeapMemory | Owned) -> None:
-    if step.name not in ("unmap", "remap") or not is_whole(step):
-        what = "heap memory" if isinstance(memory, HeapMemory) else "an array or a shared buffer"
-        raise Mistake(f"{what} is freed with `unmap`, and allocated again with `remap`, only as a whole")
-    address, is_kept = memory.address, isinstance(memory, Owned) and memory.is_kept
-    memory.free()
-    if address and not is_kept:
-        cursor.machine.note_freed(address, memory.room, "host")
-    if step.name == "remap":
-        with _allocating(memory.room):
-            memory.allocate()
-        cursor.variable(step.arguments[0]).ranges = [(memory.address, memory.room)]
-
-
-def present(cursor: Cursor, target: Name | Place, kinds: Any = Owned) -> Any:
+def present(machine: Machine, name: str, kinds: Any = Owned) -> Any:
     """Returns a variable's handle, unless it is memory of these kinds that has been freed."""
-    handle = cursor.machine.handle(cursor.name(target))
+    handle = machine.handle(name)
     if isinstance(handle, kinds) and not handle.address:
         where = "went back to malloc" if isinstance(handle, HeapMemory) else "was freed"
-        raise Absent(f"{cursor.name(target)} {where}. Allocate it again, with `remap`")
+        raise Absent(f"{name} {where}. Allocate it again, with `remap`")
     return handle
 
 
-def _resize(cursor: Cursor, step: Step) -> None:
-    name, nbytes = step.arguments
-    if not isinstance(memory := present(cursor, name), Owned):
+def do_resize(machine: Machine, step: Step, name: str, nbytes: int) -> None:
+    if not isinstance(memory := present(machine, name), Owned):
         raise Mistake("`resize` takes memory with an owner. Map it with kind=array or kind=shared-buffer")
-    variable = cursor.variable(name)
+    variable = machine.variable(name)
     with _allocating(nbytes):
         memory.resize(nbytes)
-    cursor.machine.note_freed(variable.address, variable.nbytes, "host")
+    machine.note_freed(variable.address, variable.nbytes, "host")
     variable.ranges = [(memory.address, nbytes)]
 
 
-def _object(cursor: Cursor, step: Step) -> None:
-    name, place, size = step.arguments
-    base, pages = cursor.variable(place), cursor.machine.handle(cursor.name(place))
-    address, nbytes = cursor.span(place, size)
+def do_object(machine: Machine, step: Step, name: str, spot: Spot, size: int | None) -> None:
+    base, pages = machine.variable(spot.name), machine.handle(spot.name)
+    address, nbytes = machine.span(spot, size)
     if not (isinstance(pages, Pages) and nbytes):
         raise Mistake(
             "an object has at least one byte, of a mapping that is not heap memory and has no owner"
@@ -94,48 +79,55 @@ def _object(cursor: Cursor, step: Step) -> None:
     variable = Variable(OBJECT, [(address, nbytes)])
     variable.memory, variable.replaced = base.memory, base.replaced
     placed = PlacedObject(pages, address, nbytes, base.memory, is_array=step.options.get("like") != "buffer")
-    cursor.machine.define(cursor.name(name), variable, placed)
+    machine.define(name, variable, placed)
 
 
-def _destroy(cursor: Cursor, step: Step) -> None:
-    machine, name = cursor.machine, cursor.name(step.arguments[0])
+def do_destroy(machine: Machine, step: Step, name: str) -> None:
     machine.handle(name).destroy()
     machine.note_freed(*machine.variable(name).ranges[0], machine.variable(name).memory)
-    del machine.handles[name]
-    machine.end(name)
+    machine.drop(name)
 
 
-def _change(cursor: Cursor, step: Step) -> None:
-    machine, (place, nbytes) = cursor.machine, step.arguments
-    name, variable = cursor.name(place), cursor.variable(place)
-    pages = machine.handle(name)
+def _change_allocated(machine: Machine, step: Step, variable: Variable, memory: HeapMemory | Owned) -> None:
+    if step.name not in ("unmap", "remap") or not is_whole(step):
+        what = "heap memory" if isinstance(memory, HeapMemory) else "an array or a shared buffer"
+        raise Mistake(f"{what} is freed with `unmap`, and allocated again with `remap`, only as a whole")
+    address, is_kept = memory.address, isinstance(memory, Owned) and memory.is_kept
+    memory.free()
+    if address and not is_kept:
+        machine.note_freed(address, memory.room, "host")
+    if step.name == "remap":
+        with _allocating(memory.room):
+            memory.allocate()
+        variable.ranges = [(memory.address, memory.room)]
+
+
+def _change(machine: Machine, step: Step, spot: Spot, size: int | None) -> None:
+    variable, pages = machine.variable(spot.name), machine.handle(spot.name)
     if isinstance(pages, HeapMemory | Owned):
-        _change_allocated(cursor, step, pages)
+        _change_allocated(machine, step, variable, pages)
     else:
-        address, nbytes = cursor.span(place, nbytes, after=pages.room - variable.nbytes)
+        address, nbytes = machine.span(spot, size, after=pages.room - variable.nbytes)
         if address % PAGE or not nbytes:
             raise Mistake(
                 f"`{step.name}` works on whole pages. Give a size, and an offset that is a multiple of {PAGE}"
             )
-        change = {
-            "unmap": pages.unmap,
-            "remap": pages.remap,
-            "discard": pages.discard,
-            "move": pages.move_away,
-        }
         try:
-            change[step.name](address, align_up(nbytes, PAGE))
+            getattr(pages, step.name)(address, align_up(nbytes, PAGE))
         except OSError as error:
             raise Failure(f"the kernel refused: {error.strerror}") from None
         if step.name == "remap":
-            variable.ranges = [(variable.address, max(variable.nbytes, address + nbytes - variable.address))]
+            variable.ranges = [(variable.address, max(variable.nbytes, spot.offset + nbytes))]
         if not (step.name == "discard" and pages.is_shared):  # Shared pages outlive a discard.
             _note_replacement(variable, address, address + nbytes)
             machine.note_freed(address, nbytes, variable.memory)
     if step.name == "unmap" and is_whole(step):
-        machine.end(name)
+        machine.end(spot.name)
     elif step.name == "remap":
-        machine.variables.revive(name)
+        machine.variables.revive(spot.name)
+
+
+do_unmap = do_remap = do_discard = do_move = _change
 
 
 def _note_replacement(variable: Variable, start: int, end: int) -> None:
@@ -145,38 +137,39 @@ def _note_replacement(variable: Variable, start: int, end: int) -> None:
         del variable.replaced[next(iter(variable.replaced))]
 
 
-def touched_span(cursor: Cursor, place: Place, nbytes: int | None) -> tuple[int, int]:
+def touched_span(machine: Machine, spot: Spot, nbytes: int | None) -> tuple[int, int]:
     """A block's red zones may be touched, to overrun it. Nothing further out is the scenario's."""
-    variable, margin = cursor.variable(place), 0
+    variable, margin = machine.variable(spot.name), 0
     if variable.kind == BLOCK and variable.session:
         settings = variable.session.runtime._state.context.settings
         margin = settings.red_zone_bytes if settings.checking else 0
     else:
-        present(cursor, place, HeapMemory | Owned)
-    return cursor.span(place, nbytes, before=margin, after=margin)
+        present(machine, spot.name, HeapMemory | Owned)
+    return machine.span(spot, nbytes, before=margin, after=margin)
 
 
 def fill(address: int, nbytes: int, byte: int) -> None:
     try:
-        with Scratch() as scratch:
-            for start, length in pieces(address, nbytes):
-                scratch.store(start, bytes([byte]) * length)
+        for start, length in pieces(address, nbytes):
+            store(start, bytes([byte]) * length)
     except OSError:
         raise Failure("this memory is not mapped, or not writable") from None
 
 
-def _write(cursor: Cursor, step: Step) -> None:
-    fill(*touched_span(cursor, *step.arguments), step.options.get("byte", DEFAULT_BYTE))
+def do_write(machine: Machine, step: Step, spot: Spot, size: int | None) -> None:
+    fill(*touched_span(machine, spot, size), step.options.get("byte", DEFAULT_BYTE))
 
 
-HANDLERS: dict[str, Handler] = {
-    "map": _map,
-    "unmap": _change,
-    "remap": _change,
-    "discard": _change,
-    "move": _change,
-    "resize": _resize,
-    "object": _object,
-    "destroy": _destroy,
-    "write": _write,
-}
+def do_track(machine: Machine, step: Step, spot: Spot, size: int | None) -> None:
+    address, nbytes = machine.span(spot, size)
+    leakcheck.track(address, nbytes, step.options.get("label", spot.name))
+    machine.tracked.add(address)
+
+
+def do_untrack(machine: Machine, step: Step, spot: Spot) -> None:
+    address, _ = machine.span(spot, 0)
+    try:
+        leakcheck.untrack(address)
+    except ValueError as error:
+        raise InvalidFreeError(str(error)) from None  # As the report names it.
+    machine.tracked.discard(address)

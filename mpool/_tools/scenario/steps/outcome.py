@@ -1,9 +1,10 @@
-"""How a replay ends."""
+"""How a step or a replay ends."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from leakcheck._spi import Findings
+from mpool._tools.scenario.parse.values import RAISED_ERRORS
 
 
 class Failure(Exception):
@@ -17,6 +18,19 @@ class Failure(Exception):
 
 class Skip(Exception):
     """This machine lacks what the file requires."""
+
+
+class Raised(NamedTuple):
+    """An error without its traceback, whose frames would keep lost handles reachable."""
+
+    names: tuple[str, ...]
+    message: str
+    status: int | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Raised":
+        names = tuple(name for name, kind in RAISED_ERRORS.items() if isinstance(error, kind))
+        return cls(names, str(error), getattr(error, "status", None))
 
 
 class Outcome(NamedTuple):

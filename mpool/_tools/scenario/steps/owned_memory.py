@@ -2,33 +2,38 @@
 
 import ctypes
 import mmap
-import os
 import sys
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
-from mpool._base.libc import memory_file
 from mpool._freshness.owners import is_known, owner_of
 from mpool._native.layout import ARRAY_OWNER
 from mpool._native.loader import native
-from mpool._tools.scenario.steps.memory import buffer_at
+from mpool._tools.scenario.steps.memory import buffer_at, scratch_file
 
 
-class Owned(ABC):
+def new_array(nbytes: int) -> Any:
+    import numpy
+
+    return numpy.zeros(nbytes, "uint8")
+
+
+def new_shared_buffer(nbytes: int) -> mmap.mmap:
+    """An mmap of a file in memory, which is what a `SharedMemory` has."""
+    with scratch_file() as file:
+        file.truncate(nbytes)
+        return mmap.mmap(file.fileno(), nbytes)
+
+
+class Owned:
     """A real object, which the scenario frees, makes again and resizes. `address` is 0 while it is freed."""
 
     exporter: Any = None
     address = 0
 
-    def __init__(self, nbytes: int) -> None:
-        self.room = nbytes
+    def __init__(self, make: Callable[[int], Any], nbytes: int) -> None:
+        self._make, self.room = make, nbytes
         self.allocate()
-
-    @abstractmethod
-    def _make(self) -> Any: ...
-
-    @abstractmethod
-    def _resize(self, nbytes: int) -> None: ...
 
     def _locate(self) -> None:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.exporter))
@@ -39,7 +44,7 @@ class Owned(ABC):
         return self.exporter is not None and sys.getrefcount(self.exporter) > 2
 
     def allocate(self) -> None:
-        self.exporter = self._make()
+        self.exporter = self._make(self.room)
         self._locate()
 
     def free(self) -> None:
@@ -49,34 +54,9 @@ class Owned(ABC):
     def resize(self, nbytes: int) -> None:
         if self.is_kept:
             raise ValueError("it is registered, so it cannot be resized. Release its registrations first")
-        self._resize(nbytes)
+        self.exporter.resize(nbytes, **({} if isinstance(self.exporter, mmap.mmap) else {"refcheck": False}))
         self.room = nbytes
         self._locate()
-
-
-class Array(Owned):
-    def _make(self) -> Any:
-        import numpy
-
-        return numpy.zeros(self.room, "uint8")
-
-    def _resize(self, nbytes: int) -> None:
-        self.exporter.resize(nbytes, refcheck=False)
-
-
-class SharedBuffer(Owned):
-    """An mmap of a file in memory, which is what a `SharedMemory` has."""
-
-    def _make(self) -> Any:
-        file = memory_file("scenario")
-        try:
-            os.ftruncate(file, self.room)
-            return mmap.mmap(file, self.room)
-        finally:
-            os.close(file)
-
-    def _resize(self, nbytes: int) -> None:
-        self.exporter.resize(nbytes)
 
 
 class PlacedObject:

@@ -8,28 +8,28 @@ from mpool._freshness import monitors
 from mpool._tools.scenario.parse.language import Step, as_keywords
 from mpool._tools.scenario.parse.lint import MAIN, setting
 from mpool._tools.scenario.parse.values import FEATURES
-from mpool._tools.scenario.steps import backends
-from mpool._tools.scenario.steps.cursor import Cursor, Handler
+from mpool._tools.scenario.steps import backends, invariants
+from mpool._tools.scenario.steps.machine import Machine
 from mpool._tools.scenario.steps.outcome import Skip
 
 
-def _transport(cursor: Cursor, step: Step) -> None:
-    transport = cursor.machine.declare(step)
-    if (session := cursor.machine.sessions.get(MAIN)) and session.report is None:
+def do_transport(machine: Machine, step: Step, name: str) -> None:
+    transport = machine.declare(step)
+    if (session := machine.sessions.get(MAIN)) and session.report is None:
         session.runtime.load(transport)
 
 
-def _set(cursor: Cursor, step: Step) -> None:
-    cursor.machine.settings.update([setting(*step.arguments)])
+def do_set(machine: Machine, step: Step, name: str, text: str) -> None:
+    machine.settings.update([setting(name, text)])
 
 
-def _hints(cursor: Cursor, step: Step) -> None:
-    cursor.machine.hints = as_keywords(step) or None
+def do_hints(machine: Machine, step: Step) -> None:
+    machine.hints = as_keywords(step) or None
 
 
-def _require(cursor: Cursor, step: Step) -> None:
-    feature, backend = step.arguments[0], cursor.machine.conditions.backend
-    choice = str(cursor.machine.settings.get("monitor") or read_settings({}).monitor)
+def do_require(machine: Machine, step: Step, feature: str) -> None:
+    backend = machine.conditions.backend
+    choice = str(machine.settings.get("monitor") or read_settings({}).monitor)
     if feature == "monitor" and (reason := monitors.why_unavailable(choice)):
         raise Skip(f"it requires the monitor. {reason}")
     if feature == "hooks" and (reason := monitors.why_unavailable("hooks")):
@@ -43,56 +43,39 @@ def _require(cursor: Cursor, step: Step) -> None:
         raise Skip(f"it requires {feature}. {error}") from None
 
 
-def _tolerate(cursor: Cursor, step: Step) -> None:
-    cursor.machine.tolerates = True
+def do_tolerate(machine: Machine, step: Step) -> None:
+    machine.tolerates = True
 
 
-def _fail(cursor: Cursor, step: Step) -> None:
-    target, call, number = step.arguments
-    transport, device = cursor.machine.transport(target)
+def do_fail(machine: Machine, step: Step, target: str, call: str, number: int) -> None:
+    transport, device = machine.transport(target)
     transport.fail(device, call, number, step.options.get("nth", 1))
-    cursor.machine.planned_faults[transport.name, call] += 1
+    machine.planned_faults[transport.name, call] += 1
 
 
-def _init(cursor: Cursor, step: Step) -> None:
-    cursor.judge_finished_runtimes()
-    cursor.machine.start(step.options.get("runtime", MAIN), step.options.get("transports"))
+def do_init(machine: Machine, step: Step) -> None:
+    invariants.judge_finished_runtimes(machine)
+    machine.start(step.options.get("runtime", MAIN), step.options.get("transports"))
 
 
-def _finalize(cursor: Cursor, step: Step) -> None:
-    cursor.machine.finalize(cursor.machine.session(step))
+def do_finalize(machine: Machine, step: Step) -> None:
+    machine.finalize(machine.session(step))
 
 
-def _exit(cursor: Cursor, step: Step) -> None:
+def do_exit(machine: Machine, step: Step) -> None:
     """The interpreter's own exit handlers run, and the process stays to check what they did."""
-    for session in cursor.machine.unjudged:
-        cursor.machine.note_stats(session)
+    for session in machine.unjudged:
+        machine.note_stats(session)
     atexit._run_exitfuncs()  # noqa: SLF001 (the standard library has no other way)
 
 
-def _load(cursor: Cursor, step: Step) -> None:
-    cursor.machine.session(step).runtime.load(cursor.machine.transports[step.arguments[0]])
+def do_load(machine: Machine, step: Step, name: str) -> None:
+    machine.runtime(step).load(machine.transports[name])
 
 
-def _unload(cursor: Cursor, step: Step) -> None:
-    cursor.machine.session(step).runtime.unload(step.arguments[0])
+def do_unload(machine: Machine, step: Step, name: str) -> None:
+    machine.runtime(step).unload(name)
 
 
-def _close_module(cursor: Cursor, step: Step) -> None:
-    cursor.machine.session(step).runtime.close_module(step.arguments[0])
-
-
-HANDLERS: dict[str, Handler] = {
-    "transport": _transport,
-    "set": _set,
-    "hints": _hints,
-    "require": _require,
-    "tolerate": _tolerate,
-    "fail": _fail,
-    "init": _init,
-    "finalize": _finalize,
-    "exit": _exit,
-    "load": _load,
-    "unload": _unload,
-    "close-module": _close_module,
-}
+def do_close_module(machine: Machine, step: Step, name: str) -> None:
+    machine.runtime(step).close_module(name)

@@ -11,9 +11,9 @@ from mpool._api.batch import Batch
 from mpool._cache.segments import Segment
 from mpool._tools.scenario.parse.language import Step
 from mpool._tools.scenario.parse.source import Mistake
-from mpool._tools.scenario.steps.cursor import Cursor, Handler, StaleError
+from mpool._tools.scenario.parse.values import Spot, StaleError
 from mpool._tools.scenario.steps.machine import Machine
-from mpool._tools.scenario.steps.memory import Scratch, pieces
+from mpool._tools.scenario.steps.memory import load, pieces, scratch_file
 from mpool._tools.scenario.steps.memory_steps import DEFAULT_BYTE, fill, present
 from mpool._tools.scenario.steps.outcome import Failure
 
@@ -61,14 +61,14 @@ def routes(machine: Machine, name: str, only: str | None = None) -> Iterator[Rou
 
 
 def _compare(name: str, route: Route) -> None:
-    with Scratch() as wire, Scratch() as scratch:
+    with scratch_file() as wire:
         for address, nbytes in pieces(route.address, route.nbytes):
-            route.mover.write_fixed(wire.fd, address, nbytes, route.region.backend_key)
+            route.mover.write_fixed(wire.fileno(), address, nbytes, route.region.backend_key)
             try:
-                ours = scratch.load(address, nbytes)
+                ours = load(address, nbytes)
             except OSError:
                 raise StaleError(f"the device sent pages of {name} that are no longer mapped") from None
-            if (sent := os.pread(wire.fd, nbytes, 0)) != ours:
+            if (sent := os.pread(wire.fileno(), nbytes, 0)) != ours:
                 theirs, mine = next(
                     pair for pair in zip(sent + b"\0", ours, strict=False) if pair[0] != pair[1]
                 )
@@ -85,8 +85,7 @@ def _is_stale(machine: Machine, name: str, route: Route) -> bool:
     )
 
 
-def _transfer(cursor: Cursor, step: Step) -> None:
-    machine, name = cursor.machine, cursor.name(step.arguments[0])
+def do_send(machine: Machine, step: Step, name: str) -> None:
     byte = step.options.get("byte", DEFAULT_BYTE)
     for route in routes(machine, name, step.options.get("pool")):
         if route.mover and step.name == "send":
@@ -94,25 +93,25 @@ def _transfer(cursor: Cursor, step: Step) -> None:
         if _is_stale(machine, name, route):
             raise StaleError(f"the key of {name} is for pages that were replaced after they were registered")
         if step.name == "receive" and route.mover:
-            with Scratch() as wire:
+            with scratch_file() as wire:
                 for address, nbytes in pieces(route.address, route.nbytes):
-                    os.pwrite(wire.fd, bytes([byte]) * nbytes, 0)
-                    route.mover.read_fixed(wire.fd, address, nbytes, route.region.backend_key)
+                    os.pwrite(wire.fileno(), bytes([byte]) * nbytes, 0)
+                    route.mover.read_fixed(wire.fileno(), address, nbytes, route.region.backend_key)
         elif step.name == "receive" and route.region.memory == "host":
             fill(route.address, route.nbytes, byte)
 
 
-def _use(cursor: Cursor, step: Step) -> None:
-    place, pool = step.arguments[0], cursor.machine.pool(step)
+do_receive = do_send
+
+
+def do_use(machine: Machine, step: Step, spot: Spot, size: int | None) -> None:
+    pool = machine.pool(step)
     if not pool.device.by_address:
         raise Mistake(
             f"{pool.name} finds regions by their keys. Give its transport by-address=yes, or `send`"
         )
-    present(cursor, place)
-    transport, device = cursor.machine.transport(pool.name)
+    present(machine, spot.name)
+    transport, device = machine.transport(pool.name)
     assert device is not None
     with contextlib.suppress(btl.TransportError):  # It is among the violations too, and so fails the step.
-        transport.use(device, *cursor.span(*step.arguments), memory=cursor.variable(place).memory)
-
-
-HANDLERS: dict[str, Handler] = {"send": _transfer, "receive": _transfer, "use": _use}
+        transport.use(device, *machine.span(spot, size), memory=machine.variable(spot.name).memory)
