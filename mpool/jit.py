@@ -35,7 +35,6 @@ def _call(builder: Any, api: Any, name: str, result: Any, arguments: list[Any]) 
 
 
 def _acquire(typing_context: Any, api: Any, address: Any, nbytes: Any, flags: Any) -> Any:
-    """acquire(api, address, nbytes, flags) -> (ticket, base, nbytes, local, remote, handle). Keys are uint64."""
     result = types.Tuple([types.int64] * 3 + [types.uint64] * 3)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -49,12 +48,10 @@ def _acquire(typing_context: Any, api: Any, address: Any, nbytes: Any, flags: An
 
 
 def _release(typing_context: Any, api: Any, ticket: Any) -> Any:
-    """release(api, ticket) -> 0 or a negative errno."""
     return types.int64(types.int64, types.int64), _forward_to("release")
 
 
 def _invalidate(typing_context: Any, api: Any, address: Any, nbytes: Any) -> Any:
-    """invalidate(api, address, nbytes) -> 0 or a negative errno."""
     return types.int64(*[types.int64] * 3), _forward_to("invalidate")
 
 
@@ -65,5 +62,11 @@ def _forward_to(name: str) -> Any:
 
 
 acquire = intrinsic(_acquire)
+"""`acquire(api, address, nbytes, flags)` returns `(ticket, base, nbytes, local, remote, handle)`.
+
+`flags` are `btl.Access` bits, with `HIT_ONLY` or `NO_GIL` if wanted. A negative ticket is an errno. Keys are `uint64`.
+"""
 release = intrinsic(_release)
+"""`release(api, ticket)` gives up the hold, and returns 0 or a negative errno."""
 invalidate = intrinsic(_invalidate)
+"""`invalidate(api, address, nbytes)` makes each region that touches the range stale. Returns 0 or a negative errno."""

@@ -18,7 +18,10 @@ __all__ = ["Collector"]
 
 
 class Collector(registry.Collector):
-    """For `prometheus_client.REGISTRY.register`. A scrape calls no transport, so it may come on any thread."""
+    """A runtime's metrics, to be given to `prometheus_client.REGISTRY.register`.
+
+    A scrape calls no transport, so it may come on any thread.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         if not isinstance(runtime, Runtime):
@@ -26,6 +29,7 @@ class Collector(registry.Collector):
         self._runtime = runtime
 
     def collect(self) -> Iterator[Metric]:
+        """Yields each figure of `stats()` by pool, and the pinned bytes by pool, state and label."""
         yield from self._figures()
         yield self._inventory()
 

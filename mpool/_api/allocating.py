@@ -31,10 +31,12 @@ class Allocating(Frontend):
         timeout: float | None = None,
         label: str | None = None,
     ) -> Block:
-        """A block of registered memory. At a limit it waits up to `timeout` seconds, and then raises LimitError.
+        """Returns a block of registered memory.
 
-        permanent: it is meant to last until finalize, and is no leak.
-        label: a short string that reports and the inventory show.
+        - `alignment` is a power of two.
+        - `permanent` says that it is meant to last until `finalize`, and is no leak.
+        - `timeout` is how many seconds to wait for room at a limit, before `LimitError` is raised.
+        - `label` is a short string that reports and the inventory show.
         """
         block, wanted = Block.__new__(Block), self._allocator.wanted(alignment, permanent, timeout, label)
         self._allocator.alloc(block, checked_size(nbytes), wanted, sys._getframe(1))
@@ -49,7 +51,7 @@ class Allocating(Frontend):
         timeout: float | None = None,
         label: str | None = None,
     ) -> Block | None:
-        """Like `alloc`, but returns None at a limit."""
+        """Like `alloc`, but returns `None` where that raises `LimitError`."""
         block, wanted = Block.__new__(Block), self._allocator.wanted(alignment, permanent, timeout, label)
         try:
             self._allocator.alloc(block, checked_size(nbytes), wanted, sys._getframe(1))
@@ -66,30 +68,26 @@ class Allocating(Frontend):
         timeout: float | None = None,
         label: str | None = None,
     ) -> list[Block]:
-        """A block for each size, or else none and an error."""
+        """Like `alloc`, but returns a block for each size. If it raises, it has allocated none."""
         wanted = self._allocator.wanted(alignment, permanent, timeout, label)
         native.count_call()
         return self._allocator.alloc_many(Block, list(sizes), wanted, sys._getframe(1))
 
     def free(self, block_or_address: Block | int, *, after: object = None) -> None:
-        """Frees one of its blocks. A second, interior or foreign free raises InvalidFreeError and changes nothing.
+        """Frees one of its blocks, as `Block.free` does.
 
-        after: as for `Block.free`.
+        A second, interior or foreign free raises `InvalidFreeError`, and changes nothing.
         """
-        freeing.free(self._allocator.context, *self._freeable(), block_or_address, sys._getframe(1), after)
+        freeing.free(*self._freeable(), block_or_address, sys._getframe(1), after)
 
     def free_many(self, blocks: Iterable[Block | int], *, after: object = None) -> None:
         """Frees all of these blocks or addresses, or else none: one that `free` would refuse raises."""
         targets: list[Any] = list(blocks)
-        frame = sys._getframe(1)
-        if (
-            targets
-            and after is None
-            and native.free_plain_blocks(self, targets, self._allocator.site_of(frame))
-        ):
+        frame, context = sys._getframe(1), self._allocator.context
+        if targets and after is None and native.free_plain_blocks(self, targets, context.site_of(frame)):
             targets[0]._parent.do_deferred_work()
         else:
-            freeing.free_many(self._allocator.context, *self._freeable(), targets, frame, after)
+            freeing.free_many(*self._freeable(), targets, frame, after)
 
     def empty(
         self,
@@ -100,9 +98,9 @@ class Allocating(Frontend):
         timeout: float | None = None,
         label: str | None = None,
     ) -> Any:
-        """A numpy array, or a torch tensor for a torch dtype, in registered memory that goes back with its last view.
+        """Returns an uninitialized numpy array in registered memory, or a torch tensor if `dtype` is torch's.
 
-        It needs no `free`, and is no leak.
+        Its memory goes back with its last view, so it needs no `free` and is no leak. The options are those of `alloc`.
         """
         wanted = self._allocator.wanted(alignment, False, timeout, label)
         return arrays.empty(self._allocator, shape, dtype, wanted, sys._getframe(1))
@@ -110,5 +108,8 @@ class Allocating(Frontend):
     def numpy_allocator(
         self, min_bytes: int = 16384, *, label: str | None = None
     ) -> AbstractContextManager[None]:
-        """In this `with`, numpy's new arrays of `min_bytes` and up are as if from `empty`, or at a limit ordinary."""
+        """Returns a context manager, within which numpy's new arrays of `min_bytes` or more are as if from `empty`.
+
+        At a limit, an array gets ordinary memory instead.
+        """
         return arrays.numpy_allocator(self._allocator, min_bytes, label)

@@ -25,14 +25,7 @@ class Keywords(NamedTuple):
 
     def checked(self, cache: Cache, readonly: bool, memory: str) -> Options:
         access, mode, permanent, granule, label = self
-        if (
-            access is None
-            and mode is None
-            and granule is None
-            and label is None
-            and memory == "host"
-            and not (readonly or permanent)
-        ):
+        if access is mode is granule is label is None and memory == "host" and not (readonly or permanent):
             return cache.defaults
         return Options(
             checked_access(cache.name, cache.access, access, readonly),

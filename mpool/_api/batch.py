@@ -18,7 +18,7 @@ from mpool._state.waits import Wait
 
 
 class Batch:
-    """The registrations of one `Pool.register_many`, in the order asked for. A context manager."""
+    """The registrations of one `Pool.register_many`, in the order asked for. A `with` releases them at its end."""
 
     __slots__ = (
         "__weakref__",
@@ -64,7 +64,7 @@ class Batch:
 
     @property
     def segments(self) -> list[tuple[Segment, ...]]:
-        """For each range, the regions that cover it."""
+        """For each range, the regions that cover it. Raises as `Registration.segments` does."""
         self._check_held()
         record = self._parent.tables.records.record
         holds = [
@@ -78,17 +78,14 @@ class Batch:
 
     @property
     def keys(self) -> list[Any]:
-        """A key for each range. Raises if any range is several segments."""
+        """A key for each range. Raises `RegistrationError` if any range is several segments."""
         keys: list[Any] = []
         native.keys_of_many(self._parent.address, self._table_address, keys)
         self._check_held()
         return keys if len(keys) == len(self) else [only_key(self._parent, each) for each in self.segments]
 
     def release(self, *, after: object = None) -> None:
-        """Releases every range. A second release raises InvalidReleaseError.
-
-        after: as for `Registration.release`.
-        """
+        """Releases every range, as `Registration.release` does one. A second release raises `InvalidReleaseError`."""
         site = callers_site(self._parent)
         if not self._release(site, after):
             address = self._parent.from_index(int(self._rows[0, 0]))[0] if len(self) else 0

@@ -117,12 +117,6 @@ def of_objects(cache: Cache, values: Any, whole: bool, keywords: Keywords, optio
             advice = " Addresses need sizes." if isinstance(values[position], int) else ""
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"object {position}: {error}{advice and '.'}{advice}") from None
-        ranges.rows[:, position] = (
-            start + own_bytes[0] - cover[0],
-            own_bytes[1],
-            0,
-            start,
-            start + cover[1],
-            own.access,
-        )
+        own_start = start + own_bytes[0] - cover[0]
+        ranges.rows[:, position] = own_start, own_bytes[1], 0, start, start + cover[1], own.access
         table.next += 1

@@ -60,7 +60,11 @@ class _ByPool(Mapping[str, Any]):
 
 
 class Block(Handle):
-    """Registered memory, until it is freed. Dropping it instead is a leak. A context manager."""
+    """Registered memory from an `alloc`. It supports the buffer protocol and DLPack.
+
+    A `with` frees it at its end, and dropping it without a free is a leak. After the free, asking for its keys or for
+    a view raises `InvalidFreeError`.
+    """
 
     __slots__ = ("__weakref__",)
     _parent: Arena
@@ -70,16 +74,17 @@ class Block(Handle):
 
     @property
     def address(self) -> int:
-        """Once this is read, a lost block is only possibly lost: C may hold it."""
+        """Its first byte. Once this is read, a lost block is reported as only possibly lost, since C may hold it."""
         return native.read_address(self)
 
     @property
     def nbytes(self) -> int:
+        """Its size, as it was asked for."""
         return self._nbytes
 
     @property
     def keys(self) -> Mapping[str, Any]:
-        """By pool name. A revoked key raises TransportGoneError."""
+        """Its key in each pool, by the pool's name. The key of an unloaded transport raises `TransportGoneError`."""
         return _ByPool(self, keys=True)
 
     @property
@@ -89,7 +94,7 @@ class Block(Handle):
 
     @property
     def key(self) -> Any:
-        """The transport's key, where the block is one segment of one pool."""
+        """The transport's key. Raises `RegistrationError` unless the block is one segment of one pool."""
         keys = self.keys
         if len(keys) != 1:
             raise RegistrationError(
@@ -111,10 +116,11 @@ class Block(Handle):
         return self._parent.offset_of(self._address)
 
     def view(self) -> memoryview:
+        """Returns its bytes. Like every view, this keeps them from reuse, even after the block is freed."""
         return memoryview(self)
 
     def array(self, dtype: "DTypeLike" = "uint8", shape: Shape | None = None) -> "NDArray[Any]":
-        """The whole block as a flat array, or its start as one of `shape`."""
+        """Returns the whole block as a flat numpy array, or its start as one of `shape`."""
         import numpy
 
         item = views.numpy_type(dtype)
@@ -122,7 +128,7 @@ class Block(Handle):
         return numpy.ndarray(views.fitted(shape, item, self._nbytes), item, exporter)
 
     def tensor(self, dtype: Any, shape: Shape | None = None) -> Any:
-        """The same as a torch tensor, for a torch dtype."""
+        """Returns the whole block as a flat torch tensor of a torch `dtype`, or its start as one of `shape`."""
         dimensions = views.fitted(shape, views.torch_type(dtype), self._nbytes)
         return views.tensor_of(Lease.of(self, is_view=True), dtype, dimensions)
 
@@ -141,14 +147,14 @@ class Block(Handle):
         return views.dlpack_device(self._parent.memory)
 
     def share(self) -> SharedBlock:
-        """What another process of the same user needs to map it. Needs the setting `shared`."""
+        """Returns what another process needs to map it. Raises `MpoolError` unless the setting `shared` is on."""
         return share(self._parent.chunk_of(self).mapping, self._address, self._nbytes)
 
     def free(self, *, after: object = None) -> None:
-        """Its memory is reused once its views and registrations are gone too. A second free raises.
+        """Frees it. Its memory is reused once its views and registrations are gone too.
 
-        after: a CUDA event, a future, a Transfer, or a function that returns whether it is done. The memory also waits
-        for that.
+        `after` is a CUDA event, a future, a `btl.Transfer`, or a function that returns whether it is done. The memory
+        also waits for that. A second free raises `InvalidFreeError`.
         """
         self._parent.free(self, sys._getframe(1), after)
 
@@ -157,7 +163,7 @@ class Block(Handle):
         self._parent.set_aside(self, sys._getframe(1))
 
     def return_to_pool(self) -> None:
-        """Ends `set_aside`."""
+        """Lets the memory of a block that was set aside be reused. Raises `InvalidFreeError` for any other block."""
         self._parent.take_back(self)
 
     def __enter__(self) -> Self:

@@ -5,13 +5,15 @@ the Python method that it replaced. A method that the program has wrapped or rep
 """
 
 import _tracemalloc
+import sys
 import threading
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple, TypeGuard
 
 import btl
 from leakcheck._spi import role_finder
-from mpool._api import c_table, observing
+from mpool._api import c_table
 from mpool._api.allocating import Allocating
 from mpool._api.block import Block, after_free
 from mpool._api.pins import Pin
@@ -29,6 +31,7 @@ from mpool._heap.borrowed import lies_under_a_heap
 from mpool._heap.lease import AutomaticBlock, Lease
 from mpool._native.cpython import TUPLE_HASH_OFFSET, builtin_method, export_buffers, immortal
 from mpool._native.handles import Owner
+from mpool._native.layout import Bindings
 from mpool._native.loader import native, symbol_address
 from mpool._state.call_sites import call_sites
 from mpool._state.operations import deferred, own_threads
@@ -69,6 +72,16 @@ SERVED_PROPERTIES = [
 ]
 
 
+def _telling(event: str) -> Callable[[Any, int], None]:
+    """What the kernels call for a runtime that is being recorded. A forked child has no observer."""
+
+    def tell(handle: Any, number: int) -> None:
+        if observer := handle._parent.context.observer:
+            getattr(observer, event)(handle, number)
+
+    return tell
+
+
 # By their names in `Bindings`.
 _OBJECTS: dict[str, object] = {
     "none": None,
@@ -93,10 +106,10 @@ _OBJECTS: dict[str, object] = {
     "keep_for_teardown": lambda handle, _: handle._parent.queue.keep_for_teardown(
         getattr(handle, "_kept", None)
     ),
-    "observe_register": observing.registered,
-    "observe_release": observing.released,
-    "observe_alloc": observing.allocated,
-    "observe_free": observing.freed,
+    "observe_register": _telling("registered"),
+    "observe_release": _telling("ended"),
+    "observe_alloc": _telling("allocated"),
+    "observe_free": _telling("ended"),
     "deferred": deferred,
     "own_threads": own_threads,
     "loan_type": owners.ArrayLoan,
@@ -122,25 +135,7 @@ _OBJECTS: dict[str, object] = {
     "wrap_array_handler": owners.wrap_array_handler,
     "adopt_owner": owners.adopt,
     "after_owner_end": owner_ends.after_owner_end,
-    **{
-        f"name_{name}": name
-        for name in (
-            "obj",
-            "nbytes",
-            "generation",
-            "copy",
-            "is_neg",
-            "untyped_storage",
-            "register",
-            "deregister",
-            "acquire",
-            "release",
-        )
-    },
-    **{
-        f"name_{name}": name
-        for name in ("access", "alignment", "cache", "dtype", "label", "permanent", "timeout", "whole")
-    },
+    **{name: sys.intern(name.removeprefix("name_")) for name in vars(Bindings) if name.startswith("name_")},
     "access_type": btl.Access,
     "refusal_types": (BufferError, RuntimeError, TypeError, ValueError),
     "modes": {mode: MODE_NUMBERS[mode] for mode in CACHE_MODES},

@@ -26,7 +26,10 @@ from mpool._state.context import Context
 
 
 class Heap(Allocating):
-    """Blocks in memory that the caller has. Dropping it without `close` is a leak. A context manager."""
+    """An allocator of blocks in the caller's own memory, from `Pool.heap` or `Runtime.heap`.
+
+    A `with` closes it at its end. Dropping it without `close` is a leak.
+    """
 
     _allocator: BorrowedAllocator
     # Its registrations. They are held here, so that they are lost exactly when the heap is.
@@ -41,7 +44,7 @@ class Heap(Allocating):
         _add(self, obj, *_piece_of(obj), sys._getframe(1))
 
     def stats(self) -> Stats:
-        """The figures of its blocks. `reserved_bytes` is how much of the memory it can use."""
+        """Returns the figures of its blocks. `reserved_bytes` is how much of the memory it can use."""
         return Stats(self._allocator.figures())
 
     def close(self) -> None:
@@ -50,7 +53,7 @@ class Heap(Allocating):
         for registration in () if context.tables.inherited else self._state[:]:
             native.add_record_flags(registration._ticket, PERMANENT)  # From now on only its blocks can leak.
         if context.observer:
-            context.observer.released(arena)
+            context.observer.ended(arena)
         self._allocator.retire()
         for registration in () if arena.table.open else self._state[:]:
             native.release(registration, 0)
@@ -108,9 +111,9 @@ def _register(cache: Cache, obj: object, piece: Buffer, terms: Terms, site: int,
 def _add(heap: Heap, obj: object, piece: Buffer, owner: Owner, frame: FrameType) -> None:
     """All or nothing."""
     allocator = heap._allocator
-    terms, site, made = allocator.terms, allocator.site_of(frame), list[Handle]()
+    terms, site, made = allocator.terms, allocator.context.site_of(frame), list[Handle]()
     given = obj._parent if isinstance(obj, Registration) else None
-    caches = sorted(allocator.check_usable(), key=lambda cache: cache is not given)
+    caches = sorted(allocator.usable_caches(), key=lambda cache: cache is not given)
     if piece.memory != terms.memory:
         raise ValueError(
             f"this heap lies over {terms.memory} memory, so it cannot take {piece.memory} memory"

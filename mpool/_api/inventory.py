@@ -28,18 +28,21 @@ State = Literal["held", "permanent", "pinned", "viewed", "set-aside", "idle", "s
 
 
 class InventoryRow(NamedTuple):
-    """All that one pool has pinned in one state, under one label, for one call site."""
+    """All that one pool has pinned in one state, under one label, for one call site.
+
+    `label` is empty if none was given, and `stack` is empty where no call stands behind the row.
+    """
 
     pool: str
     state: State
-    label: str  # Empty if none was given.
-    stack: tuple[Frame, ...]  # Empty where no call stands behind it.
+    label: str
+    stack: tuple[Frame, ...]
     count: int  # type: ignore[assignment]  # Hides tuple.count, which nothing needs.
     nbytes: int
 
 
 class Inventory(tuple[InventoryRow, ...]):
-    """The rows, largest first. `str()` is a table."""
+    """What `Runtime.inventory` returns: a tuple of `InventoryRow`, the largest first. Printing it gives a table."""
 
     __slots__ = ()
 
@@ -164,11 +167,8 @@ def bytes_by_state(cache: Cache, arenas: list[Arena]) -> dict[str, int]:
     if any(start + nbytes > later for (start, nbytes), (later, _) in pairwise(extents)):
         # One heap lies in a block of another, whose state only the rows know.
         for row in rows_of(cache, arenas):
-            if (name := "held" if row.state in ("permanent", "pinned") else row.state) in (
-                "held",
-                "idle",
-                "viewed",
-            ):
+            name = "held" if row.state in ("permanent", "pinned") else row.state
+            if name in ("held", "idle", "viewed"):
                 setattr(sums, name, getattr(sums, name) + row.nbytes)
     elif cache.table.regions and not cache.tables.inherited:
         address = SumsAddress(ctypes.addressof(sums))

@@ -39,7 +39,10 @@ else:
 
 
 class Pool(Allocating, Opaque):
-    """Named `component:device`. It outlives its transport safely: once detached, it calls nothing."""
+    """One device's registration cache and allocator, from `Runtime.pool`.
+
+    It outlives its transport safely. Once that is unloaded, registering or allocating raises `TransportGoneError`.
+    """
 
     _cache: Cache
     _state: PoolState
@@ -51,21 +54,22 @@ class Pool(Allocating, Opaque):
 
     @property
     def name(self) -> str:
+        """Its name, which has the form `component:device`."""
         return self._cache.name
 
     @property
     def state(self) -> str:
-        """owned (it has a module), orphaned (none, but fully usable), detached (its component is gone) or closed."""
+        """`owned` (it has an open module), `orphaned` (none, but usable), `detached` (unloaded) or `closed`."""
         return self._state.state
 
     @property
     def device(self) -> AnyDevice:
-        """For its traits and its own services. Only the pool may call its register and deregister."""
+        """The device, for its traits and its own services. Only the pool may call its `register` and `deregister`."""
         return cast(AnyDevice, self._cache.gate.device)
 
     @property
     def c_api(self) -> int:
-        """The address of this pool's `mpool_cache` (see mpool.h). It stays valid as long as the process lives."""
+        """The address of this pool's `mpool_cache` (see `mpool.h`). It stays valid as long as the process lives."""
         return c_table.table_of(self._cache)
 
     def _usable(self) -> Cache:
@@ -84,14 +88,16 @@ class Pool(Allocating, Opaque):
         granule: int | None = None,
         label: str | None = None,
     ) -> Registration:
-        """Registers a buffer, numpy array, torch tensor, Block or DLPack object, and keeps it alive until release.
+        """Registers a buffer, numpy array, torch tensor, `Block` or DLPack object, and keeps it alive until release.
 
-        access: by default, what both the buffer and the device allow.
-        cache: "auto", "owner", "held", "manual" or "off"; by default, the runtime's setting.
-        permanent: it is meant to last until finalize, and is no leak.
-        whole: cover the view's entire base or storage. The view may then be strided.
-        granule: split into segments only on multiples of this, counted from the start.
-        label: a short string that reports and the inventory show.
+        - `access` is by default all that both the object and the device allow.
+        - `cache` is `"auto"`, `"owner"`, `"held"`, `"manual"` or `"off"`, and by default the runtime's setting.
+        - `permanent` says that it is meant to last until `finalize`, and is no leak.
+        - `whole` covers the view's entire base or storage. The view may then be strided.
+        - `granule` lets it be split into segments only on multiples of this, counted from its start.
+        - `label` is a short string that reports and the inventory show.
+
+        Raises `LimitError` at a limit, and `RegistrationError` if the device refuses the memory.
         """
         keywords = Keywords(access, cache, permanent, granule, label)
         return self._register(ask_for_object(self._usable(), obj, whole, keywords), is_raw=False)
@@ -109,9 +115,10 @@ class Pool(Allocating, Opaque):
         granule: int | None = None,
         label: str | None = None,
     ) -> Registration:
-        """Registers raw memory, "host" or "cuda:N", which is never dereferenced.
+        """Registers a range of raw `memory`, which is `"host"` or `"cuda:N"`, and is never dereferenced.
 
-        `owner` is kept alive. If it is an array or a tensor that contains the range, cache="owner" can keep the region.
+        `owner` is kept alive. If it is an array or a tensor that contains the range, `cache="owner"` can keep the
+        region. The other options and the errors are those of `register`.
         """
         keywords = Keywords(access, cache, permanent, granule, label)
         return self._register(
@@ -119,14 +126,14 @@ class Pool(Allocating, Opaque):
         )
 
     def _register(self, asked: Asked, *, is_raw: bool) -> Registration:
-        site = self._cache.context.sites.of(sys._getframe(2), self._cache.table.num_callers)
+        site = self._cache.context.site_of(sys._getframe(2))
         return complete(Registration.__new__(Registration), self._cache, asked, site, is_raw=is_raw)
 
     def pin(self, obj: object, *, label: str | None = None) -> Registration:
         """Registers an object's whole allocation for as long as that lives, without keeping it alive.
 
         The result needs no release, is no leak, and is never evicted. Calling it again is a lookup, and gives a new key
-        if the memory has changed. label: a short string that the inventory shows.
+        if the memory has changed. `label` is a short string that the inventory shows.
         """
         return pins.pin(self._usable(), obj, label)
 
@@ -166,10 +173,10 @@ class Pool(Allocating, Opaque):
             if sizes is None
             else of_addresses(own, addresses, sizes, owner, options)
         )
-        return Batch(own, ranges, options, own.context.sites.of(sys._getframe(1), own.table.num_callers))
+        return Batch(own, ranges, options, own.context.site_of(sys._getframe(1)))
 
     def invalidate(self, address: int, nbytes: int, *, memory: str = "host") -> None:
-        """No region that touches the range is hit again. Idle ones go now, held ones at their last release."""
+        """Makes each region that touches the range stale. Idle ones go now, and held ones at their last release."""
         address, nbytes = checked_range(address, nbytes)
         if self._cache.table.open:
             start = self._cache.to_index(address, nbytes, parse_memory(memory))
@@ -203,8 +210,7 @@ class Pool(Allocating, Opaque):
     def _catch_up(self, action: str, *numbers: int) -> None:
         self._cache.queue.catch_up(patient=True)
         self._cache.queue.await_others(self._cache.context.settings.finalize_timeout)
-        if self._cache.context.observer:
-            self._cache.context.observer.did(action, self.name, *numbers)
+        self._cache.context.did(action, self.name, *numbers)
 
     def on_deregister(self, callback: Callable[[Segment], object]) -> None:
         """Calls `callback(segment)` just before each deregister, on the thread that makes it."""
@@ -216,10 +222,10 @@ class Pool(Allocating, Opaque):
     def heap(
         self, obj: object, *, permanent: bool = False, label: str | None = None, align_offsets: bool = False
     ) -> Heap:
-        """A heap over anything that `register` takes, or over a Registration, which stays the caller's to release.
+        """Returns a heap over what `register` takes, or over a `Registration`, which stays the caller's to release.
 
-        permanent: it is meant to last until finalize, and is no leak. Its blocks still can be.
-        align_offsets: a block's `alignment` is that of its offset, and not of its address.
+        - `permanent` says that it is meant to last until `finalize`, and is no leak. Its blocks still can be.
+        - `align_offsets` makes a block's `alignment` that of its offset, and not of its address.
         """
         context, state = self._usable().context, self._state
         return open_heap(context, state.backing, [state], None, obj, (permanent, label, align_offsets))
@@ -233,7 +239,7 @@ class Pool(Allocating, Opaque):
         self._catch_up("reserve", nbytes)
 
     def stats(self) -> Stats:
-        """The figures of the cache, and of the blocks from this pool's `alloc`."""
+        """Returns the figures of the cache, and of the blocks from this pool's `alloc`."""
         return Stats({**self._state.figures(), **self._allocator.figures()})
 
     def __repr__(self) -> str:

@@ -29,7 +29,7 @@ _INHERITED = ("_table", "_address", "_nbytes", "_site", "_revokes", "_kept", "_o
 
 def callers_site(cache: Cache) -> int:
     """The site from which the program called the method that calls this."""
-    return cache.context.sites.of(sys._getframe(2), cache.table.num_callers)
+    return cache.context.site_of(sys._getframe(2))
 
 
 def refuse_second_release(
@@ -75,7 +75,10 @@ def begin_wait(cache: Cache, handle: object, tickets: list[int], wait: Wait) -> 
 
 
 class Registration(Handle):
-    """Keeps its buffer alive and its keys valid until it is released. Dropping it instead is a leak."""
+    """A hold on registered memory. It keeps its object alive and its keys valid until it is released.
+
+    A `with` releases it at its end. Dropping it without a release is a leak.
+    """
 
     __slots__ = ("__weakref__",)
     _parent: Cache
@@ -85,17 +88,20 @@ class Registration(Handle):
 
     @property
     def address(self) -> int:
-        """As it was asked for."""
+        """The start of the range that was asked for. Its regions may begin earlier."""
         return self._parent.from_index(self._address)[0]
 
     @property
     def nbytes(self) -> int:
-        """As it was asked for."""
+        """The size of the range that was asked for."""
         return self._nbytes
 
     @property
     def segments(self) -> tuple[Segment, ...]:
-        """The regions that cover the range, in order of address."""
+        """The regions that cover the range, in order of address.
+
+        Raises `InvalidReleaseError` after a release, and `TransportGoneError` once the transport is unloaded.
+        """
         cache = self._parent
         holds = getattr(self, "_parts", None)
         if not holds and self._ticket and cache.table.open:
@@ -113,7 +119,7 @@ class Registration(Handle):
 
     @property
     def key(self) -> Any:
-        """The transport's key. With several segments, each has its own, and this raises."""
+        """The transport's key. Raises as `segments` does, and `RegistrationError` if there are several segments."""
         return only_segment(self._parent, self.segments).key
 
     @property
@@ -134,10 +140,10 @@ class Registration(Handle):
         return runs_of(order_of(kept), self.address, self._nbytes)
 
     def release(self, *, after: object = None) -> None:
-        """Gives up the hold. A second release raises InvalidReleaseError.
+        """Gives up the hold. A second release raises `InvalidReleaseError`.
 
-        after: a CUDA event, a future, a Transfer, or a function that returns whether it is done. Until then the memory
-        stays registered, and its object alive.
+        `after` is a CUDA event, a future, a `btl.Transfer`, or a function that returns whether it is done. Until then
+        the memory stays registered, and its object alive.
         """
         site = callers_site(self._parent)
         if not self._release_after(site, after):

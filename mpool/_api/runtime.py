@@ -20,7 +20,7 @@ from mpool._api.stats import Stats
 from mpool._base.errors import TransportGoneError
 from mpool._base.settings import Settings, read_settings
 from mpool._heap.allocator import Allocator
-from mpool._state.events import Observer
+from mpool._state.context import Observer
 from mpool._state.tables import process_tables
 from mpool._state.waits import poller
 from mpool._transport.selection import Plan
@@ -40,12 +40,15 @@ def print_report(report: Report) -> None:
 
 
 class Runtime(Allocating, Opaque):
-    """Opens transports and gives each of their devices a pool. A context manager that finalizes on exit.
+    """Opens transports, and gives each of their devices a pool. A `with` finalizes it at its end.
 
-    transports: "a,b", "^a,b" (all but), or a list of names and components. Default: uring, else mlock.
-    report: called at finalize with a report that is not clean; None is silent.
-    hints: what a device must offer to get a pool, as for `btl.query`.
-    settings: see `mpool info`. Each can also be set as MPOOL_<NAME> in the environment.
+    - `transports` is `"a,b"`, `"^a,b"` for all but those, or a list of names and components. The default is `uring`,
+      or else `mlock`.
+    - `report` is called at `finalize` with a report that is not clean. By default it is printed, and `None` is silent.
+    - `hints` are what a device must offer to get a pool, as for `btl.query`.
+    - `settings` are those that `mpool info` lists. Each can also be set as `MPOOL_<NAME>` in the environment.
+
+    Its own blocks are registered with every usable pool.
     """
 
     _state: RuntimeState
@@ -85,7 +88,10 @@ class Runtime(Allocating, Opaque):
         return MappingProxyType(self._state.pools)
 
     def pool(self, name: str | None = None) -> Pool:
-        """The named pool, or the best usable one: the first that is owned, else the first that is orphaned."""
+        """Returns the named pool, or else the first that is owned, or else the first that is orphaned.
+
+        Raises `UnknownNameError` for a wrong name, and `TransportGoneError` if no name is given and none is usable.
+        """
         if name is not None:
             if name not in self._state.pools:
                 raise unknown_name("pool", name, list(self._state.pools))
@@ -113,30 +119,28 @@ class Runtime(Allocating, Opaque):
     def reserve(self, nbytes: int) -> None:
         """Maps and registers memory for `alloc` now, until this much is reserved, and keeps it."""
         self._allocator.reserve(nbytes)
-        if self._context.observer:
-            self._context.observer.did("reserve", "", nbytes)
+        self._context.did("reserve", "", nbytes)
 
     def trim(self) -> None:
         """Gives back the spare chunks of the runtime and of its pools, and empties their quarantines."""
         poller().poll()
         for allocator in self._state.allocators():
             allocator.trim()
-        if self._context.observer:
-            self._context.observer.did("trim", "")
+        self._context.did("trim", "")
 
     def check_blocks(self) -> int:
         """In checking mode, looks now for overruns and writes after free. Returns how many it recorded."""
         return self._state.check_blocks()
 
     def stats(self) -> Stats:
-        """The sums over all pools, and over their heaps and the runtime's. A peak is the sum of their peaks.
+        """Returns the sums over all pools, and over their heaps and the runtime's. A peak is the sum of their peaks.
 
         `largest_free_bytes` is for the runtime's own `alloc`.
         """
         return Stats(self._state.figures())
 
     def inventory(self) -> Inventory:
-        """Everything that is pinned now. The rows' bytes add up to `stats().registered_bytes`."""
+        """Returns everything that is pinned now. The rows' bytes add up to `stats().registered_bytes`."""
         rows = [row for pool in self._state.every_pool[:] for row in rows_of(pool.cache, pool.arenas())]
         return Inventory(sorted(rows, key=lambda row: -row.nbytes))
 
@@ -149,8 +153,8 @@ class Runtime(Allocating, Opaque):
         """Deregisters all that this runtime has with a component, and closes it if no other runtime uses it."""
         self._state.check_open()
         caller = self._context.sites.describe(self._context.sites.of(sys._getframe(1), 1))
-        if self._state.unload(name, f"at unload ({caller})") and self._context.observer:
-            self._context.observer.did("unload", name)
+        if self._state.unload(name, f"at unload ({caller})"):
+            self._context.did("unload", name)
 
     def close_module(self, name: str) -> None:
         """Closes the module `component:device:port`. A pool that loses its last one is orphaned, and still usable."""
@@ -165,8 +169,7 @@ class Runtime(Allocating, Opaque):
             raise unknown_name("open module", name, list(modules))
         pool, port = modules[name]
         pool.ports.discard(port)
-        if self._context.observer:
-            self._context.observer.did("close-module", name)
+        self._context.did("close-module", name)
 
     def finalize(self) -> Report:
         """Unloads every transport, and reports what is left as leaks. Any thread may call it, any number of times."""

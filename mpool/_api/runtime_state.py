@@ -25,6 +25,7 @@ from mpool._cache.reaper import reaper
 from mpool._freshness import monitors
 from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._heap.allocator import RUNTIME_NAME, Allocator
+from mpool._heap.arena import Arena
 from mpool._heap.backing import Backing
 from mpool._native.loader import native
 from mpool._state.context import Context
@@ -102,8 +103,7 @@ class RuntimeState(Opaque):
         log().info(
             f"{gate.name} is loaded, with {', '.join(pool.name for pool in loaded.pools) or 'no pool'}"
         )
-        if context.observer:
-            context.observer.did("load", gate.name)
+        context.did("load", gate.name)
         if not any(pool.ports for pool in loaded.pools):
             self._detach(loaded, "at start-up")
             if loaded.pools or not gate.devices:
@@ -134,11 +134,11 @@ class RuntimeState(Opaque):
         )
 
     def allocators(self) -> list[Allocator]:
-        return [
-            *self.heaps,
-            *(allocator for pool in self.every_pool[:] for allocator in pool.allocators()),
-            self.allocator,
-        ]
+        of_pools = [allocator for pool in self.every_pool[:] for allocator in pool.allocators()]
+        return [*self.heaps, *of_pools, self.allocator]
+
+    def _arenas(self) -> list[Arena]:
+        return [arena for allocator in self.allocators() for arena in allocator.arenas[:]]
 
     def figures(self) -> dict[str, int]:
         parts = self.figures_by_pool().values()
@@ -154,9 +154,7 @@ class RuntimeState(Opaque):
         return by_pool
 
     def check_blocks(self, since: int = 0) -> int:
-        return sum(
-            arena.check_blocks(since) for allocator in self.allocators() for arena in allocator.arenas[:]
-        )
+        return sum(arena.check_blocks(since) for arena in self._arenas())
 
     def finalize(self, *, exiting: bool = False) -> Report:
         context = self.context
@@ -201,7 +199,7 @@ class RuntimeState(Opaque):
         occasion = "at exit" if exiting else "at finalize"
         self._progress.note()
         self._refuse_new_work()
-        arenas = [arena for allocator in self.allocators() for arena in allocator.arenas[:]]
+        arenas = self._arenas()
         every_waits = [arena.waits for arena in arenas] + [pool.cache.waits for pool in self.every_pool]
         self._attempt("Waiting for transfers", await_transfers, context, every_waits, occasion)
         self._attempt("Stopping the monitor", userfaultfd_monitor().dismiss, context)
@@ -209,7 +207,7 @@ class RuntimeState(Opaque):
         for loaded in self._components[::-1]:
             self._attempt(f"Unloading {loaded.gate.name}", loaded.leave, occasion, exiting)
         self._attempt("Checking blocks", self.look_for_errors)
-        arenas = [arena for allocator in self.allocators() for arena in allocator.arenas[:]]
+        arenas = self._arenas()
         if sizes := [
             wait.nbytes for arena in arenas for wait in arena.waits.all.values() if not wait.is_over
         ]:

@@ -11,7 +11,7 @@ class Figure(NamedTuple):
 
 
 class Stats(Mapping[str, int]):
-    """A snapshot. Read a figure as `stats.hits` or as `stats["hits"]`."""
+    """A snapshot of the figures of a runtime, a pool or a heap. Read one as `stats.hits` or as `stats["hits"]`."""
 
     __slots__ = ("_figures",)
 

@@ -14,7 +14,7 @@ class InvalidReleaseError(MpoolError):
 
 
 class RegistrationError(MpoolError):
-    """Memory could not be registered. `status` is an errno or the transport's own code, if there is one."""
+    """Memory could not be registered. `status` is an errno or the transport's own code, or else `None`."""
 
     def __init__(self, message: str, *, status: int | None = None) -> None:
         super().__init__(message)
@@ -22,7 +22,7 @@ class RegistrationError(MpoolError):
 
 
 class LimitError(RegistrationError):
-    """A limit of ours, of the device or of the kernel is reached, and nothing idle is left to give back."""
+    """A limit of the settings, of the device or of the kernel is reached, and nothing idle is left to give back."""
 
 
 class TransportGoneError(MpoolError):

@@ -7,5 +7,5 @@ PACKAGE_FOLDER = os.path.abspath(sys.modules[__name__.partition(".")[0]].__path_
 
 
 def get_include() -> str:
-    """The folder that holds mpool.h, which needs `btl.get_include()` too."""
+    """Returns the folder that holds `mpool.h`. A program that includes it needs `btl.get_include()` too."""
     return PACKAGE_FOLDER

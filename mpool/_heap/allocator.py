@@ -68,7 +68,7 @@ class Allocator(Opaque):
         self.peak_reserved = self.total_reserved = 0
         self.frontend = Frontend()  # The Pool, Runtime or Heap whose compiled `alloc` uses the current arena.
         self._backing = backing
-        self._caches = caches
+        self.usable_caches = caches
         self._current: Arena | None = None
         self._growing: dict[Chunk[Arena], int] = {}
         budget = context.settings.pool_max_bytes
@@ -81,7 +81,7 @@ class Allocator(Opaque):
         return Arena(self.context, self.name, caches, self._backing.unit, self.arenas, self.requested)
 
     def _arena(self) -> Arena:
-        caches = self._caches()
+        caches = self.usable_caches()
         while (arena := self._current) is None or arena.caches != caches or not arena.table.open:
             self.retire()
             arena = self._new_arena(caches)
@@ -93,7 +93,7 @@ class Allocator(Opaque):
                         arena,
                         arena.address,
                     )
-                caches = self._caches()
+                caches = self.usable_caches()
             except BaseException:
                 self.retire()
                 raise
@@ -101,10 +101,6 @@ class Allocator(Opaque):
                 if self._current is not arena:
                     arena.retire()
         return arena
-
-    def check_usable(self) -> tuple[Cache, ...]:
-        """Raises if there can be no new blocks. Returns the caches that new memory is registered with."""
-        return self._caches()
 
     def stop_fast_path(self) -> None:
         self.frontend._heap_table = 0
@@ -127,19 +123,16 @@ class Allocator(Opaque):
         number = self.context.tables.ledger.names.label(label)
         return Wanted(max(alignment, MIN_ALIGNMENT), PERMANENT if permanent else 0, number, timeout)
 
-    def site_of(self, frame: FrameType | None) -> int:
-        return self.context.sites.of(frame, self.context.settings.num_callers)
-
     def alloc(self, block: Handle, nbytes: int, wanted: Wanted, frame: FrameType | None) -> None:
         """Gives memory to a new, empty block."""
-        site = self.site_of(frame)
+        site = self.context.site_of(frame)
         self._wait_for_room([nbytes], wanted.timeout, lambda: self._bind(block, nbytes, wanted, site))
 
     def alloc_many(
         self, kind: type[_Block], sizes: list[Any], wanted: Wanted, frame: FrameType
     ) -> list[_Block]:
         """All or nothing. While it waits it holds nothing, so two callers cannot keep each other out."""
-        site, (alignment, flags, label, timeout) = self.site_of(frame), wanted
+        site, (alignment, flags, label, timeout) = self.context.site_of(frame), wanted
         blocks: list[_Block] = []
 
         def attempt() -> None:

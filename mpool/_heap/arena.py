@@ -25,20 +25,11 @@ from mpool._heap.cooling import Cooling
 from mpool._heap.lease import AutomaticBlock, Lease
 from mpool._heap.mapping import Memory
 from mpool._heap.misuse import locate, refuse_free, report_damage
+from mpool._native import layout
 from mpool._native.cpython import immortal
 from mpool._native.functions import HeapAddress
 from mpool._native.handles import Handle
-from mpool._native.layout import (
-    AUTOMATIC_BLOCK,
-    AWAITED,
-    EVERYTHING,
-    INDEX_MASK,
-    QUARANTINED,
-    SETTLED,
-    VIEW_LEASE,
-    Heap,
-    Totals,
-)
+from mpool._native.layout import AUTOMATIC_BLOCK, AWAITED, EVERYTHING, INDEX_MASK, SETTLED, Totals
 from mpool._native.loader import native
 from mpool._state.conditions import Condition, pending
 from mpool._state.context import SPARE_BYTES, Context
@@ -56,7 +47,7 @@ growing: dict[int, bool] = {}
 
 def _has_only_leases(reference: "weakref.ref[Any]") -> bool:
     """Whether nothing else refers to a block. Each lease does, and so does the argument of `getrefcount`."""
-    views, others = divmod(getattr(reference(), "_leases", 0), VIEW_LEASE)
+    views, others = divmod(getattr(reference(), "_leases", 0), layout.VIEW_LEASE)
     return sys.getrefcount(reference()) <= views + others + 1
 
 
@@ -82,7 +73,7 @@ class Arena(Opaque):
         self.unit = max(PAGE, unit, *(cache.alignment for cache in pools))
         self.family, self._requested = family, requested
         self._all_caches = caches().open
-        self.table = table = Heap()
+        self.table = table = layout.Heap()
         self.address = HeapAddress(ctypes.addressof(table))
         table.ledger_owner = context.scope.owner(self.name)
         table.num_callers = settings.num_callers
@@ -126,9 +117,6 @@ class Arena(Opaque):
             with contextlib.suppress(ValueError):
                 cache.heaps.remove(self)
 
-    def site_of(self, frame: FrameType | None) -> int:
-        return self.context.sites.of(frame, self.table.num_callers)
-
     def chunk_at(self, address: int) -> "Chunk[Arena] | None":
         found: Chunk[Arena] | None = native.chunk_at(address)
         if not self.table.open:  # Read second: a heap that closes takes its chunks out of the process's tree.
@@ -168,7 +156,7 @@ class Arena(Opaque):
         )
 
     def free(self, block: Handle, frame: FrameType | None, after: object = None) -> None:
-        self.end_block(block, self.site_of(frame), None if after is None else pending(after))
+        self.end_block(block, self.context.site_of(frame), None if after is None else pending(after))
         self.do_deferred_work()
 
     def end_block(self, block: Handle, site: int, is_over: Condition | None = None) -> None:
@@ -186,9 +174,7 @@ class Arena(Opaque):
         elif not self.table.open and self.is_live(block):
             self.free_survivor(block._address)
             block._ticket, block._end_site = 0, site
-        elif not isinstance(
-            block, AutomaticBlock
-        ):  # Its heap may have closed just now, and that is no misuse.
+        elif not isinstance(block, AutomaticBlock):  # Its heap may have just closed, which is no misuse.
             detail = locate(block._address, block._address, block._nbytes, True)
             refuse_free(self.context, site, detail, allocated=block._site, freed=block._end_site)
 
@@ -251,11 +237,13 @@ class Arena(Opaque):
         detail = locate(address, record.address, record.nbytes, is_freed)
         if record.state & AUTOMATIC_BLOCK and not is_freed:
             detail += " for an array, which frees it by itself"
-        refuse_free(self.context, self.site_of(frame), detail, allocated=record.site, freed=record.end_site)
+        refuse_free(
+            self.context, self.context.site_of(frame), detail, allocated=record.site, freed=record.end_site
+        )
 
     def refuse_unknown(self, address: int, frame: FrameType) -> NoReturn:
         detail = f"Address {address:#x} is in no live block of {self.name}: it was free'd already, or never alloc'd"
-        refuse_free(self.context, self.site_of(frame), detail)
+        refuse_free(self.context, self.context.site_of(frame), detail)
 
     def free_survivor(self, address: int) -> None:
         if (chunk := self.chunk_at(address)) and not self.tables.inherited:
@@ -313,7 +301,7 @@ class Arena(Opaque):
 
     def _shrink_quarantine(self, limit: int) -> None:
         while self.table.open and (damaged := native.shrink_quarantine(self.address, limit)):
-            report_damage(self.context, self.address, damaged, self.site_of(program_frame()))
+            report_damage(self.context, self.address, damaged, self.context.site_of(program_frame()))
 
     def do_deferred_work(self) -> None:
         """Does what the kernels leave to Python: fencing, shrinking the quarantine, and unmapping spare chunks."""
@@ -335,9 +323,8 @@ class Arena(Opaque):
     def release_spare(self, keep: int) -> int:
         """Gives back empty chunks, the smallest first, until `keep` spare bytes are left. Returns how many."""
         released = 0
-        for chunk in (
-            sorted(self.chunks, key=lambda chunk: chunk.nbytes) if self.table.spare_bytes > keep else ()
-        ):
+        candidates = self.chunks if self.table.spare_bytes > keep else []
+        for chunk in sorted(candidates, key=lambda chunk: chunk.nbytes):
             if not self.table.open or self.table.spare_bytes <= keep:
                 break
             if chunk.is_reserved or chunk.table.occupied or self._is_registered(chunk.start, chunk.nbytes):
@@ -433,7 +420,7 @@ class Arena(Opaque):
         found = self.tables.records.slots_made(since, self.table.ledger_owner) if since else []
         for chunk in () if since else self.chunks[:]:
             native.list_blocks(self.address, chunk.address, True, found)
-        site = self.site_of(program_frame()) if found else 0
+        site = self.context.site_of(program_frame()) if found else 0
         return sum(report_damage(self.context, self.address, index, site) for index in found)
 
     def contents(self) -> Iterator[tuple[str, Record]]:
@@ -449,7 +436,7 @@ class Arena(Opaque):
             kind = record.state & KIND_MASK
             if kind == BLOCK and not record.state & AUTOMATIC_BLOCK:
                 yield "permanent" if record.state & PERMANENT else "held", record
-            elif kind in (BLOCK, FREED_BLOCK) and not record.state & QUARANTINED:
+            elif kind in (BLOCK, FREED_BLOCK) and not record.state & layout.QUARANTINED:
                 yield "set-aside" if record.state & AWAITED else "viewed", record
 
     def reserved_bytes(self) -> int:
@@ -486,4 +473,4 @@ class Arena(Opaque):
 def free_automatic(block: Handle, _: int) -> None:
     """An AutomaticBlock's finalizer calls this when there is more to do than it can. It may be on any thread."""
     arena: Arena = block._parent
-    arena.end_block(block, arena.site_of(sys._getframe().f_back))
+    arena.end_block(block, arena.context.site_of(sys._getframe().f_back))

@@ -118,7 +118,7 @@ def numpy_allocator(allocator: Allocator, min_bytes: Any, label: Any) -> Iterato
     if not 0 <= integer(min_bytes, "min_bytes") < 1 << 63:
         raise ValueError(f"min_bytes must be a size, not {min_bytes}")
     views.require_host(allocator.memory, TypeError)
-    allocator.check_usable()
+    allocator.usable_caches()  # This raises if there can be no new blocks.
     native.count_call()  # Our allocator cannot poll the waits itself, since numpy takes no exception from it.
     source = Handle()
     source._kept, source._nbytes = allocator.frontend, max(int(min_bytes), 1)

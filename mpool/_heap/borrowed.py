@@ -14,7 +14,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from btl._spi import Descriptor, Fences
+from btl._spi import Fences
 from leakcheck._spi import Opaque, format_size
 from mpool._base.alignment import PAGE, align_up
 from mpool._base.errors import LimitError, MpoolError
@@ -27,6 +27,7 @@ from mpool._heap.arena import Arena
 from mpool._heap.backing import Backing
 from mpool._heap.chunk import Chunk
 from mpool._heap.cooling import Cooling, fences_for
+from mpool._heap.mapping import Memory
 from mpool._native.handles import Frontend, Handle, Owner
 from mpool._native.layout import EVERYTHING, HOST_LIMIT, INDEX_MASK, MIN_ALIGNMENT, Totals
 from mpool._native.loader import native
@@ -48,14 +49,9 @@ class Terms(NamedTuple):
     align_offsets: bool
 
 
-class _CallersMemory(Opaque):
-    file: Descriptor | None = None
-
+class _CallersMemory(Memory, Opaque):
     def __init__(self, start: int, kept: object) -> None:
         self.start, self._kept = start, kept
-
-    def close_descriptor(self) -> None:
-        pass
 
 
 def _holds_of(registration: Handle) -> list[int]:
@@ -241,7 +237,7 @@ class BorrowedAllocator(Allocator):
     def __init__(self, context: Context, backing: Backing, terms: Terms, on_end: Callable[[], None]) -> None:
         """`on_end` is called once the heap is closed and its last block has gone."""
         name = f"a heap of {'the runtime' if terms.is_runtimes else terms.caches[0].name}"
-        super().__init__(context, backing, name, self._usable_caches)
+        super().__init__(context, backing, name, self._check_usable)
         self.arena = BorrowedArena(context, name, terms, self.arenas, self.requested, on_end)
         self.terms, self.memory, self.is_runtimes = terms, terms.memory, terms.is_runtimes
         self._budget, self.frontend = 0, _StandIn(self)
@@ -257,7 +253,7 @@ class BorrowedAllocator(Allocator):
             self.arena.add(piece, owner, registrations)
         finally:
             self._budget = self.peak_reserved = self.total_reserved = max(self._budget, self.reserved())
-        self.check_usable()
+        self._check_usable()
 
     def retire(self) -> None:
         """Each call ends the arena if it can, since its last view may have gone since the one before."""
@@ -267,7 +263,7 @@ class BorrowedAllocator(Allocator):
     def stop_fast_path(self) -> None:
         self.arena.table.fast_path = 0
 
-    def _usable_caches(self) -> tuple[Cache, ...]:
+    def _check_usable(self) -> tuple[Cache, ...]:
         caches = tuple(cache for cache in self.terms.caches if cache.table.open)
         is_usable = caches or self.terms.is_runtimes
         if refusal := self.context.refusal(self.name) if is_usable else self.terms.caches[0].refusal():
@@ -278,7 +274,7 @@ class BorrowedAllocator(Allocator):
         return caches
 
     def _arena(self) -> Arena:
-        self.check_usable()
+        self._check_usable()
         return self.arena
 
     def _no_room(self, arena: Arena, nbytes: int) -> LimitError:

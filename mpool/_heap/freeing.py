@@ -9,7 +9,6 @@ from mpool._heap.chunk import Chunk
 from mpool._heap.misuse import MISMATCHED_FREE, refuse_free
 from mpool._native.handles import Handle
 from mpool._native.loader import native
-from mpool._state.context import Context
 
 
 def _innermost_chunk(allocators: list[Allocator], address: int) -> Chunk[Arena] | None:
@@ -29,36 +28,24 @@ def _identify(allocators: list[Allocator], target: object) -> tuple[Arena, int] 
 
 
 def free_many(
-    context: Context,
-    name: str,
-    allocators: list[Allocator],
-    targets: list[Handle | int],
-    frame: FrameType,
-    after: object,
+    name: str, allocators: list[Allocator], targets: list[object], frame: FrameType, after: object
 ) -> None:
     """Frees none unless it can free all."""
-    seen = set()
+    context, seen = allocators[0].context, set()
     for target in targets:
         if (block := _identify(allocators, target)) is None:
-            return free(context, name, allocators, target, frame)  # It raises, and says why.
+            return free(name, allocators, target, frame, None)  # It raises, and says why.
         if block in seen:
-            site = context.sites.of(frame, context.settings.num_callers)
+            site = context.site_of(frame)
             refuse_free(context, site, f"Address {block[1]:#x} is given twice to one free_many")
         seen.add(block)
     for target in targets:
-        free(context, name, allocators, target, frame, after)
+        free(name, allocators, target, frame, after)
 
 
-def free(
-    context: Context,
-    name: str,
-    allocators: list[Allocator],
-    target: Handle | int,
-    frame: FrameType,
-    after: object = None,
-) -> None:
+def free(name: str, allocators: list[Allocator], target: object, frame: FrameType, after: object) -> None:
     """`allocators` are those whose blocks may be freed through `name`."""
-    arena = getattr(target, "_parent", None)
+    context, arena = allocators[0].context, getattr(target, "_parent", None)
     if isinstance(target, Handle) and isinstance(arena, Arena):
         if any(arena.family is allocator.arenas for allocator in allocators):
             return arena.free(target, frame, after)
@@ -69,14 +56,10 @@ def free(
             return chunk.arena.free_address(chunk, address, frame, after)
         chunk = None if context.tables.inherited else native.chunk_at(address)
         arena = chunk.arena if chunk else None
-    site = context.sites.of(frame, context.settings.num_callers)
+    site = context.site_of(frame)
     if arena is None:
         refuse_free(context, site, f"Address {address:#x} is not stack'd, malloc'd or (recently) free'd")
     owner = arena.name if arena.context is context else f"{arena.name} of another runtime"
-    refuse_free(
-        context,
-        site,
-        f"Address {address:#x} belongs to {owner}, not to {name}",
-        message=MISMATCHED_FREE,
-        allocated=allocated if arena.tables is context.tables else 0,
-    )
+    detail = f"Address {address:#x} belongs to {owner}, not to {name}"
+    allocated = allocated if arena.tables is context.tables else 0
+    refuse_free(context, site, detail, message=MISMATCHED_FREE, allocated=allocated)

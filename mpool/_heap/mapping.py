@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import os
-from typing import Protocol
 
 from btl._spi import Descriptor, when_dropped
 from mpool._base.alignment import PAGE
@@ -24,32 +23,27 @@ _MBIND = {"x86_64": 237, "aarch64": 235, "ppc64le": 259, "riscv64": 235}
 _MPOL_BIND = 2
 
 
-class Memory(Protocol):
+class Memory:
     """What a chunk lies in. It stays in place while this object lives."""
 
     start: int
-    file: Descriptor | None
+    file: Descriptor | None = None  # The memfd behind a shared mapping.
 
-    def close_descriptor(self) -> None: ...
+    def close_descriptor(self) -> None:
+        file, self.file = self.file, None
+        if file:
+            file.close()
 
 
 def _close(file: Descriptor, _: int) -> None:
     file.close()
 
 
-class Mapping:
+class Mapping(Memory):
     """Unmapped when the last reference to it goes, so whatever may still touch it holds one."""
 
-    file: Descriptor | None = None  # The memfd behind a shared mapping.
-
     def __init__(
-        self,
-        nbytes: int,
-        *,
-        alignment: int = PAGE,
-        skew: int = 0,
-        shared: bool = False,
-        hugetlb: bool = False,
+        self, nbytes: int, alignment: int = PAGE, skew: int = 0, shared: bool = False, hugetlb: bool = False
     ) -> None:
         """`start + skew` is a multiple of `alignment`."""
         self.nbytes = nbytes
@@ -76,8 +70,3 @@ class Mapping:
         mask = (ctypes.c_uint64 * 17)()
         mask[node // 64] = 1 << (node % 64)
         system_call(_MBIND, self.start, self.nbytes, _MPOL_BIND, ctypes.addressof(mask), 1025, 0)
-
-    def close_descriptor(self) -> None:
-        file, self.file = self.file, None
-        if file:
-            file.close()

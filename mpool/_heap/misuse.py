@@ -26,13 +26,7 @@ def locate(address: int, start: int, nbytes: int, is_freed: bool) -> str:
 
 
 def refuse_free(
-    context: Context,
-    site: int,
-    detail: str,
-    *,
-    message: str = INVALID_FREE,
-    allocated: int = 0,
-    freed: int = 0,
+    context: Context, site: int, detail: str, message: str = INVALID_FREE, allocated: int = 0, freed: int = 0
 ) -> NoReturn:
     if context.tables.inherited:
         raise InvalidFreeError(f"{message}\n {detail}")
@@ -58,12 +52,9 @@ def report_damage(context: Context, heap: HeapAddress, index: int, site: int) ->
         intact, end = RED_ZONE_BYTE, start + nbytes + native.rear_zone_bytes(heap, index)
     written = ctypes.string_at(address, min(end - address, 1 << 16)).partition(bytes([intact]))[0]
     native.paint(heap, index)
-    context.scope.error(
-        "invalid-write",
+    message, detail = (
         f"Invalid write of size {max(len(written), 1)}",
-        site=site,
-        detail=locate(address, start, nbytes, is_freed),
-        allocated=allocated,
-        freed=freed,
+        locate(address, start, nbytes, is_freed),
     )
+    context.scope.error("invalid-write", message, site=site, detail=detail, allocated=allocated, freed=freed)
     return True

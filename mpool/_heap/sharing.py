@@ -25,7 +25,7 @@ def _map_chunk(path: str, inode: int) -> mmap.mmap | None:
 
 
 class SharedBlock(NamedTuple):
-    """Plain data, to be sent to another process on the same host."""
+    """What `Block.share` returns: plain data, to be sent to another process of the same user on the same host."""
 
     pid: int
     fd: int
@@ -34,7 +34,10 @@ class SharedBlock(NamedTuple):
     nbytes: int
 
     def map(self) -> memoryview:
-        """The block's bytes. They are the block's only until its owner frees it."""
+        """Maps the block into this process, and returns its bytes. They are the block's only until it is freed.
+
+        Raises `MpoolError` if its process has ended, or has given the memory back.
+        """
         path = f"/proc/{int(self.pid)}/fd/{int(self.fd)}"
         try:
             # The number may have gone to another file since, and opening that could have effects of its own.

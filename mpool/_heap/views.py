@@ -51,9 +51,8 @@ def torch_type(dtype: Any) -> Any:
         return dtype
     if not is_torch_type(dtype):
         raise TypeError(f"a tensor needs a torch dtype, such as torch.bfloat16, not {dtype!r:.80}")
-    if str(dtype).startswith(
-        ("torch.qint", "torch.quint")
-    ):  # Without a scale, torch crashes on such a tensor.
+    # Without a scale, torch crashes on a quantized tensor.
+    if str(dtype).startswith(("torch.qint", "torch.quint")):
         raise TypeError(f"a block holds plain bytes, so it cannot be a tensor of {dtype}")
     _good_torch_types.add(id(dtype))
     return dtype

@@ -1,17 +1,55 @@
 """What the parts of one runtime share."""
 
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
+from typing import Any, Protocol
 
 from leakcheck._spi import Opaque
 from mpool._base.errors import FinalizedError, MpoolError, TransportGoneError
 from mpool._base.libc import memlock_limit
 from mpool._base.settings import AUTOMATIC, local_ranks
+from mpool._native.handles import Handle
 from mpool._state.call_sites import call_sites
-from mpool._state.events import Observer
 from mpool._state.operations import operations
 from mpool._state.tables import process_tables
 
 SPARE_BYTES = 64 << 20
+
+
+class Observer(Protocol):
+    """A recorder. Each method is called after its call succeeded, on the caller's thread."""
+
+    def registered(self, handle: Any, request_address: int) -> None:
+        """A batch makes one call for each range, with the same handle."""
+
+    def allocated(self, block: Handle, alignment: int) -> None: ...
+
+    def ended(self, handle: object, _: int = 0) -> None:
+        """A registration was released, a block freed, or the arena of a heap closed."""
+
+    def handed_over(self, handle: object, heir: object) -> None:
+        """It was released with `after=`. The end of `heir` will end its registration."""
+
+    def owner_ended(self, number: int) -> None:
+        """Called before the object's memory goes, possibly inside the allocator, and once for each open pool.
+
+        Only an owner that has `_has_regions` set is reported.
+        """
+
+    def lent(
+        self, arena: Any, address: int, nbytes: int, original: Handle | None, own: list[Handle], site: int
+    ) -> None:
+        """A heap was opened over this memory, or extended with it.
+
+        `own` are the heap's registrations of it. `original` is the one that the caller gave, or else their first.
+        """
+
+    def did(self, action: str, name: str, *numbers: int) -> None:
+        """The action is load, unload, close-module, flush, trim, progress, invalidate or reserve."""
+
+    def finalizing(self) -> None:
+        """Called before any teardown."""
+
+    def finalized(self) -> None: ...
 
 
 class Context(Opaque):
@@ -45,6 +83,13 @@ class Context(Opaque):
             settings.pool_spare_bytes = SPARE_BYTES if idle_limit is None else min(idle_limit, SPARE_BYTES)
         if settings.checking == AUTOMATIC:
             settings.checking = self.tables.ledger.under_command
+
+    def site_of(self, frame: FrameType | None) -> int:
+        return self.sites.of(frame, self.settings.num_callers)
+
+    def did(self, action: str, name: str, *numbers: int) -> None:
+        if self.observer:
+            self.observer.did(action, name, *numbers)
 
     def refusal(self, what: str) -> MpoolError | None:
         """Why the runtime can do nothing new, if that is so."""

@@ -3,7 +3,7 @@
 import os
 
 from mpool._api.runtime_state import RuntimeState
-from mpool._state.events import Observer
+from mpool._state.context import Observer
 
 
 def recorder_for(runtime: RuntimeState) -> Observer | None:

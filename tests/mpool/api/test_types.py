@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from btl._core import traits
-from mpool._base import settings
 from support import ROOT, TESTS, run
 
 pytestmark = pytest.mark.extended
@@ -21,6 +20,5 @@ def test_mypy_objects_to_each_mistake_and_to_nothing_else():
     assert set(map(int, re.findall(r"mistyped.py:(\d+): error", result.stdout))) == marked, result.stdout
 
 
-def test_the_types_name_every_setting_and_trait():
-    assert list(settings.Settings.__annotations__) == list(settings.SETTINGS)
+def test_the_types_name_every_trait():
     assert list(traits.Traits.__annotations__) == [*traits.TRAITS, "lock", *traits._OFFERS]

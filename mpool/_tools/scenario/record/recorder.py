@@ -1,14 +1,15 @@
 """MPOOL_RECORD=FILE: a runtime's activity, written as a scenario that expects the same figures and leaks."""
 
+import ctypes
 import gc
 import re
 import sys
 from collections import Counter, deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import btl
 from btl._spi import keeps_idle_for_owners
-from leakcheck._spi import ADDRESS_READ, Opaque, analyse, printable
+from leakcheck._spi import ADDRESS_READ, PERMANENT, Opaque, analyse, printable
 from mpool._api.pins import Pin
 from mpool._api.pool import Pool
 from mpool._api.registration import Registration
@@ -18,9 +19,10 @@ from mpool._base.request import Options
 from mpool._base.settings import SETTINGS
 from mpool._cache.index import kind_mask
 from mpool._freshness.owners import is_known
+from mpool._heap.allocator import RUNTIME_NAME
 from mpool._heap.borrowed import BorrowedArena
 from mpool._native.handles import Handle, Owner
-from mpool._native.layout import AUTOMATIC_BLOCK, HOOKED, INDEX_MASK, WATCHED
+from mpool._native.layout import AUTOMATIC_BLOCK, HOOKED, INDEX_MASK, WATCHED, Request
 from mpool._native.loader import native
 from mpool._tools.scenario.record.address_space import AddressSpace
 from mpool._tools.scenario.record.recording_file import RecordingFile
@@ -78,8 +80,9 @@ class Recorder(Opaque):
         self._runtime, self._context = runtime, runtime.context
         self._tables = self._context.tables
         self._file = RecordingFile(pattern)
+        self._write = self._file.write
         self._lock = RLock()  # Guards everything below, and the order of lines.
-        self._space = AddressSpace(self._tables.header, self._file.write)
+        self._space = AddressSpace(self._tables.header, self._write)
         self._declared: set[str] = set()
         self._has_started = self._needs_monitor = False
         self._uses_hooks = self._context.settings.monitor == "hooks"
@@ -90,20 +93,20 @@ class Recorder(Opaque):
         self._blocks: dict[int, str] = {}  # By each one's place in the ledger.
         self._spare_names: dict[str, list[str]] = {"b": [], "h": [], "o": [], "p": []}
         self._names_made = Counter[str]()
-        self._file.write(f"# A recording of: {printable(' '.join(sys.orig_argv))[:500]}")
+        self._write(f"# A recording of: {printable(' '.join(sys.orig_argv))[:500]}")
         for name, value in vars(self._context.settings).items():
             if value != SETTINGS[name].default and name != "num_callers":
-                self._file.write(f"set {name} {value}")
+                self._write(f"set {name} {value}")
 
     def _start(self) -> None:
         if not self._has_started:
             self._has_started = True
             if self._uses_hooks or self._context.settings.monitor == "userfaultfd":
-                self._file.write("require hooks" if self._uses_hooks else "require monitor")
-            self._file.write("init" if self._declared else "init transports=none")
+                self._write("require hooks" if self._uses_hooks else "require monitor")
+            self._write("init" if self._declared else "init transports=none")
         while self._ended_owners:
             if name := self._objects.pop(self._ended_owners.popleft(), None):
-                self._file.write(f"destroy {name}")
+                self._write(f"destroy {name}")
                 self._spare_names["o"].append(name)
         self._space.catch_up()
 
@@ -126,12 +129,9 @@ class Recorder(Opaque):
         if chunk := native.chunk_at(address):
             index = native.block_at(chunk.address, address) if chunk.table.added else 0
             record = self._tables.records.record(index)
-            if (
-                (name := self._blocks.get(index))
-                and record.address <= address
-                and address + nbytes <= record.address + record.nbytes
-            ):
-                return f"{name}+{address - record.address}"
+            offset = address - record.address
+            if (name := self._blocks.get(index)) and 0 <= offset <= record.nbytes - nbytes:
+                return f"{name}+{offset}"
         return None
 
     def _cache_mode(self, pool: Pool, address: int, nbytes: int, options: Options) -> str:
@@ -145,7 +145,7 @@ class Recorder(Opaque):
         if not watched:
             return "held"
         if not (self._needs_monitor or self._uses_hooks):
-            self._file.write("require monitor")
+            self._write("require monitor")
         self._needs_monitor = True
         return "auto"
 
@@ -156,54 +156,45 @@ class Recorder(Opaque):
             self._objects[owner._number] = name
             owner._has_regions = True  # So that we hear of its end.
             like = "" if native.ends_before_its_memory(owner) else " like=buffer"
-            self._file.write(
-                f"object {name} {self._space.place(owner._start, nbytes, memory)} {nbytes}{like}"
-            )
+            self._write(f"object {name} {self._space.place(owner._start, nbytes, memory)} {nbytes}{like}")
         return f"{self._objects[owner._number]}+{address - owner._start}"
 
     def owner_ended(self, number: int) -> None:
         if number in self._objects:
             self._ended_owners.append(number)
 
-    def registered(
-        self,
-        name: str,
-        handle: object,
-        site: int,
-        ranges: list[tuple[int, int]],
-        options: Options,
-        owner: Owner,
-        /,
-    ) -> None:
+    def registered(self, handle: Any, request_address: int) -> None:
+        if getattr(handle, "_flags", False):  # It is a heap's, and not its first.
+            return
+        cache, request = handle._parent, Request.from_address(request_address)
+        address, nbytes = cache.from_index(request.start)[0], request.end - request.start
+        options, owner = cache.options_of(request), ctypes.cast(request.owner, ctypes.py_object).value
         with self._lock:
-            pool = self._runtime.pools[name]
+            pool = self._runtime.pools[cache.name]
             self._start()
-            common = _pool_option(pool.name) * (len(self._runtime.pools) > 1)
-            if isinstance(handle, Pin) and self._pinned(handle, site, options, owner, common):
+            words = _pool_option(pool.name) * (len(self._runtime.pools) > 1)
+            if isinstance(handle, Pin) and self._pinned(handle, request.site, options, owner, words):
                 return
-            common += f" access={_access(options.access)}" * (options.access != pool.device.access)
-            common += f" granule={options.granule}" * bool(options.granule)
-            common += " permanent=yes" * options.permanent + self._label(options.label)
-            held = self._held.setdefault(id(handle), _Held([]))
+            words += f" access={_access(options.access)}" * (options.access != pool.device.access)
+            words += f" granule={options.granule}" * bool(options.granule)
+            words += " permanent=yes" * options.permanent + self._label(options.label)
             # Elsewhere an owner only makes a hit cheaper, and changes no figure.
             owner_matters = is_known(owner) and (options.cache == "owner" or not pool.device.overlap)
             if owner_matters and pool.device.by_address and isinstance(handle, Registration):
-                ranges = [
-                    (handle.address, handle.nbytes)
-                ]  # The replay will cover the whole object by itself.
-            for address, nbytes in ranges:
-                place, mode = self._in_block(address, nbytes), options.cache
-                if place is None:
-                    if owner_matters:
-                        place = self._in_object(owner, address, options.memory)
-                    else:
-                        place = self._space.place(address, nbytes, options.memory)
-                    mode = self._cache_mode(pool, address, nbytes, options)
-                held.names.append(self._new_name("h"))
-                cache = f" cache={mode}" * (mode != self._context.settings.cache)
-                self._file.write(
-                    f"register {held.names[-1]} {place} {nbytes}{common}{cache}{self._comment(site)}"
-                )
+                address, nbytes = (
+                    handle.address,
+                    handle.nbytes,
+                )  # The replay covers the whole object by itself.
+            place, mode = self._in_block(address, nbytes), options.cache
+            if place is None:
+                if owner_matters:
+                    place = self._in_object(owner, address, options.memory)
+                else:
+                    place = self._space.place(address, nbytes, options.memory)
+                mode = self._cache_mode(pool, address, nbytes, options)
+            words += f" cache={mode}" * (mode != self._context.settings.cache)
+            self._held.setdefault(id(handle), _Held([])).names.append(name := self._new_name("h"))
+            self._write(f"register {name} {place} {nbytes}{words}{self._comment(request.site)}")
 
     def _pinned(self, pin: Pin, site: int, options: Options, owner: Owner, pool: str) -> bool:
         """False for a pin that no `pin` step can repeat. It is then written as a permanent registration."""
@@ -216,36 +207,31 @@ class Recorder(Opaque):
             return False
         place = self._in_object(owner, pin._address, "host")
         self._pins[id(pin)] = owner._number, pool
-        self._file.write(f"pin pinned {place}{pool}{self._label(options.label)}{self._comment(site)}")
+        self._write(f"pin pinned {place}{pool}{self._label(options.label)}{self._comment(site)}")
         return True
 
-    def _end(self, handle: object) -> None:
+    def ended(self, handle: object, _: int = 0) -> None:
         with self._lock:
             if pin := self._pins.pop(id(handle), None):
                 self._start()
                 if name := self._objects.get(pin[0]):
-                    self._file.write(f"unpin {name}{pin[1]}")
+                    self._write(f"unpin {name}{pin[1]}")
             elif held := self._held.pop(id(handle), None):
                 self._start()
                 self._blocks.pop(held.record, None)
                 for name in held.names:
-                    self._file.write(
-                        f"signal {name}_done" if held.ending == "signal" else f"{held.ending} {name}"
-                    )
+                    self._write(f"signal {name}_done" if held.ending == "signal" else f"{held.ending} {name}")
                     self._spare_names[name[0]].append(name)
-
-    def released(self, handle: object) -> None:
-        self._end(handle)
 
     def handed_over(self, handle: object, heir: object) -> None:
         with self._lock:
             if held := self._held.pop(id(handle), None):
                 self._start()
                 for name in held.names:
-                    self._file.write(f"release {name} after={name}_done")
+                    self._write(f"release {name} after={name}_done")
                 self._held[id(heir)] = held._replace(ending="signal")
 
-    def allocated(self, pool: str | None, block: Handle, alignment: int, permanent: bool) -> None:
+    def allocated(self, block: Handle, alignment: int) -> None:
         with self._lock:
             self._start()
             name = self._new_name("b")
@@ -257,19 +243,13 @@ class Recorder(Opaque):
                 heap = self._held.get(id(arena))  # None if another thread has just closed it.
                 options = f" heap={heap.names[0]}" if heap else ""
             else:
-                options = _pool_option(pool) if pool else ""
+                options = "" if arena.name == RUNTIME_NAME else _pool_option(arena.name)
             options += f" alignment={alignment}" * (alignment != 64) + self._label(record.label)
-            options += " permanent=yes" * (permanent and step == "alloc")
-            self._file.write(f"{step} {name} {block._nbytes}{options}{self._comment(block._site)}")
+            options += " permanent=yes" * (step == "alloc" and bool(record.state & PERMANENT))
+            self._write(f"{step} {name} {block._nbytes}{options}{self._comment(block._site)}")
 
     def lent(
-        self,
-        arena: BorrowedArena,
-        address: int,
-        nbytes: int,
-        original: Handle | None,
-        own: list[Handle],
-        site: int,
+        self, arena: Any, address: int, nbytes: int, original: Handle | None, own: list[Handle], site: int
     ) -> None:
         with self._lock:
             self._start()
@@ -277,22 +257,17 @@ class Recorder(Opaque):
                 source = held.names[0]
             else:  # No pool has this memory, so its kind changes no figure.
                 source, place = self._new_name("o"), self._space.place(address, nbytes, "host")
-                self._file.write(f"object {source} {place} {nbytes} like=buffer")
+                self._write(f"object {source} {place} {nbytes} like=buffer")
             terms = arena.terms
             if heap := self._held.get(id(arena)):
-                self._file.write(f"extend {heap.names[0]} {source}{self._comment(site)}")
+                self._write(f"extend {heap.names[0]} {source}{self._comment(site)}")
             else:
                 name, step = self._new_name("p"), "runtime-heap" if terms.is_runtimes else "heap"
                 options = " permanent=yes" * terms.permanent + " align-offsets=yes" * terms.align_offsets
-                self._file.write(
-                    f"{step} {name} {source}{options}{self._label(terms.label)}{self._comment(site)}"
-                )
+                self._write(f"{step} {name} {source}{options}{self._label(terms.label)}{self._comment(site)}")
                 self._held[id(arena)] = _Held([name], "close", proxy=sum(map(id, own[:1])))
             if original in own:  # In the replay, the heap has a registration of its own.
-                self._end(original)
-
-    def freed(self, block: Handle) -> None:
-        self._end(block)
+                self.ended(original)
 
     def _declare(self, name: str) -> None:
         pools = [pool for pool in self._runtime.pools.values() if pool.name.partition(":")[0] == name]
@@ -301,7 +276,7 @@ class Recorder(Opaque):
         )
         traits = _traits(pools[0].device) if pools else []
         self._declared.add(name)
-        self._file.write(" ".join(["transport", _word(name), f"devices={devices or 'none'}", *traits]))
+        self._write(" ".join(["transport", _word(name), f"devices={devices or 'none'}", *traits]))
 
     def did(self, action: str, name: str, *numbers: int) -> None:
         with self._lock:
@@ -309,18 +284,16 @@ class Recorder(Opaque):
                 return self._declare(name)
             self._start()
             if action in ("load", "unload"):
-                self._file.write(f"{action} {_word(name)}")
+                self._write(f"{action} {_word(name)}")
             elif action == "close-module":
                 pool, _, port = name.rpartition(":")
-                self._file.write(f"close-module {_pool_word(pool)}:{port}")
+                self._write(f"close-module {_pool_word(pool)}:{port}")
             elif action == "invalidate":
                 for memory in self._space.memories():
                     for part in self._space.parts(numbers[0], numbers[0] + numbers[1], memory):
-                        self._file.write(f"invalidate {part}{_pool_option(name)}")
+                        self._write(f"invalidate {part}{_pool_option(name)}")
             else:
-                self._file.write(
-                    " ".join([action, *map(str, numbers)]) + (_pool_option(name) if name else "")
-                )
+                self._write(" ".join([action, *map(str, numbers)]) + (_pool_option(name) if name else ""))
 
     def _write_losses(self) -> None:
         """Writes a `drop` for each handle that the program has lost, so that the replay loses it too."""
@@ -333,9 +306,9 @@ class Recorder(Opaque):
             if held.ending == "drop":
                 continue  # An array is no leak, and has no handle.
             if held.record and records.record(held.record).state & ADDRESS_READ:
-                self._file.write(f"address {held.names[0]}")
+                self._write(f"address {held.names[0]}")
             for name in held.names * ((held.proxy or key) not in reachable):
-                self._file.write(f"drop {name}")
+                self._write(f"drop {name}")
 
     def _write_figures(self) -> None:
         """With a helper thread at work, a program's own figures vary a little from run to run."""
@@ -343,12 +316,10 @@ class Recorder(Opaque):
         has_helper = self._needs_monitor and any(pool.device.threading != "caller" for pool in pools)
         for figure in _FIGURES:
             if slack := has_helper * stats[figure] * _SLACK_PERCENT // 100:
-                self._file.write(
-                    f"expect stat {figure} >= {stats[figure] - slack}  # It was {stats[figure]}."
-                )
-                self._file.write(f"expect stat {figure} <= {stats[figure] + slack}")
+                self._write(f"expect stat {figure} >= {stats[figure] - slack}  # It was {stats[figure]}.")
+                self._write(f"expect stat {figure} <= {stats[figure] + slack}")
             else:
-                self._file.write(f"expect stat {figure} {stats[figure]}")
+                self._write(f"expect stat {figure} {stats[figure]}")
 
     def finalizing(self) -> None:
         with self._lock:
@@ -356,19 +327,19 @@ class Recorder(Opaque):
             self._write_figures()
             for key in [key for key, held in self._held.items() if held.ending == "signal"]:
                 for name in self._held.pop(key).names:  # Teardown waits for these, and they are no leaks.
-                    self._file.write(f"signal {name}_done")
+                    self._write(f"signal {name}_done")
             if self._held:
                 self._write_losses()
-            self._file.write("finalize")
+            self._write("finalize")
 
     def finalized(self) -> None:
         with self._lock:
             findings = self._context.scope.findings()
             for kind, (nbytes, blocks) in findings.totals().items():
                 if blocks:
-                    self._file.write(f"expect leak {kind} {nbytes} blocks={blocks}")
+                    self._write(f"expect leak {kind} {nbytes} blocks={blocks}")
             if any(error.kind == "unmapped-while-held" for error in findings.errors):
-                self._file.write("expect error unmapped-while-held")
+                self._write("expect error unmapped-while-held")
             self._file.close()
             self._held.clear()
             self._pins.clear()
