@@ -4,11 +4,11 @@ import ctypes
 import mmap
 import os
 import resource
-import struct
 import sys
 from pathlib import Path
 
 import btl
+from confining import block_system_call
 
 component = btl.find(sys.argv[1])
 memory = mmap.mmap(-1, 16 << 20, flags=mmap.MAP_PRIVATE)
@@ -23,15 +23,6 @@ def become_a_user(limit):
         os.setuid(3_000_000 + os.getpid())
     sys.meta_path.clear()  # Such a user may be unable to read the folders that Python imports from.
     del sys.modules["resource"]  # This program has imported it, and another need not have.
-
-
-def filter_system_call(number, error):
-    LOAD, EQUALS, RETURN, FAIL, ALLOW = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
-    steps = [(LOAD, 0, 0, 0), (EQUALS, 0, 1, number), (RETURN, 0, 0, FAIL | error), (RETURN, 0, 0, ALLOW)]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    prctl, NO_NEW_PRIVS, SECCOMP = ctypes.CDLL(None).prctl, 38, 22
-    assert prctl(NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-    assert prctl(SECCOMP, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
 
 
 def attempt(call, *arguments):
@@ -59,7 +50,7 @@ def open_and_leave_no_descriptor():
 
 
 def open_with_a_filter(number, error):
-    filter_system_call(number, error)
+    block_system_call(number, error)
     open_and_leave_no_descriptor()
 
 

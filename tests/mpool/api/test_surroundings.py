@@ -1,6 +1,5 @@
 """Hostile surroundings: each works, or gives a message that names the cause, and leaves nothing pinned."""
 
-import os
 import textwrap
 
 import pytest
@@ -12,10 +11,10 @@ import ctypes, errno, os, resource, struct, sys, btl, numpy, mpool
 from memory import *
 from support import status_bytes
 sys.path.append({str(TESTS / "mpool/programs")!r})
-from surroundings import block_system_call, work
+from confining import IO_URING_SETUP, USERFAULTFD, block_system_call
+from surroundings import work
 """
 NOTHING_PINNED = '\nassert status_bytes("VmLck") == 0; wait_until(lambda: status_bytes("VmPin") == 0)'
-USERFAULTFD, IO_URING_SETUP = {"x86_64": 323}.get(os.uname().machine, 282), 425
 
 
 @pytest.fixture
@@ -34,8 +33,8 @@ def test_a_memlock_limit_of_zero(output):
 
 
 def test_a_container_that_blocks_io_uring_and_userfaultfd(output):
-    text = output(f"""
-        block_system_call({USERFAULTFD}), work(), block_system_call({IO_URING_SETUP}), work(), work("uring")
+    text = output("""
+        block_system_call(USERFAULTFD), work(), block_system_call(IO_URING_SETUP), work(), work("uring")
         from mpool._tools.command import main
         main(["info", "uring,mlock"])
     """)

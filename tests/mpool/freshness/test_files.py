@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +16,7 @@ import btl
 from memory import CApi, address_of, bytes_seen_by, counting, libc, simulated, touch, wait_until
 from mpool._base.libc import memory_file
 from mpool._freshness import files
-from support import PAGE, run
+from support import PAGE, TESTS, run
 
 PUNCH = ["fallocate", "--punch-hole", "--offset", "0", "--length", str(PAGE)]
 
@@ -258,11 +259,12 @@ def test_a_new_mapping_at_the_same_address_is_a_miss(start, uring, shared):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("where", ["plainly", "in-a-container"])
-def test_every_sort_of_tensor_hits_with_nothing_set(program, tmp_path, where):
+@pytest.mark.parametrize("is_contained", [False, True])
+def test_every_sort_of_tensor_hits_with_nothing_set(program, tmp_path, is_contained):
     pytest.importorskip("torch")
     pytest.importorskip("safetensors")
-    lines = program("default_hits", where, tmp_path).stdout.splitlines()
+    contained = ["in_a_container", sys.executable, TESTS / "mpool/programs/default_hits.py"]
+    lines = program(*contained if is_contained else ["default_hits"], tmp_path).stdout.splitlines()
     assert len(lines) == 14 and all(line.endswith(" 99") for line in lines), lines
 
 

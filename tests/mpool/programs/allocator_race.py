@@ -8,9 +8,8 @@ import os
 import sys
 import threading
 
-from replacing import block_userfaultfd
-
 import mpool
+from confining import USERFAULTFD, block_system_call
 from memory import libc, map_pages
 from mpool._base.libc import memory_file
 from mpool._freshness.hooks import hooks_monitor
@@ -43,7 +42,7 @@ def work(pool):
 
 
 if "blocked" in sys.argv:
-    block_userfaultfd()
+    block_system_call(USERFAULTFD)
 with mpool.Runtime("uring") as runtime:
     threads = [threading.Thread(target=work, args=[runtime.pool()]) for _ in range(2)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]

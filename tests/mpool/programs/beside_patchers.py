@@ -17,6 +17,7 @@ import replacing
 from replacing import count_of, helper, is_fresh
 
 import mpool
+from confining import USERFAULTFD, block_system_call
 from memory import libc, map_pages
 from support import PAGE
 
@@ -102,6 +103,6 @@ def exit_at_once():
 
 
 sys.stdout.reconfigure(line_buffering=True)
-replacing.block_userfaultfd()
+block_system_call(USERFAULTFD)
 for step in sys.argv[1:]:
     globals()[step]()

@@ -1,12 +1,9 @@
 """Asks for userfaultfd where seccomp blocks it, and prints the error."""
 
-import os
-
-from surroundings import block_system_call
-
 import mpool
+from confining import USERFAULTFD, block_system_call
 
-block_system_call({"x86_64": 323}.get(os.uname().machine, 282))
+block_system_call(USERFAULTFD)
 try:
     mpool.Runtime([], monitor="userfaultfd")
 except mpool.MpoolError as error:

@@ -1,34 +1,20 @@
 """Prints the hits in 100 registrations of each sort of memory, on a Python transport and on the default one.
 
-Usage: default_hits.py plainly|in-a-container FOLDER
+Usage: default_hits.py FOLDER
 """
 
-import ctypes
 import mmap
-import os
-import resource
 import sys
 from multiprocessing.shared_memory import SharedMemory
 
 import numpy
 import safetensors.torch
 import torch
-from surroundings import block_system_call
 
 import btl
 import mpool
 
-where, folder = sys.argv[1:]
-if where == "in-a-container":
-    block_system_call({"x86_64": 323}.get(os.uname().machine, 282))
-    block_system_call(425)
-    resource.setrlimit(
-        resource.RLIMIT_MEMLOCK, (min(8 << 20, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]),) * 2
-    )
-    header, capabilities = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-    assert ctypes.CDLL(None).capget(header, capabilities) == 0
-    capabilities[0], capabilities[3] = capabilities[0] & 0xA80425FB, 0  # Those that Docker leaves.
-    assert ctypes.CDLL(None).capset(header, capabilities) == 0
+folder = sys.argv[1]
 torch.save(torch.ones(50_000), f"{folder}/saved.pt")
 safetensors.torch.save_file({"weight": torch.ones(50_000)}, f"{folder}/saved.safetensors")
 named = SharedMemory(create=True, size=1 << 16)

@@ -11,13 +11,13 @@ from multiprocessing.shared_memory import SharedMemory
 
 import numpy
 import torch
-from surroundings import block_system_call
 
 import mpool
+from confining import USERFAULTFD, block_system_call
 
 mode, folder = sys.argv[1:]
 if mode == "owner":
-    block_system_call({"x86_64": 323}.get(os.uname().machine, 282))
+    block_system_call(USERFAULTFD)
 torch.save(torch.ones(1 << 16), f"{folder}/saved.pt")
 shared_memory = SharedMemory(create=True, size=1 << 16)
 shared_memory.unlink()

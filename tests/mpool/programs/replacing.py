@@ -9,8 +9,6 @@ import ctypes
 import mmap
 import os
 
-from surroundings import block_system_call
-
 from memory import MAP_FIXED, MREMAP_FIXED, MREMAP_MAYMOVE, bytes_seen_by, libc, map_pages, touch
 from mpool._base.libc import memory_file
 from mpool._native.layout import SYSTEM_CALLS
@@ -24,10 +22,6 @@ MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL, MADV_GUARD_REMOVE = 24, 102, 103
 HELPER = os.environ["HOOKED_LIBRARY"]  # It is built from freshness/hooked.c.
 helper = ctypes.CDLL(HELPER)
 Call = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * 7)
-
-
-def block_userfaultfd():
-    block_system_call(323 if IS_X86 else 282)
 
 
 def count_of(name):

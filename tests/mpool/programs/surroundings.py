@@ -1,15 +1,11 @@
-"""What the short programs of test_surroundings.py share: blocking a system call, and some ordinary work."""
+"""What the short programs of test_surroundings.py share: some ordinary work."""
 
-import ctypes
-import errno
 import importlib
-import struct
 
 import numpy
 
 import btl
 import mpool
-from memory import libc
 
 # These are imported now, because the unprivileged user that some tests become may not be able to read them.
 for name in (
@@ -22,18 +18,6 @@ for name in (
     importlib.import_module(name)
 with mpool.Runtime([], report=str) as warm_up:
     warm_up.alloc(1).view()
-
-
-def block_system_call(number):
-    LOAD, EQUALS, RETURN, FAIL, ALLOW = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
-    steps = [
-        (LOAD, 0, 0, 0),
-        (EQUALS, 0, 1, number),
-        (RETURN, 0, 0, FAIL | errno.EPERM),
-        (RETURN, 0, 0, ALLOW),
-    ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    assert libc.prctl(38, 1, 0, 0, 0) == libc.prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(code))) == 0
 
 
 def work(*transports):

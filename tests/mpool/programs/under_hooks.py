@@ -10,9 +10,9 @@ import sys
 
 import replacing
 from replacing import count_of, helper, is_fresh, try_every_way
-from surroundings import block_system_call
 
 import mpool
+from confining import USERFAULTFD, block_system_call
 from interrupting import interrupted
 from memory import MREMAP_MAYMOVE, libc, map_pages, touch, wait_until
 from mpool._freshness import machine_code, patches
@@ -198,7 +198,7 @@ def replace_that_page(pool):
 
 
 PRISTINE, kept = ctypes.string_at(MUNMAP, 16), []
-replacing.block_userfaultfd()
+block_system_call(USERFAULTFD)
 runtime = mpool.Runtime("uring")
 for case in sys.argv[1:]:
     globals()[case](runtime.pool())
