@@ -15,7 +15,7 @@ import numpy
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import mpool
 from memory import check_inventory, simulated
@@ -26,6 +26,8 @@ sources = st.sampled_from(["runtime", "pool", "heap", "runtime's heap"])
 
 
 class HeapModel(RuleBasedStateMachine):
+    """No rule has a precondition. What is live depends on how threads ran, and hypothesis needs the same choices."""
+
     @initialize(
         checking=st.booleans(), budget=st.sampled_from([None, MiB]), cap=st.sampled_from([None, 128 * KiB])
     )
@@ -54,9 +56,10 @@ class HeapModel(RuleBasedStateMachine):
             self.live.append(self.filled(self.sources[source].alloc(before.largest_free_bytes)))
             assert self.sources[source].stats().total_reserved_bytes == before.total_reserved_bytes
 
-    @precondition(lambda self: self.live)
     @rule(index=st.integers(0, 99), how=st.sampled_from(["free", "free_many"]))
     def free_under_a_transfer(self, index, how):
+        if not self.live:
+            return
         (block, fill), transfer = self.live.pop(index % len(self.live)), Future()
         raw = numpy.ctypeslib.as_array((ctypes.c_uint8 * block.nbytes).from_address(block.address))
         self.awaited.append((raw, fill, transfer))
@@ -65,9 +68,10 @@ class HeapModel(RuleBasedStateMachine):
         else:
             self.runtime.free_many([block.address], after=transfer)
 
-    @precondition(lambda self: self.awaited)
     @rule(index=st.integers(0, 99))
     def end_a_transfer(self, index):
+        if not self.awaited:
+            return
         self.awaited.pop(index % len(self.awaited))[2].set_result(None)
         self.runtime.pool().progress()
 
@@ -112,9 +116,10 @@ class HeapModel(RuleBasedStateMachine):
             array[:] = fill = next(self.fills)
             self.automatic.append((array, fill))
 
-    @precondition(lambda self: self.automatic)
     @rule(nbytes=st.none() | sizes)
     def resize_or_drop(self, nbytes):
+        if not self.automatic:
+            return
         array, fill = self.automatic.pop(0)
         if nbytes:
             kept, blocks = min(nbytes, len(array)), self.runtime.stats().blocks
@@ -122,15 +127,17 @@ class HeapModel(RuleBasedStateMachine):
             assert (array[:kept] == fill).all()
             self.keep_if_pooled(array, blocks - 1)
 
-    @precondition(lambda self: self.live)
     @rule()
     def put_aside(self):
+        if not self.live:
+            return
         self.set_aside.append(self.live.pop()[0])
         self.set_aside[-1].set_aside()
 
-    @precondition(lambda self: self.live)
     @rule(index=st.integers(0, 99), how=st.sampled_from(["handle", "address", "viewed"]))
     def free(self, index, how):
+        if not self.live:
+            return
         block, fill = self.live.pop(index % len(self.live))
         if how == "viewed" and not self.checking:
             self.views.append((block.array(), fill))
