@@ -16,6 +16,7 @@ from leakcheck._spi import role_finder
 from mpool._api import c_table
 from mpool._api.allocating import Allocating
 from mpool._api.block import Block, after_free
+from mpool._api.element_order import order_of
 from mpool._api.pins import Pin
 from mpool._api.pool import Pool
 from mpool._api.registration import Registration
@@ -91,6 +92,7 @@ _OBJECTS: dict[str, object] = {
     "key_type": btl.Key,
     "registration_type": Registration,
     "pin_type": Pin,
+    "order_of": order_of,
     "segment_type": Segment,
     "block_type": Block,
     "is_tracing": _tracemalloc.is_tracing,

@@ -1,8 +1,7 @@
 """Pins: registrations that last as long as an object's memory does, and do not keep it alive."""
 
 import errno
-import sys
-from typing import Any
+from typing import Any, cast
 
 from mpool._api.asked import Asked, Keywords, ask_for_object
 from mpool._api.block import Block
@@ -65,35 +64,7 @@ def _ask(cache: Cache, obj: Any, label: str | None) -> Asked:
     return asked._replace(owner=native.owner_of_whole(owner))
 
 
-def _part(cache: Cache, whole: Pin, start: int, kept: object, address: int, nbytes: int) -> Pin:
-    """The handle for an object's own bytes, within the pin of their owner, which begins at `start`."""
-    if cache.table.has_work:
-        cache.queue.catch_up()
-    order = order_of(kept)
-    if order is None and nbytes == whole._nbytes:
-        return whole
-    part: Pin = native.part_of_pin(whole, whole._address + address - start, nbytes, order is None)
-    part._kept = order
-    return part
-
-
-def _look_up_strided_tensor(cache: Cache, obj: Any) -> Pin | None:
-    """The kernels look up only objects that are in order. A KV page is not, and is asked for just as often."""
-    if not isinstance(obj, buffers.imported_class("torch", "Tensor")):
-        return None
-    if obj.layout != sys.modules["torch"].strided or not obj.is_cpu or obj.is_contiguous():
-        return None
-    address, nbytes, _, memory, kept = buffers.describe(obj, with_gaps=True)
-    if not (nbytes and owners.is_known(owner := owners.owner_of(obj, address, nbytes, memory))):
-        return None
-    owner = native.owner_of_whole(owner)
-    start, found = owner._start, native.current_pin(cache.address, owner, cache.defaults.access)
-    return None if found is None else _part(cache, found, start, kept, address, nbytes)
-
-
 def pin(cache: Cache, obj: object, label: str | None) -> Pin:
-    if label is None and (known := _look_up_strided_tensor(cache, obj)) is not None:
-        return known
     asked = _ask(cache, obj, label)
     owner, options = asked.owner, asked.options
     whole = owner._start, owner._end - owner._start
@@ -118,7 +89,12 @@ def pin(cache: Cache, obj: object, label: str | None) -> Pin:
         # A device's first pin of a file's pages may move its change time, and the key must not change at the next call.
         if found is not new or (is_first and options.memory == "host"):
             found, is_first = native.current_pin(cache.address, owner, options.access), False
-    return _part(cache, found, whole[0], asked.kept, *asked.own_bytes)
+    if cache.table.has_work:
+        cache.queue.catch_up()
+    order, (address, nbytes) = order_of(asked.kept), asked.own_bytes
+    if order is None and nbytes == found._nbytes:
+        return cast(Pin, found)
+    return cast(Pin, native.part_of_pin(found, found._address + address - whole[0], nbytes, order))
 
 
 def unpin(cache: Cache, obj: object) -> None:

@@ -641,6 +641,7 @@ class Bindings(Struct):
     array_source: Object  # The context variable that `numpy_allocator` sets.
     make_array_room: Object
     pool_pin: Object
+    order_of: Object
     registration_key: Object
     registration_address: Object
     registration_segments: Object

@@ -53,7 +53,8 @@ def fast_cache(pool: Object) -> bool:
 
 
 @kernel
-def register_target(pool: Object, target: Target, keywords: Keywords) -> Object:
+def register_target(pool: Object, target: Target, keywords: Keywords, kind: Object) -> Object:
+    """Returns a handle of this class, DECLINED, or 0 with an exception set."""
     cache, request = cache_of_pool(pool), scratch(Request)
     allowed = target.allowed & cache.access
     request.access = allowed if keywords.access == FROM_THE_POOL else keywords.access
@@ -64,7 +65,7 @@ def register_target(pool: Object, target: Target, keywords: Keywords) -> Object:
     request.mode = cache.mode if keywords.mode == FROM_THE_POOL else keywords.mode
     request.flags = keywords.flags | (ON_BLOCK * (target.kept == 0))
     request.site = site_of(c.PyEval_GetFrame(), cache.num_callers)
-    value = c.PyType_GenericAlloc(bindings().registration_type, 0) if request.site >= 0 else 0
+    value = c.PyType_GenericAlloc(kind, 0) if request.site >= 0 else 0
     if value == 0:
         return 0
     handle = at(HandleFields, value)
@@ -81,7 +82,7 @@ def register_target(pool: Object, target: Target, keywords: Keywords) -> Object:
 def serve_register(pool: Object, value: Object, keywords: Keywords) -> Object:
     cache, target = cache_of_pool(pool), scratch(Target)
     if read_for(cache, value, keywords.whole != 0, keywords.mode != FROM_THE_POOL, target):
-        result = register_target(pool, target, keywords)
+        result = register_target(pool, target, keywords, bindings().registration_type)
     else:
         result = Object(DECLINED) if c.PyErr_Occurred() == 0 else 0
     c.Py_DecRef(target.owner)
@@ -112,7 +113,8 @@ def pool_register_range(pool: Object, arguments: int, count: int, names: Object)
         )
         target.owner = bindings().raw_owner
     is_plain = target.address != 0 and target.nbytes != 0
-    result = register_target(pool, target, keywords) if is_plain and fast_cache(pool) else DECLINED
+    kind = bindings().registration_type
+    result = register_target(pool, target, keywords, kind) if is_plain and fast_cache(pool) else DECLINED
     return or_python(result, bindings().pool_register_range, pool, arguments, count, names)
 
 

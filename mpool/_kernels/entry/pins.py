@@ -1,8 +1,10 @@
 """`Pool.pin`: a permanent registration of an owner's whole allocation, which keeps nothing and ends with that owner."""
 
+from leakcheck._spi import PERMANENT
+from mpool._kernels.cache.deregistering import finish_work
 from mpool._kernels.cache.files import has_file_changed
 from mpool._kernels.cache.hits import check_monitors, needs_monitor_check
-from mpool._kernels.cache.owners import as_owner
+from mpool._kernels.cache.owners import as_owner, is_instance
 from mpool._kernels.cache.releasing import end_pin, pin_of
 from mpool._kernels.cache.storages import owner_of_whole
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
@@ -13,9 +15,11 @@ from mpool._kernels.core.bits import has_all, has_bit, kind_of
 from mpool._kernels.core.polls import poll_if_due
 from mpool._kernels.core.records import is_held
 from mpool._kernels.core.tickets import hold_has, hold_in, hold_of, index_of, record_of, region_of
-from mpool._kernels.entry.arguments import DECLINED, or_python
-from mpool._kernels.entry.methods import cache_of_pool, fast_cache
-from mpool._kernels.entry.objects import Target, read_for
+from mpool._kernels.entry.arguments import DECLINED, FROM_THE_POOL, Keywords, or_python
+from mpool._kernels.entry.methods import cache_of_pool, fast_cache, register_target
+from mpool._kernels.entry.objects import Target, read_for, set_bytes
+from mpool._kernels.entry.properties import is_negative_view
+from mpool._kernels.entry.requests import abandon, end_registration
 from mpool._native import layout
 from mpool._native.layout import AnyObject, Cache, HandleFields, HandleObject, Hold, Object, OwnerObject
 
@@ -87,30 +91,59 @@ def begin_pin(cache: Cache, value: HandleObject) -> AnyObject:
 
 
 @builtin
-def part_of_pin(value: HandleObject, address: int, nbytes: int, is_one_run: int) -> AnyObject:
+def part_of_pin(value: HandleObject, address: int, nbytes: int, order: Object) -> AnyObject:
     """A handle for some of a pin's bytes. It has a copy of the ticket, which nothing releases through it."""
     made = c.PyType_GenericAlloc(bindings().pin_type, 0)
     if made != 0:
         pin, part = at(HandleFields, value), at(HandleFields, made)
         part.table, part.ticket, part.address, part.nbytes = pin.table, pin.ticket, address, nbytes
         part.owner, part.parent = new_reference(pin.owner), new_reference(pin.parent)
-        part.parts, part.is_one_run = new_reference(pin.parts), is_one_run
+        part.parts, part.kept = new_reference(pin.parts), new_reference(order)
+        part.is_one_run = order == bindings().none
     return made
 
 
 @kernel
-def look_up_pin(cache: Cache, target: Target) -> Object:
-    owner = owner_of_whole(target.owner)
-    value = current_pin(cache, owner, target.allowed & cache.access)
-    c.Py_DecRef(owner)
-    if value == bindings().none:
-        c.Py_DecRef(value)
-        return DECLINED
-    if at(HandleFields, value).nbytes == target.nbytes:
-        return value
-    part = part_of_pin(value, target.address, target.nbytes, True)
+def make_pin(pool: Object, target: Target, owner: Object) -> Object:
+    """For a tensor. Returns as `current_pin` does, or 0 with an exception set."""
+    cache, whole, keywords = cache_of_pool(pool), scratch(Target), scratch(Keywords)
+    set_bytes(whole, as_owner(owner).start, as_owner(owner).end - as_owner(owner).start, target.allowed)
+    whole.kept, whole.owner = target.kept, owner
+    keywords.access, keywords.mode, keywords.flags = FROM_THE_POOL, FROM_THE_POOL, PERMANENT
+    value = register_target(pool, whole, keywords, bindings().pin_type)
+    if value == 0:
+        return 0
+    found = begin_pin(cache, value)
+    if found == 0:
+        abandon(value)
+    elif found != value:
+        end_registration(value, 0, 0)
+    c.Py_DecRef(found)
     c.Py_DecRef(value)
-    return part
+    return current_pin(cache, owner, target.allowed & cache.access) if c.PyErr_Occurred() == 0 else 0
+
+
+@kernel
+def pin_target(pool: Object, target: Target, is_tensor: bool) -> Object:
+    # Asked first, since other threads may run meanwhile.
+    is_in_order = target.is_in_order and not (is_tensor and is_negative_view(target.kept))
+    order = 0 if is_in_order else c.PyObject_CallOneArg(bindings().order_of, target.kept)
+    if order == 0 and not is_in_order:
+        return 0
+    cache, owner = cache_of_pool(pool), owner_of_whole(target.owner)
+    value = current_pin(cache, owner, target.allowed & cache.access)
+    if value == bindings().none and is_tensor and cache.mode != layout.OFF_MODE and fast_cache(pool):
+        c.Py_DecRef(value)
+        value = make_pin(pool, target, owner)
+    if value == 0 or value == bindings().none:
+        result = Object(DECLINED) if value != 0 else 0
+    elif (order == 0 or order == bindings().none) and at(HandleFields, value).nbytes == target.nbytes:
+        result = new_reference(value)
+    else:
+        result = part_of_pin(value, target.address, target.nbytes, order or bindings().none)
+    for each in (value, owner, order):
+        c.Py_DecRef(each)
+    return result
 
 
 @entry_point
@@ -118,9 +151,13 @@ def pool_pin(pool: Object, arguments: int, count: int, names: Object) -> Object:
     if not poll_if_due():
         return 0
     cache, target, result = cache_of_pool(pool), scratch(Target), Object(DECLINED)
-    if count == 1 and names == 0 and fast_cache(pool) and cache.has_work == 0:
-        if read_for(cache, argument(arguments, 0), False, True, target) and target.is_in_order:
-            result = look_up_pin(cache, target)
+    if count == 1 and names == 0 and fast_cache(pool):
+        value = argument(arguments, 0)
+        is_tensor = is_instance(value, bindings().tensor_type)
+        if cache.has_work != 0:
+            finish_work(cache, False)
+        if c.PyErr_Occurred() == 0 and read_for(cache, value, is_tensor, True, target):
+            result = pin_target(pool, target, is_tensor) if is_tensor or target.is_in_order else DECLINED
         elif c.PyErr_Occurred() != 0:
             result = 0
         c.Py_DecRef(target.owner)
