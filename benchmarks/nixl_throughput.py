@@ -1,10 +1,12 @@
 """The throughput of examples/nixl_transfer.py, against the same written on NIXL alone: with no cache, and with a dict.
 
 A step fetches the model's weights and one strided KV page from the other process, and writes them back. With fresh
-tensors, both sides have new weights at every step. The three ways take turns, and each figure is a median. No agent
-has a progress thread, since six would fight for the cores. UCX pins nothing on loopback, so registering is cheap here.
+tensors, both sides have new weights at every step. The large weights are four of 2 MiB. The three ways take turns, and
+each figure is a median. No agent has a progress thread, since six would fight for the cores. UCX pins nothing on
+loopback, so registering is cheap here.
 """
 
+import itertools
 import multiprocessing
 import random
 import statistics
@@ -23,7 +25,7 @@ from nixl_cu12 import nixl_agent_config
 import btl
 import mpool
 
-SECONDS_EACH = 8
+SECONDS_EACH = 5
 STEPS_A_TURN = 10
 
 
@@ -82,6 +84,7 @@ class WithADict:
         while state == "PROC":
             state = self.agent.check_xfer_state(handle)
         handle.release()
+        assert state == "DONE"
 
     def end_step(self):
         pass
@@ -98,12 +101,16 @@ class Side:
 
     def __init__(self, kind, role):
         self.way = kind(nixl_agent(f"{role} {kind.__name__}", nixl_agent_config(enable_prog_thread=False)))
-        self.weights, self.kv = [each.detach() for each in new_model().parameters()], new_kv()
+        self.kv = new_kv()
+        self.weights = {
+            "small": [each.detach() for each in new_model().parameters()],
+            "large": [torch.ones(2 * MiB // 4) for _ in range(4)],
+        }
 
-    def tensors(self, are_fresh):
-        if are_fresh:
-            self.weights = [each.clone() for each in self.weights]
-        return self.weights, self.kv
+    def tensors(self, size, age):
+        if age == "fresh":
+            self.weights[size] = [each.clone() for each in self.weights[size]]
+        return self.weights[size], self.kv
 
 
 def sides(role):
@@ -113,9 +120,9 @@ def sides(role):
 def serve(pipe):
     every = sides("server")
     while order := pipe.recv():
-        number, are_fresh, stamp = order
+        number, case, stamp = order
         side = every[number]
-        weights, kv = side.tensors(are_fresh)
+        weights, kv = side.tensors(*case)
         weights[-1][-1] = stamp
         pipe.send(side.way.describe(weights, kv))
         while not pipe.poll():
@@ -125,10 +132,10 @@ def serve(pipe):
         side.way.end_step()
 
 
-def step(pipe, number, side, are_fresh, stamp):
+def step(pipe, number, side, case, stamp):
     started = time.perf_counter()
-    pipe.send((number, are_fresh, stamp))
-    (weights, kv), message = side.tensors(are_fresh), pipe.recv()
+    pipe.send((number, case, stamp))
+    (weights, kv), message = side.tensors(*case), pipe.recv()
     side.way.move("READ", weights, kv, message)
     assert weights[-1][-1] == stamp, "the get did not arrive"
     weights[-1][-1] = -stamp
@@ -144,24 +151,19 @@ def main():
     server.start()
     far_end.close()
     every, chance = sides("worker"), random.Random(0)
-    nbytes = 2 * sum(each.nbytes for each in [*every[0].weights, every[0].kv[:, :, 7]])
-    for are_fresh in (False, True):
-        step(pipe, 0, every[0], are_fresh, 1)  # The server may still be starting.
+    for case in itertools.product(("small", "large"), ("reused", "fresh")):
+        nbytes = 2 * sum(each.nbytes for each in [*every[0].weights[case[0]], every[0].kv[:, :, 7]])
+        step(pipe, 0, every[0], case, 1)  # The server may still be starting.
         seconds, deadline = [[] for _ in every], time.monotonic() + SECONDS_EACH
         while time.monotonic() < deadline:
             # The scheduler favours a process that has just slept, so no way always follows the same one.
             for number, side in chance.sample(list(enumerate(every)), len(every)):
                 # A turn is timed whole, so that it has its share of the steps that reload.
-                turn = [step(pipe, number, side, are_fresh, 2 + stamp) for stamp in range(STEPS_A_TURN)]
+                turn = [step(pipe, number, side, case, 2 + stamp) for stamp in range(STEPS_A_TURN)]
                 seconds[number].append(statistics.mean(turn))
         ours, *others = (nbytes / MiB / statistics.median(each) for each in seconds)
         for name, theirs in zip(("no cache", "a dict cache"), others, strict=True):
-            row(
-                f"NIXL on loopback, {'fresh' if are_fresh else 'reused'} tensors, against {name}",
-                ours,
-                theirs,
-                "MiB/s",
-            )
+            row(f"NIXL on loopback, {' '.join(case)} tensors, against {name}", ours, theirs, "MiB/s")
     pipe.send(None)
     server.join()
 

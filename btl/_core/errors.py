@@ -45,7 +45,7 @@ def describe_memlock_limit() -> str:
 
 
 def checked_timeout(timeout: object) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= 1e9:
+    if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout <= 1e9:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r:.80}")
     return float(timeout)
 

@@ -1,6 +1,6 @@
 """Cutting a transfer into pieces that each lie in one region on each side, in the order of its elements."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -12,14 +12,13 @@ _BATCH = 1024
 
 def segments_of(memory: Any, pool_name: str) -> Sequence[Any]:
     """The regions of a registration or a block in one pool."""
-    segments = getattr(memory, "segments", None)
-    if segments is None or not hasattr(memory, "address"):
+    if type(segments := getattr(memory, "segments", None)) is tuple:
+        return segments
+    if not isinstance(segments, Mapping):
         raise TypeError(f"this takes a registration or a block, not a {type(memory).__name__}. Pin it first.")
-    if hasattr(segments, "keys"):
-        if pool_name not in segments:
-            raise ValueError(f"this block is not registered with {pool_name}")
-        segments = segments[pool_name]
-    return tuple(segments)
+    if pool_name not in segments:
+        raise ValueError(f"this block is not registered with {pool_name}")
+    return tuple(segments[pool_name])
 
 
 def check_apart(runs: Any) -> None:

@@ -33,13 +33,15 @@ class LockedBindings:
         self.lock = RLock()
 
     def __getattr__(self, name: str) -> Any:
-        method = getattr(self._native, name)
+        if not callable(value := getattr(self._native, name)):
+            return value
 
-        def locked(*arguments: Any, **keywords: Any) -> Any:
+        def locked(self: LockedBindings, *arguments: Any, **keywords: Any) -> Any:
             with self.lock:
-                return method(*arguments, **keywords)
+                return getattr(self._native, name)(*arguments, **keywords)
 
-        return locked if callable(method) else method
+        setattr(LockedBindings, name, locked)  # Coming here each time would cost more than many of the calls.
+        return getattr(self, name)
 
     def createXferReq(
         self, operation: Any, local: Any, remote: Any, peer: Any, *rest: Any, **keywords: Any

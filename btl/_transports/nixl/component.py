@@ -14,7 +14,7 @@ from btl._transports.nixl.bindings import locked_bindings_of
 from btl._transports.nixl.description import Description, Region, as_bytes, decode, encode
 from btl._transports.nixl.device import NixlDevice, NixlState, OwnRegion
 from btl._transports.nixl.peers import Peers, stale
-from btl._transports.nixl.plans import Recent, descriptors, parts_of, place_of, plan_for
+from btl._transports.nixl.plans import Plan, Recent, descriptors, keepers_of, listed, parts_of, place_of
 from btl._transports.nixl.transfer import NixlTransfer, wait_until
 
 
@@ -79,7 +79,7 @@ class Nixl(SingleDeviceComponent):
 
     def describe(self, memory: Any) -> bytes:
         """Returns what a peer needs to reach the memory. Keep that registered until the peer is done."""
-        place = place_of(memory, self._open_state())
+        place = place_of(listed(memory), self._open_state())
         inputs = place, len(self._agent.backends)
         description: bytes | None = self._recent.get(inputs)
         if description is None:
@@ -117,7 +117,7 @@ class Nixl(SingleDeviceComponent):
                     then()
                 return is_loaded
 
-        if not wait_until(attempt, time.monotonic() + timeout):
+        if not attempt() and not wait_until(attempt, time.monotonic() + timeout):
             raise TransportError(
                 f"{description.agent!r} must be reloaded, and the transfers with it did not end within {timeout:g} s",
                 status=errno.ETIMEDOUT,
@@ -131,45 +131,47 @@ class Nixl(SingleDeviceComponent):
         self._open_state()
         remote = decode(description)
         self._once_loaded(remote, checked_timeout(timeout))
-        return descriptors(self._agent, remote.gpu, (run[:2] for run in remote.runs)), remote.agent
+        return descriptors(self._agent, remote.gpu, remote.runs, 0, 1), remote.agent
 
     def _start(
         self, is_put: bool, memory: Any, description: bytes, notify: bytes, timeout: float
-    ) -> Transfer:
+    ) -> NixlTransfer:
         state, description, timeout = self._open_state(), as_bytes(description), checked_timeout(timeout)
         if not isinstance(notify, bytes):
             raise TypeError(f"notify must be bytes, not {notify!r:.80}")
-        place = place_of(memory, state)
-        if (plan := self._recent.get(inputs := (place, description, is_put))) is None:
-            plan = plan_for(self._agent, is_put, place, decode(description), state.full_name)
+        keepers = keepers_of(
+            memories := listed(memory)
+        )  # First, so that nothing goes once it has been found.
+        place = place_of(memories, state)
+        if (plan := self._recent.get(inputs := (place, description))) is None:
+            plan = Plan(self._agent, place, decode(description), state.full_name)
             self._recent.keep(inputs, plan, description, plan.here.descCount())
-        transfer = NixlTransfer(self._agent, plan.what, plan.keys, timeout, state.running)
+        what, operation = plan.allowed.get(is_put) or plan.allow(is_put), "WRITE" if is_put else "READ"
+        transfer = NixlTransfer(self._agent, what, plan.regions, keepers, timeout)
 
         def post() -> None:
             state.reap()
-            state.check_registered(
-                plan.keys
-            )  # Another thread may have dropped the memory since it was looked up.
-            transfer.prepare("WRITE" if is_put else "READ", plan.here, plan.there, plan.remote.agent, notify)
-            state.check_registered(
-                plan.keys
-            )  # So may a collection on this one, before the transfer was listed.
+            # Another thread may have dropped the memory since it was looked up.
+            state.check_registered(plan.regions)
+            transfer.prepare(state.running, operation, plan.here, plan.there, plan.remote.agent, notify)
+            # So may a collection on this one, before the transfer was listed.
+            state.check_registered(plan.regions)
             transfer.post()
 
         self._once_loaded(plan.remote, timeout, post)
-        return Transfer(transfer)
+        return transfer
 
     def start_put(
         self, memory: Any, description: bytes, *, notify: bytes = b"", timeout: float = TIMEOUT_SECONDS
     ) -> Transfer:
         """Starts to copy the memory to a peer's, which has as many bytes. `notify` is sent once they have landed."""
-        return self._start(True, memory, description, notify, timeout)
+        return Transfer(self._start(True, memory, description, notify, timeout))
 
     def start_get(
         self, memory: Any, description: bytes, *, notify: bytes = b"", timeout: float = TIMEOUT_SECONDS
     ) -> Transfer:
         """Starts to fill the memory from a peer's."""
-        return self._start(False, memory, description, notify, timeout)
+        return Transfer(self._start(False, memory, description, notify, timeout))
 
     def put(
         self, memory: Any, description: bytes, *, notify: bytes = b"", timeout: float = TIMEOUT_SECONDS

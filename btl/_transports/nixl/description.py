@@ -92,63 +92,70 @@ def _decode(data: bytes) -> Description:
 _recent = lru_cache(64)(_decode)  # Tensors that are reused have the same description each time.
 
 
+def _field(tag: bytes, value: bytes) -> bytes:
+    """In NIXL's metadata, each field is a tag, a size, the bytes and a bar."""
+    return b"%b%b%b|" % (tag, len(value).to_bytes(8, "little"), value)
+
+
+_REGIONS_FOLLOW = _field(b"", b"MemSection")
+_NO_REGIONS = _REGIONS_FOLLOW + _field(b"nixlSecElms", bytes(8))
+_NO_CONNECTIONS = _field(b"Conns", bytes(8)) + _REGIONS_FOLLOW
+# The start of a list of one region, in host memory and on a GPU.
+_ONE_REGION = [
+    _field(b"nixlDList", b"nixlSDList")
+    + _field(b"t", struct.pack("<I", kind))
+    + _field(b"n", struct.pack("<Q", 1))
+    for kind in (0, 1)
+]
+
+
+def _misleading() -> ValueError:
+    return _damaged("its NIXL metadata says something else, or is in a format that btl does not know")
+
+
 class _Metadata:
-    """Reads NIXL's metadata, in which each field is a tag, a size, the bytes and a bar."""
+    """Reads NIXL's metadata. Whatever is known beforehand is compared whole, which is faster than parsing it."""
 
     def __init__(self, data: bytes, agent: str) -> None:
         self._data, self._at = data, 0
-        self._skip(b"nixlSerDes|")
-        self.expect(b"Agent", agent.encode())
+        self.expect(b"nixlSerDes|" + _field(b"Agent", agent.encode()))
 
-    def require(self, is_so: object) -> None:
-        if not is_so:
-            raise _damaged("its NIXL metadata says something else, or is in a format that btl does not know")
-
-    def _skip(self, text: bytes) -> None:
-        self.require(self._data.startswith(text, self._at))
+    def expect(self, text: bytes) -> None:
+        if not self._data.startswith(text, self._at):
+            raise _misleading()
         self._at += len(text)
 
     def field(self, tag: bytes) -> bytes:
-        self._skip(tag)
-        start = self._at + 8
-        self._at = start + int.from_bytes(self._data[self._at : start], "little")
-        self.require(start < self._at < len(self._data))
-        self._skip(b"|")
-        return self._data[start : self._at - 1]
-
-    def number(self, tag: bytes) -> int:
-        return int.from_bytes(self.field(tag), "little")
-
-    def expect(self, tag: bytes, value: bytes) -> None:
-        self.require(self.field(tag) == value)
+        start = self._at + len(tag) + 8
+        value = self._data[start : start + int.from_bytes(self._data[start - 8 : start], "little")]
+        if not value.strip(b"\0"):  # No name, key or count of ours is empty or zero.
+            raise _misleading()
+        self.expect(_field(tag, value))
+        return value
 
     def end(self) -> None:
-        self.require(self._at == len(self._data))
+        if self._at != len(self._data):
+            raise _misleading()
 
 
 def check_connection(description: Description) -> None:
     """NIXL believes its metadata, and uses numbers from it as indexes. So each is checked before it is loaded."""
     metadata = _Metadata(description.connection, description.agent)
-    metadata.require(count := metadata.number(b"Conns"))
-    for _ in range(count):
+    for _ in range(int.from_bytes(metadata.field(b"Conns"), "little")):
         metadata.field(b"t")
         metadata.field(b"c")
-    metadata.expect(b"", b"MemSection")
-    metadata.expect(b"nixlSecElms", bytes(8))
+    metadata.expect(_NO_REGIONS)
     metadata.end()
 
 
 def check_region(description: Description, region: Region) -> None:
     metadata = _Metadata(region.metadata, description.agent)
-    metadata.expect(b"Conns", bytes(8))
-    metadata.expect(b"", b"MemSection")
+    metadata.expect(_NO_CONNECTIONS)
     extent = struct.pack("<QQQ", region.address, region.nbytes, description.gpu or 0)
-    metadata.require(count := metadata.number(b"nixlSecElms"))
-    for _ in range(count):
+    for _ in range(int.from_bytes(metadata.field(b"nixlSecElms"), "little")):
         metadata.field(b"bknd")
-        metadata.expect(b"nixlDList", b"nixlSDList")
-        metadata.expect(b"t", struct.pack("<I", description.gpu is not None))
-        metadata.expect(b"n", struct.pack("<Q", 1))
+        metadata.expect(_ONE_REGION[description.gpu is not None])
         entry = metadata.field(b"")
-        metadata.require(entry.startswith(extent) and entry != extent)  # The backend's key follows.
+        if not entry.startswith(extent) or entry == extent:  # The backend's key follows.
+            raise _misleading()
     metadata.end()

@@ -41,7 +41,7 @@ class NixlState(DeviceState):
             raise ValueError(f"this memory is not registered with {self.full_name}")
         return region
 
-    def check_registered(self, keys: dict[int, Any]) -> None:
+    def check_registered(self, keys: dict[int, OwnRegion]) -> None:
         if not keys.keys() <= self.regions.keys():
             raise ValueError(f"this memory is no longer registered with {self.full_name}")
 

@@ -67,6 +67,8 @@ class Peers:
         self._peers: dict[str, _Peer] = bindings.known
         self._sweep_at = _FEW_PEERS
         self.loads = self.reloads = 0
+        self._nothing = agent.get_xfer_descs([(0, 0, 0)], "DRAM")  # Otherwise each check makes such a list.
+        self._nothing.clear()
 
     def _sweep(self) -> None:
         """Forgets the peers that the agent no longer has, or a server would grow with each client that it ever had."""
@@ -99,7 +101,7 @@ class Peers:
         for region in description.regions if peer.must_reload else unloaded:
             peer.learn(description, region)
         # NIXL drops an agent by itself when its connection fails, and the caller may remove one too.
-        is_there = self._agent.check_remote_metadata(name)
+        is_there = self._agent.check_remote_metadata(name, self._nothing)
         if peer.must_reload or not is_there:
             if is_there and self._bindings.count_transfers_with(name):
                 return False

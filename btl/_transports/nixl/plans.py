@@ -2,9 +2,10 @@
 
 import errno
 import struct
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
+from btl._core.bits import has_all
 from btl._core.errors import TransportError
 from btl._core.regions import Access
 from btl._transports.common.runs import check_apart, in_segments, paired, segments_of
@@ -21,10 +22,26 @@ Place = tuple[tuple[Any, ...], ...]
 Part = tuple[int, int, OwnRegion]  # An address, a size, and the region that they lie in.
 
 
-def place_of(memory: Any, state: NixlState) -> Place:
+def listed(memory: Any) -> Sequence[Any]:
+    return memory if isinstance(memory, (list, tuple)) else [memory]
+
+
+def keepers_of(memories: Sequence[Any]) -> list[object]:
+    """A registration has its object until it is released, and a pin has only a weak reference to its owner.
+
+    An array that owns its data has none. mpool keeps the memory of such an array until its deregister has succeeded.
+    """
+    keepers = []
+    for each in memories:
+        reference = getattr(getattr(each, "_owner", None), "_reference", None)
+        keepers += getattr(each, "_kept", None), reference and reference()
+    return keepers
+
+
+def place_of(memories: Sequence[Any], state: NixlState) -> Place:
     """This is never remembered, so memory that was released, has changed or is another pool's is always refused."""
     place = []
-    for each in memory if isinstance(memory, (list, tuple)) else [memory]:
+    for each in memories:
         segments, runs = segments_of(each, state.full_name), getattr(each, "runs", None)
         entry = [_RUN.pack(each.address, each.nbytes) if runs is None else runs.tobytes()]
         for segment in segments:
@@ -34,52 +51,59 @@ def place_of(memory: Any, state: NixlState) -> Place:
 
 
 def parts_of(place: Place) -> list[Part]:
-    parts = [part for runs, *regions in place for part in in_segments(_RUN.iter_unpack(runs), regions)]
+    parts: list[Part] = []
+    for runs, *regions in place:
+        parts += in_segments(_RUN.iter_unpack(runs), regions)
     if len({region.gpu for _, _, region in parts}) != 1:
         raise ValueError("give at least one registration or block, all in host memory or all on one GPU")
     return parts
 
 
-def descriptors(agent: Any, gpu: int | None, runs: Iterable[tuple[int, int]]) -> Any:
+def descriptors(
+    agent: Any, gpu: int | None, runs: Sequence[Sequence[Any]], address_at: int, size_at: int
+) -> Any:
+    """NIXL's list for these runs. Each has its address and its size at the given places."""
     kind, number = nixl_memory(gpu)
-    return agent.get_xfer_descs([(address, nbytes, number) for address, nbytes in runs], kind)
+    return agent.get_xfer_descs([(run[address_at], run[size_at], number) for run in runs], kind)
 
 
-class Plan(NamedTuple):
-    """A put or get that has passed its checks. It has addresses and no peer's keys, so a reload does not outdate it."""
+class Plan:
+    """How our memory and a peer's pair up, for puts and gets alike.
 
-    remote: Description
-    here: Any  # NIXL's descriptors, of the same sizes in both lists.
-    there: Any
-    keys: dict[int, Any]  # Those of the local regions, by their identity.
-    what: str
+    It has addresses and no peer's keys, so a reload does not outdate it.
+    """
 
+    def __init__(self, agent: Any, place: Place, remote: Description, pool_name: str) -> None:
+        self._place, self.remote, self._pool_name = place, remote, pool_name
+        parts = parts_of(place)
+        self._nbytes, theirs = (sum([run[1] for run in runs]) for runs in (parts, remote.runs))
+        if self._nbytes != theirs:
+            raise ValueError(f"this memory has {self._nbytes} bytes of elements, and the peer's has {theirs}")
+        self.regions = {id(region.key): region for _, _, region in parts}  # As in `NixlState`.
+        pieces = list(paired(parts, remote.runs))
+        self.here = descriptors(agent, parts[0][2].gpu, pieces, 0, -1)
+        self.there = descriptors(agent, remote.gpu, pieces, 2, -1)
+        self.allowed: dict[
+            bool, str
+        ] = {}  # By `is_put`, the words for each transfer that has passed its checks.
 
-def plan_for(agent: Any, is_put: bool, place: Place, remote: Description, pool_name: str) -> Plan:
-    import numpy
+    def allow(self, is_put: bool) -> str:
+        import numpy
 
-    for runs, *_ in place:
-        if not is_put and len(runs) > _RUN.size:
-            check_apart(numpy.frombuffer(runs, "int64").reshape(-1, 2))
-    parts = parts_of(place)
-    regions = {region for _, _, region in parts}
-    if (nbytes := sum(part[1] for part in parts)) != (theirs := sum(run[1] for run in remote.runs)):
-        raise ValueError(f"this memory has {nbytes} bytes of elements, and the peer's has {theirs}")
-    # NIXL checks no access, and writing to read-only pages would crash the process that has them.
-    needed = Access.REMOTE_WRITE if is_put else Access.REMOTE_READ
-    if not all(region.access & needed.value for region in remote.regions):
-        raise TransportError(f"the peer's memory was not registered for {needed.name}", status=errno.EACCES)
-    if not (is_put or all(region.access & Access.LOCAL_WRITE.value for region in regions)):
-        raise TransportError("the target was not registered for LOCAL_WRITE", status=errno.EACCES)
-    pieces = list(paired(parts, remote.runs))
-    action = f"put of {nbytes} bytes to" if is_put else f"get of {nbytes} bytes from"
-    return Plan(
-        remote,
-        descriptors(agent, parts[0][2].gpu, ((piece[0], piece[-1]) for piece in pieces)),
-        descriptors(agent, remote.gpu, ((piece[2], piece[-1]) for piece in pieces)),
-        {id(region.key): region.key for region in regions},
-        f"the {action} {remote.agent!r} on {pool_name}",
-    )
+        # NIXL checks no access, and writing to read-only pages would crash the process that has them.
+        needed = Access.REMOTE_WRITE if is_put else Access.REMOTE_READ
+        if not all(has_all(region.access, needed) for region in self.remote.regions):
+            raise TransportError(
+                f"the peer's memory was not registered for {needed.name}", status=errno.EACCES
+            )
+        if not is_put:
+            for runs, *_ in self._place:
+                if len(runs) > _RUN.size:
+                    check_apart(numpy.frombuffer(runs, "int64").reshape(-1, 2))
+            if not all(has_all(region.access, Access.LOCAL_WRITE) for region in self.regions.values()):
+                raise TransportError("the target was not registered for LOCAL_WRITE", status=errno.EACCES)
+        action = f"put of {self._nbytes} bytes to" if is_put else f"get of {self._nbytes} bytes from"
+        return self.allowed.setdefault(is_put, f"the {action} {self.remote.agent!r} on {self._pool_name}")
 
 
 class Recent(dict[object, Any]):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from btl._core.errors import TransportError
+from btl._transports.common.transfer import Progress
 
-_EAGER_SECONDS = (
-    0.002  # Over TCP, it is the polls that move the bytes, and the shortest sleep slows a small transfer.
-)
+# Over TCP, it is the polls that move the bytes, and the shortest sleep slows a small transfer.
+_EAGER_SECONDS = 0.002
 _MAX_NAP_SECONDS = 0.001
 
 
@@ -26,28 +26,30 @@ def wait_until(is_over: Callable[[], object], deadline: float) -> bool:
     return True
 
 
-class NixlTransfer:
-    """`keys` are the identities of its local regions' keys. It is in `running` for as long as it uses them."""
+class NixlTransfer(Progress):
+    """`keys` are the identities of its local regions' keys, and `keepers` are the objects that own that memory.
+
+    It is in `running`, and keeps those objects, for as long as NIXL uses the memory.
+    """
 
     def __init__(
-        self, agent: Any, what: str, keys: Container[int], timeout: float, running: dict["NixlTransfer", None]
+        self, agent: Any, what: str, keys: Container[int], keepers: list[object], timeout: float
     ) -> None:
-        self._agent, self._what, self._timeout, self._running = agent, what, timeout, running
-        self.keys, self.deadline = keys, time.monotonic() + timeout
-        self._pid = os.getpid()
+        super().__init__(what, timeout)
+        self._agent, self.keys, self._keepers = agent, keys, keepers
         self._handle: Any = None
-        self._outcomes: list[TransportError | None] = []  # The first entry counts, and None is success.
 
     def _failed(self, reason: object) -> TransportError:
-        return TransportError(f"{self._what} failed: {reason}. That agent may be gone.", status=errno.EIO)
+        return self.error(f"failed: {reason}. That agent may be gone.", errno.EIO)
 
-    def prepare(self, *arguments: Any) -> None:
+    def prepare(self, running: dict["NixlTransfer", None], *arguments: Any) -> None:
         """Takes the arguments of `initialize_xfer`. The caller holds the agent's lock until after `post`."""
+        self._running = running
         try:
             self._handle = self._agent.initialize_xfer(*arguments)
         except Exception as error:
             raise self._failed(error) from None
-        self._running[self] = None
+        running[self] = None
 
     def post(self) -> None:
         self._ask(self._agent.transfer)
@@ -63,6 +65,7 @@ class NixlTransfer:
             self._running.pop(self, None)
             with contextlib.suppress(Exception):
                 handle.release()
+            self._keepers.clear()
 
     @property
     def uses_buffer(self) -> bool:
@@ -73,29 +76,10 @@ class NixlTransfer:
                     self._ask(self._agent.check_xfer_state)
         return self._handle is not None
 
-    @property
-    def done(self) -> bool:
-        if self.uses_buffer and not self._outcomes:
-            if self._pid != os.getpid():
-                self._outcomes.append(
-                    TransportError(f"{self._what} belongs to the parent process", status=errno.ENODEV)
-                )
-            elif time.monotonic() > self.deadline:
-                cause = "That agent may be stopped, or have no progress thread. The bytes may still move."
-                self._outcomes.append(
-                    TransportError(
-                        f"{self._what} did not complete within {self._timeout:g} s. {cause}",
-                        status=errno.ETIMEDOUT,
-                    )
-                )
-        return bool(self._outcomes)
+    def _look(self) -> None:
+        if self.uses_buffer and time.monotonic() > self.deadline:
+            cause = "That agent may be stopped, or have no progress thread. The bytes may still move."
+            self._outcomes.append(self._late(cause))
 
-    def wait(self) -> None:
-        wait_until(lambda: self.done, float("inf"))
-        if (failure := self._outcomes[0]) is not None:
-            # A copy is raised, since a raised error keeps its caller's frames, and their buffers, alive.
-            raise TransportError(str(failure), status=failure.status)
-
-    def describe(self) -> str:
-        state = "running" if not self._outcomes else "failed" if self._outcomes[0] else "complete"
-        return f"{self._what}, {state}"
+    def _await_outcome(self) -> None:
+        wait_until(self.is_done, float("inf"))

@@ -284,7 +284,7 @@ class Engine:
                         raise _revoked(transfer)
                     if transfer.awaits_late_get():
                         break
-                    while transfer.unposted and not transfer.done and self._post_piece(transfer):
+                    while transfer.unposted and not transfer.is_done() and self._post_piece(transfer):
                         has_posted = True
                 except TransportError as error:
                     self._fail(transfer, error)

@@ -1,7 +1,5 @@
 """One put or get. The engine works on a `TransferState`, and the program gets a `Transfer` that shows it."""
 
-import errno
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +8,7 @@ from typing import Any, NamedTuple
 from btl._core.errors import TransportError
 from btl._core.fork import in_each_child
 from btl._core.regions import Key
+from btl._transports.common.transfer import Progress
 from btl._transports.ofi.window import Peer, Span
 
 # The engine normally reports a timeout. This much later the waiter does, in case a provider has hung it.
@@ -46,17 +45,14 @@ class Pieces:
         self.first, self._rest = None, iter(())
 
 
-class TransferState:
-    """`what` describes the transfer in errors. `hold` is the registration that keeps its local buffer pinned."""
+class TransferState(Progress):
+    """`hold` is the registration that keeps its local buffer pinned."""
 
     def __init__(self, what: str, is_put: bool, peer: Peer, hold: Any, pieces: Pieces, timeout: float):
-        self.what, self.is_put, self.peer, self._timeout = what, is_put, peer, timeout
-        self.deadline = time.monotonic() + timeout
+        super().__init__(what, timeout)
+        self.is_put, self.peer = is_put, peer
         self.keys, self.remote_keys = pieces.keys, pieces.remote_keys
         self.start, self.end = hold.address, hold.address + hold.nbytes
-        self._pid = os.getpid()
-        # The first entry is the outcome: None for success. Appending is atomic, so any thread may decide it.
-        self._outcomes: list[TransportError | None] = []
         self._running = threading.Lock()  # Released once, by the engine, to wake the waiters.
         self._running.acquire()
         # The rest belongs to the engine, once it is submitted.
@@ -66,28 +62,19 @@ class TransferState:
         self.failure: TransportError | None = None
         self.is_decided = False
 
-    @property
-    def done(self) -> bool:
-        if not self._outcomes and self._pid != os.getpid():
-            self._outcomes.append(
-                TransportError(f"{self.what} belongs to the parent process", status=errno.ENODEV)
-            )
-        if not self._outcomes and time.monotonic() > self.deadline + _GRACE_SECONDS:
+    def _look(self) -> None:
+        if time.monotonic() > self.deadline + _GRACE_SECONDS:
             self._end_with(self.timed_out())
-        return bool(self._outcomes)
 
     @property
     def uses_buffer(self) -> bool:
         return self.hold is not None
 
-    def wait(self) -> None:
-        while not self.done:
+    def _await_outcome(self) -> None:
+        while not self.is_done():
             # The wait is short, since a waiter that Ctrl-C stops between these two lines never releases the lock.
             if self._running.acquire(timeout=0.25):
                 self._running.release()
-        if (failure := self._outcomes[0]) is not None:
-            # A copy is raised, since a raised error keeps its caller's frames, and their buffers, alive.
-            raise type(failure)(str(failure), status=failure.status)
 
     def awaits_late_get(self) -> bool:
         """Whether this is a get that must not start yet, since one that has failed may still write to its buffer."""
@@ -102,9 +89,7 @@ class TransferState:
             cause = "It did not start, since an earlier get that failed may still write there. Use another buffer."
         elif self.in_flight and not self.is_put:
             cause += " Its bytes may still arrive, so put nothing else in the buffer."
-        return TransportError(
-            f"{self.what} did not complete within {self._timeout:g} s. {cause}", status=errno.ETIMEDOUT
-        )
+        return self._late(cause)
 
     def _end_with(self, outcome: TransportError | None) -> None:
         if self.uses_buffer and not self.is_put:
@@ -117,8 +102,3 @@ class TransferState:
             self.is_decided = True
             self._end_with(self.failure)
             self._running.release()
-
-    def describe(self) -> str:
-        if not self._outcomes:
-            return f"{self.what}, running"
-        return f"{self.what}, {'failed' if self._outcomes[0] else 'complete'}"

@@ -199,7 +199,7 @@ def interrupt_each_point_of_a_submit(endpoint, memory, held, window):
             sys.setprofile(interrupt)
             endpoint.start_get(memory, window, timeout=0.01)
         sys.setprofile(None)
-        until(lambda: sum(not each.done for each in list(engine._transfers)) == 1)
+        until(lambda: sum(not each.is_done() for each in list(engine._transfers)) == 1)
         assert engine.uses(held.key)
     return not waiting.done
 

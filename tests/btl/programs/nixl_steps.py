@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import errno
 import itertools
+import mmap
 import os
 import pickle
 import random
@@ -423,6 +424,46 @@ def time_out():
                 time.sleep(0.001)
         peer.pool.progress()
         return status, before, peer.pool.stats().held_bytes
+
+
+def drop_after_a_timeout(make):
+    """Gives whether the late bytes spared the objects that were made next, and how many regions are left."""
+    source = numpy.full(2048, 7, "uint8")
+    with two_sides() as (owner, peer):
+        target = make(peer.pool, source.nbytes)
+        transfer = peer.nixl.start_get(peer.pool.pin(target), owner.describe(source), timeout=0.05)
+        assert failure(transfer.wait)[1] == errno.ETIMEDOUT
+        del target
+        later = [make(peer.pool, source.nbytes) for _ in range(8)]
+        for each in later:
+            each[:] = 0
+        with owner.served():
+            while transfer.uses_buffer:
+                time.sleep(0.001)
+        is_spared = not any(each.any() for each in later)
+        del later, each
+        peer.pool.flush()
+        return is_spared, peer.pool.stats().regions
+
+
+def new_array(pool, nbytes):
+    return numpy.empty(nbytes, "uint8")
+
+
+def new_mapped_array(pool, nbytes):
+    return numpy.frombuffer(mmap.mmap(-1, nbytes), "uint8")
+
+
+def new_pooled_tensor(pool, nbytes):
+    import torch
+
+    return pool.empty(nbytes, torch.uint8)
+
+
+def new_shared_tensor(pool, nbytes):
+    import torch
+
+    return torch.empty(nbytes, dtype=torch.uint8).share_memory_()
 
 
 def await_a_get():
