@@ -11,17 +11,16 @@ import typing as _typing
 if _sys.platform != "linux":
     raise ImportError(f"btl runs on Linux only, and this is {_sys.platform}.")
 
+from btl import _transports
 from btl._adapters.functions import from_functions, from_status_functions
-from btl._adapters.library import from_library, get_include
+from btl._core import registry as _registry
 from btl._core.contract import Component, Device
 from btl._core.errors import ExhaustedError, TransportError, UnavailableError
 from btl._core.regions import Access, Key, Request
 from btl._core.registry import find, names, select
-from btl._core.registry import set_sources as _set_sources
-from btl._transports import BY_NAME_ONLY as _BY_NAME_ONLY
-from btl._transports import SHIPPED as _SHIPPED
 
 if _typing.TYPE_CHECKING:
+    from btl._adapters.native import from_library, get_include
     from btl._core.discovery import Hints
     from btl._core.query import Offer, query
     from btl._names.client import NameClient
@@ -51,21 +50,19 @@ else:
         "Ucx": "_transports.ucx",
         "Verbs": "_transports.verbs",
         "Window": "_transports.ofi.window",
+        "from_library": "_adapters.native",
+        "get_include": "_adapters.native",
         "query": "_core.query",
     }
 
     def __getattr__(name):
-        if name not in _ON_DEMAND:
-            raise AttributeError(f"module 'btl' has no attribute {name!r}")
-        from importlib import import_module
-
-        return getattr(import_module(f"btl.{_ON_DEMAND[name]}"), name)
+        return _registry.on_demand(__name__, _ON_DEMAND, name)
 
     def __dir__():
         return sorted({*globals(), *__all__})
 
 
-_set_sources(_SHIPPED, _BY_NAME_ONLY, from_library)
+_registry.set_sources(_transports.SHIPPED, _transports.BY_NAME_ONLY, "btl._adapters.native:from_library")
 
 __all__ = [
     "Access",

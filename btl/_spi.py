@@ -1,5 +1,9 @@
 """Everything private in btl that mpool may use. The two are released together, so none of it is promised."""
 
+# Each import here is an export.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 import typing as _typing
 
 from btl._core.bits import PAGE
@@ -15,17 +19,17 @@ from btl._core.contract import (
 )
 from btl._core.descriptor import DESCRIPTOR_MARK, Descriptor
 from btl._core.errors import did_you_mean
-from btl._core.fences import Fence, Fences, fences_of
 from btl._core.fork import run_each
 from btl._core.interrupts import RLock, call_into, when_dropped
 from btl._core.native_calls import NativeCalls, native_calls_of
 from btl._core.regions import parse_memory
-from btl._core.registry import Selection, is_optional, make
+from btl._core.registry import Selection, is_optional, make, on_demand
 from btl._core.traits import check_traits
 from btl._transports import BY_NAME_ONLY, DEFAULTS
 from btl._transports.common.cuda_driver import NOT_READY, Allocation, Driver, driver_in_use
 from btl._transports.common.system_library import SystemLibrary
-from btl._transports.cuda.fences import StandaloneFences
+from btl._transports.cuda.fences import Fence, Fences, fences_of
+from btl._transports.cuda.fences import Fences as StandaloneFences
 
 if _typing.TYPE_CHECKING:
     from btl._adapters.native import library_path
@@ -56,59 +60,4 @@ else:
     }
 
     def __getattr__(name):
-        if name not in _ON_DEMAND:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from importlib import import_module
-
-        return getattr(import_module(f"btl.{_ON_DEMAND[name]}"), name)
-
-
-__all__ = [
-    "BY_NAME_ONLY",
-    "DEFAULTS",
-    "DESCRIPTOR_MARK",
-    "NOT_READY",
-    "PAGE",
-    "RULES",
-    "Allocation",
-    "Call",
-    "Descriptor",
-    "Driver",
-    "Fence",
-    "Fences",
-    "NativeCalls",
-    "RLock",
-    "Region",
-    "Selection",
-    "StandaloneFences",
-    "SystemLibrary",
-    "as_hints",
-    "call_into",
-    "charges_the_user",
-    "check_component_name",
-    "check_traits",
-    "checked_devices",
-    "component_rejections",
-    "device_rejections",
-    "did_you_mean",
-    "driver_in_use",
-    "fences_of",
-    "is_charged",
-    "is_optional",
-    "keep_idle_for_owners",
-    "keeps_idle_for_owners",
-    "lasting_deregister_failures",
-    "library_path",
-    "live_region",
-    "make",
-    "native_calls_of",
-    "next_serial",
-    "offered_by",
-    "parse_memory",
-    "resume_deregister_of",
-    "run_each",
-    "set_devices_in_use",
-    "show",
-    "take_close_callbacks",
-    "when_dropped",
-]
+        return on_demand(__name__, _ON_DEMAND, name)

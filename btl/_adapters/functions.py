@@ -4,8 +4,8 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Unpack
 
+from btl._core.bits import is_integer
 from btl._core.contract import Component, Device, check_component_name
-from btl._core.device_state import DeviceState
 from btl._core.errors import ExhaustedError, TransportError, closed_error
 from btl._core.interrupts import call_into
 from btl._core.regions import Request
@@ -13,46 +13,35 @@ from btl._core.traits import Traits
 
 
 class _FunctionDevice(Device):
-    def __init__(self, component: "_FunctionComponent", state: DeviceState, traits: dict[str, Any]) -> None:
+    def __init__(self, full_name: str, functions: dict[str, Any], traits: Traits) -> None:
         super().__init__(**traits)
-        self._state = state
+        self._full_name = full_name
         # The user's functions shadow the methods below until close, so wrapping adds nothing to a call.
-        vars(self).update(register=component.register, deregister=component.deregister)
+        vars(self).update(functions)
 
     def register(self, request: Request) -> Any:
-        raise closed_error(self._state.full_name)
+        raise closed_error(self._full_name)
 
     def deregister(self, key: Any) -> None:
-        raise closed_error(self._state.full_name)
+        raise closed_error(self._full_name)
 
     def close(self) -> None:
-        self._state.is_closed = True
         vars(self).pop("register", None)
         vars(self).pop("deregister", None)
 
 
 class _FunctionComponent(Component):
     def __init__(
-        self,
-        name: str,
-        register: Callable[[Request], Any],
-        deregister: Callable[[Any], object],
-        close: Callable[[], object] | None,
-        traits: dict[str, Any],
+        self, name: str, close: Callable[[], object] | None, traits: Traits, **functions: Any
     ) -> None:
         self.name = check_component_name(name)
-        self.register, self.deregister, self._traits = register, deregister, traits
-        self._close = close
+        self._functions, self._close, self._traits = functions, close, traits
         self._device: _FunctionDevice | None = None
-        self._make_device()  # Refuses a bad trait at the line that gave it.
-
-    def _make_device(self) -> _FunctionDevice:
-        self._state = DeviceState(f"{self.name}:0")
-        return _FunctionDevice(self, self._state, self._traits)
+        Device(**traits)  # Refuses a bad trait at the line that gave it.
 
     def open(self) -> Sequence[Device]:
-        if self._device is None or self._state.is_closed:
-            self._device = self._make_device()
+        if self._device is None or "register" not in vars(self._device):
+            self._device = _FunctionDevice(f"{self.name}:0", self._functions, self._traits)
         return [self._device]
 
     def close(self) -> None:
@@ -83,9 +72,12 @@ def from_functions(
     close: Callable[[], object] | None = None,
     **traits: Unpack[Traits],
 ) -> Component:
-    """Wrap `register(request) -> key` and `deregister(key)`, which raise on failure, as one device, "0"."""
+    """Make a transport of `register(request) -> key` and `deregister(key)`, which raise on failure.
+
+    It has one device, `"0"`, with these `traits`. `close` is called after the last deregister.
+    """
     _check_functions(register, deregister, close)
-    return _FunctionComponent(name, register, deregister, close, dict(traits))
+    return _FunctionComponent(name, close, traits, register=register, deregister=deregister)
 
 
 def _status_number(status: Any) -> int | None:
@@ -94,7 +86,7 @@ def _status_number(status: Any) -> int | None:
         status = status[0]
     status = getattr(status, "value", status)
     # True means success to some libraries and failure to others, so it is no status.
-    return operator.index(status) if hasattr(status, "__index__") and not isinstance(status, bool) else None
+    return operator.index(status) if is_integer(status) else None
 
 
 def from_status_functions(
@@ -106,10 +98,10 @@ def from_status_functions(
     exhausted: Iterable[Any] = (),
     **traits: Unpack[Traits],
 ) -> Component:
-    """Wrap `register(address, nbytes) -> status` and `deregister(address) -> status`, where 0 is success.
+    """Make a transport of `register(address, nbytes)` and `deregister(address)`, which return 0 or a status.
 
     A status in `exhausted` means that deregistering other regions may help. A region's key is its address,
-    so regions never overlap.
+    so regions never overlap. `close` and `traits` are as for `from_functions`.
     """
     _check_functions(register, deregister, close)
     if traits.setdefault("overlap", False):
@@ -145,4 +137,4 @@ def from_status_functions(
         if type(status) is not int or status:
             raise_unless_zero(f"deregister({address:#x})", status)
 
-    return _FunctionComponent(name, register_region, deregister_region, close, dict(traits))
+    return _FunctionComponent(name, close, traits, register=register_region, deregister=deregister_region)

@@ -22,13 +22,7 @@ from btl._core.native_calls import NativeCalls
 from btl._core.regions import Access, Key, Request, check_range, split_memory
 
 _REQUEST_BYTES = ctypes.sizeof(abi.CRequest)
-_HOST = (abi.MEMORY_BITS["host"], 0)
 _ELF64_HEADER = struct.Struct("=5s35xQ10xHH2x")  # magic and class, e_shoff, e_shentsize, e_shnum
-
-
-def _memory_and_id(memory: str) -> tuple[int, int]:
-    kind, number = split_memory(memory)
-    return abi.MEMORY_BITS[kind], number
 
 
 def _threading_level(flags: int) -> Literal["caller", "serialized", "concurrent"]:
@@ -71,8 +65,11 @@ class _NativeDevice(Device):
     def register(self, request: Request) -> Key:
         address, nbytes, access, memory = request
         check_range(address, nbytes)
-        kind, number = _HOST if memory == "host" else _memory_and_id(memory)
-        asked, key = abi.CRequest(_REQUEST_BYTES, address, nbytes, access, kind, number), abi.CKey()
+        kind, number = split_memory(memory)
+        asked, key = (
+            abi.CRequest(_REQUEST_BYTES, address, nbytes, access, abi.MEMORY_BITS[kind], number),
+            abi.CKey(),
+        )
         if (reg := self._reg) is None:
             raise closed_error(self._full_name)
         returned: list[int] = []
@@ -108,10 +105,8 @@ class _NativeDevice(Device):
         self._words[0] = self._words[1] = 0
 
 
-_METHODS = (
-    _NativeDevice.register,
-    _NativeDevice.deregister,
-)  # As they were before any program could wrap them.
+# As they were before any program could wrap them.
+_METHODS = _NativeDevice.register, _NativeDevice.deregister
 
 
 def _is_cut_short(path: str) -> bool:
@@ -225,7 +220,12 @@ class _NativeComponent(Component):
         self._table = self._library = None
 
 
-def load_component(path: str | os.PathLike[str], options: str) -> Component:
+def from_library(path: str | os.PathLike[str], *, options: str = "") -> Component:
+    """Load a transport that was written against `btl.h`. `options` goes to its `open`.
+
+    The library is mapped now only to read its name, and then again from `open()` until `unload()`. Raises
+    `UnavailableError` if the file is no such library.
+    """
     if not isinstance(options, str):
         raise TypeError(f"options must be a string, not {options!r}")
     name = os.fsdecode(path)
@@ -235,6 +235,11 @@ def load_component(path: str | os.PathLike[str], options: str) -> Component:
     if "/" in name or os.path.exists(name):
         name = os.path.abspath(name)
     return _NativeComponent(name, os.fsencode(options))
+
+
+def get_include() -> str:
+    """Return the folder that holds `btl.h`."""
+    return os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def library_path(component: Component) -> str | None:

@@ -8,8 +8,9 @@ PAGE = os.sysconf("SC_PAGE_SIZE")
 ADDRESS_LIMIT = 1 << 64  # The first value that no longer fits a pointer or a size_t.
 
 
-def is_power_of_two(number: int) -> bool:
-    return number > 0 and number.bit_count() == 1
+def is_integer(value: object) -> bool:
+    """numpy's integers are, and True and False are not."""
+    return hasattr(value, "__index__") and not isinstance(value, bool)
 
 
 def is_aligned(number: int, alignment: int) -> bool:

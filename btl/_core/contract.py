@@ -9,7 +9,10 @@ from btl._core.traits import Lock, Traits, check_traits, refuse_unknown_traits
 
 
 class Device:
-    """One adapter. Set its traits as attributes, or pass them to `__init__`, which need not be called."""
+    """One adapter of a transport. A subclass defines `register` and `deregister`.
+
+    Set its traits as attributes, or pass them to `__init__`, which need not be called.
+    """
 
     name: str = "0"
     active_ports: int = 1
@@ -58,7 +61,7 @@ class Device:
 
 
 class Component:
-    """A loadable transport.
+    """A loadable transport. A subclass sets `name` and defines `open`.
 
     Its last user runs the `on_close` callbacks, closes the devices, and then calls `close` and, if nothing failed,
     `unload`.

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from btl._core.bits import ADDRESS_LIMIT, has_all
+from btl._core.bits import ADDRESS_LIMIT, has_all, is_integer
 from btl._core.contract import Component, Device
 from btl._core.errors import UnavailableError, did_you_mean
 from btl._core.regions import MEMORY_KINDS, Access
@@ -51,11 +51,7 @@ def _access(value: Any) -> Access:
 
 
 def _count(value: Any) -> int:
-    if (
-        isinstance(value, bool)
-        or not hasattr(value, "__index__")
-        or not 0 <= operator.index(value) < ADDRESS_LIMIT
-    ):
+    if not (is_integer(value) and 0 <= operator.index(value) < ADDRESS_LIMIT):
         raise ValueError("takes a whole number from 0 to 2**64 - 1")
     return operator.index(value)
 
@@ -118,12 +114,7 @@ RULES: Mapping[str, Rule] = {
     "capabilities": Rule(
         _words(CAPABILITIES), lambda device: device.capabilities, _includes, ", ".join(CAPABILITIES)
     ),
-    "access": Rule(
-        _access,
-        lambda device: device.access,
-        has_all,
-        ", ".join(_ACCESS_WORDS),
-    ),
+    "access": Rule(_access, lambda device: device.access, has_all, ", ".join(_ACCESS_WORDS)),
     "memory": Rule(_words(MEMORY_KINDS), lambda device: device.memory, _includes, ", ".join(MEMORY_KINDS)),
     "addressing": Rule(
         _word(ADDRESSING_MODES), lambda device: device.addressing, operator.eq, " or ".join(ADDRESSING_MODES)
@@ -154,7 +145,11 @@ RULES: Mapping[str, Rule] = {
 
 
 class Hints:
-    """What a device must offer. An unset hint matches anything; docs/fabrics.md lists them."""
+    """What a device must offer, as keywords. An unset hint matches anything.
+
+    The hints are `name`, `capabilities`, `access`, `memory`, `addressing`, `modes`, `threading`, `progress`,
+    `region_bytes`, `transfer_bytes` and `regions`.
+    """
 
     __slots__ = ("_given",)
 

@@ -23,6 +23,12 @@ class UnavailableError(TransportError):
     """A transport is not there or cannot open. The message gives the reason and the remedy."""
 
 
+class RefusedError(TransportError):
+    """The library has one status for all that an adapter refuses, so this may or may not be a lack of room."""
+
+    may_be_exhaustion = True
+
+
 def from_errno(what: str, number: int, advice: str = "", *, reason: str = "") -> TransportError:
     """Make the error "what: reason. advice". By default the reason is the system's text for the errno."""
     kind = ExhaustedError if number in (errno.ENOMEM, errno.EAGAIN, errno.ENOSPC) else TransportError
@@ -32,6 +38,10 @@ def from_errno(what: str, number: int, advice: str = "", *, reason: str = "") ->
 
 def closed_error(device: str) -> TransportError:
     return TransportError(f"{device} is closed", status=errno.ENODEV)
+
+
+def unknown_key_error(key: object, device: str) -> TransportError:
+    return TransportError(f"{key!r} is not registered with {device}", status=errno.EINVAL)
 
 
 def describe_errno(number: int) -> str:

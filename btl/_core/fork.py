@@ -19,12 +19,6 @@ def forget_in_children(owner: object, method: Any) -> None:
     _methods[weakref.ref(owner, _methods.pop)] = method.__func__
 
 
-def forget(owner: object) -> None:
-    """Run the method that was registered for `owner` now. Running it twice does no harm."""
-    if method := _methods.get(weakref.ref(owner)):
-        method(owner)
-
-
 def _forget_all() -> None:
     for reference, method in list(_methods.items()):
         if (owner := reference()) is not None:

@@ -13,9 +13,8 @@ class NativeCalls(NamedTuple):
     # A library's `reg`, `dereg` and `context`, which are zero once it is closed. The uring transport has one too.
     words: "array[int]"
     register_error: Callable[[Request, int], TransportError]  # What `register` raises for this errno.
-    finish_deregister: Callable[
-        [Key, int], None
-    ]  # What `deregister` does after this errno. It usually raises.
+    # What `deregister` does after this errno. It usually raises.
+    finish_deregister: Callable[[Key, int], None]
     # The functions behind the device's two methods. A program may wrap those, and then it must see every call.
     register: object
     deregister: object
@@ -23,12 +22,6 @@ class NativeCalls(NamedTuple):
     @property
     def address(self) -> int:
         return self.words.buffer_info()[0]
-
-    def stand_for(self, device: Device) -> bool:
-        try:
-            return device.register.__func__ is self.register and device.deregister.__func__ is self.deregister  # type: ignore[attr-defined]
-        except AttributeError:
-            return False
 
 
 def native_calls_of(device: Device) -> NativeCalls | None:

@@ -12,11 +12,15 @@ from btl._core.traits import check_traits
 
 
 class Offer(NamedTuple):
-    """A device, named as its pool would be, or a transport that was rejected whole."""
+    """What `query` found: a device, named as its pool would be, or a transport that was rejected whole.
+
+    `supported` is what the device offers, under the name of each hint. `rejections` are the reasons why it does not
+    match, if any.
+    """
 
     name: str
     active_ports: int
-    supported: Mapping[str, Any]  # What the device offers, under the name of each hint.
+    supported: Mapping[str, Any]
     rejections: tuple[str, ...]
 
 
@@ -64,7 +68,7 @@ def _offers(hints: Hints, component: Component) -> list[Offer]:
 def query(
     hints: Hints | Mapping[str, Any] | None = None, *, transports: Selection = "^", rejected: bool = False
 ) -> list[Offer]:
-    """List the devices that match, best first. With `rejected`, list the others too, each with its reasons."""
+    """List the devices of `transports` that match `hints`, best first. With `rejected`, list the others too."""
     wanted = as_hints({} if hints is None else hints)
     offers = [offer for component in select(transports) for offer in _offers(wanted, component)]
     return [offer for offer in offers if rejected or not offer.rejections]

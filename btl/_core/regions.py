@@ -20,7 +20,7 @@ class Access(enum.IntFlag):
 
 
 class Request(NamedTuple):
-    """A range to register, aligned as the device asks. `memory` is "host" or "cuda:N"."""
+    """A range to register, aligned as the device asks. `memory` is `"host"` or `"cuda:N"`."""
 
     address: int
     nbytes: int

@@ -6,8 +6,8 @@ in higher layers, so btl/__init__.py hands them to `set_sources`.
 
 import importlib
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from btl._core.contract import Component, check_component_name
 from btl._core.errors import UnavailableError, did_you_mean
@@ -21,8 +21,8 @@ ENTRY_POINT_GROUP = "btl.components"
 Selection = str | os.PathLike[str] | Component | Iterable[str | os.PathLike[str] | Component]
 
 _shipped: Mapping[str, str]
-_by_name_only: frozenset[str] = frozenset()  # "^" leaves these out.
-_load_library: Callable[[str], Component]
+_by_name_only: Iterable[str]  # "^" leaves these out.
+_library_loader: str
 
 # The components that `find` has made, by name or by a library's real path. Runtimes count a component's users
 # by object, so each must be made only once.
@@ -30,12 +30,23 @@ _shared: dict[str, Component] = {}
 in_each_child.append(_shared.clear)
 
 
-def set_sources(
-    shipped: Mapping[str, str], by_name_only: Iterable[str], load_library: Callable[[str], Component]
-) -> None:
-    """`shipped` maps each name to "module:class". `load_library` makes a component from a library's path."""
-    global _shipped, _by_name_only, _load_library
-    _shipped, _by_name_only, _load_library = shipped, frozenset(by_name_only), load_library
+def set_sources(shipped: Mapping[str, str], by_name_only: Iterable[str], library_loader: str) -> None:
+    """`shipped` maps each name to "module:class". `library_loader` names what makes a component from a path."""
+    global _shipped, _by_name_only, _library_loader
+    _shipped, _by_name_only, _library_loader = shipped, by_name_only, library_loader
+
+
+def imported(place: str) -> Any:
+    """Import what "module:name" stands for."""
+    module, name = place.split(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def on_demand(package: str, modules: Mapping[str, str], name: str) -> Any:
+    """The body of a `__getattr__` that imports each name at first use. `modules` says where in btl each one is."""
+    if name not in modules:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return imported(f"btl.{modules[name]}:{name}")
 
 
 def _entry_points() -> "dict[str, EntryPoint]":
@@ -45,7 +56,7 @@ def _entry_points() -> "dict[str, EntryPoint]":
 
 
 def names() -> list[str]:
-    """List the shipped transports, best first, and then the installed ones. Nothing is loaded."""
+    """List the names of the shipped transports, best first, and then of the installed ones. Nothing is loaded."""
     return [*_shipped, *sorted(_entry_points().keys() - _shipped.keys())]
 
 
@@ -77,19 +88,21 @@ def _load_entry_point(entry: "EntryPoint") -> Component:
 
 def make(name: str) -> Component:
     """Make a component that is not shared through `find`. Only an entry point can give the same one twice."""
-    if name in _shipped:
-        module, factory = _shipped[name].split(":")
-        component: Component = getattr(importlib.import_module(module), factory)()
+    if name in _shipped or _is_library(name):
+        component: Component = (
+            imported(_shipped[name])() if name in _shipped else imported(_library_loader)(name)
+        )
         return component
-    if _is_library(name):
-        return _load_library(name)
     if entry := _entry_points().get(name):
         return _load_entry_point(entry)
     raise _unknown(name)
 
 
 def find(name: str) -> Component:
-    """Return this process's one component of that name. It is imported, but not opened."""
+    """Return this process's one component of that name, or of the library at that path, without opening it.
+
+    Raises `UnavailableError` if there is none.
+    """
     if not isinstance(name, str):
         raise TypeError(f"a transport's name is a string, not {name!r}")
     identity = os.path.realpath(name) if _is_library(name) and "/" in name else name
@@ -154,7 +167,10 @@ def _resolve(entry: object) -> Component:
 
 
 def select(spec: Selection) -> list[Component]:
-    """Return the components that "a,b", "^a,b" (all but) or a list selects. None of them is opened."""
+    """Return the components that `spec` selects, without opening them.
+
+    It is `"a,b"` for those transports, `"^a,b"` for all but those, or a list of names, paths and components.
+    """
     entries: Iterable[object]
     if isinstance(spec, str):
         if is_optional(spec):

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Protocol, TypedDict
 
-from btl._core.bits import align_down, is_aligned, is_power_of_two
+from btl._core.bits import align_down, is_aligned, is_integer
 from btl._core.errors import did_you_mean
 from btl._core.regions import MEMORY_KINDS, Access
 
@@ -31,7 +31,7 @@ def _lock(value: Any) -> object:
 
 
 def _integer(value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
+    if not is_integer(value) or operator.index(value) < least:
         raise ValueError(f"an integer of at least {least}")
     return operator.index(value)
 
@@ -45,7 +45,7 @@ def _cap(value: Any) -> int | None:
 
 def _alignment(value: Any) -> int:
     alignment = _integer(value, 1)
-    if not is_power_of_two(alignment):
+    if alignment.bit_count() != 1:
         raise ValueError("a power of two")
     return alignment
 
@@ -111,19 +111,19 @@ TRAITS: Mapping[str, Callable[[Any], object]] = {
     "keep_idle": _flag,
     "needs_writable": _flag,
 }
-_OFFERS: Mapping[str, Callable[[Any], object]] = {
+_OTHER_TRAITS: Mapping[str, Callable[[Any], object]] = {
     "capabilities": _some_of(CAPABILITIES),
     "addressing": _one_of(*ADDRESSING_MODES, None),
     "modes": _some_of(MODES),
     "progress": _one_of(*PROGRESS_MODES),
     "max_transfer_bytes": _cap,
+    "lock": _lock,
 }
-_ATTRIBUTES: Mapping[str, Callable[[Any], object]] = {
+_ATTRIBUTES = {
     "name": _device_name,
     "active_ports": lambda value: _integer(value, 0),
     **TRAITS,
-    **_OFFERS,
-    "lock": _lock,
+    **_OTHER_TRAITS,
 }
 
 
@@ -149,7 +149,7 @@ class Traits(TypedDict, total=False):
 
 
 def refuse_unknown_traits(names: Iterable[str]) -> None:
-    known = [*TRAITS, *_OFFERS, "lock"]
+    known = [*TRAITS, *_OTHER_TRAITS]
     for name in names:
         if name not in known:
             raise TypeError(

@@ -8,19 +8,8 @@ import time
 from typing import SupportsBytes
 
 from btl._core.errors import TransportError, checked_timeout
-from btl._names.protocol import (
-    FRAME,
-    LONGEST_WAIT_SECONDS,
-    MAGIC,
-    MAX_BODY_BYTES,
-    MAX_NAME_BYTES,
-    MAX_VALUE_BYTES,
-    NONCE_BYTES,
-    REQUEST,
-    Job,
-    Operation,
-    Status,
-)
+from btl._names import protocol
+from btl._names.protocol import FRAME, MAGIC, MAX_VALUE_BYTES, NONCE_BYTES, REQUEST, Job, Operation, Status
 
 TIMEOUT_SECONDS = 30.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.05
@@ -29,7 +18,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.05
 def _time_left(deadline: float) -> float:
     if (left := deadline - time.monotonic()) <= 0:
         raise TimeoutError  # A socket's own timeout never ends a reply that trickles in.
-    return min(left, LONGEST_WAIT_SECONDS)
+    return min(left, protocol.LONGEST_WAIT_SECONDS)
 
 
 def _receive(server: socket.socket, nbytes: int, deadline: float) -> bytes:
@@ -45,7 +34,8 @@ def _receive(server: socket.socket, nbytes: int, deadline: float) -> bytes:
 class NameClient:
     """Publishes and looks up a job's names. Each call waits, within its timeout, for the server to start.
 
-    It keeps no connection, so there is nothing to close, and any thread may use it.
+    `job`, `secret`, `host` and `port` are those of the `NameServer`. A call that fails or runs out of time raises
+    `TransportError`. It keeps no connection, so there is nothing to close, and any thread may use it.
     """
 
     def __init__(
@@ -78,8 +68,8 @@ class NameClient:
 
     def _ask(self, operation: Operation, name: str, value: bytes, timeout: float) -> bytes:
         encoded = name.encode(errors="surrogateescape") if isinstance(name, str) else b""
-        if not 0 < len(encoded) <= MAX_NAME_BYTES:
-            raise ValueError(f"a name is text of 1 to {MAX_NAME_BYTES} bytes, not {name!r:.80}")
+        if not 0 < len(encoded) <= protocol.MAX_NAME_BYTES:
+            raise ValueError(f"a name is text of 1 to {protocol.MAX_NAME_BYTES} bytes, not {name!r:.80}")
         deadline, pause = time.monotonic() + checked_timeout(timeout), _FIRST_PAUSE_SECONDS
         obstacle = "it did not answer"
         while time.monotonic() < deadline:
@@ -113,7 +103,7 @@ class NameClient:
             frame = self._job.frame(greeting, request)
             server.sendall(frame, socket.MSG_NOSIGNAL)
             size, signature = FRAME.unpack(_receive(server, FRAME.size, deadline))
-            body = _receive(server, size, deadline) if size <= MAX_BODY_BYTES else b""
+            body = _receive(server, size, deadline) if size <= protocol.MAX_BODY_BYTES else b""
         if not (body and self._job.is_signed(FRAME.unpack_from(frame)[1], body, signature)):
             raise TransportError(f"{self._server} has another job id or secret", status=errno.EACCES)
         return body[0], body[1:]

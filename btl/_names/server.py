@@ -13,17 +13,8 @@ from btl._core.contract import Component
 from btl._core.descriptor import Descriptor
 from btl._core.errors import TransportError, checked_timeout
 from btl._core.fork import forget_in_children
-from btl._names.protocol import (
-    FRAME,
-    MAGIC,
-    MAX_BODY_BYTES,
-    NONCE_BYTES,
-    REFUSAL,
-    REQUEST,
-    Job,
-    Operation,
-    Status,
-)
+from btl._names import protocol
+from btl._names.protocol import FRAME, REFUSAL, REQUEST, Job, Operation, Status
 
 MAX_CONNECTIONS = 128
 MAX_STORED_BYTES = 64 << 20
@@ -40,7 +31,7 @@ class _Connection:
     def __init__(self, client: socket.socket, deadline: float) -> None:
         self.descriptor = Descriptor(client.fileno())
         self.deadline = deadline
-        self.greeting = MAGIC + os.urandom(NONCE_BYTES)
+        self.greeting = protocol.MAGIC + os.urandom(protocol.NONCE_BYTES)
         self.received = b""
         self.unsent = self.greeting
         self.is_answered = False
@@ -49,8 +40,8 @@ class _Connection:
 class NameServer:
     """Serves a job's names until `close`, or until `component` closes, which joins its thread.
 
-    host: the address to listen on. port: by default it follows from `job`; 0 takes a free one.
-    timeout: how long a client may take over its request.
+    Its clients give the same `job` and `secret`. It listens on `host`, at a `port` that follows from `job` unless you
+    give one, and 0 takes a free one. A client may take `timeout` seconds over its request.
     """
 
     def __init__(
@@ -89,6 +80,7 @@ class NameServer:
 
     @property
     def port(self) -> int:
+        """The port that it listens on."""
         return self._port
 
     def _listen(self) -> socket.socket:
@@ -153,7 +145,7 @@ class NameServer:
         try:
             if connection.unsent:
                 connection.unsent = connection.unsent[client.send(connection.unsent, socket.MSG_NOSIGNAL) :]
-            elif data := client.recv(FRAME.size + MAX_BODY_BYTES - len(connection.received)):
+            elif data := client.recv(FRAME.size + protocol.MAX_BODY_BYTES - len(connection.received)):
                 connection.received += data
                 connection.unsent = self._reply(connection)
                 connection.is_answered = bool(connection.unsent)
@@ -174,7 +166,7 @@ class NameServer:
         if len(connection.received) < FRAME.size:
             return b""
         size, signature = FRAME.unpack_from(connection.received)
-        if not REQUEST.size <= size <= MAX_BODY_BYTES:
+        if not REQUEST.size <= size <= protocol.MAX_BODY_BYTES:
             return REFUSAL
         if len(body := connection.received[FRAME.size :]) < size:
             return b""

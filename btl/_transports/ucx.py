@@ -9,7 +9,13 @@ from ctypes import POINTER, c_char, c_char_p, c_int, c_size_t, c_uint, c_uint64,
 from typing import Any, Self
 
 from btl._core.bits import has_any, translate_flags
-from btl._core.errors import TransportError, UnavailableError, describe_memlock_limit, from_errno
+from btl._core.errors import (
+    RefusedError,
+    TransportError,
+    UnavailableError,
+    describe_memlock_limit,
+    from_errno,
+)
 from btl._core.regions import Access, Key, Request
 from btl._transports.common.fabric import FabricComponent, FabricDevice, FabricState, pointer_value
 from btl._transports.common.system_library import SystemLibrary
@@ -94,12 +100,6 @@ LIBRARY = SystemLibrary(
     # By default UCX patches munmap, to run a second cache below ours, and takes over SIGHUP and fatal signals.
     environment={"UCX_MEM_EVENTS": "no", "UCX_ERROR_SIGNALS": "", "UCX_DEBUG_SIGNO": "0"},
 )
-
-
-class AdapterRefusedError(TransportError):
-    """UCX gives one status for every failure of `ibv_reg_mr`, so this may or may not be a lack of room."""
-
-    may_be_exhaustion = True
 
 
 def _without_cuda_context(driver: ctypes.CDLL, function: Callable[..., int], *arguments: object) -> int:
@@ -215,7 +215,7 @@ class UcxDevice(FabricDevice[FabricState]):
             if status := self._map(parameters, memory):
                 memory.value = None
                 if status == UCS_ERR_IO_ERROR:
-                    raise AdapterRefusedError(
+                    raise RefusedError(
                         f"{self._cannot_register(request)}: {self._describe(status)}. UCX's log has the cause. "
                         f"The range must be mapped and writable, and {describe_memlock_limit()}.",
                         status=errno.EIO,
@@ -251,7 +251,10 @@ class UcxDevice(FabricDevice[FabricState]):
 
 
 class Ucx(FabricComponent):
-    """A context with the RMA and tag features. `config` overrides UCX_ variables: {"NET_DEVICES": "lo"}."""
+    """The transport over UCX. Its one device is a context with the RMA and tag features.
+
+    `config` overrides `UCX_` variables, as in `{"NET_DEVICES": "lo"}`.
+    """
 
     def __init__(self, *, config: Mapping[str, str] | None = None, name: str = "ucx") -> None:
         super().__init__(name)

@@ -218,7 +218,7 @@ class VerbsDevice(FabricDevice[FabricState]):
 
 
 class Verbs(FabricComponent):
-    """Every RDMA adapter of the machine. One with no active port gets an orphaned pool."""
+    """The libibverbs transport, with a device for each RDMA adapter. One with no active port is orphaned."""
 
     def __init__(self, *, name: str = "verbs") -> None:
         super().__init__(name)

@@ -13,12 +13,11 @@ from collections.abc import Iterator, Sequence
 from ctypes import _Pointer
 from typing import Any, TypeVar
 
-from btl._core.bits import ADDRESS_LIMIT, is_aligned
+from btl._core.bits import ADDRESS_LIMIT, is_aligned, is_integer
 from btl._core.contract import Component, Device, check_component_name
 from btl._core.descriptor import Descriptor, lost_error
 from btl._core.device_state import DeviceState
-from btl._core.errors import TransportError
-from btl._core.fork import forget
+from btl._core.errors import TransportError, unknown_key_error
 from btl._core.interrupts import RLock
 from btl._core.regions import Key, Request, check_range
 from btl._transports.common.shipped import ShippedDevice, state_of
@@ -28,7 +27,7 @@ def pointer_value(pointer: Any, c_type: str) -> int:
     """Return the address of a `c_type`, which the caller gave as an integer or as any ctypes pointer."""
     if isinstance(pointer, ctypes.c_void_p | _Pointer):
         pointer = ctypes.cast(pointer, ctypes.c_void_p).value or 0
-    if isinstance(pointer, bool) or not hasattr(pointer, "__index__"):
+    if not is_integer(pointer):
         raise TypeError(f"give the {c_type} as an integer address or a ctypes pointer, not {pointer!r:.80}")
     address = operator.index(pointer)
     if not 4096 <= address < ADDRESS_LIMIT or not is_aligned(address, ctypes.alignment(ctypes.c_void_p)):
@@ -61,7 +60,7 @@ class FabricState(DeviceState):
         """Return the request that a live key was registered with. Any other key is an error."""
         self.check_open()
         if not isinstance(key, Key) or key not in self.regions:
-            raise TransportError(f"{key!r} is not registered with {self.full_name}", status=errno.EINVAL)
+            raise unknown_key_error(key, self.full_name)
         return self.regions[key]
 
 
@@ -159,8 +158,3 @@ class FabricComponent(Component):
                 failures.append(error)
         if failures:
             raise failures[0]
-
-    def after_fork(self) -> None:
-        for device in self._devices:
-            forget(device)
-        self._devices = []

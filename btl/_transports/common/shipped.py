@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from btl._core.contract import Component, Device
 from btl._core.device_state import DeviceState
-from btl._core.fork import forget, forget_in_children
+from btl._core.fork import forget_in_children
 
 State = TypeVar("State", bound=DeviceState, covariant=True)
 
@@ -40,9 +40,4 @@ class SingleDeviceComponent(Component):
     def close(self) -> None:
         if self._device is not None:
             self._device.close()
-        self._device = None
-
-    def after_fork(self) -> None:
-        if self._device is not None:
-            forget(self._device)
         self._device = None

@@ -14,6 +14,11 @@ _EAGER_SECONDS = 0.0005
 _NAP_SECONDS = 0.001
 
 
+def words_for(is_put: bool, nbytes: int) -> str:
+    """How errors name a transfer. The peer follows."""
+    return f"the put of {nbytes} bytes to" if is_put else f"the get of {nbytes} bytes from"
+
+
 class Progress:
     """A transport's own side of a transfer. `what` describes the transfer in errors."""
 

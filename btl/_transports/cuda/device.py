@@ -8,16 +8,16 @@ import errno
 import itertools
 import os
 from ctypes import byref, c_int
+from functools import partial
 
 from btl._core.contract import check_component_name
 from btl._core.device_state import DeviceState
-from btl._core.errors import ExhaustedError, TransportError
+from btl._core.errors import ExhaustedError, TransportError, unknown_key_error
 from btl._core.interrupts import RLock
 from btl._core.regions import Access, Key, Request, check_range
 from btl._transports.common import cuda_driver
 from btl._transports.common.shipped import ShippedDevice, SingleDeviceComponent
-from btl._transports.cuda.contexts import Contexts
-from btl._transports.cuda.fences import CudaFences
+from btl._transports.cuda.fences import Fences
 
 _CAN_PIN_READ_ONLY = 113  # A device's attribute.
 _PORTABLE, _READ_ONLY = 0x1, 0x8
@@ -41,8 +41,8 @@ class CudaDevice(ShippedDevice[DeviceState]):
         self._lock = RLock()  # Guards the regions and closing. It is held around the driver's calls.
         self._pinned: dict[int, int | None] = {}  # Each handle's address, or None if someone else pinned it.
         self._handles = itertools.count(1)
-        self._contexts = contexts = Contexts(driver)
-        self._fences = CudaFences(driver, contexts)
+        self._fences = Fences(driver)
+        self._contexts = contexts = self._fences.contexts
         self._context, self._pid = 0, os.getpid()
         # Each rank of a job chooses its own GPU. A context on another would take that one's memory.
         gpu = contexts.gpu_in_use() if ordinal is None else ordinal
@@ -63,11 +63,8 @@ class CudaDevice(ShippedDevice[DeviceState]):
         self._context = self._context or self._contexts.primary(self._contexts.gpu_in_use() or 0)
         result: list[int] = []
         try:
-            return int(
-                driver.call(
-                    self._context, result, driver.cuMemHostRegister, request.address, request.nbytes, flags
-                )
-            )
+            arguments = request.address, request.nbytes, flags
+            return int(driver.call(self._context, result, driver.cuMemHostRegister, *arguments))
         except BaseException:
             if result == [0]:
                 driver.call(self._context, [], driver.cuMemHostUnregister, request.address)
@@ -92,12 +89,8 @@ class CudaDevice(ShippedDevice[DeviceState]):
                 return Key(request.address, 0, handle)
             # The flag is only for pages that really are read-only. It would make the program's other copies into
             # writable ones fail.
-            only_reads = not request.access & ~Access.REMOTE_READ
-            if (
-                status not in (0, _OUT_OF_MEMORY, _ALREADY_REGISTERED)
-                and only_reads
-                and not self.needs_writable
-            ):
+            may_be_read_only = not (self.needs_writable or request.access & ~Access.REMOTE_READ)
+            if may_be_read_only and status not in (0, _OUT_OF_MEMORY, _ALREADY_REGISTERED):
                 status = self._pin(request, _PORTABLE | _READ_ONLY)
             if status:
                 raise self._refusal(request, status)
@@ -134,9 +127,7 @@ class CudaDevice(ShippedDevice[DeviceState]):
         with self._lock:
             self._state.check_open()
             if not isinstance(key, Key) or key.handle not in self._pinned:
-                raise TransportError(
-                    f"{key!r} is not registered with {self._state.full_name}", status=errno.EINVAL
-                )
+                raise unknown_key_error(key, self._state.full_name)
             self._unpin(key.handle)
 
     def _resume_deregister(self, key: Key) -> None:
@@ -152,7 +143,6 @@ class CudaDevice(ShippedDevice[DeviceState]):
             for handle in list(self._pinned):
                 self._unpin(handle)
             self._fences.close()
-            self._contexts.close()
 
     def _forget(self) -> None:
         self._lock, self._pinned = RLock(), {}
@@ -162,8 +152,8 @@ class CudaDevice(ShippedDevice[DeviceState]):
 class Cuda(SingleDeviceComponent):
     """Pins host memory with the CUDA driver, for every GPU.
 
-    device: the GPU whose primary context holds the registrations. By default, that of the calling thread's current
-    context, or else the first that has a context, or else 0.
+    `device` is the GPU whose primary context holds the registrations. By default it is that of the calling thread's
+    current context, or else the first that has a context, or else 0.
     """
 
     def __init__(self, *, device: int | None = None, name: str = "cuda") -> None:
@@ -172,11 +162,7 @@ class Cuda(SingleDeviceComponent):
         ):
             raise ValueError(f"device must be a GPU's number or None, not {device!r:.80}")
         self.name = check_component_name(name)
-        self._ordinal = device
-        self._device_class = self._make_device
+        self._device_class = partial(CudaDevice, name, device)
 
     def probe(self) -> None:
         cuda_driver.check_installed()
-
-    def _make_device(self) -> CudaDevice:
-        return CudaDevice(self.name, self._ordinal)

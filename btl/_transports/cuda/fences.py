@@ -14,6 +14,7 @@ import time
 from ctypes import byref, c_int, c_void_p
 from typing import Any
 
+from btl._core.contract import Device
 from btl._transports.common.cuda_driver import CAPTURE_ERRORS, NOT_READY, Driver, missing
 from btl._transports.cuda.contexts import Contexts
 
@@ -24,8 +25,8 @@ _SPIN_SECONDS = 0.0002
 _SLICE_SECONDS = 0.05  # A signal that another thread received does not wake this one.
 
 
-class CudaFence:
-    def __init__(self, fences: "CudaFences", events: dict[int, int]) -> None:
+class Fence:
+    def __init__(self, fences: "Fences", events: dict[int, int]) -> None:
         """`events` has one for each context. It is 0 where there is none, and only a wait can then tell."""
         self._fences, self._events = fences, events
 
@@ -50,7 +51,7 @@ class CudaFence:
             finished.release()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """The driver's waits have no limit and ignore signals, so a thread of its own makes them."""
+        """Whether it was passed. The driver's waits have no limit and ignore signals, so a thread makes them."""
         started = time.monotonic()
         while not self.is_passed() and time.monotonic() - started < _SPIN_SECONDS:
             pass
@@ -68,11 +69,12 @@ class CudaFence:
         return not self._events
 
 
-class CudaFences:
-    """See `btl._core.fences.Fences`."""
+class Fences:
+    """They use only the contexts that exist, so they also serve memory that the program has pinned itself."""
 
-    def __init__(self, driver: Driver, contexts: Contexts) -> None:
-        self.driver, self._contexts = driver, contexts
+    def __init__(self, driver: Driver) -> None:
+        self.driver, self.contexts = driver, Contexts(driver)
+        # If they cannot be polled, only a wait tells that one was passed.
         self.can_be_polled = self._has_events = driver.cuCtxRecordEvent is not missing
         self._calls: set[object] = set()  # One for each call that may be using an event.
         self.is_closed = False
@@ -118,7 +120,7 @@ class CudaFences:
         return False
 
     def _in_use(self) -> set[int]:
-        return set() if self.is_closed else self._contexts.in_use()
+        return set() if self.is_closed else self.contexts.in_use()
 
     def is_capturing(self) -> bool:
         return any(map(self._is_capturing, self._in_use()))
@@ -131,7 +133,7 @@ class CudaFences:
             self.driver.call(context, [], self.driver.cuEventCreate, byref(event), _EVENT_FLAGS)
             return event.value or 0
 
-    def _fence_on(self, contexts: set[int]) -> CudaFence:
+    def _fence_on(self, contexts: set[int]) -> Fence:
         events = dict.fromkeys(contexts, 0)
         for context in contexts if self._has_events else ():
             event = self._event_of(context)
@@ -141,9 +143,10 @@ class CudaFences:
                 events[context] = event
         # No poll would ever find a fence without its event passed, so a heap must wait for the next one.
         self.can_be_polled = self._has_events and all(events.values())
-        return CudaFence(self, events)
+        return Fence(self, events)
 
-    def record(self) -> CudaFence | None:
+    def record(self) -> Fence | None:
+        """A new fence, or None during a capture."""
         contexts = self._in_use()
         return None if any(map(self._is_capturing, contexts)) else self._fence_on(contexts)
 
@@ -151,19 +154,14 @@ class CudaFences:
         self._fence_on({context for context in self._in_use() if not self._is_capturing(context)}).wait()
 
     def close(self) -> None:
+        """From now on every fence counts as passed."""
         self.is_closed = True
         while self._all_events and not self._calls:  # Otherwise they go with their contexts.
             context, event = self._all_events.pop()
             if event.value:
                 self.driver.call(context, [], self.driver.cuEventDestroy, event)
+        self.contexts.close()
 
 
-class StandaloneFences(CudaFences):
-    """For memory that the program has pinned or allocated with CUDA itself. They use only the contexts that exist."""
-
-    def __init__(self, driver: Driver) -> None:
-        super().__init__(driver, Contexts(driver))
-
-    def close(self) -> None:
-        super().close()
-        self._contexts.close()
+def fences_of(device: Device) -> Fences | None:
+    return vars(device).get("_fences")

@@ -11,7 +11,7 @@ import itertools
 
 from btl._core.bits import PAGE, align_down, align_up
 from btl._core.device_state import DeviceState
-from btl._core.errors import TransportError, closed_error, describe_memlock_limit, from_errno
+from btl._core.errors import TransportError, describe_memlock_limit, from_errno, unknown_key_error
 from btl._core.fork import in_each_child
 from btl._core.interrupts import RLock
 from btl._core.libc import libc
@@ -106,8 +106,7 @@ class MlockDevice(ShippedDevice[DeviceState]):
         handle = next(_handles)
         try:
             with _lock:
-                if self._state.is_closed:
-                    raise closed_error(_NAME)
+                self._state.check_open()
                 _own.yield_to_mlockall()
                 # A region is recorded first and removed last, so close() finds whatever an interrupt leaves.
                 self._regions[handle] = pages
@@ -122,10 +121,9 @@ class MlockDevice(ShippedDevice[DeviceState]):
 
     def deregister(self, key: Key) -> None:
         with _lock:
-            if self._state.is_closed:
-                raise closed_error(_NAME)
+            self._state.check_open()
             if not isinstance(key, Key) or key.handle not in self._regions:
-                raise TransportError(f"{key!r} is not registered with {_NAME}", status=errno.EINVAL)
+                raise unknown_key_error(key, _NAME)
             self._drop(key.handle)
 
     def _resume_deregister(self, key: Key) -> None:

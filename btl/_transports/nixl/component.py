@@ -21,8 +21,8 @@ from btl._transports.nixl.transfer import NixlTransfer, wait_until
 class Nixl(SingleDeviceComponent):
     """A transport over a `nixl_agent`, which stays the caller's. From now on, any thread may use that agent.
 
-    `memory` below is a registration, a pin or a block of this transport's pool, or a list of them. Its bytes are their
-    elements in order.
+    In its methods, `memory` is a registration, a pin or a block of this transport's pool, or a list of them. Its
+    bytes are their elements in order.
     """
 
     _device: NixlDevice | None
@@ -45,7 +45,7 @@ class Nixl(SingleDeviceComponent):
 
     @property
     def lock(self) -> Lock:
-        """Every call to the agent takes it. Hold it from `load` until your transfer is posted, if threads share it."""
+        """The lock that every call to the agent takes. Among threads, hold it from `load` until you have posted."""
         return self._bindings.lock
 
     @property
@@ -164,13 +164,16 @@ class Nixl(SingleDeviceComponent):
     def start_put(
         self, memory: Any, description: bytes, *, notify: bytes = b"", timeout: float = TIMEOUT_SECONDS
     ) -> Transfer:
-        """Starts to copy the memory to a peer's, which has as many bytes. `notify` is sent once they have landed."""
+        """Starts to copy the memory to a peer's, which has as many bytes. `notify` is sent once they have landed.
+
+        A damaged description or another size is a `ValueError`. Any other failure is a `TransportError`.
+        """
         return Transfer(self._start(True, memory, description, notify, timeout))
 
     def start_get(
         self, memory: Any, description: bytes, *, notify: bytes = b"", timeout: float = TIMEOUT_SECONDS
     ) -> Transfer:
-        """Starts to fill the memory from a peer's."""
+        """Starts to fill the memory from a peer's. The arguments are as for `start_put`."""
         return Transfer(self._start(False, memory, description, notify, timeout))
 
     def put(

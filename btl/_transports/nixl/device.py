@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 
 from btl._core.device_state import DeviceState
-from btl._core.errors import TransportError
+from btl._core.errors import RefusedError, TransportError
 from btl._core.regions import Request, check_range, split_memory
 from btl._transports.common.shipped import ShippedDevice
 from btl._transports.nixl.bindings import LockedBindings
@@ -78,10 +78,9 @@ class NixlDevice(ShippedDevice[NixlState]):
                 key, next(_serials), *request[:2], int(request.access), gpu
             )
         except Exception as error:
-            failure = TransportError(f"NIXL refused this {request.memory} memory: {error}", status=errno.EIO)
-            # NIXL has one status for all that its backends refuse, and the memlock limit is among that.
-            vars(failure)["may_be_exhaustion"] = True
-            raise failure from None
+            raise RefusedError(
+                f"NIXL refused this {request.memory} memory: {error}", status=errno.EIO
+            ) from None
         except BaseException:
             self._state.regions.pop(id(key), None)
             with contextlib.suppress(Exception):

@@ -9,6 +9,7 @@ from btl._core.bits import has_all
 from btl._core.errors import TransportError
 from btl._core.regions import Access
 from btl._transports.common.runs import check_apart, in_segments, paired, segments_of
+from btl._transports.common.transfer import words_for
 from btl._transports.nixl.description import Description, nixl_memory
 from btl._transports.nixl.device import NixlState, OwnRegion
 
@@ -31,7 +32,7 @@ def keepers_of(memories: Sequence[Any]) -> list[object]:
 
     An array that owns its data has none. mpool keeps the memory of such an array until its deregister has succeeded.
     """
-    keepers = []
+    keepers: list[object] = []
     for each in memories:
         reference = getattr(getattr(each, "_owner", None), "_reference", None)
         keepers += getattr(each, "_kept", None), reference and reference()
@@ -102,8 +103,8 @@ class Plan:
                     check_apart(numpy.frombuffer(runs, "int64").reshape(-1, 2))
             if not all(has_all(region.access, Access.LOCAL_WRITE) for region in self.regions.values()):
                 raise TransportError("the target was not registered for LOCAL_WRITE", status=errno.EACCES)
-        action = f"put of {self._nbytes} bytes to" if is_put else f"get of {self._nbytes} bytes from"
-        return self.allowed.setdefault(is_put, f"the {action} {self.remote.agent!r} on {self._pool_name}")
+        what = f"{words_for(is_put, self._nbytes)} {self.remote.agent!r} on {self._pool_name}"
+        return self.allowed.setdefault(is_put, what)
 
 
 class Recent(dict[object, Any]):

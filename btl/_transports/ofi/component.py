@@ -60,10 +60,10 @@ def _offers() -> Iterator[list[int]]:
 
 
 class Ofi(FabricComponent):
-    """One device for each provider and domain that does reliable RMA, named like "tcp/lo" or "shm".
+    """The transport over libfabric. It has a device for each provider and domain with reliable RMA, such as `tcp/lo`.
 
-    providers: which to use, in order of preference. FI_PROVIDER narrows the choice too.
-    domains: which interfaces or adapters the network providers use.
+    `providers` says which to use, in order of preference, and `FI_PROVIDER` narrows that too. `domains` says which
+    interfaces or adapters the network providers use. Each is `"a,b"` or a list.
     """
 
     def __init__(
@@ -81,8 +81,8 @@ class Ofi(FabricComponent):
     def adopt(cls, domain: Any, *, info: Any = None, fabric: Any = None, name: str = "ofi") -> Self:
         """Registers with the caller's `fid_domain *`. All that is given must outlive the runtime.
 
-        info: its `fi_info *`. Without it the traits are unknown, and there can be no `Endpoint`.
-        fabric: its `fid_fabric *`, which lets an `Endpoint` sleep instead of polling.
+        `info` is its `fi_info *`. Without that, the traits are unknown and there can be no `Endpoint`. `fabric` is
+        its `fid_fabric *`, which lets an `Endpoint` sleep instead of polling.
         """
         address = pointer_value(domain, "fid_domain *")
         if abi.fid.from_address(address).fclass != abi.FI_CLASS_DOMAIN:

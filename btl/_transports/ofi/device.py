@@ -140,9 +140,8 @@ class OfiDevice(FabricDevice[Domain]):
 
     def _open_domain(self) -> None:
         fabric, info = self._state.fid_fabric, self._state.info
-        if (
-            not self._state.is_local
-        ):  # shm keeps no descriptor, and its keys work until they are really closed.
+        # shm keeps no descriptor, and its keys work until they are really closed.
+        if not self._state.is_local:
             self._state.open_witness()
         status = self._library.fi_fabric(abi.fi_info.from_address(info).fabric_attr, fabric, None)
         if not status:
@@ -227,12 +226,9 @@ class OfiDevice(FabricDevice[Domain]):
 
     def _close_context(self) -> None:
         if not self._is_adopted:
-            for handle, kind in (
-                (self._state.fid_domain.value, "domain"),
-                (self._state.fid_fabric.value, "fabric"),
-            ):
-                if handle:
-                    abi.close(handle, f"the {kind} of {self._state.full_name}")
+            for kind, handle in {"domain": self._state.fid_domain, "fabric": self._state.fid_fabric}.items():
+                if handle.value:
+                    abi.close(handle.value, f"the {kind} of {self._state.full_name}")
         self._library.fi_freeinfo(self._state.info)
 
     def _forget(self) -> None:

@@ -10,10 +10,10 @@ from btl._core.errors import TransportError, checked_timeout
 from btl._core.regions import Access
 from btl._transports.common.runs import in_segments, paired, runs_of, segments_of
 from btl._transports.common.shipped import state_of
-from btl._transports.common.transfer import TIMEOUT_SECONDS, Transfer
+from btl._transports.common.transfer import TIMEOUT_SECONDS, Transfer, words_for
 from btl._transports.ofi.device import OfiDevice
 from btl._transports.ofi.engine import Engine
-from btl._transports.ofi.transfer import Piece, Pieces, TransferState
+from btl._transports.ofi.transfer import TransferState
 from btl._transports.ofi.window import Peer, Span, Window, target_of
 
 
@@ -24,7 +24,7 @@ def _is_registration(memory: Any) -> bool:
 class Endpoint:
     """This process's place on a fabric. A thread serves its peers until `close`, or until the transport unloads.
 
-    `pool` is a pool whose device has the capability "transfers". Any thread may use the endpoint.
+    `pool` is a pool whose device has the capability `"transfers"`. Any thread may use the endpoint.
     """
 
     def __init__(self, pool: Any) -> None:
@@ -58,11 +58,14 @@ class Endpoint:
         return Window(self._self, access, tuple(spans))
 
     def put(self, source: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> None:
-        """Copies the elements of a buffer, registration or block to the window's start. Returns once they land."""
+        """Copies the elements of a buffer, registration or block to the window's start, and waits until they land.
+
+        Raises `TransportError` on failure, or after `timeout` seconds.
+        """
         self.start_put(source, window, timeout=timeout).wait()
 
     def get(self, target: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> None:
-        """Fills a buffer, registration or block from the start of the window."""
+        """Fills a buffer, registration or block from the window's start. It waits and fails as `put` does."""
         self.start_get(target, window, timeout=timeout).wait()
 
     def start_put(self, source: Any, window: Window, *, timeout: float = TIMEOUT_SECONDS) -> Transfer:
@@ -103,30 +106,23 @@ class Endpoint:
         # A view with gaps is taken only with its base. Any other refusal comes again here.
         return self._pool.register(memory, access=access, permanent=True, whole=True)
 
-    def _pieces(self, is_put: bool, memory: Any, hold: Any, window: Window) -> Pieces:
+    def _plan(self, is_put: bool, memory: Any, hold: Any, window: Window, timeout: float) -> TransferState:
         """Cuts a transfer at the edges of runs and regions on both sides, and at the provider's size cap."""
         nbytes, runs = runs_of(memory if _is_registration(memory) else hold, is_target=not is_put)
         if nbytes > window.nbytes:
             raise ValueError(f"{nbytes} bytes do not fit a window of {window.nbytes} bytes")
-        segments, spans = hold.segments, list(target_of(window).spans_between(0, nbytes))
-        pairs = paired(in_segments(runs, segments), spans, self._device.max_transfer_bytes)
-        return Pieces(
-            nbytes,
-            frozenset(segment.key for segment in segments),
-            frozenset(span.key for span in spans),
-            (Piece(here, segment.key, Span(there, size, key)) for here, segment, there, key, size in pairs),
-        )
+        peer, spans = target_of(window).peer, list(target_of(window).spans_between(0, nbytes))
+        pieces = paired(in_segments(runs, hold.segments), spans, self._device.max_transfer_bytes)
+        what = f"{words_for(is_put, nbytes)} process {peer.pid} on {self._pool.name}"
+        return TransferState(what, is_put, peer, hold, spans, pieces, timeout)
 
     def _start(self, is_put: bool, memory: Any, window: Window, timeout: float) -> Transfer:
         self._engine.check_open()
         self._check_window(window, is_put)
-        timeout, peer, transfer = checked_timeout(timeout), target_of(window).peer, None
+        timeout, transfer = checked_timeout(timeout), None
         hold = self._hold(memory, Access.NONE if is_put else Access.LOCAL_WRITE)
         try:
-            pieces = self._pieces(is_put, memory, hold, window)
-            action = f"put of {pieces.nbytes} bytes to" if is_put else f"get of {pieces.nbytes} bytes from"
-            what = f"the {action} process {peer.pid} on {self._pool.name}"
-            transfer = TransferState(what, is_put, peer, hold, pieces, timeout)
+            transfer = self._plan(is_put, memory, hold, window, timeout)
             self._engine.submit(transfer)
         except BaseException:
             if transfer is None or not self._engine.has(transfer):

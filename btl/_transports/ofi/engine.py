@@ -15,6 +15,7 @@ import select
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 from btl._core.descriptor import Descriptor, lost_error
 from btl._core.errors import TransportError
@@ -45,36 +46,23 @@ _never_released: list[object] = []
 
 
 def _peer_exited(transfer: TransferState) -> TransportError:
-    return TransportError(f"{transfer.what} failed: that process has exited", status=errno.ECONNRESET)
+    return transfer.error("failed: that process has exited", errno.ECONNRESET)
 
 
 def _revoked(transfer: TransferState) -> TransportError:
-    return TransportError(
-        f"{transfer.what} failed: its key is not valid. {_ADVICE}", status=errno.EKEYREVOKED
-    )
+    return transfer.error(f"failed: its key is not valid. {_ADVICE}", errno.EKEYREVOKED)
 
 
 def _cancelled(transfer: TransferState, reason: object) -> TransportError:
-    return TransportError(f"{transfer.what} was cancelled: {reason}", status=errno.ECANCELED)
+    return transfer.error(f"was cancelled: {reason}", errno.ECANCELED)
 
 
-class _Flag:
-    """Like `threading.Event`, but with no lock that Ctrl-C could leave held."""
-
-    def __init__(self) -> None:
-        self._is_set = False
-
-    def set(self) -> None:
-        self._is_set = True
-
-    def is_set(self) -> bool:
-        return self._is_set
-
-    def wait(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not self._is_set and time.monotonic() < deadline:
-            time.sleep(0.0005)
-        return self._is_set
+def _becomes_true(flag: Callable[[], bool], seconds: float) -> bool:
+    """A `threading.Event` has a lock that Ctrl-C could leave held, so this polls."""
+    deadline = time.monotonic() + seconds
+    while not flag() and time.monotonic() < deadline:
+        time.sleep(0.0005)
+    return flag()
 
 
 class Engine:
@@ -90,12 +78,11 @@ class Engine:
         self._transfers: dict[TransferState, None] = {}  # Every transfer that holds a registration.
         # The transfers that use each key. Counts would go wrong if Ctrl-C cut a `submit` short.
         self._users: dict[Key, set[TransferState]] = {}
-        self._doorbell = (
-            Descriptor()
-        )  # An eventfd that wakes the thread, if the provider lets it sleep in poll.
+        # An eventfd that wakes the thread, if the provider lets it sleep in poll.
+        self._doorbell = Descriptor()
         self._nudge = threading.Lock()  # Otherwise the thread naps on this, for at most a millisecond.
         self._exposed: ExposedKeys | None = None  # Only over shm.
-        self._started, self._lanes_closed = _Flag(), _Flag()
+        self._has_started = self._are_lanes_closed = False
         self._close_failure: TransportError | None = None
         # These belong to the thread. The first lane has our address.
         self._lanes: list[Lane] = []
@@ -109,7 +96,7 @@ class Engine:
             with self._domain.lock:
                 self._domain.add_engine(self)
                 self._thread.start()
-            if not self._started.wait(_START_SECONDS):
+            if not _becomes_true(lambda: self._has_started, _START_SECONDS):
                 raise TransportError(f"{self._name} did not open in time", status=errno.ETIMEDOUT)
             self.check_open()
         except BaseException:
@@ -140,7 +127,7 @@ class Engine:
 
     def uses(self, key: Key) -> bool:
         """Whether the provider may still touch the key's region for a transfer of ours."""
-        return key in self._users and (not self._lanes_closed.is_set() or self._close_failure is not None)
+        return key in self._users and (not self._are_lanes_closed or self._close_failure is not None)
 
     def expose(self, key: Key) -> None:
         with self._lock:
@@ -173,11 +160,11 @@ class Engine:
         """Fails what is in flight, closes the libfabric endpoint and joins the thread."""
         self._refuse(TransportError(f"{self._name} is closed", status=errno.ENODEV))
         if self._thread is threading.current_thread():
-            if not self._lanes_closed.is_set():
+            if not self._are_lanes_closed:
                 raise TransportError(f"{self._name} cannot be closed by its thread", status=errno.EDEADLK)
         elif self._thread.ident is not None:
-            # The event decides, since after Ctrl-C in `join` a running thread can count as stopped.
-            if not self._lanes_closed.wait(_STOP_SECONDS):
+            # The flag decides, since after Ctrl-C in `join` a running thread can count as stopped.
+            if not _becomes_true(lambda: self._are_lanes_closed, _STOP_SECONDS):
                 raise TransportError(f"{self._name} is stuck inside libfabric", status=errno.EBUSY)
             if self._thread.is_alive():
                 self._thread.join(_STOP_SECONDS)
@@ -187,8 +174,7 @@ class Engine:
 
     def forget(self) -> None:
         """Becomes closed in a forked child, where the thread does not exist."""
-        self._lock, self._lanes_closed = RLock(), _Flag()
-        self._lanes_closed.set()
+        self._lock, self._are_lanes_closed = RLock(), True
         self._refusal = TransportError(f"{self._name} belongs to the parent process", status=errno.ENODEV)
         self._close_descriptors()
 
@@ -207,14 +193,14 @@ class Engine:
         try:
             self.check_open()  # A `stop` that came before the thread had started did not wait for it.
             self._open()
-            self._started.set()
+            self._has_started = True
             self._serve()
         except TransportError as error:
             self._refuse(error)
         except BaseException as error:
             self._refuse(TransportError(f"{self._name} failed: {error!r}", status=errno.EIO))
         finally:
-            self._started.set()
+            self._has_started = True
             self._shut_down()
 
     def _open(self) -> None:
@@ -299,9 +285,9 @@ class Engine:
         if self._outgoing is None:
             self._outgoing = Lane(self._domain)
             self._lanes.append(self._outgoing)
-        assert transfer.unposted.first
-        if is_posted := self._outgoing.post(transfer, transfer.unposted.first):
-            transfer.unposted.drop_first()
+        assert transfer.unposted
+        if is_posted := self._outgoing.post(transfer, transfer.unposted):
+            transfer.unposted = next(transfer.later_pieces, None)
             transfer.in_flight += 1
         return is_posted
 
@@ -323,7 +309,7 @@ class Engine:
 
     def _fail(self, transfer: TransferState, failure: TransportError) -> None:
         transfer.failure = transfer.failure or failure
-        transfer.unposted.clear()
+        transfer.unposted, transfer.later_pieces = None, iter(())
         self._finish_if_idle(transfer)
 
     def _finish_if_idle(self, transfer: TransferState) -> None:
@@ -335,9 +321,7 @@ class Engine:
         try:
             hold.release()
         except Exception as error:
-            failure = TransportError(
-                f"{transfer.what} cannot release its registration: {error}", status=errno.EIO
-            )
+            failure = transfer.error(f"cannot release its registration: {error}", errno.EIO)
             transfer.failure = transfer.failure or failure
         transfer.decide()
 
@@ -400,7 +384,7 @@ class Engine:
             except TransportError as error:
                 self._close_failure = error
                 _never_released.append(lane)
-        self._lanes_closed.set()
+        self._are_lanes_closed = True
         self._close_descriptors()
         for transfer in list(self._transfers):
             self._abandon(transfer, transfer.in_flight, _cancelled(transfer, self._refusal))

@@ -95,13 +95,13 @@ class Lane:
 
     def post(self, transfer: TransferState, piece: Piece) -> bool:
         """Starts one operation. Returns False if the provider is busy or connecting, and must be asked again."""
-        context = abi.fi_context2()
+        (address, segment, remote_address, remote_key, nbytes), context = piece, abi.fi_context2()
         message = abi.fi_msg_rma(
-            msg_iov=ctypes.pointer(abi.iovec(piece.address, piece.remote.nbytes)),
-            desc=ctypes.pointer(c_void_p(piece.key.local)),
+            msg_iov=ctypes.pointer(abi.iovec(address, nbytes)),
+            desc=ctypes.pointer(c_void_p(segment.key.local)),
             iov_count=1,
             addr=self._number_of(transfer),
-            rma_iov=ctypes.pointer(abi.fi_rma_iov(*piece.remote)),
+            rma_iov=ctypes.pointer(abi.fi_rma_iov(remote_address, nbytes, remote_key)),
             rma_iov_count=1,
             context=ctypes.addressof(context),
         )

@@ -49,9 +49,8 @@ class ExposedKeys:
         self._keys: set[int] = set()
 
     def _set(self, kind: int, key: int) -> None:
-        with contextlib.suppress(
-            OSError
-        ):  # Where there are no such locks, peers cannot ask about them either.
+        # Where there are no such locks, peers cannot ask about them either.
+        with contextlib.suppress(OSError):
             if (descriptor := self._file.fileno()) >= 0:
                 _byte_lock(descriptor, fcntl.F_OFD_SETLK, kind, key)
 
@@ -75,9 +74,8 @@ def are_exposed(peer: Peer, keys: Iterable[int]) -> bool:
     except FileNotFoundError:
         return False
     except OSError:
-        return (
-            True  # We may be out of descriptors. The provider still keeps a bad key from the peer's memory.
-        )
+        # We may be out of descriptors. The provider still keeps a bad key from the peer's memory.
+        return True
     return fcntl.F_UNLCK not in kinds
 
 

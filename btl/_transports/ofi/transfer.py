@@ -3,11 +3,10 @@
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from btl._core.errors import TransportError
 from btl._core.fork import in_each_child
-from btl._core.regions import Key
 from btl._transports.common.transfer import Progress
 from btl._transports.ofi.window import Peer, Span
 
@@ -17,47 +16,35 @@ _GRACE_SECONDS = 1.0
 _late_gets: set["TransferState"] = set()
 in_each_child.append(_late_gets.clear)
 
-
-class Piece(NamedTuple):
-    """What one libfabric operation moves: it lies in one local region and one remote one."""
-
-    address: int
-    key: Key
-    remote: Span
-
-
-class Pieces:
-    """A transfer's pieces. Each is made when its turn comes, since a strided view can have millions."""
-
-    def __init__(
-        self, nbytes: int, keys: frozenset[Key], remote_keys: frozenset[int], pieces: Iterator[Piece]
-    ):
-        self.nbytes, self.keys, self.remote_keys, self._rest = nbytes, keys, remote_keys, pieces
-        self.first = next(pieces, None)
-
-    def __bool__(self) -> bool:
-        return self.first is not None
-
-    def drop_first(self) -> None:
-        self.first = next(self._rest, None)
-
-    def clear(self) -> None:
-        self.first, self._rest = None, iter(())
+# What one libfabric operation moves: the local address and segment, the remote address and key, and the size.
+Piece = tuple[int, Any, int, int, int]
 
 
 class TransferState(Progress):
     """`hold` is the registration that keeps its local buffer pinned."""
 
-    def __init__(self, what: str, is_put: bool, peer: Peer, hold: Any, pieces: Pieces, timeout: float):
+    def __init__(
+        self,
+        what: str,
+        is_put: bool,
+        peer: Peer,
+        hold: Any,
+        spans: list[Span],
+        pieces: Iterator[Piece],
+        timeout: float,
+    ) -> None:
         super().__init__(what, timeout)
         self.is_put, self.peer = is_put, peer
-        self.keys, self.remote_keys = pieces.keys, pieces.remote_keys
+        self.keys, self.remote_keys = {each.key for each in hold.segments}, {each.key for each in spans}
         self.start, self.end = hold.address, hold.address + hold.nbytes
         self._running = threading.Lock()  # Released once, by the engine, to wake the waiters.
         self._running.acquire()
         # The rest belongs to the engine, once it is submitted.
         self.hold = hold
-        self.unposted = pieces  # Those that libfabric has not accepted yet.
+        self.later_pieces = (
+            pieces  # Each is made when its turn comes, since a strided view can have millions.
+        )
+        self.unposted = next(pieces, None)  # The first piece that libfabric has not accepted yet.
         self.in_flight = 0  # How many pieces it has accepted and not completed.
         self.failure: TransportError | None = None
         self.is_decided = False

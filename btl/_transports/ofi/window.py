@@ -47,7 +47,7 @@ class Target(NamedTuple):
 class Window:
     """A range of a peer's memory, with the peer's address and keys. It keeps nothing registered.
 
-    It comes from `Endpoint.expose`, travels as `bytes(window)`, and can be sliced by bytes.
+    It comes from `Endpoint.expose`, travels as `bytes(window)`, and is sliced by bytes as `window[start:stop]`.
     """
 
     def __init__(self, peer: Peer, access: int, spans: tuple[Span, ...]) -> None:
@@ -55,6 +55,7 @@ class Window:
 
     @property
     def nbytes(self) -> int:
+        """The size of its elements, without any gaps between them."""
         return sum(span.nbytes for span in self._target.spans)
 
     def __getitem__(self, part: slice) -> Self:
@@ -78,7 +79,7 @@ class Window:
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview) -> Self:
-        """Rebuild a window from `bytes(window)`. Any other bytes raise ValueError."""
+        """Rebuild a window from `bytes(window)`. Any other bytes raise `ValueError`."""
         data = memoryview(data).tobytes()
         if len(data) < _HEADER.size or not data.startswith(_MAGIC):
             raise ValueError("these bytes are not a window: they must come from bytes(endpoint.expose(...))")

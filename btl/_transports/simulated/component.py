@@ -6,13 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Unpack
 
-from btl._core.contract import (
-    Component,
-    Device,
-    check_component_name,
-    keeps_idle_for_owners,
-    take_close_callbacks,
-)
+from btl._core import contract
+from btl._core.contract import Component, Device
 from btl._core.errors import UnavailableError
 from btl._core.regions import Key
 from btl._core.registry import make
@@ -45,9 +40,14 @@ _STRICTER: Mapping[str, Callable[[Any, Any], Any]] = {
 
 
 class Simulated(Component):
-    """`devices` maps each name to its active ports. With a `backend`, regions are really pinned through it.
+    """A transport for tests, which checks its caller and fails on request.
+
+    `devices` maps each name to its active ports, and each has the `traits` and room for `capacity_bytes`. With a
+    `backend`, regions are really pinned through that transport, and `backend_device` is its device.
 
     A call that breaks the contract is added to `violations`, and raises `TransportError` if it cannot go on.
+    `registers` and `deregisters` count the successful calls, and `failures` the others by name. `loaded` is true from
+    `open` to `unload`. If you set `before_call`, it is given each call before that takes effect.
     """
 
     before_call: Callable[[Call], object] | None = None
@@ -67,7 +67,7 @@ class Simulated(Component):
         max_calls: int | None = 100_000,
         **traits: Unpack[Traits],
     ) -> None:
-        self.name = check_component_name(name)
+        self.name = contract.check_component_name(name)
         if not isinstance(devices, Mapping):
             raise TypeError(f"devices maps names to active ports, as in {{'hca0': 2}}, not {devices!r}")
         if not isinstance(backend, str | Component | None):
@@ -101,7 +101,7 @@ class Simulated(Component):
             return list(self._referee.live.values())
 
     def fail(self, device: str | None, call: str, errno: int | str, nth: int = 1) -> None:
-        """Make the nth such call from now fail, once. `device` is None for the component's open or close."""
+        """Make the nth such call from now fail, once. `device` is `None` for the component's open or close."""
         if call not in _FALLIBLE_CALLS:
             raise ValueError(f"the call must be one of {', '.join(_FALLIBLE_CALLS)}, not {call!r}")
         if device not in self._layout and not (device is None and call in ("open", "close")):
@@ -123,7 +123,7 @@ class Simulated(Component):
                     self._referee.stale.update(each.key for each in device.touching(address, nbytes, memory))
 
     def use(self, device: str, address: int, nbytes: int, *, memory: str = "host") -> Region | None:
-        """Look a range up as a `by_address` device does for a transfer. Return its region, or None if it has none.
+        """Look a range up as a `by_address` device does for a transfer. Return its region, or `None`.
 
         It is a violation if the range touches a stale region, or lies only partly in one.
         """
@@ -165,7 +165,7 @@ class Simulated(Component):
         self.backend_device = devices[0]
         traits = self._traits | {trait: getattr(normal, trait) for trait in TRAITS}
         is_allowed = self._traits.get("keep_idle", True) or self._traits.get(_FOR_OWNERS, False)
-        return traits | {_FOR_OWNERS: is_allowed and keeps_idle_for_owners(devices[0])}
+        return traits | {_FOR_OWNERS: is_allowed and contract.keeps_idle_for_owners(devices[0])}
 
     def close(self) -> None:
         with self._referee.call("close"), self._referee.lock:
@@ -174,7 +174,7 @@ class Simulated(Component):
             backend_device, self.backend_device, self._devices = self.backend_device, None, None
             self._referee.is_open = False
             if self._backend and backend_device:
-                for callback in take_close_callbacks(self._backend):
+                for callback in contract.take_close_callbacks(self._backend):
                     callback()
                 backend_device.close()
                 self._backend.close()

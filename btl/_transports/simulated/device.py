@@ -18,18 +18,12 @@ next_serial = itertools.count(1).__next__
 
 class SimulatedDevice(Device):
     def __init__(
-        self,
-        referee: Referee,
-        name: str,
-        ports: int,
-        traits: Mapping[str, Any],
-        capacity_bytes: int | None,
+        self, referee: Referee, name: str, ports: int, traits: Mapping[str, Any], capacity_bytes: int | None
     ) -> None:
         vars(self).update(traits, name=name, active_ports=ports)  # The component has checked all of these.
         self._referee, self._capacity_bytes = referee, capacity_bytes
         self.is_closed = False
         self._regions: dict[Key, Region] = {}
-        self._never_deregistered: set[Key] = set()
         self._spans: list[tuple[str, int, int, Key]] = []  # Sorted; kept only where overlap is forbidden.
         self._bytes = 0
 
@@ -54,7 +48,6 @@ class SimulatedDevice(Device):
             )
             self._bytes += nbytes
             component.registers += 1
-            self._never_deregistered.add(key)
             if not self.overlap:
                 bisect.insort(self._spans, (memory, address, address + nbytes, key))
             return key
@@ -106,7 +99,6 @@ class SimulatedDevice(Device):
         referee, component = self._referee, self._referee.component
         known = self._regions.get(key) if isinstance(key, Key) else None
         if known:
-            self._never_deregistered.discard(key)
             referee.failed_deregisters.add(key)  # It counts as failed until it has succeeded.
         address, nbytes = (known.address, known.nbytes) if known else (0, 0)
         with referee.call("deregister", self, address, nbytes), referee.lock:
@@ -130,6 +122,6 @@ class SimulatedDevice(Device):
 
     def mark_closed(self) -> None:
         # A region whose deregister failed is not the caller's fault.
-        if self._never_deregistered and not self.is_closed:
-            self._referee.violation(f"close of {self.name} with {len(self._never_deregistered)} live regions")
+        if not self.is_closed and (untried := self._regions.keys() - self._referee.failed_deregisters):
+            self._referee.violation(f"close of {self.name} with {len(untried)} live regions")
         self.is_closed = True
