@@ -1,15 +1,13 @@
 """One put or get. The engine works on a `TransferState`, and the program gets a `Transfer` that shows it."""
 
-import errno
-import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from btl._core.errors import TransportError
 from btl._core.fork import in_each_child
-from btl._core.regions import Key
+from btl._transports.common.transfer import Progress
 from btl._transports.ofi.window import Peer, Span
 
 # The engine normally reports a timeout. This much later the waiter does, in case a provider has hung it.
@@ -18,76 +16,52 @@ _GRACE_SECONDS = 1.0
 _late_gets: set["TransferState"] = set()
 in_each_child.append(_late_gets.clear)
 
-
-class Piece(NamedTuple):
-    """What one libfabric operation moves: it lies in one local region and one remote one."""
-
-    address: int
-    key: Key
-    remote: Span
+# What one libfabric operation moves: the local address and segment, the remote address and key, and the size.
+Piece = tuple[int, Any, int, int, int]
 
 
-class Pieces:
-    """A transfer's pieces. Each is made when its turn comes, since a strided view can have millions."""
+class TransferState(Progress):
+    """`hold` is the registration that keeps its local buffer pinned."""
 
     def __init__(
-        self, nbytes: int, keys: frozenset[Key], remote_keys: frozenset[int], pieces: Iterator[Piece]
-    ):
-        self.nbytes, self.keys, self.remote_keys, self._rest = nbytes, keys, remote_keys, pieces
-        self.first = next(pieces, None)
-
-    def __bool__(self) -> bool:
-        return self.first is not None
-
-    def drop_first(self) -> None:
-        self.first = next(self._rest, None)
-
-    def clear(self) -> None:
-        self.first, self._rest = None, iter(())
-
-
-class TransferState:
-    """`what` describes the transfer in errors. `hold` is the registration that keeps its local buffer pinned."""
-
-    def __init__(self, what: str, is_put: bool, peer: Peer, hold: Any, pieces: Pieces, timeout: float):
-        self.what, self.is_put, self.peer, self._timeout = what, is_put, peer, timeout
-        self.deadline = time.monotonic() + timeout
-        self.keys, self.remote_keys = pieces.keys, pieces.remote_keys
+        self,
+        what: str,
+        is_put: bool,
+        peer: Peer,
+        hold: Any,
+        spans: list[Span],
+        pieces: Iterator[Piece],
+        timeout: float,
+    ) -> None:
+        super().__init__(what, timeout)
+        self.is_put, self.peer = is_put, peer
+        self.keys, self.remote_keys = {each.key for each in hold.segments}, {each.key for each in spans}
         self.start, self.end = hold.address, hold.address + hold.nbytes
-        self._pid = os.getpid()
-        # The first entry is the outcome: None for success. Appending is atomic, so any thread may decide it.
-        self._outcomes: list[TransportError | None] = []
         self._running = threading.Lock()  # Released once, by the engine, to wake the waiters.
         self._running.acquire()
         # The rest belongs to the engine, once it is submitted.
         self.hold = hold
-        self.unposted = pieces  # Those that libfabric has not accepted yet.
+        self.later_pieces = (
+            pieces  # Each is made when its turn comes, since a strided view can have millions.
+        )
+        self.unposted = next(pieces, None)  # The first piece that libfabric has not accepted yet.
         self.in_flight = 0  # How many pieces it has accepted and not completed.
         self.failure: TransportError | None = None
         self.is_decided = False
 
-    @property
-    def done(self) -> bool:
-        if not self._outcomes and self._pid != os.getpid():
-            self._outcomes.append(
-                TransportError(f"{self.what} belongs to the parent process", status=errno.ENODEV)
-            )
-        if not self._outcomes and time.monotonic() > self.deadline + _GRACE_SECONDS:
+    def _look(self) -> None:
+        if time.monotonic() > self.deadline + _GRACE_SECONDS:
             self._end_with(self.timed_out())
-        return bool(self._outcomes)
 
     @property
     def uses_buffer(self) -> bool:
         return self.hold is not None
 
-    def wait(self) -> None:
-        while not self.done:
+    def _await_outcome(self) -> None:
+        while not self.is_done():
             # The wait is short, since a waiter that Ctrl-C stops between these two lines never releases the lock.
             if self._running.acquire(timeout=0.25):
                 self._running.release()
-        if (failure := self._outcomes[0]) is not None:
-            # A copy is raised, since a raised error keeps its caller's frames, and their buffers, alive.
-            raise type(failure)(str(failure), status=failure.status)
 
     def awaits_late_get(self) -> bool:
         """Whether this is a get that must not start yet, since one that has failed may still write to its buffer."""
@@ -102,9 +76,7 @@ class TransferState:
             cause = "It did not start, since an earlier get that failed may still write there. Use another buffer."
         elif self.in_flight and not self.is_put:
             cause += " Its bytes may still arrive, so put nothing else in the buffer."
-        return TransportError(
-            f"{self.what} did not complete within {self._timeout:g} s. {cause}", status=errno.ETIMEDOUT
-        )
+        return self._late(cause)
 
     def _end_with(self, outcome: TransportError | None) -> None:
         if self.uses_buffer and not self.is_put:
@@ -117,8 +89,3 @@ class TransferState:
             self.is_decided = True
             self._end_with(self.failure)
             self._running.release()
-
-    def describe(self) -> str:
-        if not self._outcomes:
-            return f"{self.what}, running"
-        return f"{self.what}, {'failed' if self._outcomes[0] else 'complete'}"
