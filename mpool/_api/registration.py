@@ -11,6 +11,7 @@ from mpool._cache import miss
 from mpool._cache.cache import Cache
 from mpool._cache.registering import address_of
 from mpool._cache.segments import Segment, held_segments, only_segment
+from mpool._freshness.owners import keeper_of_memory
 from mpool._native.cpython import immortal
 from mpool._native.handles import Handle, Owner
 from mpool._native.layout import AWAITED, INDEX_MASK, Request
@@ -194,6 +195,11 @@ class Registration(Handle):
     def __exit__(self, *exception: object) -> None:
         if self._ticket:
             self._release_after(callers_site(self._parent), None)
+
+    def _keepers(self) -> tuple[object, object]:
+        """For btl: what keeps its memory in place under a transfer. A pin has only a weak reference to its owner."""
+        reference = getattr(self._owner, "_reference", None)
+        return keeper_of_memory(self), reference and reference()
 
     def _has_owner(self, owner: Owner) -> bool:
         return self._owner is owner

@@ -28,15 +28,8 @@ def listed(memory: Any) -> Sequence[Any]:
 
 
 def keepers_of(memories: Sequence[Any]) -> list[object]:
-    """A registration has its object until it is released, and a pin has only a weak reference to its owner.
-
-    An array that owns its data has none. mpool keeps the memory of such an array until its deregister has succeeded.
-    """
-    keepers: list[object] = []
-    for each in memories:
-        reference = getattr(getattr(each, "_owner", None), "_reference", None)
-        keepers += getattr(each, "_kept", None), reference and reference()
-    return keepers
+    """A block needs none, since only `free` ends it, and that takes `after=`."""
+    return [each._keepers() for each in memories if hasattr(each, "_keepers")]
 
 
 def place_of(memories: Sequence[Any], state: NixlState) -> Place:

@@ -454,6 +454,10 @@ def new_mapped_array(pool, nbytes):
     return numpy.frombuffer(mmap.mmap(-1, nbytes), "uint8")
 
 
+def new_pooled_array(pool, nbytes):
+    return pool.empty(nbytes, "uint8")
+
+
 def new_pooled_tensor(pool, nbytes):
     import torch
 

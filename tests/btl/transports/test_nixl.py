@@ -128,12 +128,12 @@ def test_a_transfer_that_timed_out_still_uses_its_buffer(step):
     assert step("time_out()") == (errno.ETIMEDOUT, (True, True, 3840), 0)
 
 
-@pytest.mark.parametrize("kind", ["array", "mapped_array", "pooled_tensor", "shared_tensor"])
+@pytest.mark.parametrize("kind", ["array", "mapped_array", "pooled_array", "pooled_tensor", "shared_tensor"])
 def test_memory_that_is_dropped_after_a_timeout_is_not_reused_until_the_transfer_ends(step, kind):
     if "tensor" in kind and not importlib.util.find_spec("torch"):
         pytest.skip("torch is not installed")
     is_spared, regions_left = step(f"drop_after_a_timeout(new_{kind})")
-    # The transfer cannot keep a plain array. mpool keeps its memory instead, possibly until teardown.
+    # A plain array's deregister has failed by then, and may be left until teardown.
     assert is_spared and (regions_left == 0 or kind == "array")
 
 
