@@ -29,7 +29,6 @@ from btl._transports import BY_NAME_ONLY, DEFAULTS
 from btl._transports.common.cuda_driver import NOT_READY, Allocation, Driver, driver_in_use
 from btl._transports.common.system_library import SystemLibrary
 from btl._transports.cuda.fences import Fence, Fences, fences_of
-from btl._transports.cuda.fences import Fences as StandaloneFences
 
 if _typing.TYPE_CHECKING:
     from btl._adapters.native import library_path

@@ -36,7 +36,7 @@ from leakcheck._support.built import BuiltLibrary, source_files, source_text
 from leakcheck._support.opaque import Opaque
 from leakcheck._support.procfs import pinned_bytes, read, status_bytes, this_process
 from leakcheck._support.sizes import counted, format_size, parse_size
-from leakcheck._support.structs import I32, I64, Struct, layout
+from leakcheck._support.structs import I32, I64, Struct, c_struct
 from leakcheck._watcher.roles import Role, in_role, role_finder
 
 if _typing.TYPE_CHECKING:

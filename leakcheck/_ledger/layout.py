@@ -7,7 +7,7 @@ own and hands out its slots, so writers in different languages never need to agr
 `Record.state` last: a process killed at any point leaves each record whole or vacant.
 """
 
-from leakcheck._support.structs import I32, I64, Struct, layout
+from leakcheck._support.structs import I32, I64, Struct, c_struct
 
 MAGIC = int.from_bytes(b"LEAKBOOK", "little")
 VERSION = 1
@@ -57,7 +57,7 @@ def has_flag(state: int, flags: int) -> bool:
     return (state & flags) != 0
 
 
-@layout
+@c_struct
 class RecordTableHeader(Struct):
     magic: I64
     version: I64
@@ -78,7 +78,7 @@ class RecordTableHeader(Struct):
     peak_pinned_bytes: I64
 
 
-@layout
+@c_struct
 class Record(Struct):
     state: I64
     address: I64

@@ -13,7 +13,7 @@ Struct = ctypes.Structure
 _Layout = TypeVar("_Layout", bound=type[ctypes.Structure])
 
 
-def layout(cls: _Layout) -> _Layout:
+def c_struct(cls: _Layout) -> _Layout:
     """Turn the annotations of a `Struct` into its fields, in order."""
     cls._fields_ = [(name, get_args(hint)[1]) for name, hint in own_annotations(cls).items()]
     return cls

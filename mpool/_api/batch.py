@@ -9,7 +9,7 @@ from mpool._base.errors import InvalidReleaseError
 from mpool._base.request import Options
 from mpool._cache import miss
 from mpool._cache.cache import Cache
-from mpool._cache.segments import Segment, held_segments, only_key
+from mpool._cache.segments import Segment, held_segments, only_segment
 from mpool._native.functions import BatchTableAddress
 from mpool._native.handles import Owner
 from mpool._native.layout import INDEX_MASK, Request
@@ -82,7 +82,11 @@ class Batch:
         keys: list[Any] = []
         native.keys_of_many(self._parent.address, self._table_address, keys)
         self._check_held()
-        return keys if len(keys) == len(self) else [only_key(self._parent, each) for each in self.segments]
+        return (
+            keys
+            if len(keys) == len(self)
+            else [only_segment(self._parent, each).key for each in self.segments]
+        )
 
     def release(self, *, after: object = None) -> None:
         """Releases every range, as `Registration.release` does one. A second release raises `InvalidReleaseError`."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from leakcheck._spi import counted
 from mpool._base.errors import MpoolError, RegistrationError
 from mpool._cache.cache import Cache
-from mpool._cache.segments import Segment, held_segments, only_key
+from mpool._cache.segments import Segment, held_segments, only_segment
 from mpool._heap import views
 from mpool._heap.arena import Arena
 from mpool._heap.borrowed import BorrowedArena
@@ -38,7 +38,7 @@ class _ByPool(Mapping[str, Any]):
         chunk = block._parent.chunk_of(block)
         holds = chunk.holds_under(cache, holds_for(chunk, cache, block), block._address, block._nbytes)
         segments = held_segments(cache, holds)
-        return only_key(cache, segments) if self._keys else segments
+        return only_segment(cache, segments).key if self._keys else segments
 
     def __contains__(self, name: object) -> bool:
         return name in self._caches

@@ -113,9 +113,8 @@ _OBJECTS: dict[str, object] = {
         getattr(handle, "_kept", None)
     ),
     "observe_register": _telling("registered"),
-    "observe_release": _telling("ended"),
+    "observe_end": _telling("ended"),
     "observe_alloc": _telling("allocated"),
-    "observe_free": _telling("ended"),
     "deferred": deferred,
     "own_threads": own_threads,
     "loan_type": owners.ArrayLoan,

@@ -14,7 +14,7 @@ from mpool._cache.cache import Cache, caches
 from mpool._cache.neighbours import look
 from mpool._native.layout import FORKING, HOST_LIMIT
 from mpool._native.loader import native
-from mpool._state.operations import operations
+from mpool._state import operations
 
 _PATIENCE_SECONDS = 1.0
 
@@ -37,13 +37,13 @@ def _raise_interrupt(*unused: object) -> None:
 def _unpin_idle_regions() -> None:
     # mlock, whose regions are kept only for their owners, pins nothing: its pages are shared as any others are.
     pinning = [cache for cache in caches().open[:] if cache.keeps_idle and cache.table.lru.head]
-    if not pinning or operations().includes_this_thread():
+    if not pinning or operations.includes_this_thread():
         return
     # The thread that forks may hold a lock of the transport's, which another fork handler has taken. So another thread
     # makes the calls, and is waited for only so long. A device that allows no other thread keeps its regions.
     for cache in pinning:
         if cache.gate.allows_any_thread:
-            Supervised(functools.partial(_unpin, cache), operations().own_threads).finish(_PATIENCE_SECONDS)
+            Supervised(functools.partial(_unpin, cache), operations.own_threads).finish(_PATIENCE_SECONDS)
 
 
 def _unpin(cache: Cache, step: Callable[[], None]) -> None:

@@ -28,6 +28,7 @@ from mpool._heap.allocator import RUNTIME_NAME, Allocator
 from mpool._heap.arena import Arena
 from mpool._heap.backing import Backing
 from mpool._native.loader import native
+from mpool._state import operations
 from mpool._state.context import Context
 from mpool._state.fork import PerProcess
 from mpool._state.log import log, quiet_handlers
@@ -173,12 +174,12 @@ class RuntimeState(Opaque):
 
         if self._finalizer == get_ident():
             pass  # A callback of this very teardown.
-        elif context.operations.includes_this_thread() or any(
+        elif operations.includes_this_thread() or any(
             each.runs_on_this_thread() for each in self._components[:]
         ):
             # From a signal handler, a finalizer or a transport: what we interrupted has to end first.
             self._refuse_new_work()
-            context.operations.deferred[self] = self.finalize
+            operations.deferred[self] = self.finalize
         else:
             self._progress.run_locked(self._finalizing, finalize)
         return self.report or Report(context.scope.findings())
@@ -228,7 +229,7 @@ class RuntimeState(Opaque):
             self._attempt("Recording", context.observer.finalized)
         self.report = report = context.scope.close()
         open_runtimes().forget(self)
-        context.operations.deferred.pop(self, None)
+        operations.deferred.pop(self, None)
         if self._on_report and not report.ok:
             self._on_report(report)
 

@@ -19,6 +19,7 @@ from mpool._cache.cache import Cache
 from mpool._cache.neighbours import look
 from mpool._native.layout import CHUNK, CLOSED_TO_CALLS, DEREGISTERING, IN_DEVICE
 from mpool._native.loader import native
+from mpool._state import operations
 from mpool._state.context import Context
 from mpool._state.log import log
 from mpool._transport.failures import describe
@@ -93,7 +94,7 @@ class LoadedComponent(Opaque):
         had_left = self.has_left
         if not self.runs_on_this_thread() and not self._progress.run_locked(self._lock, leave):
             self._give_up("a call into it is still in flight")
-        self.context.operations.run_deferred()
+        operations.run_deferred()
         if self.has_left and not had_left and self.pools:
             outcome = "is left by this runtime, and stays loaded," if self.gate.is_open else "is unloaded"
             log().info(f"{self.gate.name} {outcome} {occasion}")
@@ -110,9 +111,7 @@ class LoadedComponent(Opaque):
         any_thread = devices and all(device.allows_any_thread and device.lock is None for device in devices)
         was_interrupted = self.gate.was_interrupted or any(device.table.was_interrupted for device in devices)
         if self._helper or exiting or any_thread or was_interrupted:
-            self._helper = self._helper or Supervised(
-                self._deregister_and_close, self.context.operations.own_threads
-            )
+            self._helper = self._helper or Supervised(self._deregister_and_close, operations.own_threads)
             try:
                 if not self._helper.finish(timeout):
                     return self._give_up(f"a call into it did not return within {timeout:g} s")

@@ -19,9 +19,9 @@ from mpool._native import layout
 from mpool._native.cpython import immortal
 from mpool._native.layout import EVERYTHING, FOR_EVER, WORK_AT_NEXT_CALL, WORK_NOW
 from mpool._native.loader import native
+from mpool._state import operations
 from mpool._state.context import Context
 from mpool._state.log import DEBUG
-from mpool._state.operations import deferred, own_threads
 from mpool._transport.failures import describe, status_of
 
 _PATIENCE_SECONDS = 1.0  # For a device that another thread is using. That thread may be waiting for this one.
@@ -54,7 +54,6 @@ class DeregisterQueue:
         self.callbacks: list[Callable[[Segment], object]] = []
         self._given_up: dict[int, int] = {}  # By a region's serial, the thread that reports it.
         self._cache, self._budget = cache, budget
-        self._operations = cache.context.operations
         self._is_stuck = self._is_finished = False
         self._kept: list[object] = []  # Memory that was released during teardown.
 
@@ -70,21 +69,21 @@ class DeregisterQueue:
         cache = self._cache
         if cache.tables.inherited:
             return
-        if self._operations.includes_this_thread():
+        if operations.includes_this_thread():
             return self.defer()
         if cache.table.has_work or patient:
             self.run(None if patient else _PATIENCE_SECONDS)
         if patient and cache.table.failed.head:
             self._retry_patiently(None)
             self.run()
-        self._operations.run_deferred()
+        operations.run_deferred()
 
     def defer(self) -> None:
-        deferred[self] = self.run
+        operations.deferred[self] = self.run
 
     def run(self, timeout: float | None = _PATIENCE_SECONDS) -> bool:
         """Does the waiting work. If the device cannot be called from here, or stays busy, it defers that instead."""
-        cache, table, is_ours = self._cache, self._cache.table, get_ident() in own_threads
+        cache, table, is_ours = self._cache, self._cache.table, get_ident() in operations.own_threads
         is_done = cache.gate.allows_any_thread or not is_ours
         try:
             if is_done and table.failed.head and not is_ours:
@@ -259,7 +258,7 @@ class DeregisterQueue:
     def finish(self) -> None:
         """Teardown calls this once it has dealt with every region."""
         self._is_finished = True
-        deferred.pop(self, None)
+        operations.deferred.pop(self, None)
         native.drop_objects(self._cache.address)
         self._kept.clear()
         self.callbacks.clear()

@@ -13,6 +13,7 @@ from mpool._cache.index import ChunkHeap, RegionIndex
 from mpool._cache.memlock import locked_and_pinned_bytes
 from mpool._native import layout
 from mpool._native.loader import native
+from mpool._state import operations
 from mpool._state.context import Context
 from mpool._state.log import WARNING, log
 from mpool._state.waits import due
@@ -35,7 +36,7 @@ class IdleBudget:
         self.table = layout.IdleBudget(0, limit or 0, counts_below, whole=limit or 0)
         self._address = 0 if limit is None else ctypes.addressof(self.table)
         self._most_for_a_heap: int = context.settings.pool_spare_bytes
-        self._context, self._operations = context, context.operations
+        self._context = context
         self._charged_at_start = locked_and_pinned_bytes() if context.idle_limit_is_memlocks else 0
         self._members: dict[RegionIndex, Callable[[], None]] = {}
         self._calls_when_last_seen: dict[RegionIndex, int] = {}
@@ -87,7 +88,7 @@ class IdleBudget:
             f"mpool: the cache keeps evicting idle regions, because RLIMIT_MEMLOCK is {limit}, which leaves {budget} "
             "for them. Raise the limit with `ulimit -l`, or with `docker run --ulimit memlock=-1`.",
         )
-        self._operations.run_deferred()
+        operations.run_deferred()
         return None
 
     def _is_exceeded(self) -> bool:
@@ -121,7 +122,7 @@ class IdleBudget:
         if self._is_exceeded():
             for defer_deregisters in list(self._members.values()):
                 defer_deregisters()
-            self._operations.run_deferred()
+            operations.run_deferred()
 
     def _cut_shares(self) -> None:
         self._take_back_unused_shares()
@@ -129,7 +130,7 @@ class IdleBudget:
             if (wanted := min(self.table.idle_bytes, self.table.whole // 2) - self.table.limit) > 0:
                 self._set_share(heap, max(heap.spare_share - wanted, 0))
                 heap.table.has_work = 1
-                self._operations.deferred[heap] = heap.do_deferred_work
+                operations.deferred[heap] = heap.do_deferred_work
 
     def _was_used_lately(self, cache: RegionIndex) -> bool:
         calls = cache.hits + cache.table.hits + cache.misses + cache.table.misses

@@ -16,9 +16,9 @@ from mpool._cache.cache import Cache, caches
 from mpool._freshness.userfaultfd import userfaultfd_monitor
 from mpool._native.layout import WORK_AT_NEXT_CALL
 from mpool._native.loader import native
+from mpool._state import operations
 from mpool._state.fork import PerProcess
 from mpool._state.log import log
-from mpool._state.operations import operations
 from mpool._state.tables import process_tables
 
 _PATIENCE_SECONDS = 0.05  # One busy device must not hold up the others.
@@ -76,7 +76,7 @@ class Reaper(Opaque):
             libc.sem_timedwait(self._header.reaper_semaphore, (ctypes.c_long * 2)(*deadline))
 
     def _run(self) -> None:
-        header, own_threads, monitor = self._header, operations().own_threads, userfaultfd_monitor()
+        header, own_threads, monitor = self._header, operations.own_threads, userfaultfd_monitor()
         tidy_at = None
         try:
             own_threads.add(threading.get_ident())

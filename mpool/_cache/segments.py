@@ -14,14 +14,18 @@ from mpool._native.loader import native
 
 class _Fields(NamedTuple):
     address: int
+    """Where the region starts."""
     nbytes: int
+    """The region's size."""
     key: Any
+    """What the transport returned for the region."""
 
 
 class Segment(_Fields):
     """One region, as it was registered with the device. It unpacks as its address, size and key."""
 
-    generation = 0  # No other region of the process ever has the same.
+    generation = 0
+    """A number that no other region of the process ever has."""
 
 
 def split(cache: RegionIndex, start: int, end: int, granule: int | None) -> Iterator[tuple[int, int]]:
@@ -88,7 +92,3 @@ def only_segment(cache: RegionIndex, segments: tuple[Segment, ...]) -> Segment:
             status=errno.E2BIG,
         )
     return segments[0]
-
-
-def only_key(cache: RegionIndex, segments: tuple[Segment, ...]) -> Any:
-    return only_segment(cache, segments).key

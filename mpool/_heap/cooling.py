@@ -4,7 +4,7 @@ A free only puts its block at the end of a list. One fence is recorded for many 
 or when the heap has no room. The heap grows rather than wait for a fence, until it meets a limit.
 """
 
-from btl._spi import Fence, Fences, StandaloneFences
+from btl._spi import Fence, Fences
 from mpool._freshness.buffer_ids import buffer_ids
 from mpool._native.functions import HeapAddress
 from mpool._native.layout import Heap
@@ -18,7 +18,7 @@ def fences_for(start: int, end: int) -> Fences | None:
     """New ones if this is device memory, or anyone has pinned it for CUDA. It neither loads nor starts the driver."""
     driver = buffer_ids().driver()
     if driver and (driver.allocation_at(start) or driver.allocation_at(end - 1)):
-        return StandaloneFences(driver)
+        return Fences(driver)
     return None
 
 

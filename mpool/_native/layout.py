@@ -6,7 +6,7 @@ import os
 from collections.abc import MutableSequence
 from typing import Annotated, Any, NamedTuple
 
-from leakcheck._spi import FIRST_WRITER_FLAG, I32, I64, Struct, layout
+from leakcheck._spi import FIRST_WRITER_FLAG, I32, I64, Struct, c_struct
 
 PAGE = mmap.PAGESIZE
 CACHE_LINE = 64
@@ -217,7 +217,7 @@ POISON_BYTE = 0xDD
 RED_ZONE_BYTE = 0xFB
 
 
-@layout
+@c_struct
 class Region(Struct):
     """All that a hit reads, in one cache line."""
 
@@ -233,7 +233,7 @@ class Region(Struct):
     next: RegionIndex32
 
 
-@layout
+@c_struct
 class Node(Struct):
     """The rest of a region, at the same index: its place in the interval tree, and in the order of registering."""
 
@@ -243,7 +243,7 @@ class Node(Struct):
     serial: I64
 
 
-@layout
+@c_struct
 class RegionNote(Struct):
     """What few regions need, at the same index."""
 
@@ -260,7 +260,7 @@ class RegionNote(Struct):
     file_stamp: I64
 
 
-@layout
+@c_struct
 class FileStamp(Struct):
     """The file under a region, as it was before the region was registered."""
 
@@ -272,7 +272,7 @@ class FileStamp(Struct):
     modifications: I64
 
 
-@layout
+@c_struct
 class FileEvents(Struct):
     """What an inotify instance has reported."""
 
@@ -281,33 +281,33 @@ class FileEvents(Struct):
     counts: Annotated[Any, ctypes.c_int64 * WATCH_COUNTS]  # By the low bits of each watch's number.
 
 
-@layout
+@c_struct
 class Sums(Struct):
     held: I64
     idle: I64
     viewed: I64
 
 
-@layout
+@c_struct
 class Extent(Struct):
     start: I64
     end: I64
 
 
-@layout
+@c_struct
 class Discard(Struct):
     start: I64
     end: I64
     time: I64
 
 
-@layout
+@c_struct
 class RegionList(Struct):
     head: RegionIndex32
     tail: RegionIndex32
 
 
-@layout
+@c_struct
 class IdleBudget(Struct):
     idle_bytes: I64
     limit: I64
@@ -318,7 +318,7 @@ class IdleBudget(Struct):
     evictions_until_advice: I64  # It stops at 1 until Python has given the advice, and is then 0.
 
 
-@layout
+@c_struct
 class DeviceFunctions(Struct):
     """A device's `reg` and `dereg`, as btl.h declares them. A library sets both to 0 once it is closed."""
 
@@ -327,7 +327,7 @@ class DeviceFunctions(Struct):
     context: I64
 
 
-@layout
+@c_struct
 class Device(Struct):
     """One device, and the lock around its calls. See `call_lock` in the kernels."""
 
@@ -348,7 +348,7 @@ class Device(Struct):
     lock: Object  # Its trait `lock`, or 0.
 
 
-@layout
+@c_struct
 class HitCounter(Struct):
     thread: I64
     hits: I64
@@ -356,7 +356,7 @@ class HitCounter(Struct):
     padding: Annotated[Any, ctypes.c_int64 * 5]
 
 
-@layout
+@c_struct
 class Cache(Struct):
     """One pool's index of regions, with its limits and counts."""
 
@@ -425,7 +425,7 @@ class Cache(Struct):
     tallies: I64  # The address of SITE_TALLIES of them.
 
 
-@layout
+@c_struct
 class ProcessTables(Struct):
     """The process's one set of tables."""
 
@@ -504,7 +504,7 @@ class ProcessTables(Struct):
     libc_code: Annotated[Extent, Extent]
 
 
-@layout
+@c_struct
 class KeyMemo(Struct):
     """The objects that were last made for a region whose key is numbers. Making them again is much of a hit's time."""
 
@@ -513,7 +513,7 @@ class KeyMemo(Struct):
     segments: Object
 
 
-@layout
+@c_struct
 class OwnerMemo(Struct):
     """An entry of `Bindings.owners`, to be found without making an int for its key."""
 
@@ -521,7 +521,7 @@ class OwnerMemo(Struct):
     owner: Object  # The dict has the reference.
 
 
-@layout
+@c_struct
 class Bindings(Struct):
     """The Python objects and callbacks that the kernels use."""
 
@@ -600,9 +600,8 @@ class Bindings(Struct):
     plan: Object
     keep_for_teardown: Object
     observe_register: Object
-    observe_release: Object
+    observe_end: Object
     observe_alloc: Object
-    observe_free: Object
     watcher_role: I64  # The function that finds a thread's marker in leakcheck's watcher, or 0.
     after_free: Object
     due: Object  # The set of what the next poll looks at.
@@ -663,13 +662,13 @@ class Bindings(Struct):
     last_owner_number: I64  # Here and not in the tables, because owners outlive a fork.
 
 
-@layout
+@c_struct
 class SiteMemo(Struct):
     hash: I64
     site: I64
 
 
-@layout
+@c_struct
 class Span(Struct):
     """A run of bytes in a chunk: free, or one block's."""
 
@@ -684,7 +683,7 @@ class Span(Struct):
     after: I32
 
 
-@layout
+@c_struct
 class Chunk(Struct):
     start: I64
     nbytes: I64
@@ -711,14 +710,14 @@ class Chunk(Struct):
     is_stale: I64  # It has not been registered again since, and gets no new blocks.
 
 
-@layout
+@c_struct
 class Totals(Struct):
     current: I64
     peak: I64
     total: I64
 
 
-@layout
+@c_struct
 class Tally(Struct):
     """What one call site has in a heap or a cache."""
 
@@ -727,7 +726,7 @@ class Tally(Struct):
     blocks: I64
 
 
-@layout
+@c_struct
 class Heap(Struct):
     """One arena's lists of spans, its quarantine, and its counts."""
 
@@ -768,7 +767,7 @@ class Heap(Struct):
     tallies: Annotated[Any, Tally * SITE_TALLIES]
 
 
-@layout
+@c_struct
 class HandleFields(Struct):
     """A Registration, a Block or a Lease, as it lies in memory."""
 
@@ -791,7 +790,7 @@ class HandleFields(Struct):
     parts: Object  # The holds of a registration with several segments, or the mapping that it keeps.
 
 
-@layout
+@c_struct
 class OwnerFields(Struct):
     """An Owner, as it lies in memory: what we know of the object whose end frees some memory."""
 
@@ -813,7 +812,7 @@ class OwnerFields(Struct):
     reference: Object  # The weak reference whose callback it is.
 
 
-@layout
+@c_struct
 class ArrayFields(Struct):
     """The start of a numpy array, from numpy 1.22 on."""
 
@@ -836,7 +835,7 @@ ARRAY_IS_IN_ORDER, ARRAY_OWNS_DATA, ARRAY_IS_WRITABLE = 1, 4, 0x400
 ARRAY_IS_CONTIGUOUS = 3  # Either bit: C's order, or Fortran's.
 
 
-@layout
+@c_struct
 class ArrayHandler(Struct):
     """numpy's PyDataMem_Handler: an array's allocator. Each function takes `context` first."""
 
@@ -848,7 +847,7 @@ class ArrayHandler(Struct):
     free: I64
 
 
-@layout
+@c_struct
 class StorageFields(Struct):
     """The start of torch's StorageImpl."""
 
@@ -861,7 +860,7 @@ class StorageFields(Struct):
     nbytes: I64
 
 
-@layout
+@c_struct
 class ArrayClosure(Struct):
     """The `context` of a storage from `torch.from_numpy`: a C++ function that drops the array."""
 
@@ -872,7 +871,7 @@ class ArrayClosure(Struct):
     code: I64
 
 
-@layout
+@c_struct
 class FrontendFields(Struct):
     """A Pool, a Runtime or a Heap, as it lies in memory."""
 
@@ -885,7 +884,7 @@ class FrontendFields(Struct):
     state: Object  # Its PoolState or RuntimeState.
 
 
-@layout
+@c_struct
 class RegionOut(Struct):
     """mpool_region, of mpool.h."""
 
@@ -896,7 +895,7 @@ class RegionOut(Struct):
     key_handle: I64
 
 
-@layout
+@c_struct
 class CacheTable(Struct):
     """mpool_cache, of mpool.h."""
 
@@ -907,7 +906,7 @@ class CacheTable(Struct):
     invalidate: I64
 
 
-@layout
+@c_struct
 class Request(Struct):
     """What one caller asks for. A kernel serves it if it can, and otherwise has Python plan it."""
 
@@ -931,7 +930,7 @@ class Request(Struct):
     error: Object  # What it raised.
 
 
-@layout
+@c_struct
 class BatchTable(Struct):
     """One `register_many`. Each array has `count` 64-bit integers."""
 
@@ -950,14 +949,14 @@ class BatchTable(Struct):
     parts: Object  # A list that has a list of holds for each range that Python planned.
 
 
-@layout
+@c_struct
 class BufferFacts(Struct):
     address: I64
     nbytes: I64
     readonly: I64
 
 
-@layout
+@c_struct
 class Reach(Struct):
     """The range of memory that a strided array touches."""
 
@@ -967,7 +966,7 @@ class Reach(Struct):
     is_in_order: I64  # They fill it in C's order.
 
 
-@layout
+@c_struct
 class DLTensor(Struct):
     data: Annotated[int, ctypes.c_uint64]
     device_type: I32

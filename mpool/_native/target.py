@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from enum import EnumType
 
-from leakcheck._spi import BuiltLibrary, layout, source_files, source_text
+from leakcheck._spi import BuiltLibrary, c_struct, source_files, source_text
 
 BUILTIN_PREFIX = "builtin_"
 # The one symbol that the kernels export. It is a table of rows of a name and an address, which ends with a null name.
@@ -33,7 +33,7 @@ def _as_compiled(value: object) -> str:
 
 def _inputs() -> Iterator[str]:
     """The kernels' source, and the value of each name that it imports from btl or leakcheck."""
-    yield source_text(str(sys.modules[layout.__module__].__file__))
+    yield source_text(str(sys.modules[c_struct.__module__].__file__))
     for path in (*source_files(_KERNELS, ".py", ".S"), os.path.join(_FOLDER, "layout.py"), __file__):
         yield (text := source_text(path))
         for module, names in re.findall(_IMPORT_FROM_OUTSIDE, text):

@@ -9,7 +9,6 @@ from mpool._base.libc import memlock_limit
 from mpool._base.settings import AUTOMATIC, local_ranks
 from mpool._native.handles import Handle
 from mpool._state.call_sites import call_sites
-from mpool._state.operations import operations
 from mpool._state.tables import process_tables
 
 SPARE_BYTES = 64 << 20
@@ -58,7 +57,6 @@ class Context(Opaque):
     def __init__(self, settings: SimpleNamespace) -> None:
         self.tables = process_tables()
         self.sites = call_sites()
-        self.operations = operations()
         self.settings = settings
         self.is_finalized = False
         self.has_advised = False  # Of what to set, where the cache keeps missing.

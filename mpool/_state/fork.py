@@ -9,8 +9,8 @@ from mpool._base.interrupts import RLock
 from mpool._native.cpython import immortal
 
 _Value = TypeVar("_Value")
-_in_each_child: list[Callable[[], object]] = []
-os.register_at_fork(after_in_child=lambda: run_each(_in_each_child))
+in_each_child: list[Callable[[], object]] = []
+os.register_at_fork(after_in_child=lambda: run_each(in_each_child))
 
 
 class PerProcess(Generic[_Value]):
@@ -23,7 +23,7 @@ class PerProcess(Generic[_Value]):
         self._make, self._disown = make, disown
         self._value: _Value | None = None
         self._making = RLock()
-        _in_each_child.append(self._start_afresh)
+        in_each_child.append(self._start_afresh)
 
     def __call__(self) -> _Value:
         if self._value is None:

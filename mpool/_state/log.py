@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from leakcheck._spi import Opaque
 from mpool._native.cpython import immortal, remembered_levels
 from mpool._native.loader import native
+from mpool._state import operations
 from mpool._state.fork import PerProcess
-from mpool._state.operations import operations
 
 if TYPE_CHECKING:
     from logging import Logger
@@ -25,7 +25,6 @@ DEBUG, INFO, WARNING = 10, 20, 30
 class Log(Opaque):
     def __init__(self) -> None:
         self._logger: Logger | None = None
-        self._operations = operations()
         self.waiting: deque[tuple[int, str]] = deque()
 
     def wants(self, level: int) -> bool:
@@ -40,7 +39,7 @@ class Log(Opaque):
 
     def note(self, level: int, text: str) -> None:
         self.waiting.append((level, text))
-        self._operations.deferred[self] = self.flush
+        operations.deferred[self] = self.flush
 
     def info(self, text: str) -> None:
         """Call it with no lock held."""

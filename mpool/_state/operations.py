@@ -7,30 +7,20 @@ brings up, like the deregister after a release, waits here. The kernels know whi
 from _thread import get_ident
 from collections.abc import Callable
 
-from leakcheck._spi import Opaque
 from mpool._native.loader import native
-from mpool._state.fork import PerProcess
+from mpool._state.fork import in_each_child
 
 deferred: dict[object, Callable[[], object]] = {}  # By whose work it is.
 own_threads: set[int] = set()  # mpool's helpers, which never call a device with threading="caller".
+in_each_child.extend((deferred.clear, own_threads.clear))
 
 
-class Operations(Opaque):
-    def __init__(self) -> None:
-        self.deferred, self.own_threads = deferred, own_threads
-
-    def includes_this_thread(self) -> bool:
-        return native.current_cache() != 0
-
-    def run_deferred(self) -> None:
-        if deferred and get_ident() not in own_threads and not native.current_cache():
-            for whose in list(deferred):
-                if work := deferred.pop(whose, None):
-                    work()
-
-    def disown(self) -> None:
-        deferred.clear()
-        own_threads.clear()
+def includes_this_thread() -> bool:
+    return native.current_cache() != 0
 
 
-operations = PerProcess(Operations, Operations.disown)
+def run_deferred() -> None:
+    if deferred and get_ident() not in own_threads and not includes_this_thread():
+        for whose in list(deferred):
+            if work := deferred.pop(whose, None):
+                work()

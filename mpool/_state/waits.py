@@ -12,10 +12,10 @@ from typing import NamedTuple, Protocol
 
 from leakcheck._spi import Opaque, counted, format_size
 from mpool._native.cpython import immortal
+from mpool._state import operations
 from mpool._state.conditions import Condition
 from mpool._state.context import Context
 from mpool._state.fork import PerProcess
-from mpool._state.operations import operations
 from mpool._state.tables import process_tables
 
 _EAGER_POLLS, _MOST_CALLS_BETWEEN_POLLS = 8, 256
@@ -36,7 +36,6 @@ due: set[Waiter] = set()
 class Poller(Opaque):
     def __init__(self) -> None:
         self._header = process_tables().header
-        self._operations = operations()
         # By thread, the waiter that it has taken out of `due`. A condition may let other threads run.
         self._polling: dict[int, Waiter | None] = {}
         self._polls_in_vain = 0
@@ -53,8 +52,8 @@ class Poller(Opaque):
         thread, before, waiting = get_ident(), self.ended, 0
         if not (due or self._polling):
             return False
-        is_nested = thread in self._polling or (not is_at_limit and self._operations.includes_this_thread())
-        if is_nested or thread in self._operations.own_threads:
+        is_nested = thread in self._polling or (not is_at_limit and operations.includes_this_thread())
+        if is_nested or thread in operations.own_threads:
             self._header.calls_until_poll = 1
             return False
         try:

@@ -8,7 +8,7 @@ unless the device is concurrent. It has the GIL if the calls go through the tram
 import ctypes
 import errno
 
-from leakcheck._spi import I32, I64, Role, Struct, layout
+from leakcheck._spi import I32, I64, Role, Struct, c_struct
 from mpool._kernels.cache.regions import drop_hold
 from mpool._kernels.cache.routes import choose_route
 from mpool._kernels.compiler.assertions import require
@@ -57,7 +57,7 @@ REGISTERS = int(Role.REGISTERS)
 BTL_MEMORY_HOST = 1
 
 
-@layout
+@c_struct
 class DeviceRequest(Struct):
     """btl_request."""
 
@@ -70,7 +70,7 @@ class DeviceRequest(Struct):
     padding: I32
 
 
-@layout
+@c_struct
 class Call(Struct):
     """One thread's stay in a cache."""
 

@@ -11,7 +11,7 @@ import fcntl
 from typing import Annotated, Any
 
 from btl._spi import DESCRIPTOR_MARK
-from leakcheck._spi import I32, Struct, layout
+from leakcheck._spi import I32, Struct, c_struct
 from mpool._kernels.cache.hooks import hooks_are_intact
 from mpool._kernels.cache.regions import give_reason, withdraw
 from mpool._kernels.cache.staleness import count_as_unwatched
@@ -35,7 +35,7 @@ def stamp_region(cache: Cache, index: RegionIndex, keeper: Object, stamp: int) -
     unlock()
 
 
-@layout
+@c_struct
 class InotifyEvent(Struct):
     """An event of a watch on a file has no name after it."""
 

@@ -11,7 +11,7 @@ import errno
 import mmap
 from typing import Annotated, Any
 
-from leakcheck._spi import I64, Struct, layout
+from leakcheck._spi import I64, Struct, c_struct
 from mpool._kernels.cache.doubts import report_doubt
 from mpool._kernels.cache.locks import (
     OURS,
@@ -70,7 +70,7 @@ NOT_NEEDED = -1  # In place of a reason, for MADV_DONTNEED.
 UNLISTED = 64  # In place of an announcement's slot.
 
 
-@layout
+@c_struct
 class SegmentStatus(Struct):
     """struct shmid_ds."""
 

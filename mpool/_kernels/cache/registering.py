@@ -2,7 +2,7 @@
 
 import ctypes
 
-from leakcheck._spi import I64, Struct, layout
+from leakcheck._spi import I64, Struct, c_struct
 from mpool._kernels.cache.deregistering import deregister_region, empty_queue, queue_oldest
 from mpool._kernels.cache.device_calls import (
     Call,
@@ -98,7 +98,7 @@ MADV_HUGEPAGE, MADV_COLLAPSE = 14, 25
 REGION_BYTES, NODE_BYTES = ctypes.sizeof(Region), ctypes.sizeof(Node)
 
 
-@layout
+@c_struct
 class Wanted(Struct):
     """The region to make for a request."""
 

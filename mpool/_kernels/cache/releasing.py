@@ -89,7 +89,7 @@ def end_pin(cache: Cache, owner: OwnerObject) -> int:
     if pin.parts != 0:
         release_holds(cache, pin.parts, 0, NOT_KEPT)
     if cache.is_recorded:
-        call_aside(bindings().observe_release, value, 0, True)
+        call_aside(bindings().observe_end, value, 0, True)
     c.Py_DecRef(value)
     return True
 

@@ -10,7 +10,7 @@ descriptors to itself, and goes on reading whatever the program does to its copy
 import errno
 import select
 
-from leakcheck._spi import I32, I64, Struct, layout
+from leakcheck._spi import I32, I64, Struct, c_struct
 from mpool._kernels.cache.hooks import hooks_are_intact, is_changing
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
 from mpool._kernels.cache.watches import add_unconfirmed_watch, doubt_watches, note_watch_edges, trim_watches
@@ -50,7 +50,7 @@ MOST_WAIT_NANOSECONDS = 1_000_000
 CLOSE_RANGE, CLOSE_RANGE_UNSHARE, LAST_DESCRIPTOR = 436, 2, 0xFFFFFFFF  # The same on every architecture.
 
 
-@layout
+@c_struct
 class Event(Struct):
     """struct uffd_msg. A remap has its destination in `end`, and only a remap has a `length`."""
 
@@ -60,7 +60,7 @@ class Event(Struct):
     length: I64
 
 
-@layout
+@c_struct
 class PollRequest(Struct):
     """struct pollfd, with its two shorts as one field."""
 

@@ -6,7 +6,7 @@ stays in the tree so that Python can end it.
 
 import errno
 
-from leakcheck._spi import I64, Struct, layout
+from leakcheck._spi import I64, Struct, c_struct
 from mpool._kernels.cache.staleness import invalidate_range, stop_trusting
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import address_of, at, scratch, tables
@@ -35,7 +35,7 @@ UFFDIO_REGISTER, UFFDIO_UNREGISTER, WRITE_PROTECT_MODE = 0xC020AA00, 0x8010AA01,
 MREMAP, MS_ASYNC = SYSTEM_CALLS.mremap, 1
 
 
-@layout
+@c_struct
 class WatchRequest(Struct):
     """struct uffdio_register. It begins with all that unregistering needs."""
 

@@ -4,7 +4,7 @@ A signal handler may run during such a call and raise. Dropping its exception wo
 is raised again as soon as the main thread is back in Python.
 """
 
-from leakcheck._spi import Struct, layout
+from leakcheck._spi import Struct, c_struct
 from mpool._kernels.compiler.decorators import builtin, entry_point, kernel
 from mpool._kernels.compiler.intrinsics import bindings, entry_address, scratch
 from mpool._kernels.core import externals as c
@@ -12,7 +12,7 @@ from mpool._kernels.core.basics import call_with_two, type_of
 from mpool._native.layout import Object
 
 
-@layout
+@c_struct
 class RaisedError(Struct):
     kind: Object
     value: Object

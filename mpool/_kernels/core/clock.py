@@ -2,7 +2,7 @@
 
 import time
 
-from leakcheck._spi import I64, Struct, layout
+from leakcheck._spi import I64, Struct, c_struct
 from mpool._kernels.compiler.decorators import inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, scratch
 from mpool._kernels.core import externals as c
@@ -10,7 +10,7 @@ from mpool._kernels.core import externals as c
 SECOND = 1_000_000_000
 
 
-@layout
+@c_struct
 class Timespec(Struct):
     seconds: I64
     nanoseconds: I64

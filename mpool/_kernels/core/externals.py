@@ -1,26 +1,26 @@
 """The functions of libc and of the interpreter that the kernels call."""
 
-from leakcheck._spi import I32, I64, Struct, layout
+from leakcheck._spi import I32, I64, Struct, c_struct
 from mpool._kernels.compiler.decorators import CInt, declare_externals
 from mpool._native.layout import Object
 
 PYBUF_WRITABLE, PYBUF_STRIDES, PYBUF_ANY_CONTIGUOUS = 0x1, 0x18, 0x98
 
 
-@layout
+@c_struct
 class ObjectHead(Struct):
     refcount: I64
     type: Object
 
 
-@layout
+@c_struct
 class ArgumentPair(Struct):
     first: Object
     second: Object
     third: Object
 
 
-@layout
+@c_struct
 class PyBuffer(Struct):
     buf: I64
     obj: Object

@@ -3,7 +3,7 @@
 import ctypes
 from typing import Annotated, Any
 
-from leakcheck._spi import I32, I64, Struct, layout
+from leakcheck._spi import I32, I64, Struct, c_struct
 from mpool._kernels.compiler.decorators import kernel
 from mpool._kernels.compiler.intrinsics import address_of
 from mpool._kernels.core import externals as c
@@ -11,7 +11,7 @@ from mpool._kernels.core import externals as c
 AT_EMPTY_PATH, AT_STATX_DONT_SYNC, STATX_CTIME, STATX_INO = 0x1000, 0x4000, 0x80, 0x100
 
 
-@layout
+@c_struct
 class FileStatus(Struct):
     """struct statx, and an empty path to ask with."""
 

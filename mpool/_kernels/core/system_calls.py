@@ -1,6 +1,6 @@
 """What a hook may use, even inside `free` or a signal handler: Linux itself, and the lock if it is to be had."""
 
-from leakcheck._spi import I64, Struct, layout
+from leakcheck._spi import I64, Struct, c_struct
 from mpool._kernels.compiler.assertions import CHECKED
 from mpool._kernels.compiler.decorators import inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
@@ -21,7 +21,7 @@ MUTEX_OWNER = 8  # Where glibc's pthread_mutex_t has the id of the thread that h
 MOST_LOCK_NANOSECONDS = 500_000_000
 
 
-@layout
+@c_struct
 class SystemCall(Struct):
     """hooks.S fills it in, and restores the registers from it."""
 

@@ -1,6 +1,6 @@
 """Reading the arguments of a method that a kernel serves. Whatever is unusual or wrong is left to Python."""
 
-from leakcheck._spi import I64, PERMANENT, Struct, layout
+from leakcheck._spi import I64, PERMANENT, Struct, c_struct
 from mpool._kernels.compiler.decorators import inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import bindings, tables
 from mpool._kernels.core import externals as c
@@ -18,7 +18,7 @@ TAKES_ACCESS, TAKES_CACHE, TAKES_WHOLE = 32, 64, 128
 FROM_THE_POOL = -1  # For an option that was not given.
 
 
-@layout
+@c_struct
 class Keywords(Struct):
     alignment: I64
     flags: I64  # For the record.

@@ -6,7 +6,7 @@ An array owns its data, as any other does. `Bindings.pooled_arrays` keeps that d
 import ctypes
 from typing import Annotated, Any
 
-from leakcheck._spi import I64, PERMANENT, Struct, layout
+from leakcheck._spi import I64, PERMANENT, Struct, c_struct
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
 from mpool._kernels.compiler.intrinsics import (
     address_of,
@@ -51,13 +51,13 @@ TUPLE_SUBCLASS = 1 << 26
 C_ARRAY = 0x501  # numpy's flags for an array that is contiguous, aligned and writeable.
 
 
-@layout
+@c_struct
 class Shape(Struct):
     ndim: I64
     sizes: Annotated[Any, ctypes.c_int64 * MOST_DIMENSIONS]
 
 
-@layout
+@c_struct
 class Found(Struct):
     value: Object
 
@@ -130,7 +130,7 @@ def array_over(block: Object, item_type: Object, dimensions: Object) -> Object:
     return new_array(block, item_type, shape)
 
 
-@layout
+@c_struct
 class TensorArguments(Struct):
     block: Object
     dtype: Object

@@ -118,7 +118,7 @@ def end_batch(cache: Cache, batch: BatchTable, how: int) -> None:
     for position in range(c.PyList_Size(batch.parts)):
         release_holds(cache, c.PyList_GetItem(batch.parts, position), kept, how)
     if cache.is_recorded:
-        call_aside(bindings().observe_release, batch.common.handle, 0, False)
+        call_aside(bindings().observe_end, batch.common.handle, 0, False)
     revokes = batch.common.mode == layout.OFF_MODE
     if cache.has_work != 0:
         finish_work(cache, revokes)

@@ -7,7 +7,7 @@ check runs, get a ledger record, and the ticket carries that record's generation
 
 import errno
 
-from leakcheck._spi import I64, NATIVE, Struct, layout
+from leakcheck._spi import I64, NATIVE, Struct, c_struct
 from mpool._kernels.cache import regions
 from mpool._kernels.cache.deregistering import PATIENCE_NANOSECONDS, deregister_all
 from mpool._kernels.cache.device_calls import is_inherited
@@ -155,7 +155,7 @@ def hit_with_lock(cache: Cache, request: Request) -> int:
     return errno.ENOTSUP * is_opaque
 
 
-@layout
+@c_struct
 class SetAsideGil(Struct):
     thread: I64  # 0 if the caller had no GIL.
     state: I64

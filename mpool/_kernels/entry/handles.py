@@ -128,7 +128,7 @@ def free_block(value: HandleObject, site: int, poison: int) -> int:
         if poison and heap.fence_at == 0:  # Otherwise the GPU may be reading it.
             poison_block(heap, index)
     if heap.is_recorded:
-        call_aside(bindings().observe_free, value, 0, False)
+        call_aside(bindings().observe_end, value, 0, False)
     return 1
 
 

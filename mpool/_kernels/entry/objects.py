@@ -5,7 +5,7 @@ could tell. Python code may run in them.
 """
 
 from btl import Access
-from leakcheck._spi import I64, Struct, layout
+from leakcheck._spi import I64, Struct, c_struct
 from mpool._kernels.cache import owners
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, call, load, scratch
@@ -40,7 +40,7 @@ BOOLEAN, INTEGER, UNSIGNED, FLOAT, COMPLEX = b"biufc"
 LONGEST_REACH = 1 << 62
 
 
-@layout
+@c_struct
 class Target(Struct):
     """What is to be registered. The two references are its own."""
 

@@ -127,7 +127,7 @@ def end_registration(value: Object, site: int, how: int) -> bool:
     if handle.parts != 0:
         release_holds(cache, handle.parts, kept, how)
     if cache.is_recorded:
-        call_aside(bindings().observe_release, value, 0, False)
+        call_aside(bindings().observe_end, value, 0, False)
     if cache.has_work != 0:
         finish_work(cache, handle.revokes != 0)
     if cache.deregistering != 0:

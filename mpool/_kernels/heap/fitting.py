@@ -1,6 +1,6 @@
 """Where a block goes: the best fit among a heap's free spans. The GIL is held."""
 
-from leakcheck._spi import I64, Struct, layout
+from leakcheck._spi import I64, Struct, c_struct
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel, outlined
 from mpool._kernels.compiler.intrinsics import at, load, scratch
 from mpool._kernels.core.basics import record_at
@@ -20,7 +20,7 @@ CANDIDATES = 32  # How far one bin is searched, unless the heap would otherwise 
 NOWHERE = -1
 
 
-@layout
+@c_struct
 class Fit(Struct):
     """What a block asks of its span."""
 

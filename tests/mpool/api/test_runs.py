@@ -42,10 +42,9 @@ def test_the_runs_of_tensors(start, sim):
         with pool.register(view, whole=True) as held:
             for each in (held, pool.pin(view)):
                 assert (gathered(each), len(each.runs)) == (view.contiguous().numpy().tobytes(), count)
-    conjugate = torch.ones(4, dtype=torch.complex64).conj()
-    for _ in range(2):
-        with pytest.raises(ValueError, match="conjugate"):
-            _ = pool.pin(conjugate).runs
+    for view in 2 * [torch.ones(4, dtype=torch.complex64).conj(), torch._neg_view(torch.ones(4))]:
+        with pytest.raises(ValueError, match="conjugate or negative"):
+            _ = pool.pin(view).runs
 
 
 @pytest.mark.extended

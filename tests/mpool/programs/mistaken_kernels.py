@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numba
 
-from leakcheck._spi import Struct, layout
+from leakcheck._spi import Struct, c_struct
 from mpool._kernels.compiler import build
 from mpool._kernels.compiler.decorators import KERNELS, builtin, drops_lock, entry_point, kernel, takes_lock
 from mpool._kernels.compiler.intrinsics import at
@@ -117,7 +117,7 @@ def lock_left_to_python() -> None:
     lock()
 
 
-@layout
+@c_struct
 class Pair(Struct):
     hold: Hold
     ticket: Ticket

@@ -8,7 +8,7 @@ import pytest
 import mpool
 from memory import FAKE, calls_of, map_pages, simulated, touch, wait_until
 from mpool._native.loader import native
-from mpool._state.operations import operations
+from mpool._state import operations
 from support import PAGE, MiB
 
 
@@ -119,7 +119,7 @@ def test_a_call_on_one_of_our_own_threads_leaves_the_poll_to_the_next_call(start
     pool.register_range(FAKE, PAGE).release(after=future)
     future.set_result(None)
     with monkeypatch.context() as patch:
-        patch.setattr(operations(), "own_threads", {threading.get_ident()})
+        patch.setattr(operations, "own_threads", {threading.get_ident()})
         touch(pool, 2 * FAKE, PAGE)
     assert sim.live
     touch(pool, 2 * FAKE, PAGE)
