@@ -53,3 +53,8 @@ def test_it_has_every_public_name_that_a_running_program_finds(name):
                 missing.add(f"{cls.__name__}.{member}")
     assert missing == set()
     assert [each for each in shown if each.split(".")[0] not in module.__all__ or "._" in each] == []
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_every_entry_has_a_docstring(name):
+    assert [heading for heading, text in entries(name).items() if not text] == []

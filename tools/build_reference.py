@@ -35,12 +35,7 @@ RECEIVED = {
 
 
 def prose(thing: griffe.Object | griffe.Alias) -> str:
-    """Its docstring as Markdown. Each line of the form `argument: meaning` becomes an item of a list."""
-    first, *rest = thing.docstring.value.split("\n\n") if thing.docstring else [""]
-    lists = [re.sub(r"^`?(\**[a-z_]+)`?: ", r"- `\1`: ", paragraph, flags=re.M) for paragraph in rest]
-    return "\n\n".join(
-        [first, *(re.sub(r"\A([^-].*?)\n- ", r"\1\n\n- ", each, flags=re.S) for each in lists)]
-    )
+    return thing.docstring.value if thing.docstring else ""
 
 
 def parameters(function: griffe.Function) -> Iterator[str]:
@@ -132,9 +127,7 @@ def module_page(module: griffe.Module) -> Iterator[str]:
             continue
         if member.is_function:
             yield signature(name, member)
-            yield prose(member)
-        else:  # It is made from a function, as in `acquire = intrinsic(_acquire)`, and has that one's docstring.
-            yield prose(module[str(member.value.arguments[0])])
+        yield prose(member)
 
 
 def table(heads: tuple[str, str], rows: list[tuple[str, str]]) -> str:
