@@ -16,28 +16,18 @@ from mpool._cache.overlap import hold_among
 from mpool._cache.region_kinds import kind_for
 from mpool._cache.registering import Wanted, address_of, after_refusal, register
 from mpool._freshness.owners import RAW, is_known
+from mpool._native import layout
 from mpool._native.handles import Owner
-from mpool._native.layout import (
-    CHUNK,
-    EVERYTHING,
-    FRESH,
-    HOOKED,
-    HOST_LIMIT,
-    OWNED,
-    PRIVATE,
-    SHARED,
-    WATCHED,
-    Request,
-)
+from mpool._native.layout import Request
 from mpool._native.loader import native
 
 # The kinds of region that one of each kind may be merged with, where that is more than its own.
-_KINDRED = dict.fromkeys((SHARED, OWNED), kind_mask(SHARED, OWNED)) | dict.fromkeys(
-    (WATCHED, HOOKED), kind_mask(WATCHED, HOOKED)
-)
+_KINDRED = dict.fromkeys(
+    (layout.SHARED, layout.OWNED), kind_mask(layout.SHARED, layout.OWNED)
+) | dict.fromkeys((layout.WATCHED, layout.HOOKED), kind_mask(layout.WATCHED, layout.HOOKED))
 
 
-def plan(cache: Cache, request: Request, holds: list[int], most_holds: int = EVERYTHING) -> None:
+def plan(cache: Cache, request: Request, holds: list[int], most_holds: int = layout.EVERYTHING) -> None:
     """Gives the request its record. With several segments, their holds stay in the list."""
     start, end, owner = request.start, request.end, ctypes.cast(request.owner, ctypes.py_object).value
     if cache.by_address and is_known(owner) and (owned := cache.range_of(owner)):
@@ -83,8 +73,8 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
         cache.misses += registered
         cache.hits += not registered
         if registered and options.cache in KEEPING_MODES:
-            made = look(cache, [region_of(each) for each in holds[first:] if each & FRESH])
-            cache.uncacheable += any(region.kind == SHARED for region in made)
+            made = look(cache, [region_of(each) for each in holds[first:] if each & layout.FRESH])
+            cache.uncacheable += any(region.kind == layout.SHARED for region in made)
 
 
 def _miss(
@@ -93,18 +83,18 @@ def _miss(
     """Holds one piece of a request that starts at `origin`. Returns whether anything had to be registered."""
     low, high = aligned_range(start, end, cache.alignment)
     allocations = None
-    if start >= HOST_LIMIT and HIT_KINDS[options.cache]:
+    if start >= layout.HOST_LIMIT and HIT_KINDS[options.cache]:
         allocations = device_memory.allocations_under(cache, start, end)
     if allocations and device_memory.hold_if_unchanged(cache, holds, start, end, options, owner, allocations):
         return False
     kind, stamp = kind_for(cache, low, high, options, owner, bool(allocations))
-    if kind == OWNED and start >= HOST_LIMIT and cache.allocations and not allocations:
-        kind = SHARED  # CUDA no longer vouches for this memory, so nothing would hit the region.
+    if kind == layout.OWNED and start >= layout.HOST_LIMIT and cache.allocations and not allocations:
+        kind = layout.SHARED  # CUDA no longer vouches for this memory, so nothing would hit the region.
     wanted, first, registered = Wanted(options.access, kind, owner, options.refusals), len(holds), True
     if cache.table.has_work or cache.tables.header.monitor_errno:
         cache.queue.run(None)
     neighbours: list[int] = []
-    if cache.overlap and kind not in (PRIVATE, CHUNK):
+    if cache.overlap and kind not in (layout.PRIVATE, layout.CHUNK):
         native.list_regions(cache.address, low, high, _KINDRED.get(kind, 1 << kind), neighbours)
     if not cache.overlap:
         registered = hold_without_overlap(cache, holds, start, end, options, wanted, origin)
@@ -113,7 +103,7 @@ def _miss(
     else:
         register(cache, holds, low, high, wanted)
     for new in holds[first:]:
-        if stamp and new & FRESH:
+        if stamp and new & layout.FRESH:
             native.stamp_region(cache.address, region_of(new), stamp, ctypes.addressof(stamp))
     if allocations:
         device_memory.record_allocations(cache, holds[first:], allocations)

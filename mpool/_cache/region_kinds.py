@@ -11,15 +11,8 @@ from mpool._freshness.mappings import Area
 from mpool._freshness.monitors import WITH_HOOKS, WITH_USERFAULTFD
 from mpool._freshness.owners import RAW
 from mpool._freshness.userfaultfd import userfaultfd_monitor
+from mpool._native import layout
 from mpool._native.handles import Owner
-from mpool._native.layout import (
-    AS_MONITORED,
-    HOOKED,
-    HOST_LIMIT,
-    IDENTIFIED,
-    SHARED,
-    WATCHED,
-)
 from mpool._native.loader import native
 from mpool._state.log import WARNING
 
@@ -34,25 +27,25 @@ def kind_for(
     A monitor is watching it, if the kind says so.
     """
     kind = native.choose_kind(cache.address, MODE_NUMBERS[options.cache], start, end, owner)
-    if kind != AS_MONITORED:
+    if kind != layout.AS_MONITORED:
         return kind, None
     if has_buffer_ids:
-        return IDENTIFIED, None
+        return layout.IDENTIFIED, None
     if not cache.keeps_idle_for_owners:
-        return SHARED, None
-    kind = _choose_monitor(cache, owner) if start < HOST_LIMIT else SHARED
-    has_hooks = kind != SHARED and cache.table.is_hooked and native.check_hooks()
+        return layout.SHARED, None
+    kind = _choose_monitor(cache, owner) if start < layout.HOST_LIMIT else layout.SHARED
+    has_hooks = kind != layout.SHARED and cache.table.is_hooked and native.check_hooks()
     if areas := files_under(start, end) if has_hooks else None:
         if stamp := _stamp_of(cache, areas, start, end, options):
-            return IDENTIFIED, stamp
-    elif kind == HOOKED and areas is not None:
-        return HOOKED, None
-    elif kind == WATCHED:
+            return layout.IDENTIFIED, stamp
+    elif kind == layout.HOOKED and areas is not None:
+        return layout.HOOKED, None
+    elif kind == layout.WATCHED:
         is_watched = userfaultfd_monitor().watch(cache.context, start, end)
         if is_watched is not False:  # None says that the monitor is too busy to tell.
-            return WATCHED if is_watched else SHARED, None
+            return layout.WATCHED if is_watched else layout.SHARED, None
     _count_unwatched(cache, start, owner)
-    return SHARED, None
+    return layout.SHARED, None
 
 
 def _stamp_of(cache: Cache, areas: list[Area], start: int, end: int, options: Options) -> Stamp | None:
@@ -85,17 +78,17 @@ def watch_chunks(cache: Cache) -> None:
 def _choose_monitor(cache: Cache, owner: Owner) -> int:
     """Starts what this request needs. Returns the kind of the regions that rely on that, or else SHARED."""
     context, table = cache.context, cache.table
-    choice, kind = context.settings.monitor, SHARED
+    choice, kind = context.settings.monitor, layout.SHARED
     if choice in WITH_HOOKS and hooks_monitor().start():
-        table.is_hooked, kind = True, HOOKED
+        table.is_hooked, kind = True, layout.HOOKED
     elif not cache.keeps_idle:  # Only hooks can keep its locks out of the way of madvise and mremap.
-        return SHARED
+        return layout.SHARED
     # A bare address may come from code that makes its own system calls, which only userfaultfd sees.
-    if owner is RAW or kind != HOOKED:
+    if owner is RAW or kind != layout.HOOKED:
         if choice in WITH_USERFAULTFD and userfaultfd_monitor().enlist(context, table):
-            kind = WATCHED
-        table.monitor_kind = AS_MONITORED if kind == SHARED else kind
-    if kind == WATCHED or (kind == HOOKED and cache.gate.allows_any_thread):
+            kind = layout.WATCHED
+        table.monitor_kind = layout.AS_MONITORED if kind == layout.SHARED else kind
+    if kind == layout.WATCHED or (kind == layout.HOOKED and cache.gate.allows_any_thread):
         reaper().enlist(cache)
     return kind
 
@@ -103,14 +96,16 @@ def _choose_monitor(cache: Cache, owner: Owner) -> int:
 def _why_unwatched(cache: Cache, start: int) -> tuple[str, list[str]]:
     """The reason, and the remedies that need no owner."""
     manual = ['cache="manual" with pool.invalidate']
-    if start >= HOST_LIMIT:
+    if start >= layout.HOST_LIMIT:
         return "no CUDA driver vouches for this device memory", manual
     if cache.table.is_hooked and native.check_hooks():
         reason = "its file cannot be opened or keeps changing, or too many files are open"
-        return reason + ", or max_watched_mappings is used up" * (cache.table.monitor_kind == WATCHED), manual
+        return reason + ", or max_watched_mappings is used up" * (
+            cache.table.monitor_kind == layout.WATCHED
+        ), manual
     if not cache.keeps_idle:
         return "its locks need hooks, which do not run here (see `mpool info`, and the setting `monitor`)", []
-    if cache.table.monitor_kind == WATCHED:
+    if cache.table.monitor_kind == layout.WATCHED:
         return "it is shared or file-backed, or max_watched_mappings is used up", manual
     return "no monitor runs here (`mpool info` says why)", manual
 

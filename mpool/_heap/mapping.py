@@ -5,17 +5,8 @@ import mmap
 import os
 
 from btl._spi import Descriptor, when_dropped
+from mpool._base import libc
 from mpool._base.alignment import PAGE
-from mpool._base.libc import (
-    ANONYMOUS,
-    NO_ACCESS,
-    READ_WRITE,
-    checked,
-    libc,
-    map_aligned,
-    memory_file,
-    system_call,
-)
 from mpool._native.loader import native, symbol_address
 
 _FIXED, _HUGETLB = 0x10, 0x40000
@@ -47,26 +38,26 @@ class Mapping(Memory):
     ) -> None:
         """`start + skew` is a multiple of `alignment`."""
         self.nbytes = nbytes
-        fd, flags = -1, ANONYMOUS | (_HUGETLB * hugetlb)
+        fd, flags = -1, libc.ANONYMOUS | (_HUGETLB * hugetlb)
         if shared:
-            self.file = Descriptor(fd := memory_file("mpool", hugetlb=hugetlb))
+            self.file = Descriptor(fd := libc.memory_file("mpool", hugetlb=hugetlb))
             when_dropped(self, native.call_to_the_end, _close, self.file)
             os.ftruncate(fd, nbytes)
             flags = mmap.MAP_SHARED
         if alignment <= PAGE:
-            self._own(checked(libc.mmap(0, nbytes, READ_WRITE, flags, fd, 0)))
+            self._own(libc.checked(libc.libc.mmap(0, nbytes, libc.READ_WRITE, flags, fd, 0)))
         else:
-            self._own(map_aligned(nbytes, alignment, skew, NO_ACCESS))
-            checked(libc.mmap(self.start, nbytes, READ_WRITE, flags | _FIXED, fd, 0))
+            self._own(libc.map_aligned(nbytes, alignment, skew, libc.NO_ACCESS))
+            libc.checked(libc.libc.mmap(self.start, nbytes, libc.READ_WRITE, flags | _FIXED, fd, 0))
 
     def _own(self, start: int) -> None:
         self.start = start
         self._capsule = native.own_mapping(start, self.nbytes, symbol_address("unmap_capsule"))
 
     def ask_for_huge_pages(self) -> None:
-        checked(libc.madvise(self.start, self.nbytes, mmap.MADV_HUGEPAGE))
+        libc.checked(libc.libc.madvise(self.start, self.nbytes, mmap.MADV_HUGEPAGE))
 
     def bind(self, node: int) -> None:
         mask = (ctypes.c_uint64 * 17)()
         mask[node // 64] = 1 << (node % 64)
-        system_call(_MBIND, self.start, self.nbytes, _MPOL_BIND, ctypes.addressof(mask), 1025, 0)
+        libc.system_call(_MBIND, self.start, self.nbytes, _MPOL_BIND, ctypes.addressof(mask), 1025, 0)

@@ -37,33 +37,8 @@ from mpool._kernels.core.clock import SECOND, monotonic_nanoseconds
 from mpool._kernels.core.lists import list_append, list_remove
 from mpool._kernels.core.slots import keeps_objects, leave_tree, vacate_region
 from mpool._kernels.core.tree import next_overlap
-from mpool._native.layout import (
-    DEREGISTERING,
-    DEREGISTERS_DUE,
-    DEVICE_FULL,
-    DROPS_DUE,
-    EVEN_IF_CLOSED,
-    FOR_EVER,
-    GIVEN_UP,
-    HOLD,
-    HOLDERS,
-    KEY_FORM,
-    LISTED,
-    LIVE,
-    OBJECT_KEY,
-    OVER_BUDGET,
-    OVER_IDLE_BUDGET,
-    PHASE,
-    QUEUED,
-    REFERENCED,
-    VALID,
-    WORK_NOW,
-    AnyObject,
-    Cache,
-    IdleBudget,
-    IntList,
-    RegionIndex,
-)
+from mpool._native import layout
+from mpool._native.layout import AnyObject, Cache, IdleBudget, IntList, RegionIndex
 
 # A release waits this long for a device that another thread is using, and then leaves its work for later.
 PATIENCE_NANOSECONDS = SECOND
@@ -90,19 +65,19 @@ def queue_oldest(cache: Cache, reason: int) -> int:
         index = cache.lru.head
         region = region_at(index)
         state = atomic_load(region.address_of_state)
-        if has_any(state, HOLDERS):
-            if regions.try_state(cache, region, state, state & ~LISTED):
+        if has_any(state, layout.HOLDERS):
+            if regions.try_state(cache, region, state, state & ~layout.LISTED):
                 list_remove(cache.lru, index)
-        elif has_any(state, REFERENCED) and chances > 0:
+        elif has_any(state, layout.REFERENCED) and chances > 0:
             chances -= 1
-            regions.change_state(cache, region, REFERENCED, 0)
+            regions.change_state(cache, region, layout.REFERENCED, 0)
             list_remove(cache.lru, index)
             list_append(cache.lru, index)
-        elif regions.try_state(cache, region, state, state & ~VALID):
-            regions.enter_phase(cache, index, QUEUED)
+        elif regions.try_state(cache, region, state, state & ~layout.VALID):
+            regions.enter_phase(cache, index, layout.QUEUED)
             regions.give_reason(index, reason)
-            cache.evictions += reason <= DEVICE_FULL
-            if reason == OVER_IDLE_BUDGET:
+            cache.evictions += reason <= layout.DEVICE_FULL
+            if reason == layout.OVER_IDLE_BUDGET:
                 count_towards_advice(at(IdleBudget, cache.budget))
             return region.end - region.start
     return 0
@@ -120,14 +95,16 @@ def evict_one(cache: Cache, reason: int) -> int:
 def forget_region(cache: Cache, index: RegionIndex) -> None:
     """The device has deregistered it. Its slot stays while holders of an open cache still point there."""
     region, note = region_at(index), note_at(index)
-    require(phase_of(region.state) == DEREGISTERING, "only the thread that claimed a region ends its claim")
+    require(
+        phase_of(region.state) == layout.DEREGISTERING, "only the thread that claimed a region ends its claim"
+    )
     records_header().pinned_bytes -= region.end - region.start
     leave_tree(cache, index)
-    if (region.state & KEY_FORM) == OBJECT_KEY or keeps_objects(note):
-        regions.change_state(cache, region, 0, HOLD)
+    if (region.state & layout.KEY_FORM) == layout.OBJECT_KEY or keeps_objects(note):
+        regions.change_state(cache, region, 0, layout.HOLD)
         list_append(cache.gone, index)
-        cache.has_work |= DROPS_DUE
-    elif (regions.change_state(cache, region, KEY_FORM, 0) & HOLDERS) == 0 or not cache.open:
+        cache.has_work |= layout.DROPS_DUE
+    elif (regions.change_state(cache, region, layout.KEY_FORM, 0) & layout.HOLDERS) == 0 or not cache.open:
         vacate_region(index)
 
 
@@ -143,7 +120,7 @@ def deregister_region(this_call: Call, index: RegionIndex) -> bool:
     if note.failure != 0:
         list_remove(cache.failed, index)
     else:
-        regions.enter_phase(cache, index, DEREGISTERING)
+        regions.enter_phase(cache, index, layout.DEREGISTERING)
     failure, earlier_error = note.failure, 0
     note.failure, note.thread = 0, c.pthread_self()
     cache.deregistering += 1
@@ -163,11 +140,11 @@ def deregister_region(this_call: Call, index: RegionIndex) -> bool:
         note.failure = failure
         note.failures += is_called
         list_append(cache.failed, index)
-        cache.has_work |= WORK_NOW
+        cache.has_work |= layout.WORK_NOW
     elif is_called:
         forget_region(cache, index)
     else:
-        regions.change_state(cache, region_at(index), PHASE, LIVE)
+        regions.change_state(cache, region_at(index), layout.PHASE, layout.LIVE)
         regions.withdraw(cache, index, 0)
     return this_call.is_native != 0 or c.PyErr_Occurred() == 0
 
@@ -187,11 +164,11 @@ def empty_queue(this_call: Call) -> bool:
         if cache.pending_deregister.head != 0:
             if not deregister_region(this_call, cache.pending_deregister.head):
                 return False
-        elif not (has_any(cache.has_work, OVER_BUDGET) and has_budget_to_itself(cache)):
-            cache.has_work &= ~DEREGISTERS_DUE
+        elif not (has_any(cache.has_work, layout.OVER_BUDGET) and has_budget_to_itself(cache)):
+            cache.has_work &= ~layout.DEREGISTERS_DUE
             return True
-        elif not (regions.over_idle_budget(cache) and queue_oldest(cache, OVER_IDLE_BUDGET)):
-            cache.has_work &= ~OVER_BUDGET
+        elif not (regions.over_idle_budget(cache) and queue_oldest(cache, layout.OVER_IDLE_BUDGET)):
+            cache.has_work &= ~layout.OVER_BUDGET
     return False
 
 
@@ -219,7 +196,7 @@ def deregister_queued(cache: Cache, patience: int) -> int:
 @inlined
 def has_failed(cache: Cache, index: RegionIndex, serial: int) -> bool:
     is_same = region_at(index).cache == cache.number and node_at(index).serial == serial
-    return is_same and note_at(index).failure != 0 and note_at(index).failure != GIVEN_UP
+    return is_same and note_at(index).failure != 0 and note_at(index).failure != layout.GIVEN_UP
 
 
 @builtin
@@ -227,12 +204,14 @@ def deregister_now(cache: Cache, index: RegionIndex, serial: int, patience: int)
     """For one region, even if it is held or has failed before. Returns False if the device stays busy."""
     this_call, is_called = scratch(Call), False
     while not is_called:
-        if not begin_call(cache, this_call, EVEN_IF_CLOSED, patience):
+        if not begin_call(cache, this_call, layout.EVEN_IF_CLOSED, patience):
             return False
         lock()
         phase = phase_of(region_at(index).state)
         is_same = region_at(index).cache == cache.number and node_at(index).serial == serial
-        is_due = has_failed(cache, index, serial) or (is_same and (phase == LIVE or phase == QUEUED))
+        is_due = has_failed(cache, index, serial) or (
+            is_same and (phase == layout.LIVE or phase == layout.QUEUED)
+        )
         is_called = not is_due or deregister_region(this_call, index) or not this_call.is_native
         unlock()
         end_call(this_call)
@@ -264,7 +243,7 @@ def settle_failure(cache: Cache, index: RegionIndex, serial: int, is_gone: int) 
     lock()
     if has_failed(cache, index, serial):
         list_remove(cache.failed, index)
-        note_at(index).failure = GIVEN_UP
+        note_at(index).failure = layout.GIVEN_UP
         if is_gone:
             forget_region(cache, index)
     unlock()
@@ -286,7 +265,7 @@ def deregistering_thread(cache: Cache, start: int, end: int, newest: int) -> int
     """Another thread that is calling the device for a region in this range with a serial up to `newest`, or 0."""
     index = next_overlap(cache.root, start, end, 0)
     while index != 0:
-        is_claimed = phase_of(region_at(index).state) == DEREGISTERING and note_at(index).failure == 0
+        is_claimed = phase_of(region_at(index).state) == layout.DEREGISTERING and note_at(index).failure == 0
         if is_claimed and note_at(index).thread != c.pthread_self() and node_at(index).serial <= newest:
             return note_at(index).thread
         index = next_overlap(cache.root, start, end, index)
@@ -306,9 +285,9 @@ def await_deregisters(cache: Cache, start: int, end: int, patience: int) -> int:
         other = deregistering_thread(cache, start, end, newest)
         unlock()
         waited = monotonic_nanoseconds() - began
-        if other == 0 or (patience != FOR_EVER and waited > patience):
+        if other == 0 or (patience != layout.FOR_EVER and waited > patience):
             return other == 0
-        if patience == FOR_EVER and may_cycle and waited > cache.longest_stall:
+        if patience == layout.FOR_EVER and may_cycle and waited > cache.longest_stall:
             ask(bindings().refuse, cache.python, other)
             return False
         thread = c.PyEval_SaveThread()
@@ -324,9 +303,9 @@ def finish_work(cache: Cache, is_patient: bool) -> None:
 
     In the middle of another call, the work waits for the end of that one.
     """
-    is_plain = has_any(cache.has_work, DEREGISTERS_DUE | OVER_BUDGET) and current_cache() == 0
+    is_plain = has_any(cache.has_work, layout.DEREGISTERS_DUE | layout.OVER_BUDGET) and current_cache() == 0
     if is_plain and may_call_from_here(cache):
-        deregister_all(cache, 0, FOR_EVER if is_patient else PATIENCE_NANOSECONDS)
+        deregister_all(cache, 0, layout.FOR_EVER if is_patient else PATIENCE_NANOSECONDS)
     drop_objects(cache)
     if cache.has_work != 0 or c.PyDict_Size(bindings().deferred) != 0:
         if c.PyErr_Occurred() == 0:

@@ -38,20 +38,8 @@ from mpool._kernels.core.call_lock import (
 from mpool._kernels.core.lists import list_remove
 from mpool._kernels.core.slots import vacate_region
 from mpool._kernels.core.tickets import hold_on
-from mpool._native.layout import (
-    CLOSED_TO_CALLS,
-    DROPS_DUE,
-    EVEN_IF_CLOSED,
-    FROM_C,
-    IN_DEVICE,
-    KEY_FORM,
-    OBJECT_KEY,
-    THROUGH_PYTHON,
-    Cache,
-    DeviceFunctions,
-    Object,
-    RegionIndex,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, DeviceFunctions, Object, RegionIndex
 
 REGISTERS = int(Role.REGISTERS)
 BTL_MEMORY_HOST = 1
@@ -108,7 +96,9 @@ def is_inherited(cache: Cache) -> bool:
 def is_in_device(cache: Cache) -> int:
     """Whether the device itself has brought this thread here, as through a finalizer."""
     current = current_cache()
-    is_innermost = has_any(current, IN_DEVICE) and at(Cache, current - IN_DEVICE).device == cache.device
+    is_innermost = (
+        has_any(current, layout.IN_DEVICE) and at(Cache, current - layout.IN_DEVICE).device == cache.device
+    )
     return is_innermost or device_of(cache).caller == c.pthread_self()
 
 
@@ -131,9 +121,9 @@ def drop_objects(cache: Cache) -> None:
         index = cache.gone.head
         list_remove(cache.gone, index)
         region, note = region_at(index), note_at(index)
-        key = Object(region.key_local) if (region.state & KEY_FORM) == OBJECT_KEY else 0
+        key = Object(region.key_local) if (region.state & layout.KEY_FORM) == layout.OBJECT_KEY else 0
         objects = (key, note.released, note.loan, note.error, note.file)
-        region.state &= ~KEY_FORM
+        region.state &= ~layout.KEY_FORM
         note.released = note.loan = note.error = note.file = 0
         note.file_stamp = 0
         if cache.open:
@@ -141,7 +131,7 @@ def drop_objects(cache: Cache) -> None:
         else:
             vacate_region(index)
         if cache.gone.head == 0:
-            cache.has_work &= ~DROPS_DUE
+            cache.has_work &= ~layout.DROPS_DUE
         unlock()
         for each in objects:
             c.Py_DecRef(each)
@@ -158,14 +148,14 @@ def end_call(this_call: Call) -> None:
         c.PyEval_RestoreThread(this_call.thread)
     # The device may be gone from here on. But teardown, which needs the GIL, cannot yet see what a Python caller made.
     atomic_add(cache.address_of_calls, -1)
-    if not has_any(this_call.how, FROM_C) and device.lock != 0:
+    if not has_any(this_call.how, layout.FROM_C) and device.lock != 0:
         release_transports_lock(device)
 
 
 @kernel
 def begin_call(cache: Cache, this_call: Call, how: int, patience: int) -> bool:
     """It fails if the cache is closed or the device stays busy, and then an exception may be set."""
-    device, is_from_c = device_of(cache), has_any(how, FROM_C)
+    device, is_from_c = device_of(cache), has_any(how, layout.FROM_C)
     this_call.cache, this_call.how, this_call.outer = address_of(cache), how, current_cache()
     if is_inherited(cache) or (is_from_c and (this_call.outer != 0 or not cache.is_native)):
         return False
@@ -175,13 +165,13 @@ def begin_call(cache: Cache, this_call: Call, how: int, patience: int) -> bool:
     ):
         return False
     # Closing sets its flag in the same word as the count, so either it sees this thread, or this thread sees it.
-    is_closed = has_any(atomic_add(cache.address_of_calls, 1), CLOSED_TO_CALLS)
-    c.pthread_setspecific(bindings().thread_key, address_of(cache) | (this_call.outer & IN_DEVICE))
+    is_closed = has_any(atomic_add(cache.address_of_calls, 1), layout.CLOSED_TO_CALLS)
+    c.pthread_setspecific(bindings().thread_key, address_of(cache) | (this_call.outer & layout.IN_DEVICE))
     is_ready = cache.is_native != 0 if is_from_c else choose_route(cache) != 0
-    if not is_ready or (is_closed and not has_any(how, EVEN_IF_CLOSED)):
+    if not is_ready or (is_closed and not has_any(how, layout.EVEN_IF_CLOSED)):
         end_call(this_call)
         return False
-    this_call.is_native = is_from_c or (cache.is_native != 0 and not has_any(how, THROUGH_PYTHON))
+    this_call.is_native = is_from_c or (cache.is_native != 0 and not has_any(how, layout.THROUGH_PYTHON))
     if this_call.is_native and not is_from_c:
         this_call.thread = c.PyEval_SaveThread()
     return True
@@ -193,7 +183,7 @@ def call_device(this_call: Call, index: RegionIndex, request: int) -> int:
     cache = cache_of(this_call)
     device, trampolines = device_of(cache), scratch(DeviceFunctions)
     require_no_lock()
-    require((cache.calls & ~CLOSED_TO_CALLS) > 0, "every call to a device is counted")
+    require((cache.calls & ~layout.CLOSED_TO_CALLS) > 0, "every call to a device is counted")
     trampolines.register, trampolines.deregister = bindings().python_register, bindings().python_deregister
     trampolines.context, this_call.region = address_of(this_call), index
     functions = at(DeviceFunctions, device.functions) if this_call.is_native else trampolines
@@ -211,7 +201,7 @@ def call_device(this_call: Call, index: RegionIndex, request: int) -> int:
         require(holds_call_lock(device), "a device that takes one call at a time is called under its lock")
         device.caller = device.holder
         device.calls += 2 + (request == 0)
-    c.pthread_setspecific(bindings().thread_key, outside | IN_DEVICE)
+    c.pthread_setspecific(bindings().thread_key, outside | layout.IN_DEVICE)
     status = low_half(call(function, functions.context, request or key, key))
     c.pthread_setspecific(bindings().thread_key, outside)
     if not device.is_concurrent:

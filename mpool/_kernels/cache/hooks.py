@@ -12,15 +12,8 @@ import mmap
 from typing import Annotated, Any
 
 from leakcheck._spi import I64, Struct, c_struct
+from mpool._kernels.cache import locks
 from mpool._kernels.cache.doubts import report_doubt
-from mpool._kernels.cache.locks import (
-    OURS,
-    hand_over,
-    is_lock_call,
-    lift_our_locks,
-    note_locked_mapping,
-    on_lock_call,
-)
 from mpool._kernels.cache.staleness import pages_changed, stop_trusting
 from mpool._kernels.cache.watches import lift_watches
 from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel, outlined
@@ -42,26 +35,12 @@ from mpool._kernels.core.bits import align_up, has_all, has_any
 from mpool._kernels.core.clock import monotonic_nanoseconds
 from mpool._kernels.core.roots import may_touch_a_region
 from mpool._kernels.core.system_calls import SystemCall, ask_linux, lock_in_hook, make, unlock_in_hook
-from mpool._native.layout import (
-    AT_RISK,
-    CHUNK,
-    EVERYTHING,
-    HOOKED,
-    HOOKED_KINDS,
-    HOST_LIMIT,
-    IDENTIFIED,
-    PAGE,
-    PRIVATE_ONLY,
-    SYSTEM_CALLS,
-    UNMAPPED,
-    WATCHED,
-    Cache,
-    Extent,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, Extent
 
-MMAP, MUNMAP, MREMAP, MADVISE, MPROTECT, BRK, SHMAT = SYSTEM_CALLS[:7]
-REMAP_FILE_PAGES, PKEY_MPROTECT, PROCESS_MADVISE = SYSTEM_CALLS[7:10]
-SHMCTL = SYSTEM_CALLS.shmctl
+MMAP, MUNMAP, MREMAP, MADVISE, MPROTECT, BRK, SHMAT = layout.SYSTEM_CALLS[:7]
+REMAP_FILE_PAGES, PKEY_MPROTECT, PROCESS_MADVISE = layout.SYSTEM_CALLS[7:10]
+SHMCTL = layout.SYSTEM_CALLS.shmctl
 MAP_TYPE, MAP_FIXED, MAP_LOCKED, MAP_HUGETLB, MAP_FIXED_NOREPLACE = 0xF, 0x10, 0x2000, 0x40000, 0x100000
 MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
 SHM_REMAP, IPC_STAT = 0o40000, 2
@@ -97,9 +76,9 @@ def hooks_are_intact() -> bool:
 def kinds_in_doubt(cache: Cache) -> int:
     """A mask of the kinds of region that can be hit only after asking their monitor."""
     if not (cache.is_hooked and hooks_are_intact()):
-        return (1 << HOOKED) | (1 << WATCHED)
+        return (1 << layout.HOOKED) | (1 << layout.WATCHED)
     is_reading_an_event = atomic_load(tables().address_of_monitor_busy)
-    return (1 << WATCHED) * ((is_reading_an_event | tables().hooks_missed_a_change) != 0)
+    return (1 << layout.WATCHED) * ((is_reading_an_event | tables().hooks_missed_a_change) != 0)
 
 
 @builtin
@@ -110,8 +89,8 @@ def check_hooks() -> int:
     lock()
     if tables().hooks_trusted_until != 0 and not hooks_are_intact():
         tables().hooks_trusted_until = 0
-        stop_trusting(HOOKED, 0, EVERYTHING)
-        stop_trusting(IDENTIFIED, 0, HOST_LIMIT)
+        stop_trusting(layout.HOOKED, 0, layout.EVERYTHING)
+        stop_trusting(layout.IDENTIFIED, 0, layout.HOST_LIMIT)
     unlock()
     return 0
 
@@ -121,19 +100,19 @@ def mark_regions(start: int, end: int, kinds: int, reason: int) -> None:
     """The reason is 0 for a mapping that has just been made there."""
     if lock_in_hook():
         if reason == NOT_NEEDED:  # A shared mapping keeps its pages through that, so its holder may be right.
-            pages_changed(kinds & (1 << IDENTIFIED), start, end, AT_RISK)
-            kinds = kinds & ~(1 << IDENTIFIED) | PRIVATE_ONLY
-        pages_changed(kinds, start, end, AT_RISK if reason == AT_RISK else UNMAPPED)
+            pages_changed(kinds & (1 << layout.IDENTIFIED), start, end, layout.AT_RISK)
+            kinds = kinds & ~(1 << layout.IDENTIFIED) | layout.PRIVATE_ONLY
+        pages_changed(kinds, start, end, layout.AT_RISK if reason == layout.AT_RISK else layout.UNMAPPED)
         if reason == 0:
-            hand_over(start, end, OURS)
+            locks.hand_over(start, end, locks.OURS)
         unlock_in_hook()
 
 
 @inlined
 def end_of(start: int, nbytes: int) -> int:
     """The end of a range of pages. One that Linux would refuse comes out empty."""
-    is_valid = start % PAGE == 0 and 0 <= start < HOST_LIMIT and 0 < nbytes < HOST_LIMIT
-    return min(start + align_up(nbytes, PAGE), HOST_LIMIT) if is_valid else start
+    is_valid = start % layout.PAGE == 0 and 0 <= start < layout.HOST_LIMIT and 0 < nbytes < layout.HOST_LIMIT
+    return min(start + align_up(nbytes, layout.PAGE), layout.HOST_LIMIT) if is_valid else start
 
 
 @inlined
@@ -143,8 +122,8 @@ def report_change(start: int, end: int, reason: int) -> None:
         process.hooks_probe = 0
     is_trusted = process.hook_lapses < process.hooks_trusted_until
     # A chunk keeps its pages through mprotect. It is not given up at a lapse, so it needs whatever is still seen.
-    is_mprotect = reason == AT_RISK and end - start < HOST_LIMIT
-    kinds = HOOKED_KINDS * is_trusted | (1 << CHUNK) * (not is_mprotect)
+    is_mprotect = reason == layout.AT_RISK and end - start < layout.HOST_LIMIT
+    kinds = layout.HOOKED_KINDS * is_trusted | (1 << layout.CHUNK) * (not is_mprotect)
     if start < end and kinds != 0 and may_touch_a_region(start, end):
         mark_regions(start, end, kinds, reason)
 
@@ -226,11 +205,11 @@ def note_mapping(start: int, nbytes: int, is_private: bool) -> None:
 def on_mmap(hooked: SystemCall) -> int:
     start, nbytes, flags = hooked.first, hooked.second, hooked.fourth
     replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED
-    result = take_pages(hooked, start, end_of(start, nbytes * replaces), UNMAPPED)
+    result = take_pages(hooked, start, end_of(start, nbytes * replaces), layout.UNMAPPED)
     sort = flags & (MAP_TYPE | mmap.MAP_ANONYMOUS | MAP_HUGETLB)
     note_mapping(result, nbytes, sort == mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if has_any(flags, MAP_LOCKED) and result >= 0:
-        note_locked_mapping(result, nbytes)
+        locks.note_locked_mapping(result, nbytes)
     return result
 
 
@@ -247,11 +226,13 @@ def on_mremap(hooked: SystemCall) -> int:
         target_end = end_of(hooked.fifth, new_bytes)
         slot = announce(hooked.fifth, target_end)
         fence()
-        report_change(hooked.fifth, target_end, UNMAPPED)
-        result = take_pages(hooked, start, old_end, UNMAPPED)
+        report_change(hooked.fifth, target_end, layout.UNMAPPED)
+        result = take_pages(hooked, start, old_end, layout.UNMAPPED)
         end_announcement(slot)
     else:
-        result = take_pages(hooked, start if may_move else new_end, old_end * (new_end > start), UNMAPPED)
+        result = take_pages(
+            hooked, start if may_move else new_end, old_end * (new_end > start), layout.UNMAPPED
+        )
     if result == start:
         note_mapping(old_end, new_end - old_end, False)
     else:
@@ -261,18 +242,20 @@ def on_mremap(hooked: SystemCall) -> int:
 
 @outlined
 def on_brk(hooked: SystemCall) -> int:
-    old_end, new_end = align_up(ask_linux(BRK, 0, 0, 0), PAGE), align_up(hooked.first, PAGE)
-    result = take_pages(hooked, new_end, old_end * (new_end > 0), UNMAPPED)
-    note_mapping(old_end, align_up(result, PAGE) - old_end, True)
+    old_end, new_end = align_up(ask_linux(BRK, 0, 0, 0), layout.PAGE), align_up(hooked.first, layout.PAGE)
+    result = take_pages(hooked, new_end, old_end * (new_end > 0), layout.UNMAPPED)
+    note_mapping(old_end, align_up(result, layout.PAGE) - old_end, True)
     return result
 
 
 @outlined
 def on_shmat(hooked: SystemCall) -> int:
-    status, start = scratch(SegmentStatus), hooked.second & -PAGE
+    status, start = scratch(SegmentStatus), hooked.second & -layout.PAGE
     ask_linux(SHMCTL, hooked.first, IPC_STAT, address_of(status))
     nbytes = max(status.nbytes, 1)
-    result = take_pages(hooked, start, end_of(start, nbytes * has_any(hooked.third, SHM_REMAP)), UNMAPPED)
+    result = take_pages(
+        hooked, start, end_of(start, nbytes * has_any(hooked.third, SHM_REMAP)), layout.UNMAPPED
+    )
     note_mapping(result, nbytes, False)
     return result
 
@@ -295,11 +278,11 @@ def on_system_call(hooked: SystemCall) -> int:
     if number == MMAP:
         return on_mmap(hooked)
     if number == MUNMAP:
-        return take_pages(hooked, start, end, UNMAPPED)
-    if is_lock_call(number):
-        return on_lock_call(hooked)
+        return take_pages(hooked, start, end, layout.UNMAPPED)
+    if locks.is_lock_call(number):
+        return locks.on_lock_call(hooked)
     if number == MREMAP or (number == MADVISE and is_refused_if_locked(hooked.third)):
-        lift_our_locks(start, end)
+        locks.lift_our_locks(start, end)
     if number == MREMAP:
         result = on_mremap(hooked)
         return on_mremap(hooked) if result == -errno.EFAULT and lift_watches(start, end) else result
@@ -308,13 +291,13 @@ def on_system_call(hooked: SystemCall) -> int:
     if number == SHMAT:
         return on_shmat(hooked)
     if number == PROCESS_MADVISE:  # Its ranges are in memory that may not be readable.
-        return take_pages(hooked, 0, HOST_LIMIT * discards_pages(hooked.fourth), AT_RISK)
+        return take_pages(hooked, 0, layout.HOST_LIMIT * discards_pages(hooked.fourth), layout.AT_RISK)
     if number == MPROTECT or number == PKEY_MPROTECT:
         if start < tables().libc_code.end and end > tables().libc_code.start:
             atomic_add(tables().address_of_hook_lapses, 1)
         keeps_access = has_all(hooked.third, mmap.PROT_READ | mmap.PROT_WRITE)
-        return take_pages(hooked, start, start if keeps_access else end, AT_RISK)
+        return take_pages(hooked, start, start if keeps_access else end, layout.AT_RISK)
     if number == MADVISE and (hooked.third & 0xFFFFFFFF) == mmap.MADV_DONTNEED:
         return take_pages(hooked, start, end, NOT_NEEDED)
     loses = number == REMAP_FILE_PAGES or (number == MADVISE and discards_pages(hooked.third))
-    return take_pages(hooked, start, end if loses else start, UNMAPPED)
+    return take_pages(hooked, start, end if loses else start, layout.UNMAPPED)

@@ -15,20 +15,11 @@ from mpool._kernels.core.roots import list_root, may_touch_a_region, unlist_root
 from mpool._kernels.core.slots import cut_out, insert_region
 from mpool._kernels.core.system_calls import SystemCall, ask_linux, lock_in_hook, make, unlock_in_hook
 from mpool._kernels.core.tree import next_overlap
-from mpool._native.layout import (
-    AT_RISK,
-    EVERY_KIND,
-    HOST_LIMIT,
-    IN_DEVICE,
-    PAGE,
-    SYSTEM_CALLS,
-    VALID,
-    Cache,
-    Extent,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, Extent
 
-MLOCK, MLOCK2, MUNLOCK, MLOCKALL, MUNLOCKALL = SYSTEM_CALLS[10:15]
-OURS, THE_PROGRAMS = VALID, 0
+MLOCK, MLOCK2, MUNLOCK, MLOCKALL, MUNLOCKALL = layout.SYSTEM_CALLS[10:15]
+OURS, THE_PROGRAMS = layout.VALID, 0
 
 
 @inlined
@@ -50,7 +41,7 @@ def is_lock_call(number: int) -> bool:
 def find_part(part: Extent, start: int, end: int, holder: int) -> bool:
     """Finds the first pages of a range that are listed for this holder. With none, `part` is empty and at `end`."""
     index = next_overlap(locks().root, start, end, 0) if start < end else 0
-    while index != 0 and (region_at(index).state & VALID) != holder:
+    while index != 0 and (region_at(index).state & layout.VALID) != holder:
         index = next_overlap(locks().root, start, end, index)
     part.start = part.end = end
     if index != 0:
@@ -67,7 +58,7 @@ def list_pages(start: int, end: int, holder: int) -> None:
 @kernel
 def hand_over(start: int, end: int, holder: int) -> None:
     part = scratch(Extent)
-    while find_part(part, start, end, holder ^ VALID):
+    while find_part(part, start, end, holder ^ layout.VALID):
         list_pages(part.start, part.end, holder)
         start = part.end
 
@@ -112,7 +103,7 @@ def give_up_regions(start: int, end: int) -> None:
     """These pages are no longer locked."""
     cache = at(Cache, tables().first_cache)
     while address_of(cache) != 0:
-        if locks_pages(cache) and invalidate_range(cache, start, end, EVERY_KIND, AT_RISK):
+        if locks_pages(cache) and invalidate_range(cache, start, end, layout.EVERY_KIND, layout.AT_RISK):
             leave_to_reaper(cache)
         cache = at(Cache, cache.next_cache)
 
@@ -131,12 +122,16 @@ def lift_our_locks(start: int, end: int) -> None:
 
 @outlined
 def on_lock_call(hooked: SystemCall) -> int:
-    number, start, end = hooked.number, hooked.first & -PAGE, align_up(hooked.first + hooked.second, PAGE)
+    number, start, end = (
+        hooked.number,
+        hooked.first & -layout.PAGE,
+        align_up(hooked.first + hooked.second, layout.PAGE),
+    )
     if number == MLOCKALL or number == MUNLOCKALL:
-        start, end = 0, HOST_LIMIT
+        start, end = 0, layout.HOST_LIMIT
     current = c.pthread_getspecific(bindings().thread_key)
-    is_devices = has_any(current, IN_DEVICE) and locks_pages(at(Cache, current - IN_DEVICE))
-    if not (0 <= start < end <= HOST_LIMIT and (is_devices or may_touch_a_region(start, end))):
+    is_devices = has_any(current, layout.IN_DEVICE) and locks_pages(at(Cache, current - layout.IN_DEVICE))
+    if not (0 <= start < end <= layout.HOST_LIMIT and (is_devices or may_touch_a_region(start, end))):
         return make(hooked)
     is_unlock = number == MUNLOCK or number == MUNLOCKALL
     result = 0 if is_devices and number == MUNLOCK else make(hooked)

@@ -12,28 +12,14 @@ from mpool._kernels.cache.releasing import end_pin
 from mpool._kernels.cache.staleness import end_owned_regions, leave_to_reaper
 from mpool._kernels.compiler.decorators import builtin, kernel
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch, tables
+from mpool._kernels.core import callbacks
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import lock, new_reference, unlock
 from mpool._kernels.core.bits import has_bit
 from mpool._kernels.core.call_lock import device_of
-from mpool._kernels.core.callbacks import (
-    RaisedError,
-    ask_aside,
-    call_aside,
-    postpone_error,
-    restore_error,
-    take_error,
-)
-from mpool._native.layout import (
-    EVERYTHING,
-    FOR_EVER,
-    OWNED,
-    Cache,
-    HandleFields,
-    Object,
-    OwnerFields,
-    OwnerObject,
-)
+from mpool._kernels.core.callbacks import RaisedError
+from mpool._native import layout
+from mpool._native.layout import Cache, HandleFields, Object, OwnerFields, OwnerObject
 
 
 @builtin
@@ -69,7 +55,7 @@ def deregister_for_owner(cache: Cache, start: int, end: int, can_wait: bool) -> 
     patience = PATIENCE_NANOSECONDS if device.lock == 0 else 0 if can_wait else cache.longest_stall
     is_done = deregister_all(cache, 0, patience)
     if is_done and not can_wait:
-        await_deregisters(cache, start, end, FOR_EVER if cache.is_fenced else patience)
+        await_deregisters(cache, start, end, layout.FOR_EVER if cache.is_fenced else patience)
     return is_done
 
 
@@ -78,9 +64,9 @@ def end_regions_in(cache: Cache, value: Object, number: int, may_lend: bool) -> 
     owner, window = at(OwnerFields, value), 0
     was_pinned = end_pin(cache, value)
     if cache.is_recorded:
-        call_aside(bindings().owner_ended, cache.python, number, True)
+        callbacks.call_aside(bindings().owner_ended, cache.python, number, True)
     if owner.memory != 0:
-        answer = ask_aside(bindings().window_of, cache.python, int(value), True)
+        answer = callbacks.ask_aside(bindings().window_of, cache.python, int(value), True)
         window = c.PyLong_AsLongLong(answer) if answer != 0 else -1
         c.Py_DecRef(answer)
     if window < 0:
@@ -92,9 +78,9 @@ def end_regions_in(cache: Cache, value: Object, number: int, may_lend: bool) -> 
             begin_loan(loan, value)
         c.PyErr_Clear()
     lock()
-    kinds = end_owned_regions(cache, start, end, number, loan) | (was_pinned << OWNED)
+    kinds = end_owned_regions(cache, start, end, number, loan) | (was_pinned << layout.OWNED)
     is_urgent = kinds != 0 and (
-        cache.by_address or (has_bit(kinds, OWNED) and device_of(cache).allows_any_thread)
+        cache.by_address or (has_bit(kinds, layout.OWNED) and device_of(cache).allows_any_thread)
     )
     if kinds != 0 and not is_urgent:
         leave_to_reaper(cache)
@@ -104,20 +90,20 @@ def end_regions_in(cache: Cache, value: Object, number: int, may_lend: bool) -> 
         is_done = deregister_for_owner(cache, start, end, loan != 0 or not cache.by_address)
         if c.PyErr_Occurred() != 0:  # Ctrl-C must not leave the region behind, so it is raised later.
             error = scratch(RaisedError)
-            take_error(error)
+            callbacks.take_error(error)
             is_done = deregister_for_owner(cache, start, end, loan != 0 or not cache.by_address)
             c.PyErr_Clear()
-            postpone_error(value, error)
+            callbacks.postpone_error(value, error)
         drop_objects(cache)
         if not is_done or cache.has_work != 0:
-            call_aside(bindings().after_owner_end, cache.python, is_done, True)
+            callbacks.call_aside(bindings().after_owner_end, cache.python, is_done, True)
 
 
 @kernel
 def end_regions_of(value: Object, number: int, may_lend: bool) -> None:
     """With `may_lend`, its allocator has yet to free its memory, and will ask us first."""
-    earlier, last = scratch(RaisedError), EVERYTHING
-    take_error(earlier)
+    earlier, last = scratch(RaisedError), layout.EVERYTHING
+    callbacks.take_error(earlier)
     while True:  # Caches may open and close during a call, so the list is searched anew for each.
         cache, each = at(Cache, 0), at(Cache, tables().first_cache)
         while address_of(each) != 0:
@@ -129,4 +115,4 @@ def end_regions_of(value: Object, number: int, may_lend: bool) -> None:
         last, python = cache.number, new_reference(cache.python)
         end_regions_in(cache, value, number, may_lend)
         c.Py_DecRef(python)
-    restore_error(earlier)
+    callbacks.restore_error(earlier)

@@ -37,42 +37,14 @@ from mpool._kernels.core.roots import list_root, unlist_root
 from mpool._kernels.core.slots import leave_tree, vacate_region
 from mpool._kernels.core.tickets import hold_has, hold_in, hold_on, index_of, region_of
 from mpool._kernels.core.tree import next_overlap, overlap_after
-from mpool._native.layout import (
-    CACHE_LINE,
-    CLOSED_TO_CALLS,
-    COVERS,
-    DEREGISTERS_DUE,
-    EVERYTHING,
-    HINT_SLOTS,
-    HOLD,
-    HOLDERS,
-    LENT,
-    LISTED,
-    LIVE,
-    OVER_BUDGET,
-    PHASE,
-    QUEUED,
-    REFERENCED,
-    REGISTERING,
-    SHARED,
-    STALE,
-    VALID,
-    WATCHED,
-    WORK_AT_NEXT_CALL,
-    WORK_NOW,
-    Cache,
-    Hold,
-    IdleBudget,
-    IntList,
-    Region,
-    RegionIndex,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, Hold, IdleBudget, IntList, Region, RegionIndex
 
 
 @inlined
 def hint_for(cache: Cache, address: int) -> int:
     """Where the region last seen at this address is noted. A hint may be wrong; the tree is the authority."""
-    return cache.page_hints + 4 * ((address >> 12) & (HINT_SLOTS - 1))
+    return cache.page_hints + 4 * ((address >> 12) & (layout.HINT_SLOTS - 1))
 
 
 @inlined
@@ -83,13 +55,13 @@ def hinted(cache: Cache, address: int) -> RegionIndex:
 @inlined
 def try_state(cache: Cache, region: Region, old: int, new: int) -> bool:
     """A region becomes idle, or ceases to be, only through here, so the count of idle bytes is always right."""
-    require(phase_of(new) == LIVE or not has_any(new, VALID), "only a live region is valid")
+    require(phase_of(new) == layout.LIVE or not has_any(new, layout.VALID), "only a live region is valid")
     # Read first: without the lock, an idle region may be reused at once.
     start, end = region.start, region.end
     budget = at(IdleBudget, cache.budget)  # Read once, since the cache may leave it.
     if address_of(budget) != 0 and budget.has_surcharges:
-        end += note_at(RegionIndex((address_of(region) - tables().regions) // CACHE_LINE)).surcharge
-    if not has_any(old, VALID):  # Then no thread changes it without the lock.
+        end += note_at(RegionIndex((address_of(region) - tables().regions) // layout.CACHE_LINE)).surcharge
+    if not has_any(old, layout.VALID):  # Then no thread changes it without the lock.
         require_lock()
         store_release(region.address_of_state, new)
     elif not compare_exchange(region.address_of_state, old, new):
@@ -120,17 +92,17 @@ def change_state(cache: Cache, region: Region, clear: int, add: int) -> int:
 def enter_phase(cache: Cache, index: RegionIndex, phase: int) -> None:
     """Queues or claims a region, which no lookup will find again."""
     old = region_at(index).state
-    require(LIVE <= phase_of(old) < phase, "a region goes from live to queued to deregistering")
-    change_state(cache, region_at(index), VALID | LISTED | PHASE, phase)
-    if has_any(old, LISTED):
+    require(layout.LIVE <= phase_of(old) < phase, "a region goes from live to queued to deregistering")
+    change_state(cache, region_at(index), layout.VALID | layout.LISTED | layout.PHASE, phase)
+    if has_any(old, layout.LISTED):
         list_remove(cache.lru, index)
-    if kind_of(old) == WATCHED:
+    if kind_of(old) == layout.WATCHED:
         ask_for_tidying()
-    if phase_of(old) == QUEUED:
+    if phase_of(old) == layout.QUEUED:
         list_remove(cache.pending_deregister, index)
-    if phase == QUEUED:
+    if phase == layout.QUEUED:
         list_append(cache.pending_deregister, index)
-        cache.has_work |= DEREGISTERS_DUE
+        cache.has_work |= layout.DEREGISTERS_DUE
     if CHECKED:
         check_lists(cache)
 
@@ -145,18 +117,20 @@ def give_reason(index: RegionIndex, reason: int) -> None:
 @kernel
 def withdraw(cache: Cache, index: RegionIndex, mark: int) -> None:
     """No lookup finds it from now on. It is queued now if idle, else at its last release."""
-    if (change_state(cache, region_at(index), VALID | mark, mark) & (PHASE | HOLDERS)) == LIVE:
-        enter_phase(cache, index, QUEUED)
+    if (
+        change_state(cache, region_at(index), layout.VALID | mark, mark) & (layout.PHASE | layout.HOLDERS)
+    ) == layout.LIVE:
+        enter_phase(cache, index, layout.QUEUED)
 
 
 @kernel
 def stop_keeping(cache: Cache, index: RegionIndex) -> None:
     """The region has just become of a sort that is not kept idle. It leaves the LRU list, and goes if it is idle."""
     region = region_at(index)
-    if has_any(region.state, LISTED):
-        change_state(cache, region, LISTED, 0)
+    if has_any(region.state, layout.LISTED):
+        change_state(cache, region, layout.LISTED, 0)
         list_remove(cache.lru, index)
-    if (atomic_load(region.address_of_state) & (PHASE | HOLDERS)) == LIVE:
+    if (atomic_load(region.address_of_state) & (layout.PHASE | layout.HOLDERS)) == layout.LIVE:
         withdraw(cache, index, 0)
 
 
@@ -170,12 +144,14 @@ def add_hold(cache: Cache, index: RegionIndex, start: int, end: int) -> Hold:
     region = region_at(index)
     require_lock()
     require(
-        region.cache == cache.number and phase_of(region.state) <= LIVE,
+        region.cache == cache.number and phase_of(region.state) <= layout.LIVE,
         "no hold is taken on a region that is leaving",
     )
-    if kind_of(change_state(cache, region, 0, HOLD)) == SHARED and covers(cache, region, start, end):
+    if kind_of(change_state(cache, region, 0, layout.HOLD)) == layout.SHARED and covers(
+        cache, region, start, end
+    ):
         region.covering += 1
-        return hold_on(index, COVERS)
+        return hold_on(index, layout.COVERS)
     return hold_on(index, 0)
 
 
@@ -188,14 +164,14 @@ def limit_cover(cache: Cache, holds: IntList, start: int, end: int) -> None:
         is_of_this_range = (region.start < end) & (region.end > start)
         if (
             cache.open
-            and hold_has(hold, COVERS)
+            and hold_has(hold, layout.COVERS)
             and is_of_this_range
             and not covers(cache, region, start, end)
         ):
             lock()
             region.covering -= 1
             unlock()
-            c.PyList_SetItem(holds, position, c.PyLong_FromLongLong(int(hold) & ~COVERS))
+            c.PyList_SetItem(holds, position, c.PyLong_FromLongLong(int(hold) & ~layout.COVERS))
 
 
 @kernel
@@ -204,20 +180,24 @@ def last_hold_gone(cache: Cache, index: RegionIndex, state: int, is_one_of_many:
     region = region_at(index)
     if region.cache == 0:
         vacate_region(index)
-    elif phase_of(state) == REGISTERING:
-        if kind_of(state) == WATCHED:
+    elif phase_of(state) == layout.REGISTERING:
+        if kind_of(state) == layout.WATCHED:
             ask_for_tidying()
         leave_tree(cache, index)
         vacate_region(index)
-    elif has_any(state, VALID) and kind_of(state) < SHARED and load(owner_link(index)) != LENT:
-        if not (is_one_of_many and has_any(state, LISTED)):
-            if has_any(state, LISTED):
+    elif (
+        has_any(state, layout.VALID)
+        and kind_of(state) < layout.SHARED
+        and load(owner_link(index)) != layout.LENT
+    ):
+        if not (is_one_of_many and has_any(state, layout.LISTED)):
+            if has_any(state, layout.LISTED):
                 list_remove(cache.lru, index)
             list_append(cache.lru, index)
-            if (state & (LISTED | REFERENCED)) != LISTED:
-                change_state(cache, region, LISTED | REFERENCED, LISTED)
+            if (state & (layout.LISTED | layout.REFERENCED)) != layout.LISTED:
+                change_state(cache, region, layout.LISTED | layout.REFERENCED, layout.LISTED)
         if over_idle_budget(cache):
-            cache.has_work |= OVER_BUDGET
+            cache.has_work |= layout.OVER_BUDGET
         if CHECKED:
             check_lists(cache)
     else:
@@ -229,15 +209,17 @@ def drop_one_hold(cache: Cache, hold: Hold, is_one_of_many: bool) -> None:
     """Moving a region in the LRU list touches two others, so a batch only marks its many as used."""
     index = index_of(hold)
     require_lock()
-    require((region_at(index).state & HOLDERS) >= HOLD, "a reference count never falls below zero")
     require(
-        region_at(index).covering >= hold_has(hold, COVERS),
+        (region_at(index).state & layout.HOLDERS) >= layout.HOLD, "a reference count never falls below zero"
+    )
+    require(
+        region_at(index).covering >= hold_has(hold, layout.COVERS),
         "the count of covering holds never falls below zero",
     )
-    region_at(index).covering -= hold_has(hold, COVERS)
-    mark = REFERENCED * is_one_of_many
-    state = change_state(cache, region_at(index), mark, mark - HOLD)
-    if not has_any(state, HOLDERS):
+    region_at(index).covering -= hold_has(hold, layout.COVERS)
+    mark = layout.REFERENCED * is_one_of_many
+    state = change_state(cache, region_at(index), mark, mark - layout.HOLD)
+    if not has_any(state, layout.HOLDERS):
         last_hold_gone(cache, index, state, is_one_of_many)
 
 
@@ -251,8 +233,8 @@ def publish_region(cache: Cache, index: RegionIndex, form: int) -> None:
     """The region has its key, in this form."""
     region = region_at(index)
     nbytes = region.end - region.start
-    usable = (not has_any(region.state, STALE)) & (cache.open != 0)
-    change_state(cache, region, 0, LIVE | form | (VALID * usable))
+    usable = (not has_any(region.state, layout.STALE)) & (cache.open != 0)
+    change_state(cache, region, 0, layout.LIVE | form | (layout.VALID * usable))
     store32(hint_for(cache, region.start), int(index))
     tables().last_serial += 1
     node_at(index).serial = tables().last_serial
@@ -272,11 +254,12 @@ def retire_region(cache: Cache, index: RegionIndex, serial: int, if_idle: int, r
     is_same = (
         region.cache == cache.number
         and node_at(index).serial == serial
-        and phase_of(region.state) != REGISTERING
+        and phase_of(region.state) != layout.REGISTERING
     )
     state = atomic_load(region.address_of_state)
     retired = is_same and (
-        not if_idle or (not has_any(state, HOLDERS) and try_state(cache, region, state, state & ~VALID))
+        not if_idle
+        or (not has_any(state, layout.HOLDERS) and try_state(cache, region, state, state & ~layout.VALID))
     )
     if retired:
         give_reason(index, reason)
@@ -297,7 +280,7 @@ def list_regions(cache: Cache, start: int, end: int, kinds: int, found: IntList)
         index = overlap_after(cache.root, start, end, place, index)
         region = region_at(index)
         place = region.start
-        is_wanted = has_any(region.state, VALID) and has_bit(kinds, kind_of(region.state))
+        is_wanted = has_any(region.state, layout.VALID) and has_bit(kinds, kind_of(region.state))
         is_listed = kinds == 0 or (is_wanted and region.covering == 0)
         unlock()
         if index == 0:
@@ -309,7 +292,7 @@ def list_regions(cache: Cache, start: int, end: int, kinds: int, found: IntList)
 @builtin
 def open_cache(cache: Cache) -> None:
     lock()
-    cache.page_hints = tables().page_hints + (cache.number & 7) * (HINT_SLOTS // 2 + 4160)
+    cache.page_hints = tables().page_hints + (cache.number & 7) * (layout.HINT_SLOTS // 2 + 4160)
     cache.next_cache = tables().first_cache
     tables().first_cache = address_of(cache)
     cache.open = 1
@@ -323,7 +306,7 @@ def close_cache(cache: Cache) -> None:
     lock()
     if cache.open:
         cache.open = 0
-        atomic_add(cache.address_of_calls, CLOSED_TO_CALLS)
+        atomic_add(cache.address_of_calls, layout.CLOSED_TO_CALLS)
         cache.fast_path = 0
         cache.lockfree_kinds = 0
         unlist_root(cache)
@@ -331,10 +314,10 @@ def close_cache(cache: Cache) -> None:
         while atomic_load(link) != address_of(cache):
             link = at(Cache, atomic_load(link)).address_of_next_cache
         store_release(link, cache.next_cache)
-        index = next_overlap(cache.root, 0, EVERYTHING, 0)
+        index = next_overlap(cache.root, 0, layout.EVERYTHING, 0)
         while index != 0:
-            change_state(cache, region_at(index), VALID, 0)
-            index = next_overlap(cache.root, 0, EVERYTHING, index)
+            change_state(cache, region_at(index), layout.VALID, 0)
+            index = next_overlap(cache.root, 0, layout.EVERYTHING, index)
     unlock()
 
 
@@ -364,5 +347,5 @@ def flag_work(cache: Cache, work: int) -> None:
 def take_work(cache: Cache) -> None:
     """Python is about to do all that is its to do."""
     lock()
-    cache.has_work &= ~(WORK_NOW | WORK_AT_NEXT_CALL | OVER_BUDGET)
+    cache.has_work &= ~(layout.WORK_NOW | layout.WORK_AT_NEXT_CALL | layout.OVER_BUDGET)
     unlock()

@@ -11,36 +11,25 @@ from mpool._kernels.core.bits import has_any, is_idle, phase_of
 from mpool._kernels.core.callbacks import call_aside
 from mpool._kernels.core.records import end_registration_record, is_held, set_handle
 from mpool._kernels.core.tickets import hold_has, hold_in, hold_of, index_of, slot_of
-from mpool._native.layout import (
-    FOR_EVER,
-    FRESH,
-    NOT_KEPT,
-    ONE_OF_MANY,
-    OWNER_ENDED,
-    QUEUED,
-    UNDO,
-    Cache,
-    HandleFields,
-    Hold,
-    IntList,
-    Object,
-    OwnerFields,
-    OwnerObject,
-    Ticket,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, HandleFields, Hold, IntList, Object, OwnerFields, OwnerObject, Ticket
 
 
 @inlined
 def release_hold(cache: Cache, hold: Hold, kept: Object, how: int) -> None:
     """The lock is held. If the region leaves now, it takes over the keeping of the memory."""
     index = index_of(hold)
-    if has_any(how, UNDO) and hold_has(hold, FRESH):
+    if has_any(how, layout.UNDO) and hold_has(hold, layout.FRESH):
         withdraw(cache, index, 0)
-    drop_one_hold(cache, hold, has_any(how, ONE_OF_MANY))
-    if has_any(how, NOT_KEPT) and is_idle(region_at(index).state) and region_at(index).cache == cache.number:
-        give_reason(index, OWNER_ENDED)
+    drop_one_hold(cache, hold, has_any(how, layout.ONE_OF_MANY))
+    if (
+        has_any(how, layout.NOT_KEPT)
+        and is_idle(region_at(index).state)
+        and region_at(index).cache == cache.number
+    ):
+        give_reason(index, layout.OWNER_ENDED)
         withdraw(cache, index, 0)
-    is_leaving = phase_of(region_at(index).state) >= QUEUED and region_at(index).cache == cache.number
+    is_leaving = phase_of(region_at(index).state) >= layout.QUEUED and region_at(index).cache == cache.number
     if is_leaving and kept != 0 and kept != bindings().none and note_at(index).released == 0:
         note_at(index).released = new_reference(kept)
 
@@ -84,10 +73,10 @@ def end_pin(cache: Cache, owner: OwnerObject) -> int:
     c.PyDict_DelItem(at(OwnerFields, owner).pins, cache.python)
     ticket, pin.ticket = pin.ticket, 0
     lock()
-    release_ticket(cache, ticket, 0, NOT_KEPT)
+    release_ticket(cache, ticket, 0, layout.NOT_KEPT)
     unlock()
     if pin.parts != 0:
-        release_holds(cache, pin.parts, 0, NOT_KEPT)
+        release_holds(cache, pin.parts, 0, layout.NOT_KEPT)
     if cache.is_recorded:
         call_aside(bindings().observe_end, value, 0, True)
     c.Py_DecRef(value)
@@ -99,5 +88,5 @@ def await_release(cache: Cache, start: int, end: int, revokes: bool) -> bool:
     """Another thread may have taken the deregisters that a release has brought due. Returns whether it saw them end."""
     if not (revokes or cache.by_address) or current_cache() != 0:
         return False
-    patience = FOR_EVER if revokes or cache.is_fenced else PATIENCE_NANOSECONDS
+    patience = layout.FOR_EVER if revokes or cache.is_fenced else PATIENCE_NANOSECONDS
     return await_deregisters(cache, start, end, patience) != 0

@@ -6,20 +6,14 @@ from mpool._kernels.compiler.intrinsics import at, bindings, call, scratch
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import new_reference
 from mpool._kernels.core.callbacks import RaisedError, postpone_error, take_error
-from mpool._native.layout import (
-    STORAGE_OWNER,
-    AnyObject,
-    ArrayClosure,
-    ArrayHandler,
-    OwnerFields,
-    OwnerObject,
-)
+from mpool._native import layout
+from mpool._native.layout import AnyObject, ArrayClosure, ArrayHandler, OwnerFields, OwnerObject
 
 
 @inlined
 def has_known_fields(owner: OwnerFields) -> bool:
     return (
-        owner.form == STORAGE_OWNER
+        owner.form == layout.STORAGE_OWNER
         and owner.number > 0
         and owner.memory == 0
         and bindings().storage_offset != 0

@@ -30,17 +30,8 @@ from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import last_errno, lock, unlock
 from mpool._kernels.core.clock import monotonic_nanoseconds
 from mpool._kernels.core.file_status import FileStatus, identify
-from mpool._native.layout import (
-    DISCARD_SLOTS,
-    EVERYTHING,
-    MONITOR_FAILED,
-    MONITOR_RUNNING,
-    MONITOR_STOPPED,
-    PAGE,
-    UNMAPPED,
-    WATCHED,
-    Discard,
-)
+from mpool._native import layout
+from mpool._native.layout import Discard
 
 UFFDIO_WRITEPROTECT = 0xC018AA06
 EVENT_REMAP, EVENT_REMOVE, EVENT_UNMAP = 0x14, 0x15, 0x16
@@ -73,7 +64,7 @@ def apply_event(event: Event, may_be_hooked: bool) -> None:
     code = event.code & 0xFF
     end = event.start + event.length if code == EVENT_REMAP else event.end
     if code == EVENT_REMOVE:
-        discard = item(Discard, tables().discards, tables().discards_seen % DISCARD_SLOTS)
+        discard = item(Discard, tables().discards, tables().discards_seen % layout.DISCARD_SLOTS)
         discard.start = event.start
         discard.end = end
         discard.time = c.time(0)
@@ -87,7 +78,7 @@ def apply_event(event: Event, may_be_hooked: bool) -> None:
         add_unconfirmed_watch(event.end, event.end + event.length)
         note_watch_edges(2)
     # A hook would have left no region valid.
-    is_missed = pages_changed(1 << WATCHED, event.start, end, UNMAPPED) or not may_be_hooked
+    is_missed = pages_changed(1 << layout.WATCHED, event.start, end, layout.UNMAPPED) or not may_be_hooked
     if is_missed and end > event.start and hooks_are_intact():
         tables().hooks_missed_a_change = 1
 
@@ -99,9 +90,11 @@ def read_event(fd: int) -> bool:
     lock()
     # Raised before read(): munmap returns as soon as the event is read, and a lookup must not slip in between.
     atomic_add(tables().address_of_monitor_busy, 1)
-    may_be_hooked = is_changing(0, EVERYTHING)  # Asked first, while the call still waits for us.
+    may_be_hooked = is_changing(0, layout.EVERYTHING)  # Asked first, while the call still waits for us.
     is_event = c.read(fd, address_of(event), EVENT_BYTES) == EVENT_BYTES
-    is_last = is_event and event.start == tables().stop_page and tables().monitor_state != MONITOR_RUNNING
+    is_last = (
+        is_event and event.start == tables().stop_page and tables().monitor_state != layout.MONITOR_RUNNING
+    )
     if is_event and not is_last and EVENT_REMAP <= (event.code & 0xFF) <= EVENT_UNMAP:
         apply_event(event, may_be_hooked)
     store_release(tables().address_of_monitor_busy, 0)
@@ -158,39 +151,39 @@ def start_monitor(fd: int, thread: int) -> int:
     process.userfaultfd_inode = status.inode
     process.userfaultfd_device = status.device
     process.monitor_errno = 0
-    store_release(process.address_of_monitor_state, MONITOR_RUNNING)
+    store_release(process.address_of_monitor_state, layout.MONITOR_RUNNING)
     return 0
 
 
 @kernel
 def leave_running_state(state: int, cause: int) -> None:
     lock()
-    if tables().monitor_state == MONITOR_RUNNING:
+    if tables().monitor_state == layout.MONITOR_RUNNING:
         tables().monitor_state = state
         tables().monitor_errno = cause
-        trim_watches(0, EVERYTHING)
-        stop_trusting(WATCHED, 0, EVERYTHING)
+        trim_watches(0, layout.EVERYTHING)
+        stop_trusting(layout.WATCHED, 0, layout.EVERYTHING)
     unlock()
 
 
 @builtin
 def check_userfaultfd() -> int:
     """Whether the monitor runs and the program's copy of the descriptor is still ours. If not, the monitor fails."""
-    if tables().monitor_state == MONITOR_RUNNING and not is_our_descriptor():
-        leave_running_state(MONITOR_FAILED, errno.EBADF)
-    return tables().monitor_state == MONITOR_RUNNING
+    if tables().monitor_state == layout.MONITOR_RUNNING and not is_our_descriptor():
+        leave_running_state(layout.MONITOR_FAILED, errno.EBADF)
+    return tables().monitor_state == layout.MONITOR_RUNNING
 
 
 @builtin
 def stop_monitor() -> None:
     """Tells the thread to end. With its descriptor go all the watches that are left."""
     is_open = check_userfaultfd()
-    leave_running_state(MONITOR_STOPPED, 0)
+    leave_running_state(layout.MONITOR_STOPPED, 0)
     if is_open:
         c.close(tables().userfaultfd)
     tables().userfaultfd = -1
     if tables().stop_page != 0:
-        c.munmap(tables().stop_page, PAGE)
+        c.munmap(tables().stop_page, layout.PAGE)
         lock()  # munmap returns before the thread has looked at the event, which it does holding the lock.
         tables().stop_page = 0
         unlock()
@@ -220,13 +213,13 @@ def sync_unmap_events() -> int:
 
     Linux frees an address before it queues the event, so another thread can map it and get here first.
     """
-    if tables().monitor_state != MONITOR_RUNNING:
+    if tables().monitor_state != layout.MONITOR_RUNNING:
         return 0
     status = probe_userfaultfd()
     if status == errno.EAGAIN:
         status = wait_out_changes()
     if status != errno.EAGAIN and status != errno.EINVAL:
-        leave_running_state(MONITOR_FAILED, errno.EBADF)
+        leave_running_state(layout.MONITOR_FAILED, errno.EBADF)
     elif atomic_load(tables().address_of_monitor_busy):
         lock()
         unlock()
@@ -239,10 +232,10 @@ def was_discarded_lately(start: int, end: int) -> int:
     lock()
     seen, since = tables().discards_seen, c.time(0) - DISCARD_SECONDS
     found = False
-    for age in range(min(seen, DISCARD_SLOTS)):
-        discard = item(Discard, tables().discards, (seen - 1 - age) % DISCARD_SLOTS)
+    for age in range(min(seen, layout.DISCARD_SLOTS)):
+        discard = item(Discard, tables().discards, (seen - 1 - age) % layout.DISCARD_SLOTS)
         if discard.time < since or found:
             break
-        found = ((discard.start < end) & (discard.end > start)) | (age == DISCARD_SLOTS - 1)
+        found = ((discard.start < end) & (discard.end > start)) | (age == layout.DISCARD_SLOTS - 1)
     unlock()
     return found

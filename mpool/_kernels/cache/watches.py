@@ -16,23 +16,11 @@ from mpool._kernels.core.bits import has_any, kind_of, phase_of
 from mpool._kernels.core.slots import cut_out, insert_region
 from mpool._kernels.core.system_calls import ask_linux, lock_in_hook, unlock_in_hook
 from mpool._kernels.core.tree import next_overlap
-from mpool._native.layout import (
-    EVERY_KIND,
-    EVERYTHING,
-    INVALIDATED,
-    LIVE,
-    MONITOR_RUNNING,
-    PAGE,
-    SYSTEM_CALLS,
-    VALID,
-    WATCHED,
-    Cache,
-    Extent,
-    RegionIndex,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, Extent, RegionIndex
 
 UFFDIO_REGISTER, UFFDIO_UNREGISTER, WRITE_PROTECT_MODE = 0xC020AA00, 0x8010AA01, 2
-MREMAP, MS_ASYNC = SYSTEM_CALLS.mremap, 1
+MREMAP, MS_ASYNC = layout.SYSTEM_CALLS.mremap, 1
 
 
 @c_struct
@@ -76,14 +64,14 @@ def doubt_watches(start: int, end: int) -> None:
     """The next miss there asks Linux again."""
     index = next_overlap(watches().root, start, end, 0)
     while index != 0:
-        region_at(index).state &= ~VALID
+        region_at(index).state &= ~layout.VALID
         index = next_overlap(watches().root, start, end, index)
 
 
 @kernel
 def watch_covering(start: int, end: int) -> RegionIndex:
     index = next_overlap(watches().root, end - 1, start + 1, 0)
-    return index if has_any(region_at(index).state, VALID) else 0
+    return index if has_any(region_at(index).state, layout.VALID) else 0
 
 
 @builtin
@@ -116,7 +104,7 @@ def tell_linux(command: int, start: int, end: int) -> int:
 @kernel
 def is_edge_of_mapping(edge: int) -> bool:
     """Asks to grow the two pages at the edge past every address. That always fails, and the errno tells."""
-    return ask_linux(MREMAP, edge - PAGE, 2 * PAGE, tables().impossible_bytes) != -errno.ENOMEM
+    return ask_linux(MREMAP, edge - layout.PAGE, 2 * layout.PAGE, tables().impossible_bytes) != -errno.ENOMEM
 
 
 @builtin
@@ -137,10 +125,10 @@ def set_watch(start: int, end: int, is_wanted: int) -> int:
 @outlined
 def lift_watches(start: int, end: int) -> bool:
     """The edge of a watch may have made the program's mremap fail. Returns whether to try it again."""
-    if tables().monitor_state != MONITOR_RUNNING or not lock_in_hook():
+    if tables().monitor_state != layout.MONITOR_RUNNING or not lock_in_hook():
         return False
     if next_overlap(watches().root, start, end, 0) != 0:
-        stop_trusting(WATCHED, start, end)
+        stop_trusting(layout.WATCHED, start, end)
         doubt_watches(start, end)
         tell_linux(UFFDIO_UNREGISTER, start, end)
     unlock_in_hook()
@@ -153,7 +141,7 @@ def confirm_watch(start: int, end: int) -> None:
     index = next_overlap(watches().root, start, end, 0)
     while index != 0:
         if region_at(index).start >= start and region_at(index).end <= end:
-            region_at(index).state |= VALID
+            region_at(index).state |= layout.VALID
         index = next_overlap(watches().root, start, end, index)
     unlock()
 
@@ -162,7 +150,7 @@ def confirm_watch(start: int, end: int) -> None:
 def next_watch(after: int, bounds: Extent) -> RegionIndex:
     """Finds the first watch that reaches past an address. Returns 0 if there is none."""
     lock()
-    index = next_overlap(watches().root, after, EVERYTHING, 0)
+    index = next_overlap(watches().root, after, layout.EVERYTHING, 0)
     bounds.start = region_at(index).start
     bounds.end = region_at(index).end
     unlock()
@@ -175,7 +163,10 @@ def has_watched_region(start: int, end: int) -> bool:
     while address_of(cache) != 0:
         index = next_overlap(cache.root, start, end, 0)
         while index != 0:
-            if kind_of(region_at(index).state) == WATCHED and phase_of(region_at(index).state) <= LIVE:
+            if (
+                kind_of(region_at(index).state) == layout.WATCHED
+                and phase_of(region_at(index).state) <= layout.LIVE
+            ):
                 return True
             index = next_overlap(cache.root, start, end, index)
         cache = at(Cache, cache.next_cache)
@@ -188,7 +179,7 @@ def give_up_watch(start: int, end: int, by_force: int) -> int:
     lock()
     is_needed = has_watched_region(start, end)
     if is_needed and by_force:
-        stop_trusting(WATCHED, start, end)
+        stop_trusting(layout.WATCHED, start, end)
     if by_force or not is_needed:
         doubt_watches(start, end)
     unlock()
@@ -207,7 +198,7 @@ def forget_watch(start: int, end: int) -> None:
 def invalidate_for_caller(cache: Cache, start: int, end: int) -> None:
     """The caller's word concerns every kind of region. It may know of a change that sent no event and
     ended the watch, so the watch is doubted too."""
-    invalidate_range(cache, start, end, EVERY_KIND, INVALIDATED)
+    invalidate_range(cache, start, end, layout.EVERY_KIND, layout.INVALIDATED)
     doubt_watches(start, end)
 
 

@@ -28,18 +28,8 @@ from mpool._kernels.core.basics import (
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.holders import flag_new_holder, next_holder, unindex_holder
 from mpool._kernels.core.tickets import record_of, slot_of, ticket_for
-from mpool._native.layout import (
-    DAMAGED,
-    INDEX_BITS,
-    INDEXED,
-    ON_BLOCK,
-    PINNED,
-    UNREPORTED,
-    Cache,
-    IntList,
-    Object,
-    Ticket,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, IntList, Object, Ticket
 
 
 @inlined
@@ -73,7 +63,7 @@ def open_record(state: int, address: int, nbytes: int, site: int, owner: int, li
     store_release(record.address_of_state, (generation << GENERATION_SHIFT) | state)
     header.total_made += 1
     header.total_bytes += nbytes
-    if has_any(state, ON_BLOCK):
+    if has_any(state, layout.ON_BLOCK):
         tables().block_holds += 1
     return ticket_for(index, generation)
 
@@ -96,7 +86,9 @@ def is_held(ticket: Ticket) -> bool:
     if index >= records_header().used:
         return False
     state = record_at(index).state
-    return (state & KIND_MASK) == REGISTRATION and (state >> GENERATION_SHIFT) == (int(ticket) >> INDEX_BITS)
+    return (state & KIND_MASK) == REGISTRATION and (state >> GENERATION_SHIFT) == (
+        int(ticket) >> layout.INDEX_BITS
+    )
 
 
 @inlined
@@ -113,11 +105,11 @@ def vacate_record(index: int) -> None:
 def end_registration_record(index: int) -> None:
     record = record_at(index)
     records_header().total_ended += 1
-    if has_any(record.state, INDEXED):
+    if has_any(record.state, layout.INDEXED):
         unindex_holder(index)
-    if has_any(record.state, ON_BLOCK):
+    if has_any(record.state, layout.ON_BLOCK):
         tables().block_holds -= 1
-    if has_any(record.state, UNREPORTED):
+    if has_any(record.state, layout.UNREPORTED):
         record.state = (record.state & ~KIND_MASK) | FREED_BLOCK  # No leak, but kept until its error is out.
     else:
         vacate_record(index)
@@ -132,10 +124,10 @@ def set_handle(index: int, handle: Object) -> None:
 @kernel
 def damage_record(index: int, unmapped: bool) -> None:
     record = record_at(index)
-    if unmapped and not has_any(record.state, DAMAGED | PINNED):
-        record.state |= UNREPORTED
+    if unmapped and not has_any(record.state, layout.DAMAGED | layout.PINNED):
+        record.state |= layout.UNREPORTED
         tables().unreported += 1
-    record.state |= DAMAGED
+    record.state |= layout.DAMAGED
 
 
 @kernel
@@ -170,12 +162,12 @@ def take_unreported(owner: int, found: IntList) -> None:
     """Appends the address, size and site of each registration whose bytes were unmapped, once."""
     for index in range(1, records_header().used):
         record = record_at(index)
-        if has_any(record.state, UNREPORTED) and record.owner == owner:
+        if has_any(record.state, layout.UNREPORTED) and record.owner == owner:
             append_int(found, record.address)
             append_int(found, record.nbytes)
             append_int(found, record.site)
             lock()
-            record.state &= ~UNREPORTED
+            record.state &= ~layout.UNREPORTED
             tables().unreported -= 1
             if (record.state & KIND_MASK) == FREED_BLOCK:
                 vacate_record(index)
@@ -190,8 +182,8 @@ def forget_registrations(owner: int, handles: Annotated[Object, "list[object]"])
         lock()
         is_ours = (record.state & KIND_MASK) == REGISTRATION and record.owner == owner
         if is_ours:
-            tables().block_holds -= has_any(record.state, ON_BLOCK)
-            if has_any(record.state, INDEXED):
+            tables().block_holds -= has_any(record.state, layout.ON_BLOCK)
+            if has_any(record.state, layout.INDEXED):
                 unindex_holder(index)
             vacate_record(index)
         unlock()

@@ -8,23 +8,15 @@ from mpool._kernels.core.basics import node_at, note_at, owner_link, region_at, 
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.roots import begin_tree_change, end_tree_change
 from mpool._kernels.core.tree import check_tree, next_overlap, tree_insert, tree_remove
-from mpool._native.layout import (
-    HOLDERS,
-    LISTED,
-    RAW,
-    REGION_GENERATION_BITS,
-    REGION_GENERATION_SHIFT,
-    TABLE_FULL,
-    VALID,
-    Cache,
-    RegionIndex,
-    RegionNote,
-)
+from mpool._native import layout
+from mpool._native.layout import TABLE_FULL, Cache, RegionIndex, RegionNote
 
 
 @inlined
 def next_generation(state: int) -> int:
-    return (((state >> REGION_GENERATION_SHIFT) + 1) & REGION_GENERATION_BITS) << REGION_GENERATION_SHIFT
+    return (
+        ((state >> layout.REGION_GENERATION_SHIFT) + 1) & layout.REGION_GENERATION_BITS
+    ) << layout.REGION_GENERATION_SHIFT
 
 
 @kernel
@@ -42,7 +34,7 @@ def insert_region(cache: Cache, start: int, end: int, state: int) -> RegionIndex
     else:
         return TABLE_FULL
     region = region_at(index)
-    require(region.cache == 0 and not has_any(region.state, HOLDERS), "a vacant slot has no holder")
+    require(region.cache == 0 and not has_any(region.state, layout.HOLDERS), "a vacant slot has no holder")
     region.start = start
     region.end = end
     region.cache = cache.number
@@ -83,10 +75,13 @@ def vacate_region(index: RegionIndex) -> None:
     region = region_at(index)
     require_lock()
     require(
-        region.cache == 0 and not has_any(region.state, LISTED), "a vacant slot is in no tree and no list"
+        region.cache == 0 and not has_any(region.state, layout.LISTED),
+        "a vacant slot is in no tree and no list",
     )
-    if load(owner_link(index)) != RAW:  # Asked first, so that raw ranges never commit a page of that table.
-        store(owner_link(index), RAW)
+    if (
+        load(owner_link(index)) != layout.RAW
+    ):  # Asked first, so that raw ranges never commit a page of that table.
+        store(owner_link(index), layout.RAW)
     note = note_at(index)
     require(not keeps_objects(note), "a vacant slot keeps no object")
     if (note.surcharge | note.reason | note.failures) != 0:
@@ -103,7 +98,7 @@ def cut_out(tree: Cache, start: int, end: int) -> bool:
     index = next_overlap(tree.root, start, end, 0)
     while index != 0:
         region = region_at(index)
-        low, high, belief = region.start, region.end, region.state & VALID
+        low, high, belief = region.start, region.end, region.state & layout.VALID
         leave_tree(tree, index)
         vacate_region(index)
         if low < start:

@@ -35,16 +35,8 @@ from mpool._kernels.entry.arguments import (
     size_argument,
 )
 from mpool._kernels.entry.block_methods import calling_site, fast_heap, heap_of, new_block
-from mpool._native.layout import (
-    ARRAY_OWNS_DATA,
-    AUTOMATIC_BLOCK,
-    LARGEST_BLOCK,
-    MIN_ALIGNMENT,
-    ArrayFields,
-    ArrayHandler,
-    HandleFields,
-    Object,
-)
+from mpool._native import layout
+from mpool._native.layout import ArrayFields, ArrayHandler, HandleFields, Object
 
 MOST_DIMENSIONS = 64
 TUPLE_SUBCLASS = 1 << 26
@@ -72,7 +64,7 @@ def read_shape(value: Object, itemsize: int, shape: Shape) -> int:
     nbytes = itemsize
     for axis in range(shape.ndim):
         size = size_argument(c.PyTuple_GetItem(value, axis) if is_tuple else value)
-        if size == 0 or highest_bit(size) + highest_bit(nbytes) > highest_bit(LARGEST_BLOCK):
+        if size == 0 or highest_bit(size) + highest_bit(nbytes) > highest_bit(layout.LARGEST_BLOCK):
             return 0
         store(shape.address_of_sizes + 8 * axis, size)
         nbytes *= size
@@ -117,7 +109,7 @@ def new_array(block: Object, item_type: Object, shape: Shape) -> Object:
     if array == 0 or not keep_for_array(block):
         c.Py_DecRef(array)
         return 0
-    at(ArrayFields, array).flags |= ARRAY_OWNS_DATA
+    at(ArrayFields, array).flags |= layout.ARRAY_OWNS_DATA
     at(ArrayFields, array).mem_handler = new_reference(known.pooled_handler)
     return array
 
@@ -140,7 +132,7 @@ class TensorArguments(Struct):
 @inlined
 def new_automatic_block(this: Object, nbytes: int, keywords: Keywords) -> Object:
     """Returns as `new_block` does."""
-    keywords.flags = PERMANENT | AUTOMATIC_BLOCK
+    keywords.flags = PERMANENT | layout.AUTOMATIC_BLOCK
     block = new_block(this, bindings().automatic_type, nbytes, keywords, calling_site(this))
     if block > 0:
         at(HandleFields, block).kept = new_reference(this)
@@ -189,7 +181,7 @@ def data_from(source: Object, nbytes: int) -> int:
     this, block = at(HandleFields, source).kept, DECLINED
     if fast_heap(this) and c.PyErr_Occurred() == 0:
         keywords = scratch(Keywords)
-        keywords.alignment = MIN_ALIGNMENT
+        keywords.alignment = layout.MIN_ALIGNMENT
         keywords.label = at(HandleFields, source).flags
         block = new_automatic_block(this, nbytes, keywords)
         if block == 0:

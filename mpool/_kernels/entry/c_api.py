@@ -40,54 +40,24 @@ from mpool._kernels.core.holders import next_holder
 from mpool._kernels.core.roots import may_overlap
 from mpool._kernels.core.slots import next_generation
 from mpool._kernels.core.tree import next_overlap
-from mpool._native.layout import (
-    ACCESS_BITS,
-    ACCESS_SHIFT,
-    EVERYTHING,
-    FRESH,
-    FROM_C,
-    HIT_COUNTERS,
-    HIT_ONLY,
-    HOLDERS,
-    HOST_BITS,
-    HOST_LIMIT,
-    INDEX_BITS,
-    INDEX_MASK,
-    KEY_FORM,
-    LISTED,
-    LOCKFREE_RECORD,
-    LOCKFREE_REF,
-    NO_GIL,
-    OBJECT_KEY,
-    OFF_MODE,
-    ON_BLOCK,
-    OVER_BUDGET,
-    RECORDED,
-    REFERENCED,
-    REGION_GENERATION_SHIFT,
-    VALID,
-    WATCHED,
-    Cache,
-    HitCounter,
-    RegionIndex,
-    RegionOut,
-    Request,
-    Ticket,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, HitCounter, RegionIndex, RegionOut, Request, Ticket
 
 # A C ticket is a generation and an index, as a record's ticket is, above these two flags.
 TICKET_SHIFT = 2
 IN_LEDGER = 1
 NEVER_TAKES_GIL = 2
-KNOWN_FLAGS = ACCESS_BITS | HIT_ONLY | NO_GIL
-BELOW_GENERATION = (1 << REGION_GENERATION_SHIFT) - 1
+KNOWN_FLAGS = layout.ACCESS_BITS | layout.HIT_ONLY | layout.NO_GIL
+BELOW_GENERATION = (1 << layout.REGION_GENERATION_SHIFT) - 1
 
 
 @inlined
 def count_hit(cache: Cache) -> None:
     """Each thread has a counter to itself if it can, so that threads share no cache line."""
     thread = this_thread()
-    slot = ((thread * 0x5851F42D4C957F2D) >> 58) & (HIT_COUNTERS - 1)  # A multiplicative hash's top bits.
+    slot = ((thread * 0x5851F42D4C957F2D) >> 58) & (
+        layout.HIT_COUNTERS - 1
+    )  # A multiplicative hash's top bits.
     counter = item(HitCounter, cache.hit_counters, slot)
     if counter.thread == thread or (
         counter.thread == 0 and compare_exchange(counter.address_of_thread, 0, thread)
@@ -99,17 +69,19 @@ def count_hit(cache: Cache) -> None:
 
 @inlined
 def lockfree_ticket(state: int, index: RegionIndex) -> int:
-    return ((state >> REGION_GENERATION_SHIFT) << INDEX_BITS) | int(index)
+    return ((state >> layout.REGION_GENERATION_SHIFT) << layout.INDEX_BITS) | int(index)
 
 
 @inlined
 def index_of_lockfree(ticket: int) -> RegionIndex:
-    return RegionIndex(ticket & INDEX_MASK)
+    return RegionIndex(ticket & layout.INDEX_MASK)
 
 
 @inlined
 def c_ticket_for(ticket: int, flags: int) -> int:
-    return (ticket << TICKET_SHIFT) | (NEVER_TAKES_GIL if has_any(flags, HIT_ONLY | NO_GIL) else 0)
+    return (ticket << TICKET_SHIFT) | (
+        NEVER_TAKES_GIL if has_any(flags, layout.HIT_ONLY | layout.NO_GIL) else 0
+    )
 
 
 @inlined
@@ -122,15 +94,15 @@ def take_lockfree_ref(cache: Cache, kinds: int, start: int, nbytes: int, flags: 
     index = regions.hinted(cache, start)
     region = region_at(index)
     state = atomic_load(region.address_of_state)
-    must_be_set = VALID | ((flags & ACCESS_BITS) << ACCESS_SHIFT)
-    if (state & (must_be_set | LOCKFREE_REF | OBJECT_KEY)) != must_be_set or not has_bit(
+    must_be_set = layout.VALID | ((flags & layout.ACCESS_BITS) << layout.ACCESS_SHIFT)
+    if (state & (must_be_set | layout.LOCKFREE_REF | layout.OBJECT_KEY)) != must_be_set or not has_bit(
         kinds, kind_of(state)
     ):
         return 0
     if region.cache != cache.number or region.start > start or region.end - start < nbytes:
         return 0
     is_checking_leaks = records_header().num_callers > 1
-    if is_checking_leaks or not regions.try_state(cache, region, state, state | LOCKFREE_REF):
+    if is_checking_leaks or not regions.try_state(cache, region, state, state | layout.LOCKFREE_REF):
         return 0
     describe(region, out)
     count_hit(cache)
@@ -149,7 +121,7 @@ def hit_with_lock(cache: Cache, request: Request) -> int:
     """Returns 0, with a ticket if it was a hit; or an errno."""
     kinds = hit_kinds(cache, request.mode, 0)
     index = lock_and_find(cache, request.start, request.end, request.access, kinds, as_owner(request.owner))
-    is_opaque = has_any(region_at(index).state, OBJECT_KEY)
+    is_opaque = has_any(region_at(index).state, layout.OBJECT_KEY)
     record_hit(cache, request, 0 if is_opaque else index)
     unlock()
     return errno.ENOTSUP * is_opaque
@@ -184,19 +156,19 @@ def is_exhaustion(failure: int) -> bool:
 @kernel
 def miss_for_c(cache: Cache, request: Request, flags: int) -> int:
     """Returns an errno, which counts if the request has no ticket."""
-    if not has_any(flags, HIT_ONLY) and cache.is_native and not has_any(request.access, ~cache.access):
+    if not has_any(flags, layout.HIT_ONLY) and cache.is_native and not has_any(request.access, ~cache.access):
         # A caller that keeps the GIL must not wait for the device, since the thread that has it may need the GIL.
-        gil, keeps_gil = scratch(SetAsideGil), has_any(flags, NO_GIL) and c.PyGILState_Check() != 0
-        if not has_any(flags, NO_GIL):
+        gil, keeps_gil = scratch(SetAsideGil), has_any(flags, layout.NO_GIL) and c.PyGILState_Check() != 0
+        if not has_any(flags, layout.NO_GIL):
             set_gil_aside(gil)
         # After this long Python does the waiting, which Ctrl-C can end.
-        serve_ordinary_miss(cache, request, FROM_C, 0 if keeps_gil else PATIENCE_NANOSECONDS)
+        serve_ordinary_miss(cache, request, layout.FROM_C, 0 if keeps_gil else PATIENCE_NANOSECONDS)
         take_gil_back(gil)
         if request.ticket == 0 and cache.open and request.failure == 0:
             hit_with_lock(cache, request)  # Another thread may have registered this very range meanwhile.
     if request.ticket != 0 or not cache.open:
         return errno.ENODEV
-    if has_any(flags, HIT_ONLY | NO_GIL):
+    if has_any(flags, layout.HIT_ONLY | layout.NO_GIL):
         return (
             errno.EWOULDBLOCK if request.failure == 0 or is_exhaustion(request.failure) else request.failure
         )
@@ -209,20 +181,24 @@ def acquire_with_record(cache: Cache, start: int, nbytes: int, flags: int, out: 
     request = scratch(Request)
     request.cache, request.mode, request.owner = address_of(cache), cache.mode, bindings().raw_owner
     request.start, request.end, request.address, request.nbytes = start, start + nbytes, start, nbytes
-    request.access, request.flags, request.site = flags & ACCESS_BITS, NATIVE | ON_BLOCK, cache.ticket_site
+    request.access, request.flags, request.site = (
+        flags & layout.ACCESS_BITS,
+        NATIVE | layout.ON_BLOCK,
+        cache.ticket_site,
+    )
     failure = hit_with_lock(cache, request) if may_hit(cache, start) else 0
     if failure == 0 and request.ticket == 0:
         failure = miss_for_c(cache, request, flags)
     if request.ticket == 0:
         return -failure
     ticket, hold = c_ticket_for(int(request.ticket), flags) | IN_LEDGER, tickets.last_hold_of(request.ticket)
-    is_opaque = (tickets.region_of(hold).state & KEY_FORM) == OBJECT_KEY
+    is_opaque = (tickets.region_of(hold).state & layout.KEY_FORM) == layout.OBJECT_KEY
     if not is_opaque:
         describe(tickets.region_of(hold), out)
     if atomic_load(cache.address_of_open) and not is_opaque:  # Last, since teardown takes even held regions.
         return ticket
     lock()
-    if cache.open and tickets.hold_has(hold, FRESH):
+    if cache.open and tickets.hold_has(hold, layout.FRESH):
         regions.withdraw(cache, tickets.index_of(hold), 0)
     unlock()
     release_with_lock(cache, ticket)
@@ -231,7 +207,7 @@ def acquire_with_record(cache: Cache, start: int, nbytes: int, flags: int, out: 
 
 @inlined
 def is_host_range(start: int, nbytes: int) -> bool:
-    return (nbytes > 0) & (start >= 0) & (nbytes <= HOST_LIMIT - start)
+    return (nbytes > 0) & (start >= 0) & (nbytes <= layout.HOST_LIMIT - start)
 
 
 @outlined
@@ -241,12 +217,14 @@ def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: Regi
     if not is_host_range(start, nbytes) or has_any(flags, ~KNOWN_FLAGS):
         return -errno.EINVAL
     likely = region_at(regions.hinted(cache, start))
-    is_free = (likely.state & (VALID | LOCKFREE_REF)) == VALID and likely.start <= start < likely.end
-    is_watched = kind_of(likely.state) == WATCHED and has_bit(
-        cache.lockfree_kinds & kinds_in_doubt(cache), WATCHED
+    is_free = (
+        likely.state & (layout.VALID | layout.LOCKFREE_REF)
+    ) == layout.VALID and likely.start <= start < likely.end
+    is_watched = kind_of(likely.state) == layout.WATCHED and has_bit(
+        cache.lockfree_kinds & kinds_in_doubt(cache), layout.WATCHED
     )
     if is_free and is_watched and sync_unmap_events():
-        ticket = take_lockfree_ref(cache, 1 << WATCHED, start, nbytes, flags, out)
+        ticket = take_lockfree_ref(cache, 1 << layout.WATCHED, start, nbytes, flags, out)
         if ticket != 0:
             return ticket
     return acquire_with_record(cache, start, nbytes, flags, out)
@@ -254,7 +232,7 @@ def acquire_slowly(cache: Cache, start: int, nbytes: int, flags: CInt, out: Regi
 
 @entry_point
 def c_acquire(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut) -> int:
-    is_in_range = ((start | (nbytes - 1)) >> HOST_BITS) == 0
+    is_in_range = ((start | (nbytes - 1)) >> layout.HOST_BITS) == 0
     kinds = cache.lockfree_kinds & ~kinds_in_doubt(cache)
     if is_in_range & (not has_any(flags, ~KNOWN_FLAGS)) and kinds != 0:
         ticket = take_lockfree_ref(cache, kinds, start, nbytes, flags, out)
@@ -267,7 +245,7 @@ def c_acquire(cache: Cache, start: int, nbytes: int, flags: CInt, out: RegionOut
 def end_lockfree_record(cache: Cache, ticket: int, start: int, end: int) -> None:
     index = next_holder(cache.number, start, end, 0)
     while index != 0:
-        if has_any(record_at(index).state, LOCKFREE_RECORD) and record_at(index).link == ticket:
+        if has_any(record_at(index).state, layout.LOCKFREE_RECORD) and record_at(index).link == ticket:
             records.end_registration_record(index)
             return
         index = next_holder(cache.number, start, end, index)
@@ -277,7 +255,7 @@ def end_lockfree_record(cache: Cache, ticket: int, start: int, end: int) -> None
 def holds_lockfree_ref(cache: Cache, state: int, ticket: int) -> bool:
     index = index_of_lockfree(ticket)
     return (
-        (has_any(state, LOCKFREE_REF))
+        (has_any(state, layout.LOCKFREE_REF))
         & (lockfree_ticket(state, index) == ticket)
         & (region_at(index).cache == cache.number)
     )
@@ -292,12 +270,14 @@ def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
         state = atomic_load(region.address_of_state)
         if not holds_lockfree_ref(cache, state, ticket):
             return False
-        released = (state & BELOW_GENERATION & ~(LOCKFREE_REF | RECORDED)) | next_generation(state)
+        released = (state & BELOW_GENERATION & ~(layout.LOCKFREE_REF | layout.RECORDED)) | next_generation(
+            state
+        )
         if regions.try_state(cache, region, state, released):
             break
-    if has_any(state, RECORDED):
+    if has_any(state, layout.RECORDED):
         end_lockfree_record(cache, ticket, region.start, region.end)
-    if cache.open and not has_any(released, HOLDERS):
+    if cache.open and not has_any(released, layout.HOLDERS):
         regions.last_hold_gone(cache, index, released, False)
     return True
 
@@ -305,16 +285,16 @@ def release_lockfree_ref(cache: Cache, ticket: int) -> bool:
 @kernel
 def finish_deferred_work(cache: Cache, may_take_gil: bool) -> None:
     lock()
-    cache.has_work |= OVER_BUDGET * regions.over_idle_budget(cache)
+    cache.has_work |= layout.OVER_BUDGET * regions.over_idle_budget(cache)
     if not may_take_gil:
         leave_to_reaper(cache)
     unlock()
     if may_take_gil and cache.is_native:
         gil = scratch(SetAsideGil)
         set_gil_aside(gil)
-        deregister_all(cache, FROM_C, PATIENCE_NANOSECONDS)
+        deregister_all(cache, layout.FROM_C, PATIENCE_NANOSECONDS)
         take_gil_back(gil)
-    if may_take_gil and (cache.has_work | (cache.deregistering * (cache.mode == OFF_MODE))) != 0:
+    if may_take_gil and (cache.has_work | (cache.deregistering * (cache.mode == layout.OFF_MODE))) != 0:
         call_aside(bindings().c_catch_up, bindings().none, address_of(cache), True)
 
 
@@ -331,7 +311,9 @@ def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
     if has_any(c_ticket, IN_LEDGER):
         recorded = Ticket(ticket)
         released = records.is_held(recorded) and tickets.record_of(recorded).next == cache.number
-        released = released and (tickets.record_of(recorded).state & (NATIVE | LOCKFREE_RECORD)) == NATIVE
+        released = (
+            released and (tickets.record_of(recorded).state & (NATIVE | layout.LOCKFREE_RECORD)) == NATIVE
+        )
         if released:
             if cache.open:
                 regions.drop_hold(cache, tickets.hold_of(recorded))
@@ -339,7 +321,7 @@ def release_with_lock(cache: Cache, c_ticket: int) -> CInt:
     elif int(index_of_lockfree(ticket)) < tables().regions_used:
         released = release_lockfree_ref(cache, ticket)
         if not released and not cache.open:
-            end_lockfree_record(cache, ticket, 0, EVERYTHING)
+            end_lockfree_record(cache, ticket, 0, layout.EVERYTHING)
     made_work = cache.pending_deregister.tail != last_queued or regions.over_idle_budget(cache)
     unlock()
     if not cache.open:
@@ -363,9 +345,13 @@ def c_release(cache: Cache, c_ticket: int) -> CInt:
     if not has_any(c_ticket, IN_LEDGER) and cache.open and int(index) < tables().region_limit:
         region = region_at(index)
         state = atomic_load(region.address_of_state)
-        stays_listed = (state & (LOCKFREE_REF | VALID | LISTED | RECORDED)) == (LOCKFREE_REF | VALID | LISTED)
-        is_its = (state >> REGION_GENERATION_SHIFT) == (c_ticket >> (TICKET_SHIFT + INDEX_BITS))
-        released = (((state - LOCKFREE_REF) | REFERENCED) + (1 << REGION_GENERATION_SHIFT)) & EVERYTHING
+        stays_listed = (state & (layout.LOCKFREE_REF | layout.VALID | layout.LISTED | layout.RECORDED)) == (
+            layout.LOCKFREE_REF | layout.VALID | layout.LISTED
+        )
+        is_its = (state >> layout.REGION_GENERATION_SHIFT) == (c_ticket >> (TICKET_SHIFT + layout.INDEX_BITS))
+        released = (
+            ((state - layout.LOCKFREE_REF) | layout.REFERENCED) + (1 << layout.REGION_GENERATION_SHIFT)
+        ) & layout.EVERYTHING
         if (
             stays_listed
             and is_its
@@ -394,14 +380,14 @@ def c_invalidate(cache: Cache, start: int, nbytes: int) -> CInt:
 def record_lockfree_refs(cache: Cache) -> int:
     """Gives each lock-free reference a record, so that it can be judged. Returns 0 if the ledger must grow first."""
     lock()
-    index = next_overlap(cache.root, 0, EVERYTHING, 0)
+    index = next_overlap(cache.root, 0, layout.EVERYTHING, 0)
     while index != 0 and records.ledger_has_room():
         region = region_at(index)
         state = atomic_load(region.address_of_state)
-        if (state & (LOCKFREE_REF | RECORDED)) != LOCKFREE_REF:
-            index = next_overlap(cache.root, 0, EVERYTHING, index)
-        elif regions.try_state(cache, region, state, state | RECORDED):
-            flags = NATIVE | LOCKFREE_RECORD
+        if (state & (layout.LOCKFREE_REF | layout.RECORDED)) != layout.LOCKFREE_REF:
+            index = next_overlap(cache.root, 0, layout.EVERYTHING, index)
+        elif regions.try_state(cache, region, state, state | layout.RECORDED):
+            flags = NATIVE | layout.LOCKFREE_RECORD
             nbytes = region.end - region.start
             ticket = records.open_registration_record(
                 cache, flags, region.start, nbytes, cache.ticket_site, lockfree_ticket(state, index)

@@ -14,17 +14,8 @@ from mpool._kernels.core.records import is_held, set_handle
 from mpool._kernels.core.tickets import hold_in, hold_of, index_of, record_of, region_of, slot_of
 from mpool._kernels.heap.blocks import allocate, end_block, poison_block, recycle_block
 from mpool._kernels.heap.spans import chunk_of_record
-from mpool._native.layout import (
-    AUTOMATIC_BLOCK,
-    VIEW_LEASE,
-    Cache,
-    HandleFields,
-    HandleObject,
-    Heap,
-    IntList,
-    Object,
-    Ticket,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, HandleFields, HandleObject, Heap, IntList, Object, Ticket
 
 
 @inlined
@@ -98,7 +89,9 @@ def bind_block(
         handle.parent = new_reference(arena)
         bind(handle, address_of(heap), ticket)
         record_at(index).label = label
-        if has_any(flags, AUTOMATIC_BLOCK):  # Only its views may keep it alive, and it keeps their memory.
+        if has_any(
+            flags, layout.AUTOMATIC_BLOCK
+        ):  # Only its views may keep it alive, and it keeps their memory.
             set_handle(index, bindings().none)
             handle.parts = new_reference(chunk_of_record(index).mapping)
             handle.flags = label
@@ -123,7 +116,7 @@ def free_block(value: HandleObject, site: int, poison: int) -> int:
         recycle_block(heap, index)
     elif handle.leases != 0:
         handle.freed_record = index
-        if handle.leases >= VIEW_LEASE:
+        if handle.leases >= layout.VIEW_LEASE:
             record_at(index).state |= VIEWED
         if poison and heap.fence_at == 0:  # Otherwise the GPU may be reading it.
             poison_block(heap, index)
@@ -171,7 +164,7 @@ def end_lease(lease: Object, arguments: int, count: int, names: Object) -> Objec
     if address_of(handle) != 0:
         require(handle.leases > 0, "a block's count of leases never falls below zero")
         handle.leases -= at(HandleFields, lease).leases
-        if handle.leases < VIEW_LEASE and handle.freed_record != 0 and at(Heap, handle.table).open:
+        if handle.leases < layout.VIEW_LEASE and handle.freed_record != 0 and at(Heap, handle.table).open:
             record_at(handle.freed_record).state &= ~VIEWED
             if handle.leases == 0:
                 recycle_block(at(Heap, handle.table), handle.freed_record)

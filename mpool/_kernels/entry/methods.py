@@ -27,17 +27,8 @@ from mpool._kernels.entry.arguments import (
 )
 from mpool._kernels.entry.objects import FULL_ACCESS, Target, read_for, set_bytes
 from mpool._kernels.entry.requests import complete_registration, end_registration
-from mpool._native.layout import (
-    ON_BLOCK,
-    PRIVATE,
-    SHARED,
-    VALID,
-    Cache,
-    FrontendFields,
-    HandleFields,
-    Object,
-    Request,
-)
+from mpool._native import layout
+from mpool._native.layout import Cache, FrontendFields, HandleFields, Object, Request
 
 RANGE_KEYWORDS = TAKES_ACCESS | TAKES_CACHE | TAKES_LABEL | TAKES_PERMANENT
 
@@ -63,7 +54,7 @@ def register_target(pool: Object, target: Target, keywords: Keywords, kind: Obje
     request.cache, request.start, request.end = address_of(cache), target.start, target.end
     request.address, request.nbytes, request.label = target.address, target.nbytes, keywords.label
     request.mode = cache.mode if keywords.mode == FROM_THE_POOL else keywords.mode
-    request.flags = keywords.flags | (ON_BLOCK * (target.kept == 0))
+    request.flags = keywords.flags | (layout.ON_BLOCK * (target.kept == 0))
     request.site = site_of(c.PyEval_GetFrame(), cache.num_callers)
     value = c.PyType_GenericAlloc(kind, 0) if request.site >= 0 else 0
     if value == 0:
@@ -122,7 +113,9 @@ def pool_register_range(pool: Object, arguments: int, count: int, names: Object)
 def stays_registered(handle: HandleFields) -> bool:
     index = index_of(hold_of(handle.ticket))
     state = region_at(index).state
-    return has_any(state, VALID) and kind_of(state) != SHARED and kind_of(state) != PRIVATE
+    return (
+        has_any(state, layout.VALID) and kind_of(state) != layout.SHARED and kind_of(state) != layout.PRIVATE
+    )
 
 
 @kernel

@@ -14,13 +14,8 @@ from mpool._kernels.core.basics import new_reference, type_of
 from mpool._kernels.core.bits import has_all, has_any, low_half
 from mpool._kernels.core.externals import PYBUF_ANY_CONTIGUOUS, PYBUF_STRIDES, PyBuffer
 from mpool._kernels.entry.handles import new_lease
+from mpool._native import layout
 from mpool._native.layout import (
-    ARRAY_IS_CONTIGUOUS,
-    ARRAY_IS_IN_ORDER,
-    ARRAY_IS_WRITABLE,
-    ARRAY_OWNER,
-    ARRAY_OWNS_DATA,
-    STORAGE_OWNER,
     ArrayFields,
     BufferFacts,
     Cache,
@@ -124,13 +119,13 @@ def cover_owner(target: Target) -> None:
 @kernel
 def is_view_of_plain_array(value: Object, owner: OwnerFields) -> bool:
     """Whether its base is the owner itself, and asks for nothing that the view does not."""
-    if type_of(value) != bindings().plain_array_type or owner.form != ARRAY_OWNER:
+    if type_of(value) != bindings().plain_array_type or owner.form != layout.ARRAY_OWNER:
         return False
     root = at(ArrayFields, at(ArrayFields, value).base or value)
     return (
         Object(root.type) == bindings().plain_array_type
-        and has_all(root.flags, ARRAY_OWNS_DATA | ARRAY_IS_WRITABLE)
-        and has_any(root.flags, ARRAY_IS_CONTIGUOUS)
+        and has_all(root.flags, layout.ARRAY_OWNS_DATA | layout.ARRAY_IS_WRITABLE)
+        and has_any(root.flags, layout.ARRAY_IS_CONTIGUOUS)
     )
 
 
@@ -155,7 +150,7 @@ def read_buffer(value: Object, is_whole: bool, needs_owner: bool, target: Target
     set_bytes(target, facts.address, facts.nbytes, READ_ACCESS if facts.readonly else FULL_ACCESS)
     is_array = type_of(value) == bindings().plain_array_type
     target.is_in_order = (
-        is_array and has_any(at(ArrayFields, value).flags, ARRAY_IS_IN_ORDER) and holds_numbers(value)
+        is_array and has_any(at(ArrayFields, value).flags, layout.ARRAY_IS_IN_ORDER) and holds_numbers(value)
     )
     target.owner = owners.find_owner(value, target.start, target.end, needs_owner)
     if target.owner == 0 or not is_whole:
@@ -195,7 +190,7 @@ def read_tensor(value: Object, is_whole: bool, target: Target) -> bool:
     owner = owners.as_owner(target.owner)
     if (
         target.owner == 0
-        or owner.form != STORAGE_OWNER
+        or owner.form != layout.STORAGE_OWNER
         or target.start < owner.start
         or target.end > owner.end
     ):

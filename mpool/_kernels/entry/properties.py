@@ -8,12 +8,8 @@ from mpool._kernels.core.basics import call_method, new_reference, new_tuple, no
 from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.records import is_held
 from mpool._kernels.core.tickets import hold_of, index_of, record_of
+from mpool._native import layout
 from mpool._native.layout import (
-    HOST_LIMIT,
-    KEY_FORM,
-    OBJECT_KEY,
-    PINNED,
-    VALID,
     AnyObject,
     ArrayFields,
     Cache,
@@ -34,8 +30,8 @@ def only_region(value: HandleObject) -> RegionIndex:
     if handle.ticket == 0 or not cache.open or not is_held(handle.ticket):
         return 0
     index = index_of(hold_of(handle.ticket))
-    is_stale_pin = has_any(record_of(handle.ticket).state, PINNED) and not has_any(
-        region_at(index).state, VALID
+    is_stale_pin = has_any(record_of(handle.ticket).state, layout.PINNED) and not has_any(
+        region_at(index).state, layout.VALID
     )
     return index if region_at(index).cache == cache.number and not is_stale_pin else 0
 
@@ -64,7 +60,7 @@ def registration_offset(value: HandleObject) -> AnyObject:
 
 @builtin
 def registration_address(value: HandleObject) -> AnyObject:
-    if at(HandleFields, value).address >= HOST_LIMIT:
+    if at(HandleFields, value).address >= layout.HOST_LIMIT:
         return c.PyObject_CallOneArg(bindings().registration_address, value)
     return c.PyLong_FromLongLong(at(HandleFields, value).address)
 
@@ -73,11 +69,11 @@ def registration_address(value: HandleObject) -> AnyObject:
 def registration_segments(value: HandleObject) -> AnyObject:
     index = only_region(value)
     start, end, serial = region_at(index).start, region_at(index).end, node_at(index).serial
-    if index == 0 or start >= HOST_LIMIT:
+    if index == 0 or start >= layout.HOST_LIMIT:
         return c.PyObject_CallOneArg(bindings().registration_segments, value)
     if memo_for(serial).serial == serial and memo_for(serial).segments != 0:
         return new_reference(memo_for(serial).segments)
-    is_numbers = (region_at(index).state & KEY_FORM) != OBJECT_KEY
+    is_numbers = (region_at(index).state & layout.KEY_FORM) != layout.OBJECT_KEY
     key = key_of(index)
     segment = new_tuple(bindings().segment_type, 3) if key != 0 else 0
     if segment == 0:
@@ -113,7 +109,7 @@ def is_negative_view(kept: Object) -> bool:
 @builtin
 def registration_runs(value: HandleObject) -> AnyObject:
     handle = at(HandleFields, value)
-    is_plain = handle.is_one_run != 0 and bindings().one_run != 0 and handle.address < HOST_LIMIT
+    is_plain = handle.is_one_run != 0 and bindings().one_run != 0 and handle.address < layout.HOST_LIMIT
     if not is_plain or only_region(value) == 0 or is_negative_view(handle.kept):
         return c.PyObject_CallOneArg(bindings().registration_runs, value)
     runs = call_method(bindings().name_copy, bindings().one_run, 0, 0)

@@ -19,19 +19,11 @@ from mpool._kernels.core.tickets import slot_of
 from mpool._kernels.heap import spans
 from mpool._kernels.heap.checking import first_damage, paint
 from mpool._kernels.heap.fitting import Fit, best_fit, measure_block
+from mpool._native import layout
 from mpool._native.layout import (
-    AUTOMATIC_BLOCK,
-    AWAITED,
-    BLOCK_DOMAIN,
-    GUARDED,
     LEDGER_AT_LIMIT,
     NO_ROOM,
-    POISONED,
-    QUARANTINED,
-    SETTLED,
     TABLE_FULL,
-    TAIL_GUARDED,
-    TRACED,
     Cache,
     Chunk,
     Heap,
@@ -73,8 +65,8 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
     chunk.occupied += 1
     heap.occupied += 1
     address, is_painted = span.start + fit.front, chunk.is_checked != 0 and heap.red_zone != 0
-    flags |= BLOCK | (GUARDED * (red_zone != 0))
-    flags |= TAIL_GUARDED * (is_painted and red_zone == 0 and span.nbytes > nbytes)
+    flags |= BLOCK | (layout.GUARDED * (red_zone != 0))
+    flags |= layout.TAIL_GUARDED * (is_painted and red_zone == 0 and span.nbytes > nbytes)
     lock()
     ticket = open_record(flags, address, nbytes, site, heap.ledger_owner, index) if ledger_has_room() else 0
     unlock()
@@ -90,8 +82,10 @@ def allocate(heap: Heap, nbytes: int, alignment: int, red_zone: int, flags: int,
     totals.peak = max(totals.peak, totals.current)
     if is_painted:
         paint(heap, slot_of(ticket))
-    if c.PyTraceMalloc_Track(BLOCK_DOMAIN, address, nbytes) == 0:  # It fails unless tracemalloc is tracing.
-        record_at(span.record).state |= TRACED
+    if (
+        c.PyTraceMalloc_Track(layout.BLOCK_DOMAIN, address, nbytes) == 0
+    ):  # It fails unless tracemalloc is tracing.
+        record_at(span.record).state |= layout.TRACED
     return ticket
 
 
@@ -120,8 +114,8 @@ def end_block(heap: Heap, index: int, site: int, is_reused: bool) -> None:
     heap.blocks -= 1
     at(Totals, heap.requested).current -= record.nbytes
     record.state = (record.state & ~KIND_MASK) | FREED_BLOCK
-    if has_any(record.state, TRACED) and is_tracing():
-        c.PyTraceMalloc_Untrack(BLOCK_DOMAIN, record.address)
+    if has_any(record.state, layout.TRACED) and is_tracing():
+        c.PyTraceMalloc_Untrack(layout.BLOCK_DOMAIN, record.address)
     set_handle(index, bindings().none)
     if is_reused:
         give_up_span(heap, index)
@@ -142,8 +136,8 @@ def reuse_block(heap: Heap, index: int) -> None:
 
 @kernel
 def poison_block(heap: Heap, index: int) -> None:
-    if spans.chunk_of_record(index).is_checked and not has_any(record_at(index).state, POISONED):
-        record_at(index).state |= POISONED
+    if spans.chunk_of_record(index).is_checked and not has_any(record_at(index).state, layout.POISONED):
+        record_at(index).state |= layout.POISONED
         paint(heap, index)
 
 
@@ -164,12 +158,12 @@ def shrink_quarantine(heap: Heap, limit: int) -> int:
 @kernel
 def quarantine_or_reuse(heap: Heap, index: int) -> None:
     record, span = record_at(index), spans.span_of_record(index)
-    is_too_large = span.nbytes > heap.quarantine_limit and not has_any(record.state, POISONED)
+    is_too_large = span.nbytes > heap.quarantine_limit and not has_any(record.state, layout.POISONED)
     if is_too_large or not at(Chunk, span.chunk).is_checked:
         reuse_block(heap, index)
         return
     poison_block(heap, index)
-    record.state |= QUARANTINED
+    record.state |= layout.QUARANTINED
     record.next = 0
     if heap.quarantine_head == 0:
         heap.quarantine_head = index
@@ -185,10 +179,10 @@ def recycle_block(heap: Heap, index: int) -> None:
     """Nothing that we can see refers to this freed block any more. The GPU still may."""
     record = record_at(index)
     spans.span_of_record(index).is_returning = 1
-    if heap.fence_at == 0 or has_any(record.state, SETTLED):
+    if heap.fence_at == 0 or has_any(record.state, layout.SETTLED):
         quarantine_or_reuse(heap, index)
         return
-    record.state |= AWAITED
+    record.state |= layout.AWAITED
     record.next = 0
     if heap.cooling_head == 0:
         heap.cooling_head = index
@@ -206,7 +200,7 @@ def end_cooling(heap: Heap, mark: int) -> None:
         index = heap.cooling_head
         heap.cooling_head = record_at(index).next
         heap.cooling_out += record_at(index).nbytes
-        record_at(index).state &= ~AWAITED
+        record_at(index).state &= ~layout.AWAITED
         quarantine_or_reuse(heap, index)
 
 
@@ -224,7 +218,7 @@ def list_blocks(heap: Heap, chunk: Chunk, damaged_only: int, found: IntList) -> 
 def forget_block(index: int, live: Object, exposed: Object) -> None:
     record = record_at(index)
     is_live = (record.state & KIND_MASK) == BLOCK
-    if is_live and not has_any(record.state, AUTOMATIC_BLOCK):
+    if is_live and not has_any(record.state, layout.AUTOMATIC_BLOCK):
         address = c.PyLong_FromLongLong(record.address)
         c.PySet_Add(live, address)
         if has_any(record.state, ADDRESS_READ):
@@ -232,8 +226,8 @@ def forget_block(index: int, live: Object, exposed: Object) -> None:
         c.Py_DecRef(address)
     if is_live:
         set_handle(index, bindings().none)
-        if has_any(record.state, TRACED) and is_tracing():
-            c.PyTraceMalloc_Untrack(BLOCK_DOMAIN, record.address)
+        if has_any(record.state, layout.TRACED) and is_tracing():
+            c.PyTraceMalloc_Untrack(layout.BLOCK_DOMAIN, record.address)
     lock()
     vacate_record(index)
     unlock()

@@ -6,15 +6,8 @@ from mpool._kernels.compiler.intrinsics import at, load, scratch
 from mpool._kernels.core.basics import record_at
 from mpool._kernels.core.bits import align_down, align_up
 from mpool._kernels.heap.spans import bin_number, is_free, next_filled_bin, span_at
-from mpool._native.layout import (
-    EVERYTHING,
-    LARGEST_SMALL_BLOCK,
-    MIN_ALIGNMENT,
-    PAGE,
-    SPAN_BINS,
-    Chunk,
-    Heap,
-)
+from mpool._native import layout
+from mpool._native.layout import Chunk, Heap
 
 CANDIDATES = 32  # How far one bin is searched, unless the heap would otherwise have no room.
 NOWHERE = -1
@@ -34,11 +27,11 @@ class Fit(Struct):
 @inlined
 def measure_block(heap: Heap, nbytes: int, alignment: int, red_zone: int, fit: Fit) -> None:
     """In a heap's own chunks a large block has whole pages. Rounding up to the alignment leaves no useless gaps."""
-    grain = min(alignment, PAGE)
+    grain = min(alignment, layout.PAGE)
     fit.front = align_up(red_zone, grain)
     needed = fit.front + nbytes + red_zone
-    if needed > LARGEST_SMALL_BLOCK and not heap.is_borrowed:
-        grain = PAGE
+    if needed > layout.LARGEST_SMALL_BLOCK and not heap.is_borrowed:
+        grain = layout.PAGE
     fit.nbytes, fit.alignment = align_up(needed, grain), max(alignment, grain)
     fit.least = needed if heap.is_borrowed else fit.nbytes
 
@@ -59,13 +52,13 @@ def cut_after(chunk: Chunk, address: int) -> int:
             low = middle + 1
         else:
             high = middle
-    return load(chunk.cuts + 8 * low) if low < chunk.cut_count else EVERYTHING
+    return load(chunk.cuts + 8 * low) if low < chunk.cut_count else layout.EVERYTHING
 
 
 @inlined
 def place(chunk: Chunk, low: int, high: int, fit: Fit) -> int:
     """The first address in a free range at which the block's span may start, or NOWHERE."""
-    skew = align_down(fit.front, PAGE) - chunk.origin
+    skew = align_down(fit.front, layout.PAGE) - chunk.origin
     while True:
         start = align_up(low + skew, fit.alignment) - skew
         if start + fit.least > high or chunk.is_stale:
@@ -81,8 +74,8 @@ def place(chunk: Chunk, low: int, high: int, fit: Fit) -> int:
 def search_bins(heap: Heap, fit: Fit, most_misfits: int) -> int:
     """Returns a span; or 0 if there is none; or NOWHERE if it found none, but passed some by."""
     best, number = 0, next_filled_bin(heap, bin_number(fit.least))
-    while number < SPAN_BINS:
-        index, seen, best_bytes = heap.bins[number], 0, EVERYTHING
+    while number < layout.SPAN_BINS:
+        index, seen, best_bytes = heap.bins[number], 0, layout.EVERYTHING
         while index != 0 and best_bytes > fit.nbytes and seen < (CANDIDATES if best > 0 else most_misfits):
             span = span_at(index)
             if span.nbytes < best_bytes:
@@ -103,7 +96,7 @@ def search_bins(heap: Heap, fit: Fit, most_misfits: int) -> int:
 def search_all(heap: Heap, fit: Fit) -> int:
     index, most_misfits = NOWHERE, CANDIDATES
     while index == NOWHERE:
-        index, most_misfits = search_bins(heap, fit, most_misfits), EVERYTHING
+        index, most_misfits = search_bins(heap, fit, most_misfits), layout.EVERYTHING
     return index
 
 
@@ -138,7 +131,7 @@ def largest_from(heap: Heap, index: int, best: int) -> int:
     # All of it is tried first, since that may lie across a cut where less may not.
     nbytes = most = high - low
     while best < most:
-        measure_block(heap, nbytes, MIN_ALIGNMENT, heap.margin if nbytes <= heap.largest else 0, fit)
+        measure_block(heap, nbytes, layout.MIN_ALIGNMENT, heap.margin if nbytes <= heap.largest else 0, fit)
         if place(at(Chunk, span.chunk), low, high, fit) != NOWHERE:
             best = nbytes
         else:
@@ -160,7 +153,7 @@ def largest_around(heap: Heap, record: int, best: int) -> int:
 @builtin
 def largest_fit(heap: Heap) -> int:
     """The largest block that needs no new chunk. It changes nothing."""
-    best, number = 0, SPAN_BINS - 1
+    best, number = 0, layout.SPAN_BINS - 1
     while heap.open and number >= bin_number(best):
         index = heap.bins[number]
         while index != 0:
