@@ -137,7 +137,7 @@ def _describe_amount(amount: Amount, kind: str) -> str:
     if kind == HANDLE_LEAK:
         return counted(amount.times, "handle")
     memory = [describe_memory(amount.nbytes, amount.blocks)] if amount.nbytes or amount.blocks else []
-    return ", ".join(memory + [f"{amount.times:,} times"] * bool(amount.times))
+    return ", ".join(memory + [counted(amount.times, "time")] * bool(amount.times))
 
 
 def _describe_change(change: Standing | Improvement, kind: str) -> str:

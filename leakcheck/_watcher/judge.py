@@ -217,7 +217,9 @@ class Judge:
         alone = [
             seen._replace(repeats=seen.repeats - in_leaks[slot])
             for slot, seen in incidents.items()
-            if seen.repeats > in_leaks[slot] and not self._is_a_librarys_own(seen)
+            if seen.event != Event.REFUSED
+            and seen.repeats > in_leaks[slot]
+            and not self._is_a_librarys_own(seen)
         ]
 
         for origin, group in (unreleased | handles).items():
@@ -231,6 +233,11 @@ class Judge:
             is_warning = not leaks and all(error.is_warning for error in errors)
             errors.append(Error(NO_SYMBOLS, self._symbols.failure, is_warning=is_warning))
         notes = list(self._symbols.notes)
+        if refused := sum(seen.repeats for seen in incidents.values() if seen.event == Event.REFUSED):
+            notes.append(
+                f"Linux refused {counted(refused, 'call')} to mlock, so a leak of that memory could not be seen. If "
+                "RLIMIT_MEMLOCK is the cause, raise it with `ulimit -l`, or with `docker run --ulimit memlock=-1`."
+            )
         if kept:
             nbytes, blocks = sum(each.nbytes for each in kept), sum(each.blocks for each in kept)
             notes.append(

@@ -53,6 +53,7 @@ class Event(IntEnum):
     RELEASED_BY_CLOSING = 9
     RELEASED_BY_UNMAPPING = 10
     RELEASED_LATE = 11  # The library had already shut down.
+    REFUSED = 12  # An mlock, for lack of room. It is no finding, and becomes a note.
 
 
 def _struct(declared: type[ctypes.Structure]) -> str:

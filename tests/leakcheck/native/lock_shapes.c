@@ -1,6 +1,8 @@
 /* Uses of mlock that are all correct. With a second argument, the last unlock is left out. */
 #include "cases.h"
 
+#include <sys/resource.h>
+
 #define LAST(call) CHECK(argc > 2 || !(call))
 
 int main(int argc, char **argv) {
@@ -43,6 +45,8 @@ int main(int argc, char **argv) {
         LAST(munlockall());
     } else if (IS("map-locked")) {
         CHECK(!munlock(mmap(NULL, page, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0), page));
+    } else if (IS("over-the-limit")) {
+        CHECK(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){page, page}) && mlock(memory, 2 * page));
     } else { /* As libsodium does, it unlocks whether or not it got the lock. */
         CHECK(IS("refused") && mlock2(memory, page, -1) && !munlock(memory, page));
     }

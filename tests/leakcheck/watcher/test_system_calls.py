@@ -10,6 +10,12 @@ from support import need_program
 SOURCE = "system_calls.c"
 
 
+def without_ipc_lock():
+    return (
+        () if os.geteuid() else (need_program("setpriv"), "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock")
+    )
+
+
 def raw(*arguments):
     return Watched(built(SOURCE, "-luring"), *arguments)
 
@@ -39,10 +45,7 @@ def test_what_the_kernel_cleans_up_is_a_warning(way, case, kind):
 @pytest.mark.parametrize(("case", "kernels"), [("closed", []), ("left-mapped", ["unexplained-pinning"])])
 def test_a_closed_ring_keeps_its_buffers_pinned_while_it_is_mapped(case, kernels):
     # Some kernels leave a ring's buffers out of VmPin for a process that has CAP_IPC_LOCK.
-    drop = (
-        () if os.geteuid() else (need_program("setpriv"), "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock")
-    )
-    watched = Watched(*drop, built(SOURCE, "-luring"), "buffers", case)
+    watched = Watched(*without_ipc_lock(), built(SOURCE, "-luring"), "buffers", case)
     assert [warning["kind"] for warning in watched.warnings] == ["closed-while-held", *kernels], watched.text
 
 
@@ -128,3 +131,10 @@ def test_freeing_a_large_table_does_not_list_it_for_each_buffer():
 def test_a_ring_whose_lock_is_busy_is_not_taken_to_have_worked():
     watched = Watched(built("many_buffers.c", "-luring"), "observed")
     watched.assert_warning("many_buffers.c", "closed", "closed-while-held")
+
+
+def test_a_lock_that_the_limit_refuses_is_no_finding_but_the_report_says_what_it_could_not_see():
+    watched = Watched(*without_ipc_lock(), built("lock_shapes.c"), "over-the-limit")
+    assert (watched.leaks, watched.errors, watched.warnings) == ([], [], [])
+    assert "Linux refused 1 call to mlock" in watched.text
+    assert "refused 1" not in Watched(built("lock_shapes.c"), "refused").text

@@ -26,18 +26,20 @@ static word on_lock(struct call *call) {
     word result = forward(call), address = call->arguments[0], nbytes = call->arguments[1];
     if (is_self_recorded(call) || !is_range(address, nbytes)) return result;
     bool is_granted = succeeded(call, result) && call->is_counted;
-    if (is_granted) {
-        hook_allocator();
+    bool is_refused = !is_granted && call->is_counted && (call->error == ENOMEM || call->error == EPERM);
+    if (is_granted) hook_allocator();
+    if (is_granted || is_refused)
         lock_with_site(call);
-    } else {
+    else
         lock();
-    }
     earn_credit(address);
     if (is_granted) {
         FOR_EACH(old, holdings_over(address, address + nbytes))
             if (old->interface == &locks) cut_lock(old, address, address + nbytes, call->site);
         struct holding model = holding_for(call, lock_grant(address, address + nbytes));
         hold(&model);
+    } else if (is_refused) {
+        ledger_event((struct event){EVENT_REFUSED, &locks, call->site});
     }
     unlock();
     return result;

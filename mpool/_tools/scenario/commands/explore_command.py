@@ -126,6 +126,9 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"Explored {_coverage(explorer)}, with a fault at each device call in turn")
         runs = f"{counted(explorer.runs, 'run')} ({len(explorer.distinct):,} distinct)"
         say("PASS", f"{runs} in {time.monotonic() - started:.1f} s, and no violation")
+        say_indented(
+            "Mistakes that the steps themselves make are accepted here. `mpool replay` judges those."
+        )
         if explorer.backends <= {NO_BACKEND}:
             say_indented("Every transport was simulated. To explore your own, name it with --backend.")
         return 0
