@@ -12,6 +12,7 @@ from btl._core.contract import (
     check_component_name,
     checked_devices,
     is_charged,
+    is_shipped,
     keeps_idle_for_owners,
     resume_deregister_of,
     set_devices_in_use,

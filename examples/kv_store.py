@@ -1,6 +1,6 @@
 """A small KV store: bf16 pages in a fixed amount of pinned, shared memory, which a second process reads in place.
 
-    pip install 'mpool-leakcheck[prometheus]' torch
+    pip install '.[prometheus]' torch
     leakcheck --error-exitcode=1 python kv_store.py
 
 It needs neither io_uring nor userfaultfd, so it also runs in a container with the default seccomp profile.

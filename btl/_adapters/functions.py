@@ -13,11 +13,11 @@ from btl._core.traits import Traits
 
 
 class _FunctionDevice(Device):
-    def __init__(self, full_name: str, functions: dict[str, Any], traits: Traits) -> None:
+    def __init__(self, component: "_FunctionComponent", traits: Traits) -> None:
         super().__init__(**traits)
-        self._full_name = full_name
+        self._full_name = f"{component.name}:0"
         # The user's functions shadow the methods below until close, so wrapping adds nothing to a call.
-        vars(self).update(functions)
+        vars(self).update(register=component.register, deregister=component.deregister)
 
     def register(self, request: Request) -> Any:
         raise closed_error(self._full_name)
@@ -32,16 +32,21 @@ class _FunctionDevice(Device):
 
 class _FunctionComponent(Component):
     def __init__(
-        self, name: str, close: Callable[[], object] | None, traits: Traits, **functions: Any
+        self,
+        name: str,
+        register: Callable[[Request], Any],
+        deregister: Callable[[Any], object],
+        close: Callable[[], object] | None,
+        traits: Traits,
     ) -> None:
         self.name = check_component_name(name)
-        self._functions, self._close, self._traits = functions, close, traits
+        self.register, self.deregister, self._close, self._traits = register, deregister, close, traits
         self._device: _FunctionDevice | None = None
         Device(**traits)  # Refuses a bad trait at the line that gave it.
 
     def open(self) -> Sequence[Device]:
         if self._device is None or "register" not in vars(self._device):
-            self._device = _FunctionDevice(f"{self.name}:0", self._functions, self._traits)
+            self._device = _FunctionDevice(self, self._traits)
         return [self._device]
 
     def close(self) -> None:
@@ -77,7 +82,7 @@ def from_functions(
     It has one device, `"0"`, with these `traits`. `close` is called after the last deregister.
     """
     _check_functions(register, deregister, close)
-    return _FunctionComponent(name, close, traits, register=register, deregister=deregister)
+    return _FunctionComponent(name, register, deregister, close, traits)
 
 
 def _status_number(status: Any) -> int | None:
@@ -137,4 +142,4 @@ def from_status_functions(
         if type(status) is not int or status:
             raise_unless_zero(f"deregister({address:#x})", status)
 
-    return _FunctionComponent(name, close, traits, register=register_region, deregister=deregister_region)
+    return _FunctionComponent(name, register_region, deregister_region, close, traits)

@@ -115,6 +115,11 @@ def charges_the_user(device: Device) -> bool:
     return getattr(device, "_charges_the_user", False)
 
 
+def is_shipped(device: Device) -> bool:
+    """Whether it is one of this package's, whose locks the program never holds."""
+    return type(device).__module__.startswith("btl._transports.")
+
+
 def is_charged(device: Device) -> bool | None:
     """Whether Linux counts its pins against RLIMIT_MEMLOCK at all. None if only Linux's own count can tell."""
     return charges_the_user(device) or getattr(device, "_is_charged", None)

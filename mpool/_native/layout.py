@@ -339,6 +339,7 @@ class Device(Struct):
     calls: I64  # Twice the number of such calls so far, and 1 more during a deregister.
     is_concurrent: I64
     allows_any_thread: I64
+    may_hide_a_lock: I64  # It is the program's own Python, and names no lock.
     is_closed: I64
     was_interrupted: I64  # It may have been left holding a lock of its own.
     functions: I64  # Its own `DeviceFunctions`, or 0 if it is written in Python.

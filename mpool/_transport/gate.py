@@ -16,6 +16,7 @@ from btl._spi import (
     check_traits,
     checked_devices,
     fences_of,
+    is_shipped,
     native_calls_of,
     resume_deregister_of,
     set_devices_in_use,
@@ -52,6 +53,7 @@ class DeviceGate:
         self.sharers: list[Any] = []  # The caches that may have regions on it.
         self.fences = fences_of(device)
         self.native = native_calls_of(device) if lock is None else None  # None if it needs the GIL.
+        self.table.may_hide_a_lock = not (self.native or lock is not None or is_shipped(device))
         if self.native:
             self.table.functions = self.native.address
             self.table.register_method = id(self.native.register)

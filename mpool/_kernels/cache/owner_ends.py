@@ -78,11 +78,12 @@ def end_regions_in(cache: Cache, value: Object, number: int, may_lend: bool) -> 
             begin_loan(loan, value)
         c.PyErr_Clear()
     lock()
-    kinds = end_owned_regions(cache, start, end, number, loan) | (was_pinned << layout.OWNED)
-    is_urgent = kinds != 0 and (
-        cache.by_address or (has_bit(kinds, layout.OWNED) and device_of(cache).allows_any_thread)
-    )
-    if kinds != 0 and not is_urgent:
+    kinds, device = end_owned_regions(cache, start, end, number, loan), device_of(cache)
+    # This thread may hold a plain lock of the transport's, which the deregister of a pin would then wait for.
+    is_prompt = has_bit(kinds, layout.OWNED) or (was_pinned and not device.may_hide_a_lock)
+    has_regions = kinds != 0 or was_pinned != 0
+    is_urgent = has_regions and (cache.by_address or (is_prompt and device.allows_any_thread))
+    if has_regions and not is_urgent:
         leave_to_reaper(cache)
     unlock()
     c.Py_DecRef(loan)

@@ -85,6 +85,24 @@ def drop_on_a_thread_that_threading_does_not_know():
     assert runtime.finalize().ok and not live
 
 
+def a_pin_ends_under_a_plain_lock():
+    plain, ended = threading.Lock(), []
+
+    def deregister(key):
+        with plain:
+            ended.append(key)
+
+    for level in ("serialized", "concurrent"):
+        transport = btl.from_functions("mine", lambda request: 1, deregister, threading=level)
+        with mpool.Runtime([transport]) as runtime:
+            box = [numpy.ones(PAGE)]
+            runtime.pool().pin(box[0])
+            with plain:
+                box.clear()
+            wait_until(lambda: ended)
+            assert ended.pop() == 1
+
+
 def a_batch_waits_for_its_own_regions_only():
     with start("concurrent", "no", finalize_timeout=600) as runtime:
         pool, box = runtime.pool(), [numpy.ones(PAGE)]

@@ -33,6 +33,7 @@ def test_a_cycle_ends_in_an_error_that_names_both_threads(program):
         "the_lock_is_held_around_every_call",
         "concurrent_calls_run_side_by_side",
         "drop_on_a_thread_that_threading_does_not_know",
+        "a_pin_ends_under_a_plain_lock",
         "a_batch_waits_for_its_own_regions_only",
         "a_cycle_on_a_concurrent_device",
         "a_callback_does_not_wait_for_its_own_deregister",
