@@ -54,6 +54,6 @@ class PageCounts:
             for edges, edge in zip(index, pages, strict=True):
                 del edges[bisect_left(edges, edge)]
         index = index or self._new_index()
-        gaps = _gaps(*index, *pages)
+        gaps = _gaps(*(self._index or index), *pages)
         self._index = self._index or index
         return gaps

@@ -127,7 +127,8 @@ def make_pin(pool: Object, target: Target, owner: Object) -> Object:
 def pin_target(pool: Object, target: Target, is_tensor: bool) -> Object:
     # Asked first, since other threads may run meanwhile.
     is_in_order = target.is_in_order and not (is_tensor and is_negative_view(target.kept))
-    order = 0 if is_in_order else c.PyObject_CallOneArg(bindings().order_of, target.kept)
+    needs_order = not is_in_order and c.PyErr_Occurred() == 0
+    order = c.PyObject_CallOneArg(bindings().order_of, target.kept) if needs_order else 0
     if order == 0 and not is_in_order:
         return 0
     cache, owner = cache_of_pool(pool), owner_of_whole(target.owner)

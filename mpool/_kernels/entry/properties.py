@@ -97,12 +97,11 @@ def registration_segments(value: HandleObject) -> AnyObject:
 
 @inlined
 def is_negative_view(kept: Object) -> bool:
-    """DLPack does not say. `kept` is a tensor and its storage, if it is a tuple. A failure counts as yes."""
+    """DLPack does not say. A `kept` that is a tuple has a tensor first. An exception counts as yes, and stays set."""
     if kept == 0 or not has_any(c.PyType_GetFlags(type_of(kept)), IS_TUPLE):
         return False
     answer = call_method(bindings().name_is_neg, c.PyTuple_GetItem(kept, 0), 0, 0)
     c.Py_DecRef(answer)
-    c.PyErr_Clear()
     return answer != bindings().false
 
 
@@ -111,7 +110,7 @@ def registration_runs(value: HandleObject) -> AnyObject:
     handle = at(HandleFields, value)
     is_plain = handle.is_one_run != 0 and bindings().one_run != 0 and handle.address < layout.HOST_LIMIT
     if not is_plain or only_region(value) == 0 or is_negative_view(handle.kept):
-        return c.PyObject_CallOneArg(bindings().registration_runs, value)
+        return c.PyObject_CallOneArg(bindings().registration_runs, value) if c.PyErr_Occurred() == 0 else 0
     runs = call_method(bindings().name_copy, bindings().one_run, 0, 0)
     if runs != 0:
         store(at(ArrayFields, runs).data, handle.address)

@@ -207,7 +207,9 @@ def error_returns(probe: Probe) -> str:
     if isinstance(refusal, AttributeError | NameError | TypeError | LookupError):
         raise Fault(f"register of inaccessible pages went wrong in its own error path: {describe(refusal)}")
     if left := settled(lambda: pinned_bytes() - before):
-        raise Fault(f"a register that failed left {format_size(left)} pinned")
+        raise Fault(
+            f"a register that failed left {format_size(left)} pinned (its range had inaccessible pages)"
+        )
     probe.round_trip()
     return "refuses inaccessible pages, leaves nothing pinned, and works on"
 

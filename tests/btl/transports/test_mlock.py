@@ -120,3 +120,19 @@ def test_an_interrupted_deregister_can_be_finished(device, pages, locked):
             break
     device.deregister(neighbour)
     assert point > 5
+
+
+def test_pages_that_a_nested_call_adds_early_in_a_removal_are_not_given_as_free():
+    counts, nested = PageCounts(), [3]
+    counts.add(1, (0, 4))
+
+    def add_once(frame, event, argument):
+        if event == "c_return" and argument.__name__ == "pop" and nested:
+            counts.add(nested.pop(), (0, 4))
+
+    sys.setprofile(add_once)
+    try:
+        free = counts.remove(1, (0, 4))
+    finally:
+        sys.setprofile(None)
+    assert (free, nested) == ([], [])

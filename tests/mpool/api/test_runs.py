@@ -88,3 +88,24 @@ def test_offset_and_generation(start, memory):
     for name in ("offset", "generation", "runs", "segments"):
         with pytest.raises(mpool.InvalidReleaseError):
             getattr(held, name)
+
+
+@pytest.mark.extended
+def test_ctrl_c_while_a_tensor_is_asked_about_itself_is_not_lost(start, sim):
+    torch, pool = pytest.importorskip("torch"), start(sim).pool()
+
+    class InterruptsOnce(torch.overrides.TorchFunctionMode):
+        is_armed = True
+
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if function.__name__ == "is_neg" and self.is_armed:
+                self.is_armed = False
+                raise KeyboardInterrupt
+            return function(*arguments, **keywords or {})
+
+    tensor = torch.ones(1000)
+    with pool.register(tensor) as held:
+        assert gathered(held) == gathered(pool.pin(tensor))
+        for work in (lambda: pool.pin(tensor), lambda: held.runs):
+            with InterruptsOnce(), pytest.raises(KeyboardInterrupt):
+                work()
