@@ -64,6 +64,17 @@ def leaky(tmp_path_factory):
     return compile_c(NATIVE / "mlock.c", tmp_path_factory.mktemp("leaky") / "mlock"), "leak"
 
 
+@pytest.mark.extended
+def test_a_checkout_that_is_installed_already_builds_in_pips_environment(checkout, tmp_path):
+    """That environment takes whatever an editable install has added off the path, PYTHONPATH's copy of it too."""
+    hiding = (
+        f"import sys\nsys.path[:] = [p for p in sys.path if p not in {(str(checkout.path), str(ROOT))}]\n"
+    )
+    (tmp_path / "sitecustomize.py").write_text(hiding)
+    checkout.kernels.unlink()
+    assert checkout.build(PYTHONPATH=str(tmp_path)) == [KERNELS.name]
+
+
 def finds_the_leak(result):
     return result.returncode == 23 and "(mlock.c:6)" in result.stderr and "preload" not in result.stderr
 

@@ -60,9 +60,7 @@ def compile_uring(output: Path) -> int:
 def compile_kernels(page_bytes: int, is_checked: bool, parts_file: str, output: Path) -> int:
     if not importlib.util.find_spec("numba"):
         sys.exit(f"Compiling mpool's kernels needs Numba, and {sys.executable} does not have it.")
-    # pip passes its build environment on through PYTHONPATH.
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "MPOOL_DEBUG": str(int(is_checked))}
+    environment = os.environ | {"MPOOL_DEBUG": str(int(is_checked))}
     script = [sys.executable, "-P", str(ROOT / "mpool/_kernels/__main__.py")]
     command = [*script, str(page_bytes), parts_file, str(output), *c_compiler()]
     return subprocess.call(command, env=environment, stdout=sys.stderr)

@@ -112,7 +112,9 @@ def learn_type_of(value: object) -> bool:
             immortal(ndarray),
         )
     elif not bindings.tensor_type and isinstance(value, tensor := imported_class("torch", "Tensor")):
-        bindings.tensor_storage = immortal(tensor.untyped_storage)
+        bindings.tensor_storage, bindings.tensor_is_neg = map(
+            immortal, (tensor.untyped_storage, tensor.is_neg)
+        )
         bindings.read_tensor, bindings.tensor_type = tensor_reader(tensor), immortal(tensor)
     known = [bindings.plain_array_type, bindings.tensor_type]
     return any(id(base) in known for base in type(value).__mro__)

@@ -21,6 +21,8 @@ def main(page_bytes: str, parts_file: str, output: str, *compiler: str) -> int:
     # The layouts read the page size when mpool is first imported, and it need not be this machine's.
     assert "mpool" not in sys.modules, "run this file as a script"
     vars(mmap)["PAGESIZE"] = int(page_bytes)
+    # Not through PYTHONPATH, from which pip's build environment drops a checkout that is installed already.
+    sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
     from mpool._kernels import every_kernel  # noqa: F401 (importing a kernel declares it)
     from mpool._kernels.compiler.build import build
 

@@ -531,7 +531,8 @@ class Bindings(Struct):
     array_type: Object  # numpy.ndarray, once the program has imported it.
     plain_array_type: Object  # The same, if its instances lie in memory as `ArrayFields` says.
     tensor_type: Object  # torch.Tensor, likewise once imported.
-    tensor_storage: Object  # Three of torch's methods, which a hit has no time to look up.
+    tensor_storage: Object  # Four of torch's methods, which a hit has no time to look up.
+    tensor_is_neg: Object
     storage_data_ptr: Object
     storage_nbytes: Object
     read_tensor: I64  # torch's `dltensor_from_py_object_no_sync`, if it has one.

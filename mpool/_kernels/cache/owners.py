@@ -188,11 +188,16 @@ def has_same_extent(owner: OwnerFields, value: Object) -> bool:
 
 
 @inlined
-def storage_of(tensor: Object) -> Object:
-    """A subclass may have its own method."""
+def ask_tensor(tensor: Object, method: Object, name: Object) -> Object:
+    """Calls a method with no arguments. A subclass may have its own, so there it is looked up by name."""
     if type_of(tensor) == bindings().tensor_type:
-        return c.PyObject_CallOneArg(bindings().tensor_storage, tensor)
-    return call_method(bindings().name_untyped_storage, tensor, 0, 0)
+        return c.PyObject_CallOneArg(method, tensor)
+    return call_method(name, tensor, 0, 0)
+
+
+@inlined
+def storage_of(tensor: Object) -> Object:
+    return ask_tensor(tensor, bindings().tensor_storage, bindings().name_untyped_storage)
 
 
 @builtin

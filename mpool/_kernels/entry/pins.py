@@ -7,7 +7,7 @@ from mpool._kernels.cache.hits import check_monitors, needs_monitor_check
 from mpool._kernels.cache.owners import as_owner, is_instance
 from mpool._kernels.cache.releasing import end_pin, pin_of
 from mpool._kernels.cache.storages import owner_of_whole
-from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, kernel
+from mpool._kernels.compiler.decorators import builtin, entry_point, inlined, outlined
 from mpool._kernels.compiler.intrinsics import at, bindings, scratch
 from mpool._kernels.core import externals as c
 from mpool._kernels.core.basics import argument, lock, new_reference, note_at, unlock
@@ -103,7 +103,7 @@ def part_of_pin(value: HandleObject, address: int, nbytes: int, order: Object) -
     return made
 
 
-@kernel
+@outlined
 def make_pin(pool: Object, target: Target, owner: Object) -> Object:
     """For a tensor. Returns as `current_pin` does, or 0 with an exception set."""
     cache, whole, keywords = cache_of_pool(pool), scratch(Target), scratch(Keywords)
@@ -123,7 +123,7 @@ def make_pin(pool: Object, target: Target, owner: Object) -> Object:
     return current_pin(cache, owner, target.allowed & cache.access) if c.PyErr_Occurred() == 0 else 0
 
 
-@kernel
+@inlined
 def pin_target(pool: Object, target: Target, is_tensor: bool) -> Object:
     # Asked first, since other threads may run meanwhile.
     is_in_order = target.is_in_order and not (is_tensor and is_negative_view(target.kept))
@@ -139,11 +139,12 @@ def pin_target(pool: Object, target: Target, is_tensor: bool) -> Object:
     if value == 0 or value == bindings().none:
         result = Object(DECLINED) if value != 0 else 0
     elif (order == 0 or order == bindings().none) and at(HandleFields, value).nbytes == target.nbytes:
-        result = new_reference(value)
+        result, value = value, 0
     else:
         result = part_of_pin(value, target.address, target.nbytes, order or bindings().none)
     for each in (value, owner, order):
-        c.Py_DecRef(each)
+        if each != 0:
+            c.Py_DecRef(each)
     return result
 
 

@@ -1,6 +1,7 @@
 """The getters of a Registration that is one region of host memory. Each hands any other to its Python getter."""
 
 from mpool._kernels.cache.keys import key_of, memo_for, remember
+from mpool._kernels.cache.owners import ask_tensor
 from mpool._kernels.compiler.decorators import builtin, inlined
 from mpool._kernels.compiler.intrinsics import at, bindings, store
 from mpool._kernels.core import externals as c
@@ -100,7 +101,7 @@ def is_negative_view(kept: Object) -> bool:
     """DLPack does not say. A `kept` that is a tuple has a tensor first. An exception counts as yes, and stays set."""
     if kept == 0 or not has_any(c.PyType_GetFlags(type_of(kept)), IS_TUPLE):
         return False
-    answer = call_method(bindings().name_is_neg, c.PyTuple_GetItem(kept, 0), 0, 0)
+    answer = ask_tensor(c.PyTuple_GetItem(kept, 0), bindings().tensor_is_neg, bindings().name_is_neg)
     c.Py_DecRef(answer)
     return answer != bindings().false
 
