@@ -144,7 +144,7 @@ def fingerprints_before():
     ("name", "old", "new", "changed", "unchanged"),
     [
         ("_kernels/core/tree.py", "\n", "\n# A change.\n", None, "priority"),
-        ("_kernels/core/tree.py", "0x5851F42D4C957F2D", "0x5851F42D4C957F2F", "priority", "tree_insert"),
+        ("_kernels/core/tree.py", "0x7FEB352D", "0x7FEB352F", "priority", "tree_insert"),
         ("_kernels/core/tree.py", "MOST_CHECKED = ", "MOST_CHECKED = 1 + ", "check_tree", "priority"),
         (
             "_kernels/core/tree.py",

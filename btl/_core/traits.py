@@ -140,12 +140,12 @@ class Traits(TypedDict, total=False):
     by_address: bool
     keep_idle: bool
     needs_writable: bool
-    lock: Lock | None
     capabilities: str | Iterable[str]
     addressing: Literal["virtual", "offset"] | None
     modes: str | Iterable[str]
     progress: Literal["manual", "auto"]
     max_transfer_bytes: int | None
+    lock: Lock | None
 
 
 def refuse_unknown_traits(names: Iterable[str]) -> None:

@@ -21,4 +21,4 @@ def test_mypy_objects_to_each_mistake_and_to_nothing_else():
 
 
 def test_the_types_name_every_trait():
-    assert list(traits.Traits.__annotations__) == [*traits.TRAITS, "lock", *traits._OFFERS]
+    assert list(traits.Traits.__annotations__) == [*traits.TRAITS, *traits._OTHER_TRAITS]
