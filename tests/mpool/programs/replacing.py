@@ -42,8 +42,12 @@ def inline(name, *arguments):
     return Call(("inline_call", helper))(*[NUMBERS[name], *arguments, *[0] * 7][:7])
 
 
+def try_to_refill(address):
+    return inline("mmap", address, PAGE, READ_WRITE, PRIVATE | MAP_FIXED_NOREPLACE, -1) == address
+
+
 def refill(address):
-    assert inline("mmap", address, PAGE, READ_WRITE, PRIVATE | MAP_FIXED_NOREPLACE, -1) == address
+    assert try_to_refill(address)
     return address
 
 
@@ -142,14 +146,19 @@ def shmat_over_it(call):
 
 
 def dlclose(_):
-    name = f"{HELPER}.{os.getpid()}"
-    with open(HELPER, "rb") as original, open(name, "wb") as copy:
-        copy.write(original.read())
-    library = ctypes.CDLL(name)
-    os.unlink(name)
-    yield (address := ctypes.addressof(ctypes.c_char.in_dll(library, "zeroed_data")) + (1 << 19) & -PAGE)
-    libc.dlclose(ctypes.c_void_p(library._handle))
-    yield refill(address)
+    for _attempt in range(5):
+        name = f"{HELPER}.{os.getpid()}"
+        with open(HELPER, "rb") as original, open(name, "wb") as copy:
+            copy.write(original.read())
+        library = ctypes.CDLL(name)
+        os.unlink(name)
+        yield (address := ctypes.addressof(ctypes.c_char.in_dll(library, "zeroed_data")) + (1 << 19) & -PAGE)
+        libc.dlclose(ctypes.c_void_p(library._handle))
+        # This hole is large, so an allocator in this thread or another may have put an arena there already.
+        if try_to_refill(address):
+            yield address
+            return
+    raise AssertionError("dlclose never left a hole")
 
 
 def shmdt(call):
