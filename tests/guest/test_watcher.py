@@ -55,7 +55,8 @@ def test_ibv_rc_pingpong():
 
 def test_ucx_over_verbs_counts_once_and_may_keep_its_own():
     env = {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_NET_DEVICES": "rxe0:1", "UCX_IB_GID_INDEX": "1"}
-    Watched(built("ucx.c", "-lucp"), "leak", env=env, timeout=300).assert_leak("ucx.c", "ucp_mem_map")
+    leaking = Watched(built("ucx.c", "-lucp"), "leak", env=env, timeout=300)
+    leaking.assert_leak("ucx.c", "ucp_mem_map", kind="possible")  # That program ends with _exit.
     watched = Watched(built("ucx.c", "-lucp"), "worker", env=env, timeout=300)
     watched.assert_clean()
     assert watched.made > 1 and "registrations of their own" in watched.text
