@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# io_uring counts pins across all of an ordinary user's processes, so one test worker could use up another's limit.
+WORKERS ?= $(shell [ $$(id -u) = 0 ] || [ $$(ulimit -l) = unlimited ] && echo 2 || echo 1)
 
 .PHONY: demo build build-checked wheel test test-extended test-checked test-slow test-oldest test-rdma test-arm gpu-kit test-gpu coverage soak bench docs lint venv
 
@@ -23,15 +25,15 @@ wheel: $(VENV)/.installed-test
 test: CHOSEN = not extended
 test-extended: CHOSEN = extended
 test test-extended: $(VENV)/.installed-test build
-	$(BIN)/pytest -q -n 2 -m '$(CHOSEN) and not slow and not checked' $(ARGS)
+	$(BIN)/pytest -q -n $(WORKERS) -m '$(CHOSEN) and not slow and not checked' $(ARGS)
 
 # The core's tests again, on kernels that assert their invariants.
 test-checked: export MPOOL_DEBUG = 1
 test-checked: $(VENV)/.installed-test build-checked
-	$(BIN)/pytest -q -n 2 -m 'not slow' $(addprefix tests/mpool/,kernels/test_checked_build.py cache heap freshness state transport api) $(ARGS)
+	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow' $(addprefix tests/mpool/,kernels/test_checked_build.py cache heap freshness state transport api) $(ARGS)
 
 test-slow: $(VENV)/.installed-test build
-	$(BIN)/pytest -q -n 2 -m slow --ignore tests/guest $(ARGS)
+	$(BIN)/pytest -q -n $(WORKERS) -m slow --ignore tests/guest $(ARGS)
 
 # The kernels are compiled by the oldest Numba too, and are not left for the other environments.
 test-oldest: export PIP_CONSTRAINT = $(CURDIR)/tests/oldest.txt
@@ -66,7 +68,7 @@ test-gpu:
 coverage: $(VENV)/.installed-test $(VENV)/.installed-coverage build
 	rm -rf build/coverage
 	mkdir -p -m 1777 build/coverage  # Some tests' children become another user.
-	$(BIN)/coverage run -m pytest -q -n 2 -k 'not no_descriptors and not RLIMIT_NOFILE' $(ARGS); status=$$?; \
+	$(BIN)/coverage run -m pytest -q -n $(WORKERS) -k 'not no_descriptors and not RLIMIT_NOFILE' $(ARGS); status=$$?; \
 		$(BIN)/coverage combine -q && $(BIN)/coverage report && exit $$status
 
 soak: $(VENV)/.installed-test build

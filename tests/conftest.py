@@ -14,6 +14,9 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
+# Many container images set this. It would hide output that a child loses on other machines, for want of a flush.
+os.environ.pop("PYTHONUNBUFFERED", None)
+
 
 def pytest_collection_modifyitems(items):
     """The tests that a tracer upsets still run under coverage.py, so that the lines that they reach count."""

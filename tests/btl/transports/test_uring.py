@@ -11,6 +11,7 @@ import pytest
 
 import btl
 from btl._core.registry import make
+from btl._transports.uring.slots import SlotTable
 from driven import run_program
 from support import PAGE
 
@@ -107,9 +108,13 @@ def test_bad_ranges_are_explained_and_are_no_exhaustion(device, pages, pipe):
         device.write_fixed(pipe[1], pages.at(1), 1, device.register(pages.request()))
 
 
-def test_a_full_table_is_exhaustion(device, pages):
-    if os.geteuid():  # The whole table is past an ordinary user's RLIMIT_MEMLOCK.
-        device.max_regions, device._unused_slots = 8, iter(range(8))
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_full_table_is_exhaustion(device, pages, monkeypatch, is_whole):
+    if not is_whole:
+        monkeypatch.setattr("btl._transports.uring.slots.RING_SLOTS", 8)
+        device.max_regions, device._slots = 8, SlotTable(device._ring)
+    elif os.geteuid():
+        pytest.skip("the whole table is past an ordinary user's RLIMIT_MEMLOCK")
     request = pages.request()
     keys = [device.register(request) for _ in range(device.max_regions)]
     with pytest.raises(btl.ExhaustedError, match="slots"):

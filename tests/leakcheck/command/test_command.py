@@ -216,6 +216,6 @@ def test_a_stream_that_cannot_be_written_leaves_the_status_meaningful(project, l
     reader, broken_pipe = os.pipe()
     os.close(reader)
     command = ["sh", "-c", f'"$0" -m leakcheck {line}', sys.executable]
-    result = project.run(*command, stdin=broken_pipe, env={"PYTHONUNBUFFERED": ""})
+    result = project.run(*command, stdin=broken_pipe)
     os.close(broken_pipe)
     assert (result.returncode, result.stderr) == (status, "")

@@ -10,5 +10,5 @@ try:
     for address in range(1 << 20):
         leakcheck.track(address, 1, "x")
 except MemoryError as error:
-    print(error)
+    print(error, flush=True)
 os._exit(0)

@@ -14,7 +14,7 @@ def shell(mpool, line, **env):
     """With Python's usual buffering, under which a failed write shows only at exit."""
     mpool.write("s.scn", "init")
     command = ["sh", "-c", f'"$0" -m mpool {line}', sys.executable]
-    return run(command, cwd=mpool.folder, env={"PYTHONUNBUFFERED": "", **env})
+    return run(command, cwd=mpool.folder, env=env)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
