@@ -99,6 +99,7 @@ def libfabric():
 
 def exit_at_once():
     """NIXL's wheel crashes in its own exit handlers where there is no GPU."""
+    sys.stdout.flush()
     os._exit(0)
 
 
