@@ -291,7 +291,8 @@ def soak(seconds, monitor):
     print(monitor, dict(counts), {name: (warm[name], end[name]) for name in end}, sep="\n")
     # Each of some thousands of pools leaves its C table behind, as mpool.h promises.
     slack = {"memory": 8 * MiB, "descriptors": 0, "threads": 1, "mappings": 40}
-    assert all(end[name] <= warm[name] + slack[name] for name in end), "something grew"
+    files = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+    assert all(end[name] <= warm[name] + slack[name] for name in end), f"something grew. Open files: {files}"
 
 
 def main(seconds="600", monitor=None):

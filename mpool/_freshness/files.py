@@ -47,8 +47,10 @@ def _close(opened: list[int], watches: list[tuple[Descriptor, int]], inode: int,
     for instance, watch in watches:
         libc.inotify_rm_watch(instance.fileno(), watch)
     with suppress(OSError, IndexError):
-        number = opened.pop()
-        if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_PATH and os.fstat(number).st_ino == inode:
+        number = opened[0]
+        is_ours = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_PATH and os.fstat(number).st_ino == inode
+        del opened[0]  # Ctrl-C can strike after `pop`, and would lose the number. It cannot strike here.
+        if is_ours:
             os.close(number)
 
 
@@ -60,8 +62,17 @@ class _File(Opaque):
         self.opened: list[int] = []
         self.watches: list[tuple[Descriptor, int]] = []
         when_dropped(self, native.call_to_the_end, partial(_close, self.opened, self.watches), inode)
-        number, system = call_into(self.opened, os.open, path, os.O_PATH), (ctypes.c_uint32 * 32)()
-        self.inode, status = inode, os.fstat(number)
+        try:
+            self._inspect(call_into(self.opened, os.open, path, os.O_PATH), inode)
+        except BaseException:
+            if self.opened:  # It may be another file's, which `_close` would take for the program's.
+                number = self.opened[0]
+                del self.opened[0]
+                os.close(number)
+            raise
+
+    def _inspect(self, number: int, inode: int) -> None:
+        self.inode, status, system = inode, os.fstat(number), (ctypes.c_uint32 * 32)()
         libc.fstatfs(number, system)
         self.is_fine_grained = system[0] in _LOCAL and _has_fine_times()
         # A hole that is punched in a memfd sends no event.
@@ -70,7 +81,6 @@ class _File(Opaque):
         )
         # The device's number is no help: on overlayfs and btrfs, a mapping shows another than its file does.
         if status.st_ino != inode or not stat.S_ISREG(status.st_mode) or system[0] == _HUGETLBFS:
-            os.close(self.opened.pop())
             raise FileNotFoundError
 
 

@@ -1,7 +1,9 @@
 """Shared and file-backed memory, which the cache keeps by its file's change time."""
 
+import contextlib
 import ctypes
 import fcntl
+import itertools
 import mmap
 import os
 import sys
@@ -13,6 +15,7 @@ import numpy
 import pytest
 
 import btl
+from interrupting import interrupted
 from memory import CApi, address_of, bytes_seen_by, counting, libc, simulated, touch, wait_until
 from mpool._base.libc import memory_file
 from mpool._freshness import files
@@ -311,3 +314,23 @@ def test_a_watch_that_ends_as_it_begins_is_not_relied_on(start, monkeypatch):
         file.truncate(0)
         file.truncate(PAGE)
         assert not touch(pool, address_of(mapping), PAGE)
+
+
+@pytest.mark.parametrize("is_another_file", [False, True])
+def test_an_interrupt_at_any_point_leaves_no_file_open(start, shared, is_another_file):
+    start(counting())
+    path, before = shared()[1].encode(), our_descriptors()
+    inode = os.stat(path).st_ino + is_another_file
+
+    def open_and_drop():
+        with contextlib.suppress(FileNotFoundError):
+            files._File(path, inode)
+        time.sleep(0)  # An interrupt during the drop is raised again by now.
+
+    open_and_drop()
+    for point in itertools.count():
+        is_reached = interrupted(point, open_and_drop)
+        assert our_descriptors() == before, point
+        if not is_reached:
+            break
+    assert point > 5
