@@ -1,7 +1,7 @@
 """Reads the fenced blocks of the manual's pages.
 
 A block is a file that the reader saves if the sentence before it ends in "as `NAME`:", or if it is Python and its first
-line is a comment such as `# send.py`.
+line is a comment such as `# leak.py`.
 """
 
 import importlib.util

@@ -1,5 +1,6 @@
 """Installed outside the checkout, from the built wheel and from a git URL."""
 
+import re
 import shutil
 import sys
 import sysconfig
@@ -40,16 +41,25 @@ def installed(request, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def test_the_readmes_example(installed):
-    folder, check = installed
-    example = next(block for block in blocks(ROOT / "README.md") if block.name == "send.py")
+def save_example(folder, name):
+    example = next(block for block in blocks(ROOT / "README.md") if block.name == name)
     if example.lacks("torch"):
         pytest.skip("torch is not installed")
-    (folder / example.name).write_text(example.text)
+    (folder / name).write_text(example.text)
+    return name
+
+
+def test_the_readmes_resized_tensor(installed):
+    folder, check = installed
     output = check(
-        "env/bin/leakcheck", "-q", example.name, status=23, PYTHONPATH=sysconfig.get_path("purelib")
+        "env/bin/python", save_example(folder, "resize.py"), PYTHONPATH=sysconfig.get_path("purelib")
     )
-    assert output.startswith("misses: 1 hits: 99\n") and "(send.py:10)" in output
+    assert re.findall(r"mpool sends (\d)", output) == ["1", "2", "3"]
+
+
+def test_the_readmes_leak(installed):
+    folder, check = installed
+    assert "(leak.py:5)" in check("env/bin/leakcheck", "-q", save_example(folder, "leak.py"), status=23)
 
 
 def test_only_the_jit_module_needs_numba(installed):
