@@ -7,6 +7,7 @@
  */
 #define NUMBERS 512
 
+    .file "hooks.S" /* Or the linker records the compiler's temporary file, and no two builds are alike. */
     .bss
     .balign 64
     .globl mpool_hook_numbers, mpool_hook_handler
