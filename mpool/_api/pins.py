@@ -10,6 +10,7 @@ from mpool._api.registration import Registration, callers_site, complete
 from mpool._base.errors import InvalidReleaseError, RegistrationError
 from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
+from mpool._cache.segments import Segment
 from mpool._freshness import buffers, owners
 from mpool._native.layout import VALID
 from mpool._native.loader import native
@@ -19,6 +20,12 @@ class Pin(Registration):
     """What `Pool.pin` returns. Its `_kept` is only the `Order` of a strided view."""
 
     __slots__ = ()
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        """A view's pin shares the regions of the whole allocation, and lists only those that it touches."""
+        start, end = self.address, self.address + self._nbytes
+        return tuple(each for each in super().segments if start - each.nbytes < each.address < end)
 
     def _check_held(self, holds: list[int]) -> None:
         cache = self._parent

@@ -50,7 +50,13 @@ def test_views_and_registrations_share_a_pin(start, traits, settings):
     column = pool.pin(array[:, 8:16])
     assert (row.address, row.nbytes) == (array[3].ctypes.data, 32 * KiB)
     assert column.runs.tolist() == [[each[8:].ctypes.data, 64] for each in array]
-    assert row.segments == column.segments == pool.pin(array).segments and sim.registers == registers
+    for view in row, column:
+        under = [
+            each
+            for each in pool.pin(array).segments
+            if each.address < view.address + view.nbytes and view.address < each.address + each.nbytes
+        ]
+        assert list(view.segments) == under and sim.registers == registers
     assert [(each.state, each.label) for each in runtime.inventory()] == [("pinned", "kv")]
     check_inventory(runtime, [sim])
     with pool.register(array[1]) as held:
@@ -211,3 +217,13 @@ def test_a_tensor_from_numpy_is_pinned_for_as_long_as_its_array_lives(start, tra
     del array
     pool.progress()
     assert not sim.live
+
+
+def test_a_views_pin_has_only_the_segments_that_cover_the_view(start):
+    pool = start(simulated(alignment=PAGE, max_region_bytes=2 * PAGE)).pool()
+    whole = numpy.frombuffer(private_map(8), "uint8")
+    segments = pool.pin(whole).segments
+    assert len(segments) == 4
+    assert pool.pin(whole[3 * PAGE : 5 * PAGE]).segments == segments[1:3]
+    inside = pool.pin(whole[5 * PAGE : 6 * PAGE])
+    assert (inside.key, inside.offset) == (segments[2].key, PAGE)
