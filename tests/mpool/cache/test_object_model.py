@@ -5,6 +5,7 @@ through each key are the oracle.
 """
 
 import ctypes
+import functools
 import itertools
 import mmap
 import os
@@ -63,6 +64,21 @@ class Thing:
         whole = self.value if self.kind in ("array", "tensor") else memoryview(self.value)
         half = len(whole) // 2
         return {"all": self.value, "head": whole[:half], "tail": whole[half:]}[part]
+
+
+def unless_unwatched(step):
+    """With no monitor, a device that forbids overlap refuses a region of which a neighbour holds only a part."""
+
+    @functools.wraps(step)
+    def attempt(self, **arguments):
+        try:
+            step(self, **arguments)
+        except mpool.RegistrationError as error:
+            is_documented = (self.monitor, self.device) == ("off", "no-overlap") and self.segments_in_use()
+            if not (is_documented and "unwatched and only partly held" in str(error)):
+                raise
+
+    return attempt
 
 
 class ObjectModel(RuleBasedStateMachine):
@@ -185,6 +201,7 @@ class ObjectModel(RuleBasedStateMachine):
         mode=st.sampled_from([None, None, None, "auto", "owner", "held"]),
         keep=st.booleans(),
     )
+    @unless_unwatched
     def register(self, slot, part, mode, keep):
         thing = self.things[slot]
         registration = self.pool.register(thing.view(part), cache=mode)
@@ -208,6 +225,7 @@ class ObjectModel(RuleBasedStateMachine):
             assert self.sim.registers == registers or self.segments_in_use()
 
     @rule(chosen=st.lists(slots, min_size=1, max_size=3))
+    @unless_unwatched
     def register_many(self, chosen):
         with self.pool.register_many([self.things[slot].value for slot in chosen]) as batch:
             for slot, segments in zip(chosen, batch.segments, strict=True):
@@ -222,6 +240,7 @@ class ObjectModel(RuleBasedStateMachine):
             self.free_if_unused(thing)
 
     @rule(slot=slots, part=st.sampled_from(["all", "head", "tail"]))
+    @unless_unwatched
     def pin(self, slot, part):
         thing, registers = self.things[slot], self.sim.registers
         was_pinned, thing.pin = thing.pin, self.pool.pin(thing.view(part))
