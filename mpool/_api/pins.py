@@ -8,11 +8,12 @@ from mpool._api.block import Block
 from mpool._api.element_order import order_of
 from mpool._api.registration import Registration, callers_site, complete
 from mpool._base.errors import InvalidReleaseError, RegistrationError
+from mpool._cache import miss
 from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
 from mpool._cache.segments import Segment
 from mpool._freshness import buffers, owners
-from mpool._native.layout import VALID
+from mpool._native.layout import VALID, Request
 from mpool._native.loader import native
 
 
@@ -40,6 +41,10 @@ class Pin(Registration):
             raise RegistrationError(
                 f"the memory of this pin on {cache.name} has changed. Call pin again.", status=errno.ESTALE
             )
+
+    def _plan(self, address: int) -> None:
+        self._parts = holds = list[int]()
+        miss.plan(self._parent, Request.from_address(address), holds, is_pin=True)
 
     def release(self, *, after: object = None) -> None:
         """Does nothing. A pin ends with its object, or at `Pool.unpin`."""

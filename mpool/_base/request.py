@@ -20,6 +20,7 @@ class Options(NamedTuple):
     memory: str
     label: int = 0  # For its records.
     refusals: int = 0  # How often the device has refused it already.
+    is_pin: bool = False  # Then it shares no region that a neighbour's end could make stale.
 
 
 def integer(value: Any, name: str) -> int:

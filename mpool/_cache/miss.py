@@ -27,7 +27,14 @@ _KINDRED = dict.fromkeys(
 ) | dict.fromkeys((layout.WATCHED, layout.HOOKED), kind_mask(layout.WATCHED, layout.HOOKED))
 
 
-def plan(cache: Cache, request: Request, holds: list[int], most_holds: int = layout.EVERYTHING) -> None:
+def plan(
+    cache: Cache,
+    request: Request,
+    holds: list[int],
+    most_holds: int = layout.EVERYTHING,
+    *,
+    is_pin: bool = False,
+) -> None:
     """Gives the request its record. With several segments, their holds stay in the list."""
     start, end, owner = request.start, request.end, ctypes.cast(request.owner, ctypes.py_object).value
     if cache.by_address and is_known(owner) and (owned := cache.range_of(owner)):
@@ -35,7 +42,8 @@ def plan(cache: Cache, request: Request, holds: list[int], most_holds: int = lay
 
     def work() -> None:
         after_refusal(cache, request, *aligned_range(start, end, cache.alignment))
-        hold(cache, holds, start, end, cache.options_of(request), owner)
+        options = cache.options_of(request)
+        hold(cache, holds, start, end, options._replace(is_pin=True) if is_pin else options, owner)
         if len(holds) > most_holds:
             raise RegistrationError("several segments", status=errno.E2BIG)
         record(cache, request, holds)
@@ -60,6 +68,8 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
         False,
         len(holds),
     )
+    if options.is_pin and cache.overlap:
+        kinds &= ~layout.MERGING_KINDS
     if end - start + 2 * cache.alignment <= cache.cap:
         pieces: Iterable[tuple[int, int]] = ((start, end),)
     else:
@@ -99,7 +109,7 @@ def _miss(
     if not cache.overlap:
         registered = hold_without_overlap(cache, holds, start, end, options, wanted, origin)
     elif neighbours:
-        registered = hold_among(cache, holds, start, end, wanted, neighbours)
+        registered = hold_among(cache, holds, start, end, wanted, neighbours, may_widen=not options.is_pin)
     else:
         register(cache, holds, low, high, wanted)
     for new in holds[first:]:

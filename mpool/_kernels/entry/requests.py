@@ -7,14 +7,15 @@ from leakcheck._spi import PERMANENT
 from mpool._kernels.cache.deregistering import finish_work
 from mpool._kernels.cache.device_calls import Call, begin_call, end_call, is_inherited
 from mpool._kernels.cache.hits import hit_kinds, lock_and_find, record_hit, record_request
-from mpool._kernels.cache.owners import as_owner, report_if_moved
+from mpool._kernels.cache.owners import as_owner, is_instance, report_if_moved
 from mpool._kernels.cache.registering import serve_ordinary_miss, take_error_of
 from mpool._kernels.cache.releasing import await_release, release_holds, release_ticket
 from mpool._kernels.cache.storages import owner_for_addresses
 from mpool._kernels.compiler.decorators import builtin, inlined, outlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import ask, lock, unlock
+from mpool._kernels.core.basics import ask, lock, region_at, unlock
+from mpool._kernels.core.bits import align_down, align_up, has_any, has_bit, kind_of
 from mpool._kernels.core.callbacks import RaisedError, call_aside, restore_error, take_error
 from mpool._kernels.core.records import is_held, ledger_has_room, set_handle
 from mpool._kernels.core.tickets import hold_in, record_of, slot_of
@@ -26,6 +27,7 @@ from mpool._native.layout import (
     HandleObject,
     IntList,
     Object,
+    RegionIndex,
     Request,
     Ticket,
 )
@@ -88,6 +90,19 @@ def serve_miss(cache: Cache, request: Request) -> None:
         c.PyErr_CheckSignals()
 
 
+@outlined
+def is_too_wide_for_pin(cache: Cache, request: Request, index: RegionIndex) -> bool:
+    """A pin ends with its region, so that must have no page which a neighbour could give back."""
+    region = region_at(index)
+    return (
+        is_instance(request.handle, bindings().pin_type)
+        and cache.overlap != 0
+        and has_bit(layout.MERGING_KINDS, kind_of(region.state))
+        and region.end - region.start
+        > align_up(request.end, cache.grain) - align_down(request.start, cache.grain)
+    )
+
+
 @inlined
 def serve_request(cache: Cache, request: Request) -> bool:
     """Returns whether it was a hit. If not, an exception may be set."""
@@ -98,7 +113,12 @@ def serve_request(cache: Cache, request: Request) -> bool:
         index = lock_and_find(
             cache, request.start, request.end, request.access, kinds, as_owner(request.owner)
         )
-        record_hit(cache, request, index)
+        if (
+            index == 0
+            or not has_any(request.flags, PERMANENT)
+            or not is_too_wide_for_pin(cache, request, index)
+        ):
+            record_hit(cache, request, index)
         unlock()
     if request.ticket == 0:
         serve_miss(cache, request)

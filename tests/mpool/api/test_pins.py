@@ -227,3 +227,32 @@ def test_a_views_pin_has_only_the_segments_that_cover_the_view(start):
     assert pool.pin(whole[3 * PAGE : 5 * PAGE]).segments == segments[1:3]
     inside = pool.pin(whole[5 * PAGE : 6 * PAGE])
     assert (inside.key, inside.offset) == (segments[2].key, PAGE)
+
+
+@pytest.fixture
+def array():
+    """It has neighbours in malloc's heap, so the pages on either side of it are mapped."""
+    arrays = sorted((numpy.empty(4 * PAGE, "uint8") for _ in range(200)), key=lambda each: each.ctypes.data)
+    trios = zip(arrays, arrays[1:], arrays[2:], strict=False)
+    yield next(middle for low, middle, high in trios if high.ctypes.data - low.ctypes.data < 9 * PAGE)
+
+
+@pytest.mark.parametrize("earlier", ["idle", "held", "merged"])
+def test_a_pin_outlasts_its_neighbours_pages(start, array, earlier):
+    pool = start(counting()).pool()
+    before = (array.ctypes.data & -PAGE) - PAGE
+    wide = pool.register_range(before, (4 if earlier == "merged" else 7) * PAGE)
+    if earlier != "held":
+        wide.release()
+    key = pool.pin(array).key
+    if earlier == "held":
+        wide.release()
+    pool.invalidate(before, PAGE)
+    assert pool.pin(array).key == key
+
+
+def test_a_pin_outlasts_a_larger_region_over_it(start, array):
+    pool = start(counting()).pool()
+    key = (pin := pool.pin(array)).key
+    pool.register_range(array.ctypes.data - PAGE, 6 * PAGE).release()
+    assert pin.key == key
