@@ -24,7 +24,7 @@ from mpool._native.loader import native
 # The kinds of region that one of each kind may be merged with, where that is more than its own.
 _KINDRED = dict.fromkeys(
     (layout.SHARED, layout.OWNED), kind_mask(layout.SHARED, layout.OWNED)
-) | dict.fromkeys((layout.WATCHED, layout.HOOKED), kind_mask(layout.WATCHED, layout.HOOKED))
+) | dict.fromkeys((layout.WATCHED, layout.HOOKED), layout.MERGING_KINDS)
 
 
 def plan(

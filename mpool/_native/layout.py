@@ -66,6 +66,7 @@ SHARED = 5  # Its holders: it goes at the last release.
 PRIVATE = 6  # Its one holder; no lookup finds it.
 CHUNK = 7  # The heap that mapped it.
 HOOKED_KINDS = (1 << WATCHED) | (1 << HOOKED) | (1 << IDENTIFIED)  # Those that a hook marks as stale.
+MERGING_KINDS = (1 << WATCHED) | (1 << HOOKED)  # One such region may span several objects.
 EVERY_KIND = -1
 
 # An owner's number is positive, and is never used again. These stand in for one.
@@ -88,7 +89,6 @@ FLUSHED, FORKING, UNMAPPED, INVALIDATED, OWNER_ENDED, UNWATCHED, REPLACED, AT_RI
 # The `cache=` modes. The last is that of a heap's own requests.
 AUTO_MODE, OWNER_MODE, HELD_MODE, MANUAL_MODE, OFF_MODE, CHUNK_MODE = range(6)
 # The kinds of region that a request may hit, in a byte for each mode.
-MERGING_KINDS = (1 << WATCHED) | (1 << HOOKED)  # One such region may span several objects.
 _ALWAYS_FRESH = HOOKED_KINDS | (1 << SHARED) | (1 << CHUNK)
 HIT_KINDS_BY_MODE = int.from_bytes(
     [
