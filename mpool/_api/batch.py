@@ -9,7 +9,7 @@ from mpool._base.errors import InvalidReleaseError
 from mpool._base.request import Options
 from mpool._cache import miss
 from mpool._cache.cache import Cache
-from mpool._cache.segments import Segment, held_segments, only_segment
+from mpool._cache.segments import Segment, held_segments, only_segment, under
 from mpool._native.functions import BatchTableAddress
 from mpool._native.handles import Owner
 from mpool._native.layout import INDEX_MASK, Request
@@ -72,7 +72,10 @@ class Batch:
             for position, ticket in enumerate(self._rows[2].tolist())
         ]
         self._check_held()
-        segments = [held_segments(self._parent, each) for each in holds]
+        segments = [
+            under(held_segments(self._parent, each), self._parent.from_index(start)[0], nbytes)
+            for each, start, nbytes in zip(holds, *self._rows[:2].tolist(), strict=True)
+        ]
         self._check_held()
         return segments
 

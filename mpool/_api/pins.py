@@ -6,14 +6,12 @@ from typing import Any, cast
 from mpool._api.asked import Asked, Keywords, ask_for_object
 from mpool._api.block import Block
 from mpool._api.element_order import order_of
-from mpool._api.registration import Registration, callers_site, complete
+from mpool._api.registration import Registration, callers_site, complete, holds_of
 from mpool._base.errors import InvalidReleaseError, RegistrationError
-from mpool._cache import miss
 from mpool._cache.cache import Cache
 from mpool._cache.index import region_of
-from mpool._cache.segments import Segment
 from mpool._freshness import buffers, owners
-from mpool._native.layout import VALID, Request
+from mpool._native.layout import REPLACED, VALID
 from mpool._native.loader import native
 
 
@@ -21,12 +19,7 @@ class Pin(Registration):
     """What `Pool.pin` returns. Its `_kept` is only the `Order` of a strided view."""
 
     __slots__ = ()
-
-    @property
-    def segments(self) -> tuple[Segment, ...]:
-        """A view's pin shares the regions of the whole allocation, and lists only those that it touches."""
-        start, end = self.address, self.address + self._nbytes
-        return tuple(each for each in super().segments if start - each.nbytes < each.address < end)
+    _is_pin = True
 
     def _check_held(self, holds: list[int]) -> None:
         cache = self._parent
@@ -41,10 +34,6 @@ class Pin(Registration):
             raise RegistrationError(
                 f"the memory of this pin on {cache.name} has changed. Call pin again.", status=errno.ESTALE
             )
-
-    def _plan(self, address: int) -> None:
-        self._parts = holds = list[int]()
-        miss.plan(self._parent, Request.from_address(address), holds, is_pin=True)
 
     def release(self, *, after: object = None) -> None:
         """Does nothing. A pin ends with its object, or at `Pool.unpin`."""
@@ -76,6 +65,14 @@ def _ask(cache: Cache, obj: Any, label: str | None) -> Asked:
     return asked._replace(owner=native.owner_of_whole(owner))
 
 
+def _has_lost_its_region(cache: Cache, new: Pin) -> bool:
+    """Until it has begun, a pin does not keep another thread's larger region from taking the place of its own."""
+    holds = holds_of(new)
+    return not native.has_record(new) or any(
+        cache.tables.note(region_of(hold)).reason == REPLACED for hold in holds[:]
+    )
+
+
 def pin(cache: Cache, obj: object, label: str | None) -> Pin:
     asked = _ask(cache, obj, label)
     owner, options = asked.owner, asked.options
@@ -99,7 +96,7 @@ def pin(cache: Cache, obj: object, label: str | None) -> Pin:
                 else ValueError("this object moved while it was being pinned")
             )
         # A device's first pin of a file's pages may move its change time, and the key must not change at the next call.
-        if found is not new or (is_first and options.memory == "host"):
+        if found is not new or (is_first and options.memory == "host") or _has_lost_its_region(cache, new):
             found, is_first = native.current_pin(cache.address, owner, options.access), False
     if cache.table.has_work:
         cache.queue.catch_up()

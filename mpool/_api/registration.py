@@ -10,7 +10,7 @@ from mpool._base.errors import InvalidReleaseError
 from mpool._cache import miss
 from mpool._cache.cache import Cache
 from mpool._cache.registering import address_of
-from mpool._cache.segments import Segment, held_segments, only_segment
+from mpool._cache.segments import Segment, held_segments, only_segment, under
 from mpool._freshness.owners import keeper_of_memory
 from mpool._native.cpython import immortal
 from mpool._native.handles import Handle, Owner
@@ -83,6 +83,7 @@ class Registration(Handle):
 
     __slots__ = ("__weakref__",)
     _parent: Cache
+    _is_pin = False
 
     def __init__(self) -> None:
         raise TypeError("a Registration comes from Pool.register or Pool.register_range")
@@ -103,14 +104,11 @@ class Registration(Handle):
 
         Raises `InvalidReleaseError` after a release, and `TransportGoneError` once the transport is unloaded.
         """
-        cache = self._parent
-        holds = getattr(self, "_parts", None)
-        if not holds and self._ticket and cache.table.open:
-            holds = [cache.tables.records.record(self._ticket & INDEX_MASK).link]
-        self._check_held(holds or [])
-        segments = held_segments(cache, list(holds or ()))
-        self._check_held(holds or [])
-        return segments
+        holds = holds_of(self)
+        self._check_held(holds)
+        segments = held_segments(self._parent, holds[:])
+        self._check_held(holds)
+        return under(segments, self.address, self._nbytes)
 
     def _check_held(self, holds: list[int]) -> None:
         if not self._ticket:
@@ -187,7 +185,7 @@ class Registration(Handle):
     def _plan(self, address: int) -> None:
         """The kernels call this with a request that they cannot serve."""
         self._parts = holds = list[int]()
-        miss.plan(self._parent, Request.from_address(address), holds)
+        miss.plan(self._parent, Request.from_address(address), holds, is_pin=self._is_pin)
 
     def __enter__(self) -> Self:
         return self
@@ -207,6 +205,14 @@ class Registration(Handle):
     def __repr__(self) -> str:
         state = "held" if self._ticket else "released"
         return f"<mpool.Registration of {self._nbytes} bytes at {self.address:#x} on {self._parent.name}, {state}>"
+
+
+def holds_of(registration: Registration) -> list[int]:
+    """They can be believed only if it is still held afterwards."""
+    cache, holds = registration._parent, getattr(registration, "_parts", None)
+    if not holds and registration._ticket and cache.table.open:
+        holds = [cache.tables.records.record(registration._ticket & INDEX_MASK).link]
+    return holds or []
 
 
 def complete(new: Registration, cache: Cache, asked: "Asked", site: int, *, is_raw: bool) -> Registration:

@@ -49,6 +49,7 @@ def hold_if_unchanged(
                 native.device_memory_changed(
                     cache.address, max(then.start, region.start), min(then.end, region.end)
                 )
+    may_span_others = not (options.is_pin and cache.overlap)  # A pin would end with any of them.
     return any(
         region.start <= start
         and end <= region.end
@@ -57,6 +58,7 @@ def hold_if_unchanged(
         and (region.kind != OWNED or region.owner == owner._number)
         and (cache.overlap or RAW in (region.owner, owner._number) or region.owner == owner._number)
         and all(allocation in _recorded_under(cache, region) for allocation in now)
+        and (may_span_others or _recorded_under(cache, region) == now)
         and native.hold_region(cache.address, region.slot, region.serial, start, end, holds)
         for region in regions
     )

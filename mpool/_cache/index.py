@@ -115,6 +115,7 @@ class RegionIndex(Opaque):
             python=id(self),
             mode=MODE_NUMBERS[settings.cache],
             access=self.access,
+            alignment=self.alignment,
             grain=min(self.alignment, PAGE),
             cap=self.cap,
             overlap=self.overlap,

@@ -24,7 +24,7 @@ from mpool._native.loader import native
 # The kinds of region that one of each kind may be merged with, where that is more than its own.
 _KINDRED = dict.fromkeys(
     (layout.SHARED, layout.OWNED), kind_mask(layout.SHARED, layout.OWNED)
-) | dict.fromkeys((layout.WATCHED, layout.HOOKED), layout.MERGING_KINDS)
+) | dict.fromkeys((layout.WATCHED, layout.HOOKED), kind_mask(layout.WATCHED, layout.HOOKED))
 
 
 def plan(
@@ -63,13 +63,9 @@ def hold(cache: Cache, holds: list[int], start: int, end: int, options: Options,
     if cache.tables.header.stale_chunks and options.cache != "chunk":
         for heap in cache.heaps[:]:
             heap.renew_chunks((cache,), start, end)
-    kinds, registered, first = (
-        native.hit_kinds(cache.address, MODE_NUMBERS[options.cache], start),
-        False,
-        len(holds),
-    )
-    if options.is_pin and cache.overlap:
-        kinds &= ~layout.MERGING_KINDS
+    kinds_to_hit = native.pin_kinds if options.is_pin else native.hit_kinds
+    kinds = kinds_to_hit(cache.address, MODE_NUMBERS[options.cache], start)
+    registered, first = False, len(holds)
     if end - start + 2 * cache.alignment <= cache.cap:
         pieces: Iterable[tuple[int, int]] = ((start, end),)
     else:
@@ -109,7 +105,7 @@ def _miss(
     if not cache.overlap:
         registered = hold_without_overlap(cache, holds, start, end, options, wanted, origin)
     elif neighbours:
-        registered = hold_among(cache, holds, start, end, wanted, neighbours, may_widen=not options.is_pin)
+        registered = hold_among(cache, holds, start, end, wanted, neighbours, is_pin=options.is_pin)
     else:
         register(cache, holds, low, high, wanted)
     for new in holds[first:]:

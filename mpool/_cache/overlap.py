@@ -71,13 +71,6 @@ def _widen(
     return (start, end, merged) if end - start <= min(cache.cap, 3 * size) else (low, high, [])
 
 
-def _may_serve_a_pin(cache: Cache, region: Seen) -> bool:
-    """A pin's hold is never counted as covering, which spares most regions the search for their holders."""
-    return region.hold_count > cache.tables.region(region.slot).covering and any(
-        record.state & layout.PINNED for record in cache.holders(region.start, region.end)
-    )
-
-
 def _replace(cache: Cache, seen: list[Seen], start: int, end: int, access: int) -> None:
     """Retires the regions that a new one makes needless.
 
@@ -87,8 +80,7 @@ def _replace(cache: Cache, seen: list[Seen], start: int, end: int, access: int) 
     for region in seen:
         shared, size = min(end, region.end) - max(start, region.start), region.end - region.start
         if shared >= _MOST_OVERLAP * size and (region.access & access) == region.access:
-            if_idle = shared < size or _may_serve_a_pin(cache, region)
-            native.retire_region(cache.address, region.slot, region.serial, if_idle, layout.REPLACED)
+            native.retire_region(cache.address, region.slot, region.serial, shared < size, layout.REPLACED)
 
 
 def _is_still_vouched_for(cache: Cache, index: int, kind: int, vouched: list[Seen]) -> bool:
@@ -133,13 +125,14 @@ def _try_wider(
 
 
 def hold_among(
-    cache: Cache, holds: list[int], start: int, end: int, wanted: Wanted, found: list[int], *, may_widen: bool
+    cache: Cache, holds: list[int], start: int, end: int, wanted: Wanted, found: list[int], *, is_pin: bool
 ) -> bool:
     """Holds a range that the regions in `found` touch. Returns whether anything had to be registered."""
     low, high = aligned_range(start, end, cache.alignment)
     seen = look(cache, found)
     if wanted.kind in (SHARED, OWNED):
-        if _hold_part_in_use(cache, holds, start, end, wanted.access, seen):
+        fitting = [region for region in seen if not is_pin or (low <= region.start and region.end <= high)]
+        if _hold_part_in_use(cache, holds, start, end, wanted.access, fitting):
             return False
         # Only the same owner's regions say anything about the pages beyond the request.
         seen = [
@@ -149,7 +142,7 @@ def hold_among(
         ]
     # The ids of device memory, and a file's change time, vouch for the request alone.
     wide_start, wide_end, merged = (
-        _widen(cache, low, high, wanted, seen) if may_widen and wanted.kind != IDENTIFIED else (low, high, [])
+        (low, high, []) if is_pin or wanted.kind == IDENTIFIED else _widen(cache, low, high, wanted, seen)
     )
     wide = wanted
     if (wide_start, wide_end) == (low, high):

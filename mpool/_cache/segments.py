@@ -85,6 +85,13 @@ def held_segments(cache: RegionIndex, holds: list[int]) -> tuple[Segment, ...]:
     return segments
 
 
+def under(segments: tuple[Segment, ...], address: int, nbytes: int) -> tuple[Segment, ...]:
+    """A view may hold the regions of its whole allocation, but lists only those that it touches."""
+    if len(segments) == 1:
+        return segments
+    return tuple(each for each in segments if address - each.nbytes < each.address < address + nbytes)
+
+
 def only_segment(cache: RegionIndex, segments: tuple[Segment, ...]) -> Segment:
     if len(segments) != 1:
         raise RegistrationError(

@@ -66,7 +66,6 @@ SHARED = 5  # Its holders: it goes at the last release.
 PRIVATE = 6  # Its one holder; no lookup finds it.
 CHUNK = 7  # The heap that mapped it.
 HOOKED_KINDS = (1 << WATCHED) | (1 << HOOKED) | (1 << IDENTIFIED)  # Those that a hook marks as stale.
-MERGING_KINDS = (1 << WATCHED) | (1 << HOOKED)  # One such region may span several objects.
 EVERY_KIND = -1
 
 # An owner's number is positive, and is never used again. These stand in for one.
@@ -98,6 +97,9 @@ HIT_KINDS_BY_MODE = int.from_bytes(
         _ALWAYS_FRESH | (1 << MANUAL),
     ],
     "little",
+)
+EXACT_SHIFT = (
+    16  # In a mask of kinds to hit: those from here on serve only if the region is no wider than need be.
 )
 PRIVATE_ONLY = 1 << 8  # In a mask of kinds: the change does no harm to shared chunks.
 AS_MONITORED = -1  # In place of a kind: that of whatever can vouch for the memory, or else SHARED.
@@ -396,6 +398,7 @@ class Cache(Struct):
     keeps_idle_for_owners: I64
     monitor_kind: I64  # That of a region for a bare address, or AS_MONITORED until Python has found it.
     longest_stall: I64  # How many nanoseconds a deregister may keep another thread waiting.
+    alignment: I64
     small_stretches: I64  # The memo of its `HugePageMeter`, if it has one.
     padding: Padding
     calls: I64  # How many are in flight. Teardown waits for them.

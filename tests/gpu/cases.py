@@ -153,6 +153,16 @@ def every_live_object_can_be_copied_whole(mode, monitor):
     assert runtime.finalize().ok
 
 
+class DeviceArray:
+    def __init__(self, address, nbytes):
+        self.__cuda_array_interface__ = {
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 3,
+        }
+
+
 def key_of(pool, address, nbytes):
     with pool.register_range(address, nbytes, memory="cuda:0") as registration:
         return registration.key
@@ -202,22 +212,32 @@ def a_range_over_several_mappings():
         assert pool.stats().regions == 0
 
 
+def a_pin_outlasts_the_next_mapping():
+    use_gpu()
+    size = 2 * MiB
+    base = cu.cuMemAddressReserve(2 * size, 0, 0, 0)
+    for address in (base, base + size):
+        map_new(address, size)
+    with mpool.Runtime([counting(memory="cuda")]) as runtime:
+        pool, tensor = runtime.pool(), DeviceArray(base, size)
+        key_of(pool, base, 2 * size)
+        key = pool.pin(tensor).key
+        cu.cuMemUnmap(base + size, size)
+        map_new(base + size, size)
+        key_of(pool, base + size, size)
+        assert pool.pin(tensor).key == key
+
+
 def remapped_memory_under_a_live_tensor_misses(mode):
     """As vLLM's sleep mode does it."""
     use_gpu()
     size = 2 * MiB
     map_new(base := cu.cuMemAddressReserve(size, 0, 0, 0), size)
 
-    class Tensor:
-        def __init__(self):
-            self.__cuda_array_interface__ = {
-                "shape": (size,),
-                "typestr": "|u1",
-                "data": (base, False),
-                "version": 3,
-            }
-
-    runtime, tensor = mpool.Runtime([counting(memory="cuda")], cache=mode, report=None), Tensor()
+    runtime, tensor = (
+        mpool.Runtime([counting(memory="cuda")], cache=mode, report=None),
+        DeviceArray(base, size),
+    )
     pool = runtime.pool()
     for register in (
         pool.register,

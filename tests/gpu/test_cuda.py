@@ -34,6 +34,7 @@ STAND_IN_ONLY = [
         "even_while_the_old_one_is_held",
         "a_range_over_several_mappings",
         *(f"remapped_memory_under_a_live_tensor_misses {mode}" for mode in ("auto", "owner", "held")),
+        "a_pin_outlasts_the_next_mapping",
         "a_leak_is_reported",
         "a_forked_child_calls_nothing",
         *(pytest.param(case, marks=pytest.mark.stand_in_only) for case in STAND_IN_ONLY),

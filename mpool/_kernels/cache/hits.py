@@ -8,7 +8,7 @@ from mpool._kernels.cache.userfaultfd import sync_unmap_events
 from mpool._kernels.compiler.decorators import builtin, inlined, kernel, takes_lock
 from mpool._kernels.compiler.intrinsics import at, load, store32, tables
 from mpool._kernels.core.basics import append_int, lock, node_at, owner_link, region_at, unlock
-from mpool._kernels.core.bits import has_all, has_any, has_bit, kind_of
+from mpool._kernels.core.bits import align_down, align_up, has_all, has_any, has_bit, kind_of
 from mpool._kernels.core.holders import next_holder
 from mpool._kernels.core.records import ledger_has_room, open_registration_record
 from mpool._kernels.core.tickets import hold_has, record_of, region_of
@@ -52,8 +52,11 @@ def serves(
 def search(cache: Cache, start: int, end: int, access: int, kinds: int, owner: int) -> RegionIndex:
     # Regions that start at or below `start`, and end at or above `end`.
     index = next_overlap(cache.root, end - 1, start + 1, 0) if kinds != 0 else 0
+    needed = align_up(end, cache.alignment) - align_down(start, cache.alignment)
     while index != 0:
-        if serves(cache, index, start, end, access, kinds, owner):
+        is_exact = region_at(index).end - region_at(index).start <= needed
+        allowed = kinds | (kinds >> layout.EXACT_SHIFT) if is_exact else kinds
+        if serves(cache, index, start, end, access, allowed, owner):
             store32(hint_for(cache, start), int(index))
             break
         index = next_overlap(cache.root, end - 1, start + 1, index)
@@ -96,7 +99,7 @@ def check_monitors(kinds: int, owner: OwnerFields) -> int:
     is_sure = sync_unmap_events()
     lock()
     if not is_sure:
-        return kinds & ~(1 << layout.WATCHED)
+        return kinds & ~(1 << layout.WATCHED) & ~(1 << (layout.EXACT_SHIFT + layout.WATCHED))
     if owner.number > 0:
         owner.synced_serial = serial
     return kinds
@@ -120,6 +123,18 @@ def hit_kinds(cache: Cache, mode: int, start: int) -> int:
     """The kinds of region that a kernel may hit. Once CUDA has vouched for device memory, only Python can check it."""
     needs_ids = start >= layout.HOST_LIMIT and cache.has_buffer_ids and mode != layout.MANUAL_MODE
     return 0 if needs_ids else (layout.HIT_KINDS_BY_MODE >> (8 * mode)) & 0xFF
+
+
+@builtin
+def pin_kinds(cache: Cache, mode: int, start: int) -> int:
+    """The same for a pin. It ends with its region, so that must have no page which a neighbour could give back. It
+    does not keep its pages mapped either, so it shares no unwatched region where it might have a watched one."""
+    kinds = hit_kinds(cache, mode, start)
+    if not cache.overlap:
+        return kinds
+    if mode == layout.AUTO_MODE:
+        kinds &= ~(1 << layout.SHARED)
+    return (kinds & ((1 << layout.OWNED) | (1 << layout.CHUNK))) | (kinds << layout.EXACT_SHIFT)
 
 
 @inlined

@@ -26,12 +26,14 @@ from mpool._kernels.core.basics import (
     node_at,
     note_at,
     owner_link,
+    record_at,
     records_header,
     region_at,
     require_lock,
     unlock,
 )
 from mpool._kernels.core.bits import has_any, has_bit, is_idle, kind_of, phase_of
+from mpool._kernels.core.holders import next_holder
 from mpool._kernels.core.lists import check_lists, list_append, list_remove
 from mpool._kernels.core.roots import list_root, unlist_root
 from mpool._kernels.core.slots import leave_tree, vacate_region
@@ -246,9 +248,25 @@ def publish_region(cache: Cache, index: RegionIndex, form: int) -> None:
     )
 
 
+@kernel
+def may_serve_a_pin(cache: Cache, index: RegionIndex) -> bool:
+    """A record with several regions names none, so such a pin counts for every region that it touches."""
+    region = region_at(index)
+    holder = next_holder(cache.number, region.start, region.end, 0)
+    while holder != 0:
+        hold = Hold(record_at(holder).link)
+        if has_any(record_at(holder).state, layout.PINNED) and (hold == 0 or index_of(hold) == index):
+            return True
+        holder = next_holder(cache.number, region.start, region.end, holder)
+    return False
+
+
 @builtin
 def retire_region(cache: Cache, index: RegionIndex, serial: int, if_idle: int, reason: int) -> int:
-    """Withdraws a region, if it is still the one with this serial. Returns whether it is now on its way out."""
+    """Withdraws a region, if it is still the one with this serial. Returns whether it is now on its way out.
+
+    A pin's region is never replaced. That is decided under the lock, since another thread may be making the pin.
+    """
     region = region_at(index)
     lock()
     is_same = (
@@ -257,6 +275,8 @@ def retire_region(cache: Cache, index: RegionIndex, serial: int, if_idle: int, r
         and phase_of(region.state) != layout.REGISTERING
     )
     state = atomic_load(region.address_of_state)
+    if is_same and not if_idle and reason == layout.REPLACED and has_any(state, layout.HOLDERS):
+        if_idle = may_serve_a_pin(cache, index)
     retired = is_same and (
         not if_idle
         or (not has_any(state, layout.HOLDERS) and try_state(cache, region, state, state & ~layout.VALID))

@@ -6,7 +6,7 @@ A hit or an ordinary miss ends in a kernel. Python plans any other, in `operate`
 from leakcheck._spi import PERMANENT
 from mpool._kernels.cache.deregistering import finish_work
 from mpool._kernels.cache.device_calls import Call, begin_call, end_call, is_inherited
-from mpool._kernels.cache.hits import hit_kinds, lock_and_find, record_hit, record_request
+from mpool._kernels.cache.hits import hit_kinds, lock_and_find, pin_kinds, record_hit, record_request
 from mpool._kernels.cache.owners import as_owner, is_instance, report_if_moved
 from mpool._kernels.cache.registering import serve_ordinary_miss, take_error_of
 from mpool._kernels.cache.releasing import await_release, release_holds, release_ticket
@@ -14,8 +14,8 @@ from mpool._kernels.cache.storages import owner_for_addresses
 from mpool._kernels.compiler.decorators import builtin, inlined, outlined
 from mpool._kernels.compiler.intrinsics import address_of, at, bindings, scratch
 from mpool._kernels.core import externals as c
-from mpool._kernels.core.basics import ask, lock, region_at, unlock
-from mpool._kernels.core.bits import align_down, align_up, has_any, has_bit, kind_of
+from mpool._kernels.core.basics import ask, lock, unlock
+from mpool._kernels.core.bits import has_any
 from mpool._kernels.core.callbacks import RaisedError, call_aside, restore_error, take_error
 from mpool._kernels.core.records import is_held, ledger_has_room, set_handle
 from mpool._kernels.core.tickets import hold_in, record_of, slot_of
@@ -27,7 +27,6 @@ from mpool._native.layout import (
     HandleObject,
     IntList,
     Object,
-    RegionIndex,
     Request,
     Ticket,
 )
@@ -90,35 +89,19 @@ def serve_miss(cache: Cache, request: Request) -> None:
         c.PyErr_CheckSignals()
 
 
-@outlined
-def is_too_wide_for_pin(cache: Cache, request: Request, index: RegionIndex) -> bool:
-    """A pin ends with its region, so that must have no page which a neighbour could give back."""
-    region = region_at(index)
-    return (
-        is_instance(request.handle, bindings().pin_type)
-        and cache.overlap != 0
-        and has_bit(layout.MERGING_KINDS, kind_of(region.state))
-        and region.end - region.start
-        > align_up(request.end, cache.grain) - align_down(request.start, cache.grain)
-    )
-
-
 @inlined
 def serve_request(cache: Cache, request: Request) -> bool:
     """Returns whether it was a hit. If not, an exception may be set."""
     if cache.by_address:
         request.owner = Object(owner_for_addresses(request.owner))
     kinds = hit_kinds(cache, request.mode, request.start) if cache.open else 0
+    if kinds != 0 and has_any(request.flags, PERMANENT) and is_instance(request.handle, bindings().pin_type):
+        kinds = pin_kinds(cache, request.mode, request.start)
     if kinds != 0:
         index = lock_and_find(
             cache, request.start, request.end, request.access, kinds, as_owner(request.owner)
         )
-        if (
-            index == 0
-            or not has_any(request.flags, PERMANENT)
-            or not is_too_wide_for_pin(cache, request, index)
-        ):
-            record_hit(cache, request, index)
+        record_hit(cache, request, index)
         unlock()
     if request.ticket == 0:
         serve_miss(cache, request)

@@ -1,7 +1,9 @@
 """`pool.pin`. The bytes that io_uring moves, and its own list of slots, are the oracle."""
 
+import ctypes
 import errno
 import gc
+import itertools
 import mmap
 import threading
 import weakref
@@ -9,9 +11,11 @@ import weakref
 import numpy
 import pytest
 
+import btl
 import mpool
 from interrupting import interrupted
 from memory import bytes_seen_by, check_inventory, counting, pinned_slots, private_map, simulated
+from mpool._api import pins
 from support import PAGE, KiB, MiB
 
 SETTINGS = [{}, {"monitor": "off"}, {"cache": "owner"}, {"cache": "held"}, {"cache": "off"}]
@@ -229,6 +233,17 @@ def test_a_views_pin_has_only_the_segments_that_cover_the_view(start):
     assert (inside.key, inside.offset) == (segments[2].key, PAGE)
 
 
+def test_a_view_of_a_whole_allocation_has_only_the_segments_that_cover_it(start):
+    pool = start(simulated(alignment=PAGE, max_region_bytes=2 * PAGE)).pool()
+    whole = numpy.frombuffer(private_map(8), "uint8")
+    across, inside = whole[3 * PAGE : 5 * PAGE], whole[5 * PAGE : 6 * PAGE]
+    with pool.register(whole) as everything, pool.register(inside, whole=True) as one:
+        segments = everything.segments
+        assert (one.key, one.offset) == (segments[2].key, PAGE)
+        with pool.register_many([across, inside], whole=True) as batch:
+            assert batch.segments == [segments[1:3], segments[2:3]]
+
+
 @pytest.fixture
 def array():
     """It has neighbours in malloc's heap, so the pages on either side of it are mapped."""
@@ -256,3 +271,96 @@ def test_a_pin_outlasts_a_larger_region_over_it(start, array):
     key = (pin := pool.pin(array)).key
     pool.register_range(array.ctypes.data - PAGE, 6 * PAGE).release()
     assert pin.key == key
+
+
+def test_a_pin_outlasts_a_larger_region_that_another_thread_is_making(start, array):
+    keys, is_inside, may_return = itertools.count(1), threading.Event(), threading.Event()
+
+    def register(request):
+        if request.nbytes > 5 * PAGE:
+            is_inside.set()
+            may_return.wait(10)
+        return next(keys)
+
+    pool = start(btl.from_functions("t", register, lambda key: None)).pool()
+    pool.register(array).release()
+    other = threading.Thread(target=lambda: pool.register_range(array.ctypes.data - PAGE, 6 * PAGE).release())
+    other.start()
+    assert is_inside.wait(10)
+    pin = pool.pin(array)
+    may_return.set()
+    other.join()
+    assert pin.key == 1
+
+
+def test_a_pin_is_watched_though_an_unwatched_region_came_first(start, uring):
+    pool, memory = start("uring").pool(), private_map(4)
+    array = numpy.frombuffer(memory, "uint8")
+    array[:] = 7
+    with pool.register(array, cache="held"):
+        pool.pin(array)
+    memory.madvise(mmap.MADV_DONTNEED)
+    array[:] = 9
+    assert bytes_seen_by(pool, pool.pin(array), 4) == bytes([9] * 4)
+
+
+def test_a_pin_of_a_file_outlasts_its_neighbours_pages(start, tmp_path):
+    (path := tmp_path / "weights").write_bytes(bytes(4 * PAGE))
+    pool = start(counting()).pool()
+    with open(path, "r+b") as file:
+        maps = [mmap.mmap(file.fileno(), 2 * PAGE) for _ in range(20)]
+    arrays = {array.ctypes.data: array for array in (numpy.frombuffer(each, "uint8") for each in maps)}
+    low = next(address for address in arrays if address + 2 * PAGE in arrays)
+    pool.register_range(low, 4 * PAGE).release()
+    key = pool.pin(arrays[low]).key
+    pool.invalidate(low + 2 * PAGE, 2 * PAGE)
+    assert pool.pin(arrays[low]).key == key
+
+
+@pytest.mark.parametrize("alignment", [PAGE, 16 * PAGE])
+def test_pins_on_the_same_pages_share_a_region(start, alignment):
+    pool = start(counting(alignment=alignment)).pool()
+    arrays = [numpy.empty(200, "uint8") for _ in range(100)]
+    segments = {pool.pin(each).segments[0] for each in arrays}
+    assert len(segments) == len({(each.address, each.nbytes) for each in segments})
+
+
+def test_a_pin_in_several_segments_shares_those_that_fit(start):
+    pool = start(counting(max_region_bytes=2 * PAGE)).pool()
+    array = numpy.frombuffer(private_map(8), "uint8")
+    with pool.register(array) as registration:
+        assert pool.pin(array).segments == registration.segments
+
+
+@pytest.mark.parametrize("settings", [{"monitor": "off"}, {"cache": "owner"}, {"cache": "held"}], ids=str)
+def test_a_pin_shares_no_wider_region_that_others_hold(start, array, settings):
+    pool = start(counting(), **settings).pool()
+    before = (array.ctypes.data & -PAGE) - PAGE
+    with pool.register_range(before, 7 * PAGE, cache="held"):
+        shares_it = pool.register(array, cache="held")
+    with shares_it:
+        pin = pool.pin(array)
+    pool.invalidate(before, PAGE)
+    assert pin.key == 2
+
+
+def test_a_pin_whose_region_is_replaced_before_it_begins_takes_another(start, array, monkeypatch):
+    pool, complete, margins = start(counting()).pool(), pins.complete, [PAGE, PAGE]
+
+    def overtaken(*arguments, **keywords):
+        complete(*arguments, **keywords)
+        if margins:
+            pool.register_range(array.ctypes.data - margins.pop(), 6 * PAGE).release()
+            pool.flush()
+
+    monkeypatch.setattr(pins, "complete", overtaken)
+    assert pool.pin(array).key == 5
+
+
+def test_a_pin_keeps_no_region_but_its_own_from_being_replaced(start):
+    pool, memory = start(counting()).pool(), numpy.frombuffer(private_map(16), "uint8")
+    part = (ctypes.c_char * PAGE).from_address(memory.ctypes.data)
+    pool.pin(part)
+    with pool.register(memory[: 4 * PAGE]):
+        pool.register(memory).release()
+    assert pool.stats().regions == 2
