@@ -244,6 +244,7 @@ class ObjectModel(RuleBasedStateMachine):
     def pin(self, slot, part):
         thing, registers = self.things[slot], self.sim.registers
         was_pinned, thing.pin = thing.pin, self.pool.pin(thing.view(part))
+        thing.whole_pin = self.pool.pin(thing.value)
         assert not was_pinned or self.sim.registers == registers
 
     @rule(slot=slots)
@@ -275,7 +276,9 @@ class ObjectModel(RuleBasedStateMachine):
             *(each[1] for each in self.held),
             *(each[2] for each in self.waiting),
         }
-        handles = [registration for registration, _ in self.held] + [each.pin for each in things if each.pin]
+        # A view's pin holds all of its object, but lists only the segments under the view.
+        pins = [pin for each in things if each.pin for pin in (each.pin, each.whole_pin)]
+        handles = [registration for registration, _ in self.held] + pins
         return [(each.segments, (each.address, each.nbytes)) for each in handles] + [
             each[:2] for each in self.waiting
         ]
