@@ -1,11 +1,17 @@
 """Fills an RLIMIT_MEMLOCK of 8 MiB, and prints the error for one more registration."""
 
+import ctypes
+
 import pytest
 
 import mpool
-from memory import become_unprivileged, private_map
+from memory import become_unprivileged, libc, private_map
 from support import PAGE, MiB
 
+PR_SET_THP_DISABLE = 41
+
+# Where huge pages are on for all memory, a buffer may get one, and the error would then name that charge too.
+assert libc.prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
 mpool.Runtime("uring").finalize()
 become_unprivileged(8 * MiB)
 with mpool.Runtime("uring") as runtime:
