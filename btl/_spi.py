@@ -25,6 +25,7 @@ from btl._core.interrupts import RLock, call_into, when_dropped
 from btl._core.native_calls import NativeCalls, native_calls_of
 from btl._core.regions import parse_memory
 from btl._core.registry import Selection, is_optional, make, on_demand
+from btl._core.snapshots import items_of
 from btl._core.traits import check_traits
 from btl._transports import BY_NAME_ONLY, DEFAULTS
 from btl._transports.common.cuda_driver import NOT_READY, Allocation, Driver, driver_in_use

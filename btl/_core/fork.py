@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from btl._core.snapshots import items_of
+
 _methods: dict[weakref.ref[Any], Callable[[Any], None]] = {}
 
 
@@ -20,7 +22,7 @@ def forget_in_children(owner: object, method: Any) -> None:
 
 
 def _forget_all() -> None:
-    for reference, method in list(_methods.items()):
+    for reference, method in items_of(_methods):
         if (owner := reference()) is not None:
             method(owner)
 

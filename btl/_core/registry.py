@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from btl._core.contract import Component, check_component_name
 from btl._core.errors import UnavailableError, did_you_mean
 from btl._core.fork import in_each_child
+from btl._core.snapshots import items_of
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -113,7 +114,7 @@ def find(name: str) -> Component:
 
 def private_copy(component: Component) -> Component:
     """Replace a component that `find` shares with a new one, which can be closed without disturbing its users."""
-    return next((make(name) for name, shared in list(_shared.items()) if shared is component), component)
+    return next((make(name) for name, shared in items_of(_shared) if shared is component), component)
 
 
 def _is_library(name: str) -> bool:

@@ -115,7 +115,8 @@ class Names:
             clear()
         in_use = self._sites_in_use()
         wanted = recent.union(in_use, self._kept)
-        for frames, number in list(self._passing.items()):
+        for frames in list(self._passing):  # Listing the items could start a collection that changes them.
+            number = self._passing.get(frames, 0)
             if number not in wanted and number not in self._recent:
                 self._passing.pop(frames, None)
                 self._passing_lines.pop(number, None)

@@ -8,6 +8,7 @@ say whether it does, so they count until the budget first matters, and Linux's o
 import ctypes
 from collections.abc import Callable
 
+from btl._spi import items_of
 from leakcheck._spi import format_size
 from mpool._cache.index import ChunkHeap, RegionIndex
 from mpool._cache.memlock import locked_and_pinned_bytes
@@ -145,7 +146,7 @@ class IdleBudget:
         self._ask_who_is_charged()
         if self.table.limit < self.table.whole:
             self._cut_shares()
-        members = self._members.copy()
+        members = dict(items_of(self._members))
         others = [other for other in members if other is not cache]
         used = [other for other in others if self._was_used_lately(other)]
         for victim in (*(other for other in others if other not in used), cache, *used):

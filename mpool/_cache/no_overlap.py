@@ -4,6 +4,7 @@ import errno
 import time
 from _thread import get_ident
 
+from btl._spi import items_of
 from leakcheck._spi import format_size
 from mpool._base.alignment import aligned_range
 from mpool._base.errors import RegistrationError
@@ -66,7 +67,7 @@ def _thread_at_work_on(cache: Cache, region: Seen) -> int:
     note, this_thread = cache.tables.note(region.slot), get_ident()
     if region.phase == layout.REGISTERING or (region.phase == layout.DEREGISTERING and not note.failure):
         return 0 if note.thread == this_thread else note.thread
-    plans = list(cache.plans.items())
+    plans = items_of(cache.plans)
     return next(
         (
             thread

@@ -4,7 +4,7 @@ A free only puts its block at the end of a list. One fence is recorded for many 
 or when the heap has no room. The heap grows rather than wait for a fence, until it meets a limit.
 """
 
-from btl._spi import Fence, Fences
+from btl._spi import Fence, Fences, items_of
 from mpool._freshness.buffer_ids import buffer_ids
 from mpool._native.functions import HeapAddress
 from mpool._native.layout import Heap
@@ -39,7 +39,7 @@ class Cooling:
         self._table.fence_at = mark + self._batch_bytes
 
     def _take_back_passed(self) -> None:
-        for mark, fence in list(self._recorded.items()):
+        for mark, fence in items_of(self._recorded):
             # One that a later fence has overtaken is asked too, since that gives its events back.
             if not fence.is_passed() and mark > self._table.cooling_out:
                 break
@@ -62,7 +62,7 @@ class Cooling:
         """Waits for the oldest fence, or for all the blocks. Returns whether any came back."""
         before = self._table.cooling_out
         self._record()
-        if (fences := list(self._recorded.items())) and not self._fences.is_capturing():
+        if (fences := items_of(self._recorded)) and not self._fences.is_capturing():
             mark, fence = fences[-1 if for_all else 0]
             if fence.wait(timeout):
                 native.end_cooling(self._address, mark)

@@ -10,6 +10,7 @@ from _thread import get_ident
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
+from btl._spi import items_of
 from leakcheck._spi import Opaque, counted, format_size
 from mpool._native.cpython import immortal
 from mpool._state import operations
@@ -131,7 +132,7 @@ class Waits(Opaque):
         if self.polled and not self._context.tables.inherited and (thread := get_ident()) not in self._asking:
             try:
                 self._asking.add(thread)
-                for key, wait in list(self.polled.items()):
+                for key, wait in items_of(self.polled):
                     if self._is_over(wait):
                         self.end(key)
             finally:

@@ -17,6 +17,7 @@ from btl._spi import (
     checked_devices,
     fences_of,
     is_shipped,
+    items_of,
     native_calls_of,
     resume_deregister_of,
     set_devices_in_use,
@@ -206,7 +207,7 @@ class _Gates(Opaque):
 
     def of(self, component: btl.Component) -> Gate:
         with self._lock:
-            for reference, identity in self._gates.copy().items():
+            for reference, identity in items_of(self._gates):
                 if identity == id(component) and (gate := reference()):
                     return gate
             gate = Gate(component)

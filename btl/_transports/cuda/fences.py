@@ -15,6 +15,7 @@ from ctypes import byref, c_int, c_void_p
 from typing import Any
 
 from btl._core.contract import Device
+from btl._core.snapshots import items_of
 from btl._transports.common.cuda_driver import CAPTURE_ERRORS, NOT_READY, Driver, missing
 from btl._transports.cuda.contexts import Contexts
 
@@ -31,7 +32,7 @@ class Fence:
         self._fences, self._events = fences, events
 
     def is_passed(self) -> bool:
-        for context, event in list(self._events.items()):
+        for context, event in items_of(self._events):
             if self._fences.is_closed or (event and self._fences.is_complete(event)):
                 self._pass(context)
         return not self._events
@@ -43,7 +44,7 @@ class Fence:
     def _block(self, finished: _thread.LockType) -> None:
         driver = self._fences.driver
         try:
-            for context, event in list(self._events.items()):
+            for context, event in items_of(self._events):
                 call = (driver.cuEventSynchronize, event) if event else (driver.cuCtxSynchronize,)
                 if self._fences.call_while_open(context, *call) not in CAPTURE_ERRORS:
                     self._pass(context)

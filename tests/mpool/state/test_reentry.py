@@ -16,6 +16,11 @@ def test_a_finalizer_may_use_and_free_blocks_after_finalize(program):
     assert program("finalizer_after_finalize").stdout == "5 0\n"
 
 
+@pytest.mark.parametrize("action", ["load", "fork"])
+def test_a_collection_may_start_at_any_allocation(program, action):
+    assert program("collections_at_any_point", action).stdout == "done\n"
+
+
 def test_another_threads_objects_are_finalized_safely_in_a_forked_child(program):
     program("finalizer_in_forked_child")
 
