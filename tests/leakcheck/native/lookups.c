@@ -18,13 +18,16 @@ int main(void) {
     CHECK(dlsym(RTLD_DEFAULT, "mmap"));
     is_starting = 0;
     CHECK(getpid() < 0);
+    printf("%d", -getpid());
     CHECK(!dlsym(RTLD_DEFAULT, "MPI_Alloc_mem") && dlerror());
     CHECK(!dlsym(dlopen(NULL, RTLD_NOW), "ibv_reg_mr") && dlerror());
     CHECK(dlsym(RTLD_DEFAULT, "mlock") && !dlerror());
     CHECK(dlsym(RTLD_DEFAULT, "munmap") == dlsym(dlopen("libc.so.6", RTLD_NOW), "munmap"));
     char *memory = pages(SIZE);
     errno = EDOM;
-    CHECK(!mlock(memory, SIZE) && !munlock(memory, SIZE) && errno == EDOM);
+    CHECK(!mlock(memory, SIZE));
+    usleep(500000); /* The command samples the lock meanwhile, and must find its ledger by the true process id. */
+    CHECK(!munlock(memory, SIZE) && errno == EDOM);
     CHECK(!munmap(memory, SIZE) && mlock(memory, SIZE) && errno == ENOMEM);
 }
 #endif

@@ -149,7 +149,9 @@ def test_a_ledger_that_cannot_be_written_fails_the_gate_and_not_the_program(proj
 
 def test_dlsym_errno_and_other_preloads_work_as_without_us():
     library = built("lookups.c", *SHARED, "-DLIBRARY")
-    Watched("sh", "-c", f'LD_PRELOAD="$LD_PRELOAD:{library}" {built("lookups.c")}').assert_clean(made=1)
+    watched = Watched("sh", "-c", f'LD_PRELOAD="$LD_PRELOAD:{library}" {built("lookups.c")}')
+    assert [each["pid"] for each in watched.report["processes"] if each["made"]] == [int(watched.output)]
+    watched.assert_clean(made=1)
     inherited = Watched("printenv", "LD_PRELOAD", env={"LD_PRELOAD": "libm.so.6"})
     assert inherited.output.endswith(".so:libm.so.6\n")
 

@@ -104,6 +104,9 @@ static inline bool is_same(const char *one, const char *other) {
 /* kernel.c. Our own system calls go past our own syscall(). */
 void *next_syscall(void);
 #define kernel(...) ((long (*)(long, ...))next_syscall())(__VA_ARGS__)
+/* Another preloaded library may make these up, and the command knows a process by the ids in /proc. */
+static inline pid_t own_pid(void) { return kernel(SYS_getpid); }
+static inline pid_t parent_pid(void) { return kernel(SYS_getppid); }
 void *map_memory(size_t nbytes);
 extern word page_bytes;
 /* An alignment is a power of two. */

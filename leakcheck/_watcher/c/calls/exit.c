@@ -74,7 +74,7 @@ static int64_t unexplained_bytes(int64_t in_rings) {
 __attribute__((destructor)) static void mark_exit(void) {
     if (!state || !LOAD(ledger->table)) return;
     lock();
-    if (ledger->table->pid == getpid()) ledger->table->epoch = 1;
+    if (ledger->table->pid == own_pid()) ledger->table->epoch = 1;
     unlock();
 }
 
@@ -82,7 +82,7 @@ static void count_at_exit(int status, void *unused) {
     mark_exit();
     if (LOAD(is_sandboxed)) return;
     int64_t in_rings = ring_bytes();
-    if (in_rings > 0 && getpid() != first_process) return;
+    if (in_rings > 0 && own_pid() != first_process) return;
     int64_t nbytes = unexplained_bytes(in_rings);
     if (nbytes <= 0) return post_counted_exit();
     struct text line = {0};
@@ -96,6 +96,6 @@ static void count_at_exit(int status, void *unused) {
 /* A handler that is registered before the program starts runs after every library's destructors. */
 __attribute__((constructor)) static void await_exit(void) {
     const char *kernel_check = getenv(KERNEL_VARIABLE);
-    first_process = getpid();
+    first_process = own_pid();
     if (is_watching() && !(kernel_check && is_same(kernel_check, "no"))) on_exit(count_at_exit, NULL);
 }

@@ -35,7 +35,7 @@ struct holding holding_for(const struct call *call, struct grant grant) {
 void note_acquisition(void) {
     if (held->holder) return;
     held->inherited_holdings = an_ancestor_held;
-    STORE(held->holder, getpid());
+    STORE(held->holder, own_pid());
     an_ancestor_held = true;
 }
 

@@ -251,7 +251,7 @@ static word on_uring_system_call(struct call *call) {
 /* A child of vfork shares our memory, but closes descriptors of its own. */
 OUT_OF_LINE void before_close(const char *name, void *target, int descriptor) {
     word table = table_by_descriptor(descriptor);
-    if (descriptor < 0 || !LOAD(*table_hint(table)) || LOAD(held->holder) != getpid()) return;
+    if (descriptor < 0 || !LOAD(*table_hint(table)) || LOAD(held->holder) != own_pid()) return;
     int error = errno;
     close_handles(&(struct call){name, &uring, target}, &uring, ANY_CONTEXT, table, table + URING_HANDLES);
     errno = error;

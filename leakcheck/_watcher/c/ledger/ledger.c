@@ -123,7 +123,7 @@ static void introduce_process(void) {
     char host[256] = "";
     gethostname(host, sizeof host - 1);
     struct text lines = {0};
-    put_json(&lines, "[\"process\",%lu,%lu,%u,%s,", (word)getpid(), start_time(), getppid(), host);
+    put_json(&lines, "[\"process\",%lu,%lu,%u,%s,", (word)own_pid(), start_time(), parent_pid(), host);
     put_rank(&lines);
     put(&lines, ",[");
     put_command(&lines);
@@ -139,12 +139,12 @@ bool open_ledger(void) {
     if (ledger->table || state->is_broken) return !state->is_broken;
     struct timespec now; /* Tells apart the programs that one process runs in turn. */
     clock_gettime(CLOCK_MONOTONIC, &now);
-    uint64_t pid = getpid(), started = now.tv_sec * 1000000000ull + now.tv_nsec;
+    uint64_t pid = own_pid(), started = now.tv_sec * 1000000000ull + now.tv_nsec;
     write_number(stpcpy(write_number(stpcpy(stpcpy(ledger->stem, run_folder), "/"), pid), "-w"), started);
     introduce_process();
     if (!grow_table()) return false;
     ledger->table->version = VERSION;
-    ledger->table->pid = getpid();
+    ledger->table->pid = own_pid();
     ledger->table->used = 1;
     __atomic_store_n(&ledger->table->magic, MAGIC, __ATOMIC_RELEASE);
     struct text line = {0};

@@ -30,6 +30,6 @@ void post_note(char letter, const char *path) {
 }
 
 void post_counted_exit(void) {
-    size_t bit = (size_t)getpid() % (8 * (BOARD_NOTES - BOARD_EXITS));
+    size_t bit = (size_t)own_pid() % (8 * (BOARD_NOTES - BOARD_EXITS));
     if (board) __atomic_fetch_or(&board[BOARD_EXITS + bit / 8], 1 << bit % 8, __ATOMIC_RELAXED);
 }

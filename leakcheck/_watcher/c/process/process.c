@@ -19,7 +19,7 @@ OUT_OF_LINE void ledger_fail(int error) {
         if (state->full_mark) *state->full_mark = 1;
     }
     stpcpy(stpcpy(intact, run_folder), "/" INTACT);
-    char *end = write_number(stpcpy(stpcpy(broken, run_folder), "/" BROKEN "."), getpid());
+    char *end = write_number(stpcpy(stpcpy(broken, run_folder), "/" BROKEN "."), own_pid());
     write_number(stpcpy(end, "."), error);
     if (kernel(SYS_renameat2, (long)AT_FDCWD, intact, (long)AT_FDCWD, broken, 0L) && access(run_folder, W_OK))
         post_note(NOTE_SHUT_OUT, program_invocation_name);
@@ -34,7 +34,7 @@ static void join_run(void) {
     const char *callers = getenv(CALLERS_VARIABLE);
     page_bytes = sysconf(_SC_PAGESIZE); /* References are corrected even outside a run. */
     if (!folder || strlen(folder) >= sizeof run_folder || access(folder, W_OK)) return;
-    if (parent && *parent && atol(parent) != getppid()) return;
+    if (parent && *parent && atol(parent) != parent_pid()) return;
     strcpy(run_folder, folder);
     if (!open_board()) ledger_fail(errno);
     remember_run_variables();
