@@ -58,6 +58,33 @@ def test_with_a_helper_thread_the_figures_are_expected_within_bounds(mpool):
     assert mpool.replay("run.scn")["run"][:2] == ("passed", "")
 
 
+GROWING = """
+array = numpy.zeros(40 * mmap.PAGESIZE, "uint8")
+with pool.register(array[: 10 * mmap.PAGESIZE]), pool.register(array[: 15 * mmap.PAGESIZE]):
+    with pool.register(array[: 25 * mmap.PAGESIZE]):  # A hit, since the region has grown ahead.
+        pool.register(array).release()  # This one has no room to grow.
+"""
+IN_A_FILE = """
+with open(os.memfd_create("data"), "w+b") as file:
+    file.truncate(1 << 16)
+    memory = mmap.mmap(file.fileno(), 0)
+time.sleep(0.05)  # Older kernels' change times move in ticks.
+for _ in range(2):
+    pool.register(memory).release()
+"""
+
+
+@pytest.mark.parametrize("monitor", ["auto", "hooks"])
+@pytest.mark.parametrize("work", [GROWING, IN_A_FILE], ids=["growing", "in a file"])
+def test_a_replay_keeps_and_grows_the_regions_that_the_program_did(mpool, work, monitor):
+    runtime = f"runtime = mpool.Runtime('uring', monitor={monitor!r})"
+    _, recording = record(
+        mpool, "-c", f"import mmap, os, time, numpy, mpool\n{runtime}\npool = runtime.pool(){work}"
+    )
+    assert "expect stat hits 1\n" in recording
+    assert mpool.replay("run.scn")["run"][:2] == ("passed", "")
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 

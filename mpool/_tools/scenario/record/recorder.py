@@ -17,12 +17,11 @@ from mpool._api.runtime_state import RuntimeState
 from mpool._base.interrupts import RLock
 from mpool._base.request import Options
 from mpool._base.settings import SETTINGS
-from mpool._cache.index import kind_mask
 from mpool._freshness.owners import is_known
 from mpool._heap.allocator import RUNTIME_NAME
 from mpool._heap.borrowed import BorrowedArena
 from mpool._native.handles import Handle, Owner
-from mpool._native.layout import AUTOMATIC_BLOCK, HOOKED, INDEX_MASK, WATCHED, Request
+from mpool._native.layout import AUTOMATIC_BLOCK, HOOKED_KINDS, INDEX_MASK, Request
 from mpool._native.loader import native
 from mpool._tools.scenario.record.address_space import AddressSpace
 from mpool._tools.scenario.record.recording_file import RecordingFile
@@ -139,9 +138,7 @@ class Recorder(Opaque):
         if options.cache != "auto" or options.memory != "host" or not pool.device.keep_idle:
             return options.cache
         watched: list[int] = []
-        native.list_regions(
-            pool._cache.address, address, address + nbytes, kind_mask(WATCHED, HOOKED), watched
-        )
+        native.list_regions(pool._cache.address, address, address + nbytes, HOOKED_KINDS, watched)
         if not watched:
             return "held"
         if not (self._needs_monitor or self._uses_hooks):
@@ -178,16 +175,11 @@ class Recorder(Opaque):
             words += f" access={_access(options.access)}" * (options.access != pool.device.access)
             words += f" granule={options.granule}" * bool(options.granule)
             words += " permanent=yes" * options.permanent + self._label(options.label)
-            # Elsewhere an owner only makes a hit cheaper, and changes no figure.
-            owner_matters = is_known(owner) and (options.cache == "owner" or not pool.device.overlap)
-            if owner_matters and pool.device.by_address and isinstance(handle, Registration):
-                address, nbytes = (
-                    handle.address,
-                    handle.nbytes,
-                )  # The replay covers the whole object by itself.
+            if is_known(owner) and pool.device.by_address and isinstance(handle, Registration):
+                address, nbytes = handle.address, handle.nbytes  # The replay covers the whole object itself.
             place, mode = self._in_block(address, nbytes), options.cache
             if place is None:
-                if owner_matters:
+                if is_known(owner):  # Even where a monitor keeps the region, it grows only within its owner.
                     place = self._in_object(owner, address, options.memory)
                 else:
                     place = self._space.place(address, nbytes, options.memory)
