@@ -276,18 +276,27 @@ def soak(seconds, monitor):
     warnings.simplefilter("ignore", DeprecationWarning)  # Forking with threads is the point.
     torch.set_num_threads(1)
     sys.setswitchinterval(1e-4)
-    interrupts, started, warm = Interrupts(), time.monotonic(), None
+    interrupts, started, seeds = Interrupts(), time.monotonic(), itertools.count()
+
+    def run_cycle():
+        faulthandler.dump_traceback_later(120, exit=True)
+        with malloc_churn():
+            cycle(next(seeds), witness.pool().device, interrupts, monitor)
+
+    def usage_after(duration):
+        """`malloc_trim` leaves the top of each thread's arena, which moves the memory by some MiB from one cycle to
+        the next. A leak raises even the lowest reading, so that is the one that counts."""
+        while time.monotonic() - started < duration:
+            run_cycle()
+        memory = []
+        for _ in range(8):
+            run_cycle()
+            memory.append(usage()["memory"])
+        return usage() | {"memory": min(memory)}
+
     # The witness keeps the ring open, to be read after each finalize.
     with mpool.Runtime("uring", monitor=monitor) as witness:
-        for seed in itertools.count():
-            faulthandler.dump_traceback_later(120, exit=True)
-            with malloc_churn():
-                cycle(seed, witness.pool().device, interrupts, monitor)
-            if not warm and time.monotonic() - started > seconds / 5:
-                warm = usage()
-            elif time.monotonic() - started > seconds:
-                break
-        end = usage()
+        warm, end = usage_after(seconds / 5), usage_after(seconds)
     print(monitor, dict(counts), {name: (warm[name], end[name]) for name in end}, sep="\n")
     # Each of some thousands of pools leaves its C table behind, as mpool.h promises.
     slack = {"memory": 8 * MiB, "descriptors": 0, "threads": 1, "mappings": 40}
