@@ -65,7 +65,8 @@ with pool.register(array[: 10 * mmap.PAGESIZE]), pool.register(array[: 15 * mmap
         pool.register(array).release()  # This one has no room to grow.
 """
 IN_A_FILE = """
-with open(os.memfd_create("data"), "w+b") as file:
+from mpool._base.libc import memory_file
+with open(memory_file("data"), "w+b") as file:
     file.truncate(1 << 16)
     memory = mmap.mmap(file.fileno(), 0)
 time.sleep(0.05)  # Older kernels' change times move in ticks.
@@ -79,7 +80,7 @@ for _ in range(2):
 def test_a_replay_keeps_and_grows_the_regions_that_the_program_did(mpool, work, monitor):
     runtime = f"runtime = mpool.Runtime('uring', monitor={monitor!r})"
     _, recording = record(
-        mpool, "-c", f"import mmap, os, time, numpy, mpool\n{runtime}\npool = runtime.pool(){work}"
+        mpool, "-c", f"import mmap, time, numpy, mpool\n{runtime}\npool = runtime.pool(){work}"
     )
     assert "expect stat hits 1\n" in recording
     assert mpool.replay("run.scn")["run"][:2] == ("passed", "")
